@@ -1,0 +1,65 @@
+"""Run AI agents inside kernel limits, and learn truthfully why each run ended."""
+
+# Names load on first use: a keeper imports this package too, and must not pay for dataclasses or asyncio.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor.aio import AsyncSandboxedProcess, run_sandboxed_async
+    from governor.batch import run_batch
+    from governor.config import load_config
+    from governor.errors import SandboxKilled, SandboxNotAvailable, SandboxPolicyError
+    from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SandboxPolicy
+    from governor.pool import Pool
+    from governor.process import SandboxedProcess
+    from governor.result import BudgetWarning, LimitHit, Outcome, SandboxResult, Usage
+    from governor.run import run_sandboxed
+    from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
+
+__all__ = [
+    "SANDBOX_DEFAULT",
+    "SANDBOX_OFF",
+    "SANDBOX_STRICT",
+    "AsyncSandboxedProcess",
+    "BudgetWarning",
+    "LimitHit",
+    "Outcome",
+    "Pool",
+    "SandboxKilled",
+    "SandboxNotAvailable",
+    "SandboxPolicy",
+    "SandboxPolicyError",
+    "SandboxResult",
+    "SandboxedProcess",
+    "Usage",
+    "apply_rlimits_in_child",
+    "detect_isolation_tools",
+    "load_config",
+    "run_batch",
+    "run_sandboxed",
+    "run_sandboxed_async",
+    "wrap_with_bubblewrap",
+]
+
+_MODULES = {
+    "aio": ("AsyncSandboxedProcess", "run_sandboxed_async"),
+    "batch": ("run_batch",),
+    "config": ("load_config",),
+    "errors": ("SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
+    "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SandboxPolicy"),
+    "pool": ("Pool",),
+    "process": ("SandboxedProcess",),
+    "result": ("BudgetWarning", "LimitHit", "Outcome", "SandboxResult", "Usage"),
+    "run": ("run_sandboxed",),
+    "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                value = globals()[name] = getattr(__import__(f"governor.{module}", fromlist=[name]), name)
+                return value
+        raise AttributeError(f"module 'governor' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

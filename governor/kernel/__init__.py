@@ -1,0 +1,1 @@
+"""The process table, and the system calls that Python lacks."""

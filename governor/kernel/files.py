@@ -1,0 +1,39 @@
+"""Small kernel files, read and written without Python's file objects."""
+
+from __future__ import annotations
+
+import os
+
+
+def read(path: str, folder_fd: int | None = None) -> bytes | None:
+    """The whole file, or None if it is absent, forbidden or gone with its process or cgroup."""
+    try:
+        fd = os.open(path, os.O_RDONLY, dir_fd=folder_fd)
+    except OSError:
+        return None
+    try:
+        data = chunk = os.read(fd, 4096)
+        while len(chunk) > 2048:  # a list comes a page at a time, and stops short where an entry wouldn't fit
+            chunk = os.read(fd, 65536)
+            data += chunk
+    except OSError:
+        return None
+    finally:
+        os.close(fd)
+    return data
+
+
+def write(path: str, data: bytes, folder_fd: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=folder_fd)
+    try:
+        os.write(fd, data)
+    finally:
+        os.close(fd)
+
+
+def field(data: bytes | None, key: bytes) -> int | None:
+    """The number after `key` at the start of a line. The key includes its separator."""
+    if data is None:
+        return None
+    _, found, rest = (b"\n" + data).partition(b"\n" + key)
+    return int(rest.split(None, 1)[0]) if found else None

@@ -1,0 +1,69 @@
+"""The numeric limits of a policy: their names and ranges. Keepers check live changes by the same rules."""
+
+from __future__ import annotations
+
+from governor.errors import SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Limits = dict[str, Any]
+
+_MOST_BYTES = 1 << 62
+_MOST_SECONDS = 10**9
+_MOST_TASKS = 4_000_000  # the kernel refuses a pids.max above 2**22
+
+# name: (least, most, whole numbers only)
+RANGES: dict[str, tuple[float, float, bool]] = {
+    "cpu_seconds": (1, _MOST_SECONDS, False),
+    "memory_bytes": (1, _MOST_BYTES, True),
+    "fsize_bytes": (1, _MOST_BYTES, True),
+    "nproc": (1, _MOST_TASKS, True),
+    "nofile": (1, 1 << 30, True),
+    "core_size": (0, _MOST_BYTES, True),
+    "wall_seconds": (0.001, _MOST_SECONDS, False),
+    "cpu_cores": (0.01, 100_000, False),  # the smallest cpu.max quota is 1 ms, of a 100 ms period
+    "swap_bytes": (0, _MOST_BYTES, True),
+    "address_space_bytes": (1, _MOST_BYTES, True),
+    "write_bytes": (1, _MOST_BYTES, True),
+    "tmp_bytes": (1, _MOST_BYTES, True),
+    "output_bytes": (1, _MOST_BYTES, True),
+    "grace_seconds": (0, _MOST_SECONDS, False),
+}
+CGROUP_LIMITS = ("memory_bytes", "swap_bytes", "nproc", "cpu_cores")
+CHANGEABLE = (*CGROUP_LIMITS, "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
+_NEVER_NONE = ("core_size", "grace_seconds")
+
+
+def checked_number(name: str, value: object, least: float, most: float, whole: bool) -> float:
+    kind = "a whole number" if whole else "a number"
+    if isinstance(value, float):
+        number = float(value)
+    elif hasattr(value, "__index__") and not isinstance(value, bool):
+        number = value.__index__()
+    else:
+        raise SandboxPolicyError(f"{name} must be {kind}, not the {type(value).__name__} {value!r}.")
+    if not least <= number <= most:  # NaN fails this too
+        bound = f"at most {most:,}" if number > most else f"at least {least}"
+        raise SandboxPolicyError(f"{name} must be {bound}, not {value!r}.")
+    if whole and number != int(number):
+        raise SandboxPolicyError(f"{name} must be {kind}, not {value!r}.")
+    return int(number) if whole else number
+
+
+def checked(name: str, value: object) -> Any:
+    """The value as it is stored, or SandboxPolicyError."""
+    if value is None and name not in _NEVER_NONE:
+        return None
+    try:
+        return checked_number(name, value, *RANGES[name])
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"{error}{'' if name in _NEVER_NONE else ' None means no limit.'}") from None
+
+
+def checked_changes(changes: Limits) -> Limits:
+    for name in changes:
+        if name not in CHANGEABLE:
+            raise SandboxPolicyError(f"{name} can't be changed in a live run. These can: {', '.join(CHANGEABLE)}.")
+    return {name: checked(name, value) for name, value in changes.items()}

@@ -1,0 +1,29 @@
+"""Free text made safe for a unit's name, a path or one line of a terminal."""
+
+from __future__ import annotations
+
+_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
+_UNQUOTED = "".join(map(chr, _PLAIN)) + "@%+=:,./-_"
+_COMMAND_CHARACTERS = 1000
+
+
+def printable(text: str) -> str:
+    """One line with no control character: a newline or an escape code is spelt out, as in a Python string."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def escaped(name: str) -> str:
+    """Letters, digits and `_xx` only, and distinct for distinct names. A dash would nest a slice."""
+    return "".join(chr(b) if b in _PLAIN else f"_{b:02x}" for b in name.encode("utf-8", "surrogatepass"))
+
+
+def command_line(argv: list[bytes]) -> str:
+    """A command for people to read: quoted as for a shell, on one line, and cut when long."""
+    words = []
+    for argument in argv[:_COMMAND_CHARACTERS]:
+        word = argument[:_COMMAND_CHARACTERS].decode("utf-8", "backslashreplace")
+        words.append(word if word and not word.strip(_UNQUOTED) else "'" + word.replace("'", "'\\''") + "'")
+    line = printable(" ".join(words)[: _COMMAND_CHARACTERS + 1])
+    return line if len(line) <= _COMMAND_CHARACTERS else line[:_COMMAND_CHARACTERS] + "..."

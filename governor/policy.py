@@ -1,0 +1,150 @@
+"""What a run may use and see, and the three ready-made profiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from dataclasses import KW_ONLY, dataclass
+
+from governor import limits
+from governor.errors import SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_KILL_ON = ("memory", "pids", "output")
+_FLAGS = ("use_bubblewrap", "deny_network", "new_session", "require_cgroup")
+
+
+@dataclass(frozen=True)
+class SandboxPolicy:
+    """Limits over an agent's whole process tree. None means no limit. docs/limits.md has each field."""
+
+    cpu_seconds: float | None = None
+    memory_bytes: int | None = None
+    fsize_bytes: int | None = None
+    nproc: int | None = None
+    nofile: int | None = None
+    core_size: int = 0
+    wall_seconds: float | None = None
+    use_bubblewrap: bool = False
+    bind_ro: tuple[str, ...] = ()
+    bind_rw: tuple[str, ...] = ()
+    workdir: str | None = None
+    deny_network: bool = False
+    new_session: bool = True
+    _: KW_ONLY
+    cpu_cores: float | None = None
+    swap_bytes: int | None = 0
+    address_space_bytes: int | None = None
+    write_bytes: int | None = None
+    tmp_bytes: int | None = None
+    output_bytes: int | None = 16 << 20
+    grace_seconds: float = 1.0
+    kill_on: tuple[str, ...] = ("memory",)
+    keep_env: tuple[str, ...] | None = None
+    require_cgroup: bool = False
+
+    def __post_init__(self) -> None:
+        stored = vars(self)
+        for name in limits.RANGES:
+            stored[name] = limits.checked(name, stored[name])
+        for name in _FLAGS:
+            if not isinstance(stored[name], bool):
+                raise SandboxPolicyError(f"{name} must be True or False, not {stored[name]!r}.")
+        for name in ("bind_ro", "bind_rw"):
+            stored[name] = tuple(_absolute_path(name, path) for path in _items(name, stored[name]))
+        if self.workdir is not None:
+            stored["workdir"] = _absolute_path("workdir", self.workdir)
+        if self.keep_env is not None:
+            stored["keep_env"] = _words("keep_env", self.keep_env)
+        stored["kill_on"] = _words("kill_on", self.kill_on)
+        for word in self.kill_on:
+            if word not in _KILL_ON:
+                raise SandboxPolicyError(f"kill_on takes {', '.join(_KILL_ON)}, not {word!r}.")
+        if self.deny_network and not self.use_bubblewrap:
+            raise SandboxPolicyError("deny_network needs a network namespace. Set use_bubblewrap=True as well.")
+
+    def replace(self, **changes: Any) -> SandboxPolicy:
+        """A copy with these fields changed, validated like a new policy."""
+        for name in changes:
+            if name not in vars(self):
+                from difflib import get_close_matches
+
+                near = get_close_matches(name, vars(self), n=1, cutoff=0.5)
+                hint = f"Did you mean {near[0]}?" if near else f"The fields are {', '.join(vars(self))}."
+                raise SandboxPolicyError(f"A policy has no field {name!r}. {hint}")
+        return dataclasses.replace(self, **changes)
+
+    def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
+        """A copy that binds this interpreter, its standard library and its packages, read-only."""
+        from governor.interpreter import paths_needed_by
+
+        return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *paths_needed_by(os.fspath(executable))))))
+
+
+def _items(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, (str, bytes, dict, os.PathLike)) or not hasattr(value, "__iter__"):
+        raise SandboxPolicyError(f"{name} must be a list or a tuple, not {value!r}. For one item, write [{value!r}].")
+    return tuple(sorted(value, key=str) if isinstance(value, (set, frozenset)) else value)
+
+
+def _words(name: str, value: object) -> tuple[str, ...]:
+    words = _items(name, value)
+    for word in words:
+        if not isinstance(word, str) or not word or "\0" in word:
+            raise SandboxPolicyError(f"{name} must hold names, not {word!r}.")
+    return tuple(map(str.__str__, words))
+
+
+def _absolute_path(name: str, value: object) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise SandboxPolicyError(f"{name} takes paths, not {value!r}.")
+    path = str.__str__(os.fsdecode(value))
+    if "\0" in path:
+        raise SandboxPolicyError(f"{name}: {path!r} holds a NUL byte, which no path can.")
+    if not os.path.isabs(path):
+        whole = os.path.abspath(os.path.expanduser(path))
+        raise SandboxPolicyError(f"{name} takes absolute paths, not {path!r}. Did you mean {whole!r}?")
+    return path
+
+
+SANDBOX_OFF = SandboxPolicy()
+
+SANDBOX_DEFAULT = SandboxPolicy(
+    cpu_seconds=300,
+    memory_bytes=2 << 30,
+    fsize_bytes=1 << 30,
+    nproc=64,
+    nofile=1024,
+    wall_seconds=900,
+    cpu_cores=2,
+    write_bytes=10 << 30,
+)
+
+SANDBOX_STRICT = SandboxPolicy(
+    cpu_seconds=120,
+    memory_bytes=512 << 20,
+    fsize_bytes=64 << 20,
+    nproc=16,
+    nofile=256,
+    wall_seconds=300,
+    use_bubblewrap=True,
+    bind_ro=tuple(
+        path
+        for path in ("/usr", "/lib", "/lib64", "/etc/resolv.conf")
+        if sys.platform != "win32" and os.path.exists(path)
+    ),
+    deny_network=True,
+    cpu_cores=1,
+    write_bytes=1 << 30,
+    # No LC_* glob: ssh forwards those, so people carry tokens in them.
+    keep_env=(
+        *("PATH", "HOME", "USER", "LOGNAME", "TERM", "COLORTERM", "NO_COLOR", "TZ", "LANG", "LANGUAGE"),
+        *("LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
+    ),
+)
+
+PROFILES = {"default": SANDBOX_DEFAULT, "strict": SANDBOX_STRICT, "off": SANDBOX_OFF}
