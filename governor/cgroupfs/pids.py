@@ -1,0 +1,58 @@
+"""The pids controller's evidence. Where a refused fork is counted changed in Linux 6.11.
+
+Before, and with the `pids_localevents` mount option, it is counted in the cgroup that forked. Since, it is counted in
+the cgroup whose limit refused it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from governor.kernel.files import field, read
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor.cgroupfs.group import Group
+
+
+class Refusals:
+    """Tells a run's own limit from an ancestor's."""
+
+    def __init__(self, carrier: Group, counted_at_limit: bool) -> None:
+        self._carrier = carrier
+        self._counted_at_limit = counted_at_limit
+        self._before: dict[str, int] = {}
+        folder = os.path.dirname(carrier.path)
+        while counted_at_limit and (count := _refused_by(folder)) is not None:
+            self._before[folder] = count
+            folder = os.path.dirname(folder)
+
+    def own(self, events: bytes | None) -> int:
+        """Forks refused at the run's own limit, given its pids.events."""
+        count = field(events, b"max ")
+        if not count:
+            return 0
+        if self._counted_at_limit:
+            return _refused_by(self._carrier.path) or 0
+        return count if self._reached_own_limit() else 0
+
+    def by_ancestor(self, events: bytes | None) -> tuple[str, int] | None:
+        """The folder of an ancestor that refused forks during the run, and how many. The folder may be a guess."""
+        if self._counted_at_limit:
+            risen = ((folder, (_refused_by(folder) or 0) - before) for folder, before in self._before.items())
+            return next(((folder, count) for folder, count in risen if count > 0), None)
+        count = field(events, b"max ")
+        if not count or self._reached_own_limit():
+            return None
+        parent = os.path.dirname(self._carrier.path)
+        peak, limit = read(parent + "/pids.peak"), read(parent + "/pids.max")
+        parent_filled = limit and limit.strip().isdigit() and (not peak or int(peak) >= int(limit))
+        return (parent if parent_filled else os.path.dirname(parent)), count
+
+    def _reached_own_limit(self) -> bool:
+        limit, peak = self._carrier.number("pids.max"), self._carrier.number("pids.peak")
+        return limit is not None and (peak is None or peak >= limit)
+
+
+def _refused_by(folder: str) -> int | None:
+    return field(read(folder + "/pids.events.local"), b"max ")

@@ -1,0 +1,91 @@
+"""The `governor` command. Each subcommand's module loads only when it is called.
+
+A module has `add_arguments(parser, command)` and `run(args) -> exit status`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from governor.errors import EXPECTED
+
+# name: (module, what it does)
+COMMANDS = {
+    "run": ("run", "run a command inside limits"),
+    "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
+    "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
+    "ps": ("ps", "list the live runs"),
+    "top": ("top", "watch the live runs"),
+    "history": ("history", "list past runs, and sum up what they used"),
+    "show": ("show", "show all that is known about one run"),
+    "kill": ("control", "stop runs"),
+    "pause": ("control", "freeze runs"),
+    "resume": ("control", "let paused runs go on"),
+    "set": ("change", "change the limits of a live run"),
+    "serve": ("serve", "serve metrics for Prometheus"),
+    "install": ("install", "put the systemd units in place"),
+}
+OWN_FAILURE = 125  # of `run`, whose other statuses belong to the agent
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if not words or words[0] not in COMMANDS:
+        return _without_command(words)
+    command = words[0]
+    module_name, summary = COMMANDS[command]
+    failure = OWN_FAILURE if command == "run" else 1
+    try:
+        if command == "run" and sys.platform != "win32":
+            from governor.caller.keepers import warm_up
+
+            warm_up()  # the helper boots while the imports below run
+        import argparse
+
+        module = __import__(f"governor.cli.{module_name}", fromlist=["run"])
+        parser = argparse.ArgumentParser(
+            prog=f"governor {command}", description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
+        )
+        module.add_arguments(parser, command)
+        try:
+            args = parser.parse_args(words[1:], argparse.Namespace(command=command))
+        except SystemExit as stop:
+            return 0 if not stop.code else OWN_FAILURE if command == "run" else 2
+        status = int(module.run(args))
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it flushes at exit
+        return 128 + 13
+    except EXPECTED as error:
+        complain(error)
+        return failure
+    except KeyboardInterrupt:
+        return 128 + 2
+
+
+def complain(what: object) -> None:
+    if isinstance(what, OSError) and what.strerror:
+        what = what.strerror if what.filename is None else f"{what.filename}: {what.strerror}"
+    print(f"governor: {what}", file=sys.stderr)
+
+
+def _without_command(words: list[str]) -> int:
+    if words[:1] == ["--version"]:
+        from importlib.metadata import version
+
+        print("governor", version("agent-sandbox-governor"))
+        return 0
+    if words and words[0] not in ("-h", "--help", "help"):
+        from difflib import get_close_matches
+
+        near = get_close_matches(words[0], COMMANDS, n=1)
+        hint = f"Did you mean {near[0]}?" if near else "To run a program: governor run -- PROGRAM"
+        complain(f"there is no command {words[0]!r}. {hint}")
+        return 2
+    listing = "".join(f"  {name:<9}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    usage = f"usage: governor COMMAND [OPTIONS]\n\n{listing}\n`governor COMMAND --help` lists a command's options."
+    print(usage, file=sys.stdout if words else sys.stderr)
+    return 0 if words else 2

@@ -1,0 +1,170 @@
+"""Who is using which pool. A pool's file holds its ceiling and the cgroups made for it.
+
+Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
+second alone is the last one, and a member that crashes lets go by itself.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from governor import wire
+from governor.errors import SandboxPolicyError
+from governor.names import escaped
+from governor.state.folder import subfolder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Ceiling = dict[str, Any]  # name, memory_bytes, nproc, cpu_cores
+    Place = tuple[str, str]  # (backend, the cgroup's folder)
+
+_GUARD, _MEMBERS = 0, 1
+
+
+class Membership:
+    """One process's hold on a pool. POSIX locks belong to the process, so it may hold a pool only once."""
+
+    def __init__(self, path: str | None, tear_down: Callable[[Place], None]) -> None:
+        self._path = path
+        self._tear_down = tear_down
+        self._fd = -1
+        self._ceiling: Ceiling | None = None
+        self._places: list[Place] = []
+
+    @classmethod
+    def join(cls, ceiling: Ceiling, tear_down: Callable[[Place], None]) -> Membership:
+        """Without a usable state folder the membership is private, and the pool is shared through the kernel alone."""
+        try:
+            member = cls(f"{subfolder('pools', create=True)}/{escaped(ceiling['name'])}.pool", tear_down)
+            member._open(os.O_CREAT)
+        except OSError:
+            member = cls(None, tear_down)
+        try:
+            if member._is_alone():
+                member._remove_places()  # what the last members left when they crashed
+                member._ceiling = ceiling
+                member._store()
+            elif member._ceiling not in (None, ceiling):
+                raise SandboxPolicyError(
+                    f"Pool {ceiling['name']!r} is in use with other limits ({_shown(member._ceiling)}). "
+                    "Ask for the same ones, or choose another name."
+                )
+            member._lock(_MEMBERS, fcntl.LOCK_SH)
+            member._lock(_GUARD, fcntl.LOCK_UN)
+        except BaseException:
+            member._close()
+            raise
+        return member
+
+    def provide(self, place: Place, build: Callable[[], None]) -> None:
+        """Call `build` unless a member has made this place already."""
+        self._lock(_GUARD, fcntl.LOCK_EX)
+        try:
+            self._load()
+            if place not in self._places or not os.path.isdir(place[1]):
+                self._places = list(dict.fromkeys([*self._places, place]))
+                self._store()  # first, so that a crash in between leaves nothing unlisted
+                build()
+        finally:
+            self._lock(_GUARD, fcntl.LOCK_UN)
+
+    def leave(self) -> None:
+        try:
+            self._lock(_GUARD, fcntl.LOCK_EX)
+            self._load()
+            if self._is_alone():
+                self._remove_places()
+                if self._path and not self._places:
+                    os.unlink(self._path)
+        except OSError:
+            pass  # the file stays, for a sweep
+        finally:
+            self._close()
+
+    def _open(self, flags: int) -> None:
+        while self._path and (self._fd < 0 or not os.fstat(self._fd).st_nlink):
+            self._close()
+            self._fd = os.open(self._path, os.O_RDWR | flags, 0o600)
+            self._lock(_GUARD, fcntl.LOCK_EX)
+        self._load()
+
+    def _close(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = -1
+
+    def _lock(self, byte: int, how: int) -> None:
+        if self._fd >= 0:
+            fcntl.lockf(self._fd, how, 1, byte)
+
+    def _is_alone(self) -> bool:
+        try:
+            self._lock(_MEMBERS, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _remove_places(self) -> None:
+        for place in self._places:
+            self._tear_down(place)
+        self._places = [place for place in self._places if os.path.isdir(place[1])]
+
+    def _load(self) -> None:
+        if self._fd >= 0 and (stored := _parse(os.pread(self._fd, 65536, 0))):
+            self._ceiling, self._places = stored
+
+    def _store(self) -> None:
+        try:
+            if self._fd >= 0:
+                os.pwrite(self._fd, wire.encode((self._ceiling, self._places)), 0)
+        except OSError:
+            pass  # a full disk: the others will build the place again, which does no harm
+
+
+def remove_unused(tear_down: Callable[[Place], None]) -> None:
+    """Remove each pool whose members have all died. Not for a process that is a member of any."""
+    for path in _paths():
+        member = Membership(path, tear_down)
+        try:
+            member._open(0)
+        except OSError:
+            member._close()
+        else:
+            member.leave()
+
+
+def listed() -> list[tuple[Ceiling, list[Place]]]:
+    """The pools in use. Not for a process that is a member of any: closing a file drops its locks."""
+    pools = []
+    for path in _paths():
+        try:
+            with open(path, "rb") as file:
+                if stored := _parse(file.read()):
+                    pools.append(stored)
+        except OSError:
+            pass
+    return pools
+
+
+def _paths() -> list[str]:
+    folder = subfolder("pools")
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".pool")]
+    except FileNotFoundError:
+        return []
+
+
+def _parse(data: bytes) -> tuple[Ceiling, list[Place]] | None:
+    try:
+        ceiling, places = wire.decode(data)[0]
+    except (ValueError, EOFError, TypeError):
+        return None
+    return (ceiling, places) if isinstance(ceiling, dict) else None
+
+
+def _shown(ceiling: Ceiling) -> str:
+    return ", ".join(f"{name}={value}" for name, value in ceiling.items() if name != "name")
