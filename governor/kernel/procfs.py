@@ -11,7 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
 
-PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
@@ -22,36 +21,34 @@ HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
 class Process:
     """One look at one process."""
 
-    __slots__ = (
-        "cpu_s",  # its own, and that of the children that it has reaped
-        "discards_children",  # it ignores SIGCHLD, so their figures die with them
-        "fresh_fork",
-        "group",
-        "is_alive",
-        "is_thread",
-        "parent",
-        "pid",
-        "session",
-        "size",
-        "threads",
-    )
+    parent = group = session = 0
+    threads = 1
+    is_alive = True
+    is_thread = False
+    cpu_s = 0.0  # its own, and that of the children that it has reaped
+    discards_children = False  # it ignores SIGCHLD, so their figures die with them
+    fresh_fork = False  # it has not called exec
+    size = (b"", b"")  # virtual and resident
 
-    def __init__(self, pid: int, stat: bytes) -> None:
-        fields = stat[stat.rindex(b")") + 2 :].split()
+    def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.parent, self.group, self.session = int(fields[1]), int(fields[2]), int(fields[3])
-        self.fresh_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
-        self.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
-        self.threads = int(fields[17])
-        self.is_alive = fields[0] not in b"ZX" or self.threads > 1
-        self.size = (fields[20], fields[21])
-        self.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)
-        self.is_thread = fields[35] == b"-1"
 
 
 def process(pid: int) -> Process | None:
     stat = read(f"/proc/{pid}/stat")
-    return Process(pid, stat) if stat else None
+    if not stat:
+        return None
+    fields = stat[stat.rindex(b")") + 2 :].split()
+    found = Process(pid)
+    found.parent, found.group, found.session = int(fields[1]), int(fields[2]), int(fields[3])
+    found.threads = int(fields[17])
+    found.is_alive = fields[0] not in b"ZX" or found.threads > 1
+    found.is_thread = fields[35] == b"-1"
+    found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
+    found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)
+    found.fresh_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    found.size = (fields[20], fields[21])
+    return found
 
 
 def name(pid: int) -> bytes:
@@ -87,6 +84,15 @@ def proportional_bytes(pid: int) -> tuple[int, int, int]:
 def written_bytes(pid: int) -> int | None:
     """Bytes dirtied for storage by a process and the children that it has reaped."""
     return field(read(f"/proc/{pid}/io"), b"write_bytes:")
+
+
+def children_io() -> tuple[int, int] | None:
+    """For all the children that this process has reaped: bytes dirtied for storage, and bytes passed to write."""
+    whole, own = read("/proc/self/io"), read("/proc/thread-self/io")
+    if not whole or not own:
+        return None
+    with_children, alone = whole.split(), own.split()
+    return int(with_children[11]) - int(alone[11]), int(with_children[3]) - int(alone[3])
 
 
 def longest_cpu_wait_s(pid: int) -> float | None:

@@ -1,0 +1,1 @@
+"""Isolation of files, processes and the network, through the system's bwrap."""

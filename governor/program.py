@@ -1,0 +1,54 @@
+"""Finding the program as exec would, before anything starts."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+
+def candidates(name: bytes, env: dict[bytes, bytes], cwd_fd: int | None = None) -> Iterator[bytes]:
+    """Each executable file that the name could mean, in PATH's order. Raises as `subprocess` does if there is none."""
+    folders = [b""] if b"/" in name else env.get(b"PATH", b"/bin:/usr/bin").split(b":")
+    number, found = errno.ENOENT, False
+    for folder in folders:
+        path = folder + b"/" + name if folder else name
+        if os.access(path, os.X_OK, dir_fd=cwd_fd) and stat.S_ISREG(os.stat(path, dir_fd=cwd_fd).st_mode):
+            found = True
+            yield path
+    if found:
+        return
+    for folder in folders:
+        try:
+            os.stat(folder + b"/" + name if folder else name, dir_fd=cwd_fd)
+            number = errno.EACCES
+        except OSError as error:
+            if not folder and error.errno:  # a folder on PATH that we can't enter doesn't make the program exist
+                number = error.errno
+    raise OSError(number, os.strerror(number), os.fsdecode(name))
+
+
+def interpreter_of(path: str) -> list[str]:
+    """A script's `#!` line as words, or a dynamic program's loader. Empty for anything else."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+            if head.startswith(b"#!"):
+                return [os.fsdecode(word) for word in head[2:256].partition(b"\n")[0].replace(b"\t", b" ").split(b" ") if word]
+            if head.startswith(b"\x7fELF\x02\x01"):  # 64 bits, little-endian
+                table, entry_bytes, entries = _number(head, 32, 8), _number(head, 54, 2), _number(head, 56, 2)
+                for entry in range(table, table + entries * entry_bytes, entry_bytes or 1):
+                    if _number(head, entry, 4) == 3:  # PT_INTERP
+                        file.seek(_number(head, entry + 8, 8))
+                        return [os.fsdecode(file.read(4096).partition(b"\0")[0])]
+    except (OSError, ValueError, OverflowError):
+        pass
+    return []
+
+
+def _number(data: bytes, offset: int, size: int) -> int:
+    return int.from_bytes(data[offset : offset + size], "little")

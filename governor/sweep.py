@@ -1,0 +1,99 @@
+"""Cleaning up after keepers that died. A locked file is a live keeper's, and is never touched."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from governor.backends.base import KILL_WAIT_S
+from governor.backends.choice import remove_pool
+from governor.kernel import procfs
+from governor.kernel.mark import marked_pids
+from governor.kernel.tree import kill
+from governor.kernel.waiting import wait_until
+from governor.state import journal, live, pools
+from governor.verdict.evidence import Evidence
+from governor.verdict.judge import judge
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from governor.state.live import Description
+
+
+def sweep(keeper_pid: int | None = None) -> int:
+    """End and record each run whose keeper is dead, and remove unused pools. Returns the number of live keepers.
+
+    With `keeper_pid`, which must be dead, look at that keeper alone, and wait for anyone else who is at it.
+    """
+    alive = 0
+    try:
+        for stem in live.stems():
+            if keeper_pid is None:
+                alive += not _sweep_file(stem)
+            elif os.path.basename(stem).startswith(f"{keeper_pid}-"):
+                wait_until(lambda: _sweep_file(stem), KILL_WAIT_S)  # noqa: B023
+        pools.remove_unused(remove_pool)
+    except OSError:
+        pass
+    return alive
+
+
+def lost_report(description: Description) -> dict[str, Any]:
+    evidence = Evidence(description["run_id"], description["agent"], description["backend"], description["limits"])
+    evidence.stopped_for = "lost"
+    evidence.enforced = description.get("enforced", {})
+    evidence.duration_s = max(0.0, time.time() - description["started_at"])
+    return judge(evidence)
+
+
+def end_run(description: Description) -> None:
+    """Kill all that is left of a run, and remove its cgroup."""
+    run_id, folder = description["run_id"], description["cgroup"]
+    if folder and os.path.basename(folder) in (f"governor-{run_id}", f"governor-{run_id}.scope"):
+        from governor.cgroupfs.group import Group
+
+        try:
+            with Group(folder) as group:
+                if not description["unit"]:
+                    group.remove(KILL_WAIT_S)
+                elif group.empty(KILL_WAIT_S):  # systemd removes a scope once it is empty
+                    wait_until(lambda: not os.path.exists(folder), 10)
+        except OSError:
+            pass
+    wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)
+
+
+def _is_alive(pid: int) -> bool:
+    found = procfs.process(pid)
+    return found is not None and found.is_alive
+
+
+def _sweep_file(stem: str) -> bool:
+    """False if somebody holds it."""
+    try:
+        fd = os.open(stem + ".run", os.O_RDWR)
+    except FileNotFoundError:
+        return True
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if os.fstat(fd).st_nlink:
+            if description := live.read_description(stem):
+                end_run(description)
+                _record_as_lost(description)
+            live.remove(stem)
+        return True
+    finally:
+        os.close(fd)
+
+
+def _record_as_lost(description: Description) -> None:
+    if not journal.has_record(description["run_id"]):  # the keeper may have died just after writing its own
+        history = journal.Journal()
+        history.append(journal.run_record(description, lost_report(description)))
+        history.close()
