@@ -1,0 +1,34 @@
+"""`governor kill`, `pause` and `resume`."""
+
+from __future__ import annotations
+
+import argparse
+
+from governor.cli import selection, tables
+from governor.state.live import LiveRun
+
+_DONE = {"kill": "stopped", "pause": "paused", "resume": "resumed"}
+_CLEAN_UP_S = 60
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    selection.add_targets(parser)
+    if command == "kill":
+        parser.add_argument("--now", action="store_true", help="SIGKILL at once, without SIGTERM and the grace")
+
+
+def run(args: argparse.Namespace) -> int:
+    def ask(live: LiveRun) -> None:
+        if args.command == "kill":
+            timeout_s = live.status["limits"].get("grace_seconds", 0) + _CLEAN_UP_S
+            live.ask("kill" if args.now else "terminate", "an operator (governor kill)", timeout_s)
+        else:
+            live.ask(args.command)
+
+    done, all_well = selection.ask_each(selection.targets(args), ask)
+    if args.json:
+        tables.print_json([{key: live.status[key] for key in ("run_id", "agent", "pool")} for live, _ in done])
+    else:
+        for live, _ in done:
+            tables.print_line(f"{_DONE[args.command]} {selection.named(live.status)}")
+    return 0 if all_well else 1

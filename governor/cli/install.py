@@ -1,0 +1,149 @@
+"""`governor install`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import governor
+from governor.cli import complain
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.service.address import DEFAULT_ADDRESS, format_address, parse_address
+from governor.state.folder import state_dir, subfolder
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add("--user", action="store_true", help="for this user's systemd manager, not the system's")
+    add("-n", "--dry-run", action="store_true", help="show the files and what would be done, and change nothing")
+    add("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="for the service (default: %(default)s)")
+    add("--runtime", action="store_true", help="under /run, so that they go at the next boot")
+    add("--force", action="store_true", help="replace files that were edited, or that this command didn't write")
+
+
+def run(args: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise SandboxNotAvailable("The units are for systemd, on Linux. Here, start `governor serve` in another way.")
+    if not (args.user or args.dry_run or os.geteuid() == 0):
+        raise SandboxNotAvailable("Only root can install for the system. Use sudo, or `governor install --user`.")
+    files = _files(args)
+    changed = {path: text for path, text in files.items() if _content(path) != text}
+    foreign = [path for path in changed if os.path.lexists(path) and not _is_as_written(path)]
+    if foreign and not args.force:
+        raise SandboxPolicyError(
+            f"{foreign[0]} was edited, or was not written by this command, so nothing was installed. "
+            "Move your changes to a drop-in with `systemctl edit`, then use --force."
+        )
+    systemctl = ["systemctl", "--user"] if args.user else ["systemctl"]
+    if args.dry_run:
+        for path, text in files.items():
+            print(f"==> would write {path}\n{text}" if path in changed else f"==> {path} is up to date")
+        print("==> would run", *systemctl, "daemon-reload")
+        return 0
+    was_installed = any(os.path.lexists(path) for path in files)
+    if args.user or _own_state_dir(args):
+        subfolder("service", create=True)
+    _write_all(changed)
+    for path in files:
+        print(f"wrote {path}" if path in changed else f"{path} is up to date")
+    _reload(systemctl)
+    start = "restart" if was_installed else "start" if args.runtime else "enable --now"
+    print("To", "restart" if was_installed else "start", "the service:", *systemctl, start, "governor.service")
+    if args.user:
+        print("To keep it running while you are logged out: loginctl enable-linger")
+    return 0
+
+
+def _files(args: argparse.Namespace) -> dict[Path, str]:
+    package = Path(governor.__file__).parent
+    units = package / "units" if (package / "units").is_dir() else package.parent / "units"  # a wheel, or a checkout
+    source = units / ("user" if args.user else "system")
+    files = {}
+    for path in sorted(path for path in source.rglob("*") if path.suffix in (".service", ".slice", ".conf")):
+        text = path.read_text().replace("ExecStart=governor serve\n", _start_lines(args))
+        files[_destination(args) / path.relative_to(source)] = _stamp(text) + text
+    if not files:
+        raise SandboxNotAvailable(f"This installation of Governor has no units in {source}. Install it again.")
+    return files
+
+
+def _destination(args: argparse.Namespace) -> Path:
+    if not args.user:
+        return Path("/run/systemd/system" if args.runtime else "/etc/systemd/system")
+    base = os.environ.get("XDG_RUNTIME_DIR" if args.runtime else "XDG_CONFIG_HOME", "")
+    if not os.path.isabs(base):
+        base = f"/run/user/{os.geteuid()}" if args.runtime else os.path.expanduser("~/.config")
+    return Path(base, "systemd/user")
+
+
+def _start_lines(args: argparse.Namespace) -> str:
+    """Start this very interpreter, and on the state folder that this user's runs write to."""
+    address = format_address(*parse_address(args.listen))
+    # ":" turns $VARIABLES off, and -P keeps the working folder off the import path.
+    lines = f"ExecStart={_quoted(':', sys.executable)} -P -m governor serve --listen {address}\n"
+    if folder := _own_state_dir(args):
+        lines += f"Environment={_quoted('GOVERNOR_STATE_DIR=', folder)}\n"
+        lines += "" if args.user else f"ReadWritePaths={_quoted('', folder)}\n"
+    return lines
+
+
+def _own_state_dir(args: argparse.Namespace) -> str | None:
+    """The state folder, if a variable moves it: the service doesn't get this shell's variables."""
+    moved = os.environ.get("GOVERNOR_STATE_DIR") or (args.user and os.environ.get("XDG_STATE_HOME"))
+    return state_dir() if moved else None
+
+
+def _quoted(prefix: str, path: str) -> str:
+    if re.search(r"""["'\\]""", path) or not path.isprintable():
+        raise SandboxNotAvailable(f"systemd takes no quote, backslash or control character in {path!r}. Move it.")
+    return f'"{prefix}{path.replace("%", "%%")}"'
+
+
+def _stamp(text: str) -> str:
+    return f"# Written by `governor install` ({zlib.crc32(text.encode()):08x}). Make changes with `systemctl edit`.\n"
+
+
+def _content(path: Path) -> str | None:
+    try:
+        return path.read_text("utf-8", "replace")
+    except OSError:
+        return None
+
+
+def _is_as_written(path: Path) -> bool:
+    first, newline, rest = (_content(path) or "").partition("\n")
+    return not path.is_symlink() and first + newline == _stamp(rest)
+
+
+def _write_all(files: dict[Path, str]) -> None:
+    """None is put in place until all are written."""
+    drafts = {path: path.with_name(f".{path.name}.new") for path in files}
+    umask = os.umask(0o022)
+    try:
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(files[path], "utf-8")
+        for path, draft in drafts.items():
+            draft.replace(path)
+    finally:
+        os.umask(umask)
+        for draft in filter(os.path.lexists, drafts.values()):
+            draft.unlink()
+
+
+def _reload(systemctl: list[str]) -> None:
+    """The files are of use without it, as when an image is built."""
+    try:
+        reload = subprocess.run([*systemctl, "daemon-reload"], capture_output=True, text=True, errors="replace")
+        trouble = reload.returncode and (reload.stderr.strip() or f"exit code {reload.returncode}")
+    except OSError as error:
+        trouble = f"systemctl: {error.strerror}"
+    if trouble:
+        complain(
+            f"systemd has not read the units ({trouble}). Where it runs, use `{' '.join(systemctl)} daemon-reload`."
+        )

@@ -1,0 +1,36 @@
+"""`governor serve`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+
+from governor.errors import SandboxPolicyError
+from governor.quantities import parse_time
+from governor.service.address import DEFAULT_ADDRESS, parse_address
+from governor.service.totals import IDLE_S, MOST_AGENTS, Totals
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
+    add(
+        "--max-agents",
+        type=int,
+        default=MOST_AGENTS,
+        metavar="N",
+        help="agents with series of their own; the rest count as `other` (default: %(default)s)",
+    )
+    add("--expire", metavar="TIME", help="drop an agent's series when it has been idle this long (default: 1h)")
+
+
+def run(args: argparse.Namespace) -> int:
+    host, port = parse_address(args.listen)
+    idle_s = IDLE_S if args.expire is None else parse_time(args.expire)
+    if args.max_agents < 1:
+        raise SandboxPolicyError(f"--max-agents must be at least 1, not {args.max_agents}.")
+    from governor.service.server import serve
+
+    logging.basicConfig(format="governor: %(message)s", level=logging.INFO)
+    serve(host, port, Totals(args.max_agents, idle_s))
+    return 0

@@ -1,0 +1,1 @@
+"""`governor serve`: the history and the live runs as Prometheus metrics. docs/metrics.md lists them."""
