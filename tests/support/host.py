@@ -34,6 +34,11 @@ def has_swap():
     return len(Path("/proc/swaps").read_text().splitlines()) > 1
 
 
+def scaled(full, in_guest):
+    """The size of a test that emulation makes too slow. FULL_SIZE=1 gives the full one in the guest too."""
+    return in_guest if IN_GUEST and not os.environ.get("FULL_SIZE") else full
+
+
 def cgroup_of(pid="self"):
     return CGROUPS / Path(f"/proc/{pid}/cgroup").read_text().split("0::/")[1].strip()
 
