@@ -29,7 +29,7 @@ class SandboxKilled(Exception):
 
 
 class OutsideViewError(SandboxPolicyError, FileNotFoundError):
-    """A path exists on the host but not in the sandbox: a fault of the policy, and a missing file to the agent."""
+    """A program exists on the host but not in the sandbox: a fault of the policy, and a missing file to the agent."""
 
 
 _BY_NAME = {kind.__name__: kind for kind in (OutsideViewError, SandboxPolicyError, SandboxNotAvailable)}

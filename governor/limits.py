@@ -67,3 +67,11 @@ def checked_changes(changes: Limits) -> Limits:
         if name not in CHANGEABLE:
             raise SandboxPolicyError(f"{name} can't be changed in a live run. These can: {', '.join(CHANGEABLE)}.")
     return {name: checked(name, value) for name, value in changes.items()}
+
+
+def in_force(fields: Limits) -> Limits:
+    """The limits among a policy's fields that are set. A swap limit means nothing without one on memory."""
+    limits = {name: fields[name] for name in RANGES if fields.get(name) is not None}
+    if "memory_bytes" not in limits:
+        limits.pop("swap_bytes", None)
+    return limits

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+# What `ps` shows for Governor's own processes.
+TEMPLATE_NAME = b"governor-tmpl"
+KEEPER_NAME = b"governor-keeper"
+
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
 _UNQUOTED = "".join(map(chr, _PLAIN)) + "@%+=:,./-_"
 _COMMAND_CHARACTERS = 1000

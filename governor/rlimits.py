@@ -39,6 +39,10 @@ def exact(limits: Limits) -> tuple[Rlimits, Limits]:
     return rlimits, lowered
 
 
+def lowered_note(name: str, value: int) -> str:
+    return f"{name} is lowered to {value}, this process's hard limit. Have root raise that, to get more."
+
+
 def backstop(which: int, value: float | None) -> tuple[int, tuple[int, int]]:
     """A soft limit only, so that it can follow a budget that is raised later."""
     return which, (clamped(which, value), clamped(which, None))

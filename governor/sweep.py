@@ -13,6 +13,7 @@ from governor.kernel.mark import marked_pids
 from governor.kernel.tree import kill
 from governor.kernel.waiting import wait_until
 from governor.state import journal, live, pools
+from governor.state.folder import subfolder
 from governor.verdict.evidence import Evidence
 from governor.verdict.judge import judge
 
@@ -23,22 +24,25 @@ if TYPE_CHECKING:
     from governor.state.live import Description
 
 
-def sweep(keeper_pid: int | None = None) -> int:
-    """End and record each run whose keeper is dead, and remove unused pools. Returns the number of live keepers.
-
-    With `keeper_pid`, which must be dead, look at that keeper alone, and wait for anyone else who is at it.
-    """
+def sweep() -> int:
+    """End and record each run whose keeper is dead, and remove unused pools. Returns the number of live keepers."""
     alive = 0
     try:
         for stem in live.stems():
-            if keeper_pid is None:
-                alive += not _sweep_file(stem)
-            elif os.path.basename(stem).startswith(f"{keeper_pid}-"):
-                wait_until(lambda: _sweep_file(stem), KILL_WAIT_S)  # noqa: B023
+            alive += not _sweep_file(stem)
         pools.remove_unused(remove_pool)
     except OSError:
         pass
     return alive
+
+
+def sweep_after(keeper_name: str) -> None:
+    """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it."""
+    try:
+        stem = f"{subfolder('live')}/{keeper_name}"
+        wait_until(lambda: _sweep_file(stem), 2 * KILL_WAIT_S)
+    except OSError:
+        pass
 
 
 def lost_report(description: Description) -> dict[str, Any]:

@@ -12,13 +12,12 @@ from governor.cgroupfs.group import Group
 from governor.cgroupfs.mount import find_mount
 from governor.errors import SandboxNotAvailable
 from governor.kernel import procfs
+from governor.names import KEEPER_NAME, TEMPLATE_NAME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.cgroupfs.mount import Mount
 
-TEMPLATE_NAME = b"governor-tmpl"
-KEEPER_NAME = b"governor-keeper"
 _CALLER_LEAF = "governor-caller"
 
 

@@ -35,7 +35,8 @@ _MOST_OF_A_CORE = 0.1
 _SHARED_WORTH_A_LOOK = 16 << 20
 # RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
 _SPARE_TASKS = 4096
-_NO_RATE = "cpu_cores needs a cgroup, and the portable backend has none. Run `governor doctor` to see how to get one."
+_NO_CGROUP = "needs a cgroup, and the portable backend has none. Run `governor doctor` to see how to get one."
+_NO_RATE = f"cpu_cores {_NO_CGROUP}"
 
 
 class PortableBackend(Backend):
@@ -45,7 +46,7 @@ class PortableBackend(Backend):
         return Watchdog(order, tree, self.reason)
 
     def unenforceable(self, name: str) -> str | None:
-        return f"{name} needs a cgroup, and the portable backend has none. Run `governor doctor` to see how to get one."
+        return f"{name} {_NO_CGROUP}"
 
 
 class Watchdog(Enclosure):

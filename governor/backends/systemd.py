@@ -1,8 +1,8 @@
 """The backend that gives each run a transient scope.
 
-    governor-<run>.scope    carries the limits, as its own properties
-      anchor/               keeps the scope alive until the last read
-      agent/                the tree: the only part that Governor kills or freezes
+governor-<run>.scope    carries the limits, as its own properties
+  anchor/               keeps the scope alive until the last read
+  agent/                the tree: the only part that Governor kills or freezes
 """
 
 from __future__ import annotations
@@ -65,7 +65,9 @@ def systemd_backend(mount: Mount) -> SystemdBackend:
     finally:
         bus.close()
     if "memory" not in controllers or "pids" not in controllers:
-        raise SandboxNotAvailable(f"{whose} lacks the memory or the pids controller. Run `governor doctor` for the fix.")
+        raise SandboxNotAvailable(
+            f"{whose} lacks the memory or the pids controller. Run `governor doctor` for the fix."
+        )
     backend = SystemdBackend(mount, root, controllers)
     backend.reason = f"{whose} answers."
     return backend
@@ -212,7 +214,9 @@ class Scope(InCgroup):
             self.carrier.hand_down(("memory",))  # for the agent's own peak, and an OOM kill that spares the anchor
             self._prepare()
         except (BusError, OSError) as error:
-            raise SandboxNotAvailable(f"The scope {self.unit} could not be made: {error}. Run `governor doctor`.") from None
+            raise SandboxNotAvailable(
+                f"The scope {self.unit} could not be made: {error}. Run `governor doctor`."
+            ) from None
 
     def _create(self, pids: list[int]) -> None:
         assert self._anchor

@@ -7,7 +7,7 @@ import os
 import pwd
 
 from governor.bubblewrap.view import View, trace
-from governor.errors import OutsideViewError
+from governor.errors import OutsideViewError, SandboxPolicyError
 from governor.kernel.files import read
 from governor.program import candidates, interpreter_of
 
@@ -42,7 +42,10 @@ class Command:
             choices = [callers_folder, *self._policy["bind_rw"]]
             folder = next((path for path in choices if path and self._is_bound(path)), self.home)
         elif folder not in self.view.tmpfs_paths and folder not in self._private_folders:
-            self.view.require(folder, "The working folder")
+            try:
+                self.view.require(folder, "The working folder")
+            except OutsideViewError as error:
+                raise SandboxPolicyError(str(error)) from None
         self.folder = folder
 
     def check_program(self, name: bytes, depth: int = 0) -> None:

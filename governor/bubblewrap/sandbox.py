@@ -12,9 +12,10 @@ from __future__ import annotations
 import fcntl
 import os
 import select
+import time
 
 from governor.bubblewrap.diagnosis import diagnose
-from governor.kernel import calls, files, procfs
+from governor.kernel import calls, files
 from governor.kernel.tree import kill
 from governor.kernel.waiting import wait_until
 
@@ -47,13 +48,15 @@ class Sandbox:
         self.child_fds: dict[int, int] = {}  # the number in bwrap: ours
         self.main_pid: int | None = None
         self.main_ended_fd: int | None = None
+        self.released_at = 0.0  # on the monotonic clock
         self._outer_pid = 0
+        self._is_holding = False
 
-    def argv(self, new_session: bool, has_terminal: bool) -> tuple[list[bytes], bool]:
+    def argv(self, new_session: bool, terminal_fd: int | None) -> tuple[list[bytes], bool]:
         """bwrap's whole command line, and whether the agent will take the terminal for itself."""
         # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
-        takes_terminal = has_terminal and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
-        self._arguments = self._command.arguments(new_session and not has_terminal)
+        takes_terminal = terminal_fd == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
+        self._arguments = self._command.arguments(new_session and terminal_fd is None)
         extras = []
         for path, content in self._command.own_files().items():
             fd = os.memfd_create("file")
@@ -89,16 +92,21 @@ class Sandbox:
         if (probe_fd := calls.open_pidfd(init_pid)) is not None:
             os.close(probe_fd)
             kill(self._outer_pid, signal.SIGSTOP)
+        self.released_at = time.monotonic()
         os.close(self._gate_fd)
         self._gate_fd = -1
         wait_until(lambda: self._find_main(tree, init_pid), _SET_UP_WAIT_S)
         self.main_ended_fd = calls.open_pidfd(self.main_pid) if self.main_pid else None
-        if self.main_ended_fd is None and probe_fd is None:
-            self.release()
+        self._is_holding = probe_fd is not None
         return True
 
-    def is_main_gone_already(self) -> bool:
-        return self.main_ended_fd is None and not (self.main_pid and procfs.process(self.main_pid))
+    def has_main_ended(self) -> bool:
+        """Always False on a kernel without pidfds: there, bwrap's own exit says so."""
+        if self.main_ended_fd is None:
+            return self._is_holding
+        poller = select.poll()
+        poller.register(self.main_ended_fd, select.POLLIN)
+        return bool(poller.poll(0))
 
     def release(self) -> None:
         """Let bwrap exit, once the main process has."""
@@ -155,7 +163,12 @@ class Sandbox:
         members = tree.members()
         children = [member.pid for member in members if member.parent == init_pid]
         for pid in children:
-            if (files.read(f"/proc/{pid}/status") or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0].endswith(b"\t2"):
+            if (
+                (files.read(f"/proc/{pid}/status") or b"")
+                .partition(b"\nNSpid:")[2]
+                .partition(b"\n")[0]
+                .endswith(b"\t2")
+            ):
                 self.main_pid = pid
         return bool(children) or not any(member.pid == init_pid and member.is_alive for member in members)
 

@@ -40,7 +40,8 @@ def main(argv: list[str] | None = None) -> int:
         if command == "run" and sys.platform != "win32":
             from governor.caller.keepers import warm_up
 
-            warm_up()  # the helper boots while the imports below run
+            named = words[words.index("--backend") + 1] if "--backend" in words[:-1] else None
+            warm_up(named)  # the helper boots while the imports below run
         import argparse
 
         module = __import__(f"governor.cli.{module_name}", fromlist=["run"])

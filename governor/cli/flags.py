@@ -69,7 +69,9 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
     add("--pool", metavar="NAME", help="a pool from the config file")
     add("--backend", choices=("auto", "systemd", "cgroup", "portable"))
     add_limit_flags(parser)
-    add = parser.add_argument_group("isolation", "Each of the first four runs the command under bubblewrap.").add_argument
+    add = parser.add_argument_group(
+        "isolation", "Each of the first four runs the command under bubblewrap."
+    ).add_argument
     add("--isolate", action="store_true", help="show only the system's programs, and what is bound")
     add("--no-network", action="store_true", help="cut off the network")
     add("--ro", action="append", default=[], metavar="PATH", help="bind a path read-only")

@@ -15,6 +15,7 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
 _FEW_PIDS = 48  # up to here, trying each pid is quicker than listing /proc
+IS_THERE = os.path.exists("/proc/self/stat")
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
 
 

@@ -7,6 +7,7 @@ import os
 import resource
 import sys
 import termios
+import time
 
 from governor.errors import SandboxNotAvailable
 from governor.kernel import calls
@@ -31,7 +32,9 @@ class Child:
         self._argv = calls.string_array(argv)
         self._env = _env_array(env)
         self.name = os.fsdecode(argv[0])
-        self.fds: dict[int, int] = {}  # the number in the child: ours
+        self.fds: dict[int, int] = {}  # the number in the child: ours. A standard stream left out is /dev/null
+        self.umask = 0o022
+        self.released_at = 0.0  # on the monotonic clock
         self.cwd_fd: int | None = None
         self.rlimits: Rlimits = []
         self.process_group: int | None = None  # None is a session of its own
@@ -47,9 +50,11 @@ class Child:
 
     def _start(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
         """The pid, once the exec has succeeded. 0 if, with no `admit`, clone3 was refused."""
+        self._has_high_fds = max(self.fds, default=0) > 2
         failure_read, failure_write = os.pipe()
         gate_read, gate_write = os.pipe() if admit else (-1, -1)
         try:
+            self.released_at = time.monotonic()
             pid = os.fork() if admit else calls.clone(cgroup_fd)
             if pid == 0:
                 self._become_agent(failure_write, gate_read, gate_write)
@@ -60,6 +65,7 @@ class Child:
             try:
                 if admit:
                     admit(pid)
+                    self.released_at = time.monotonic()
                     os.write(gate_write, b"!")
                 if failure := os.read(failure_read, 500):
                     raise self._error(failure.decode())
@@ -87,12 +93,13 @@ class Child:
                 os.setpgid(0, self.process_group)
             if self.cwd_fd is not None:
                 os.fchdir(self.cwd_fd)
+            os.umask(self.umask)
             if gate_read >= 0:
                 os.close(gate_write)
                 if not os.read(gate_read, 1):
                     os._exit(127)
             fds = self.fds
-            if len(fds) > 3:  # a number wanted for one descriptor may hold another: step clear of them all
+            if self._has_high_fds:  # a number wanted for one descriptor may hold another: step clear of them all
                 clear = max(fds) + 1
                 failure_fd = fcntl.fcntl(failure_fd, fcntl.F_DUPFD_CLOEXEC, clear)
                 fds = {number: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, clear) for number, fd in fds.items()}

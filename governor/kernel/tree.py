@@ -100,18 +100,15 @@ class Tree:
     def agent_members(self) -> list[Process]:
         return [member for member in self.members() if member.is_alive and member.pid not in self.helpers]
 
-    def signal(self, number: int) -> None:
-        for member in self.agent_members():
-            kill(member.pid, number)
+    def signal(self, *numbers: int) -> None:
+        members = self.agent_members()
+        for number in numbers:
+            for member in members:
+                kill(member.pid, number)
 
     def kill(self, thorough: bool = False) -> int:
         """SIGKILL to all. Returns how many were in reach: a process that became another user is not."""
-        members = [member for member in self.members(thorough) if member.is_alive]
-        # A whole group first, which no fork can outrun. A group in our own session may be the caller's.
-        own_session = os.getsid(0)
-        for group in {member.group for member in members if member.session != own_session and member.group > 1}:
-            kill(-group, _SIGKILL)
-        return sum(kill(member.pid, _SIGKILL) for member in members)
+        return kill_all([member for member in self.members(thorough) if member.is_alive])
 
     def cpu_s(self) -> float:
         """The dead included. It can lag by a clock tick for each live process, and is never too high."""
@@ -157,6 +154,14 @@ def kill(pid: int, number: int) -> bool:
     except PermissionError:
         return False
     return True
+
+
+def kill_all(processes: list[Process]) -> int:
+    """SIGKILL to each, and to their whole groups, which no fork can outrun. Returns how many were in reach."""
+    own_session = os.getsid(0)  # a group in it may be the caller's
+    for group in {found.group for found in processes if found.session != own_session and found.group > 1}:
+        kill(-group, _SIGKILL)
+    return sum(kill(found.pid, _SIGKILL) for found in processes)
 
 
 def own_peak_rss_bytes() -> int:

@@ -54,7 +54,8 @@ def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str,
 
 def start_failure_record(description: dict[str, Any], error: Exception) -> dict[str, Any]:
     kept = {key: description[key] for key in ("run_id", "agent", "backend", "started_at", "pool")}
-    return {"v": VERSION, "kind": "start_failure", **kept, "error": str(error)[:1000]}
+    text = str(error)[:1000] if description["command"] else type(error).__name__  # it can name the program
+    return {"v": VERSION, "kind": "start_failure", **kept, "error": text}
 
 
 class Journal:

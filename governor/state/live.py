@@ -31,7 +31,8 @@ _ASKED_AT_ONCE = 100
 class Post:
     """A keeper's file and socket."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeper_name: str) -> None:
+        self._keeper_name = keeper_name
         self.listener: _socket.socket | None = None
         self._fd = -1
         self._stem = ""
@@ -69,7 +70,7 @@ class Post:
     def _open(self) -> None:
         while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
             self.close()
-            self._stem = f"{subfolder('live', create=True)}/{os.getpid()}-{os.urandom(4).hex()}"
+            self._stem = f"{subfolder('live', create=True)}/{self._keeper_name}"
             self._fd = os.open(self._stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             fcntl.flock(self._fd, fcntl.LOCK_EX)
         self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)

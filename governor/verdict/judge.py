@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from governor.verdict import messages
+from governor.verdict.evidence import Evidence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from governor.verdict.evidence import Evidence
 
 _SIGKILL = 9
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
@@ -90,3 +89,23 @@ def _filled_pool_alone(evidence: Evidence, limit: str) -> bool:
     else:
         peak, ceiling, helpers = evidence.usage["tasks_peak"], evidence.pool["nproc"], evidence.pool.get("helpers", 0)
     return peak is not None and ceiling is not None and bool(peak + helpers >= _NEARLY_ALL * ceiling)
+
+
+def with_output_cut(report: dict[str, Any], dropped: tuple[int, int], policy: dict[str, Any]) -> dict[str, Any]:
+    """A report brought up to date with what the caller cut from the output after the keeper had judged."""
+    report = report | {"stdout_dropped": dropped[0], "stderr_dropped": dropped[1]}
+    if not any(dropped) or any(hit["limit"] == "output" for hit in report["hits"]):
+        return report
+    evidence = Evidence(report["run_id"], report["agent"], report["backend"], policy)
+    evidence.hits = {(hit["limit"], hit["owner"]): (hit["count"], hit["at_s"]) for hit in report["hits"]}
+    evidence.add_hit("output", "agent", sum(map(bool, dropped)), report["duration_s"])
+    if report["outcome"] not in ("exited", "signaled"):
+        return report | {"hits": evidence.listed_hits()}
+    evidence.returncode, evidence.duration_s, evidence.usage = (
+        report["exit_code"],
+        report["duration_s"],
+        report["usage"],
+    )
+    evidence.kill_on, evidence.enforced, evidence.dropped = policy["kill_on"], report["enforced"], dropped
+    evidence.orphans_killed = report["orphans_killed"]
+    return judge(evidence)

@@ -1,0 +1,309 @@
+"""Runs and handles for asyncio, on the event loop itself."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import inspect
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+from governor.caller.admission import Admission, Ticket
+from governor.caller.arguments import Arguments
+from governor.caller.exchange import drive_async
+from governor.caller.handle import Handle, log_failed_callback
+from governor.caller.pump import READABLE, Pump, checked_input, typed_in
+from governor.caller.session import Session
+from governor.caller.streams import DEVNULL, PIPE, Streams
+from governor.errors import SandboxPolicyError
+from governor.named_pool import pool_named
+from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
+
+if TYPE_CHECKING:
+    from governor.caller.arguments import Argv, Env, Path
+    from governor.caller.handle import Event, OnEvent
+    from governor.caller.streams import Stream
+    from governor.pool import Pool
+    from governor.result import SandboxResult, Usage
+
+# A crowd launches a few at a time: that bounds the descriptors in flight, and the connections to systemd.
+_LAUNCHES = Admission((32,))
+_LEAKED_PIPE_WAIT_S = 1
+
+
+async def run_sandboxed_async(
+    argv: Argv,
+    policy: SandboxPolicy = SANDBOX_DEFAULT,
+    *,
+    stdin: bytes | None = None,
+    env: Env | None = None,
+    cwd: Path | None = None,
+    extra_env: Env | None = None,
+    stdout: Stream = PIPE,
+    stderr: Stream = PIPE,
+    pass_fds: Iterable[int] = (),
+    agent: str | None = None,
+    pool: Pool | str | None = None,
+    backend: str | None = None,
+) -> SandboxResult:
+    """As `run_sandboxed`. Cancelling the task kills the tree, which is gone before the cancellation goes on."""
+    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+    data = checked_input(stdin, "stdin")
+    if sys.platform == "win32":
+        from governor.windows import run_on_windows
+
+        given = None if stdin is None else bytes(data)
+        return await asyncio.to_thread(run_on_windows, arguments, given, stdout, stderr, pool_named(pool))
+    session = Session(
+        arguments, Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds), pool_named(pool)
+    )
+    try:
+        await _launch(session, captures=True)
+        await _pump_until_over(session, data)
+    except (Exception, asyncio.CancelledError):
+        await drive_async(session.abandon())
+        raise
+    finally:
+        session.close()
+        session.streams.close()
+    return session.result()
+
+
+async def _launch(session: Session, captures: bool) -> None:
+    if session.ticket:
+        await session.ticket.wait_async()
+    turn = Ticket(_LAUNCHES, (1,))
+    try:
+        await turn.wait_async()
+        await drive_async(session.launch(captures))
+    finally:
+        turn.leave()
+
+
+async def _until_over(session: Session) -> None:
+    await drive_async(session.until_over())
+    if session.is_lost:
+        await asyncio.to_thread(session.settle)
+
+
+async def _pump_until_over(session: Session, data: memoryview) -> None:
+    loop, ours = asyncio.get_running_loop(), session.streams.ours
+    pump = Pump(ours, data, session.output)
+
+    def forget(fd: int, number: int) -> None:
+        (loop.remove_reader if number else loop.remove_writer)(fd)
+
+    def step(fd: int, number: int) -> None:
+        if pump.step(fd):
+            forget(fd, number)
+            os.close(ours.pop(number))
+
+    for fd, number in pump.numbers.items():
+        (loop.add_reader if pump.wish(fd) == READABLE else loop.add_writer)(fd, step, fd, number)
+    try:
+        await _until_over(session)
+    finally:
+        for fd, number in pump.numbers.items():
+            forget(fd, number)
+    pump.drain()
+
+
+class _TimeoutExpired(subprocess.TimeoutExpired, TimeoutError):
+    """Caught by those used to `subprocess` and by those used to asyncio."""
+
+    def __init__(self, argv: list[str], timeout: float) -> None:
+        subprocess.TimeoutExpired.__init__(self, argv, timeout)
+
+
+class AsyncSandboxedProcess(Handle):
+    """As `SandboxedProcess`, but it starts in `async with`, and whatever waits for an answer is a coroutine.
+
+    The streams are asyncio's. `on_event` is called on the loop, and may be a coroutine function.
+    """
+
+    def __init__(
+        self,
+        argv: Argv,
+        policy: SandboxPolicy,
+        *,
+        stdin: Stream = None,
+        env: Env | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        pass_fds: Iterable[int] = (),
+        agent: str | None = None,
+        pool: Pool | str | None = None,
+        backend: str | None = None,
+        pty: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+        super().__init__(arguments, Streams(stdin, stdout, stderr, pass_fds, pty), pool_named(pool), on_event)
+        self._pty = pty
+        self.stdin: asyncio.StreamWriter | None = None
+        self.stdout: asyncio.StreamReader | None = None
+        self.stderr: asyncio.StreamReader | None = None
+        self._sources: list[asyncio.ReadTransport] = []
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._was_entered = False
+        self._listener: asyncio.Task[None] | None = None
+        self._dispatcher: asyncio.Task[None] | None = None
+        self._capture: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._was_entered:
+            raise SandboxPolicyError("A handle runs once. Make a new AsyncSandboxedProcess for another run.")
+        self._was_entered = True
+        session = self._session
+        session.on_event = self._events.put_nowait if self._on_event else None
+        try:
+            await _launch(session, captures=False)
+            await self._connect_streams()
+        except BaseException as error:
+            try:
+                if isinstance(error, (Exception, asyncio.CancelledError)):
+                    await drive_async(session.abandon())
+            finally:
+                session.close()
+                self._close_streams()
+            raise
+        self._listener = asyncio.create_task(self._listen())
+        self._listener.add_done_callback(self._let_go)
+        if self._on_event:
+            self._dispatcher = asyncio.create_task(self._dispatch())
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        is_cancelled = kind is not None and issubclass(kind, asyncio.CancelledError)
+        (self.kill if is_cancelled else self.terminate)()
+        try:
+            await self._finished(self._started(), None)
+            if self._dispatcher and not is_cancelled:
+                await self._dispatcher
+        except asyncio.CancelledError:
+            self.kill()
+            await self._finished(self._started(), None)
+            raise
+        finally:
+            for task in (self._dispatcher, self._capture):
+                if task:
+                    task.cancel()
+            self._close_streams()
+        await asyncio.sleep(0)  # a transport closes its descriptor on the loop's next turn
+
+    async def wait(self, timeout: float | None = None) -> SandboxResult:
+        """Raises subprocess.TimeoutExpired, which is a TimeoutError too, and leaves the run alone, if time is up."""
+        await self._finished(self._started(), timeout)
+        return self._ended_result()
+
+    async def communicate(self, input: bytes | None = None, timeout: float | None = None) -> SandboxResult:
+        """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
+        self._started()
+        data = checked_input(input, "input")
+        if data and (self._capture or self.stdin is None):
+            raise SandboxPolicyError(
+                "input needs an open stdin=PIPE, and can be given only to the first communicate()."
+            )
+        if self._capture is None:
+            if self.stdin and not self.stdin.is_closing():
+                self.stdin.write(typed_in(data) if self._pty else data)
+                self.stdin.close()
+            self._capture = asyncio.create_task(self._capture_output())
+        await self._finished(self._capture, timeout)
+        return self._result_with_output()
+
+    async def pause(self) -> None:
+        """Freeze the tree. The wall clock stands still meanwhile."""
+        await drive_async(self._session.ask("pause"))
+
+    async def resume(self) -> None:
+        await drive_async(self._session.ask("resume"))
+
+    async def update(self, **limits: float | None) -> None:
+        """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
+        await drive_async(self._session.update(limits))
+
+    async def usage(self) -> Usage:
+        """The figures so far."""
+        return await drive_async(self._session.live_usage()) or (await self.wait()).usage
+
+    def _started(self) -> asyncio.Task[None]:
+        if self._listener is None:
+            raise SandboxPolicyError("The run has not started. Use the handle in `async with`.")
+        return self._listener
+
+    async def _finished(self, task: asyncio.Task[None], timeout: float | None) -> None:
+        """Unlike `await task`, this leaves the task running when we are cancelled."""
+        if not (await asyncio.wait([task], timeout=timeout))[0]:
+            raise _TimeoutExpired(self._argv, timeout or 0)
+        task.result()
+
+    async def _listen(self) -> None:
+        await _until_over(self._session)
+        self._has_ended = True
+
+    def _let_go(self, listener: object) -> None:
+        self._session.close()
+        self._events.put_nowait(None)
+
+    async def _dispatch(self) -> None:
+        assert self._on_event
+        while (event := await self._events.get()) is not None:
+            try:
+                if inspect.isawaitable(outcome := self._on_event(event)):
+                    await outcome
+            except Exception:
+                log_failed_callback()
+
+    async def _capture_output(self) -> None:
+        output = self._session.output
+
+        async def read(number: int, stream: asyncio.StreamReader) -> None:
+            while chunk := await stream.read(1 << 18):
+                output.add(number, chunk)
+
+        async def read_both() -> None:
+            await asyncio.gather(*(read(n, stream) for n, stream in ((1, self.stdout), (2, self.stderr)) if stream))
+            output.finish()
+
+        reading = asyncio.create_task(read_both())
+        try:
+            await self._finished(self._started(), None)
+            await asyncio.wait([reading], timeout=_LEAKED_PIPE_WAIT_S)  # someone outside the tree may hold a pipe
+        finally:
+            reading.cancel()
+
+    async def _connect_streams(self) -> None:
+        loop, ours = asyncio.get_running_loop(), self._session.streams.ours
+        if 0 in ours:
+            protocol = _Protocol(asyncio.StreamReader())
+            sink, _ = await loop.connect_write_pipe(lambda: protocol, open(ours.pop(0), "wb", 0))  # noqa: SIM115
+            self.stdin = asyncio.StreamWriter(sink, protocol, None, loop)
+        self.stdout = await self._connect_source(ours.pop(1)) if 1 in ours else None
+        self.stderr = await self._connect_source(ours.pop(2)) if 2 in ours else None
+
+    async def _connect_source(self, fd: int) -> asyncio.StreamReader:
+        # The limit bounds `readline`, and agents' lines of JSON outgrow asyncio's default of 64 KiB.
+        reader = asyncio.StreamReader(limit=4 << 20)
+        loop = asyncio.get_running_loop()
+        source, _ = await loop.connect_read_pipe(lambda: _Protocol(reader), open(fd, "rb", 0))  # noqa: SIM115
+        self._sources.append(source)
+        return reader
+
+    def _close_streams(self) -> None:
+        self._session.streams.close()
+        if self.stdin and (not self.stdin.is_closing() or self.stdin.transport.get_write_buffer_size()):
+            self.stdin.transport.abort()
+        for source in self._sources:
+            source.close()
+
+
+class _Protocol(asyncio.StreamReaderProtocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        """A terminal with no one left on it fails with EIO, where a pipe just ends."""
+        super().connection_lost(None if isinstance(exc, OSError) and exc.errno == errno.EIO else exc)

@@ -1,0 +1,77 @@
+"""Keeping a stream's head and tail in bounded memory."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# More than a pipe can hold: the keeper hears that the limit is near before the agent can have passed it.
+_NEAR_BYTES = 2 << 20
+
+
+class Kept:
+    """Once the limit is reached, the second half becomes a ring."""
+
+    def __init__(self, limit_bytes: int | None) -> None:
+        self._limit_bytes = limit_bytes
+        self._data = bytearray()
+        self._oldest = 0  # in the ring
+        self.seen_bytes = 0
+
+    @property
+    def dropped_bytes(self) -> int:
+        return self.seen_bytes - len(self._data)
+
+    def add(self, chunk: bytes) -> None:
+        self.seen_bytes += len(chunk)
+        limit = self._limit_bytes
+        if limit is None or self.seen_bytes <= limit:
+            self._data += chunk
+            return
+        rest = memoryview(chunk)
+        if room := limit - len(self._data):
+            self._data += rest[:room]
+            rest = rest[room:]
+        head = limit // 2
+        rest = rest[head - limit :]
+        with memoryview(self._data) as data:
+            while rest:
+                start = head + self._oldest
+                count = min(len(rest), limit - start)
+                data[start : start + count] = rest[:count]
+                rest, self._oldest = rest[count:], (self._oldest + count) % (limit - head)
+
+    def value(self) -> bytes:
+        if not self.dropped_bytes:
+            return bytes(self._data)
+        data, head = memoryview(self._data), len(self._data) // 2
+        marker = b"\n[... %d bytes dropped ...]\n" % self.dropped_bytes
+        return b"".join((data[:head], marker, data[head + self._oldest :], data[head : head + self._oldest]))
+
+
+class Output:
+    """A run's two streams. It tells the keeper what was cut, since the keeper judges and records the run."""
+
+    def __init__(self, limit_bytes: int | None, tell: Callable[[str, object], None]) -> None:
+        self.streams = {1: Kept(limit_bytes), 2: Kept(limit_bytes)}
+        self._near_bytes = float("inf") if limit_bytes is None else limit_bytes - _NEAR_BYTES
+        self._tell = tell
+        self.is_near = self._near_bytes <= 0
+
+    @property
+    def dropped(self) -> tuple[int, int]:
+        return self.streams[1].dropped_bytes, self.streams[2].dropped_bytes
+
+    def add(self, number: int, chunk: bytes) -> None:
+        kept = self.streams[number]
+        was_cut = kept.dropped_bytes
+        kept.add(chunk)
+        if not was_cut and (kept.dropped_bytes or (not self.is_near and kept.seen_bytes > self._near_bytes)):
+            self.is_near = True
+            self._tell("output", (self.dropped, False))
+
+    def finish(self) -> None:
+        """Both streams have ended."""
+        if self.is_near:
+            self._tell("output", (self.dropped, True))

@@ -1,0 +1,110 @@
+"""Feeding stdin and reading the output without ever blocking, for any event loop to drive."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from governor.errors import SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor.caller.output import Output
+
+READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
+_CHUNK_BYTES = 64 << 10
+_FLOOD_BYTES = 1 << 20
+_FLOOD_CHUNK_BYTES = 256 << 10
+_END_OF_INPUT = b"\x04"
+
+
+def checked_input(data: object, name: str) -> memoryview:
+    try:
+        return memoryview(b"" if data is None else data).cast("B")  # type: ignore[arg-type]
+    except TypeError:
+        fix = "Encode the text first." if isinstance(data, str) else "Read the data first, or use SandboxedProcess."
+        raise SandboxPolicyError(f"{name} must be bytes or None, not a {type(data).__name__}. {fix}") from None
+
+
+def typed_in(data: memoryview) -> memoryview:
+    """Input for a terminal, which has no end but Ctrl-D at the start of a line."""
+    return memoryview(bytes(data) + _END_OF_INPUT * (1 if data[-1:] in (b"", b"\n") else 2))
+
+
+class Pump:
+    """The descriptors stay their owner's. `step` returns True when it is done with one."""
+
+    def __init__(self, fds: dict[int, int], data: memoryview, output: Output) -> None:
+        self._data = data
+        self._output = output
+        self._chunk_bytes: dict[int, int] = {}
+        self.numbers = {fd: number for number, fd in fds.items()}  # those still to serve
+        for fd in self.numbers:
+            os.set_blocking(fd, False)
+
+    def wish(self, fd: int) -> int:
+        return READABLE if self.numbers[fd] else WRITABLE
+
+    def step(self, fd: int) -> bool:
+        number = self.numbers[fd]
+        try:
+            is_done = not self._read(fd, number) if number else self._write(fd)
+        except BlockingIOError:
+            return False
+        except OSError:  # nobody reads the pipe any more, or holds the terminal
+            is_done = True
+        if is_done:
+            del self.numbers[fd]
+            if number and not any(self.numbers.values()):
+                self._output.finish()
+        return is_done
+
+    def drain(self) -> None:
+        """Take what is left once the tree has gone. Someone outside it may hold a pipe, so don't wait for the end."""
+        for fd, number in self.numbers.items():
+            try:
+                for _ in range(4096):
+                    if not number or not self._read(fd, number):
+                        break
+            except OSError:
+                pass
+
+    def _read(self, fd: int, number: int) -> bool:
+        chunk = os.read(fd, self._chunk_bytes.get(fd, _CHUNK_BYTES))
+        if chunk:
+            self._output.add(number, chunk)
+            if fd not in self._chunk_bytes and self._output.streams[number].seen_bytes > _FLOOD_BYTES:
+                self._chunk_bytes[fd] = _widen(fd)
+        return bool(chunk)
+
+    def _write(self, fd: int) -> bool:
+        if self._data:
+            self._data = self._data[write_without_sigpipe(fd, self._data[:_FLOOD_BYTES]) :]
+        return not self._data
+
+
+def write_without_sigpipe(fd: int, data: memoryview) -> int:
+    """The caller may have put SIGPIPE back to its default, and an agent that doesn't read must not kill it."""
+    import signal
+
+    if signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
+        return os.write(fd, data)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        return os.write(fd, data)
+    finally:
+        if signal.SIGPIPE in signal.sigpending():
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _widen(fd: int) -> int:
+    """A wider pipe for a stream that floods: fewer wake-ups. Not for all, as a user may have only so many pages."""
+    if sys.platform == "linux":
+        import fcntl
+
+        try:
+            return fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _FLOOD_CHUNK_BYTES)
+        except OSError:
+            pass
+    return _CHUNK_BYTES

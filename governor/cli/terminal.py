@@ -1,0 +1,106 @@
+"""Relaying our terminal to a new one, since an agent in a session of its own can't use ours."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import termios
+import tty
+
+from governor.caller.streams import Streams
+from governor.kernel import files
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._master, self._slave = os.openpty()
+        self._modes = termios.tcgetattr(0)
+        termios.tcsetattr(self._slave, termios.TCSANOW, self._modes)
+        self.resize()
+        os.set_blocking(self._master, False)
+        self._typed = b""
+        self._has_input = self._has_output = True
+        self._is_raw = False
+        self._main_pid = 0
+
+    def streams(self) -> Streams:
+        streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else None, ())
+        streams.terminal_fd = 0
+        return streams
+
+    def begin(self, main_pid: int) -> None:
+        self._main_pid = main_pid
+        self.take_terminal()
+
+    def take_terminal(self) -> None:
+        tty.setraw(0, termios.TCSADRAIN)
+        self._is_raw = True
+        self.resize()
+
+    def give_back_terminal(self) -> None:
+        try:
+            if self._is_raw:
+                termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
+        except termios.error:
+            pass  # it has hung up
+        self._is_raw = False
+
+    def resize(self) -> None:
+        try:
+            termios.tcsetwinsize(self._master, termios.tcgetwinsize(0))
+        except termios.error:
+            pass
+
+    def wishes(self) -> tuple[list[int], list[int]]:
+        """What to wait for: to read, and to write."""
+        return [self._master] + [0] * (self._has_input and not self._typed), [self._master] * bool(self._typed)
+
+    def step(self, readable: list[int], writable: list[int]) -> None:
+        if self._master in readable:
+            self._show()
+        try:
+            if 0 in readable:
+                self._typed = os.read(0, 4096)
+                self._has_input = bool(self._typed)
+                self._catch_suspend()
+            elif writable:
+                self._typed = self._typed[os.write(self._master, self._typed) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._has_input, self._typed = False, b""
+
+    def close(self) -> None:
+        os.close(self._slave)
+        while self._show():
+            pass
+        self.give_back_terminal()
+        os.close(self._master)
+
+    def _show(self) -> bool:
+        try:
+            data = os.read(self._master, 65536)
+        except OSError:
+            return False
+        rest = data
+        while rest and self._has_output:
+            try:
+                rest = rest[os.write(1, rest) :]
+            except BlockingIOError:
+                select.select([], [1], [])
+            except OSError:
+                self._has_output = False
+        return bool(data)
+
+    def _catch_suspend(self) -> None:
+        """No shell stands over the agent to take its Ctrl-Z, so we do, unless it is a shell itself or wants the key."""
+        modes = termios.tcgetattr(self._master)
+        key = modes[tty.CC][termios.VSUSP]
+        if key == b"\0" or key not in self._typed or not modes[tty.LFLAG] & termios.ISIG:
+            return
+        status = files.read(f"/proc/{self._main_pid}/status") or b""
+        ignored = int(status.partition(b"\nSigIgn:")[2][:17] or b"0", 16)
+        if os.tcgetpgrp(self._master) == os.getpgid(self._main_pid) and not ignored >> (signal.SIGTSTP - 1) & 1:
+            self._typed = self._typed.replace(key, b"")
+            signal.raise_signal(signal.SIGTSTP)

@@ -1,0 +1,42 @@
+"""A helper's signals: a child's death wakes its poll, and nothing but SIGKILL ends it before its caller."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal
+
+
+def take_over() -> None:
+    """Agents inherit whatever is ignored or blocked, but not handlers. So ignore by handling."""
+    for number in range(1, signal.NSIG):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM, signal.SIGXFSZ):
+        signal.signal(number, _carry_on)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def wakeup_fd() -> int:
+    """A descriptor that turns readable with each signal."""
+    read_fd, write_fd = os.pipe()
+    os.set_blocking(read_fd, False)
+    os.set_blocking(write_fd, False)
+    if (inherited_fd := signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)) >= 0:
+        os.close(inherited_fd)
+    return read_fd
+
+
+def drain(fd: int) -> None:
+    try:
+        os.read(fd, 65536)
+    except BlockingIOError:
+        pass
+
+
+def _carry_on(number: int, frame: object) -> None:
+    pass

@@ -1,0 +1,217 @@
+"""A handle on a long-lived agent."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import queue
+import select
+import subprocess
+import threading
+import time
+from collections.abc import Iterable
+from typing import IO, TYPE_CHECKING, Any, Self
+
+from governor.caller.arguments import Arguments
+from governor.caller.exchange import drive
+from governor.caller.handle import Handle, log_failed_callback
+from governor.caller.pump import Pump, checked_input, typed_in
+from governor.caller.streams import PIPE, Streams
+from governor.errors import SandboxPolicyError
+from governor.named_pool import pool_named
+
+if TYPE_CHECKING:
+    from governor.caller.arguments import Argv, Env, Path
+    from governor.caller.handle import Event, OnEvent
+    from governor.caller.streams import Stream
+    from governor.policy import SandboxPolicy
+    from governor.pool import Pool
+    from governor.result import SandboxResult, Usage
+
+_LEAKED_PIPE_LOOK_S = 0.2
+
+
+class SandboxedProcess(Handle):
+    """A run that starts at once, like `subprocess.Popen`. Leaving its `with` block ends the tree.
+
+    With `pty=True`, `stdin` and `stdout` are the terminal's other side. `on_event` is called on a thread of its own.
+    """
+
+    def __init__(
+        self,
+        argv: Argv,
+        policy: SandboxPolicy,
+        *,
+        stdin: Stream = None,
+        env: Env | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        pass_fds: Iterable[int] = (),
+        agent: str | None = None,
+        pool: Pool | str | None = None,
+        backend: str | None = None,
+        pty: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+        super().__init__(arguments, Streams(stdin, stdout, stderr, pass_fds, pty), pool_named(pool), on_event)
+        self._pty = pty
+        self._owner_pid = os.getpid()
+        self._ended = threading.Event()
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._dispatcher = threading.Thread(target=self._dispatch, name="governor-events", daemon=True)
+        self._pump: Pump | None = None
+        session = self._session
+        session.on_event = self._events.put if on_event else None
+        try:
+            if session.ticket:
+                session.ticket.wait()
+            drive(session.launch(captures=False))
+            if on_event:
+                self._dispatcher.start()
+            self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
+            self._listener.start()
+        except BaseException:
+            drive(session.abandon())
+            session.close()
+            session.streams.close()
+            self._events.put(None)
+            raise
+        ours, session.streams.ours = session.streams.ours, {}
+        self.stdin: IO[bytes] | None = open(ours[0], "wb") if 0 in ours else None  # noqa: SIM115
+        self.stdout: IO[bytes] | None = io.BufferedReader(_Source(ours[1])) if 1 in ours else None
+        self.stderr: IO[bytes] | None = io.BufferedReader(_Source(ours[2])) if 2 in ours else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if os.getpid() != self._owner_pid:
+            return  # a fork of the caller: the run is its parent's
+        try:
+            self.terminate()
+            self._listener.join()
+        except BaseException:  # a second Ctrl-C
+            self.kill()
+            raise
+        finally:
+            if self.stdin and not self.stdin.closed:
+                os.set_blocking(self.stdin.fileno(), False)
+            for stream in (self.stdin, self.stdout, self.stderr):
+                _close(stream)
+        if self._on_event and threading.current_thread() is not self._dispatcher:
+            self._dispatcher.join()
+
+    def wait(self, timeout: float | None = None) -> SandboxResult:
+        """Raises subprocess.TimeoutExpired, and leaves the run alone, if time is up first."""
+        if not self._ended.wait(timeout):
+            raise subprocess.TimeoutExpired(self._argv, timeout or 0)
+        return self._ended_result()
+
+    def communicate(self, input: bytes | None = None, timeout: float | None = None) -> SandboxResult:
+        """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        pump = self._pump_for(checked_input(input, "input"))
+        poller = select.poll()
+        for fd in pump.numbers:
+            poller.register(fd, pump.wish(fd))
+        while pump.numbers and not self._has_ended:
+            left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
+            if left_s < 0:
+                raise subprocess.TimeoutExpired(self._argv, timeout or 0)
+            for fd, _ in poller.poll(min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
+                is_input = not pump.numbers[fd]
+                if pump.step(fd):
+                    poller.unregister(fd)
+                    if is_input:
+                        _close(self.stdin)
+        if not self._ended.wait(None if deadline is None else max(0, deadline - time.monotonic())):
+            raise subprocess.TimeoutExpired(self._argv, timeout or 0)
+        pump.drain()
+        pump.numbers.clear()
+        for stream in (self.stdin, self.stdout, self.stderr):
+            _close(stream)
+        return self._result_with_output()
+
+    def pause(self) -> None:
+        """Freeze the tree. The wall clock stands still meanwhile."""
+        drive(self._session.ask("pause"))
+
+    def resume(self) -> None:
+        drive(self._session.ask("resume"))
+
+    def update(self, **limits: float | None) -> None:
+        """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
+        drive(self._session.update(limits))
+
+    def usage(self) -> Usage:
+        """The figures so far."""
+        return drive(self._session.live_usage()) or self.wait().usage
+
+    def _listen(self) -> None:
+        session = self._session
+        try:
+            while not session.is_over:
+                session.hear(wait=True)
+            if session.is_lost:
+                session.settle()
+        finally:
+            session.close()
+            self._events.put(None)
+            self._has_ended = True
+            self._ended.set()
+
+    def _dispatch(self) -> None:
+        assert self._on_event
+        while (event := self._events.get()) is not None:
+            try:
+                self._on_event(event)
+            except Exception:
+                log_failed_callback()
+
+    def _pump_for(self, data: memoryview) -> Pump:
+        streams = {n: s for n, s in enumerate((self.stdin, self.stdout, self.stderr)) if s and not s.closed}
+        if data and (self._pump or 0 not in streams):
+            raise SandboxPolicyError(
+                "input needs an open stdin=PIPE, and can be given only to the first communicate()."
+            )
+        if self._pump:
+            return self._pump
+        if 0 in streams:
+            try:
+                streams[0].flush()
+            except OSError:
+                pass  # it no longer reads
+        fds = {number: stream.fileno() for number, stream in streams.items()}
+        self._pump = Pump(fds, typed_in(data) if self._pty else data, self._session.output)
+        for number, stream in streams.items():
+            # What an earlier readline left in the buffer.
+            if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):
+                self._session.output.add(number, buffered)
+        return self._pump
+
+
+class _Source(io.FileIO):
+    """A terminal with no one left on it fails with EIO, where a pipe just ends."""
+
+    def readinto(self, buffer: Any) -> int | None:  # type: ignore[override]
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return 0
+
+    read = io.RawIOBase.read  # type: ignore[assignment]
+    readall = io.RawIOBase.readall
+
+
+def _close(stream: IO[bytes] | None) -> None:
+    try:
+        if stream:
+            stream.close()
+    except OSError:
+        pass  # input that the agent will never read

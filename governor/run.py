@@ -1,0 +1,87 @@
+"""Run a program to its end."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+
+from governor.caller.arguments import Arguments
+from governor.caller.exchange import drive
+from governor.caller.pump import READABLE, Pump, checked_input
+from governor.caller.session import Session
+from governor.caller.streams import DEVNULL, PIPE, Streams
+from governor.named_pool import pool_named
+from governor.policy import SANDBOX_DEFAULT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from governor.caller.arguments import Argv, Env, Path
+    from governor.caller.streams import Stream
+    from governor.policy import SandboxPolicy
+    from governor.pool import Pool
+    from governor.result import SandboxResult
+
+
+def run_sandboxed(
+    argv: Argv,
+    policy: SandboxPolicy = SANDBOX_DEFAULT,
+    *,
+    stdin: bytes | None = None,
+    env: Env | None = None,
+    cwd: Path | None = None,
+    extra_env: Env | None = None,
+    stdout: Stream = PIPE,
+    stderr: Stream = PIPE,
+    pass_fds: Iterable[int] = (),
+    agent: str | None = None,
+    pool: Pool | str | None = None,
+    backend: str | None = None,
+) -> SandboxResult:
+    """Run a program inside the policy's limits, and say why it ended. All that it started is gone on return.
+
+    Whatever the agent does, a result comes back. An exception means that it never started: SandboxPolicyError,
+    SandboxNotAvailable, or the OSError that `subprocess` raises for a missing program or `cwd`.
+    """
+    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+    data = checked_input(stdin, "stdin")
+    if sys.platform == "win32":
+        from governor.windows import run_on_windows
+
+        return run_on_windows(arguments, None if stdin is None else bytes(data), stdout, stderr, pool_named(pool))
+    session = Session(
+        arguments, Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds), pool_named(pool)
+    )
+    try:
+        if session.ticket:
+            session.ticket.wait()
+        drive(session.launch(captures=True))
+        _pump_until_over(session, data)
+        if session.is_lost:
+            session.settle()
+    except BaseException:
+        drive(session.abandon())
+        raise
+    finally:
+        session.close()
+        session.streams.close()
+    return session.result()
+
+
+def _pump_until_over(session: Session, data: memoryview) -> None:
+    ours = session.streams.ours
+    pump = Pump(ours, data, session.output)
+    poller = select.poll()
+    poller.register(session.channel.fd, READABLE)
+    for fd in pump.numbers:
+        poller.register(fd, pump.wish(fd))
+    while not session.is_over:
+        for fd, _ in poller.poll():
+            if (number := pump.numbers.get(fd)) is None:
+                session.hear()
+            elif pump.step(fd):
+                poller.unregister(fd)
+                os.close(ours.pop(number))
+    pump.drain()

@@ -1,0 +1,84 @@
+"""The building blocks, for those who call `subprocess.Popen` themselves. No keeper stands behind these."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from governor.caller.arguments import check_paths, checked_argv
+from governor.caller.keepers import environment
+from governor.caller.warnings import warn_of
+from governor.limits import in_force
+from governor.policy import SandboxPolicy
+
+if TYPE_CHECKING:
+    from governor.caller.arguments import Argv
+
+
+def detect_isolation_tools() -> dict[str, str | None]:
+    """Where bubblewrap and firejail are on PATH. `governor doctor` also tries whether bubblewrap works."""
+    return {"bubblewrap": shutil.which("bwrap"), "firejail": shutil.which("firejail")}
+
+
+def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
+    """A `preexec_fn` that sets the policy's rlimits, each for one process, and starts a session if the policy says so.
+
+    With no cgroup to lean on, `memory_bytes` is RLIMIT_AS here. RLIMIT_NPROC counts all of the user's tasks, so
+    `nproc` is set only for a policy with bubblewrap, and then on top of the tasks that the user has now.
+    """
+    limits = in_force(vars(policy))
+    if sys.platform == "win32":
+        warn_of({"rlimits": "Windows has no rlimits, so apply_rlimits_in_child does nothing."})
+        return lambda: None
+    import resource
+
+    from governor import rlimits
+
+    if space := [limits[name] for name in ("memory_bytes", "address_space_bytes") if name in limits]:
+        limits["address_space_bytes"] = min(space)
+    chosen, lowered = rlimits.exact(limits)
+    notes = {name: rlimits.lowered_note(name, value) for name, value in lowered.items()}
+    if space and "address_space_bytes" not in rlimits.EXACT:
+        notes["memory_bytes"] = "This system has no usable RLIMIT_AS, so apply_rlimits_in_child can't limit memory."
+    warn_of(notes)
+    others = {resource.RLIMIT_CPU: math.ceil(policy.cpu_seconds)} if policy.cpu_seconds else {}
+    if policy.nproc and policy.use_bubblewrap and sys.platform == "linux":
+        others[resource.RLIMIT_NPROC] = _users_tasks() + policy.nproc + 2  # bwrap adds two
+    chosen += [(which, (rlimits.clamped(which, value),) * 2) for which, value in others.items()]
+
+    def apply() -> None:
+        if policy.new_session and os.getsid(0) != os.getpid():
+            os.setsid()
+        for which, bounds in chosen:
+            resource.setrlimit(which, bounds)
+
+    return apply
+
+
+def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
+    """The command line that runs `argv` in the policy's view; `argv` itself for a policy without bubblewrap."""
+    words = list(map(os.fsdecode, checked_argv(argv)))
+    if not policy.use_bubblewrap:
+        return words
+    from governor.bubblewrap.diagnosis import find_bwrap
+
+    bwrap = find_bwrap()
+    from governor.bubblewrap.command import Command
+
+    check_paths(policy)
+    command = Command(vars(policy), environment(), home_is_given=False)
+    for path in command.own_files():  # those need descriptors, which a command line can't bring
+        command.view.add_if_present(path)
+    command.start_in(policy.workdir, os.getcwd())
+    return [bwrap, *command.arguments(policy.new_session), "--setenv", "HOME", command.home, "--", *words]
+
+
+def _users_tasks() -> int:
+    import psutil
+
+    found = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
+    return sum(info["num_threads"] or 1 for info in found if info["uids"] and info["uids"].real == os.getuid())
