@@ -197,7 +197,7 @@ class SandboxedProcess(Handle):
 class _Source(io.FileIO):
     """A terminal with no one left on it fails with EIO, where a pipe just ends."""
 
-    def readinto(self, buffer: Any) -> int | None:  # type: ignore[override]
+    def readinto(self, buffer: Any) -> int | None:
         try:
             return super().readinto(buffer)
         except OSError as error:

@@ -107,7 +107,7 @@ class SandboxResult:
 
 def result_from(report: dict[str, Any], stdout: bytes, stderr: bytes) -> SandboxResult:
     """The inverse of `to_dict`."""
-    fields = report | {
+    fields: dict[str, Any] = report | {
         "outcome": Outcome(report["outcome"]),
         "hits": tuple(LimitHit(**hit) for hit in report["hits"]),
         "usage": Usage(**report["usage"]),

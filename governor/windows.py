@@ -42,7 +42,7 @@ def run_on_windows(
         {name: f"{name} is not enforced on Windows." for name in names if name not in _HELD and evidence.limits[name]}
     )
 
-    ticket = pool and pool._ticket(policy.memory_bytes, policy.nproc)
+    ticket = pool._ticket(policy.memory_bytes, policy.nproc) if pool else None
     kept = (Kept(policy.output_bytes), Kept(policy.output_bytes))
     try:
         if ticket:

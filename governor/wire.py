@@ -24,7 +24,7 @@ _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 _CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
 
 
-def encode(message: object) -> bytes:
+def encode(message: Any) -> bytes:
     body = marshal.dumps(message, _MARSHAL_VERSION)
     return len(body).to_bytes(4, "little") + body
 

@@ -45,6 +45,8 @@ class Ticket:
 
 
 class Admission:
+    _used: Amounts
+
     def __init__(self, capacity: Amounts) -> None:
         self.capacity = capacity
         self._reset()
@@ -98,5 +100,5 @@ class Admission:
         self._lock = _thread.RLock()
         self._waiting: deque[Ticket] = deque()
         self._admitted: set[Ticket] = set()
-        self._used: Amounts = (0,) * len(self.capacity)
+        self._used = (0,) * len(self.capacity)
         self._pid = os.getpid()

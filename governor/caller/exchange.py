@@ -121,8 +121,9 @@ def _explained(error: OSError) -> OSError:
         return error
     import resource
 
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return OSError(
         errno.EMFILE,
-        f"Too many open files: each live run holds up to 4, and the limit is "
-        f"{resource.getrlimit(resource.RLIMIT_NOFILE)[0]}. Raise it (`ulimit -n`), or queue runs in a Pool with max_running",
+        f"Too many open files: each live run holds up to 4, and RLIMIT_NOFILE is {limit}. "
+        "Raise it (`ulimit -n`), or queue runs in a Pool with max_running",
     )

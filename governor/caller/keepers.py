@@ -27,7 +27,7 @@ _BOOT = (
 _MOST_TEMPLATES = 3
 _EXIT_WAIT_S = 10
 
-_lock = _thread.RLock()  # type: ignore[attr-defined]
+_lock = _thread.RLock()
 _templates: dict[tuple[object, ...], Template] = {}  # the one used last is last
 _busy: set[Keeper] = set()
 _unreaped: list[int] = []
@@ -207,7 +207,7 @@ def _end_all() -> None:
 def _forget_all() -> None:
     """In the child of a fork, where they are all the parent's."""
     global _lock
-    _lock = _thread.RLock()  # type: ignore[attr-defined]
+    _lock = _thread.RLock()
     while _busy:
         _busy.pop().channel.close()
     while _templates:

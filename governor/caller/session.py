@@ -44,7 +44,7 @@ class Session:
 
             self._bwrap = find_bwrap()
         self._pool = pool
-        self.ticket: Ticket | None = self._pool and self._pool._ticket(self._policy.memory_bytes, self._policy.nproc)
+        self.ticket: Ticket | None = pool._ticket(self._policy.memory_bytes, self._policy.nproc) if pool else None
         self.run_id = os.urandom(8).hex()
         self.output = Output(self._policy.output_bytes, self.tell)
         self.on_event: Callable[[LimitHit | BudgetWarning], object] | None = None

@@ -92,7 +92,7 @@ def _checked(number: int, wish: Any, pty: bool) -> int:
 
 
 def _checked_pass_fds(pass_fds: Any) -> list[int]:
-    fds = list(pass_fds) if hasattr(pass_fds, "__iter__") else [None]
+    fds: list[Any] = list(pass_fds) if hasattr(pass_fds, "__iter__") else [None]
     if not all(isinstance(fd, int) and fd >= 0 and _is_open(fd) for fd in fds):
         raise SandboxPolicyError(f"pass_fds must list open descriptors, not {pass_fds!r:.80}.")
     if len(fds) > MOST_FDS - 4:

@@ -36,6 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command == "run" else 1
+    if sys.platform == "win32" and command not in ("run", "batch", "doctor"):
+        complain(f"{command} needs Linux or macOS: on Windows, runs leave no state for it to read.")
+        return failure
     try:
         if command == "run" and sys.platform != "win32":
             from governor.caller.keepers import warm_up

@@ -118,7 +118,7 @@ class Tree:
         return self._cpu_s
 
     def written_bytes(self) -> int | None:
-        """Bytes dirtied for storage. Parents are read first, so a child that is reaped meanwhile isn't counted twice."""
+        """Bytes dirtied for storage. Parents are read first, so a child reaped meanwhile isn't counted twice."""
         global _reaped_io
         reaped = procfs.children_io()
         if reaped is None:

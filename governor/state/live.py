@@ -115,7 +115,7 @@ class LiveRun:
 
     def __init__(self, stem: str, description: Description) -> None:
         self._stem = stem
-        self.status = description | {"state": "unknown"}
+        self.status: dict[str, Any] = description | {"state": "unknown"}
 
     def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
         """Send `status`, `pause`, `resume`, `update` (limits), `terminate` or `kill` (who asks), and await the answer.

@@ -81,7 +81,7 @@ def wall_time(evidence: Evidence, starved: bool) -> str:
     cpu_s, throttled_s = evidence.usage["cpu_s"], evidence.usage["throttled_s"]
     if starved:
         waited = format_time(min(evidence.starved_s or 0, evidence.duration_s))
-        return f"{start}, starved for {waited} of it, waiting for a CPU that others held. Retry when the host is less busy."
+        return f"{start}, starved for {waited} of it by others on the CPUs. Retry when the host is less busy."
     if evidence.own("pids"):
         limit = _task_limit(evidence.limits.get("nproc"))
         return f"{start} while held at its number of processes and threads{limit}. Look for runaway forking."
@@ -101,7 +101,8 @@ def file_size(evidence: Evidence) -> str:
 def disk(evidence: Evidence) -> str:
     if evidence.full_tmpfs and not evidence.stopped_for and not over_write_budget(evidence):
         where, size_bytes = evidence.full_tmpfs
-        return f"{_ending(evidence)}: its private {where} is full{_size_limit(size_bytes)}. Write less there or raise tmp_bytes."
+        limit = _size_limit(size_bytes)
+        return f"{_ending(evidence)}: its private {where} is full{limit}. Write less there or raise tmp_bytes."
     written = format_size(evidence.usage["write_bytes"]) if evidence.usage["write_bytes"] else "too much"
     limit = _size_limit(evidence.limits.get("write_bytes"))
     return f"{_ending(evidence)}: wrote {written} to disk{limit}. Write less or raise the limit."
@@ -120,7 +121,7 @@ def crowded_out(evidence: Evidence, limit: str, alone: bool) -> str:
         pool = evidence.pool
         ceiling = _size_limit(pool["memory_bytes"]) if limit == "memory" else _task_limit(pool["nproc"])
     if alone:
-        return f"{_ending(evidence)}: {whose} {lack}{ceiling}, filled by this run alone. Use less or raise the pool's limit."
+        return f"{_ending(evidence)}: {whose} {lack}{ceiling}, filled by this run alone. Use less or raise that."
     return f"{_ending(evidence)}: {whose} {lack}{ceiling}. The run was within its own limits, so retry it."
 
 
