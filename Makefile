@@ -2,6 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
+# The rest is the keeper and what talks to it, which Windows never calls.
+RUNS_ON_WINDOWS := $(addprefix governor/,verdict batch bubblewrap/diagnosis.py \
+	$(addsuffix .py,__init__ aio config doctor errors interpreter limits named_pool names policy pool quantities \
+		result run standalone windows $(addprefix cli/,__init__ batch doctor flags run) \
+		$(addprefix caller/,admission arguments handle output settings warnings)))
 
 .PHONY: demo test lint fixtures dev
 
@@ -14,7 +19,9 @@ test: dev fixtures
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
+	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform win32 --follow-imports=silent $(RUNS_ON_WINDOWS)
 	$(BIN)/lint-imports
 
 dev: .venv/installed-dev

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from governor.caller.exchange import Exchange, drive
-from governor.caller.keepers import backend_name
+from governor.caller.settings import backend_name
 from governor.errors import EXPECTED
 from governor.policy import SANDBOX_STRICT, SandboxPolicy
 from governor.result import SandboxResult

@@ -9,7 +9,7 @@ import weakref
 from governor import errors, limits
 from governor.caller.admission import Admission, Ticket
 from governor.caller.exchange import Exchange, drive, drive_async, replies_on
-from governor.caller.keepers import backend_name
+from governor.caller.settings import backend_name
 from governor.errors import SandboxPolicyError
 from governor.names import escaped
 from governor.quantities import format_size

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import select
 import sys
 
 from governor.caller.arguments import Arguments
 from governor.caller.exchange import drive
-from governor.caller.pump import READABLE, Pump, checked_input
+from governor.caller.pump import checked_input, pump_until_over
 from governor.caller.session import Session
 from governor.caller.streams import DEVNULL, PIPE, Streams
 from governor.named_pool import pool_named
@@ -58,7 +56,7 @@ def run_sandboxed(
         if session.ticket:
             session.ticket.wait()
         drive(session.launch(captures=True))
-        _pump_until_over(session, data)
+        pump_until_over(session, data)
         if session.is_lost:
             session.settle()
     except BaseException:
@@ -68,20 +66,3 @@ def run_sandboxed(
         session.close()
         session.streams.close()
     return session.result()
-
-
-def _pump_until_over(session: Session, data: memoryview) -> None:
-    ours = session.streams.ours
-    pump = Pump(ours, data, session.output)
-    poller = select.poll()
-    poller.register(session.channel.fd, READABLE)
-    for fd in pump.numbers:
-        poller.register(fd, pump.wish(fd))
-    while not session.is_over:
-        for fd, _ in poller.poll():
-            if (number := pump.numbers.get(fd)) is None:
-                session.hear()
-            elif pump.step(fd):
-                poller.unregister(fd)
-                os.close(ours.pop(number))
-    pump.drain()

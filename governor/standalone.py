@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from governor.caller.arguments import check_paths, checked_argv
-from governor.caller.keepers import environment
+from governor.caller.settings import environment
 from governor.caller.warnings import warn_of
 from governor.limits import in_force
 from governor.policy import SandboxPolicy
@@ -37,6 +37,7 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
     import resource
 
     from governor import rlimits
+    from governor.kernel import procfs
 
     if space := [limits[name] for name in ("memory_bytes", "address_space_bytes") if name in limits]:
         limits["address_space_bytes"] = min(space)
@@ -47,7 +48,7 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
     warn_of(notes)
     others = {resource.RLIMIT_CPU: math.ceil(policy.cpu_seconds)} if policy.cpu_seconds else {}
     if policy.nproc and policy.use_bubblewrap and sys.platform == "linux":
-        others[resource.RLIMIT_NPROC] = _users_tasks() + policy.nproc + 2  # bwrap adds two
+        others[resource.RLIMIT_NPROC] = procfs.tasks_of_user(os.getuid()) + policy.nproc + 2  # bwrap adds two
     chosen += [(which, (rlimits.clamped(which, value),) * 2) for which, value in others.items()]
 
     def apply() -> None:
@@ -75,10 +76,3 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
         command.view.add_if_present(path)
     command.start_in(policy.workdir, os.getcwd())
     return [bwrap, *command.arguments(policy.new_session), "--setenv", "HOME", command.home, "--", *words]
-
-
-def _users_tasks() -> int:
-    import psutil
-
-    found = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
-    return sum(info["num_threads"] or 1 for info in found if info["uids"] and info["uids"].real == os.getuid())

@@ -59,7 +59,7 @@ class Sandbox:
         self._arguments = self._command.arguments(new_session and terminal_fd is None)
         extras = []
         for path, content in self._command.own_files().items():
-            fd = os.memfd_create("file")
+            fd = calls.memory_file()
             extras += ["--perms", "0644", "--file", self._pass(fd), path]
             os.pwrite(fd, content, 0)
         self._status_fd, status_fd = os.pipe()

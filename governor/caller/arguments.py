@@ -7,7 +7,7 @@ import math
 import os
 import sys
 
-from governor.caller.keepers import backend_name, environment
+from governor.caller.settings import backend_name, environment
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 
 from governor.caller.session import Session
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 class Handle:
     def __init__(self, arguments: Arguments, streams: Streams, pool: Pool | None, on_event: OnEvent | None):
-        if sys.platform == "win32":
+        if os.name == "nt":
             raise SandboxNotAvailable("Live handles need Linux or macOS. On Windows, use run_sandboxed.")
         if on_event is not None and not callable(on_event):
             raise SandboxPolicyError(f"on_event must be a function of one event, not {on_event!r}.")

@@ -9,11 +9,11 @@ import os
 import sys
 import time
 
+from governor.caller.settings import backend_name, environment
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.kernel.waiting import wait_until
 from governor.wire import Channel
 
-BACKENDS = ("auto", "systemd", "cgroup", "portable")
 # What a helper's behaviour depends on. A change to any of it gets a template of its own.
 _SETTINGS = (
     *(b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT", b"GOVERNOR_HISTORY_BYTES", b"GOVERNOR_RECORD_COMMAND"),
@@ -31,22 +31,6 @@ _lock = _thread.RLock()
 _templates: dict[tuple[object, ...], Template] = {}  # the one used last is last
 _busy: set[Keeper] = set()
 _unreaped: list[int] = []
-
-
-def environment() -> dict[bytes, bytes]:
-    """`os.environb` without its per-item cost. Not to be changed."""
-    data: dict[bytes, bytes] | None = getattr(os.environ, "_data", None)
-    if data is not None and sys.platform != "win32":
-        return data
-    return {os.fsencode(name): os.fsencode(value) for name, value in os.environ.items()}
-
-
-def backend_name(backend: object) -> str:
-    name = (os.environ.get("GOVERNOR_BACKEND") or "auto") if backend is None else backend
-    if name not in BACKENDS:
-        source = "GOVERNOR_BACKEND" if backend is None else "backend"
-        raise SandboxPolicyError(f"{source} must be one of {', '.join(BACKENDS)}, not {name!r}.")
-    return BACKENDS[BACKENDS.index(name)]
 
 
 class Keeper:

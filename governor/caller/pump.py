@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import sys
 
 from governor.errors import SandboxPolicyError
@@ -10,6 +11,7 @@ from governor.errors import SandboxPolicyError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.caller.output import Output
+    from governor.caller.session import Session
 
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 _CHUNK_BYTES = 64 << 10
@@ -79,11 +81,29 @@ class Pump:
 
     def _write(self, fd: int) -> bool:
         if self._data:
-            self._data = self._data[write_without_sigpipe(fd, self._data[:_FLOOD_BYTES]) :]
+            self._data = self._data[_write_without_sigpipe(fd, self._data[:_FLOOD_BYTES]) :]
         return not self._data
 
 
-def write_without_sigpipe(fd: int, data: memoryview) -> int:
+def pump_until_over(session: Session, data: memoryview) -> None:
+    """Serve a run's pipes on this thread, and close each as it ends."""
+    ours = session.streams.ours
+    pump = Pump(ours, data, session.output)
+    poller = select.poll()
+    poller.register(session.channel.fd, READABLE)
+    for fd in pump.numbers:
+        poller.register(fd, pump.wish(fd))
+    while not session.is_over:
+        for fd, _ in poller.poll():
+            if (number := pump.numbers.get(fd)) is None:
+                session.hear()
+            elif pump.step(fd):
+                poller.unregister(fd)
+                os.close(ours.pop(number))
+    pump.drain()
+
+
+def _write_without_sigpipe(fd: int, data: memoryview) -> int:
     """The caller may have put SIGPIPE back to its default, and an agent that doesn't read must not kill it."""
     import signal
 

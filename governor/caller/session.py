@@ -5,7 +5,6 @@ from __future__ import annotations
 import _socket
 import _thread
 import os
-import sys
 import time
 
 from governor import errors
@@ -254,7 +253,7 @@ def _current_folder() -> str | None:
 
 def _open_folder(folder: str | None) -> int | None:
     """None if we may not enter our own current folder, as after `sudo -u`: the agent then starts in /."""
-    flags = (os.O_PATH if sys.platform == "linux" else os.O_RDONLY) | os.O_DIRECTORY
+    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
     try:
         return os.open(os.path.join(folder or "", "."), flags)
     except PermissionError as error:

@@ -28,11 +28,11 @@ def clone(cgroup_fd: int | None) -> int | None:
 
     No fork handler runs, so the process must have one thread, and the child may only prepare an exec.
     """
-    if sys.platform != "linux":
-        return None
-    _clone_args[0] = 0 if cgroup_fd is None else _CLONE_INTO_CGROUP
-    _clone_args[10] = cgroup_fd or 0
-    pid: int = _syscall(*_clone_call)
+    pid = -1
+    if sys.platform == "linux":
+        _clone_args[0] = 0 if cgroup_fd is None else _CLONE_INTO_CGROUP
+        _clone_args[10] = cgroup_fd or 0
+        pid = _syscall(*_clone_call)
     return None if pid < 0 else pid
 
 
@@ -66,3 +66,9 @@ def open_pidfd(pid: int) -> int | None:
         return os.pidfd_open(pid)
     except (OSError, AttributeError):
         return None
+
+
+def memory_file() -> int:
+    if sys.platform != "linux":
+        raise NotImplementedError
+    return os.memfd_create("governor")

@@ -28,7 +28,7 @@ def inside_a_run() -> bool:
 
 
 def marked_pids(run_id: str) -> list[int]:
-    pids = []
+    pids: list[int] = []
     if sys.platform == "linux":
         mark = mark_of(run_id)
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):

@@ -108,6 +108,12 @@ def host_tasks_and_last_pid() -> tuple[int, int]:
     return (int(fields[4]), int(fields[5])) if len(fields) == 6 else (0, 0)
 
 
+def tasks_of_user(uid: int) -> int:
+    """What RLIMIT_NPROC counts."""
+    statuses = (read(f"/proc/{pid}/status") for pid in filter(str.isdigit, os.listdir("/proc")))
+    return sum(field(status, b"Threads:") or 1 for status in statuses if field(status, b"Uid:") == uid)
+
+
 def _threads(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
