@@ -1,0 +1,119 @@
+"""Running one job to its result, with retries. It is the same on this host and on a Ray node.
+
+A stored result is final. So a fault of the job's becomes its result, but a fault of the host's is raised: it stops the
+batch, and the job runs again once the host has been put right.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+
+from governor.aio import run_sandboxed_async
+from governor.batch import record
+from governor.batch.folder import JobFolder, disk_is_full
+from governor.batch.job import Job
+from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
+from governor.policy import SandboxPolicy
+from governor.pool import Pool
+from governor.result import SandboxResult
+
+_SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
+_DEMANDS_ON_HOST = ("use_bubblewrap", "deny_network", "require_cgroup")
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the jobs of a batch share."""
+
+    policy: SandboxPolicy
+    retries: int
+    backend: str | None
+
+
+class _CannotStart(Exception):
+    """The job itself is why."""
+
+
+async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Record:
+    attempts, pause_s = 0, _FIRST_PAUSE_S
+    while True:
+        attempts += 1
+        is_last = attempts > settings.retries
+        try:
+            result = await _attempt(job, settings, pool)
+            if is_last or not result.retryable:
+                return record.of_run(job.id, attempts, socket.gethostname(), result)
+        except _CannotStart as error:
+            return record.of_error(job.id, attempts, socket.gethostname(), str(error))
+        except OSError as error:
+            if is_last or not _is_shortage(error):
+                raise
+        await asyncio.sleep(pause_s)  # the crowd that it met is still there just now
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def check_paths(policy: SandboxPolicy) -> None:
+    for path in (*policy.bind_ro, *policy.bind_rw, policy.workdir):
+        if path is not None and not os.path.exists(path):
+            raise SandboxPolicyError(
+                f"The batch's policy names {path}, which does not exist on {socket.gethostname()}. "
+                "Create it, or leave it out."
+            )
+
+
+async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
+    if job.cwd is not None:
+        return await _run(job, job.policy, job.cwd, settings, pool)
+    try:
+        folder = JobFolder(job.files)
+    except OSError as error:
+        raise _folder_fault(error.errno or errno.EIO) from None
+    try:
+        policy = job.policy
+        if policy.use_bubblewrap:
+            policy = policy.replace(bind_rw=(*policy.bind_rw, folder.path))
+        result = await _run(job, policy, folder.path, settings, pool)
+        await asyncio.to_thread(folder.remove)  # it may hold a million files, and other jobs' pipes need reading
+    finally:
+        folder.remove()
+    # Still full without this job's files: its failure says nothing about the job.
+    if not result.ok and disk_is_full():
+        raise _folder_fault(errno.ENOSPC)
+    return result
+
+
+async def _run(job: Job, policy: SandboxPolicy, cwd: str, settings: Settings, pool: Pool | None) -> SandboxResult:
+    try:
+        return await run_sandboxed_async(
+            job.argv,
+            policy,
+            stdin=job.stdin,
+            cwd=cwd,
+            extra_env=job.env,
+            agent=job.agent,
+            pool=pool,
+            backend=settings.backend,
+        )
+    except EXPECTED as error:
+        asks_more = any(getattr(policy, name) > getattr(settings.policy, name) for name in _DEMANDS_ON_HOST)
+        if _is_shortage(error) or (isinstance(error, SandboxNotAvailable) and not asks_more):
+            raise
+        check_paths(settings.policy)
+        if isinstance(error, OSError) and error.strerror:
+            raise _CannotStart(f"Could not start: {error.filename or job.argv[0]}: {error.strerror}.") from None
+        raise _CannotStart(f"Could not start: {error}") from None
+
+
+def _is_shortage(error: Exception) -> bool:
+    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _SHORTAGES
+
+
+def _folder_fault(number: int) -> OSError:
+    fix = " Make room there, or set TMPDIR to another folder." if number == errno.ENOSPC else ""
+    return OSError(number, f"Jobs can't write in {tempfile.gettempdir()}: {os.strerror(number)}.{fix}")

@@ -1,0 +1,150 @@
+"""Jobs on a Ray cluster: one task each. Ray places them, and runs again those whose node has died."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import math
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from governor.batch import record
+from governor.batch.attempts import Settings, run_job
+from governor.batch.folder import remove_abandoned
+from governor.batch.job import Job, JobId, shown
+from governor.errors import EXPECTED, SandboxNotAvailable, pack, unpack
+from governor.quantities import format_size
+
+_FAILOVERS = 3
+_LOOK_EVERY_S = 5.0
+_CONNECT_WAIT_S = _CANCEL_WAIT_S = 10.0
+_LEAST_WIDTH = 16
+
+
+@contextmanager
+def on_cluster(address: str, settings: Settings, parallel: int | None) -> Iterator[Cluster]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise SandboxNotAvailable("Ray is not installed. Run: pip install 'agent-sandbox-governor[ray]'") from None
+    with ExitStack() as stack:
+        if not ray.is_initialized():  # a program's own connection is used as it is, and left open
+            _join(ray, address)
+            stack.callback(ray.shutdown)
+        stack.callback(remove_abandoned)  # this host may be a node as well
+        cluster = Cluster(ray, settings, parallel)
+        stack.callback(cluster.stop)
+        yield cluster
+
+
+def _join(ray: Any, address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        # At an address where nothing listens, Ray itself would keep trying for minutes.
+        host, _, port = address.rpartition(":")
+        if "/" not in host and host and port.isdigit():
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_WAIT_S).close()
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
+        fix = "\nGive the address that `ray start --head` printed." if isinstance(error, OSError) else ""
+        raise SandboxNotAvailable(f"Can't join a Ray cluster at {address}: {error}{fix}") from None
+    finally:
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
+
+
+class Cluster:
+    def __init__(self, ray: Any, settings: Settings, parallel: int | None) -> None:
+        self._ray = ray
+        self._settings = settings
+        self._parallel = parallel
+        self._task = ray.remote(max_retries=_FAILOVERS)(_on_node)
+        self._running: dict[Any, JobId] = {}
+        self._nodes: list[dict[str, float]] = []
+        self._next_look = 0.0
+        self._warned = False
+
+    def width(self) -> int:
+        """Twice what the cluster can run: no node idles between jobs, and an autoscaler sees demand."""
+        cores = sum(node.get("CPU", 0) for node in self._live_nodes())
+        return self._parallel or max(_LEAST_WIDTH, int(2 * cores / min(self._settings.policy.cpu_cores or 1, 1)))
+
+    def start(self, job: Job) -> None:
+        cores = job.policy.cpu_cores or 1
+        cores = math.ceil(cores) if cores > 1 else round(cores, 4)  # the only fractions that Ray takes
+        self._warn_unless_it_fits(job, cores)
+        task = self._task.options(num_cpus=cores, memory=job.policy.memory_bytes)
+        self._running[task.remote(job, self._settings)] = job.id
+
+    def take(self, timeout_s: float) -> record.Record | None:
+        ready, _ = self._ray.wait(list(self._running), timeout=timeout_s)
+        if not ready:
+            return None
+        job_id = self._running.pop(ready[0])
+        errors = self._ray.exceptions
+        try:
+            answer: record.Record | tuple[str, tuple[Any, ...]] = self._ray.get(ready[0])
+        except (errors.WorkerCrashedError, errors.OutOfMemoryError) as error:
+            # So many workers in a row point to the job, which must not hold up the rest.
+            message = f"Ray's worker died under this job each time ({type(error).__name__})."
+            return record.of_error(job_id, _FAILOVERS + 1, None, message)
+        except errors.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise SandboxNotAvailable(
+                f"Ray could not run job {shown(job_id)}: {cause}\n"
+                "Check that the cluster is up, and that every node has the same Governor as this host."
+            ) from error
+        if isinstance(answer, tuple):
+            node, packed = answer
+            raise SandboxNotAvailable(f"On the node {node}: {unpack(packed)}")
+        return answer
+
+    def stop(self) -> None:
+        """Cancel before leaving: Ray kills a departed driver's workers, which then can't remove their folders."""
+        if self._running and self._ray.is_initialized():
+            for task in self._running:
+                self._ray.cancel(task)
+            self._ray.wait(
+                list(self._running), num_returns=len(self._running), timeout=_CANCEL_WAIT_S, fetch_local=False
+            )
+
+    def _live_nodes(self) -> list[dict[str, float]]:
+        if time.monotonic() >= self._next_look:
+            self._nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+            self._next_look = time.monotonic() + _LOOK_EVERY_S
+        return self._nodes
+
+    def _warn_unless_it_fits(self, job: Job, cores: float) -> None:
+        memory_bytes = job.policy.memory_bytes or 0
+        fits = (node.get("CPU", 0) >= cores and node.get("memory", 0) >= memory_bytes for node in self._live_nodes())
+        if not self._warned and not any(fits):
+            self._warned = True
+            logging.getLogger("governor").warning(
+                "Job %s asks Ray for %g CPUs and %s of memory, and no node has that. It waits until one joins. "
+                "If none will, stop the batch, lower the limits and start it again.",
+                shown(job.id),
+                cores,
+                format_size(memory_bytes),
+            )
+
+
+def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[Any, ...]]:
+    """The job's result, or the node's name and what is wrong with it. Raised, that would come as a traceback."""
+    try:
+        _tidy_node()
+        return asyncio.run(run_job(job, settings, None))
+    except EXPECTED as error:
+        return socket.gethostname(), pack(error)
+
+
+@functools.cache
+def _tidy_node() -> None:
+    remove_abandoned()

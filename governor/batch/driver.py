@@ -1,0 +1,150 @@
+"""The driver: jobs go in, a few at a time, and results come out as they finish."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
+from typing import Any, Protocol
+
+from governor.batch.attempts import Settings
+from governor.batch.cluster import on_cluster
+from governor.batch.ids import Ids
+from governor.batch.job import Defaults, Job, job_from, shown
+from governor.batch.local import on_this_host
+from governor.batch.record import Record
+from governor.batch.resultsfile import ResultsFile, open_results
+from governor.config import load_config
+from governor.errors import SandboxPolicyError
+from governor.limits import checked_number
+from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
+from governor.pool import Pool
+
+RETRIES = 2
+_WAKE_EVERY_S = 1.0  # a cluster may grow, and Windows sees Ctrl-C only between waits
+
+
+class Runner(Protocol):
+    """Where jobs run."""
+
+    def width(self) -> int:
+        """How many jobs it wants to have started and not yet taken."""
+
+    def start(self, job: Job) -> None: ...
+
+    def take(self, timeout_s: float) -> Record | None:
+        """A finished job's result. Raises for a fault that is no job's."""
+
+
+def run_batch(
+    jobs: Iterable[Mapping[str, Any]],
+    policy: SandboxPolicy = SANDBOX_DEFAULT,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    parallel: int | None = None,
+    retries: int = RETRIES,
+    pool: Pool | str | None = None,
+    backend: str | None = None,
+    ray: str | None = None,
+) -> Generator[dict[str, Any], None, None]:
+    """Run the jobs as the generator is read, and give each one's result as it finishes. Closing it kills the rest.
+
+    A list is checked at the call. Any other iterable is read only as there is room, and a bad job in it raises
+    SandboxPolicyError after the results of those before it. With `out`, results are appended to that file too, and
+    the jobs that have one there already are passed over.
+    """
+    if isinstance(jobs, (str, bytes, os.PathLike, Mapping)) or not isinstance(jobs, Iterable):
+        raise SandboxPolicyError(f"jobs must be a list of dicts, or another iterable of them, not {shown(jobs)}.")
+    if not isinstance(policy, SandboxPolicy):
+        raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_STRICT, not {shown(policy)}.")
+    runner = choose_runner(policy, parallel=parallel, retries=retries, pool=pool, backend=backend, ray=ray)
+    if isinstance(jobs, Collection):
+        for _ in _checked(jobs, policy):
+            pass
+
+    def results() -> Generator[Record, None, None]:
+        with closing(_checked(jobs, policy)) as checked:
+            if out is None:
+                yield from stream(checked, runner)
+            else:
+                with open_results(os.fspath(out)) as file:
+                    yield from stream_to(file, checked, runner)
+
+    return results()
+
+
+def choose_runner(
+    policy: SandboxPolicy,
+    *,
+    parallel: int | None,
+    retries: int,
+    pool: Pool | str | None,
+    backend: str | None,
+    ray: str | None,
+) -> AbstractContextManager[Runner]:
+    """Check the options. Nothing starts until the result is entered."""
+    if parallel is not None:
+        parallel = int(checked_number("The number of jobs at once", parallel, 1, 100_000, whole=True))
+    retries = int(checked_number("The number of retries", retries, 0, 100, whole=True))
+    # Left to each run, a misspelt backend would be stored as the result of every job.
+    chosen = backend if backend is not None else os.environ.get("GOVERNOR_BACKEND") or "auto"
+    if chosen not in ("auto", "systemd", "cgroup", "portable"):
+        raise SandboxPolicyError(f"The backend must be auto, systemd, cgroup or portable, not {shown(chosen)}.")
+    settings = Settings(policy, retries, backend)
+    if ray is None:
+        return on_this_host(settings, parallel, load_config().pool(pool) if isinstance(pool, str) else pool)
+    if pool is not None:
+        raise SandboxPolicyError("A pool is a ceiling on one host, and Ray fills each node itself. Leave the pool out.")
+    if not isinstance(ray, str) or not ray.strip():
+        raise SandboxPolicyError(f"Ray's address must be HOST:PORT, ray://HOST:PORT or auto, not {shown(ray)}.")
+    return on_cluster(ray, settings, parallel)
+
+
+def stream_to(
+    file: ResultsFile, jobs: Iterable[Job], place: AbstractContextManager[Runner]
+) -> Generator[Record, None, None]:
+    """Run the jobs that the file has no result for, and store each result before giving it."""
+    with closing(stream((job for job in jobs if not file.had(job.id)), place)) as records:
+        for record in records:
+            file.append(record)
+            yield record
+
+
+def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
+    job = next(jobs, None)
+    if job is None:
+        return  # a finished batch needs neither a pool nor a cluster
+    fault: Exception | None = None
+    with place as runner:
+        runner.start(job)
+        running, more = 1, True
+        while more or running:
+            has_room = more and running < runner.width()
+            # Results first: the next job may be long in coming.
+            if running and (record := runner.take(0 if has_room else _WAKE_EVERY_S)) is not None:
+                running -= 1
+                yield record
+            elif has_room:
+                try:
+                    job = next(jobs, None)
+                except Exception as error:  # the jobs already started still deserve their results
+                    job, fault = None, error
+                more = job is not None
+                if job is not None:
+                    runner.start(job)
+                    running += 1
+    if fault is not None:
+        raise fault
+
+
+def _checked(jobs: Iterable[object], policy: SandboxPolicy) -> Generator[Job, None, None]:
+    defaults = Defaults(policy)
+    with closing(Ids()) as ids:
+        for index, written in enumerate(jobs):
+            try:
+                job = job_from(written, defaults)
+                if (first := ids.add(job.id, index)) is not None:
+                    raise SandboxPolicyError(f"jobs[{first}] has the id {shown(job.id)} too. Give each job its own.")
+            except SandboxPolicyError as error:
+                raise SandboxPolicyError(f"jobs[{index}]: {error}") from None
+            yield job

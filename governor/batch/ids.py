@@ -1,0 +1,41 @@
+"""A set of ids that takes the same memory for a thousand jobs as for ten million."""
+
+from __future__ import annotations
+
+import sqlite3
+
+from governor.batch.job import JobId
+
+
+class Ids:
+    """Ids, each with the line or position where it stands. 7, 7.0 and "7" are one id: tools turn one into another."""
+
+    def __init__(self) -> None:
+        # With no name, SQLite keeps what outgrows its cache in a temporary file that it has already unlinked.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._execute("PRAGMA cache_size = -1024")
+        self._execute("PRAGMA journal_mode = OFF")
+        self._execute("CREATE TABLE ids (id BLOB PRIMARY KEY, place INTEGER) WITHOUT ROWID")
+
+    def add(self, job_id: JobId, place: int) -> int | None:
+        """None if the id is new, and otherwise the place where it stood first."""
+        added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", _key(job_id), place).rowcount
+        return None if added else self.place_of(job_id)
+
+    def place_of(self, job_id: JobId) -> int | None:
+        row = self._execute("SELECT place FROM ids WHERE id = ?", _key(job_id)).fetchone()
+        return None if row is None else int(row[0])
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        try:
+            return self._database.execute(statement, values)
+        except sqlite3.OperationalError as error:
+            raise OSError(f"The list of ids can't be stored: {error}. Set TMPDIR to a folder with room.") from None
+
+
+def _key(job_id: JobId) -> bytes:
+    whole = isinstance(job_id, float) and job_id.is_integer()
+    return str(int(job_id) if whole else job_id).encode("utf-8", "surrogatepass")

@@ -1,0 +1,134 @@
+"""A file of jobs, one JSON object a line. It is read twice: to check all of it, and then to run it."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import IO, Any
+
+from governor.batch.ids import Ids
+from governor.batch.job import Defaults, Job, JobId, job_from, shown
+from governor.errors import SandboxPolicyError
+from governor.quantities import format_size
+
+MOST_LINE_BYTES = 16 << 20
+_MOST_FAULTS_SHOWN = 10
+# Files joined with cat have a BOM in the middle, and DOS's copy ends a file with Ctrl-Z.
+_PADDING = " \t\n\f\xa0\ufeff\x1a"
+
+
+@contextmanager
+def open_jobs(path: str, defaults: Defaults) -> Iterator[JobFile]:
+    """A job file with no fault in it, or SandboxPolicyError. `-` is standard input."""
+    with ExitStack() as stack:
+        source: IO[bytes] = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))
+        if path == "-" or not source.seekable():
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(source, copy)
+            source = copy
+        source.seek(0)
+        wide = source.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as Windows PowerShell redirects
+        text = io.TextIOWrapper(source, "utf-16" if wide else "utf-8", errors="surrogateescape")
+        name = "standard input" if path == "-" else path
+        yield JobFile(name, stack.enter_context(text), defaults, stack.enter_context(closing(Ids())))
+
+
+class JobFile:
+    def __init__(self, name: str, text: IO[str], defaults: Defaults, ids: Ids) -> None:
+        self._name = name
+        self._text = text
+        self._defaults = defaults
+        self._ids = ids
+        self.count = self._check()
+
+    def __contains__(self, job_id: JobId) -> bool:
+        return self._ids.place_of(job_id) is not None
+
+    def __iter__(self) -> Iterator[Job]:
+        """The jobs that were checked. Lines that were appended since then are left for the next start."""
+        lines = self._lines()
+        for _ in range(self.count):
+            number, line = next(lines, (0, ""))
+            try:
+                job = job_from(_parsed(line), self._defaults)
+            except SandboxPolicyError:
+                job = None
+            if job is None or self._ids.place_of(job.id) != number:
+                raise SandboxPolicyError(f"{self._name} changed while the batch ran.")
+            yield job
+
+    def _check(self) -> int:
+        count = 0
+        faults: list[str] = []
+        for number, line in self._lines():
+            try:
+                job = job_from(_parsed(line), self._defaults)
+                if (first := self._ids.add(job.id, number)) is not None:
+                    raise SandboxPolicyError(f"the id {shown(job.id)} is on line {first} too. Give each job its own.")
+                count += 1
+            except SandboxPolicyError as error:
+                if len(faults) == _MOST_FAULTS_SHOWN:
+                    faults.append(f"There are more, from line {number} on.")
+                    break
+                faults.append(f"{self._name}, line {number}: {error}")
+                if len(line) > MOST_LINE_BYTES or (not count and (line == "{" or _opens_array(line))):
+                    break  # the lines that follow are parts of this one
+        if faults:
+            raise SandboxPolicyError("\n".join([*faults, "Nothing was run."]))
+        return count
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Each line that isn't blank, with its number. One that is too long is cut, and stays too long."""
+        self._text.seek(0)
+        for number in range(1, sys.maxsize):
+            try:
+                line = self._text.readline(MOST_LINE_BYTES + 1)
+            except UnicodeError:
+                raise SandboxPolicyError(f"{self._name} is broken UTF-16. Save it as UTF-8.") from None
+            if not line:
+                return
+            if len(line) <= MOST_LINE_BYTES or line.endswith("\n"):
+                line = line.strip(_PADDING)
+            if line:
+                yield number, line
+
+
+def _parsed(line: str) -> object:
+    try:
+        size_bytes = len(line.encode())
+    except UnicodeEncodeError as error:
+        raise SandboxPolicyError(f"column {error.start + 1} is not UTF-8. Save the file as UTF-8 text.") from None
+    if size_bytes > MOST_LINE_BYTES:
+        raise SandboxPolicyError(
+            f"the line is longer than {format_size(MOST_LINE_BYTES)}. Keep large inputs in files, and bind those."
+        )
+    if _opens_array(line):
+        raise SandboxPolicyError("this is a JSON array. Write one job a line: jq -c '.[]' converts it.")
+    try:
+        return json.loads(line, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except SandboxPolicyError:
+        raise
+    except (ValueError, RecursionError):
+        fault = "a number is too long, or the nesting too deep"
+    raise SandboxPolicyError(f"not valid JSON ({fault}). Write each job as one object on one line.")
+
+
+def _opens_array(line: str) -> bool:
+    return line.startswith("[") and line[1:].lstrip()[:1] in ("", "{")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise SandboxPolicyError(f"the key {shown(key)} is there twice. Keep one.")
+        found[key] = value
+    return found

@@ -1,0 +1,132 @@
+"""The results file: one JSON object a line, only ever appended to. It is all the state that a batch resumes from."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from io import FileIO
+
+from governor.batch.ids import Ids
+from governor.batch.job import JobId, checked_id, shown
+from governor.batch.lock import try_lock
+from governor.batch.record import Record
+from governor.errors import SandboxPolicyError
+
+_FIRST_KEY, _SECOND_KEY = b'{"id": ', b', "attempts": '
+_ID_SO_FAR = re.compile(rb'"(?:[^"\\]|\\.?)*+"?|[-+.e0-9]*')
+_PEEK_BYTES = 4096
+
+
+@contextmanager
+def open_results(path: str, on_stored: Callable[[Record], None] = lambda record: None) -> Iterator[ResultsFile]:
+    """Take the file for this batch alone, and pass each result that it already holds to `on_stored`."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise SandboxPolicyError(f"{path} is not a regular file, which a batch needs to resume from. Name one.")
+    with FileIO(path, "a+") as file, closing(Ids()) as ids:
+        locked = try_lock(file.fileno())
+        if locked is False:
+            raise SandboxPolicyError(f"Another batch is writing to {path}. Wait for it to end, or name another file.")
+        if locked is None:
+            logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", path)
+        results = ResultsFile(path, file, ids)
+        results.load(on_stored)
+        yield results
+        os.fsync(file.fileno())  # a network file system may report a full disk only now
+
+
+class ResultsFile:
+    def __init__(self, path: str, file: FileIO, ids: Ids) -> None:
+        self._path = path
+        self._file = file
+        self._ids = ids
+
+    def had(self, job_id: JobId) -> bool:
+        """Whether the file held this job's result when it was opened."""
+        return self._ids.place_of(job_id) is not None
+
+    def append(self, record: Record) -> None:
+        self._write(json.dumps(record).encode() + b"\n")
+
+    def load(self, on_stored: Callable[[Record], None]) -> None:
+        """Read all of the file before changing any of it: it may turn out to be something else."""
+        number, line, any_result = 0, b"\n", False
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(0)
+            while start := reader.readline(_PEEK_BYTES):
+                number += 1
+                line = start
+                # Some other file may have gigabytes without a line break.
+                if not line.endswith(b"\n") and (any_result or _bare(line).startswith(b"{")):
+                    line += reader.readline()
+                if not _bare(line):
+                    continue
+                if (record := _record_in(line)) is None:
+                    if not _is_torn(line, after_results=any_result):
+                        raise SandboxPolicyError(
+                            f"{self._path}, line {number}: this is not a batch's result, so the file was left as it "
+                            "is. Name another file for the results, or remove the line if it is a damaged one."
+                        )
+                    self._file.truncate(reader.tell() - len(line))
+                    return
+                if (first := self._ids.add(record["id"], number)) is not None:
+                    raise SandboxPolicyError(
+                        f"{self._path}, line {number}: the id {shown(record['id'])} has a result on line {first} too. "
+                        "Remove one of them."
+                    )
+                any_result = True
+                on_stored(record)
+        if not line.endswith(b"\n"):
+            self._write(b"\n")
+
+    def _write(self, data: bytes) -> None:
+        """All of it or, short of SIGKILL, none."""
+        size_bytes = self._file.seek(0, os.SEEK_END)
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(self._file.fileno(), rest) :]
+        except BaseException as error:
+            try:
+                self._file.truncate(size_bytes)
+            except OSError:
+                pass  # the next start cuts the torn line off
+            if isinstance(error, OSError):
+                error.filename = self._path
+            raise
+
+
+def _bare(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def _record_in(line: bytes) -> Record | None:
+    try:
+        record: Record = json.loads(_bare(line).decode())
+        checked_id(record["id"])
+        return record if isinstance(record["attempts"], int) and isinstance(record["outcome"], str | None) else None
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return None
+
+
+def _is_torn(line: bytes, after_results: bool) -> bool:
+    """Whether this is the start of a line that `append` wrote. After a power cut, zeros may stand for the rest."""
+    if line.endswith(b"\n"):
+        return False
+    written = line.rstrip(b"\0")
+    if not written:
+        return after_results
+    if not written.startswith(_FIRST_KEY):
+        return _FIRST_KEY.startswith(written)
+    job_id = _ID_SO_FAR.match(written, len(_FIRST_KEY))
+    if job_id is None or not _SECOND_KEY.startswith(written[job_id.end() :][: len(_SECOND_KEY)]):
+        return False
+    try:
+        json.loads(written)
+    except (ValueError, RecursionError):
+        return True
+    return False
