@@ -28,7 +28,8 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "wall_time": format_time,
     "disk": format_size,
 }
-_FREE_TEXT = {"AGENT": 12, "POOL": 8, "COMMAND": 16, "MESSAGE": 24}  # may be cut, down to this width
+# These may be cut, down to this width, and get what room is left in this order. An id's prefix still names its run.
+_MAY_BE_CUT = {"AGENT": 12, "POOL": 8, "MESSAGE": 24, "COMMAND": 16, "RUN": 8}
 _GAP = 2
 _UNBOUNDED = 1_000_000
 
@@ -57,7 +58,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, spa
 
     texts = [[Text(printable(c)) if isinstance(c, str) else Text(printable(c[0]), c[1]) for c in row] for row in rows]
     widths = {title: max([len(title), *(row[i].cell_len for row in texts)]) for i, title in enumerate(titles)}
-    least = {title: min(full, _FREE_TEXT.get(title, full)) for title, full in widths.items()}
+    least = {title: min(full, _MAY_BE_CUT.get(title, full)) for title, full in widths.items()}
 
     def room() -> int:
         return width + _GAP - sum(column + _GAP for column in least.values())
@@ -65,11 +66,12 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, spa
     for title in spare:
         if room() < 0:
             least.pop(title, None)
-    for title in least:
-        least[title] = min(widths[title], least[title] + max(0, room()))
+    for title in _MAY_BE_CUT:
+        if title in least:
+            least[title] = min(widths[title], least[title] + max(0, room()))
     built = Table(box=None, pad_edge=False, header_style="bold")
     for title, column in least.items():
-        built.add_column(title, no_wrap=True, overflow="ellipsis", max_width=column)
+        built.add_column(title, no_wrap=True, overflow="crop" if title == "RUN" else "ellipsis", max_width=column)
     for row in texts:
         built.add_row(*(text for title, text in zip(titles, row, strict=True) if title in least))
     return built
