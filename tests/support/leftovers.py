@@ -35,6 +35,13 @@ def runs_left(backend, agent):
     return survivors() + (units(agent) if backend == "systemd" else [])
 
 
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def helpers(name):
     """This process's own `governor-tmpl` or `governor-keeper` processes."""
     found = []

@@ -1,0 +1,140 @@
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support.host import scaled
+from support.policies import hit_names
+from support.programs import GIB, MIB, misbehave, sh
+
+from governor import SANDBOX_DEFAULT, Outcome, SandboxKilled
+
+LIMIT = 24 * MIB
+HOG = "hog 48 sleep 60"
+KERNEL = pytest.mark.backends("cgroup", "systemd")
+
+
+@pytest.mark.verdict
+@pytest.mark.also_in_guest
+def test_children_share_one_memory_limit(run, layer):
+    assert run(misbehave("children 8 hog 8 sleep 60"), layer, memory_bytes=LIMIT).outcome is Outcome.MEMORY
+    assert run(misbehave("children 2 hog 8 sleep 0.3"), layer, memory_bytes=LIMIT).ok
+
+
+@pytest.mark.verdict
+def test_a_memory_verdict_tells_the_whole_story(run, backend):
+    result = run(misbehave(f"say before {HOG}"), memory_bytes=LIMIT)
+    assert (result.outcome, result.exit_code, result.rlimit_hit) == (Outcome.MEMORY, -signal.SIGKILL, "memory")
+    assert (result.killed, result.timed_out, result.retryable, result.ok) == (True, False, False, False)
+    assert result.stdout == b"before\n"
+    assert "memory" in result.message and "24 MiB" in result.message
+    assert hit_names(result) == {("memory", "agent")}
+    assert 0 <= result.hits[0].at_s <= result.duration_s
+    assert result.usage.memory_peak_bytes >= LIMIT * 0.9
+    assert result.backend == backend
+    assert result.enforced["memory_bytes"] == ("watchdog" if backend == "portable" else "cgroup")
+    with pytest.raises(SandboxKilled) as raised:
+        result.raise_if_killed()
+    assert raised.value.result is result
+
+
+@pytest.mark.verdict
+def test_a_shell_cannot_hide_the_kill(run):
+    result = run(sh("{hog}; true", hog=HOG), memory_bytes=LIMIT)
+    assert (result.outcome, result.exit_code) == (Outcome.MEMORY, -signal.SIGKILL)
+    assert run(sh("{hog}; true", hog="hog 8"), memory_bytes=LIMIT).ok
+
+
+@pytest.mark.verdict
+def test_a_hog_that_dies_at_once_is_named_every_time(run):
+    count = scaled(100, 20)
+    assert [run(misbehave("hog 8 sleep 60"), memory_bytes=2 * MIB).outcome for _ in range(count)] == ["memory"] * count
+
+
+@pytest.mark.verdict
+@pytest.mark.parametrize(
+    ("line", "outcome", "exit_code"),
+    [("exit 137", "exited", 137), ("kill -9 $$", "signaled", -9), ("echo MemoryError >&2; exit 1", "exited", 1)],
+    ids=["137", "sigkill", "says-so"],
+)
+def test_what_only_looks_like_running_out_of_memory_is_not(run, line, outcome, exit_code):
+    result = run(sh(line), memory_bytes=LIMIT)
+    assert (result.outcome, result.exit_code, result.killed) == (outcome, exit_code, exit_code < 0)
+    assert not result.hits and result.rlimit_hit is None and not result.retryable
+
+
+@KERNEL
+@pytest.mark.swap
+@pytest.mark.verdict
+def test_a_hog_dies_rather_than_swaps(run):
+    assert run(misbehave("hog 20"), memory_bytes=16 * MIB).outcome is Outcome.MEMORY
+    assert run(misbehave("hog 20"), memory_bytes=16 * MIB, swap_bytes=128 * MIB).ok
+
+
+@pytest.mark.verdict
+def test_page_cache_is_not_a_memory_failure(run, on_disk):
+    result = run(sh("{write} && cat * >/dev/null", write="files . 1 61440"), memory_bytes=12 * MIB, cwd=on_disk)
+    assert result.ok and not result.hits
+    assert run(misbehave("hog 60 sleep 60"), memory_bytes=12 * MIB).outcome is Outcome.MEMORY
+
+
+@pytest.mark.also_in_guest
+def test_pages_shared_after_a_fork_count_once(run):
+    assert run(misbehave("hog 12 children 8 sleep 1"), memory_bytes=LIMIT).ok
+
+
+def test_reserved_address_space_is_not_memory(run):
+    assert run(misbehave("reserve 64"), SANDBOX_DEFAULT).ok
+    refused = run(misbehave("reserve 64"), SANDBOX_DEFAULT, address_space_bytes=2 * GIB)
+    assert refused.exit_code == 1 and refused.enforced["address_space_bytes"] == "rlimit"
+
+
+@pytest.fixture
+def runtime(request, tmp_path):
+    if request.param == "node":
+        return ["node", "-e", "new WebAssembly.Memory({initial: 1})"]
+    if request.param == "java":
+        return [shutil.which("java") or pytest.skip("java is not installed"), "-version"]
+    compiler = ["cc", "-fsanitize=address", "-o", tmp_path / "asan", "-xc", "-"]
+    subprocess.run(compiler, input=b"int main(void) { return 0; }", check=True)
+    return [str(tmp_path / "asan")]
+
+
+@pytest.mark.parametrize(
+    "runtime", ["node", *(pytest.param(name, marks=pytest.mark.native) for name in ("java", "asan"))], indirect=True
+)
+def test_runtimes_that_reserve_gigabytes_run_under_the_default_profile(run, runtime, tmp_path):
+    result = run(runtime, SANDBOX_DEFAULT)
+    assert result.ok, result.stderr
+    assert not run(runtime, SANDBOX_DEFAULT, address_space_bytes=GIB, cwd=tmp_path).ok
+
+
+@pytest.mark.verdict
+def test_under_a_tiny_limit_the_victim_is_the_agent(run, layer):
+    assert run(misbehave("hog 16 sleep 60"), layer, memory_bytes=4 * MIB).outcome is Outcome.MEMORY
+    assert run(misbehave("hog 1 sleep 0.2"), layer, memory_bytes=4 * MIB).ok
+
+
+@KERNEL
+@pytest.mark.verdict
+def test_the_limit_holds_from_the_first_instruction(run):
+    result = run(misbehave("hog 8 say escaped"), memory_bytes=4 * MIB)
+    assert (result.outcome, result.stdout) == (Outcome.MEMORY, b"")
+    assert run(misbehave("hog 8 say escaped")).stdout == b"escaped\n"
+
+
+@pytest.mark.verdict
+def test_survivors_go_on_when_memory_is_not_in_kill_on(run):
+    result = run(sh("{hog}; echo survived", hog=HOG), memory_bytes=LIMIT, kill_on=())
+    assert result.ok and result.stdout == b"survived\n"
+    assert hit_names(result) == {("memory", "agent")}
+
+
+def test_the_peak_is_reported_for_a_run_that_passes(run):
+    peak_bytes = run(misbehave("hog 16 sleep 1.5"), memory_bytes=LIMIT).usage.memory_peak_bytes
+    assert 16 * MIB <= peak_bytes < LIMIT
+
+
+def test_a_host_short_of_memory_takes_the_agent_first(run):
+    with open("/proc/self/oom_score_adj") as own:
+        assert int(run(["cat", "/proc/self/oom_score_adj"], memory_bytes=LIMIT).stdout) > int(own.read())

@@ -1,0 +1,99 @@
+"""`governor run` on a terminal, which it relays to a pty of the agent's own."""
+
+import os
+import select
+import signal
+import subprocess
+import termios
+
+import pytest
+from support.callers import GOVERNOR, environment
+from support.programs import misbehave, sh, survivors
+from support.waiting import until
+
+pytestmark = pytest.mark.backends("portable", "systemd")
+
+
+class Terminal:
+    def __init__(self):
+        self.master, self.slave = os.openpty()
+        termios.tcsetwinsize(self.master, (24, 80))
+        self.seen = b""
+        self.process = None
+
+    def start(self, argv, backend, **streams):
+        streams = {"stdin": self.slave, "stdout": self.slave, "stderr": self.slave} | streams
+        env = environment(backend, PS1="prompt> ", HISTFILE=os.devnull, TERM="dumb")
+        self.process = subprocess.Popen(["setsid", "--ctty", *argv], env=env, **streams)
+
+    def type(self, text):
+        os.write(self.master, text.encode())
+
+    def expect(self, text):
+        while text.encode() not in self.seen:
+            assert select.select([self.master], [], [], 60)[0], f"no {text!r} in {self.seen!r}"
+            self.seen += os.read(self.master, 4096)
+        self.seen = self.seen.partition(text.encode())[2]
+
+
+@pytest.fixture
+def terminal():
+    terminal = Terminal()
+    yield terminal
+    os.close(terminal.master)
+    os.close(terminal.slave)
+    terminal.process.kill()
+    terminal.process.communicate()
+    until(lambda: not survivors())
+
+
+@pytest.mark.parametrize("flags", [[], ["--profile", "strict"]], ids=["plain", "bwrap"])
+def test_typing_resizing_and_ctrl_c_reach_the_agent(terminal, backend, flags):
+    line = """
+        trap 'stty size' WINCH; trap 'echo interrupted; exit 7' INT
+        stty size </dev/tty; read word; echo "got $word"
+        while :; do sleep 0.1; done
+    """
+    settings = termios.tcgetattr(terminal.slave)
+    terminal.start([*GOVERNOR, "run", *flags, "--timeout", "90s", "--", *sh(line)], backend)
+    terminal.expect("24 80")
+    terminal.type("it\r")
+    terminal.expect("got it")
+    termios.tcsetwinsize(terminal.master, (50, 132))
+    terminal.expect("50 132")
+    terminal.type("\x03")
+    terminal.expect("interrupted")
+    assert terminal.process.wait(60) == 7
+    assert termios.tcgetattr(terminal.slave) == settings
+
+
+@pytest.mark.backends("portable")
+def test_the_terminal_is_restored_after_a_limit(terminal, backend):
+    settings = termios.tcgetattr(terminal.slave)
+    terminal.start([*GOVERNOR, "run", "--timeout", "1s", "--", *sh("stty raw -echo; sleep 60")], backend)
+    assert terminal.process.wait(60) == 124
+    assert termios.tcgetattr(terminal.slave) == settings
+
+
+@pytest.mark.backends("portable")
+def test_redirected_output_stays_clean_and_ctrl_c_still_works(terminal, backend):
+    terminal.start([*GOVERNOR, "run", "--", *misbehave("say up sleep 200")], backend, stdout=subprocess.PIPE)
+    assert terminal.process.stdout.readline() == b"up\n"
+    terminal.type("\x03")
+    assert terminal.process.wait(60) in (128 + signal.SIGINT, -signal.SIGINT)
+
+
+@pytest.mark.backends("portable")
+def test_ctrl_z_gives_the_shell_back_and_fg_goes_on(terminal, backend):
+    terminal.start(["bash", "--norc", "-i"], backend)
+    terminal.expect("prompt> ")
+    terminal.type(f"{' '.join(GOVERNOR)} run --timeout 90s -- sh -c 'echo $((6 * 7)); read a; echo got $a'\r")
+    terminal.expect("42")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.type("fg\r")
+    terminal.expect("read a")
+    terminal.expect("read a")
+    terminal.type("more\n")
+    terminal.expect("got more")
+    terminal.expect("prompt> ")
