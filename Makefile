@@ -8,13 +8,16 @@ RUNS_ON_WINDOWS := $(addprefix governor/,verdict batch bubblewrap/diagnosis.py \
 		result run standalone windows $(addprefix cli/,__init__ batch doctor flags run) \
 		$(addprefix caller/,admission arguments handle output settings warnings)))
 
-.PHONY: demo test lint fixtures dev
+.PHONY: bench demo test lint fixtures dev
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: dev fixtures
 	tests/run
+
+bench: dev fixtures
+	benchmarks/run $(PARTS)
 
 lint: dev
 	$(BIN)/ruff check .

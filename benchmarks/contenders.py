@@ -1,0 +1,103 @@
+"""One way to start a program, timed in blocks: it reads a count from stdin, and prints the mean seconds."""
+
+import logging
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import governor
+from governor import SANDBOX_DEFAULT, SANDBOX_STRICT
+
+MANAGER = "--system" if os.geteuid() == 0 else "--user"
+LIMITS = ["-p", "MemoryMax=2G", "-p", "MemorySwapMax=0", "-p", "TasksMax=64", "-p", "CPUQuota=200%"]
+STREAM_BYTES = int(os.environ.get("BENCH_STREAM_BYTES", 10**9))
+FLOOD = ["dd", "if=/dev/zero", "bs=64K", "iflag=count_bytes", f"count={STREAM_BYTES}", "status=none"]
+kept = []
+
+
+def command(argv, **options):
+    return lambda: subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=True, **options)
+
+
+def governed(backend, policy=SANDBOX_DEFAULT, argv=("true",)):
+    def turn():
+        result = governor.run_sandboxed(argv, policy, backend=backend)
+        assert result.ok, result
+
+    return turn
+
+
+def from_a_large_caller(turn):
+    kept.append(b"x" * 2**30)
+    for _ in range(64):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    return turn
+
+
+def set_rlimits():
+    os.setsid()
+    for which, value in ((resource.RLIMIT_CPU, 300), (resource.RLIMIT_AS, 2 << 30), (resource.RLIMIT_NOFILE, 1024)):
+        resource.setrlimit(which, (value, value))
+
+
+def bare_bwrap():
+    """The strict profile's arguments, less the three files that a governed run writes where this would bind them."""
+    argv = governor.wrap_with_bubblewrap(["true"], SANDBOX_STRICT)
+    for path in ("/etc/passwd", "/etc/group", "/etc/hosts"):
+        at = argv.index(path)
+        del argv[at - 1 : at + 2]
+    return command(argv)
+
+
+def runexec():
+    from benchexec.runexecutor import RunExecutor
+
+    executor, log = RunExecutor(use_namespaces=False), tempfile.NamedTemporaryFile()  # noqa: SIM115
+
+    def turn():
+        result = executor.execute_run(["true"], log.name, memlimit=2 << 30, hardtimelimit=300, walltimelimit=900)
+        assert result["exitcode"].value == 0, result
+
+    return turn
+
+
+def plain_pipe():
+    with subprocess.Popen(FLOOD, stdout=subprocess.PIPE, bufsize=0) as process:
+        while process.stdout.read(65536):
+            pass
+
+
+def cold_command(backend):
+    return command([os.environ["BENCH_GOVERNOR"], "run", "--backend", backend, "--", "true"])
+
+
+CONTENDERS = {
+    "subprocess": lambda _: command(["true"]),
+    "preexec": lambda _: command(["true"], preexec_fn=set_rlimits),
+    "preexec-large": lambda _: from_a_large_caller(command(["true"], preexec_fn=set_rlimits)),
+    "scope": lambda _: command(["systemd-run", MANAGER, "--quiet", "--scope", "--collect", *LIMITS, "true"]),
+    "service": lambda _: command(["systemd-run", MANAGER, "--quiet", "--wait", "--pipe", "--collect", *LIMITS, "true"]),
+    "firejail": lambda _: command(["firejail", "--quiet", "--noprofile", "--rlimit-as=2147483648", "true"]),
+    "bwrap": lambda _: bare_bwrap(),
+    "runexec": lambda _: runexec(),
+    "governor": governed,
+    "governor-large": lambda backend: from_a_large_caller(governed(backend)),
+    "governor-strict": lambda backend: governed(backend, SANDBOX_STRICT),
+    "python": lambda _: command([sys.executable, "-c", "pass"]),
+    "governor-cold": cold_command,
+    "pipe": lambda _: plain_pipe,
+    "governor-pipe": lambda backend: governed(backend, argv=FLOOD),
+}
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    take_turn = CONTENDERS[sys.argv[1]](sys.argv[2])
+    for line in sys.stdin:
+        began = time.perf_counter()
+        for _ in range(int(line)):
+            take_turn()
+        print((time.perf_counter() - began) / int(line), flush=True)
