@@ -131,6 +131,8 @@ def _read(path: str) -> dict[str, Any]:
 def _syntax_hint(text: str, complaint: str) -> str:
     place = re.search(r"at line (\d+)", complaint)
     line = text.split("\n")[int(place[1]) - 1 if place else -1]
+    if unseen := re.search(r"[^\S \t]|[\u200b-\u200f\ufeff\u2018-\u201d]", line):
+        return f" That line holds U+{ord(unseen[0]):04X}. Retype it with plain spaces and quotes."
     bare = re.fullmatch(r"\s*(\w+)\s*=\s*([\w.]+(?: [A-Za-z]+)?)\s*(?:#.*)?", line)
     if not bare or "overwrite" in complaint:
         return ""
@@ -142,7 +144,7 @@ def _syntax_hint(text: str, complaint: str) -> str:
 
 def _add(config: Config, document: dict[str, Any]) -> None:
     version = document.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if str(version) != str(VERSION):
         raise SandboxPolicyError(f"This Governor reads version = {VERSION}, not {version!r}. Change it, or upgrade.")
     for key in document:
         if key in _POLICY_KEYS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -66,17 +67,28 @@ def ask_each(runs: list[LiveRun], ask: Callable[[LiveRun], _Answer]) -> tuple[li
 
     They are asked side by side, so that a hundred graces take as long as one.
     """
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future
 
-    done, all_well = [], True
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        for run, future in [(run, threads.submit(ask, run)) for run in runs]:
+    answers: list[Future[_Answer]] = [Future() for _ in runs]
+    waiting = iter(list(zip(runs, answers, strict=True)))
+
+    def work() -> None:
+        for run, answer in waiting:
             try:
-                done.append((run, future.result()))
-            except EXPECTED as error:
-                complain(f"{named(run.status)}: {error}")
-                # One of many that ends by itself meanwhile is no failure.
-                all_well &= isinstance(error, ProcessLookupError) and len(runs) > 1
+                answer.set_result(ask(run))
+            except Exception as error:
+                answer.set_exception(error)
+
+    for _ in runs[:_AT_ONCE]:
+        threading.Thread(target=work, daemon=True).start()  # an executor would make Ctrl-C wait out the graces
+    done, all_well = [], True
+    for run, answer in zip(runs, answers, strict=True):
+        try:
+            done.append((run, answer.result()))
+        except EXPECTED as error:
+            complain(f"{named(run.status)}: {error}")
+            # One of many that ends by itself meanwhile is no failure.
+            all_well &= isinstance(error, ProcessLookupError) and len(runs) > 1
     return done, all_well
 
 

@@ -21,7 +21,7 @@ _COUNTERS = {
     "written": ("written_bytes", "Bytes that past and live runs wrote to storage.", _AGENT),
     "stall": ("stall_seconds", "Time for which runs waited for a resource.", (*_AGENT, "resource")),
     "starts": ("starts", "Runs that started.", ("backend",)),
-    "start_failures": ("start_failures", "Runs that could not start.", ("backend",)),
+    "start_failures": ("start_failures", "Runs that this host could not start.", ("backend",)),
     "missed": ("records_missed", "Runs that left the capped history before they were counted.", ()),
 }
 _HISTOGRAMS = {

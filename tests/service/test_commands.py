@@ -79,6 +79,21 @@ def test_a_pool_is_seen_and_all_its_runs_are_killed_at_once(start, cli):
 
 
 @portable
+def test_a_long_grace_can_be_left_with_ctrl_c_and_cut_short_with_now(start, cli):
+    def heed_ctrl_c():  # a shell starts background jobs with it ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    process = waiting(start, "ignore 15", grace_seconds=600)
+    with subprocess.Popen([*GOVERNOR, "kill", process.run_id], preexec_fn=heed_ctrl_c) as patient:
+        until(lambda: cli("ps", "--json").json[0]["state"] == "ending")
+        patient.send_signal(signal.SIGINT)
+        assert patient.wait(30) == 130
+    assert process.poll() is None
+    assert cli("kill", "--now", process.run_id).status == 0
+    assert process.wait(30).outcome == "cancelled"
+
+
+@portable
 def test_a_vague_or_wrong_command_changes_nothing(start, cli):
     process = waiting(start, agent="a")
     for words, said in (

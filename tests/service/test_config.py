@@ -94,6 +94,7 @@ def test_a_profile_starts_from_the_default_and_may_extend_a_later_one(load):
         ("[profiles.a]\nmemory_bytes = '1,5G'", "memory_bytes: '1,5G' is not a size"),
         ("[profiles.a]\nmemory_bytes = 1G", 'Write memory_bytes = "1G", in quotes'),
         ("[profiles.a]\r\nuse_bubblewrap = True\r\n", "Write use_bubblewrap = true"),
+        ("[profiles.a]\nnproc =\xa01", "holds U+00A0"),
         ("[profiles.a]\nnproc = true", "nproc must be a whole number"),
         ("[pools.p]\nnproc = -1", "pool 'p': nproc must be"),
         ("version = 2\nlater = 1", "reads version = 1, not 2"),
