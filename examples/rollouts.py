@@ -15,10 +15,11 @@ PROGRAMS = {
 
 
 async def rollout(name, code, pool, most_attempts=3):
-    for attempt in range(1, most_attempts + 1):
+    attempts, result = 0, None
+    while result is None or (result.retryable and attempts < most_attempts):
+        attempts += 1
         result = await run_sandboxed_async([sys.executable, "-c", code], POLICY, agent=name, pool=pool)
-        if not result.retryable or attempt == most_attempts:
-            return f"{name:<8} {result.outcome:<9} attempts: {attempt}  {result.message}"
+    return f"{name:<8} {result.outcome:<9} attempts: {attempts}  {result.message}"
 
 
 async def main():

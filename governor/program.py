@@ -38,11 +38,8 @@ def interpreter_of(path: str) -> list[str]:
         with open(path, "rb") as file:
             head = file.read(4096)
             if head.startswith(b"#!"):
-                return [
-                    os.fsdecode(word)
-                    for word in head[2:256].partition(b"\n")[0].replace(b"\t", b" ").split(b" ")
-                    if word
-                ]
+                line = head[2:256].partition(b"\n")[0].partition(b"\0")[0]
+                return [os.fsdecode(word) for word in line.replace(b"\t", b" ").split(b" ") if word]
             if head.startswith(b"\x7fELF\x02\x01"):  # 64 bits, little-endian
                 table, entry_bytes, entries = _number(head, 32, 8), _number(head, 54, 2), _number(head, 56, 2)
                 for entry in range(table, table + entries * entry_bytes, entry_bytes or 1):

@@ -107,5 +107,5 @@ def with_output_cut(report: dict[str, Any], dropped: tuple[int, int], policy: di
         report["usage"],
     )
     evidence.kill_on, evidence.enforced, evidence.dropped = policy["kill_on"], report["enforced"], dropped
-    evidence.orphans_killed = report["orphans_killed"]
+    evidence.orphans_killed, evidence.survivors = report["orphans_killed"], messages.survivors_in(report["message"])
     return judge(evidence)

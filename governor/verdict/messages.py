@@ -7,7 +7,11 @@ from governor.quantities import format_size, format_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
+
     from governor.verdict.evidence import Evidence
+else:
+    import _signal as signal
 
 _SURVIVED = {
     "memory": "a process was killed for lack of memory",
@@ -16,6 +20,7 @@ _SURVIVED = {
     "disk": "a private temporary folder filled up",
     "output": "the middle of its output was cut",
 }
+_MAY_STILL_RUN = " of its processes could not be killed, and may still run."
 
 
 def _ending(evidence: Evidence) -> str:
@@ -49,10 +54,9 @@ def exited(evidence: Evidence) -> str:
 
 
 def signaled(evidence: Evidence) -> str:
-    import signal
-
     number = -evidence.returncode
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    names = (name for name, value in sorted(vars(signal).items()) if name[:3] == "SIG" and value == number)
+    name = next((name for name in names if "_" not in name), f"signal {number}")
     crashed = name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
     advice = "The program crashed: look at its error output" if crashed else "Governor did not send it"
     return f"Ended by {name} after {format_time(evidence.duration_s)}, and no limit explains it. {advice}."
@@ -134,7 +138,12 @@ def lost(evidence: Evidence) -> str:
 
 
 def survivors(evidence: Evidence) -> str:
-    return f" {evidence.survivors} of its processes could not be killed, and may still run."
+    return f" {evidence.survivors}{_MAY_STILL_RUN}"
+
+
+def survivors_in(message: str) -> int:
+    """A report carries that count nowhere else."""
+    return int(message.removesuffix(_MAY_STILL_RUN).split()[-1]) if message.endswith(_MAY_STILL_RUN) else 0
 
 
 BY_OUTCOME = {
