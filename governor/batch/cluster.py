@@ -24,6 +24,7 @@ from governor.quantities import format_size
 
 _FAILOVERS = 3
 _LOOK_EVERY_S = 5.0
+_WAKE_EVERY_S = 0.5
 _CONNECT_WAIT_S = _CANCEL_WAIT_S = 10.0
 _LEAST_WIDTH = 16
 
@@ -110,7 +111,7 @@ class Cluster:
     def stop(self) -> None:
         """Cancel before leaving: Ray kills a departed driver's workers, which then can't remove their folders."""
         if self._running and self._ray.is_initialized():
-            for task in self._running:
+            for task in reversed(self._running):  # the waiting ones first, or they would take the freed places
                 self._ray.cancel(task)
             self._ray.wait(
                 list(self._running), num_returns=len(self._running), timeout=_CANCEL_WAIT_S, fetch_local=False
@@ -140,9 +141,17 @@ def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[A
     """The job's result, or the node's name and what is wrong with it. Raised, that would come as a traceback."""
     try:
         _tidy_node()
-        return asyncio.run(run_job(job, settings, None))
+        return asyncio.run(_run_wakefully(job, settings))
     except EXPECTED as error:
         return socket.gethostname(), pack(error)
+
+
+async def _run_wakefully(job: Job, settings: Settings) -> record.Record:
+    """Ray cancels with a make-believe SIGINT, which a sleeping event loop would not notice."""
+    task = asyncio.create_task(run_job(job, settings, None))
+    while not task.done():
+        await asyncio.wait([task], timeout=_WAKE_EVERY_S)
+    return task.result()
 
 
 @functools.cache

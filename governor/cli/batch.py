@@ -6,8 +6,9 @@ import argparse
 import json
 import os
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 
 from governor.batch import display
 from governor.batch.driver import RETRIES, choose_runner, stream_to
@@ -18,13 +19,6 @@ from governor.batch.resultsfile import open_results
 from governor.batch.summary import Summary
 from governor.cli import complain, flags
 from governor.errors import EXPECTED, SandboxPolicyError
-
-
-class _Stopped(KeyboardInterrupt):
-    """A signal that asks the batch to stop, as Ctrl-C does."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -52,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
     )
     _check_out(args.out, args.job_file)
     summary = Summary()
+    received: list[int] = []
 
     def count_stored(record: Record) -> None:
         if record["id"] in jobs:
@@ -62,8 +57,9 @@ def run(args: argparse.Namespace) -> int:
             complain(f"{args.out} already has the results of {summary.count:,} of the {jobs.count:,} jobs.")
         try:
             with (
-                _stop_on_signals(),
+                _stop_on_signals(received),
                 display.progress(summary, jobs.count) as advance,
+                redirect_stdout(sys.stderr),  # Ray prints its news there, and stdout is the summary's
                 closing(stream_to(results, jobs, runner)) as records,
             ):
                 for record in records:
@@ -74,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             if not interrupted:
                 complain(error)
             complain(f"stopped with {summary.count:,} of {jobs.count:,} jobs done. The same command runs the rest.")
-            return 128 + getattr(error, "number", signal.SIGINT) if interrupted else 1
+            return 128 + (received[0] if received else signal.SIGINT) if interrupted else 1
     print(json.dumps(summary.to_dict()) if args.json else display.tables(summary.to_dict()))
     return 0
 
@@ -87,9 +83,12 @@ def _check_out(out: str, job_file: str) -> None:
 
 
 @contextmanager
-def _stop_on_signals() -> Iterator[None]:
+def _stop_on_signals(received: list[int]) -> Iterator[None]:
+    """Treat them as Ctrl-C. The number can't ride on the exception, since Ray raises one of its own in its place."""
+
     def stop(number: int, frame: object) -> None:
-        raise _Stopped(number)
+        received.append(number)
+        raise KeyboardInterrupt
 
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # Under nohup, SIGHUP stays ignored.

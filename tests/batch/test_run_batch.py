@@ -1,0 +1,181 @@
+"""`run_batch` on this host."""
+
+import base64
+import itertools
+import os
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+from support.programs import FIXTURES, MIB, misbehave, sh, survivors
+from support.waiting import until
+
+from governor import SANDBOX_DEFAULT, SANDBOX_STRICT, Pool, SandboxNotAvailable, SandboxPolicyError, run_batch
+from governor.batch.summary import Summary
+
+
+def by_id(jobs, policy=SANDBOX_DEFAULT, **options):
+    return {record["id"]: record for record in run_batch(jobs, policy, **options)}
+
+
+def test_each_job_gets_its_own_verdict(backend, scratch):
+    jobs = [
+        {"id": "passes", "argv": misbehave("hog 8 say hello")},
+        {"id": "fails", "argv": misbehave("exit 3")},
+        {"id": "hog", "argv": misbehave("hog 64 sleep 60"), "policy": {"memory_bytes": "32M"}},
+        {"id": "hangs", "argv": misbehave("sleep 60"), "policy": {"wall_seconds": "300ms"}},
+        {"id": "missing", "argv": ["no-such-program"]},
+    ]
+    results = by_id(jobs, SANDBOX_DEFAULT.replace(memory_bytes=128 * MIB), backend=backend, retries=0)
+    assert {job_id: (record["outcome"], record["ok"]) for job_id, record in results.items()} == {
+        "passes": ("exited", True),
+        "fails": ("exited", False),
+        "hog": ("memory", False),
+        "hangs": ("wall_time", False),
+        "missing": (None, False),
+    }
+    passes = results["passes"]
+    assert (passes["stdout"], passes["backend"], passes["node"]) == ("hello\n", backend, socket.gethostname())
+    assert "no-such-program" in results["missing"]["error"]
+    assert set(results["missing"]) == {*passes, "error"}
+    assert (os.listdir(scratch), survivors()) == ([], [])
+
+
+@pytest.mark.parametrize("policy", [SANDBOX_DEFAULT, SANDBOX_STRICT], ids=["default", "strict"])
+def test_a_job_has_a_fresh_writable_folder_with_its_files(policy, scratch):
+    files = {"grade": "#!/bin/sh\nls; cat data/in.txt - > out; echo $MARK >> out; cat out", "data/in.txt": "é\r\n"}
+    jobs = [{"id": n, "argv": ["./grade"], "files": files, "stdin": "in\n", "env": {"MARK": n}} for n in range(3)]
+    outputs = {job_id: record["stdout"] for job_id, record in by_id(jobs, policy).items()}
+    assert outputs == {n: f"data\ngrade\né\r\nin\n{n}\n" for n in range(3)}
+    assert os.listdir(scratch) == []
+
+
+def test_a_strict_job_sees_no_other_jobs_folder(scratch):
+    (scratch / "neighbour").mkdir()
+    job = {"id": 1, "argv": ["ls", scratch]}
+    assert "neighbour" in by_id([job])[1]["stdout"]
+    assert "neighbour" not in by_id([job], SANDBOX_STRICT)[1]["stdout"]
+
+
+def test_a_jobs_own_cwd_is_used_and_kept(tmp_path):
+    jobs = [{"id": 1, "argv": ["touch", "made"], "cwd": tmp_path}, {"id": 2, "argv": ["true"], "cwd": tmp_path / "no"}]
+    results = by_id(jobs)
+    assert (tmp_path / "made").exists()
+    assert str(tmp_path / "no") in results[2]["error"]
+
+
+def test_a_folder_is_removed_whatever_the_job_did_to_it(tmp_path, scratch):
+    outside = tmp_path / "outside"
+    outside.mkdir(mode=0o550)
+    (kept := tmp_path / "kept").write_text("kept")
+    nest = "import os\nfor _ in range(2500): os.mkdir('deep'); os.chdir('deep')"
+    lines = [
+        "mkdir -p a/b; touch a/b/c; chmod 0 a/b/c a/b a .. .",
+        f"ln -s {outside} {kept} {tmp_path} .",
+        f'd=$PWD; cd ..; rmdir "$d"; ln -s {tmp_path} "$d"',
+        'rm -r "${PWD%/*}"',
+    ]
+    only_there = f"case $PWD in {scratch}/*/*) ;; *) exit 9 ;; esac; "
+    lines.append(shlex.join([sys.executable, "-c", nest]))
+    jobs = [{"id": n, "argv": sh(only_there + line)} for n, line in enumerate(lines)]
+    # Root would get in anywhere, so the driver gives that up.
+    as_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    program = f"import governor; assert all(record['ok'] for record in list(governor.run_batch({jobs!r})))"
+    subprocess.run([*as_user, sys.executable, "-c", program], check=True)
+    assert os.listdir(scratch) == []
+    assert (kept.read_text(), outside.stat().st_mode & 0o777) == ("kept", 0o550)
+
+
+def test_output_that_is_not_utf8_survives(tmp_path):
+    record = by_id([{"id": 1, "argv": ["cat"], "stdin": bytes(range(256))}])[1]
+    assert base64.b64decode(record["stdout_base64"]) == bytes(range(256))
+    assert "ABC" in record["stdout"]
+    assert "stderr_base64" not in record
+
+
+@pytest.mark.parametrize(("retries", "outcome", "attempts"), [(0, "lost", 1), (1, "lost", 2), (5, "exited", 3)])
+def test_a_retryable_run_is_retried_in_a_fresh_folder_and_only_so_often(tmp_path, retries, outcome, attempts):
+    # The first two attempts kill their keeper, which is the shell's parent.
+    log = tmp_path / "log"
+    line = f"mkdir fresh && echo >> {log} && if [ $(wc -l < {log}) -le 2 ]; then kill -9 $PPID; sleep 60; fi"
+    record = by_id([{"id": 1, "argv": sh(line)}], retries=retries)[1]
+    assert (record["outcome"], record["attempts"], log.read_text()) == (outcome, attempts, "\n" * attempts)
+
+
+def test_a_failure_of_the_jobs_own_is_not_retried():
+    job = {"id": 1, "argv": misbehave("hog 64 sleep 60"), "policy": {"memory_bytes": "16M"}}
+    assert by_id([job])[1]["attempts"] == 1
+
+
+def test_jobs_stream_in_and_closing_kills_the_rest(scratch):
+    numbers = itertools.count()
+    jobs = ({"id": n, "argv": misbehave("exit 0" if n % 2 else "sleep 200")} for n in numbers)
+    results = run_batch(jobs, SANDBOX_DEFAULT.replace(memory_bytes=64 * MIB), parallel=3)
+    assert [next(results)["id"], next(results)["id"]] == [1, 3]
+    assert next(numbers) == 4
+    until(survivors)
+    results.close()
+    assert (survivors(), os.listdir(scratch)) == ([], [])
+
+
+def test_a_program_may_end_without_reading_all_the_results(scratch):
+    jobs = [{"id": 1, "argv": misbehave("sleep 200")}, {"id": 2, "argv": ["true"]}]
+    program = (
+        f"import governor; results = governor.run_batch({jobs!r}, governor.SANDBOX_OFF, parallel=2); next(results)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100, check=True)
+    assert "Traceback" not in done.stderr
+    assert (survivors(), os.listdir(scratch)) == ([], [])
+
+
+def test_a_list_is_checked_at_the_call_and_a_stream_as_it_comes():
+    jobs = [{"id": 1, "argv": ["sleep", "0.1"]}, {"id": 1, "argv": ["true"]}]
+    with pytest.raises(SandboxPolicyError, match=r"jobs\[1\]: jobs\[0\] has the id 1"):
+        run_batch(jobs)
+    results = run_batch(iter(jobs), parallel=2)
+    assert next(results)["ok"]
+    with pytest.raises(SandboxPolicyError, match=r"jobs\[1\]"):
+        next(results)
+
+
+def test_with_out_only_the_jobs_without_a_result_run(tmp_path):
+    jobs = [{"id": n, "argv": ["true"]} for n in range(3)]
+    assert set(by_id(jobs[:2], out=tmp_path / "out")) == {0, 1}
+    assert set(by_id(jobs, out=tmp_path / "out")) == {2}
+
+
+def test_a_pool_holds_jobs_back_and_one_that_can_never_fit_fails_alone(tmp_path):
+    alone = sh(f"mkdir {tmp_path}/turn && sleep 0.1 && rmdir {tmp_path}/turn")
+    jobs = [{"id": n, "argv": alone} for n in range(3)] + [{"id": 3, "argv": alone, "policy": {"memory_bytes": "1G"}}]
+    pool = Pool(f"small-{os.getpid()}", memory_bytes=100 * MIB)
+    results = by_id(jobs, SANDBOX_DEFAULT.replace(memory_bytes=64 * MIB), pool=pool, parallel=4)
+    assert [results[n]["ok"] for n in range(4)] == [True, True, True, False]
+    assert pool.name in results[3]["error"]
+
+
+def test_a_limit_above_the_hosts_memory_still_runs_with_a_warning(caplog):
+    assert by_id([{"id": 1, "argv": ["true"]}], SANDBOX_DEFAULT.replace(memory_bytes=1 << 50))[1]["ok"]
+    assert "one at a time" in caplog.text
+
+
+def test_a_fault_of_the_host_stops_the_batch_and_is_no_jobs_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(FIXTURES))  # no bwrap
+    job = {"id": 1, "argv": misbehave("exit 0")}
+    with pytest.raises(SandboxNotAvailable):
+        by_id([job], SANDBOX_STRICT, out=tmp_path / "out")
+    with pytest.raises(SandboxPolicyError, match="/no/such"):
+        by_id([job], SANDBOX_STRICT.replace(bind_ro=["/no/such"]), out=tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == b""
+    results = by_id([job, job | {"id": 2, "policy": {"use_bubblewrap": True}}])
+    assert (results[1]["ok"], results[2]["outcome"]) == (True, None)
+
+
+def test_percentiles_are_by_rank_and_leave_out_unknown_figures():
+    summary = Summary()
+    for n in range(1, 201):
+        summary.add({"attempts": 1, "outcome": "exited", "duration_s": n / 10, "usage": {"cpu_s": None}})
+    summary.add({"attempts": 1, "outcome": None, "duration_s": None})
+    usage = summary.to_dict()["usage"]
+    assert (usage["duration_s"], usage["cpu_s"]) == ({"jobs": 200, "p50": 10, "p90": 18, "p99": 19.8, "max": 20}, None)

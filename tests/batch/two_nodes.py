@@ -1,0 +1,133 @@
+"""The body of the Ray test. It runs as the first process of its own PID, network and host-name namespaces."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from support.programs import GIB, MIB, misbehave, sh, survivors
+from support.waiting import until
+
+from batch.conftest import Command
+
+HEAD, WORKER, PORT = "127.0.0.2", "127.0.0.3", 6379
+ADDRESS = f"{HEAD}:{PORT}"
+PATIENCE_S = 120
+
+
+def start_node(name, ip, *flags):
+    """A node with one CPU. Its host name is how results and jobs tell it from the other."""
+    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *flags]
+    ray += ["--num-cpus=1", f"--memory={GIB}", f"--object-store-memory={80 * MIB}", f"--node-ip-address={ip}"]
+    named = ["unshare", "--uts", "sh", "-c", f'hostname {name} && exec "$@"', "sh"]
+    return subprocess.Popen([*named, *ray], stdout=sys.stderr)
+
+
+def rays_processes(process):
+    """Down to Ray's workers, and no further: what they started is for Governor to end."""
+    below = [] if process.name().startswith("ray::") else process.children()
+    return [process, *(found for child in below for found in rays_processes(child))]
+
+
+def is_listening():
+    with socket.socket() as probe:
+        return probe.connect_ex((HEAD, PORT)) == 0
+
+
+def job_folders(folder):
+    return list(folder.glob("governor-job-*"))
+
+
+def check_failover(ray, folder, worker):
+    # The worker finishes one job and hangs in its second. The head holds its first until the worker is dead.
+    line = f"""
+        if [ $(uname -n) = worker ]; then
+            mkdir {folder}/first || {{ cp id {folder}/stuck; exec {shlex.join(misbehave("sleep 200"))}; }}
+        else
+            touch {folder}/held; until [ -e {folder}/dead ]; do sleep 0.1; done
+        fi 2>/dev/null; cat id; uname -n
+    """
+    jobs = [{"id": n, "argv": sh(line), "files": {"id": f"{n} "}} for n in range(24)]
+    jobs.append({"id": "hog", "argv": misbehave("hog 128 sleep 60"), "policy": {"memory_bytes": "32M"}})
+    jobs.append({"id": "missing", "argv": ["no-such-program"]})
+    batch = Command(folder)
+    batch.write(jobs)
+    driver = batch.start("--ray", ADDRESS, "--cpus", 1, "--memory", "256M", "--json", stderr=None)
+    until(lambda: (folder / "stuck").exists() and (folder / "held").exists() and batch.stored(), PATIENCE_S)
+
+    def free():
+        resources = ray.available_resources()
+        return resources.get("CPU", 0), resources["memory"]
+
+    until(lambda: free() == (0, 2 * GIB - 2 * 256 * MIB))
+    doomed = rays_processes(psutil.Process(worker.pid))
+    left = [found for process in doomed for found in process.children(recursive=True) if found not in doomed]
+    assert set(survivors()) & {process.pid for process in left}
+    for process in doomed:
+        process.kill()
+    (folder / "dead").touch()
+
+    summary = json.loads(driver.communicate(timeout=PATIENCE_S)[0])
+    assert (driver.returncode, summary["outcomes"]) == (0, {"exited": 24, "memory": 1, "not_started": 1}), summary
+    results = batch.results()
+    assert set(results) == {job["id"] for job in jobs}
+    assert all(results[n]["stdout"] == f"{n} {results[n]['node']}\n" for n in range(24))
+    assert sorted(results[n]["node"] for n in range(24)) == ["head"] * 23 + ["worker"]
+    assert results[int((folder / "stuck").read_text())]["node"] == "head"
+    assert not psutil.wait_procs(left, timeout=30)[1]
+    assert (survivors(), job_folders(folder)) == ([], [])
+
+
+def check_interrupt(folder):
+    batch = Command(folder)
+    batch.out = folder / "interrupted.jsonl"
+    batch.write({"id": n, "argv": misbehave("sleep 200")} for n in range(3))
+    driver = batch.start("--ray", ADDRESS, "--cpus", 0.5, "--memory", "64M", stderr=None)
+    until(lambda: len(survivors()) == 2, PATIENCE_S)
+    driver.terminate()
+    assert (driver.wait(PATIENCE_S), batch.stored()) == (128 + signal.SIGTERM, 0)
+    until(lambda: not survivors() and not job_folders(folder))
+
+
+def check_wrong_address(folder):
+    batch = Command(folder)
+    batch.out = folder / "unreached.jsonl"
+    done = batch.run("--ray", "127.0.0.1:1")
+    assert (done.returncode, batch.stored()) == (1, 0)
+    assert "Can't join a Ray cluster at 127.0.0.1:1" in done.stderr
+
+
+def check_python(ray):
+    from governor import SANDBOX_OFF, run_batch
+
+    (record,) = run_batch([{"id": 1, "argv": ["cat"], "stdin": b"\xff"}], SANDBOX_OFF, ray=ADDRESS)
+    assert (record["node"], record["stdout_base64"], ray.is_initialized()) == ("head", "/w==", True)
+
+
+def main(folder):
+    assert os.getpid() == 1 and os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
+    os.environ |= {"TMPDIR": str(folder), "RAY_TMPDIR": str(folder)}
+    start_node("head", HEAD, "--head", f"--port={PORT}", "--include-dashboard=false")
+    import ray
+
+    until(is_listening, PATIENCE_S)
+    worker = start_node("worker", WORKER, f"--address={ADDRESS}")
+    ray.init(address=ADDRESS)
+    until(lambda: ray.cluster_resources().get("CPU") == 2 or worker.poll() is not None, PATIENCE_S)
+    assert worker.poll() is None
+    check_failover(ray, folder, worker)
+    check_interrupt(folder)
+    check_wrong_address(folder)
+    check_python(ray)
+    print("every check passed")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
