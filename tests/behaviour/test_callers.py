@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 from support.callers import script, words
+from support.host import scaled
 from support.leftovers import is_dead, remains
 from support.programs import survivors
 from support.waiting import until
@@ -24,7 +25,7 @@ go, done = threading.Event(), []
 def spin():
     go.wait()
     while not done: pass
-for _ in range(64): threading.Thread(target=spin, daemon=True).start()
+for _ in range(int(os.environ["THREADS"])): threading.Thread(target=spin, daemon=True).start()
 go.set()
 two_runs()
 done.append(True)
@@ -59,7 +60,7 @@ two_runs()
     ids=["busy-threads", "many-threads", "ignores-sigchld", "forks", "closed-stdin"],
 )
 def test_an_awkward_caller_gets_the_right_results(backend, habit, times):
-    assert words(script(TWO_RUNS + habit), backend) == [RIGHT] * times
+    assert words(script(TWO_RUNS + habit), backend, env={"THREADS": scaled(64, 4)}) == [RIGHT] * times
 
 
 def test_a_fork_that_exits_does_not_end_its_parents_run(backend):

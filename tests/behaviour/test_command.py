@@ -1,12 +1,12 @@
 """`governor run`, away from a terminal."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support import host
 from support.callers import GOVERNOR, call, environment
@@ -145,7 +145,9 @@ def test_a_signal_to_the_command_ends_the_tree_and_still_writes_the_result(spawn
 
 
 def test_a_lost_run_exits_125(spawn):
-    command = spawn([*RUN, "--", *sh("echo $PPID; exec {sleeper}", sleeper="sleep 200")], "portable")
-    os.kill(int(command.stdout.readline()), signal.SIGKILL)
+    command = spawn([*RUN, "--", *misbehave("pid sleep 200")], "portable")
+    keeper = psutil.Process(int(command.stdout.readline())).parent()
+    assert keeper.name() == "governor-keeper"
+    keeper.kill()
     assert command.wait(60) == 125
     until(lambda: not survivors())

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.callers import script
-from support.leftovers import helpers, keeper_of, remains
+from support.leftovers import helpers, is_dead, keeper_of, remains
 from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
 
@@ -35,22 +35,30 @@ def test_a_paused_run_whose_keeper_dies_leaves_nothing(start, backend):
     until(lambda: not remains(backend, agent.run_id))
 
 
-@pytest.mark.parametrize("helper", ["governor-keeper", "governor-tmpl"])
-def test_an_idle_helper_that_died_is_replaced(run, helper):
+def test_an_idle_keeper_that_died_is_replaced(run):
     assert run(["true"]).ok
-    victims = helpers(helper)
+    victims = helpers("governor-keeper")
     assert victims
     for victim in victims:
         victim.kill()
-    until(lambda: not set(victims) & set(helpers(helper)))
+    until(lambda: all(map(is_dead, victims)))
     assert run(["true"]).ok
 
 
-def test_a_live_run_outlasts_the_template(run, start):
-    agent = start(misbehave("read hog 16 sleep 60"), memory_bytes=8 * MIB)
-    keeper_of(agent).parent().kill()
-    assert run(["true"]).ok
-    assert agent.communicate(b"\n").outcome is Outcome.MEMORY
+def test_a_live_run_outlasts_the_template_and_a_new_run_replaces_it(backend, spawn):
+    # In a caller of its own, since the keepers of a dead template are nobody's children.
+    code = """
+        agent = SandboxedProcess(misbehave("read hog 16 sleep 60"), SandboxPolicy(memory_bytes=8 << 20), stdin=PIPE)
+        input("started\\n")
+        print(run_sandboxed(["true"]).outcome.value, agent.communicate(b"\\n").outcome.value)
+    """
+    caller = spawn(script(code), backend)
+    assert caller.stdout.readline() == "started\n"
+    (template,) = psutil.Process(caller.pid).children()
+    assert template.name() == "governor-tmpl"
+    template.kill()
+    until(lambda: is_dead(template))
+    assert caller.communicate("\n")[0] == "exited memory\n"
 
 
 @pytest.mark.backends("systemd")
