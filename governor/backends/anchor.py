@@ -10,6 +10,8 @@ import _socket
 import os
 import select
 
+from governor.kernel.files import read
+
 _SCRIPT = """
 trap 'echo T; trapped=1' TERM
 trap '' HUP INT QUIT USR1 USR2 PIPE
@@ -48,7 +50,8 @@ class Anchor:
 
     def took_sigterm(self, make_sure: bool) -> bool:
         """Whether it got a SIGTERM since the last call. `make_sure` also finds one that it has yet to report."""
-        if make_sure:
+        # A signal wakes it at once, so while it sleeps it has nothing more to report.
+        if make_sure and b") S " not in (read(f"/proc/{self.pid}/stat") or b""):
             self._say(b"ping\n")
             self._answers_due += 1
             self.await_answers()

@@ -47,7 +47,8 @@ def load_pystemd() -> Any:
 class Bus:
     """It connects on first use, and again after `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, avoid_pystemd: bool = False) -> None:
+        self._avoids_pystemd = avoid_pystemd
         self.is_user = os.geteuid() != 0
         self._connection: Any = None
 
@@ -92,7 +93,7 @@ class Bus:
     def _request(self, path: str, interface: str, method: str, arguments: tuple[tuple[str, Any], ...]) -> str:
         """The reply's one value, as text."""
         deadline, pause_s = time.monotonic() + _PATIENCE_S, 0.01
-        send = self._through_pystemd if load_pystemd() else self._through_busctl
+        send = self._through_busctl if self._avoids_pystemd or not load_pystemd() else self._through_pystemd
         while True:
             try:
                 return send(path, interface, method, arguments)
@@ -133,7 +134,7 @@ class Bus:
                 streams = [(os.POSIX_SPAWN_DUP2, write_fd, 1), (os.POSIX_SPAWN_DUP2, write_fd, 2)]
                 pid = os.posix_spawnp("busctl", [word.encode() for word in argv], os.environ, file_actions=streams)
             except OSError as error:
-                raise BusError(f"pystemd is not installed, and busctl did not start ({error.strerror})") from None
+                raise BusError(f"busctl did not start ({error.strerror})") from None
             finally:
                 os.close(write_fd)
             reply = pipe.read().decode(errors="replace").strip()

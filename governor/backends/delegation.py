@@ -79,14 +79,11 @@ def _is_delegated(mount: Mount, folder: str) -> bool:
         return False
     if f"/user@{os.geteuid()}.service/" not in folder:
         return True  # the system manager hands a folder to a user only when it delegates it
-    # A user's manager owns all of its folders, and marks none: ask it.
-    bus = Bus()
+    # A user's manager owns all of its folders, and marks none: ask it. Importing pystemd would double each keeper.
     try:
-        return bus.is_delegated(unit)
+        return Bus(avoid_pystemd=True).is_delegated(unit)
     except BusError:
         return False
-    finally:
-        bus.close()
 
 
 def _check_access(mount: Mount, root: str) -> None:

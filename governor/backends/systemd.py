@@ -213,13 +213,13 @@ class Scope(InCgroup):
             self.leaf.admit(pid)
             self.carrier.hand_down(("memory",))  # for the agent's own peak, and an OOM kill that spares the anchor
             self._prepare()
+            self._anchor.await_answers()
         except (BusError, OSError) as error:
             raise SandboxNotAvailable(
                 f"The scope {self.unit} could not be made: {error}. Run `governor doctor`."
             ) from None
 
     def _create(self, pids: list[int]) -> None:
-        assert self._anchor
         values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
         properties: list[Property] = [
             # A backslash at the end of a line would join it to the next in the unit's file.
@@ -231,7 +231,6 @@ class Scope(InCgroup):
             # TasksMax has a default, so it is given even when there is no limit.
             *_limit_properties({name: value for name, value in values.items() if value is not None or name == "nproc"}),
         ]
-        self._anchor.await_answers()
         try:
             keep_going = [("OOMPolicy", "s", "continue")] if self.backend.knows_oom_policy else []
             self.backend.bus.start_transient(self.unit, properties + keep_going)

@@ -89,7 +89,7 @@ class Template:
 def acquire(backend: str) -> Keeper:
     """An idle keeper, or a new one that has yet to say that it is ready."""
     identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
-    key = (identity, backend, *map(environment().get, _SETTINGS))
+    key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
     with _lock:
         if _unreaped:
             _reap()
@@ -133,6 +133,15 @@ def warm_up(backend: str | None) -> None:
         release(acquire(backend_name(backend)), reusable=True)
     except (OSError, SandboxNotAvailable, SandboxPolicyError):
         pass
+
+
+def _cgroup_root_id() -> int | None:
+    """A cgroup that is made again under the same name has to be prepared again."""
+    root = environment().get(b"GOVERNOR_CGROUP_ROOT")
+    try:
+        return os.stat(root).st_ino if root else None
+    except OSError:
+        return None
 
 
 def _spawn_template(backend: str, socket_fd: int) -> int:

@@ -33,7 +33,7 @@ def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxR
         from governor.cli.terminal import Relay
 
         relay = Relay()
-    streams = relay.streams() if relay else Streams(None, None, None, ())
+    streams = relay.streams(_inherited_fds()) if relay else Streams(None, None, None, _inherited_fds())
     session = Session(arguments, streams, pool)
     signals_fd = wakeup_fd()
     for number in (*_STOP_SIGNALS, *_PASSED_ON, signal.SIGTSTP, signal.SIGWINCH):
@@ -49,6 +49,17 @@ def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxR
             relay.close()
         session.close()
     return session.result(), stop_signal
+
+
+def _inherited_fds() -> list[int]:
+    """Those that the shell gave us, as for `<(...)` or make's jobserver. Our own are not inheritable."""
+    fds = []
+    for fd in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+        try:
+            fds += [fd] * os.get_inheritable(fd)
+        except OSError:
+            pass  # the listing's own
+    return fds
 
 
 def _has_terminal() -> bool:

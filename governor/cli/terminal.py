@@ -24,8 +24,8 @@ class Relay:
         self._is_raw = False
         self._main_pid = 0
 
-    def streams(self) -> Streams:
-        streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else None, ())
+    def streams(self, pass_fds: list[int]) -> Streams:
+        streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else None, pass_fds)
         streams.terminal_fd = 0
         return streams
 

@@ -237,6 +237,7 @@ class Run:
     def _await_output_count(self, watch: Watch) -> None:
         """The caller reads the output, so near `output_bytes` only it can tell whether the last of it was cut."""
         link, deadline = self._link, time.monotonic() + _OUTPUT_COUNT_WAIT_S
+        watch.is_cleared_away = True
         link.channel_ready()
         watch.read_inbox()
         while watch.awaits_output_count and link.has_caller and (left_s := deadline - time.monotonic()) > 0:

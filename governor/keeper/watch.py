@@ -54,6 +54,7 @@ class Watch:
         self.wants_events = False
         self.awaits_output_count = False
         self.main_has_ended = False
+        self.is_cleared_away = False  # there is no tree or cgroup left to act on
         self.main_pid = (plan.sandbox and plan.sandbox.main_pid) or self._tree.root
         self.control = Control(evidence.run_id)
         self._swap_bytes = swap_bytes  # it is among the limits only while there is one on memory
@@ -139,9 +140,9 @@ class Watch:
             verb, run_id, argument = link.inbox.pop(0)
             if verb == "connect":
                 self.control.add(Channel.adopt(link.channel.take_fds(1)[0]))
-            elif run_id == self._evidence.run_id:
+            elif run_id == self._evidence.run_id and (verb == "output" or not self.is_cleared_away):
                 self._obey(verb, argument)
-        if not link.has_caller:
+        if not link.has_caller and not self.is_cleared_away:
             self._cancel("its caller, which gave up on it or died", grace_s=0)
 
     def _is_over(self) -> bool:
