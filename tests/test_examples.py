@@ -1,0 +1,67 @@
+"""The programs in examples/, run as a reader would run them."""
+
+import re
+import sys
+
+from support import callers
+from support.host import CHECKOUT
+
+
+def printed_by(name):
+    done = callers.call([sys.executable, CHECKOUT / "examples" / name])
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    return done.stdout.splitlines()
+
+
+def assert_lines(lines, *patterns):
+    assert len(lines) == len(patterns), lines
+    for line, pattern in zip(lines, patterns, strict=True):
+        assert re.match(pattern, line), lines
+
+
+def test_demo():
+    assert_lines(
+        printed_by("demo.py"),
+        r"memory hog +memory +held by: (cgroup|watchdog) .*out of memory \(limit 64 MiB\)",
+        r"fork storm +pids +held by: (cgroup|watchdog) .*\(limit 16\)",
+        r"busy loop +cpu_time +held by: (cgroup|watchdog) .*\(limit 1 s\)",
+        r"sleeper +wall_time +held by: watchdog .*timed out \(limit 1 s\)",
+    )
+
+
+def test_tool_loop():
+    total = sum(range(10**7))
+    assert_lines(
+        printed_by("tool_loop.py"),
+        r"model: .*list\(range",
+        r"tool: .*out of memory \(limit 64 MiB\)",
+        r"model: .*sum\(range",
+        rf"tool: +{total}$",
+        rf"answer: {total}$",
+    )
+
+
+def test_supervisor():
+    # Events are printed by another thread, so they can land anywhere, even inside a line.
+    text, events = re.subn(
+        r"event: ?|LimitHit\(limit='memory', owner='agent'.*?\)", "", "\n".join(printed_by("supervisor.py"))
+    )
+    assert events >= 2
+    assert_lines(
+        [line.strip() for line in text.splitlines() if line.strip()],
+        r"reply: \{'cached_mib': 20\}",
+        r"peak so far: (\d{8}|None)$",
+        r"reply: \{'cached_mib': 80\}",
+        r"reply: +None",
+        r"verdict: .*out of memory \(limit 128 MiB\)",
+    )
+
+
+def test_rollouts():
+    assert_lines(
+        printed_by("rollouts.py"),
+        r"right +exited +attempts: 1 +Exited with code 0",
+        r"wrong +exited +attempts: 1 +Exited with code 1",
+        r"greedy +memory +attempts: 1 .*\(limit 64 MiB\)",
+        r"endless +cpu_time +attempts: 1 .*\(limit 2 s\)",
+    )

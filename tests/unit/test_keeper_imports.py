@@ -1,0 +1,51 @@
+"""Every live run has a keeper, so whatever a keeper imports is paid for hundreds of times."""
+
+import sys
+
+import pytest
+from support import callers
+from support.host import CHECKOUT
+from support.policies import strict
+from support.programs import misbehave
+
+from governor import SANDBOX_DEFAULT, Pool, run_sandboxed
+
+HEAVY = {"re", "json", "dataclasses", "enum", "typing", "subprocess", "asyncio", "logging", "psutil"}
+
+
+def imported(log):
+    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+
+@pytest.fixture
+def import_log(tmp_path, monkeypatch):
+    """Makes the next template, and so its keepers, log each import."""
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -X importtime "$@" 2>>{tmp_path}/log\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setenv("GOVERNOR_STATE_DIR", str(tmp_path / "state"))
+    return tmp_path / "log"
+
+
+def test_a_keeper_that_has_served_runs_has_imported_nothing_heavy(import_log):
+    def outcome(script, policy=SANDBOX_DEFAULT, pool=None, **changes):
+        return run_sandboxed(misbehave(script), policy.replace(**changes), pool=pool, backend="portable").outcome
+
+    assert outcome("say hello", pool=Pool("imports", max_running=1)) == "exited"
+    assert outcome("say hello", strict()) == "exited"
+    assert outcome("raise 11") == "signaled"
+    assert outcome("hog 32 sleep 30", memory_bytes=8 << 20) == "memory"
+    assert outcome("sleep 30", wall_seconds=0.01) == "wall_time"
+    modules = imported(import_log.read_text())
+    assert "governor.keeper.template" in modules
+    assert not modules & HEAVY
+
+
+def test_the_cgroup_backends_import_nothing_heavy():
+    modules = (
+        "governor.keeper.template, governor.backends.delegation, governor.backends.systemd, governor.cgroupfs.mount"
+    )
+    log = callers.call([sys.executable, "-S", "-X", "importtime", "-c", f"import {modules}"], cwd=CHECKOUT).stderr
+    assert "governor.backends.cgroup" in imported(log)
+    assert not imported(log) & HEAVY

@@ -1,0 +1,42 @@
+"""The head and the tail of a stream, against a model that keeps everything."""
+
+import random
+
+from hypothesis import strategies as st
+from support.programs import MIB
+
+from governor.caller.output import Kept, Output
+from unit.seeded import for_all
+
+
+def model(stream, limit_bytes):
+    if limit_bytes is None or len(stream) <= limit_bytes:
+        return stream, 0
+    head, dropped = limit_bytes // 2, len(stream) - limit_bytes
+    return stream[:head] + b"\n[... %d bytes dropped ...]\n" % dropped + stream[head + dropped :], dropped
+
+
+@for_all(st.none() | st.integers(1, 24), st.lists(st.integers(0, 5) | st.integers(0, 60), max_size=12), examples=300)
+def test_the_ring_keeps_what_the_model_does(limit_bytes, sizes):
+    kept, stream, source = Kept(limit_bytes), b"", random.Random(0)
+    for chunk in map(source.randbytes, sizes):
+        kept.add(chunk)
+        stream += chunk
+        assert (kept.value(), kept.dropped_bytes) == model(stream, limit_bytes)
+
+
+def test_the_keeper_is_told_when_the_limit_is_near_when_it_is_passed_and_at_the_end():
+    told = []
+    output = Output(4 * MIB, lambda _, argument: told.append(argument))
+    for _ in range(7):
+        output.add(2, bytes(MIB))
+    output.finish()
+    assert told == [((0, 0), False), ((0, MIB), False), ((0, 3 * MIB), True)]
+
+
+def test_a_little_output_costs_no_message():
+    told = []
+    output = Output(16 * MIB, lambda *message: told.append(message))
+    output.add(1, bytes(MIB))
+    output.finish()
+    assert told == []
