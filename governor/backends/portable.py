@@ -55,7 +55,8 @@ class Watchdog(Enclosure):
     def __init__(self, order: Order, tree: Tree, reason: str) -> None:
         super().__init__(order, tree)
         self._reason = reason
-        self.next_look_s = self._interval_s = _SHORTEST_S
+        room_s = order.limits.get("memory_bytes", _FASTEST_ALLOCATION) / _FASTEST_ALLOCATION
+        self.next_look_s = self._interval_s = min(max(room_s / 2, _SHORTEST_S), 4 * _SHORTEST_S)
         self._memory_bytes = self._tasks = self._tasks_peak = self._host_tasks = 0
         self._memory_peak_bytes: int | None = None
         self._exact_due = 0.0

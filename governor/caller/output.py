@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 # More than a pipe can hold: the keeper hears that the limit is near before the agent can have passed it.
 _NEAR_BYTES = 2 << 20
+_WIDE_BYTES = 256 << 10  # a narrower ring would make for small reads
 
 
 class Kept:
@@ -41,6 +42,15 @@ class Kept:
                 count = min(len(rest), limit - start)
                 data[start : start + count] = rest[:count]
                 rest, self._oldest = rest[count:], (self._oldest + count) % (limit - head)
+
+    def ring_space(self) -> memoryview | None:
+        """Where the next bytes of a flood can be read to without a copy. Follow it with `filled`."""
+        head = len(self._data) // 2
+        return memoryview(self._data)[head + self._oldest :] if self.dropped_bytes and head >= _WIDE_BYTES else None
+
+    def filled(self, count: int) -> None:
+        self.seen_bytes += count
+        self._oldest = (self._oldest + count) % (len(self._data) - len(self._data) // 2)
 
     def value(self) -> bytes:
         if not self.dropped_bytes:

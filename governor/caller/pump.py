@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 _CHUNK_BYTES = 64 << 10
 _FLOOD_BYTES = 1 << 20
-_FLOOD_CHUNK_BYTES = 256 << 10
+_WIDE_PIPE_BYTES = 256 << 10
 _END_OF_INPUT = b"\x04"
 
 
@@ -39,7 +39,7 @@ class Pump:
     def __init__(self, fds: dict[int, int], data: memoryview, output: Output) -> None:
         self._data = data
         self._output = output
-        self._chunk_bytes: dict[int, int] = {}
+        self._widened: set[int] = set()
         self.numbers = {fd: number for number, fd in fds.items()}  # those still to serve
         for fd in self.numbers:
             os.set_blocking(fd, False)
@@ -72,11 +72,15 @@ class Pump:
                 pass
 
     def _read(self, fd: int, number: int) -> bool:
-        chunk = os.read(fd, self._chunk_bytes.get(fd, _CHUNK_BYTES))
-        if chunk:
+        kept = self._output.streams[number]
+        if fd not in self._widened and kept.seen_bytes > _FLOOD_BYTES:
+            self._widened.add(fd)
+            _widen(fd)
+        if space := kept.ring_space():
+            kept.filled(count := os.readv(fd, [space]))
+            return count > 0
+        if chunk := os.read(fd, _CHUNK_BYTES):
             self._output.add(number, chunk)
-            if fd not in self._chunk_bytes and self._output.streams[number].seen_bytes > _FLOOD_BYTES:
-                self._chunk_bytes[fd] = _widen(fd)
         return bool(chunk)
 
     def _write(self, fd: int) -> bool:
@@ -118,13 +122,12 @@ def _write_without_sigpipe(fd: int, data: memoryview) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _widen(fd: int) -> int:
+def _widen(fd: int) -> None:
     """A wider pipe for a stream that floods: fewer wake-ups. Not for all, as a user may have only so many pages."""
     if sys.platform == "linux":
         import fcntl
 
         try:
-            return fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _FLOOD_CHUNK_BYTES)
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
         except OSError:
             pass
-    return _CHUNK_BYTES

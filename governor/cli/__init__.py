@@ -49,7 +49,11 @@ def main(argv: list[str] | None = None) -> int:
 
         module = __import__(f"governor.cli.{module_name}", fromlist=["run"])
         parser = argparse.ArgumentParser(
-            prog=f"governor {command}", description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
+            prog=f"governor {command}",
+            description=summary[0].upper() + summary[1:] + ".",
+            allow_abbrev=False,
+            # Given no width, argparse imports shutil to find one, whether or not it prints anything.
+            formatter_class=lambda prog: argparse.HelpFormatter(prog, width=_help_width()),
         )
         module.add_arguments(parser, command)
         try:
@@ -74,6 +78,10 @@ def complain(what: object) -> None:
     if isinstance(what, OSError) and what.strerror:
         what = what.strerror if what.filename is None else f"{what.filename}: {what.strerror}"
     print(f"governor: {what}", file=sys.stderr)
+
+
+def _help_width() -> int:
+    return max(40, os.get_terminal_size(1).columns - 2) if os.isatty(1) else 100
 
 
 def _without_command(words: list[str]) -> int:

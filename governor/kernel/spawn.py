@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import os
 import resource
-import sys
 import termios
 import time
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
     Rlimits = list[tuple[int, tuple[int, int]]]
 
+_oom_score: tuple[int, bytes] | None = None  # the open file, and our own value
 _last_env: dict[bytes, bytes] = {}
 _last_env_array = calls.string_array([])
 
@@ -55,9 +55,13 @@ class Child:
         gate_read, gate_write = os.pipe() if admit else (-1, -1)
         try:
             self.released_at = time.monotonic()
-            pid = os.fork() if admit else calls.clone(cgroup_fd)
-            if pid == 0:
-                self._become_agent(failure_write, gate_read, gate_write)
+            _be_first_oom_victim(True)
+            try:
+                pid = os.fork() if admit else calls.clone(cgroup_fd)
+                if pid == 0:
+                    self._become_agent(failure_write, gate_read, gate_write)
+            finally:
+                _be_first_oom_victim(False)
             os.close(failure_write)
             failure_write = -1
             if pid is None:
@@ -82,11 +86,6 @@ class Child:
     def _become_agent(self, failure_fd: int, gate_read: int, gate_write: int) -> NoReturn:
         try:
             calls.die_with_parent()
-            if sys.platform == "linux":
-                try:  # so that a host short of memory takes an agent before its supervisor or its anchor
-                    os.write(os.open(b"/proc/self/oom_score_adj", os.O_WRONLY), b"1000")
-                except OSError:
-                    pass
             if self.process_group is None:
                 os.setsid()
             else:
@@ -119,6 +118,18 @@ class Child:
         if failure.isdigit():
             return OSError(int(failure), os.strerror(int(failure)), self.name)
         return SandboxNotAvailable(f"The process for {self.name!r} could not be set up: {failure}.")
+
+
+def _be_first_oom_victim(first: bool) -> None:
+    """For the child to inherit, so that a host short of memory takes an agent before its supervisor or its anchor."""
+    global _oom_score
+    try:
+        if _oom_score is None:
+            fd = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            _oom_score = fd, os.read(fd, 16)
+        os.write(_oom_score[0], b"1000" if first else _oom_score[1])
+    except OSError:
+        pass  # not Linux, or a container forbids it
 
 
 def _admit_anywhere(pid: int) -> None:
