@@ -194,6 +194,7 @@ class Session:
             "terminal_fd": streams.terminal_fd,
             "umask": _umask(),
             "nofile": resource.getrlimit(resource.RLIMIT_NOFILE),
+            "caller_pid": os.getpid(),
             "process_group": os.getpgrp(),
             "wants_events": self.on_event is not None,
             "counts_output": self._captures and self.output.is_near and bool(streams.ours.keys() - {0}),

@@ -13,6 +13,7 @@ from governor.keeper import signals
 from governor.keeper.full_file import find_full_file, is_full
 from governor.keeper.plan import Plan
 from governor.keeper.watch import Watch
+from governor.kernel import procfs
 from governor.kernel.tree import new_tree
 from governor.limits import CGROUP_LIMITS, in_force
 from governor.names import command_line, printable
@@ -209,10 +210,17 @@ class Run:
         interruption = enclosure.interruption(final=True)
         if interruption and not evidence.stopped_for and not any(limit == "memory" for limit, _ in evidence.hits):
             evidence.stopped_for, evidence.stopped_by = interruption, "systemd"
+        if -evidence.returncode == signal.SIGPIPE and not evidence.stopped_for and self._is_caller_dying():
+            evidence.stopped_for, evidence.stopped_by = "cancelled", "its caller, which died"
         evidence.enforced = enclosure.enforced | self._plan.enforced
         is_explained = evidence.hits or evidence.stopped_for
         never_ran = returncode is None or (sandbox and not sandbox.released_at)
         return None if never_ran and not is_explained else evidence.returncode
+
+    def _is_caller_dying(self) -> bool:
+        """Its pipes can close before its socket does. A process gives up its memory before either."""
+        caller = procfs.process(self._request["caller_pid"])
+        return not self._link.has_caller or (caller.size[0] == b"0" if caller else procfs.IS_THERE)
 
     def _reached_file_size(self) -> bool:
         size_bytes, since = self.evidence.limits["fsize_bytes"], self._description["started_at"]
