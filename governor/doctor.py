@@ -7,8 +7,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 
+from governor.backends.bus import load_pystemd
 from governor.caller.exchange import Exchange, drive
 from governor.caller.settings import backend_name
 from governor.errors import EXPECTED
@@ -102,7 +102,7 @@ def _backend_findings(backend: str) -> Iterator[Finding]:
     except EXPECTED as error:
         yield _failed(backend, error)
         return
-    if backend == "systemd" and not find_spec("pystemd"):
+    if backend == "systemd" and not load_pystemd():
         fix = "For quicker launches, install the `systemd` extra. It needs a compiler, pkg-config and libsystemd-dev."
         yield Finding(backend, True, "Runs start, through busctl.", fix)
     else:
