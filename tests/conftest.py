@@ -17,7 +17,8 @@ MARKERS = {
     "backends(*names)": "give the `backend` fixture only these values",
     "kernel": "needs cgroup v2 and systemd; implied by a kernel backend",
     "delegated": "needs GOVERNOR_CGROUP_ROOT; implied by the cgroup backend and the `cgroup_root` fixture",
-    "also_in_guest": "needs no cgroup, but runs in the guest as well",
+    "also_in_guest": "needs no cgroup, but runs in the guest as well, as the ordinary user",
+    "slow_in_guest": "in the guest, runs only as the ordinary user",
     "native": "never runs in the guest",
     "verdict": "also runs on the newer kernel",
     "root": "runs only as root",
@@ -59,6 +60,8 @@ def _applies(item, config):
         placed = "kernel" not in marks or host.runs_kernel_tests()
     if config.getoption("any_user"):
         return placed
+    if config.getoption("guest") and ("slow_in_guest" in marks or not marks & {"kernel", "root"}):
+        marks.add("ordinary_user")
     other_user = "ordinary_user" if host.IS_ROOT else "root"
     return placed and other_user not in marks and ("swap" not in marks or host.has_swap())
 

@@ -59,6 +59,7 @@ two_runs()
     [(BUSY_THREADS, 1), (MANY_THREADS, 4), (IGNORES_SIGCHLD, 1), (FORKS, 4), (CLOSED_STDIN, 1)],
     ids=["busy-threads", "many-threads", "ignores-sigchld", "forks", "closed-stdin"],
 )
+@pytest.mark.slow_in_guest
 def test_an_awkward_caller_gets_the_right_results(backend, habit, times):
     assert words(script(TWO_RUNS + habit), backend, env={"THREADS": scaled(64, 4)}) == [RIGHT] * times
 

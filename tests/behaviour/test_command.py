@@ -101,6 +101,7 @@ def test_no_command_is_a_mistake():
     assert done.returncode == 125 and "command" in done.stderr.lower()
 
 
+@pytest.mark.slow_in_guest
 def test_the_strict_profile_starts_in_its_writable_folder(backend, on_disk):
     (on_disk / "work").mkdir()
     (on_disk / "secret").touch()

@@ -26,6 +26,7 @@ def test_doctor_names_the_backend_that_a_run_gets():
     assert ("systemd" in passed(answer)) == host.runs_kernel_tests()
 
 
+@pytest.mark.slow_in_guest
 def test_doctor_tries_every_limit_of_both_kernel_backends(cgroup_root, tmp_path):
     answer = report(**without_pystemd(tmp_path))
     assert answer["backend"] == "cgroup" and str(cgroup_root) in answer["reason"]

@@ -26,6 +26,7 @@ POOR_HOSTS = {
 
 
 @pytest.mark.parametrize("prefix", POOR_HOSTS.values(), ids=POOR_HOSTS)
+@pytest.mark.slow_in_guest
 def test_a_poor_host_runs_warns_once_and_is_told_the_fix(prefix):
     done = call([*prefix, *HOG_TWICE], env=NO_BUS)
     assert done.stdout == "portable memory\n" * 2

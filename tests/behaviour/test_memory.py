@@ -103,6 +103,7 @@ def runtime(request, tmp_path):
 @pytest.mark.parametrize(
     "runtime", ["node", *(pytest.param(name, marks=pytest.mark.native) for name in ("java", "asan"))], indirect=True
 )
+@pytest.mark.slow_in_guest
 def test_runtimes_that_reserve_gigabytes_run_under_the_default_profile(run, runtime, tmp_path):
     result = run(runtime, SANDBOX_DEFAULT)
     assert result.ok, result.stderr

@@ -64,6 +64,7 @@ def test_a_refused_fork_that_the_agent_survives_is_only_a_hit(run):
 
 
 @pytest.mark.also_in_guest
+@pytest.mark.slow_in_guest
 def test_the_users_other_processes_do_not_count(run, spawn):
     crowd = spawn(misbehave("storm 500 read"))
     try:

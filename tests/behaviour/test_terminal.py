@@ -11,7 +11,7 @@ from support.callers import GOVERNOR, environment
 from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
-pytestmark = pytest.mark.backends("portable", "systemd")
+pytestmark = [pytest.mark.backends("portable", "systemd"), pytest.mark.slow_in_guest]
 
 
 class Terminal:

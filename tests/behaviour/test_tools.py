@@ -12,7 +12,8 @@ from support.programs import sh
 
 from governor import SandboxPolicyError
 
-# What is in view is the same on every backend, and these programs are slow under emulation.
+pytestmark = pytest.mark.slow_in_guest
+# What is in view is the same on every backend, and these programs take seconds under emulation.
 HEAVY = pytest.mark.backends("portable", "systemd")
 
 

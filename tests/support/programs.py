@@ -3,7 +3,6 @@
 import os
 import secrets
 import shlex
-from pathlib import Path
 
 from support.host import CHECKOUT
 
@@ -28,8 +27,12 @@ def survivors():
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
-            if _TAG.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                found.append(int(pid))
+            fd = os.open(f"/proc/{pid}/cmdline", os.O_RDONLY)  # Every test does this, and `open` is far slower.
+            try:
+                if _TAG.encode() in os.read(fd, 1 << 16):
+                    found.append(int(pid))
+            finally:
+                os.close(fd)
         except OSError:
             pass
     return found
