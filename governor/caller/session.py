@@ -133,6 +133,8 @@ class Session:
             except OSError:
                 return
             yield from self.until_over()
+        if keeper and self.is_lost and self._started_at:
+            self.settle()
 
     def settle(self) -> None:
         """For a lost run: the template has cleaned up already, unless it died too. This can block."""
