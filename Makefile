@@ -19,6 +19,10 @@ test: dev fixtures
 bench: dev fixtures
 	benchmarks/run $(PARTS)
 
+.PHONY: soak
+soak: dev fixtures
+	tests/soak/run $(SOAK)
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

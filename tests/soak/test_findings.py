@@ -1,0 +1,71 @@
+"""Each kind of fault that the soak has found, provoked on purpose."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+from support import callers
+from support.leftovers import is_dead, keeper_of
+from support.programs import sh, survivors
+from support.waiting import until
+
+from governor import run_sandboxed_async
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    monkeypatch.setenv("GOVERNOR_STATE_DIR", str(tmp_path / "state"))
+    return tmp_path / "state"
+
+
+def records(state):
+    return [json.loads(line) for path in state.glob("history/*.jsonl") for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("caller_dies", "outcome"), [(True, "cancelled"), (False, "signaled")])
+def test_sigpipe_from_the_callers_death_is_not_blamed_on_the_agent(state, caller_dies, outcome):
+    # The keeper is held, so that the agent's death is the first that it hears of.
+    script = callers.script(f"""
+        import psutil, time
+        with SandboxedProcess(misbehave("flood 8"), SandboxPolicy()) as run:
+            agent = psutil.Process(run.pid)
+            keeper = agent.parent()
+            keeper.suspend()
+            print(keeper.pid, flush=True)
+            run.stdout.close()
+            while agent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+            if {caller_dies}:
+                os.kill(os.getpid(), signal.SIGKILL)
+            keeper.resume()
+            run.wait()
+    """)
+    keeper_pid = int(callers.call(script, "portable").stdout)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(keeper_pid, signal.SIGCONT)
+    [record] = until(lambda: records(state))
+    assert (record["outcome"], record["exit_code"]) == (outcome, -signal.SIGPIPE)
+
+
+def test_cancelling_a_call_whose_helpers_have_died_still_ends_its_tree(state):
+    async def cancel():
+        argv = sh("{daemon}; {main}", daemon="daemon sleep 20", main="say main sleep 20")
+        with open(state.parent / "out", "wb") as out:
+            call = asyncio.create_task(run_sandboxed_async(argv, stdout=out, backend="portable"))
+            await asyncio.to_thread(until, (state.parent / "out").read_bytes)
+        keeper = keeper_of(SimpleNamespace(pid=survivors()[0]))
+        for helper in (keeper.parent(), keeper):
+            helper.kill()
+            until(lambda helper=helper: is_dead(helper))
+        assert survivors()
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+
+    asyncio.run(cancel())
+    assert not survivors()
+    assert [record["outcome"] for record in records(state)] == ["lost"]
