@@ -14,10 +14,11 @@ def warn_of(unenforced: dict[str, str], fallback_reason: str | None = None) -> N
     """`unenforced` gives a sentence for each limit."""
     news = {name: why for name, why in unenforced.items() if _is_new(why)}
     if fallback_reason is not None and _is_new("fallback"):
-        rate = ", and cpu_cores is not enforced" if news.pop("cpu_cores", None) else ""
+        gaps = {"cpu_cores": ", and cpu_cores is not enforced", "pool": ", and a pool is only a queue"}
+        also = "".join(gap for name, gap in gaps.items() if news.pop(name, None))
         cause = fallback_reason.partition(". ")[0].rstrip(".")
         _say(
-            f"Using the portable backend, so a watchdog and not the kernel holds memory and tasks{rate}. "
+            f"Using the portable backend, so a watchdog and not the kernel holds memory and tasks{also}. "
             f"{cause}. Run `governor doctor` for the fix."
         )
     for why in news.values():
