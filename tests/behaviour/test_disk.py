@@ -53,6 +53,12 @@ def test_every_private_tmpfs_has_a_size(run, folder):
     assert (control.outcome, control.stderr) == (Outcome.EXITED, b"")
 
 
+def test_files_in_a_private_tmpfs_count_as_memory(run):
+    limits = {"memory_bytes": 12 * MIB, "tmp_bytes": 64 * MIB}
+    assert run(misbehave("files /tmp 24 1024 sleep 60"), strict(), **limits).outcome is Outcome.MEMORY
+    assert run(misbehave("files /tmp 2 1024 sleep 0.2"), strict(), **limits).ok
+
+
 def test_a_tmpfs_gets_half_of_the_memory_by_default_and_dev_takes_no_files(run):
     result = run(sh("df -B1 --output=size /tmp | tail -1; touch /dev/file"), strict(), memory_bytes=64 * MIB)
     assert int(result.stdout) == 32 * MIB and b"Read-only" in result.stderr

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from support import host
 from support.callers import GOVERNOR, call, container, script, words
+from support.policies import hit_names
 from support.programs import MIB, misbehave
 from support.waiting import until
 
@@ -117,6 +118,30 @@ def test_a_controller_that_is_not_delegated_is_owned_up_to(subtree, monkeypatch,
         run_sandboxed(["true"], policy.replace(require_cgroup=True), backend="cgroup")
     assert run_sandboxed(["true"], policy.replace(require_cgroup=True, cpu_cores=None), backend="cgroup").ok
     assert not list(subtree.glob("governor-*"))
+
+
+@pytest.mark.verdict
+def test_a_limit_above_the_run_is_the_hosts_doing(subtree, monkeypatch):
+    monkeypatch.setenv("GOVERNOR_CGROUP_ROOT", str(subtree))
+    for file, value in (("memory.max", 16 * MIB), ("memory.swap.max", 0), ("pids.max", 6)):
+        (subtree / file).write_text(str(value))
+    policy = SandboxPolicy(memory_bytes=64 * MIB, nproc=32)
+    for job, limit in (("hog 32", "memory"), ("storm 12", "pids")):
+        result = run_sandboxed(misbehave(job), policy)
+        assert (result.outcome, result.retryable) == (Outcome.CROWDED_OUT, True)
+        assert hit_names(result) == {(limit, "host")}
+    assert run_sandboxed(misbehave("hog 4 storm 2"), policy).ok
+
+
+@pytest.mark.backends("portable", "cgroup")
+def test_runs_work_where_clone3_and_pidfds_are_refused(backend):
+    caller = script("""
+        from governor import SANDBOX_STRICT
+        print(run_sandboxed(["sh", "-c", "sleep 60 & exit 3"], SANDBOX_STRICT).exit_code)
+        print(run_sandboxed(misbehave("hog 16 sleep 60"), SandboxPolicy(memory_bytes=8 << 20)).outcome.value)
+    """)
+    # As under an old container runtime's filter. These calls have the same numbers on every architecture.
+    assert words([*misbehave("refuse 435 refuse 434 exec"), *caller], backend) == ["3", "memory"]
 
 
 def test_enforced_names_each_limit_that_is_set_and_require_cgroup_holds_to_it(run, backend):

@@ -8,7 +8,7 @@ from support.callers import GOVERNOR, call, container, script, words
 from support.policies import strict
 from support.programs import misbehave, sh
 
-from governor import Outcome, SandboxNotAvailable, SandboxPolicyError, run_sandboxed
+from governor import SANDBOX_STRICT, Outcome, SandboxNotAvailable, SandboxPolicyError, run_sandboxed
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_the_callers_secrets_are_in_no_environment_in_view(run, monkeypatch):
 
 def test_nothing_else_of_etc_or_run_is_in_view(run):
     look = sh("ls -d /etc/fstab /etc/shadow /etc/ssh /etc/ssl/private /run/* /var/* /root; grep ^daemon: /etc/passwd")
-    assert run(look, strict()).stdout == b""
+    assert run(look, SANDBOX_STRICT).stdout == b""
     assert b"/etc/shadow" in run(look).stdout
 
 

@@ -1,5 +1,7 @@
 """A scope as systemctl sees and changes it, through pystemd and through busctl."""
 
+import subprocess
+
 import pytest
 from support import host
 from support.callers import script, without_pystemd, words
@@ -50,6 +52,15 @@ def test_systemctl_stop_is_a_cancellation(start, backend, layer, agent_does):
     result = agent.wait(45)
     assert result.outcome is Outcome.CANCELLED and result.exit_code < 0
     until(lambda: not remains(backend, agent.run_id))
+
+
+def test_systemctl_freeze_is_a_pause(start):
+    agent = start(misbehave("sleep 200"), wall_seconds=3)
+    host.systemctl("freeze", agent.unit)
+    with pytest.raises(subprocess.TimeoutExpired):
+        agent.wait(3.2)
+    host.systemctl("thaw", agent.unit)
+    assert agent.wait(30).timed_out
 
 
 @pytest.mark.verdict
