@@ -117,6 +117,9 @@ class _TimeoutExpired(subprocess.TimeoutExpired, TimeoutError):
     def __init__(self, argv: list[str], timeout: float) -> None:
         subprocess.TimeoutExpired.__init__(self, argv, timeout)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.cmd, self.timeout)
+
 
 class AsyncSandboxedProcess(Handle):
     """As `SandboxedProcess`, but it starts in `async with`, and whatever waits for an answer is a coroutine.
@@ -183,8 +186,9 @@ class AsyncSandboxedProcess(Handle):
         (self.kill if is_cancelled else self.terminate)()
         try:
             await self._finished(self._started(), None)
-            if self._dispatcher and not is_cancelled:
-                await self._dispatcher
+            for task in (self._capture, self._dispatcher):
+                if task and not is_cancelled:
+                    await task
         except asyncio.CancelledError:
             self.kill()
             await self._finished(self._started(), None)
@@ -241,7 +245,8 @@ class AsyncSandboxedProcess(Handle):
         """Unlike `await task`, this leaves the task running when we are cancelled."""
         if not (await asyncio.wait([task], timeout=timeout))[0]:
             raise _TimeoutExpired(self._argv, timeout or 0)
-        task.result()
+        if task is not self._capture or not task.cancelled():
+            task.result()
 
     async def _listen(self) -> None:
         await _until_over(self._session)

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
 _UNBOUNDED = float("inf")
 
-# Equal pools share one queue, since admission is per process and not per object.
-_queues: weakref.WeakValueDictionary[tuple[object, ...], Admission] = weakref.WeakValueDictionary()
+# Pools of one name share one queue, since admission is per process and not per object.
+_queues: weakref.WeakValueDictionary[str, Admission] = weakref.WeakValueDictionary()
 _queues_lock = threading.Lock()
 
 
@@ -58,13 +58,13 @@ class Pool:
             self.max_running = int(limits.checked_number("max_running", max_running, 1, 10**9, whole=True))
         self.overcommit = limits.checked_number("overcommit", overcommit, 0.01, 10**6, whole=False)
         self._ceiling = {name: getattr(self, name) for name in ("name", "memory_bytes", "nproc", "cpu_cores")}
-        capacity = (
+        self._capacity = (
             (self.memory_bytes or _UNBOUNDED) * self.overcommit,
             (self.nproc or _UNBOUNDED) * self.overcommit,
             self.max_running or _UNBOUNDED,
         )
         with _queues_lock:
-            self._queue = _queues.setdefault((self.name, *capacity), Admission(capacity))
+            self._queue = _queues.setdefault(self.name, Admission(self._capacity))
         self._holds: list[Exchange] = []
 
     def __repr__(self) -> str:
@@ -98,7 +98,7 @@ class Pool:
 
     def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts:
         """What a run with these limits takes of the pool. Raises if that could never fit."""
-        room_bytes, room_tasks, _ = self._queue.capacity
+        room_bytes, room_tasks, _ = self._capacity
         if (memory_bytes or 0) > room_bytes:
             asked = f"memory_bytes of {format_size(memory_bytes or 0)}, and it has {format_size(room_bytes)}"
         elif (nproc or 0) > room_tasks:
@@ -111,7 +111,7 @@ class Pool:
         )
 
     def _ticket(self, memory_bytes: int | None, nproc: int | None) -> Ticket:
-        return Ticket(self._queue, self._need(memory_bytes, nproc))
+        return Ticket(self._queue, self._need(memory_bytes, nproc), self._capacity)
 
     def _hold(self) -> Steps[None]:
         """A keeper is the member for us, so that the pool is removed even if this process is killed."""

@@ -94,14 +94,13 @@ class SandboxedProcess(Handle):
         try:
             self.terminate()
             self._listener.join()
+            if self._pump:  # a communicate() timed out, and may be called again for the rest
+                self._pump_for(memoryview(b"")).drain()
         except BaseException:  # a second Ctrl-C
             self.kill()
             raise
         finally:
-            if self.stdin and not self.stdin.closed:
-                os.set_blocking(self.stdin.fileno(), False)
-            for stream in (self.stdin, self.stdout, self.stderr):
-                _close(stream)
+            self._close_streams()
         if self._on_event and threading.current_thread() is not self._dispatcher:
             self._dispatcher.join()
 
@@ -118,22 +117,24 @@ class SandboxedProcess(Handle):
         poller = select.poll()
         for fd in pump.numbers:
             poller.register(fd, pump.wish(fd))
-        while pump.numbers and not self._has_ended:
-            left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
-            if left_s < 0:
+        try:
+            while pump.numbers and not self._has_ended:
+                left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
+                if left_s < 0:
+                    raise subprocess.TimeoutExpired(self._argv, timeout or 0)
+                for fd, _ in poller.poll(min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
+                    is_input = not pump.numbers[fd]
+                    if pump.step(fd):
+                        poller.unregister(fd)
+                        if is_input:
+                            _close(self.stdin)
+            if not self._ended.wait(None if deadline is None else max(0, deadline - time.monotonic())):
                 raise subprocess.TimeoutExpired(self._argv, timeout or 0)
-            for fd, _ in poller.poll(min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
-                is_input = not pump.numbers[fd]
-                if pump.step(fd):
-                    poller.unregister(fd)
-                    if is_input:
-                        _close(self.stdin)
-        if not self._ended.wait(None if deadline is None else max(0, deadline - time.monotonic())):
-            raise subprocess.TimeoutExpired(self._argv, timeout or 0)
-        pump.drain()
-        pump.numbers.clear()
-        for stream in (self.stdin, self.stdout, self.stderr):
-            _close(stream)
+            pump.drain()
+        finally:
+            for stream in self._open_streams().values():  # the caller may go back to readline
+                os.set_blocking(stream.fileno(), True)
+        self._close_streams()
         return self._result_with_output()
 
     def pause(self) -> None:
@@ -172,21 +173,32 @@ class SandboxedProcess(Handle):
             except Exception:
                 log_failed_callback()
 
+    def _open_streams(self) -> dict[int, IO[bytes]]:
+        streams = enumerate((self.stdin, self.stdout, self.stderr))
+        return {number: stream for number, stream in streams if stream and not stream.closed}
+
+    def _close_streams(self) -> None:
+        if stdin := self._open_streams().get(0):
+            os.set_blocking(stdin.fileno(), False)  # closing flushes, and nobody may be reading
+        for stream in self._open_streams().values():
+            _close(stream)
+
     def _pump_for(self, data: memoryview) -> Pump:
-        streams = {n: s for n, s in enumerate((self.stdin, self.stdout, self.stderr)) if s and not s.closed}
+        """A pump over the streams that are open now, with whatever input an earlier one left unsent."""
+        streams = self._open_streams()
         if data and (self._pump or 0 not in streams):
             raise SandboxPolicyError(
                 "input needs an open stdin=PIPE, and can be given only to the first communicate()."
             )
         if self._pump:
-            return self._pump
-        if 0 in streams:
+            data = self._pump.unsent
+        elif 0 in streams:
+            data = typed_in(data) if self._pty else data
             try:
                 streams[0].flush()
             except OSError:
                 pass  # it no longer reads
-        fds = {number: stream.fileno() for number, stream in streams.items()}
-        self._pump = Pump(fds, typed_in(data) if self._pty else data, self._session.output)
+        self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
         for number, stream in streams.items():
             # What an earlier readline left in the buffer.
             if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):

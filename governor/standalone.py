@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from governor.caller.arguments import check_paths, checked_argv
+from governor.caller.arguments import check_paths, checked_argv, inherited_env
 from governor.caller.settings import environment
 from governor.caller.warnings import warn_of
 from governor.limits import in_force
@@ -75,4 +75,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     for path in command.own_files():  # those need descriptors, which a command line can't bring
         command.view.add_if_present(path)
     command.start_in(policy.workdir, os.getcwd())
-    return [bwrap, *command.arguments(policy.new_session), "--setenv", "HOME", command.home, "--", *words]
+    withheld = sorted(environment().keys() - inherited_env(policy.keep_env).keys())
+    variables = [word for name in withheld for word in ("--unsetenv", os.fsdecode(name))]
+    variables += ["--setenv", "HOME", command.home]
+    return [bwrap, *command.arguments(policy.new_session), *variables, "--", *words]

@@ -115,6 +115,10 @@ class Enclosure:
     def freeze(self, frozen: bool) -> None:
         raise NotImplementedError
 
+    def frozen_from_above(self) -> str | None:
+        """The folder of a cgroup above the run that someone else has frozen."""
+        return None
+
     def is_frozen(self) -> bool:
         raise NotImplementedError
 

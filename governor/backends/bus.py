@@ -108,7 +108,7 @@ class Bus:
         from pystemd.dbusexc import DBusBaseError
 
         tokens = [token for kind, value in arguments for token in _tokens(kind, value)]
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTERM])  # sd-bus gives up on EINTR
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # sd-bus gives up on EINTR
         try:
             if self._connection is None:
                 connection = load_pystemd().DBus(user_mode=self.is_user)

@@ -17,6 +17,7 @@ from governor.limits import CGROUP_LIMITS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
     from governor.backends.base import Hit, Order
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from governor.limits import Limits
 
 _FREEZE_WAIT_S = 30
+_NEARLY_ALL = 0.75
 
 
 class KernelBackend(Backend):
@@ -98,6 +100,10 @@ class InCgroup(Enclosure):
         stalled_s = self.leaf.stall_s("cpu.pressure", b"full")
         if stalled_s is None:
             return super().starved_s(duration_s)
+        for ancestor in self._ancestors():
+            cores = kernel_limits.read(ancestor, "cpu_cores")
+            if cores and (self.cpu_s() or 0) > _NEARLY_ALL * cores * duration_s:
+                return 0.0  # it used its pool's or container's whole quota by itself
         return max(0.0, stalled_s - (self.carrier.counter("cpu.stat", b"throttled_usec") or 0) / 1e6)
 
     def refresh_limits(self) -> None:
@@ -140,6 +146,10 @@ class InCgroup(Enclosure):
             self.leaf.write("cgroup.freeze", b"0")
             raise SandboxNotAvailable("The run could not be paused: one of its processes is stuck in the kernel.")
 
+    def frozen_from_above(self) -> str | None:
+        frozen = [group.path for group in self._ancestors() if group.number("cgroup.freeze")]
+        return frozen[0] if frozen else None
+
     def is_frozen(self) -> bool:
         return bool(field(self._event("cgroup.events"), b"frozen "))
 
@@ -154,6 +164,12 @@ class InCgroup(Enclosure):
 
     def _put(self, values: Limits) -> None:
         raise NotImplementedError
+
+    def _ancestors(self) -> Iterator[Group]:
+        folder = self.leaf.path
+        while self.backend.mount.holds(folder := os.path.dirname(folder)):
+            with Group(folder) as group:
+                yield group
 
     def _keep(self, group: Group) -> Group:
         self._groups.append(group)

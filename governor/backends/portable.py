@@ -79,7 +79,7 @@ class Watchdog(Enclosure):
         return child.start_in(None)
 
     def hits(self, failed: bool = False) -> list[Hit]:
-        if self.tree.root_status is None:
+        if not self.tree.is_empty():
             self._look()
         counts = (("memory", self._memory_kills), ("pids", self._task_hits))
         return [(limit, "agent", count) for limit, count in counts if count]
@@ -183,10 +183,10 @@ class Watchdog(Enclosure):
         # The child of a vfork shows its parent's memory as its own.
         sizes = {member.pid: member.size for member in agents}
         pids = [
-            member.pid
+            member.live_task
             for member in agents
             if member.is_alive
-            and member.pid not in self._victims
+            and member.live_task not in self._victims
             and not (member.fresh_fork and member.size == sizes.get(member.parent))
         ]
         total_bytes, by_pid = self._sum({pid: self.tree.resident_bytes(pid) for pid in pids})

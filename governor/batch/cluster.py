@@ -35,7 +35,7 @@ def on_cluster(address: str, settings: Settings, parallel: int | None) -> Iterat
     try:
         import ray
     except ImportError:
-        raise SandboxNotAvailable("Ray is not installed. Run: pip install 'agent-sandbox-governor[ray]'") from None
+        raise SandboxNotAvailable("Ray is not installed. In a clone of Governor, run: pip install '.[ray]'") from None
     with ExitStack() as stack:
         if not ray.is_initialized():  # a program's own connection is used as it is, and left open
             _join(ray, address)

@@ -32,6 +32,7 @@ else:
 _SET_UP_WAIT_S = 120
 _F_SETPIPE_SZ = 1031
 _SETSID = "/usr/bin/setsid"
+_INODE_BYTES = 1024  # what the kernel itself reckons an empty tmpfs file to cost
 _NEARLY_FULL = 0.99
 
 
@@ -57,11 +58,11 @@ class Sandbox:
         # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
         takes_terminal = terminal_fd == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
         self._arguments = self._command.arguments(new_session and terminal_fd is None)
-        extras = []
+        # bwrap itself gets no environment, or LD_PRELOAD would run code outside the sandbox. Nor may `ps` show it.
+        settings = b"".join([b"--setenv\0%s\0%s\0" % variable for variable in self._command.env.items()])
+        extras = ["--args", self._pass_data(settings)]
         for path, content in self._command.own_files().items():
-            fd = calls.memory_file()
-            extras += ["--perms", "0644", "--file", self._pass(fd), path]
-            os.pwrite(fd, content, 0)
+            extras += ["--perms", "0644", "--file", self._pass_data(content), path]
         self._status_fd, status_fd = os.pipe()
         extras += ["--json-status-fd", self._pass(status_fd)]
         gate_fd, self._gate_fd = os.pipe()
@@ -123,7 +124,10 @@ class Sandbox:
         return diagnose(self._bwrap, self._arguments, os.fsdecode(self._agent_argv[0]))
 
     def tmpfs_bytes(self) -> int:
-        return sum((use.f_blocks - use.f_bfree) * use.f_frsize for use in map(os.fstatvfs, self._tmpfs_fds.values()))
+        return sum(
+            (use.f_blocks - use.f_bfree) * use.f_frsize + (use.f_files - use.f_ffree) * _INODE_BYTES
+            for use in map(os.fstatvfs, self._tmpfs_fds.values())
+        )
 
     def full_tmpfs(self) -> tuple[str, int] | None:
         for path, fd in self._tmpfs_fds.items():
@@ -149,6 +153,11 @@ class Sandbox:
         self._next_fd += 1
         self.child_fds[self._next_fd - 1] = fd
         return str(self._next_fd - 1)
+
+    def _pass_data(self, data: bytes) -> str:
+        number = self._pass(fd := calls.memory_file())
+        os.pwrite(fd, data, 0)
+        return number
 
     def _reported(self, key: bytes) -> int | None:
         try:

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 class Ticket:
     """A place in the queue, and then a share of the capacity."""
 
-    def __init__(self, queue: Admission, need: Amounts) -> None:
+    def __init__(self, queue: Admission, need: Amounts, capacity: Amounts | None = None) -> None:
         self.need = need
+        self.capacity = capacity or queue.capacity  # how full the queue may be with it
         self._queue = queue
         self.wake: Callable[[], object] = lambda: None
 
@@ -78,7 +79,7 @@ class Admission:
     def _admit(self) -> None:
         while self._waiting and all(
             used + need <= most
-            for used, need, most in zip(self._used, self._waiting[0].need, self.capacity, strict=True)
+            for used, need, most in zip(self._used, self._waiting[0].need, self._waiting[0].capacity, strict=True)
         ):
             ticket = self._waiting.popleft()
             try:

@@ -46,7 +46,7 @@ class Arguments:
         self.argv = checked_argv(argv)
         given = ({} if env is None else _checked_env("env", env)) | _checked_env("extra_env", extra_env)
         self.home_is_given = b"HOME" in given
-        self.env = given if env is not None else _inherited(policy.keep_env) | given
+        self.env = given if env is not None else inherited_env(policy.keep_env) | given
         if policy.cpu_cores is not None:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
@@ -122,7 +122,7 @@ def _checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
     return checked
 
 
-def _inherited(keep_env: tuple[str, ...] | None) -> dict[bytes, bytes]:
+def inherited_env(keep_env: tuple[str, ...] | None) -> dict[bytes, bytes]:
     inherited = environment().copy()
     if keep_env is None:
         return inherited

@@ -31,6 +31,7 @@ class Handle:
         self._session = Session(arguments, streams, pool)
         self._argv = list(map(os.fsdecode, arguments.argv))
         self._on_event = on_event
+        self._is_output_bounded = arguments.policy.output_bytes is not None
         self._has_ended = False
         self._result: SandboxResult | None = None
 
@@ -79,7 +80,10 @@ class Handle:
 
     def _result_with_output(self) -> SandboxResult:
         self._result = None
-        return self._ended_result()
+        result = self._ended_result()
+        if self._is_output_bounded:
+            result.enforced["output_bytes"] = "watchdog"  # only now: what a caller reads for itself is not bounded
+        return result
 
 
 def log_failed_callback() -> None:

@@ -37,7 +37,7 @@ class Pump:
     """The descriptors stay their owner's. `step` returns True when it is done with one."""
 
     def __init__(self, fds: dict[int, int], data: memoryview, output: Output) -> None:
-        self._data = data
+        self.unsent = data
         self._output = output
         self._widened: set[int] = set()
         self.numbers = {fd: number for number, fd in fds.items()}  # those still to serve
@@ -84,9 +84,9 @@ class Pump:
         return bool(chunk)
 
     def _write(self, fd: int) -> bool:
-        if self._data:
-            self._data = self._data[_write_without_sigpipe(fd, self._data[:_FLOOD_BYTES]) :]
-        return not self._data
+        if self.unsent:
+            self.unsent = self.unsent[_write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) :]
+        return not self.unsent
 
 
 def pump_until_over(session: Session, data: memoryview) -> None:

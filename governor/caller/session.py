@@ -182,7 +182,7 @@ class Session:
         arguments, streams, folder = self._arguments, self.streams, self._arguments.folder
         self._close_theirs()
         streams.open()
-        fds = list(streams.theirs.values())
+        fds, has_output_pipe = list(streams.theirs.values()), any(streams.ours)
         request = {
             "run_id": self.run_id,
             "agent": arguments.agent,
@@ -199,7 +199,9 @@ class Session:
             "caller_pid": os.getpid(),
             "process_group": os.getpgrp(),
             "wants_events": self.on_event is not None,
-            "counts_output": self._captures and self.output.is_near and bool(streams.ours.keys() - {0}),
+            "has_output_pipe": has_output_pipe,
+            "captures": self._captures and has_output_pipe,
+            "counts_output": self._captures and has_output_pipe and self.output.is_near,
             "sweep": keeper.template.should_sweep(),
         }
         if self._bwrap:

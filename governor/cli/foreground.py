@@ -33,7 +33,8 @@ def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxR
         from governor.cli.terminal import Relay
 
         relay = Relay()
-    streams = relay.streams(_inherited_fds()) if relay else Streams(None, None, None, _inherited_fds())
+    fds = [fd for fd in _inherited_fds() if not arguments.policy.use_bubblewrap or _is_named(fd, arguments.argv)]
+    streams = relay.streams(fds) if relay else Streams(None, None, None, fds)
     session = Session(arguments, streams, pool)
     signals_fd = wakeup_fd()
     for number in (*_STOP_SIGNALS, *_PASSED_ON, signal.SIGTSTP, signal.SIGWINCH):
@@ -60,6 +61,11 @@ def _inherited_fds() -> list[int]:
         except OSError:
             pass  # the listing's own
     return fds
+
+
+def _is_named(fd: int, argv: list[bytes]) -> bool:
+    """A descriptor that merely leaked to us must not be a way out of the view."""
+    return any(word.endswith((b"/dev/fd/%d" % fd, b"/proc/self/fd/%d" % fd)) for word in argv)
 
 
 def _has_terminal() -> bool:

@@ -46,9 +46,13 @@ class Plan:
             self.child.process_group = request["process_group"]
         self._add_rlimits(request, limits)
         self.note_watched(limits)
+        if "output_bytes" in limits and request["captures"]:
+            self.enforced["output_bytes"] = "watchdog"
+        elif "output_bytes" in limits and "output" in policy["kill_on"] and not request["has_output_pipe"]:
+            self._cannot("output_bytes", "output_bytes bounds only what is captured. Leave stdout or stderr as PIPE.")
 
     def note_watched(self, limits: Limits) -> None:
-        for name in ("wall_seconds", "write_bytes", "output_bytes"):
+        for name in ("wall_seconds", "write_bytes"):
             self.enforced.pop(name, None)
             if name in limits:
                 self.enforced[name] = "watchdog"
@@ -62,7 +66,7 @@ class Plan:
         command.check_program(request["argv"][0])
         self.sandbox = Sandbox(request["bwrap"], command, request["argv"], max([2, *agent_fds]) + 1)
         argv, agent_takes_terminal = self.sandbox.argv(policy["new_session"], request["terminal_fd"])
-        child = Child(argv[0], argv, command.env)
+        child = Child(argv[0], argv, {})
         child.fds = agent_fds | self.sandbox.child_fds
         child.terminal_fd = None if agent_takes_terminal else request["terminal_fd"]
         for name in ("bind_ro", "bind_rw", "tmp_bytes", "deny_network"):

@@ -196,6 +196,7 @@ class Run:
         returncode: int | None
         returncode = -signal.SIGKILL if tree.root_status is None else os.waitstatus_to_exitcode(tree.root_status)
         if sandbox:
+            evidence.may_be_exit_code = returncode > 128
             returncode = sandbox.returncode(returncode)
         evidence.returncode = 1 if returncode is None else returncode
         evidence.duration_s = watch.elapsed_s()

@@ -1,4 +1,4 @@
-"""A helper's signals: a child's death wakes its poll, and nothing but SIGKILL ends it before its caller."""
+"""A helper's signals: a child's death wakes its poll, and what an agent sends to its parent does no harm."""
 
 from __future__ import annotations
 
@@ -13,11 +13,9 @@ else:
 
 def take_over() -> None:
     """Agents inherit whatever is ignored or blocked, but not handlers. So ignore by handling."""
-    for number in range(1, signal.NSIG):
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM, signal.SIGXFSZ):
-        signal.signal(number, _carry_on)
+    faults = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # carrying on would repeat them for ever
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL if number in faults else _carry_on)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 

@@ -6,6 +6,7 @@ import gc
 import os
 import resource
 import select
+import time
 
 from governor import sweep
 from governor.backends.base import KILL_WAIT_S
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from governor.backends.base import Backend
 
 _CALLER_FD = 3
+_RETRY_S = 30  # a supervisor can start before its user's bus does
 _MOST_FILES = 1 << 16
 
 
@@ -54,6 +56,7 @@ class Template:
         self._caller_pid = caller_pid
         self._backend_name = backend_name
         self._backend: Backend | None = None
+        self._chosen_at = 0.0
         self._channel = Channel.adopt(_CALLER_FD)
         # A fork of the caller can hold its sockets open, so their end is not enough to tell that it has died.
         self._caller_ended_fd = calls.open_pidfd(caller_pid)
@@ -85,7 +88,9 @@ class Template:
     def _fork_keeper(self, name: str, socket_fd: int) -> None:
         backend: Backend | Exception
         try:
-            backend = self._backend = self._backend or choose(self._backend_name, self._caller_pid)
+            if self._backend is None or (self._backend.is_fallback and time.monotonic() > self._chosen_at + _RETRY_S):
+                self._backend, self._chosen_at = choose(self._backend_name, self._caller_pid), time.monotonic()
+            backend = self._backend
         except EXPECTED as error:
             backend = error  # for the keeper to report and record. The next one gets a fresh try
         gc.freeze()  # or a keeper's collections would copy every page that they look at

@@ -131,8 +131,8 @@ class Watch:
     def note_spent_budgets(self, usage: dict[str, Any]) -> None:
         """At the end, for what ran out between two looks."""
         for budget, used in zip(self._budgets, (usage["cpu_s"], usage["write_bytes"]), strict=False):
-            if used is not None and budget.field in self._limits:
-                self._weigh(budget, used)
+            if used is not None and budget.field in self._limits and self._weigh(budget, used):
+                self.note_hit(budget.limit)
 
     def read_inbox(self) -> None:
         link = self._link
@@ -187,24 +187,28 @@ class Watch:
 
     def _check(self, budget: Budget, now: float) -> None:
         budget.due = NEVER
-        if budget.field not in self._limits or self._clock_stopped_at or (used := budget.read()) is None:
+        # In the grace, what the main process left behind can still compute and write.
+        stands_still = self._clock_stopped_at and (budget.limit == "wall_time" or not self.main_has_ended)
+        if budget.field not in self._limits or stands_still or (used := budget.read()) is None:
             return
         if not self._weigh(budget, used):
             budget.schedule(now, used, self._limits[budget.field])
-        elif budget.limit == "wall_time":
+            return
+        if budget.limit == "wall_time":
             self._evidence.starved_s = self._enclosure.starved_s(used)
             self._look(now)  # an OOM kill that the kernel has yet to announce came first
-            self._end("wall_time", self._limits["grace_seconds"])
-        else:
-            self._end(budget.limit, grace_s=0)
+            self._notice_end()
+            if self.main_has_ended:
+                return  # it made it, just
+            self._evidence.stopped_for = self._evidence.stopped_for or "wall_time"
+        self.note_hit(budget.limit)
+        self._end(budget.limit, self._limits["grace_seconds"] if budget.limit == "wall_time" else 0)
 
     def _weigh(self, budget: Budget, used: float) -> bool:
         allowed = self._limits[budget.field]
         if budget.should_warn(used, allowed) and self.wants_events:
             self._link.tell(("warning", budget.limit, used, allowed))
-        if is_spent := budget.is_spent(used, allowed):
-            self.note_hit(budget.limit)
-        return is_spent
+        return budget.is_spent(used, allowed)
 
     def _recheck_budgets(self) -> None:
         for budget in self._budgets:
@@ -247,6 +251,8 @@ class Watch:
             self._note_output(*argument)
         elif self._kill_at != NEVER:
             raise ProcessLookupError(3, f"Run {self._evidence.run_id} is ending")
+        elif verb == "resume" and (folder := self._enclosure.frozen_from_above()):
+            raise errors.SandboxNotAvailable(f"{folder} was frozen from outside. Thaw that, as with `systemctl thaw`.")
         elif verb in ("pause", "resume"):
             self._enclosure.freeze(verb == "pause")
             self._stop_clock(self._enclosure.is_frozen() if verb == "pause" else False)

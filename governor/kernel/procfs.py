@@ -33,6 +33,7 @@ class Process:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.live_task = pid  # whom to ask about its memory: a main thread that has exited shows none
 
 
 def process(pid: int) -> Process | None:
@@ -44,6 +45,8 @@ def process(pid: int) -> Process | None:
     found.parent, found.group, found.session = int(fields[1]), int(fields[2]), int(fields[3])
     found.threads = int(fields[17])
     found.is_alive = fields[0] not in b"ZX" or found.threads > 1
+    if found.is_alive and fields[0] == b"Z":
+        found.live_task = next((int(thread) for thread in _threads(pid) if int(thread) != pid), pid)
     found.is_thread = fields[35] == b"-1"
     found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
     found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)

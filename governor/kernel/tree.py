@@ -124,7 +124,7 @@ class Tree:
         if reaped is None:
             return None
         members = self.last_members()
-        self._written_by = {member.pid: procfs.written_bytes(member.pid) or 0 for member in members}
+        self._written_by = {member.pid: procfs.written_bytes(member.live_task) or 0 for member in members}
         if not members:
             _reaped_io = reaped
         self.passed_to_write_bytes = reaped[1] - self._io_before[1]

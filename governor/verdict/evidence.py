@@ -26,6 +26,7 @@ class Evidence:
         self.pool: Limits | None = None  # its name and ceiling
 
         self.returncode = -9
+        self.may_be_exit_code = False  # bwrap gives 128+N for signal N
         self.duration_s = 0.0
         self.stopped_for: str | None = None  # the outcome for which Governor ended the run
         self.stopped_by = "the caller"  # who asked, when that is `cancelled`

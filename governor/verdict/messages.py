@@ -57,6 +57,11 @@ def signaled(evidence: Evidence) -> str:
     number = -evidence.returncode
     names = (name for name, value in sorted(vars(signal).items()) if name[:3] == "SIG" and value == number)
     name = next((name for name in names if "_" not in name), f"signal {number}")
+    if evidence.may_be_exit_code:
+        return (
+            f"Ended by {name}, or exited with code {128 + number}, after {format_time(evidence.duration_s)}: the "
+            "sandbox shows both alike. No limit explains it, so look at its error output."
+        )
     crashed = name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
     advice = "The program crashed: look at its error output" if crashed else "Governor did not send it"
     return f"Ended by {name} after {format_time(evidence.duration_s)}, and no limit explains it. {advice}."

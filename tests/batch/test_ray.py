@@ -32,4 +32,4 @@ def test_without_the_extra_the_error_says_what_to_install(batch, tmp_path):
     batch.write([{"id": 1, "argv": ["true"]}])
     done = batch.run("--ray", "127.0.0.1:1", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert (done.returncode, batch.stored()) == (1, 0)
-    assert "agent-sandbox-governor[ray]" in done.stderr
+    assert ".[ray]" in done.stderr

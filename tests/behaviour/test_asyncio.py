@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import pickle
 import random
 import resource
 import signal
@@ -180,3 +181,15 @@ def test_a_crowd_half_cancelled_leaves_nothing(backend, name, usual_file_limit):
     assert not survivors()
     assert max(thread_counts) <= baseline["threads"] + 1
     until(lambda: not runs_left(backend, name) and not growth(baseline), 60)
+
+
+def test_output_can_be_collected_after_a_timeout_and_the_end_of_the_block():
+    async def main():
+        async with AsyncSandboxedProcess(misbehave("say ready say more sleep 60"), QUICK_END) as agent:
+            await agent.stdout.readline()
+            with pytest.raises(subprocess.TimeoutExpired) as timeout:
+                await agent.communicate(timeout=0.3)
+        assert pickle.loads(pickle.dumps(timeout.value)).timeout == 0.3
+        return await agent.communicate()
+
+    assert asyncio.run(main()).stdout == b"more\n"

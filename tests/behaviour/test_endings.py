@@ -90,3 +90,19 @@ def test_many_failed_runs_leave_nothing(run, start, backend, name):
     baseline = footprint()
     assert not any(fail(number).ok for number in range(scaled(1000, 40)))
     until(lambda: not runs_left(backend, name) and not growth(baseline))
+
+
+@pytest.mark.backends("portable")
+@pytest.mark.parametrize("name", ["USR1", "QUIT", "ALRM", "TSTP", "TERM"])
+def test_a_signal_to_its_parent_neither_loses_a_run_nor_stops_its_clock(run, name):
+    assert run(sh(f"kill -{name} $PPID; sleep 60"), wall_seconds=0.3).outcome is Outcome.WALL_TIME
+
+
+@pytest.mark.backends("portable")
+def test_budgets_hold_during_the_grace(start, on_disk):
+    writer = f"ignore 15 say ready sleep 0.5 files {on_disk} 8 1024 sleep 200"
+    agent = start(sh("{writer} & wait", writer=writer), write_bytes=MIB, grace_seconds=200)
+    agent.stdout.readline()
+    agent.terminate()
+    result = agent.wait(60)
+    assert (result.outcome, [hit.limit for hit in result.hits]) == (Outcome.CANCELLED, ["disk"])

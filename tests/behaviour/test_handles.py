@@ -153,3 +153,18 @@ def test_a_pty_is_the_agents_controlling_terminal(run, start, layer):
 def test_communicate_reads_a_pty_to_its_end(start):
     result = start(["echo", "hello"], pty=True).communicate(timeout=60)
     assert result.ok and result.stdout == b"hello\r\n"
+
+
+@pytest.mark.backends("portable")
+def test_after_a_timeout_the_streams_still_block_and_the_output_outlives_the_block(start):
+    agent = start(misbehave("say first sleep 0.5 say second say third sleep 60"))
+    with agent:
+        with pytest.raises(subprocess.TimeoutExpired):
+            agent.communicate(timeout=0)
+        assert os.get_blocking(agent.stdout.fileno())
+        until(lambda: agent.stdout.readline() == b"second\n")
+        assert agent.stdout.peek().startswith(b"third")
+    heir = start(misbehave("say heir"))  # it gets the descriptor numbers that were just closed
+    heir.wait()
+    assert agent.communicate().stdout.endswith(b"third\n")
+    assert heir.communicate().stdout == b"heir\n"

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -147,3 +148,30 @@ def test_refused_user_namespaces_raise_with_the_cause_and_the_fix():
     assert answer.startswith("refused:") and "user namespaces" in answer
     assert "sysctl" in answer or "governor doctor" in answer
     assert "user namespaces" in call([*unprivileged, "--disable-userns", *GOVERNOR, "doctor"]).stdout
+
+
+@pytest.mark.backends("portable")
+def test_the_agents_environment_does_not_act_on_bwrap_itself(run, on_disk):
+    # The loader writes its trace wherever this says, and the folder is outside the view.
+    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": f"{on_disk}/trace", "EMPTY": ""}
+    result = run(sh('echo "$LD_DEBUG/${EMPTY-unset}/"'), strict(), extra_env=variables)
+    assert b"libs//\n" in result.stdout and not os.listdir(on_disk)
+    assert run(sh("true"), extra_env=variables).ok and os.listdir(on_disk)
+
+
+@pytest.mark.backends("portable")
+def test_the_message_admits_that_a_signal_may_be_an_exit_code(run):
+    assert "SIGHUP, or exited with code 129" in run(sh("exit 129"), strict()).message
+    assert "exited" not in run(sh("kill -HUP $$")).message
+
+
+def test_the_command_lets_only_named_descriptors_into_the_sandbox(on_disk):
+    (on_disk / "file").write_text("hidden")
+
+    def read(profile, line):
+        command = shlex.join([*GOVERNOR, "run", "--profile", profile, "--"])
+        return call(["bash", "-c", f"{command} {line} 7<{on_disk}"], "portable").stdout
+
+    assert read("strict", "cat /proc/self/fd/7/file") == ""
+    assert read("default", "cat /proc/self/fd/7/file") == "hidden"
+    assert read("strict", "cat <(echo named)") == "named\n"

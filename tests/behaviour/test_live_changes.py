@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import pytest
+from support import host
 from support.programs import MIB, misbehave, sh
 from support.waiting import until
 
@@ -108,3 +109,14 @@ def test_an_update_that_the_backend_cannot_enforce_raises(start):
     with pytest.raises(SandboxNotAvailable, match="cpu_cores"):
         agent.update(memory_bytes=8 * MIB, cpu_cores=1)
     assert agent.communicate(b"\n").ok
+
+
+@pytest.mark.backends("systemd")
+def test_resume_raises_while_systemd_holds_the_run_frozen(start):
+    agent = start(misbehave("read"))
+    host.systemctl("freeze", agent.unit)
+    with pytest.raises(SandboxNotAvailable, match="systemctl thaw"):
+        agent.resume()
+    host.systemctl("thaw", agent.unit)
+    agent.resume()
+    assert agent.communicate().ok

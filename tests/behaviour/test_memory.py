@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from support.host import scaled
-from support.policies import hit_names
+from support.policies import hit_names, strict
 from support.programs import GIB, MIB, misbehave, sh
 
 from governor import SANDBOX_DEFAULT, Outcome, SandboxKilled
@@ -139,3 +139,20 @@ def test_the_peak_is_reported_for_a_run_that_passes(run):
 def test_a_host_short_of_memory_takes_the_agent_first(run):
     with open("/proc/self/oom_score_adj") as own:
         assert int(run(["cat", "/proc/self/oom_score_adj"], memory_bytes=LIMIT).stdout) > int(own.read())
+
+
+@pytest.mark.backends("portable")
+def test_memory_counts_after_the_main_thread_has_exited(run):
+    code = (
+        "import ctypes, os, threading, time\n"
+        "def hog(): time.sleep(0.3); data = b'x' * 10**8; time.sleep(1); os._exit(0)\n"
+        "threading.Thread(target=hog).start(); ctypes.CDLL(None).pthread_exit(0)"
+    )
+    assert run(["/usr/bin/python3", "-c", code], memory_bytes=64 * MIB).outcome is Outcome.MEMORY
+    assert run(["/usr/bin/python3", "-c", code], memory_bytes=256 * MIB).ok
+
+
+@pytest.mark.backends("portable")
+def test_empty_files_in_a_private_tmpfs_count_as_memory(run):
+    assert run(misbehave("files /tmp 20000 0 sleep 60"), strict(), memory_bytes=8 * MIB).outcome is Outcome.MEMORY
+    assert run(misbehave("files /tmp 20000 0 sleep 0.3"), strict(), memory_bytes=64 * MIB).ok

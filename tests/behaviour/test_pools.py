@@ -207,3 +207,23 @@ def test_a_dead_callers_pool_does_not_hold_its_name(run, backend, spawn, name):
     with Pool(name, memory_bytes=64 * MIB) as pool:
         assert run(misbehave("hog 24"), pool=pool, memory_bytes=32 * MIB).ok
     until(lambda: not remains(backend, name))
+
+
+@pytest.mark.backends("portable")
+def test_pools_of_one_name_share_their_room_whatever_their_max_running(start, name):
+    first = start(["cat"], memory_bytes=64 * MIB, pool=Pool(name, memory_bytes=64 * MIB, max_running=1))
+    with ThreadPoolExecutor() as threads:
+        pool = Pool(name, memory_bytes=64 * MIB, max_running=2)
+        second = threads.submit(start, ["true"], memory_bytes=64 * MIB, pool=pool)
+        with pytest.raises(TimeoutError):
+            second.result(0.5)
+        first.communicate()
+        assert second.result().wait().ok
+
+
+@pytest.mark.verdict
+@pytest.mark.backends("cgroup")
+def test_a_loop_that_uses_its_pools_whole_cpu_quota_was_not_starved(run, name):
+    result = run(misbehave("spin 60"), wall_seconds=1.5, pool=Pool(name, cpu_cores=0.1))
+    assert (result.outcome, result.retryable) == (Outcome.WALL_TIME, False)
+    assert result.usage.cpu_stall_s > 0.75  # which alone would read as starvation

@@ -91,3 +91,20 @@ def test_only_passed_descriptors_reach_the_agent(run, layer):
         assert pipe.read() == b"hello\n"
     assert set(map(int, passed.stdout.split())) == {0, 1, 2, writer}
     assert later.stdout.split() == [b"0", b"1", b"2"]
+
+
+@pytest.mark.backends("portable")
+def test_output_bytes_is_reported_as_enforced_only_where_output_is_captured(run, start):
+    assert run(["true"]).enforced["output_bytes"] == "watchdog"
+    assert start(["true"]).communicate().enforced["output_bytes"] == "watchdog"
+    assert "output_bytes" not in start(["true"]).wait().enforced
+    assert "output_bytes" not in run(["true"], stdout=None, stderr=None).enforced
+    assert run(["true"], stdout=None, stderr=None, kill_on=["output"]).enforced["output_bytes"] == "none"
+
+
+@pytest.mark.backends("portable")
+def test_a_long_flood_keeps_exactly_its_head_and_tail(run):
+    whole = subprocess.check_output(["seq", "1000000"])
+    result = run(["seq", "1000000"], output_bytes=MIB + 1)
+    assert result.stdout.startswith(whole[: MIB // 2]) and result.stdout.endswith(b"]\n" + whole[-MIB // 2 - 1 :])
+    assert result.stdout_dropped == len(whole) - MIB - 1
