@@ -71,6 +71,8 @@ class Session:
         """Raises if the agent never started. `captures` says that we read its output from the first."""
         self._captures = captures
         self._take(*(yield from self._exchange.begin(self._compose, self._close_theirs)))
+        while self.facts["pid"] is None and not self.is_over:
+            self._take(*(yield from replies_on(self.channel)))
         if self._error:
             raise self._error
 
@@ -227,6 +229,8 @@ class Session:
                 self.facts = details[0]
                 if self.facts["unenforced"] or self.facts["fallback"]:
                     warn_of(self.facts["unenforced"], self.facts["fallback"])
+            elif kind == "unfiled":  # the state folder is full, so if the keeper dies, only we know what to remove
+                self.facts |= details[0]
             elif kind == "result":
                 self._report, self.is_over = details[0], True
                 if details[1] is not None and self._exchange.keeper:

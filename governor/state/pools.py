@@ -72,6 +72,10 @@ class Membership:
         finally:
             self._lock(_GUARD, fcntl.LOCK_UN)
 
+    def expect(self, place: Place) -> None:
+        """Remove this place too if we are the last out: on a full disk, whoever builds it can't list it."""
+        self._places = list(dict.fromkeys([*self._places, place]))
+
     def leave(self) -> None:
         try:
             self._lock(_GUARD, fcntl.LOCK_EX)

@@ -55,7 +55,11 @@ def _of_call(entry, record, kills, unspent, was_full):
     job, result, error = entry.job, entry.report["result"], entry.report["error"]
     yield from entry.report["faults"]
     if error:
-        is_explained = isinstance(error, RuntimeError) and any(_may_have_hit(kill, entry) for kill in kills)
+        # The error names the scope whose anchor was killed, or says that a helper died.
+        is_explained = isinstance(error, RuntimeError) and any(
+            _may_have_hit(kill, entry) and (kill.owner if kill.role == "anchor" else "died") in str(error)
+            for kill in kills
+        )
         if type(error).__name__ != job.kind.outcome and not is_explained:
             yield f"raised {error!r}"
     elif result is None:

@@ -68,7 +68,7 @@ class Caller(logging.Handler):
         report = {"result": None, "error": None, "faults": []}
         read_fd, write_fd = os.pipe()  # every process of the run holds it, so its end shows cheaply that all are gone
         try:
-            pool = job.pool and Pool(job.pool, memory_bytes=2 * GIB, nproc=1024, max_running=2)
+            pool = job.pool and pool_named(job.pool)
             options = {"agent": job.agent, "pool": pool, "pass_fds": [write_fd]}
             with pool if job.holds_pool else contextlib.nullcontext():
                 report["result"] = self._run(job, job.argv(), job.policy(self._folder), options)
@@ -95,6 +95,15 @@ class Caller(logging.Handler):
         else:
             work = _with_async_handle(job, AsyncSandboxedProcess(argv, policy, stdin=PIPE, on_event=repr, **options))
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def pool_named(name):
+    return Pool(name, memory_bytes=2 * GIB, nproc=1024, max_running=2)
+
+
+def run_once_in(pools):
+    for name in pools:
+        assert run_sandboxed(misbehave(""), pool=pool_named(name), agent=f"last in {name}").ok
 
 
 async def _call(job, call):

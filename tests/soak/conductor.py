@@ -14,7 +14,7 @@ from support import host, leftovers
 from support.waiting import until
 
 from soak import audit, processes
-from soak.caller import LANES, Caller
+from soak.caller import LANES, Caller, run_once_in
 from soak.jobs import Job
 from soak.service import Service
 
@@ -53,6 +53,7 @@ class Conductor:
         self.blows = collections.Counter()
         self.faults = []
         self.records = []
+        self.stranded_pools = []
 
     def conduct(self, runs, seconds, runs_per_blow):
         processes.adopt_orphans()
@@ -169,8 +170,8 @@ class Conductor:
         return True
 
     def _can_be_outlived(self, member):
-        """A run is beyond anyone's knowledge once its caller and helpers are dead and it is not on file."""
-        return member.role != "keeper" or member.owner in (s.pid for s in self._seats) or processes.is_on_file(member)
+        """Only its caller can clean up after a keeper that is not on file, so that must be the one that is spared."""
+        return member.role != "keeper" or member.owner == self._seats[0].pid or processes.is_on_file(member)
 
     def _kill(self, member):
         try:
@@ -210,9 +211,26 @@ class Conductor:
 
     def _look_for_leftovers(self):
         self._service.restart()  # it sweeps as it starts
-        with contextlib.suppress(AssertionError):
-            until(lambda: not self._leftovers(), CLEAN_UP_S)
-        self.faults += [f"left behind: {thing}" for thing in self._leftovers()]
+        # A pool that could not be put on file stays, empty, if its last member is killed. Its next use removes it.
+        unfiled = {
+            entry.job.pool
+            for entry in self.entries.values()
+            if entry.job.pool and self._state.was_full(entry.began_at, entry.ended_at)
+        }
+        left = self._lasting_leftovers(apart_from=unfiled)
+        self.stranded_pools = [name for name in unfiled if name in str(left)]
+        if self.stranded_pools:
+            os.waitpid(processes.fork(lambda: run_once_in(self.stranded_pools), keep_fd=2), 0)
+            left = self._lasting_leftovers()
+        self.faults += [f"left behind: {thing}" for thing in left]
+
+    def _lasting_leftovers(self, apart_from=()):
+        deadline = time.monotonic() + CLEAN_UP_S
+        while (left := self._leftovers()) and time.monotonic() < deadline:
+            if all(any(name in str(thing) for name in apart_from) for thing in left):
+                break
+            time.sleep(0.1)
+        return left
 
     def _leftovers(self):
         ours = (self._service.pid, self._state.holder.pid)

@@ -62,7 +62,7 @@ class Job:
         self.kind = KINDS[self.name]
         self.way = chance.choice(self.kind.ways)
         self.is_isolated = chance.random() < 0.2 or self.name == "full tmp"
-        self.pool = f"{soak_name}.{chance.choice('ab')}" if chance.random() < 0.25 else None
+        self.pool = f"{soak_name}x{number // 16}x" if chance.random() < 0.25 else None
         self.holds_pool = self.pool is not None and chance.random() < 0.3
         self.pause_s = chance.random() ** 3 * 0.2
 

@@ -68,8 +68,9 @@ def test_the_audit_wants_a_killed_helper_for_each_lost_run():
 
 
 def test_the_audit_wants_a_killed_helper_for_a_refused_start():
-    assert not faults(SandboxNotAvailable(), kills=kill("template"), recorded=[])
-    assert faults(SandboxNotAvailable(), recorded=[])
+    assert not faults(SandboxNotAvailable("helper died"), kills=kill("template"), recorded=[])
+    assert faults(SandboxNotAvailable("helper died"), recorded=[])
+    assert faults(SandboxNotAvailable("no cgroup"), kills=kill("template"), recorded=[])
     assert faults(FileNotFoundError(), kills=kill(), recorded=[])
 
 
