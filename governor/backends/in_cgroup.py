@@ -104,6 +104,8 @@ class InCgroup(Enclosure):
             cores = kernel_limits.read(ancestor, "cpu_cores")
             if cores and (self.cpu_s() or 0) > _NEARLY_ALL * cores * duration_s:
                 return 0.0  # it used its pool's or container's whole quota by itself
+        # Pressure is averaged over the CPUs, so it shows only a part of the wait of a process that moves between them.
+        stalled_s = max(stalled_s, super().starved_s(duration_s) or 0)
         return max(0.0, stalled_s - (self.carrier.counter("cpu.stat", b"throttled_usec") or 0) / 1e6)
 
     def refresh_limits(self) -> None:

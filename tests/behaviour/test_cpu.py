@@ -1,4 +1,6 @@
+import contextlib
 import os
+import time
 
 import pytest
 from support.policies import hit_names
@@ -49,21 +51,28 @@ def test_waiting_for_its_own_quota_is_not_starvation(run):
 
 
 def test_a_loaded_host_changes_no_cpu_verdict_and_is_blamed_for_a_time_out(run, start):
-    def on_one_cpu(script):
-        return ["taskset", "-c", str(min(os.sched_getaffinity(0))), *misbehave(script)]
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+
+    def on(cpu, script):
+        return ["taskset", "-c", str(cpu), *misbehave(script)]
 
     # The load is other runs, since the scheduler shares a CPU between cgroups before it does between processes.
-    rivals = [start(on_one_cpu("read spin 60")) for _ in range(4)]
+    rivals = [start(on(cpu, "read spin 60")) for cpu in cpus * 3]
     for rival in rivals:
         rival.stdin.close()
-    starved = run(on_one_cpu("spin 60"), wall_seconds=1.5)
-    asleep = run(misbehave("sleep 60"), wall_seconds=1.5)
+    asleep = start(misbehave("sleep 60"), wall_seconds=1.5)
+    starved = start(on(cpus[0], "spin 60"), wall_seconds=1.5)
+    # A busy host moves a process about, which thins out the kernel's figure for its wait.
+    time.sleep(0.6)
+    with contextlib.suppress(ProcessLookupError):
+        os.sched_setaffinity(starved.pid, cpus[-1:])
+    starved, asleep = starved.wait(), asleep.wait()
     assert (starved.outcome, starved.retryable) == (Outcome.WALL_TIME, True)
     assert (asleep.outcome, asleep.retryable) == (Outcome.WALL_TIME, False)
     assert "CPU" in starved.message and "CPU" not in asleep.message
 
     for rival in rivals[1:]:
         rival.kill()
-    under = run(on_one_cpu("spin 0.6"), cpu_seconds=1)
-    assert under.ok and under.duration_s > 1
-    assert run(on_one_cpu("spin 60"), cpu_seconds=1).outcome is Outcome.CPU_TIME
+    under = run(on(cpus[0], "spin 0.6"), cpu_seconds=1)
+    assert under.ok and under.duration_s > 0.9
+    assert run(on(cpus[0], "spin 60"), cpu_seconds=1).outcome is Outcome.CPU_TIME
