@@ -4,8 +4,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
 # The rest is the keeper and what talks to it, which Windows never calls.
 RUNS_ON_WINDOWS := $(addprefix governor/,verdict batch bubblewrap/diagnosis.py \
-	$(addsuffix .py,__init__ aio config doctor errors interpreter limits named_pool names policy pool quantities \
-		result run standalone windows $(addprefix cli/,__init__ batch doctor flags run) \
+	$(addsuffix .py,__init__ config doctor errors interpreter limits named_pool names policy pool quantities \
+		result run run_async standalone windows $(addprefix cli/,__init__ batch doctor flags run) \
 		$(addprefix caller/,admission arguments handle output settings warnings)))
 
 .PHONY: bench demo test lint fixtures dev

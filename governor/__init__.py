@@ -3,15 +3,16 @@
 # Names load on first use: a keeper imports this package too, and must not pay for dataclasses or asyncio.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from governor.aio import AsyncSandboxedProcess, run_sandboxed_async
     from governor.batch import run_batch
     from governor.config import load_config
     from governor.errors import SandboxKilled, SandboxNotAvailable, SandboxPolicyError
     from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SandboxPolicy
     from governor.pool import Pool
     from governor.process import SandboxedProcess
+    from governor.process_async import AsyncSandboxedProcess
     from governor.result import BudgetWarning, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
+    from governor.run_async import run_sandboxed_async
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
 
 __all__ = [
@@ -40,15 +41,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "aio": ("AsyncSandboxedProcess", "run_sandboxed_async"),
     "batch": ("run_batch",),
     "config": ("load_config",),
     "errors": ("SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
     "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SandboxPolicy"),
     "pool": ("Pool",),
     "process": ("SandboxedProcess",),
+    "process_async": ("AsyncSandboxedProcess",),
     "result": ("BudgetWarning", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
+    "run_async": ("run_sandboxed_async",),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
 }
 

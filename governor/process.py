@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import IO, TYPE_CHECKING, Any, Self
 
+from governor.caller import on_thread
 from governor.caller.arguments import Arguments
 from governor.caller.exchange import drive
 from governor.caller.handle import Handle, log_failed_callback
@@ -67,15 +68,13 @@ class SandboxedProcess(Handle):
         session = self._session
         session.on_event = self._events.put if on_event else None
         try:
-            if session.ticket:
-                session.ticket.wait()
-            drive(session.launch(captures=False))
+            on_thread.launch(session, captures=False)
             if on_event:
                 self._dispatcher.start()
             self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
             self._listener.start()
         except BaseException:
-            drive(session.abandon())
+            on_thread.abandon(session)
             session.close()
             session.streams.close()
             self._events.put(None)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
+from governor.caller import on_thread
 from governor.caller.arguments import Arguments
-from governor.caller.exchange import drive
-from governor.caller.pump import checked_input, pump_until_over
+from governor.caller.pump import checked_input
 from governor.caller.session import Session
 from governor.caller.streams import DEVNULL, PIPE, Streams
 from governor.named_pool import pool_named
@@ -53,14 +53,10 @@ def run_sandboxed(
         arguments, Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds), pool_named(pool)
     )
     try:
-        if session.ticket:
-            session.ticket.wait()
-        drive(session.launch(captures=True))
-        pump_until_over(session, data)
-        if session.is_lost:
-            session.settle()
+        on_thread.launch(session, captures=True)
+        on_thread.pump_until_over(session, data)
     except BaseException:
-        drive(session.abandon())
+        on_thread.abandon(session)
         raise
     finally:
         session.close()

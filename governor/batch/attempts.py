@@ -13,7 +13,6 @@ import socket
 import tempfile
 from dataclasses import dataclass
 
-from governor.aio import run_sandboxed_async
 from governor.batch import record
 from governor.batch.folder import JobFolder, disk_is_full
 from governor.batch.job import Job
@@ -21,6 +20,7 @@ from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
 from governor.result import SandboxResult
+from governor.run_async import run_sandboxed_async
 
 _SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
 _DEMANDS_ON_HOST = ("use_bubblewrap", "deny_network", "require_cgroup")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import select
 import sys
 
 from governor.errors import SandboxPolicyError
@@ -11,7 +10,6 @@ from governor.errors import SandboxPolicyError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.caller.output import Output
-    from governor.caller.session import Session
 
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 _CHUNK_BYTES = 64 << 10
@@ -87,24 +85,6 @@ class Pump:
         if self.unsent:
             self.unsent = self.unsent[_write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) :]
         return not self.unsent
-
-
-def pump_until_over(session: Session, data: memoryview) -> None:
-    """Serve a run's pipes on this thread, and close each as it ends."""
-    ours = session.streams.ours
-    pump = Pump(ours, data, session.output)
-    poller = select.poll()
-    poller.register(session.channel.fd, READABLE)
-    for fd in pump.numbers:
-        poller.register(fd, pump.wish(fd))
-    while not session.is_over:
-        for fd, _ in poller.poll():
-            if (number := pump.numbers.get(fd)) is None:
-                session.hear()
-            elif pump.step(fd):
-                poller.unregister(fd)
-                os.close(ours.pop(number))
-    pump.drain()
 
 
 def _write_without_sigpipe(fd: int, data: memoryview) -> int:

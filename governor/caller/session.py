@@ -65,7 +65,9 @@ class Session:
 
     @property
     def is_lost(self) -> bool:
-        return self.is_over and self._report is None and self._error is None
+        """The keeper died with our request, so `settle` is due."""
+        had_request = bool(self._exchange.keeper and self._started_at)
+        return had_request and self.is_over and self._report is None and self._error is None
 
     def launch(self, captures: bool) -> Steps[None]:
         """Raises if the agent never started. `captures` says that we read its output from the first."""
@@ -135,8 +137,6 @@ class Session:
             except OSError:
                 return
             yield from self.until_over()
-        if keeper and self.is_lost and self._started_at:
-            self.settle()
 
     def settle(self) -> None:
         """For a lost run: the template has cleaned up already, unless it died too. This can block."""

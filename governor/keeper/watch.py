@@ -58,7 +58,7 @@ class Watch:
         self.main_pid = (plan.sandbox and plan.sandbox.main_pid) or self._tree.root
         self.control = Control(evidence.run_id)
         self._swap_bytes = swap_bytes  # it is among the limits only while there is one on memory
-        self._started_at = (plan.sandbox or plan.child).released_at
+        self._started_at = (plan.sandbox and plan.sandbox.released_at) or plan.child.released_at
         self._clock_stopped_at: float | None = None
         self._kill_at = NEVER
         self._told_of_pids_at = -NEVER

@@ -2,6 +2,9 @@
 
 Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
 second alone is the last one, and a member that crashes lets go by itself.
+
+A full or read-only state folder hides members from each other. So a member also holds the pool's cgroup folder shared,
+and whoever removes that takes it alone first.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import os
 
 from governor import wire
 from governor.errors import SandboxPolicyError
+from governor.kernel.waiting import wait_until
 from governor.names import escaped
 from governor.state.folder import subfolder
 
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     Place = tuple[str, str]  # (backend, the cgroup's folder)
 
 _GUARD, _MEMBERS = 0, 1
+_REMOVAL_WAIT_S = 30
 
 
 class Membership:
@@ -31,7 +36,7 @@ class Membership:
     def __init__(self, path: str | None, tear_down: Callable[[Place], None]) -> None:
         self._path = path
         self._tear_down = tear_down
-        self._fd = -1
+        self._fd = self._place_fd = -1
         self._ceiling: Ceiling | None = None
         self._places: list[Place] = []
 
@@ -65,10 +70,13 @@ class Membership:
         self._lock(_GUARD, fcntl.LOCK_EX)
         try:
             self._load()
-            if place not in self._places or not os.path.isdir(place[1]):
+            is_pinned = self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
+            if place not in self._places or not is_pinned:
                 self._places = list(dict.fromkeys([*self._places, place]))
                 self._store()  # first, so that a crash in between leaves nothing unlisted
                 build()
+                if not is_pinned:
+                    self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
         finally:
             self._lock(_GUARD, fcntl.LOCK_UN)
 
@@ -96,7 +104,30 @@ class Membership:
             self._lock(_GUARD, fcntl.LOCK_EX)
         self._load()
 
+    def _pin(self, place: Place, how: int, timeout_s: float) -> bool:
+        """Lock the place's folder. False if it is not there, or can't be had."""
+
+        def is_locked() -> bool:
+            try:
+                fcntl.flock(self._place_fd, how | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            return True
+
+        self._unpin()
+        try:
+            self._place_fd = os.open(place[1], os.O_RDONLY | os.O_DIRECTORY)
+            return wait_until(is_locked, timeout_s) and os.path.samestat(os.fstat(self._place_fd), os.stat(place[1]))
+        except OSError:
+            return False
+
+    def _unpin(self) -> None:
+        if self._place_fd >= 0:
+            os.close(self._place_fd)
+        self._place_fd = -1
+
     def _close(self) -> None:
+        self._unpin()
         if self._fd >= 0:
             os.close(self._fd)
         self._fd = -1
@@ -114,7 +145,9 @@ class Membership:
 
     def _remove_places(self) -> None:
         for place in self._places:
-            self._tear_down(place)
+            if self._pin(place, fcntl.LOCK_EX, 0):
+                self._tear_down(place)
+        self._unpin()
         self._places = [place for place in self._places if os.path.isdir(place[1])]
 
     def _load(self) -> None:

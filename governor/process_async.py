@@ -1,26 +1,23 @@
-"""Runs and handles for asyncio, on the event loop itself."""
+"""A handle on a long-lived agent, for asyncio."""
 
 from __future__ import annotations
 
 import asyncio
 import errno
 import inspect
-import os
 import subprocess
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
-from governor.caller.admission import Admission, Ticket
+from governor.caller import on_loop
 from governor.caller.arguments import Arguments
 from governor.caller.exchange import drive_async
 from governor.caller.handle import Handle, log_failed_callback
-from governor.caller.pump import READABLE, Pump, checked_input, typed_in
-from governor.caller.session import Session
-from governor.caller.streams import DEVNULL, PIPE, Streams
+from governor.caller.pump import checked_input, typed_in
+from governor.caller.streams import PIPE, Streams
 from governor.errors import SandboxPolicyError
 from governor.named_pool import pool_named
-from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
+from governor.policy import SandboxPolicy
 
 if TYPE_CHECKING:
     from governor.caller.arguments import Argv, Env, Path
@@ -29,86 +26,7 @@ if TYPE_CHECKING:
     from governor.pool import Pool
     from governor.result import SandboxResult, Usage
 
-# A crowd launches a few at a time: that bounds the descriptors in flight, and the connections to systemd.
-_LAUNCHES = Admission((32,))
 _LEAKED_PIPE_WAIT_S = 1
-
-
-async def run_sandboxed_async(
-    argv: Argv,
-    policy: SandboxPolicy = SANDBOX_DEFAULT,
-    *,
-    stdin: bytes | None = None,
-    env: Env | None = None,
-    cwd: Path | None = None,
-    extra_env: Env | None = None,
-    stdout: Stream = PIPE,
-    stderr: Stream = PIPE,
-    pass_fds: Iterable[int] = (),
-    agent: str | None = None,
-    pool: Pool | str | None = None,
-    backend: str | None = None,
-) -> SandboxResult:
-    """As `run_sandboxed`. Cancelling the task kills the tree, which is gone before the cancellation goes on."""
-    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
-    data = checked_input(stdin, "stdin")
-    if sys.platform == "win32":
-        from governor.windows import run_on_windows
-
-        given = None if stdin is None else bytes(data)
-        return await asyncio.to_thread(run_on_windows, arguments, given, stdout, stderr, pool_named(pool))
-    session = Session(
-        arguments, Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds), pool_named(pool)
-    )
-    try:
-        await _launch(session, captures=True)
-        await _pump_until_over(session, data)
-    except (Exception, asyncio.CancelledError):
-        await drive_async(session.abandon())
-        raise
-    finally:
-        session.close()
-        session.streams.close()
-    return session.result()
-
-
-async def _launch(session: Session, captures: bool) -> None:
-    if session.ticket:
-        await session.ticket.wait_async()
-    turn = Ticket(_LAUNCHES, (1,))
-    try:
-        await turn.wait_async()
-        await drive_async(session.launch(captures))
-    finally:
-        turn.leave()
-
-
-async def _until_over(session: Session) -> None:
-    await drive_async(session.until_over())
-    if session.is_lost:
-        await asyncio.to_thread(session.settle)
-
-
-async def _pump_until_over(session: Session, data: memoryview) -> None:
-    loop, ours = asyncio.get_running_loop(), session.streams.ours
-    pump = Pump(ours, data, session.output)
-
-    def forget(fd: int, number: int) -> None:
-        (loop.remove_reader if number else loop.remove_writer)(fd)
-
-    def step(fd: int, number: int) -> None:
-        if pump.step(fd):
-            forget(fd, number)
-            os.close(ours.pop(number))
-
-    for fd, number in pump.numbers.items():
-        (loop.add_reader if pump.wish(fd) == READABLE else loop.add_writer)(fd, step, fd, number)
-    try:
-        await _until_over(session)
-    finally:
-        for fd, number in pump.numbers.items():
-            forget(fd, number)
-    pump.drain()
 
 
 class _TimeoutExpired(subprocess.TimeoutExpired, TimeoutError):
@@ -165,12 +83,12 @@ class AsyncSandboxedProcess(Handle):
         session = self._session
         session.on_event = self._events.put_nowait if self._on_event else None
         try:
-            await _launch(session, captures=False)
+            await on_loop.launch(session, captures=False)
             await self._connect_streams()
         except BaseException as error:
             try:
                 if isinstance(error, (Exception, asyncio.CancelledError)):
-                    await drive_async(session.abandon())
+                    await on_loop.abandon(session)
             finally:
                 session.close()
                 self._close_streams()
@@ -249,7 +167,7 @@ class AsyncSandboxedProcess(Handle):
             task.result()
 
     async def _listen(self) -> None:
-        await _until_over(self._session)
+        await on_loop.until_over(self._session)
         self._has_ended = True
 
     def _let_go(self, listener: object) -> None:
