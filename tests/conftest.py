@@ -18,7 +18,7 @@ MARKERS = {
     "kernel": "needs cgroup v2 and systemd; implied by a kernel backend",
     "delegated": "needs GOVERNOR_CGROUP_ROOT; implied by the cgroup backend and the `cgroup_root` fixture",
     "also_in_guest": "needs no cgroup, but runs in the guest as well, as the ordinary user",
-    "slow_in_guest": "in the guest, runs only as the ordinary user",
+    "slow_in_guest": "in the guest, runs as one user only: root if `delegated`, else the ordinary one",
     "native": "never runs in the guest",
     "verdict": "also runs on the newer kernel",
     "root": "runs only as root",
@@ -60,8 +60,10 @@ def _applies(item, config):
         placed = "kernel" not in marks or host.runs_kernel_tests()
     if config.getoption("any_user"):
         return placed
-    if config.getoption("guest") and ("slow_in_guest" in marks or not marks & {"kernel", "root"}):
-        marks.add("ordinary_user")
+    one_user_will_do = "slow_in_guest" in marks or "kernel" not in marks
+    if config.getoption("guest") and one_user_will_do and not marks & {"root", "ordinary_user"}:
+        # The two users run side by side, and this evens out their shares.
+        marks.add("root" if "delegated" in marks else "ordinary_user")
     other_user = "ordinary_user" if host.IS_ROOT else "root"
     return placed and other_user not in marks and ("swap" not in marks or host.has_swap())
 
