@@ -80,6 +80,8 @@ def _of_call(entry, record, kills, unspent, was_full):
         is_right = kind.exit_code in (None, result.exit_code) and kind.stdout in (None, result.stdout)
         if result.outcome != kind.outcome or not is_right:
             yield f"should be {kind.outcome}, but is {result!r:.1500}"
+        if not 0 <= result.duration_s <= entry.ended_at - entry.began_at:
+            yield f"can't have taken {result.duration_s} s"
         if record is None and not was_full(entry.began_at, entry.ended_at):
             yield "is not in the history"
         if record and (record["run_id"], record.get("outcome")) != (result.run_id, result.outcome):

@@ -5,16 +5,18 @@ import contextlib
 import json
 import os
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
 from support import callers
 from support.leftovers import cgroups, is_dead, keeper_of
 from support.policies import strict
-from support.programs import MIB, misbehave, sh, survivors
+from support.programs import KIB, MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Pool, run_sandboxed_async
+from governor.state.pools import Membership
 from soak.state_folder import StateFolder
 
 
@@ -104,3 +106,23 @@ def test_the_last_one_out_removes_a_pool_on_a_full_disk(run, backend, monkeypatc
         assert run(misbehave(""), pool=pool).ok
         assert cgroups(pool.name)
     assert not cgroups(pool.name)
+
+
+def test_a_pool_that_is_not_on_file_stays_while_a_member_is_about_to_use_it(state, tmp_path):
+    state.write_text("not a folder")
+    place = ("cgroup", str(tmp_path / "pool"))  # only the locks are tested here, and they are the same on any folder
+    first, second = (Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1])) for _ in range(2))
+    for member in (first, second):
+        member.provide(place, lambda: os.makedirs(place[1], exist_ok=True))
+    first.leave()
+    assert os.path.isdir(place[1])
+    second.leave()
+    assert not os.path.isdir(place[1])
+
+
+@pytest.mark.backends("cgroup")
+def test_a_run_that_ends_during_bubblewraps_set_up_has_a_true_duration(run):
+    began_at = time.monotonic()
+    result = run(misbehave(""), strict(), memory_bytes=256 * KIB)
+    assert result.outcome == "memory"
+    assert 0 <= result.duration_s <= time.monotonic() - began_at

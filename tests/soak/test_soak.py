@@ -40,7 +40,7 @@ def faults(*outcomes, kills=(), recorded=None, was_full=False):
     for job, outcome in zip(HOGS, outcomes, strict=False):
         report = outcome and {"result": None, "error": outcome, "faults": []}
         if isinstance(outcome, str):
-            result = SandboxResult(-9, b"", b"", 1, False, None, True, Outcome(outcome), run_id=job.agent)
+            result = SandboxResult(-9, b"", b"", 0.5, False, None, True, Outcome(outcome), run_id=job.agent)
             report |= {"result": dataclasses.replace(result, retryable=outcome == "lost"), "error": None}
         entries.append(Entry(job, CALLER, 10, 11, report))
         for word in [outcome] if recorded is None else recorded:
