@@ -63,8 +63,10 @@ def end_run(description: Description) -> None:
             with Group(folder) as group:
                 if not description["unit"]:
                     group.remove(KILL_WAIT_S)
-                elif group.empty(KILL_WAIT_S):  # systemd removes a scope once it is empty
-                    wait_until(lambda: not os.path.exists(folder), 10)
+                elif group.empty(KILL_WAIT_S):
+                    from governor.backends.systemd import remove_scope
+
+                    remove_scope(folder)
         except OSError:
             pass
     wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)

@@ -41,6 +41,7 @@ _PROPERTIES = {
 _COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # or failed units pile up
 _START_WAIT_S = 120
 _REMOVE_WAIT_S = 10
+_SELF_REMOVAL_WAIT_S = 2
 _POLLIN = 1
 
 
@@ -138,6 +139,12 @@ def remove_pool(path: str) -> None:
         bus.close()
 
 
+def remove_scope(path: str) -> None:
+    """systemd removes a scope when it empties, but never hears of one whose processes died before it moved them."""
+    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S):
+        remove_pool(path)  # the same for any unit: stop it, if it is empty
+
+
 class Scope(InCgroup):
     unit: str
     cgroup: str
@@ -191,7 +198,7 @@ class Scope(InCgroup):
         self._anchor.close()
         self._anchor = None
         super().remove()
-        wait_until(lambda: not os.path.exists(self.cgroup), _REMOVE_WAIT_S)
+        remove_scope(self.cgroup)
 
     def _put(self, values: Limits) -> None:
         try:

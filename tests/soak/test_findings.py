@@ -5,17 +5,20 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import time
 from types import SimpleNamespace
 
 import pytest
 from support import callers
-from support.leftovers import cgroups, is_dead, keeper_of
+from support.host import CGROUPS
+from support.leftovers import cgroups, is_dead, keeper_of, units
 from support.policies import strict
 from support.programs import KIB, MIB, misbehave, sh, survivors
 from support.waiting import until
 
-from governor import Pool, run_sandboxed_async
+from governor import Pool, run_sandboxed_async, sweep
+from governor.backends.bus import Bus
 from governor.state.pools import Membership
 from soak.state_folder import StateFolder
 
@@ -126,3 +129,18 @@ def test_a_run_that_ends_during_bubblewraps_set_up_has_a_true_duration(run):
     result = run(misbehave(""), strict(), memory_bytes=256 * KIB)
     assert result.outcome == "memory"
     assert 0 <= result.duration_s <= time.monotonic() - began_at
+
+
+@pytest.mark.kernel
+def test_a_scope_whose_processes_died_before_systemd_moved_them_is_swept():
+    # Nothing ever enters such a scope, so systemd never hears that it has emptied.
+    run_id, bus = os.urandom(8).hex(), Bus()
+    unit = f"governor-{run_id}.scope"
+    with subprocess.Popen(misbehave("")) as zombie, contextlib.closing(bus):
+        os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
+        properties = [("PIDs", "au", [zombie.pid]), ("CollectMode", "s", "inactive-or-failed")]
+        bus.start_transient(unit, [("Slice", "s", "governor.slice"), *properties])
+        until(lambda: bus.is_settled(unit))
+        folder = f"{CGROUPS}{bus.manager_cgroup().rstrip('/')}/governor.slice/{unit}"
+    sweep.end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
+    until(lambda: not units(run_id) and not os.path.exists(folder), timeout_s=10)

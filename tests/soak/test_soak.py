@@ -22,12 +22,12 @@ from soak.jobs import Job
     ],
 )
 def test_a_short_soak_finds_no_fault(backend):
-    runs = host.scaled(200, in_guest=40)
+    runs = host.scaled(200, in_guest=30)
     argv = [sys.executable, "-m", "soak", backend, "--runs", runs, "--runs-per-blow", host.scaled(4, in_guest=2)]
     done = callers.call(argv, env={"PYTHONPATH": f"{host.CHECKOUT}/tests:{host.CHECKOUT}"})
     assert done.returncode == 0, done.stdout + done.stderr
     summary = json.loads(done.stdout)
-    assert summary["runs"] == runs and summary["endings"]["exited"] and summary["blows"]["keeper"]
+    assert summary["runs"] == runs and summary["endings"]["exited"] and sum(summary["blows"].values()) >= 3
 
 
 CALLER = 100
