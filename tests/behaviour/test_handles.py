@@ -120,7 +120,7 @@ def test_a_dev_server_lives_until_its_shells_handle_closes(start):
 
 @pytest.mark.also_in_guest
 def test_usage_gives_the_figures_so_far(start, on_disk):
-    agent = start(misbehave("say up read hog 16 spin 0.3 files . 1 2048 storm 3 read"), cwd=on_disk)
+    agent = start(misbehave("say up read hog 17 spin 0.3 files . 1 2048 storm 3 read"), cwd=on_disk)
     agent.stdout.readline()
     before = agent.usage()
     assert ask(agent, "go") == "3"

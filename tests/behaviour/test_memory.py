@@ -132,7 +132,7 @@ def test_survivors_go_on_when_memory_is_not_in_kill_on(run):
 
 
 def test_the_peak_is_reported_for_a_run_that_passes(run):
-    peak_bytes = run(misbehave("hog 16 sleep 1.5"), memory_bytes=LIMIT).usage.memory_peak_bytes
+    peak_bytes = run(misbehave("hog 17 sleep 1.5"), memory_bytes=LIMIT).usage.memory_peak_bytes
     assert 16 * MIB <= peak_bytes < LIMIT
 
 

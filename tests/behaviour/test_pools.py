@@ -1,4 +1,5 @@
 import asyncio
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -224,6 +225,8 @@ def test_pools_of_one_name_share_their_room_whatever_their_max_running(start, na
 @pytest.mark.verdict
 @pytest.mark.backends("cgroup")
 def test_a_loop_that_uses_its_pools_whole_cpu_quota_was_not_starved(run, name):
-    result = run(misbehave("spin 60"), wall_seconds=1.5, pool=Pool(name, cpu_cores=0.1))
+    # On one CPU, since moving between them thins out the stall figure.
+    loop = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *misbehave("spin 60")]
+    result = run(loop, wall_seconds=2.5, pool=Pool(name, cpu_cores=0.1))
     assert (result.outcome, result.retryable) == (Outcome.WALL_TIME, False)
-    assert result.usage.cpu_stall_s > 0.75  # which alone would read as starvation
+    assert result.usage.cpu_stall_s > 1.25  # which alone would read as starvation
