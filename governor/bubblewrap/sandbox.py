@@ -30,6 +30,7 @@ else:
     import _signal as signal
 
 _SET_UP_WAIT_S = 120
+_FIRST_LOOK_MS = 4
 _F_SETPIPE_SZ = 1031
 _SETSID = "/usr/bin/setsid"
 _INODE_BYTES = 1024  # what the kernel itself reckons an empty tmpfs file to cost
@@ -90,24 +91,25 @@ class Sandbox:
                 self._tmpfs_fds[path] = os.open(f"/proc/{init_pid}/root/newroot{path}", os.O_RDONLY | os.O_DIRECTORY)
             except OSError:
                 pass  # a setuid bwrap keeps us out
-        if (probe_fd := calls.open_pidfd(init_pid)) is not None:
-            os.close(probe_fd)
+        init_ended_fd = calls.open_pidfd(init_pid)
+        self._is_holding = init_ended_fd is not None
+        if self._is_holding:
             kill(self._outer_pid, signal.SIGSTOP)
         self.released_at = time.monotonic()
         os.close(self._gate_fd)
         self._gate_fd = -1
+        if init_ended_fd is not None:  # the quickest programs are over before a search for them would be
+            has_ended = _is_readable(init_ended_fd, _FIRST_LOOK_MS)
+            os.close(init_ended_fd)
+            if has_ended:
+                return True
         wait_until(lambda: self._find_main(tree, init_pid), _SET_UP_WAIT_S)
         self.main_ended_fd = calls.open_pidfd(self.main_pid) if self.main_pid else None
-        self._is_holding = probe_fd is not None
         return True
 
     def has_main_ended(self) -> bool:
         """Always False on a kernel without pidfds: there, bwrap's own exit says so."""
-        if self.main_ended_fd is None:
-            return self._is_holding
-        poller = select.poll()
-        poller.register(self.main_ended_fd, select.POLLIN)
-        return bool(poller.poll(0))
+        return self._is_holding if self.main_ended_fd is None else _is_readable(self.main_ended_fd, 0)
 
     def release(self) -> None:
         """Let bwrap exit, once the main process has."""
@@ -180,6 +182,12 @@ class Sandbox:
             ):
                 self.main_pid = pid
         return bool(children) or not any(member.pid == init_pid and member.is_alive for member in members)
+
+
+def _is_readable(fd: int, timeout_ms: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(timeout_ms))
 
 
 def _close_all(fds: dict[int, int] | dict[str, int]) -> None:
