@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 
@@ -36,6 +37,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    # Started in the background or under nohup, we would hand these down ignored to the commands that tests signal.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     for name in ("GOVERNOR_BACKEND", "GOVERNOR_CGROUP_ROOT"):
         os.environ.pop(name, None)
     # Not under pytest's own folder, whose path is too long for the sockets in it.

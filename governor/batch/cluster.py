@@ -139,6 +139,9 @@ class Cluster:
 
 def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[Any, ...]]:
     """The job's result, or the node's name and what is wrong with it. Raised, that would come as a traceback."""
+    # Ray cancels a task with SIGINT, which a node that was started with `&` from a script ignores.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         _tidy_node()
         return asyncio.run(_run_wakefully(job, settings))

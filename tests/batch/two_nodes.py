@@ -21,10 +21,13 @@ PATIENCE_S = 120
 
 
 def start_node(name, ip, *flags):
-    """A node with one CPU. Its host name is how results and jobs tell it from the other."""
+    """A node with one CPU. Its host name is how results and jobs tell it from the other.
+
+    It ignores SIGINT, as one does that a script starts in the background.
+    """
     ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *flags]
     ray += ["--num-cpus=1", f"--memory={GIB}", f"--object-store-memory={80 * MIB}", f"--node-ip-address={ip}"]
-    named = ["unshare", "--uts", "sh", "-c", f'hostname {name} && exec "$@"', "sh"]
+    named = ["unshare", "--uts", "sh", "-c", f'trap "" INT; hostname {name} && exec "$@"', "sh"]
     return subprocess.Popen([*named, *ray], stdout=sys.stderr)
 
 
