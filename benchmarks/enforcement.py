@@ -26,11 +26,11 @@ def _report(figure, values, unit):
 
 
 def _trials(script, outcome, backend, cwd=None, **limits):
-    for _ in range(TRIALS):
+    """A script's `{phase}` runs from 0 to 1 over the trials, so that they fall all over the sampling interval."""
+    for trial in range(TRIALS):
+        words = script.format(phase=trial / TRIALS).split()
         began = time.monotonic()
-        result = run_sandboxed(
-            [MISBEHAVE, *script.split()], SANDBOX_DEFAULT.replace(**limits), backend=backend, cwd=cwd
-        )
+        result = run_sandboxed([MISBEHAVE, *words], SANDBOX_DEFAULT.replace(**limits), backend=backend, cwd=cwd)
         assert result.outcome == outcome, result
         assert result.duration_s <= time.monotonic() - began
         yield result
@@ -48,7 +48,10 @@ def overshoot(backend):
         results = _trials("files . 1000 1000", "disk", backend, folder, write_bytes=64 * MIB)
         _report(f"written past 64 MiB, {backend}", [r.usage.write_bytes / MIB - 64 for r in results], "MiB")
     if backend == "portable":
-        for script, how in (("hog 1000 sleep 9", "at once"), ("sleep 1.5 hog 1000 sleep 9", "after a sleep")):
+        for script, how in (
+            ("hog 1000 sleep 9", "at once"),
+            ("sleep 1.5 sleep {phase} hog 1000 sleep 9", "after a sleep"),
+        ):
             results = _trials(script, "memory", backend, memory_bytes=128 * MIB)
             _report(f"memory past 128 MiB, {how}", [r.usage.memory_peak_bytes / MIB - 128 for r in results], "MiB")
 
@@ -79,9 +82,11 @@ def _bomb(script, backend):
 def neighbours(backend):
     for name, script in BOMBS.items():
         for how, bomb_backend in (("ungoverned", None), ("governed", backend)):
-            time.sleep(1)
-            alone_s = _good_agent_s(backend)
-            with _bomb(script, bomb_backend):
-                time.sleep(0.5)
-                slowdown = _good_agent_s(backend) / alone_s
-            Row(f"slowdown beside {name}, {how}, {backend}", slowdown, "x").report()
+            slowdowns = []
+            for _ in range(scaled(5, 1)):
+                time.sleep(1)
+                alone_s = _good_agent_s(backend)
+                with _bomb(script, bomb_backend):
+                    time.sleep(0.5)
+                    slowdowns.append(_good_agent_s(backend) / alone_s)
+            _report(f"slowdown beside {name}, {how}, {backend}", slowdowns, "x")
