@@ -163,6 +163,6 @@ def _state_finding() -> Finding:
         with tempfile.TemporaryFile(dir=subfolder("live", create=True), buffering=0) as file:
             file.write(b"x")
     except OSError as error:
-        detail = f"{state_dir()} can't be written ({error.strerror}), so operators won't see runs."
+        detail = f"{state_dir()} can't be written ({error.strerror}), so runs leave no history and are not counted."
         return Finding("state folder", False, detail, "Make room there, or set GOVERNOR_STATE_DIR to another folder.")
     return Finding("state folder", True, f"{state_dir()} takes live runs and history.")

@@ -13,7 +13,7 @@ from governor.kernel.mark import marked_pids
 from governor.kernel.tree import kill
 from governor.kernel.waiting import wait_until
 from governor.state import journal, live, pools
-from governor.state.folder import subfolder
+from governor.state.shelves import shelves
 from governor.verdict.evidence import Evidence
 from governor.verdict.judge import judge
 
@@ -39,8 +39,8 @@ def sweep() -> int:
 def sweep_after(keeper_name: str) -> None:
     """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it."""
     try:
-        stem = f"{subfolder('live')}/{keeper_name}"
-        wait_until(lambda: _sweep_file(stem), 2 * KILL_WAIT_S)
+        stems = [shelf + keeper_name for shelf in shelves("live")]
+        wait_until(lambda: all(map(_sweep_file, stems)), 2 * KILL_WAIT_S)
     except OSError:
         pass
 
@@ -81,7 +81,7 @@ def _sweep_file(stem: str) -> bool:
     """False if somebody holds it."""
     try:
         fd = os.open(stem + ".run", os.O_RDWR)
-    except FileNotFoundError:
+    except OSError:  # there is no such file, or none that a sweep can do anything about
         return True
     try:
         try:

@@ -229,8 +229,6 @@ class Session:
                 self.facts = details[0]
                 if self.facts["unenforced"] or self.facts["fallback"]:
                     warn_of(self.facts["unenforced"], self.facts["fallback"])
-            elif kind == "unfiled":  # the state folder is full, so if the keeper dies, only we know what to remove
-                self.facts |= details[0]
             elif kind == "result":
                 self._report, self.is_over = details[0], True
                 if details[1] is not None and self._exchange.keeper:

@@ -10,7 +10,6 @@ A caller and a keeper share one socket:
 
     keeper: ("ready", backend, reason)
     caller: ("run", request) + the agent's descriptors    or ("hold", ceiling), to keep a pool up
-    keeper: ("unfiled", where the run will be), only if the state folder can't say so
     keeper: ("started", facts), then ("hit", ...) and ("warning", ...), then ("result", report); or ("error", packed)
     caller: (verb, run_id, argument), at any time, as on the control socket in the state folder
 

@@ -123,8 +123,6 @@ class Run:
         evidence.pool = ceiling and ceiling | {"helpers": enclosure.helper_tasks}
         description["unit"], description["cgroup"] = enclosure.unit, enclosure.cgroup
         self._link.post.publish(description)  # first, so that a sweep can find whatever we go on to make
-        if self._link.post.listener is None:
-            self._link.tell(("unfiled", {"unit": enclosure.unit, "cgroup": enclosure.cgroup}))
         self._undo.append(enclosure.remove)
         self._tree.plant(enclosure.start(plan.child))
         self._keep_few(fds)

@@ -88,8 +88,6 @@ class Keeper:
             self._pool = None
         if ceiling:
             self._pool = Membership.join(ceiling, remove_pool)
-            if not isinstance(self._backend, Exception) and (place := self._backend.pool_place(ceiling["name"])):
-                self._pool.expect(place)
         return ("done",)
 
     def _run(self, request: dict[str, Any]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ import sys
 import time
 
 from governor import errors, wire
-from governor.state.folder import subfolder
+from governor.state import shelves
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,12 +38,16 @@ class Post:
         self._stem = ""
 
     def publish(self, description: Description) -> None:
-        """Never raises: with a full or read-only state folder the run goes on, unseen by operators."""
-        try:
-            if self._fd < 0 or not os.fstat(self._fd).st_nlink:
-                self._open()
-            os.pwrite(self._fd, wire.encode(description), 0)
-        except OSError:
+        """Never raises: if no shelf takes it, the run goes on, unseen by operators."""
+        data = wire.encode(description)
+        for shelf in (shelves.main_shelf, shelves.spare_shelf):
+            try:
+                while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
+                    self._open(shelf("live", create=True) + self._keeper_name)
+                if os.pwrite(self._fd, data, 0) == len(data):
+                    return
+            except OSError:
+                pass
             self.close()
 
     def clear(self) -> None:
@@ -67,12 +71,11 @@ class Post:
         except OSError:
             return None
 
-    def _open(self) -> None:
-        while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
-            self.close()
-            self._stem = f"{subfolder('live', create=True)}/{self._keeper_name}"
-            self._fd = os.open(self._stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
+    def _open(self, stem: str) -> None:
+        self.close()
+        self._stem = stem
+        self._fd = os.open(stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
         self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self.listener.setblocking(False)
         _at_socket(self._stem, self.listener.bind)
@@ -89,11 +92,7 @@ def remove(stem: str) -> None:
 
 def stems() -> list[str]:
     """The path, less its suffix, of each keeper's file."""
-    folder = subfolder("live")
-    try:
-        return [f"{folder}/{name[:-4]}" for name in os.listdir(folder) if name.endswith(".run")]
-    except FileNotFoundError:
-        return []
+    return [path.removesuffix(".run") for path in shelves.files("live", ".run")]
 
 
 def read_description(stem: str) -> Description | None:

@@ -3,8 +3,8 @@
 Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
 second alone is the last one, and a member that crashes lets go by itself.
 
-A full or read-only state folder hides members from each other. So a member also holds the pool's cgroup folder shared,
-and whoever removes that takes it alone first.
+While the state folder fills up or is freed, members can end up on different shelves, or on none. So a member also holds
+the pool's cgroup folder shared, and whoever removes that takes it alone first.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from governor import wire
 from governor.errors import SandboxPolicyError
 from governor.kernel.waiting import wait_until
 from governor.names import escaped
-from governor.state.folder import subfolder
+from governor.state import shelves
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,28 +42,16 @@ class Membership:
 
     @classmethod
     def join(cls, ceiling: Ceiling, tear_down: Callable[[Place], None]) -> Membership:
-        """Without a usable state folder the membership is private, and the pool is shared through the kernel alone."""
-        try:
-            member = cls(f"{subfolder('pools', create=True)}/{escaped(ceiling['name'])}.pool", tear_down)
-            member._open(os.O_CREAT)
-        except OSError:
-            member = cls(None, tear_down)
-        try:
-            if member._is_alone():
-                member._remove_places()  # what the last members left when they crashed
-                member._ceiling = ceiling
-                member._store()
-            elif member._ceiling not in (None, ceiling):
-                raise SandboxPolicyError(
-                    f"Pool {ceiling['name']!r} is in use with other limits ({_shown(member._ceiling)}). "
-                    "Ask for the same ones, or choose another name."
-                )
-            member._lock(_MEMBERS, fcntl.LOCK_SH)
-            member._lock(_GUARD, fcntl.LOCK_UN)
-        except BaseException:
-            member._close()
-            raise
-        return member
+        """If no shelf takes its file, the membership is private, and the pool is shared through the kernel alone."""
+        # A pool that began on the spare shelf stays there.
+        for shelf, create in ((shelves.spare_shelf, False), (shelves.main_shelf, True), (shelves.spare_shelf, True)):
+            try:
+                member = cls(f"{shelf('pools', create)}{escaped(ceiling['name'])}.pool", tear_down)
+                member._enter(ceiling, os.O_CREAT if create else 0)
+            except OSError:
+                continue
+            return member
+        return cls(None, tear_down)
 
     def provide(self, place: Place, build: Callable[[], None]) -> None:
         """Call `build` unless a member has made this place already."""
@@ -80,10 +68,6 @@ class Membership:
         finally:
             self._lock(_GUARD, fcntl.LOCK_UN)
 
-    def expect(self, place: Place) -> None:
-        """Remove this place too if we are the last out: on a full disk, whoever builds it can't list it."""
-        self._places = list(dict.fromkeys([*self._places, place]))
-
     def leave(self) -> None:
         try:
             self._lock(_GUARD, fcntl.LOCK_EX)
@@ -96,6 +80,26 @@ class Membership:
             pass  # the file stays, for a sweep
         finally:
             self._close()
+
+    def _enter(self, ceiling: Ceiling, flags: int) -> None:
+        try:
+            self._open(flags)
+            if self._is_alone():
+                self._remove_places()  # what the last members left when they crashed
+            elif self._ceiling not in (None, ceiling):
+                raise SandboxPolicyError(
+                    f"Pool {ceiling['name']!r} is in use with other limits ({_shown(self._ceiling)}). "
+                    "Ask for the same ones, or choose another name."
+                )
+            self._ceiling = ceiling
+            if not self._store():
+                self.leave()
+                raise OSError("no room for the pool's file")
+            self._lock(_MEMBERS, fcntl.LOCK_SH)
+            self._lock(_GUARD, fcntl.LOCK_UN)
+        except BaseException:
+            self._close()
+            raise
 
     def _open(self, flags: int) -> None:
         while self._path and (self._fd < 0 or not os.fstat(self._fd).st_nlink):
@@ -154,17 +158,17 @@ class Membership:
         if self._fd >= 0 and (stored := _parse(os.pread(self._fd, 65536, 0))):
             self._ceiling, self._places = stored
 
-    def _store(self) -> None:
+    def _store(self) -> bool:
+        data = wire.encode((self._ceiling, self._places))
         try:
-            if self._fd >= 0:
-                os.pwrite(self._fd, wire.encode((self._ceiling, self._places)), 0)
+            return os.pwrite(self._fd, data, 0) == len(data)
         except OSError:
-            pass  # a full disk: the others will build the place again, which does no harm
+            return False
 
 
 def remove_unused(tear_down: Callable[[Place], None]) -> None:
     """Remove each pool whose members have all died. Not for a process that is a member of any."""
-    for path in _paths():
+    for path in shelves.files("pools", ".pool"):
         member = Membership(path, tear_down)
         try:
             member._open(0)
@@ -176,23 +180,15 @@ def remove_unused(tear_down: Callable[[Place], None]) -> None:
 
 def listed() -> list[tuple[Ceiling, list[Place]]]:
     """The pools in use. Not for a process that is a member of any: closing a file drops its locks."""
-    pools = []
-    for path in _paths():
+    pools = {}
+    for path in shelves.files("pools", ".pool"):
         try:
             with open(path, "rb") as file:
                 if stored := _parse(file.read()):
-                    pools.append(stored)
+                    pools[stored[0]["name"]] = stored
         except OSError:
             pass
-    return pools
-
-
-def _paths() -> list[str]:
-    folder = subfolder("pools")
-    try:
-        return [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".pool")]
-    except FileNotFoundError:
-        return []
+    return list(pools.values())
 
 
 def _parse(data: bytes) -> tuple[Ceiling, list[Place]] | None:

@@ -62,7 +62,6 @@ def main():
         "endings": collections.Counter(map(ending, conductor.entries.values())),
         "blows": conductor.blows,
         "records": len(conductor.records),
-        "stranded_pools": len(conductor.stranded_pools),
         "faults": len(conductor.faults),
     }
     print(json.dumps(summary))

@@ -101,11 +101,6 @@ def pool_named(name):
     return Pool(name, memory_bytes=2 * GIB, nproc=1024, max_running=2)
 
 
-def run_once_in(pools):
-    for name in pools:
-        assert run_sandboxed(misbehave(""), pool=pool_named(name), agent=f"last in {name}").ok
-
-
 async def _call(job, call):
     """None for a call that was cancelled."""
     try:

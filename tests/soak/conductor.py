@@ -14,7 +14,7 @@ from support import host, leftovers
 from support.waiting import until
 
 from soak import audit, processes
-from soak.caller import LANES, Caller, run_once_in
+from soak.caller import LANES, Caller
 from soak.jobs import Job
 from soak.service import Service
 
@@ -53,7 +53,6 @@ class Conductor:
         self.blows = collections.Counter()
         self.faults = []
         self.records = []
-        self.stranded_pools = []
 
     def conduct(self, runs, seconds, runs_per_blow):
         processes.adopt_orphans()
@@ -149,12 +148,11 @@ class Conductor:
     def _deal(self, blow, members, roll):
         """False if there was nothing to hit."""
         if blow in ("keeper", "template", "anchor"):
-            targets = [member for member in members if member.role == blow and self._can_be_outlived(member)]
+            targets = [member for member in members if member.role == blow]
             return bool(targets) and self._kill(targets[int(roll * len(targets))])
         if blow in ("caller", "family"):  # a family is a caller with its template and keepers, all at once
             seat = self._seats[1 + int(roll * (CALLERS - 1))]
-            family = [member for member in members if member.owner == seat.pid and blow == "family"]
-            self._replace(seat, [each for each in family if each.role == "template" or processes.is_on_file(each)])
+            self._replace(seat, [member for member in members if member.owner == seat.pid and blow == "family"])
         elif blow == "service":
             self._service.restart()
         elif blow == "scrape":
@@ -168,10 +166,6 @@ class Conductor:
         else:
             return False
         return True
-
-    def _can_be_outlived(self, member):
-        """Only its caller can clean up after a keeper that is not on file, so that must be the one that is spared."""
-        return member.role != "keeper" or member.owner == self._seats[0].pid or processes.is_on_file(member)
 
     def _kill(self, member):
         try:
@@ -211,26 +205,10 @@ class Conductor:
 
     def _look_for_leftovers(self):
         self._service.restart()  # it sweeps as it starts
-        # A pool that could not be put on file stays, empty, if its last member is killed. Its next use removes it.
-        unfiled = {
-            entry.job.pool
-            for entry in self.entries.values()
-            if entry.job.pool and self._state.was_full(entry.began_at, entry.ended_at)
-        }
-        left = self._lasting_leftovers(apart_from=unfiled)
-        self.stranded_pools = [name for name in unfiled if name in str(left)]
-        if self.stranded_pools:
-            os.waitpid(processes.fork(lambda: run_once_in(self.stranded_pools), keep_fd=2), 0)
-            left = self._lasting_leftovers()
-        self.faults += [f"left behind: {thing}" for thing in left]
-
-    def _lasting_leftovers(self, apart_from=()):
         deadline = time.monotonic() + CLEAN_UP_S
         while (left := self._leftovers()) and time.monotonic() < deadline:
-            if all(any(name in str(thing) for name in apart_from) for thing in left):
-                break
             time.sleep(0.1)
-        return left
+        self.faults += [f"left behind: {thing}" for thing in left]
 
     def _leftovers(self):
         ours = (self._service.pid, self._state.holder.pid)

@@ -6,7 +6,6 @@ import os
 import signal
 import traceback
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -59,14 +58,6 @@ def descendants(soak_name):
 def marked(word):
     """The pids of the live processes with this word on their command line."""
     return [pid for pid in psutil.pids() if any(word in argument for argument in _argv(pid))]
-
-
-def is_on_file(keeper):
-    """Whether it has a file in the state folder, by which a sweep can find its run."""
-    with contextlib.suppress(OSError):
-        fds = Path(f"/proc/{keeper.process.pid}/fd").iterdir()
-        return any(os.readlink(fd).endswith(".run") and fd.stat().st_size for fd in fds)
-    return False
 
 
 def _argv(pid):

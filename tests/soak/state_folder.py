@@ -12,6 +12,9 @@ from pathlib import Path
 
 from support import host
 
+from governor.state import shelves
+from governor.state.folder import state_dir
+
 
 class StateFolder:
     """The mount is in a namespace of its holder's, and ends with it. Everyone else reaches in through /proc."""
@@ -53,7 +56,8 @@ class StateFolder:
             self._full_spells[-1][1] = time.monotonic()
 
     def leftovers(self):
-        return [f"{part}/{path.name}" for part in ("live", "pools") for path in self.path.glob(f"{part}/*")]
+        assert state_dir() == str(self.path)
+        return shelves.files("live", "") + shelves.files("pools", "")
 
     def history_lines(self):
         return [line for path in sorted(self.path.glob("history/*.jsonl")) for line in path.read_bytes().splitlines()]

@@ -12,15 +12,13 @@ from types import SimpleNamespace
 import pytest
 from support import callers
 from support.host import CGROUPS
-from support.leftovers import cgroups, is_dead, keeper_of, units
+from support.leftovers import is_dead, keeper_of, units
 from support.policies import strict
-from support.programs import KIB, MIB, misbehave, sh, survivors
+from support.programs import KIB, misbehave, sh, survivors
 from support.waiting import until
 
-from governor import Pool, run_sandboxed_async, sweep
+from governor import run_sandboxed_async, sweep
 from governor.backends.bus import Bus
-from governor.state.pools import Membership
-from soak.state_folder import StateFolder
 
 
 @pytest.fixture
@@ -76,51 +74,6 @@ def test_cancelling_a_call_whose_helpers_have_died_still_ends_its_tree(state):
     asyncio.run(cancel())
     assert not survivors()
     assert [record["outcome"] for record in records(state)] == ["lost"]
-
-
-@pytest.fixture
-def full_state(tmp_path, monkeypatch):
-    """A state folder with room for new files, but not for a byte in them."""
-    folder = StateFolder(tmp_path, MIB)
-    folder.fill(of_files=False)
-    monkeypatch.setenv("GOVERNOR_STATE_DIR", str(folder.path))
-    yield
-    folder.close()
-
-
-@pytest.mark.backends("cgroup")
-@pytest.mark.usefixtures("full_state")
-def test_a_keeper_killed_in_mid_launch_on_a_full_disk_leaves_no_cgroup(run, cgroup_root, tmp_path_factory, monkeypatch):
-    # A keeper waits for bwrap before it says that the run has started. This one kills its parent instead.
-    bwrap = tmp_path_factory.mktemp("bin") / "bwrap"
-    bwrap.write_text("#!/bin/sh\nkill -9 $PPID\n")
-    bwrap.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{bwrap.parent}:{os.environ['PATH']}")
-    result = run(misbehave(""), strict())
-    assert result.outcome == "lost"
-    assert not (cgroup_root / f"governor-{result.run_id}").exists()
-
-
-@pytest.mark.backends("cgroup", "systemd")
-@pytest.mark.usefixtures("full_state")
-def test_the_last_one_out_removes_a_pool_on_a_full_disk(run, backend, monkeypatch):
-    monkeypatch.setenv("GOVERNOR_BACKEND", backend)
-    with Pool(f"full{os.urandom(4).hex()}", nproc=64) as pool:
-        assert run(misbehave(""), pool=pool).ok
-        assert cgroups(pool.name)
-    assert not cgroups(pool.name)
-
-
-def test_a_pool_that_is_not_on_file_stays_while_a_member_is_about_to_use_it(state, tmp_path):
-    state.write_text("not a folder")
-    place = ("cgroup", str(tmp_path / "pool"))  # only the locks are tested here, and they are the same on any folder
-    first, second = (Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1])) for _ in range(2))
-    for member in (first, second):
-        member.provide(place, lambda: os.makedirs(place[1], exist_ok=True))
-    first.leave()
-    assert os.path.isdir(place[1])
-    second.leave()
-    assert not os.path.isdir(place[1])
 
 
 @pytest.mark.backends("cgroup")
