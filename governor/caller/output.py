@@ -12,52 +12,61 @@ _WIDE_BYTES = 256 << 10  # a narrower ring would make for small reads
 
 
 class Kept:
-    """Once the limit is reached, the second half becomes a ring."""
+    """Once the limit is passed, the second half becomes a ring."""
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._limit_bytes = limit_bytes
-        self._data = bytearray()
+        self._head = bytearray()
+        self._ring = memoryview(b"")
         self._oldest = 0  # in the ring
         self.seen_bytes = 0
 
     @property
     def dropped_bytes(self) -> int:
-        return self.seen_bytes - len(self._data)
+        return self.seen_bytes - len(self._head) - len(self._ring)
 
     def add(self, chunk: bytes) -> None:
+        limit, rest = self._limit_bytes, memoryview(chunk)
         self.seen_bytes += len(chunk)
-        limit = self._limit_bytes
         if limit is None or self.seen_bytes <= limit:
-            self._data += chunk
+            self._head += chunk
             return
-        rest = memoryview(chunk)
-        if room := limit - len(self._data):
-            self._data += rest[:room]
+        if not self._ring:
+            room = limit - len(self._head)
+            self._head += rest[:room]
             rest = rest[room:]
-        head = limit // 2
-        rest = rest[head - limit :]
-        with memoryview(self._data) as data:
-            while rest:
-                start = head + self._oldest
-                count = min(len(rest), limit - start)
-                data[start : start + count] = rest[:count]
-                rest, self._oldest = rest[count:], (self._oldest + count) % (limit - head)
+            self._ring = _ring_of(memoryview(self._head)[limit // 2 :])
+            del self._head[limit // 2 :]
+        rest = rest[-len(self._ring) :]
+        while rest:
+            count = min(len(rest), len(self._ring) - self._oldest)
+            self._ring[self._oldest : self._oldest + count] = rest[:count]
+            rest, self._oldest = rest[count:], (self._oldest + count) % len(self._ring)
 
     def ring_space(self) -> memoryview | None:
         """Where the next bytes of a flood can be read to without a copy. Follow it with `filled`."""
-        head = len(self._data) // 2
-        return memoryview(self._data)[head + self._oldest :] if self.dropped_bytes and head >= _WIDE_BYTES else None
+        return self._ring[self._oldest :] if len(self._ring) >= _WIDE_BYTES else None
 
     def filled(self, count: int) -> None:
         self.seen_bytes += count
-        self._oldest = (self._oldest + count) % (len(self._data) - len(self._data) // 2)
+        self._oldest = (self._oldest + count) % len(self._ring)
 
     def value(self) -> bytes:
         if not self.dropped_bytes:
-            return bytes(self._data)
-        data, head = memoryview(self._data), len(self._data) // 2
+            return bytes(self._head)
         marker = b"\n[... %d bytes dropped ...]\n" % self.dropped_bytes
-        return b"".join((data[:head], marker, data[head + self._oldest :], data[head : head + self._oldest]))
+        return b"".join((self._head, marker, self._ring[self._oldest :], self._ring[: self._oldest]))
+
+
+def _ring_of(data: memoryview) -> memoryview:
+    if len(data) < _WIDE_BYTES:
+        return memoryview(bytearray(data))
+    import mmap
+
+    # A large bytearray starts 16 bytes into a page, and there AMD's processors copy from a pipe at half speed.
+    ring = memoryview(mmap.mmap(-1, len(data), access=mmap.ACCESS_COPY))
+    ring[:] = data
+    return ring
 
 
 class Output:

@@ -75,7 +75,7 @@ class Pump:
             self._widened.add(fd)
             _widen(fd)
         if space := kept.ring_space():
-            kept.filled(count := os.readv(fd, [space]))
+            kept.filled(count := _read_into(fd, space))
             return count > 0
         if chunk := os.read(fd, _CHUNK_BYTES):
             self._output.add(number, chunk)
@@ -85,6 +85,25 @@ class Pump:
         if self.unsent:
             self.unsent = self.unsent[_write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) :]
         return not self.unsent
+
+
+def _read_into(fd: int, space: memoryview) -> int:
+    """A pipe is locked while it is read. Its pages move to a private one first, so the agent writes while we copy."""
+    if sys.platform == "linux":
+        relay: tuple[int, ...] = ()
+        try:
+            relay = os.pipe()
+            _widen(relay[1])
+            count = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK)
+            return count and os.readv(relay[0], [space])
+        except BlockingIOError:
+            raise
+        except (OSError, AttributeError):
+            pass  # no descriptor to spare, or no splice
+        finally:
+            for end in relay:
+                os.close(end)
+    return os.readv(fd, [space])
 
 
 def _write_without_sigpipe(fd: int, data: memoryview) -> int:

@@ -1,11 +1,18 @@
 """The head and the tail of a stream, against a model that keeps everything."""
 
+import errno
+import os
 import random
+import select
+import subprocess
+from unittest.mock import Mock
 
+import pytest
 from hypothesis import strategies as st
 from support.programs import MIB
 
 from governor.caller.output import Kept, Output
+from governor.caller.pump import Pump
 from unit.seeded import for_all
 
 
@@ -23,6 +30,22 @@ def test_the_ring_keeps_what_the_model_does(limit_bytes, sizes):
         kept.add(chunk)
         stream += chunk
         assert (kept.value(), kept.dropped_bytes) == model(stream, limit_bytes)
+
+
+@pytest.mark.parametrize("limit_bytes", [MIB, MIB + 12345])
+@pytest.mark.parametrize("has_descriptors", [True, False])
+def test_a_flood_from_a_pipe_keeps_what_the_model_does(limit_bytes, has_descriptors, tmp_path, monkeypatch):
+    stream, output = random.Random(0).randbytes(5 * MIB + 7), Output(limit_bytes, Mock())
+    (tmp_path / "stream").write_bytes(stream)
+    with subprocess.Popen(["cat", tmp_path / "stream"], stdout=subprocess.PIPE) as writer:
+        fd, fds_before = writer.stdout.fileno(), os.listdir("/proc/self/fd")
+        if not has_descriptors:
+            monkeypatch.setattr(os, "pipe", Mock(side_effect=OSError(errno.EMFILE, "")))
+        pump = Pump({1: fd}, memoryview(b""), output)
+        while not pump.step(fd):
+            select.select([fd], [], [])
+        assert os.listdir("/proc/self/fd") == fds_before
+    assert (output.streams[1].value(), output.dropped[0]) == model(stream, limit_bytes)
 
 
 def test_the_keeper_is_told_when_the_limit_is_near_when_it_is_passed_and_at_the_end():
