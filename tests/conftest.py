@@ -10,6 +10,7 @@ import tempfile
 
 import pytest
 from support import host
+from support.callers import environment
 
 import governor
 
@@ -150,3 +151,18 @@ def start(backend):
             return handles.enter_context(governor.SandboxedProcess(argv, policy, backend=backend, **options))
 
         yield start
+
+
+@pytest.fixture
+def spawn():
+    """Start a caller of Governor in a process group of its own, with text pipes. It is killed when the test ends."""
+    with contextlib.ExitStack() as stack:
+
+        def spawn(argv, backend=None, **variables):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            env = environment(backend, **variables)
+            caller = stack.enter_context(subprocess.Popen(argv, env=env, start_new_session=True, **pipes))
+            stack.callback(caller.kill)
+            return caller
+
+        yield spawn

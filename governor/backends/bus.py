@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 import time
 
 from governor.names import escaped
@@ -42,6 +43,15 @@ def load_pystemd() -> Any:
             dbuslib = None
         _pystemd.append(dbuslib)
     return _pystemd[0]
+
+
+def slim_pystemd() -> None:
+    """Have `load_pystemd` skip the package's own start-up, whose lxml doubles the wait. For helpers only."""
+    from importlib.machinery import PathFinder
+
+    if "pystemd" not in sys.modules and (spec := PathFinder.find_spec("pystemd")) and spec.submodule_search_locations:
+        package = sys.modules["pystemd"] = type(sys)("pystemd")
+        package.__path__ = spec.submodule_search_locations
 
 
 class Bus:

@@ -11,7 +11,7 @@ import os
 
 from governor.backends.anchor import Anchor
 from governor.backends.base import KILL_WAIT_S
-from governor.backends.bus import Bus, BusError
+from governor.backends.bus import Bus, BusError, slim_pystemd
 from governor.backends.in_cgroup import InCgroup, KernelBackend
 from governor.cgroupfs import limits as kernel_limits
 from governor.cgroupfs.group import Group
@@ -49,6 +49,7 @@ def systemd_backend(mount: Mount) -> SystemdBackend:
     """Raises SandboxNotAvailable with the cause."""
     if not os.path.isdir("/run/systemd/system"):
         raise SandboxNotAvailable("This host or container does not run systemd.")
+    slim_pystemd()
     bus = Bus()
     whose = "This user's systemd manager" if bus.is_user else "The system's systemd manager"
     try:

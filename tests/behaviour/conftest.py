@@ -2,12 +2,10 @@ import contextlib
 import os
 import secrets
 import signal
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-from support.callers import environment
 from support.policies import strict
 from support.programs import survivors
 
@@ -39,18 +37,3 @@ def on_disk():
     """A folder on real storage, which /tmp may not be."""
     with tempfile.TemporaryDirectory(prefix="governor-tests-", dir="/var/tmp") as folder:
         yield Path(folder)
-
-
-@pytest.fixture
-def spawn():
-    """Start a caller of Governor in a process group of its own, with text pipes. It is killed when the test ends."""
-    with contextlib.ExitStack() as stack:
-
-        def spawn(argv, backend=None, **variables):
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            env = environment(backend, **variables)
-            caller = stack.enter_context(subprocess.Popen(argv, env=env, start_new_session=True, **pipes))
-            stack.callback(caller.kill)
-            return caller
-
-        yield spawn

@@ -1,5 +1,6 @@
 """With no room in the state folder, operators still reach every run, and nothing is left behind."""
 
+import contextlib
 import os
 import signal
 
@@ -83,10 +84,12 @@ def test_a_pool_whose_members_all_died_is_swept(backend, spawn, disk):
     """
     caller = spawn(script(code), backend)
     assert caller.stdout.readline() == "ran\n"
-    family = [psutil.Process(caller.pid), *psutil.Process(caller.pid).children(recursive=True)]
+    # The caller goes last, since its death would wake its stopped helpers.
+    family = [*psutil.Process(caller.pid).children(recursive=True)[::-1], psutil.Process(caller.pid)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in family:
-            process.send_signal(number)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
     until(lambda: all(is_gone(process.pid) for process in family))
     assert cgroups(name)
     sweep.sweep()

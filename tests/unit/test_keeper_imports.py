@@ -42,6 +42,12 @@ def test_a_keeper_that_has_served_runs_has_imported_nothing_heavy(import_log):
     assert not modules & HEAVY
 
 
+def test_a_keeper_takes_only_the_bus_from_pystemd():
+    code = "from governor.backends import bus; bus.slim_pystemd(); print(bus.load_pystemd().DBus.__name__)"
+    done = callers.call([sys.executable, "-X", "importtime", "-c", code])
+    assert done.stdout == "DBus\n" and "lxml" not in imported(done.stderr)
+
+
 def test_the_cgroup_backends_import_nothing_heavy():
     modules = (
         "governor.keeper.template, governor.backends.delegation, governor.backends.systemd, governor.cgroupfs.mount"
