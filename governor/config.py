@@ -105,7 +105,8 @@ def _within(place: str) -> Iterator[None]:
     try:
         yield
     except SandboxPolicyError as error:
-        raise SandboxPolicyError(f"{place}: {error}") from None
+        as_in_a_file = str(error).replace("True or False", "true or false").replace("None means", '"none" means')
+        raise SandboxPolicyError(f"{place}: {as_in_a_file}") from None
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def checked_number(name: str, value: object, least: float, most: float, whole: b
     elif hasattr(value, "__index__") and not isinstance(value, bool):
         number = value.__index__()
     else:
-        raise SandboxPolicyError(f"{name} must be {kind}, not the {type(value).__name__} {value!r}.")
+        given = "none" if value is None else f"the {type(value).__name__} {value!r}"
+        raise SandboxPolicyError(f"{name} must be {kind}, not {given}.")
     if not least <= number <= most:  # NaN fails this too
         bound = f"at most {most:,}" if number > most else f"at least {least}"
         raise SandboxPolicyError(f"{name} must be {bound}, not {value!r}.")

@@ -51,5 +51,10 @@ def interpreter_of(path: str) -> list[str]:
     return []
 
 
+def missing_interpreter(interpreter: str, program: str) -> OSError:
+    fix = ". Save the script with Unix line endings" if interpreter.endswith("\r") else ""
+    return OSError(errno.ENOENT, f"Its interpreter {interpreter!r} does not exist{fix}", program)
+
+
 def _number(data: bytes, offset: int, size: int) -> int:
     return int.from_bytes(data[offset : offset + size], "little")

@@ -61,14 +61,13 @@ def end_run(description: Description) -> None:
 
         try:
             with Group(folder) as group:
-                if not description["unit"]:
-                    group.remove(KILL_WAIT_S)
-                elif group.empty(KILL_WAIT_S):
-                    from governor.backends.systemd import remove_scope
-
-                    remove_scope(folder)
+                (group.empty if description["unit"] else group.remove)(KILL_WAIT_S)
         except OSError:
             pass
+        if description["unit"]:
+            from governor.backends.systemd import remove_scope
+
+            remove_scope(folder, may_be_pending=True)
     wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)
 
 

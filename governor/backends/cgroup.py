@@ -30,12 +30,12 @@ class CgroupBackend(KernelBackend):
         return self.name, f"{self.root}/governor-pool-{escaped(name)}"
 
     def build_pool(self, ceiling: Ceiling) -> None:
-        path = self.pool_place(ceiling["name"])[1]
+        path, values = self.pool_place(ceiling["name"])[1], self.pool_values(ceiling)
         try:
             os.makedirs(path, exist_ok=True)
             with Group(path) as pool:
                 pool.hand_down(self.controllers)
-                kernel_limits.write(pool, self.pool_values(ceiling))
+                kernel_limits.write(pool, values)
         except OSError as error:
             raise _refused(path, error) from None
 

@@ -10,7 +10,7 @@ from governor.cgroupfs import limits as kernel_limits
 from governor.cgroupfs import memory
 from governor.cgroupfs.group import Group
 from governor.cgroupfs.pids import Refusals
-from governor.errors import SandboxNotAvailable
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.kernel.files import field, read
 from governor.kernel.waiting import wait_until
 from governor.limits import CGROUP_LIMITS
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from governor.kernel.tree import Tree
     from governor.limits import Limits
 
+LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
 _FREEZE_WAIT_S = 30
 _NEARLY_ALL = 0.75
 
@@ -40,6 +41,11 @@ class KernelBackend(Backend):
         return kernel_limits.CONTROLLER_OF[name] not in self.controllers
 
     def pool_values(self, ceiling: Limits) -> Limits:
+        if (ceiling.get("memory_bytes") or LEAST_SHARED_BYTES) < LEAST_SHARED_BYTES:
+            raise SandboxPolicyError(
+                f"Pool {ceiling['name']!r} has no room for a run in {ceiling['memory_bytes']:,} bytes. "
+                "Give it at least 4 MiB of memory. Is a unit missing?"
+            )
         # Without a swap limit, a full pool would swap instead of losing an agent.
         values = kernel_limits.for_kernel(ceiling | {"swap_bytes": 0})
         return {name: value for name, value in values.items() if not self.lacks(name)}
@@ -63,7 +69,7 @@ class InCgroup(Enclosure):
 
     def hits(self, failed: bool = False) -> list[Hit]:
         hits = []
-        if kills := memory.oom_kills(self._event("memory.events"), self.carrier):
+        if kills := memory.oom_kills(self._event("memory.events"), self.carrier, self.leaf):
             whose, count = kills
             if whose != "agent":
                 whose = "pool" if self._times_pool_was_full() > self._pool_was_full else "host"
@@ -111,7 +117,7 @@ class InCgroup(Enclosure):
     def refresh_limits(self) -> None:
         limits = self.order.limits
         wanted = kernel_limits.for_kernel(limits, self.helper_tasks)
-        found = {name: kernel_limits.read(self.carrier, name) for name in CGROUP_LIMITS}
+        found = {name: self._limit(name) for name in CGROUP_LIMITS}
         if self.carrier.read("cgroup.type") is None:
             return  # it has gone, and took the files with it
         for name, value in found.items():
@@ -205,11 +211,10 @@ class InCgroup(Enclosure):
                 )
 
     def _mismatches(self, values: Limits) -> list[str]:
-        return [
-            name
-            for name, value in values.items()
-            if not kernel_limits.matches(name, kernel_limits.read(self.carrier, name), value)
-        ]
+        return [name for name, value in values.items() if not kernel_limits.matches(name, self._limit(name), value)]
+
+    def _limit(self, name: str) -> float | None:
+        return kernel_limits.read(self.carrier, name)
 
     def _event(self, name: str) -> bytes | None:
         """Reading an event file also arms it for the next poll."""

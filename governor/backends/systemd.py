@@ -12,10 +12,11 @@ import os
 from governor.backends.anchor import Anchor
 from governor.backends.base import KILL_WAIT_S
 from governor.backends.bus import Bus, BusError, slim_pystemd
-from governor.backends.in_cgroup import InCgroup, KernelBackend
+from governor.backends.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend
 from governor.cgroupfs import limits as kernel_limits
 from governor.cgroupfs.group import Group
 from governor.errors import SandboxNotAvailable
+from governor.kernel.files import field, read
 from governor.kernel.tree import kill
 from governor.kernel.waiting import wait_until
 from governor.names import escaped
@@ -42,6 +43,7 @@ _COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # or failed u
 _START_WAIT_S = 120
 _REMOVE_WAIT_S = 10
 _SELF_REMOVAL_WAIT_S = 2
+_SQUEEZE_WAIT_S = 5
 _POLLIN = 1
 
 
@@ -126,12 +128,14 @@ class SystemdBackend(KernelBackend):
 
 
 def remove_pool(path: str) -> None:
-    """Stopping a slice stops all in it, so one that still holds a run stays."""
+    """Stopping a slice stops all in it, so one that still holds a run stays.
+
+    One with no folder is stopped too: whoever asked for it may have died while systemd had yet to start it.
+    """
     bus = Bus()
     try:
-        with Group(path) as pool:
-            if pool.is_populated():
-                return
+        if field(read(path + "/cgroup.events"), b"populated "):
+            return
         bus.stop(os.path.basename(path))
         wait_until(lambda: not os.path.exists(path), _REMOVE_WAIT_S)
     except (BusError, OSError):
@@ -140,9 +144,9 @@ def remove_pool(path: str) -> None:
         bus.close()
 
 
-def remove_scope(path: str) -> None:
+def remove_scope(path: str, may_be_pending: bool = False) -> None:
     """systemd removes a scope when it empties, but never hears of one whose processes died before it moved them."""
-    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S):
+    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S) or may_be_pending:
         remove_pool(path)  # the same for any unit: stop it, if it is empty
 
 
@@ -158,6 +162,7 @@ class Scope(InCgroup):
         self.cgroup = f"{order.pool[1] if order.pool else f'{backend.root}/{_SLICE}'}/{self.unit}"
         self._anchor: Anchor | None = None
         self._is_stopping = False
+        self._leaf_bytes: int | None = None  # a memory limit that would leave the anchor no room in the scope
 
     def start(self, child: Child) -> int:
         self._anchor = Anchor(self.cgroup + "/agent")
@@ -202,6 +207,33 @@ class Scope(InCgroup):
         remove_scope(self.cgroup)
 
     def _put(self, values: Limits) -> None:
+        """A lowered limit kills until the use is below it, the anchor too. So the agent's cgroup takes it first."""
+        self._set({name: value for name, value in values.items() if name != "memory_bytes"})
+        if "memory_bytes" not in values:
+            return
+        size_bytes = values["memory_bytes"]
+        if size_bytes is None or self._squeeze(size_bytes):
+            self._set({"memory_bytes": size_bytes and max(size_bytes, LEAST_SHARED_BYTES)})
+            self._limit_leaf(size_bytes if size_bytes and size_bytes < LEAST_SHARED_BYTES else None)
+
+    def _squeeze(self, size_bytes: int) -> bool:
+        """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
+
+        def fits() -> bool:
+            self._limit_leaf(size_bytes)  # each time, since the signal of a child's death cuts the write short
+            return (self.leaf.number("memory.current") or 0) <= size_bytes
+
+        return wait_until(lambda: fits() or not self.leaf.is_populated(), _SQUEEZE_WAIT_S) and self.leaf.is_populated()
+
+    def _limit_leaf(self, size_bytes: int | None) -> None:
+        kernel_limits.write(self.leaf, {"memory_bytes": size_bytes})
+        self._leaf_bytes = size_bytes
+
+    def _limit(self, name: str) -> float | None:
+        groups = (self.carrier, self.leaf) if name == "memory_bytes" and self._leaf_bytes else (self.carrier,)
+        return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
+
+    def _set(self, values: Limits) -> None:
         try:
             if values:
                 self.backend.bus.set_properties(self.unit, _limit_properties(values))
@@ -220,6 +252,8 @@ class Scope(InCgroup):
                 aside.admit(self._anchor.pid)
             self.leaf.admit(pid)
             self.carrier.hand_down(("memory",))  # for the agent's own peak, and an OOM kill that spares the anchor
+            if (size_bytes := self.order.limits.get("memory_bytes", LEAST_SHARED_BYTES)) < LEAST_SHARED_BYTES:
+                self._limit_leaf(size_bytes)
             self._prepare()
             self._anchor.await_answers()
         except (BusError, OSError) as error:
@@ -229,6 +263,7 @@ class Scope(InCgroup):
 
     def _create(self, pids: list[int]) -> None:
         values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        values["memory_bytes"] = values["memory_bytes"] and max(values["memory_bytes"], LEAST_SHARED_BYTES)
         properties: list[Property] = [
             # A backslash at the end of a line would join it to the next in the unit's file.
             ("Description", "s", self.order.title.rstrip("\\")),

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import pwd
 
 from governor.bubblewrap.view import View, trace
 from governor.errors import OutsideViewError, SandboxPolicyError
 from governor.kernel.files import read
-from governor.program import candidates, interpreter_of
+from governor.program import candidates, interpreter_of, missing_interpreter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Command:
         words = interpreter_of(path) if depth < _MOST_INTERPRETERS else []
         if words:
             if not os.path.exists(interpreter := os.path.join(self.folder, words[0])):
-                raise OSError(errno.ENOENT, f"Its interpreter {words[0]!r} does not exist", os.fsdecode(name))
+                raise missing_interpreter(words[0], os.fsdecode(name))
             self.check_program(os.fsencode(interpreter), depth + 1)
         if len(words) == 2 and os.path.basename(words[0]) == "env":
             try:

@@ -35,6 +35,9 @@ _F_SETPIPE_SZ = 1031
 _SETSID = "/usr/bin/setsid"
 _INODE_BYTES = 1024  # what the kernel itself reckons an empty tmpfs file to cost
 _NEARLY_FULL = 0.99
+_NEVER_FATAL = {
+    getattr(signal, "SIG" + name) for name in ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
+}
 
 
 class Sandbox:
@@ -120,7 +123,7 @@ class Sandbox:
         code = self._reported(b'"exit-code":')
         if code is None:
             return outer_returncode if outer_returncode < 0 else None
-        return 128 - code if 128 < code <= 128 + 64 else code
+        return 128 - code if 128 < code <= 128 + 64 and code - 128 not in _NEVER_FATAL else code
 
     def failure(self) -> SandboxNotAvailable:
         return diagnose(self._bwrap, self._arguments, os.fsdecode(self._agent_argv[0]))

@@ -112,7 +112,7 @@ def _checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
     if variables is None:
         return {}
     if not hasattr(variables, "items"):
-        raise SandboxPolicyError(f"{name} must map names to values, not be a {type(variables).__name__}.")
+        raise SandboxPolicyError(f"{name} must map names to values, not be of type {type(variables).__name__}.")
     checked = {}
     for key, value in variables.items():
         variable = _as_bytes(name, key)

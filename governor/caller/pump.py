@@ -23,7 +23,7 @@ def checked_input(data: object, name: str) -> memoryview:
         return memoryview(b"" if data is None else data).cast("B")  # type: ignore[arg-type]
     except TypeError:
         fix = "Encode the text first." if isinstance(data, str) else "Read the data first, or use SandboxedProcess."
-        raise SandboxPolicyError(f"{name} must be bytes or None, not a {type(data).__name__}. {fix}") from None
+        raise SandboxPolicyError(f"{name} must be bytes or None, not {type(data).__name__}. {fix}") from None
 
 
 def typed_in(data: memoryview) -> memoryview:
@@ -94,8 +94,10 @@ def _read_into(fd: int, space: memoryview) -> int:
         try:
             relay = os.pipe()
             _widen(relay[1])
-            count = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK)
-            return count and os.readv(relay[0], [space])
+            count, taken = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK), 0
+            while taken < count:  # a pipe in packet mode gives one write to each read
+                taken += os.readv(relay[0], [space[taken:]])
+            return count
         except BlockingIOError:
             raise
         except (OSError, AttributeError):

@@ -20,10 +20,10 @@ def times_full(group: Group) -> int:
     return group.counter("memory.events.local", b"oom") or 0
 
 
-def oom_kills(events: bytes | None, carrier: Group) -> tuple[str, int] | None:
+def oom_kills(events: bytes | None, *carriers: Group) -> tuple[str, int] | None:
     """Whose limit killed the tree's processes, `agent` or `ancestor`, and how many times.
 
-    `events` is the tree's memory.events, and `carrier` the group that carries its limit.
+    `events` is the tree's memory.events, and `carriers` the groups that may carry its limit.
     """
     kills = field(events, b"oom_kill ")
     if not kills:
@@ -31,7 +31,7 @@ def oom_kills(events: bytes | None, carrier: Group) -> tuple[str, int] | None:
     # With memory.oom.group, oom_kill counts every task of the one blow.
     times = field(events, b"oom_group_kill ") or kills
     # oom_kill also counts kills for a parent's limit; only oom shows that the limit was ours.
-    if times_full(carrier):
+    if any(map(times_full, carriers)):
         return "agent", times
     if field(events, b"oom "):
         return None  # a limit on a cgroup that the agent made: its own business

@@ -51,7 +51,15 @@ class Refusals:
 
     def _reached_own_limit(self) -> bool:
         limit, peak = self._carrier.number("pids.max"), self._carrier.number("pids.peak")
-        return limit is not None and (peak is None or peak >= limit)
+        if limit is None or (peak is not None and peak < limit):
+            return False
+        # The peak also counts a fork that an ancestor then refused. Below a smaller limit, ours is out of reach.
+        folder = os.path.dirname(self._carrier.path)
+        while above := read(folder + "/pids.max"):
+            if above.strip().isdigit() and int(above) < limit:
+                return False
+            folder = os.path.dirname(folder)
+        return True
 
 
 def _refused_by(folder: str) -> int | None:

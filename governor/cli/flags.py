@@ -21,7 +21,7 @@ _NO_LIMIT = ("none", "unlimited")
 
 def _number(text: str) -> float:
     try:
-        return float(text)
+        return int(text) if text.isdigit() else float(text)
     except ValueError:
         raise SandboxPolicyError(f"{text!r} is not a number.") from None
 
@@ -56,7 +56,7 @@ def limits_from(args: argparse.Namespace) -> Limits:
             try:
                 given[field] = None if text.strip().lower() in _NO_LIMIT else checked(field, read(text))
             except SandboxPolicyError as error:
-                raise SandboxPolicyError(f"{flag}: {error}") from None
+                raise SandboxPolicyError(f"{flag}: {error}".replace("None means", "`none` means")) from None
     return given
 
 
@@ -121,4 +121,7 @@ def extra_env_from(args: argparse.Namespace) -> dict[str, str]:
 def _whole_path(flag: str, path: str) -> str:
     if not path:  # an unset shell variable must not come to mean the current folder
         raise SandboxPolicyError(f"{flag} needs a path, and got an empty one.")
-    return os.path.abspath(os.path.expanduser(path))
+    try:
+        return os.path.abspath(os.path.expanduser(path))
+    except FileNotFoundError:
+        raise SandboxPolicyError(f"{flag} {path}: the current folder has been deleted. Give a whole path.") from None

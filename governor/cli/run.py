@@ -39,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
     arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
     if args.result is not None:
         _check_writable(args.result)
+        if os.path.isfile(args.result):
+            os.truncate(args.result, 0)  # or an earlier run's verdict would pass for that of one that has none
     warnings.redirect(complain)
     try:
         if sys.platform == "win32":
@@ -86,5 +88,9 @@ def _check_writable(path: str) -> None:
 def _write_result(path: str, result: SandboxResult) -> None:
     import json
 
-    with open(path, "w") as file:
-        file.write(json.dumps(result.to_dict()) + "\n")
+    try:
+        with open(path, "w") as file:
+            file.write(json.dumps(result.to_dict()) + "\n")
+    except OSError as error:
+        error.filename = path
+        raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import resource
 
 from governor import rlimits
@@ -9,7 +10,7 @@ from governor.bubblewrap.command import Command
 from governor.bubblewrap.sandbox import Sandbox
 from governor.kernel import mark, procfs
 from governor.kernel.spawn import Child
-from governor.program import candidates
+from governor.program import candidates, interpreter_of, missing_interpreter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,6 +59,14 @@ class Plan:
                 self.enforced[name] = "watchdog"
         if "write_bytes" in limits and not _CAN_COUNT_WRITES:
             self._cannot("write_bytes", "write_bytes needs /proc/PID/io, which this host lacks.")
+
+    def explained(self, error: OSError) -> OSError:
+        """When exec can't find a program that is there, it means the interpreter."""
+        folder = "" if self.child.cwd_fd is None else f"/proc/self/fd/{self.child.cwd_fd}"
+        words = interpreter_of(os.path.join(folder, os.fsdecode(self.child.path)))
+        if words and not os.path.exists(os.path.join(folder, words[0])):
+            return missing_interpreter(words[0], self.child.name)
+        return error
 
     def _isolated(self, request: dict[str, Any], agent_fds: dict[int, int]) -> Child:
         policy = request["policy"]

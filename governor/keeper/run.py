@@ -124,7 +124,10 @@ class Run:
         description["unit"], description["cgroup"] = enclosure.unit, enclosure.cgroup
         self._link.post.publish(description)  # first, so that a sweep can find whatever we go on to make
         self._undo.append(enclosure.remove)
-        self._tree.plant(enclosure.start(plan.child))
+        try:
+            self._tree.plant(enclosure.start(plan.child))
+        except FileNotFoundError as error:
+            raise plan.explained(error) from None
         self._keep_few(fds)
         if plan.sandbox:
             enclosure.tmpfs_bytes = plan.sandbox.tmpfs_bytes
@@ -233,14 +236,14 @@ class Run:
             if is_full(os.fstat(fd), size_bytes, since):
                 self.evidence.full_file = {1: "its standard output", 2: "its error output"}.get(number)
                 return True
+        shared = [os.fsdecode(self._request["env"].get(b"TMPDIR", b"")), "/tmp", "/var/tmp"]
         if self._plan.sandbox:
-            folders = self._plan.sandbox.writable_folders()
+            folders, shared = self._plan.sandbox.writable_folders(), shared[1:]
         else:
-            named = [*self._request["argv"][1:20], self._request["env"].get(b"TMPDIR", b""), b"/tmp", b"/var/tmp"]
-            paths = [os.fsdecode(path) for path in named if path.startswith(b"/")]
+            paths = [path for path in (*map(os.fsdecode, self._request["argv"][1:20]), *shared) if path.startswith("/")]
             folders = {f"/proc/self/fd/{self._plan.child.cwd_fd}": ""}
             folders |= {(folder := path if os.path.isdir(path) else os.path.dirname(path)): folder for path in paths}
-        self.evidence.full_file = find_full_file(folders, size_bytes, since)
+        self.evidence.full_file = find_full_file(folders, shared, size_bytes, since)
         return signalled or self.evidence.full_file is not None
 
     def _await_output_count(self, watch: Watch) -> None:

@@ -28,7 +28,7 @@ class Child:
     """A program ready to start. All is worked out beforehand, since each page that a fork touches must be copied."""
 
     def __init__(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> None:
-        self._path = path
+        self.path = path
         self._argv = calls.string_array(argv)
         self._env = _env_array(env)
         self.name = os.fsdecode(argv[0])
@@ -108,7 +108,7 @@ class Child:
                 fcntl.ioctl(self.terminal_fd, termios.TIOCSCTTY, 0)
             for which, bounds in self.rlimits:
                 resource.setrlimit(which, bounds)
-            os.write(failure_fd, b"%d" % calls.execve(self._path, self._argv, self._env))
+            os.write(failure_fd, b"%d" % calls.execve(self.path, self._argv, self._env))
         except BaseException as error:
             os.write(failure_fd, repr(error).encode())
         finally:

@@ -149,7 +149,7 @@ class Membership:
 
     def _remove_places(self) -> None:
         for place in self._places:
-            if self._pin(place, fcntl.LOCK_EX, 0):
+            if self._pin(place, fcntl.LOCK_EX, 0) or not os.path.isdir(place[1]):
                 self._tear_down(place)
         self._unpin()
         self._places = [place for place in self._places if os.path.isdir(place[1])]

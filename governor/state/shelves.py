@@ -33,7 +33,7 @@ def spare_shelf(part: str, create: bool = False) -> str:
     if (status.st_uid, status.st_mode & ~stat.S_ISGID) != (uid, stat.S_IFDIR | 0o700):
         raise PermissionError(errno.EACCES, "The spare state folder is not this user's alone", folder)
     # One user may have several state folders, and each sees only its own runs.
-    return f"{folder}/{int.from_bytes(os.fsencode(state)) % _PRIME:x}-{part}-"
+    return f"{folder}/{int.from_bytes(os.fsencode(os.path.realpath(state))) % _PRIME:x}-{part}-"
 
 
 def shelves(part: str) -> list[str]:

@@ -47,6 +47,16 @@ def over_write_budget(evidence: Evidence) -> bool:
 
 def exited(evidence: Evidence) -> str:
     message = f"Exited with code {evidence.returncode} after {format_time(evidence.duration_s)}."
+    peak_bytes, limit_bytes = evidence.usage["memory_peak_bytes"] or 0, evidence.limits.get("memory_bytes")
+    if (
+        not evidence.hits
+        and evidence.enforced.get("memory_bytes") == "watchdog"
+        and peak_bytes > (limit_bytes or peak_bytes)
+    ):
+        return (
+            f"{message} Its memory peaked at {format_size(peak_bytes)}{_size_limit(limit_bytes)}, "
+            "between two samples or in mapped files, so another run may be killed."
+        )
     if not evidence.hits:
         return message
     survived = dict.fromkeys(_SURVIVED[limit] for limit, _ in evidence.hits if limit in _SURVIVED)

@@ -12,7 +12,8 @@ def mistakes(folder):
     (folder / "plain").touch()
     (folder / "orphan").write_text("#!/no/such/interpreter\n")
     (folder / "garbage").write_bytes(b"\0\1\2\3")
-    for program in ("orphan", "garbage"):
+    (folder / "crlf").write_bytes(b"#!/bin/sh\r\n")
+    for program in ("orphan", "garbage", "crlf"):
         (folder / program).chmod(0o755)
     return {
         "empty argv": ([], {}, SandboxPolicyError, "argv"),
@@ -32,7 +33,8 @@ def mistakes(folder):
         "missing cwd": (touch, {"cwd": gone}, FileNotFoundError, gone),
         "file for cwd": (touch, {"cwd": folder / "plain"}, NotADirectoryError, "plain"),
         "missing program": (["no-such-program"], {}, FileNotFoundError, "no-such-program"),
-        "missing interpreter": ([folder / "orphan"], {}, FileNotFoundError, "orphan"),
+        "missing interpreter": ([folder / "orphan"], {}, FileNotFoundError, "/no/such/interpreter"),
+        "CRLF script": (["./crlf"], {"cwd": folder}, FileNotFoundError, "line endings"),
         "not executable": ([folder / "plain"], {}, PermissionError, "plain"),
         "not a program": ([folder / "garbage"], {}, OSError, "garbage"),
         "unknown pool": (touch, {"pool": "no-such-pool"}, SandboxPolicyError, "no-such-pool"),

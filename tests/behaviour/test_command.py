@@ -96,6 +96,20 @@ def test_a_mistake_is_explained_and_starts_nothing(tmp_path, flags, program, cod
     assert not (tmp_path / "started").exists()
 
 
+def test_a_run_with_no_verdict_leaves_no_earlier_one_in_its_result_file(tmp_path):
+    assert governor_run("--result result", ["true"], cwd=tmp_path).returncode == 0
+    assert json.loads((tmp_path / "result").read_text())["ok"]
+    assert governor_run("--result result", ["no-such-program"], cwd=tmp_path).returncode == 127
+    assert (tmp_path / "result").read_text() == ""
+
+
+def test_a_file_error_names_what_it_is_about(tmp_path):
+    assert "/dev/full: No space" in governor_run("--result /dev/full", ["true"]).stderr
+    (tmp_path / "gone").mkdir()
+    done = call(["sh", "-c", 'rmdir "$PWD"; exec "$@"', "-", *RUN, "--rw", ".", "--", "true"], cwd=tmp_path / "gone")
+    assert done.returncode == 125 and "--rw .: the current folder has been deleted" in done.stderr
+
+
 def test_no_command_is_a_mistake():
     done = call(RUN)
     assert done.returncode == 125 and "command" in done.stderr.lower()

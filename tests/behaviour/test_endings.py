@@ -106,3 +106,9 @@ def test_budgets_hold_during_the_grace(start, on_disk):
     agent.terminate()
     result = agent.wait(60)
     assert (result.outcome, [hit.limit for hit in result.hits]) == (Outcome.CANCELLED, ["disk"])
+
+
+@pytest.mark.native
+def test_an_exit_code_that_no_fatal_signal_could_give_stays_one(run, layer):
+    result = run(misbehave(f"exit {128 + signal.SIGSTOP}"), layer)
+    assert (result.outcome, result.exit_code) == ("exited", 128 + signal.SIGSTOP)

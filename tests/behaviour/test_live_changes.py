@@ -6,6 +6,7 @@ import time
 
 import pytest
 from support import host
+from support.policies import strict
 from support.programs import MIB, misbehave, sh
 from support.waiting import until
 
@@ -57,6 +58,30 @@ def test_a_lowered_memory_limit_is_the_one_quoted(start):
     agent.update(memory_bytes=8 * MIB)
     result = agent.communicate(b"\n")
     assert result.outcome is Outcome.MEMORY and "8 MiB" in result.message
+
+
+@pytest.mark.verdict
+@pytest.mark.parametrize(
+    ("line", "mib"), [("head -c 20M /dev/zero >/tmp/x; {wait}", 12), ("{hog}", 1)], ids=["tmpfs", "hog"]
+)
+def test_memory_lowered_below_what_is_in_use_ends_the_run_with_memory(start, line, mib):
+    line = sh(line, wait="say up sleep 60", hog="hog 10 say up sleep 60")
+    for _ in range(3):
+        agent = start(line, strict(), memory_bytes=64 * MIB)
+        assert agent.stdout.readline() == b"up\n"
+        agent.update(memory_bytes=mib * MIB)
+        result = agent.wait(30)
+        assert (result.outcome, result.retryable) == (Outcome.MEMORY, False) and f"limit {mib} MiB" in result.message
+
+
+@pytest.mark.backends("cgroup", "systemd")
+def test_a_tiny_memory_limit_holds_and_can_be_raised(run, start):
+    for size_bytes, shown in ((512, "512 B"), (100 * 1024, "100 KiB"), (2 * MIB, "2 MiB")):
+        result = run(misbehave("hog 3"), memory_bytes=size_bytes)
+        assert (result.outcome, result.enforced["memory_bytes"]) == ("memory", "cgroup") and shown in result.message
+    agent = start(misbehave("read hog 12"), memory_bytes=3 * MIB)
+    agent.update(memory_bytes=32 * MIB)
+    assert agent.communicate().ok
 
 
 def test_nproc_changes_live(start, layer):

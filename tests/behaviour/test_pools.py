@@ -8,7 +8,7 @@ import psutil
 import pytest
 from support.callers import script, words
 from support.host import scaled
-from support.leftovers import is_dead, remains
+from support.leftovers import cgroups, is_dead, remains
 from support.policies import hit_names
 from support.programs import MIB, misbehave, sh
 from support.waiting import until
@@ -130,6 +130,25 @@ def test_a_fork_refused_at_the_pools_limit_is_crowded_out(run, start, name):
         assert hit_names(second) == {("pids", "pool")}
         assert bystander.ok and not bystander.hits
         assert run(misbehave("storm 15"), pool=pool, nproc=20).ok
+
+
+@KERNEL
+@pytest.mark.verdict
+def test_a_pool_that_refuses_the_last_fork_that_the_run_may_make_gets_the_blame(run, name):
+    with Pool(name, nproc=7, overcommit=2) as pool:
+        result = run(misbehave("storm 7"), pool=pool, nproc=8)
+    assert (result.outcome, hit_names(result)) == (Outcome.CROWDED_OUT, {("pids", "pool")})
+    with Pool(name, nproc=8) as pool:
+        result = run(misbehave("storm 7"), pool=pool, nproc=8)  # a scope's anchor takes one of the pool's
+    assert result.outcome == ("crowded_out" if result.backend == "systemd" else "exited")
+    assert run(misbehave("storm 7"), nproc=8).ok
+
+
+@KERNEL
+def test_a_pool_too_small_for_any_run_is_refused(run, name):
+    with pytest.raises(SandboxPolicyError, match="512 bytes"):
+        run(["true"], pool=Pool(name, memory_bytes=512))
+    assert not cgroups(name)
 
 
 @KERNEL

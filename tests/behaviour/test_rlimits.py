@@ -29,6 +29,16 @@ def test_a_program_that_ignores_sigxfsz_and_fails_gets_the_same_verdict(run, tmp
     assert run(misbehave("ignore 25 files . 1 2048"), fsize_bytes=MIB, cwd=tmp_path).outcome is Outcome.FILE_SIZE
 
 
+def test_a_neighbours_full_file_is_not_held_against_a_failed_run(run, start, tmp_path):
+    options = {"fsize_bytes": MIB, "extra_env": {"TMPDIR": str(tmp_path)}}
+    for folder in ("innocent", "neighbour"):
+        (tmp_path / folder).mkdir()
+    innocent = start(misbehave("read flood 2 exit 1"), cwd=tmp_path / "innocent", **options)
+    assert run(misbehave("ignore 25 files . 1 2048"), cwd=tmp_path / "neighbour", **options).outcome == "file_size"
+    assert innocent.communicate().outcome == "exited"
+    assert run(misbehave("ignore 25 files .. 1 2048"), cwd=tmp_path / "innocent", **options).outcome == "file_size"
+
+
 def test_nofile_refuses_a_descriptor_and_cores_are_off(run, layer):
     line = ["bash", "-c", "ulimit -Sn -Hn -Sc | grep -o '[0-9]*$'; exec 100</dev/null"]
     limited = run(line, layer, nofile=32)

@@ -30,12 +30,14 @@ def disk(state, tmp_path, monkeypatch, request):
 
 @pytest.mark.backends("portable")
 @pytest.mark.parametrize("disk", ["no blocks", "no inodes"], indirect=True)
-def test_an_operator_finds_and_kills_a_run(start, cli, monkeypatch, state):
+def test_an_operator_finds_and_kills_a_run(start, cli, monkeypatch, state, disk):
     agent = waiting(start, agent="filler")
     assert [run["run_id"] for run in cli("ps", "--json").json] == [agent.run_id]
     with monkeypatch.context() as patch:
         patch.setenv("GOVERNOR_STATE_DIR", str(state))
         assert cli("ps", "--json").json == []
+        state.symlink_to(disk.path)
+        assert len(cli("ps", "--json").json) == 1
     assert cli("kill", "--agent", "filler").status == 0
     assert agent.wait().outcome == "cancelled"
 

@@ -19,6 +19,8 @@ from support.waiting import until
 
 from governor import run_sandboxed_async, sweep
 from governor.backends.bus import Bus
+from governor.backends.choice import remove_pool
+from governor.state.pools import Membership
 
 
 @pytest.fixture
@@ -97,3 +99,30 @@ def test_a_scope_whose_processes_died_before_systemd_moved_them_is_swept():
         folder = f"{CGROUPS}{bus.manager_cgroup().rstrip('/')}/governor.slice/{unit}"
     sweep.end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
     until(lambda: not units(run_id) and not os.path.exists(folder), timeout_s=10)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("kind", ["slice", "scope"])
+def test_a_unit_that_systemd_has_yet_to_start_is_swept(state, kind):
+    # As when its keeper is killed during a reload. Here it waits behind a slow service instead.
+    run_id, bus = os.urandom(8).hex(), Bus()
+    unit, slow = f"governor-{run_id}.{kind}", f"slow-{os.urandom(4).hex()}.service"
+    manager = "--user" if bus.is_user else "--system"
+    subprocess.run(
+        ["systemd-run", manager, "--no-block", "-Gqu", slow, "-p", "Type=oneshot", "sleep", "60"], check=True
+    )
+    with subprocess.Popen(misbehave("read"), stdin=subprocess.PIPE) as member, contextlib.closing(bus):
+        try:
+            properties = [("After", "as", [slow]), ("CollectMode", "s", "inactive-or-failed")]
+            bus.start_transient(unit, properties + [("PIDs", "au", [member.pid])] * (kind == "scope"))
+            folder = f"{CGROUPS}{bus.manager_cgroup().rstrip('/')}/governor.slice/{unit}"
+            assert units(run_id) and not os.path.exists(folder)
+            if kind == "scope":
+                sweep.end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
+            else:
+                pool = Membership.join({"name": run_id}, remove_pool)
+                pool.provide(("systemd", folder), lambda: None)
+                pool.leave()
+            until(lambda: not units(run_id), timeout_s=10)
+        finally:
+            bus.stop(slow)

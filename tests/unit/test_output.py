@@ -48,6 +48,19 @@ def test_a_flood_from_a_pipe_keeps_what_the_model_does(limit_bytes, has_descript
     assert (output.streams[1].value(), output.dropped[0]) == model(stream, limit_bytes)
 
 
+def test_a_flood_in_packets_loses_no_byte():
+    packets, output = [b"%999d\n" % number for number in range(3000)], Output(MIB, Mock())
+    read_fd, write_fd = os.pipe2(os.O_DIRECT)
+    pump = Pump({1: read_fd}, memoryview(b""), output)
+    for start in range(0, len(packets), 10):
+        for packet in packets[start : start + 10]:
+            os.write(write_fd, packet)
+        pump.drain()
+    os.close(read_fd)
+    os.close(write_fd)
+    assert (output.streams[1].value(), output.dropped[0]) == model(b"".join(packets), MIB)
+
+
 def test_the_keeper_is_told_when_the_limit_is_near_when_it_is_passed_and_at_the_end():
     told = []
     output = Output(4 * MIB, lambda _, argument: told.append(argument))

@@ -72,6 +72,10 @@ CASES = {
     "over the write budget": (evidence(0, "disk", {"write_bytes": 9 * MIB}), "disk", -9, "wrote 9 MiB"),
     "fails on a full tmpfs": (evidence(1, "disk", full_tmpfs=("/tmp", MIB)), "disk", 1, "/tmp is full (limit 1 MiB)"),
     "copes with a full tmpfs": (evidence(0, "disk", full_tmpfs=("/tmp", MIB)), "exited", 0, "filled up"),
+    "a peak that no sample saw": (
+        evidence(0, usage={"memory_peak_bytes": 300 * MIB}, enforced={"memory_bytes": "watchdog"}),
+        *("exited", 0, "peaked at 300 MiB (limit 256 MiB)"),
+    ),
     "output cut": (evidence(0, "output"), "exited", 0, "cut"),
     "output in kill_on": (evidence(0, "output", kill_on=("output",)), "output", -9, "(limit 4 KiB)"),
     "sleeper": (timed_out(usage={"cpu_s": 0.01}), "wall_time", -15, "mostly idle"),
