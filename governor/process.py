@@ -80,7 +80,7 @@ class SandboxedProcess(Handle):
             self._events.put(None)
             raise
         ours, session.streams.ours = session.streams.ours, {}
-        self.stdin: IO[bytes] | None = open(ours[0], "wb") if 0 in ours else None  # noqa: SIM115
+        self.stdin: IO[bytes] | None = io.BufferedWriter(_Sink(ours[0], "w")) if 0 in ours else None
         self.stdout: IO[bytes] | None = io.BufferedReader(_Source(ours[1])) if 1 in ours else None
         self.stderr: IO[bytes] | None = io.BufferedReader(_Source(ours[2])) if 2 in ours else None
 
@@ -105,12 +105,14 @@ class SandboxedProcess(Handle):
 
     def wait(self, timeout: float | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, and leaves the run alone, if time is up first."""
+        self._check_owner()
         if not self._ended.wait(timeout):
             raise subprocess.TimeoutExpired(self._argv, timeout or 0)
         return self._ended_result()
 
     def communicate(self, input: bytes | None = None, timeout: float | None = None) -> SandboxResult:
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
+        self._check_owner()
         deadline = None if timeout is None else time.monotonic() + timeout
         pump = self._pump_for(checked_input(input, "input"))
         poller = select.poll()
@@ -150,6 +152,10 @@ class SandboxedProcess(Handle):
     def usage(self) -> Usage:
         """The figures so far."""
         return drive(self._session.live_usage()) or self.wait().usage
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner_pid:
+            raise ChildProcessError(errno.ECHILD, "Only the process that started a run can wait for it, not its fork")
 
     def _listen(self) -> None:
         session = self._session
@@ -192,17 +198,39 @@ class SandboxedProcess(Handle):
         if self._pump:
             data = self._pump.unsent
         elif 0 in streams:
+            if buffered := _take_buffered(streams[0]):
+                data = memoryview(buffered + data)
             data = typed_in(data) if self._pty else data
-            try:
-                streams[0].flush()
-            except OSError:
-                pass  # it no longer reads
         self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
         for number, stream in streams.items():
             # What an earlier readline left in the buffer.
             if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):
                 self._session.output.add(number, buffered)
         return self._pump
+
+
+class _Sink(io.FileIO):
+    diverted: bytearray | None = None
+
+    def write(self, data: Any) -> int:
+        if self.diverted is None:
+            return super().write(data)
+        self.diverted += data
+        return len(data)
+
+
+def _take_buffered(stream: IO[bytes]) -> bytes:
+    """What a flush would send. That could block, past a timeout or for good, if the agent waits for us to read."""
+    sink = getattr(stream, "raw", None)
+    if not isinstance(sink, _Sink):  # the caller has put a stream of its own there
+        stream.flush()
+        return b""
+    sink.diverted = bytearray()
+    try:
+        stream.flush()
+        return bytes(sink.diverted)
+    finally:
+        sink.diverted = None
 
 
 class _Source(io.FileIO):

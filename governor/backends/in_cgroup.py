@@ -62,22 +62,17 @@ class InCgroup(Enclosure):
         self.backend = backend
         self._groups: list[Group] = []
         self._event_fds: dict[str, int] = {}
-        self._pool_was_full = 0
 
     def events(self) -> dict[int, int]:
         return dict.fromkeys(self._event_fds.values(), select.POLLPRI)
 
     def hits(self, failed: bool = False) -> list[Hit]:
-        hits = []
-        if kills := memory.oom_kills(self._event("memory.events"), self.carrier, self.leaf):
-            whose, count = kills
-            if whose != "agent":
-                whose = "pool" if self._times_pool_was_full() > self._pool_was_full else "host"
-            hits.append(("memory", whose, count))
+        hits = [("memory", *kills) for kills in self._kills.by_owner(self._event("memory.events")).items()]
         events = self._event("pids.events")
         if count := self._refusals.own(events):
             hits.append(("pids", "agent", count))
-        elif (failed or not self.backend.counts_pids_at_limit) and (refusal := self._refusals.by_ancestor(events)):
+        may_be_ancestors = not self.backend.counts_pids_at_limit or (failed and not count)
+        if may_be_ancestors and (refusal := self._refusals.by_ancestor()):
             in_pool = self.order.pool is not None and refusal[0] == self.order.pool[1]
             hits.append(("pids", "pool" if in_pool else "host", refusal[1]))
         return hits
@@ -146,6 +141,8 @@ class InCgroup(Enclosure):
         except (OSError, SandboxNotAvailable):
             self._put({name: before[name] for name in changes})
             raise
+        if "nproc" in changes:
+            self._refusals.share_out(self._event("pids.events"), before["nproc"])
         self._read_back(limits)
 
     def freeze(self, frozen: bool) -> None:
@@ -197,7 +194,8 @@ class InCgroup(Enclosure):
         if self.backend.counts_pids_at_limit is None:
             self.backend.counts_pids_at_limit = self.backend.mount.counts_pids_at_limit(self.carrier.path)
         self._refusals = Refusals(self.carrier, self.backend.counts_pids_at_limit)
-        self._pool_was_full = self._times_pool_was_full()
+        pool = self.order.pool[1] if self.order.pool else None
+        self._kills = memory.Kills({self.carrier.path, self.leaf.path}, pool, self.order.kill_all_on_oom)
 
     def _read_back(self, limits: Limits) -> None:
         values = kernel_limits.for_kernel(limits, self.helper_tasks)
@@ -222,12 +220,6 @@ class InCgroup(Enclosure):
             return os.pread(self._event_fds[name], 1024, 0)
         except (KeyError, OSError):
             return None
-
-    def _times_pool_was_full(self) -> int:
-        if self.order.pool is None:
-            return 0
-        with Group(self.order.pool[1]) as pool:
-            return memory.times_full(pool)
 
     def _without_helpers(self, tasks: int | None, least: int) -> int | None:
         return None if tasks is None else max(least, tasks - self.helper_tasks)

@@ -27,8 +27,8 @@ def checked_input(data: object, name: str) -> memoryview:
 
 
 def typed_in(data: memoryview) -> memoryview:
-    """Input for a terminal, which has no end but Ctrl-D at the start of a line."""
-    return memoryview(bytes(data) + _END_OF_INPUT * (1 if bytes(data[-1:]) in (b"", b"\n") else 2))
+    """Input for a terminal, which has no end but Ctrl-D at the start of a line. The first ends a line left open."""
+    return memoryview(bytes(data) + _END_OF_INPUT * 2)
 
 
 class Pump:

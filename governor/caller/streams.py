@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 
 from governor.errors import SandboxPolicyError
 from governor.wire import MOST_FDS
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`, which is slow to import
 _NAMES = ("stdin", "stdout", "stderr")
+_inputs: dict[int, os.stat_result] = {}  # our end of each agent's stdin, or what had that number last
 
 
 class Streams:
@@ -45,6 +47,8 @@ class Streams:
                 read_fd, write_fd = os.pipe()
                 self.theirs[number], self.ours[number] = (write_fd, read_fd) if number else (read_fd, write_fd)
                 self._made.append(self.theirs[number])
+                if number == 0:
+                    _inputs[write_fd] = os.fstat(write_fd)
             elif wish == STDOUT and 1 in self.theirs:
                 self.theirs[number] = self.theirs[1]
             elif wish >= 0:
@@ -106,3 +110,20 @@ def _is_open(fd: int) -> bool:
     except (OSError, OverflowError):
         return False
     return True
+
+
+def _let_go_of_inputs() -> None:
+    """In a fork of the caller, or an agent would see no end of its input while that lives. The numbers stay taken."""
+    while _inputs:
+        fd, status = _inputs.popitem()
+        try:
+            if os.path.samestat(os.fstat(fd), status):
+                unwritable_fd = os.open(os.devnull, os.O_RDONLY)
+                os.dup2(unwritable_fd, fd, inheritable=False)
+                os.close(unwritable_fd)
+        except OSError:
+            pass
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_go_of_inputs)

@@ -21,6 +21,7 @@ class Refusals:
     def __init__(self, carrier: Group, counted_at_limit: bool) -> None:
         self._carrier = carrier
         self._counted_at_limit = counted_at_limit
+        self._own = self._others = 0
         self._before: dict[str, int] = {}
         folder = os.path.dirname(carrier.path)
         while counted_at_limit and (count := _refused_by(folder)) is not None:
@@ -29,28 +30,36 @@ class Refusals:
 
     def own(self, events: bytes | None) -> int:
         """Forks refused at the run's own limit, given its pids.events."""
-        count = field(events, b"max ")
-        if not count:
-            return 0
+        if not field(events, b"max "):
+            return self._own
         if self._counted_at_limit:
             return _refused_by(self._carrier.path) or 0
-        return count if self._reached_own_limit() else 0
+        self.share_out(events, self._carrier.number("pids.max"))
+        return self._own
 
-    def by_ancestor(self, events: bytes | None) -> tuple[str, int] | None:
-        """The folder of an ancestor that refused forks during the run, and how many. The folder may be a guess."""
+    def share_out(self, events: bytes | None, limit: int | None) -> None:
+        """Before Linux 6.11: put the new refusals down to the limit that they met, or to an ancestor's."""
+        new = (field(events, b"max ") or 0) - self._own - self._others
+        if new > 0 and not self._counted_at_limit:
+            if self._has_reached(limit):
+                self._own += new
+            else:
+                self._others += new
+
+    def by_ancestor(self) -> tuple[str, int] | None:
+        """After `own`: the folder of an ancestor that refused forks, and how many. The folder may be a guess."""
         if self._counted_at_limit:
             risen = ((folder, (_refused_by(folder) or 0) - before) for folder, before in self._before.items())
             return next(((folder, count) for folder, count in risen if count > 0), None)
-        count = field(events, b"max ")
-        if not count or self._reached_own_limit():
+        if not self._others:
             return None
         parent = os.path.dirname(self._carrier.path)
         peak, limit = read(parent + "/pids.peak"), read(parent + "/pids.max")
         parent_filled = limit and limit.strip().isdigit() and (not peak or int(peak) >= int(limit))
-        return (parent if parent_filled else os.path.dirname(parent)), count
+        return (parent if parent_filled else os.path.dirname(parent)), self._others
 
-    def _reached_own_limit(self) -> bool:
-        limit, peak = self._carrier.number("pids.max"), self._carrier.number("pids.peak")
+    def _has_reached(self, limit: int | None) -> bool:
+        peak = self._carrier.number("pids.peak")
         if limit is None or (peak is not None and peak < limit):
             return False
         # The peak also counts a fork that an ancestor then refused. Below a smaller limit, ours is out of reach.

@@ -10,7 +10,7 @@ from governor.backends.base import KILL_WAIT_S, Order
 from governor.backends.choice import remove_pool
 from governor.errors import EXPECTED, SandboxNotAvailable
 from governor.keeper import signals
-from governor.keeper.full_file import find_full_file, is_full
+from governor.keeper.full_file import SYSTEM_TEMPORARY, find_full_file, is_full, likely_folders
 from governor.keeper.plan import Plan
 from governor.keeper.watch import Watch
 from governor.kernel import procfs
@@ -236,13 +236,10 @@ class Run:
             if is_full(os.fstat(fd), size_bytes, since):
                 self.evidence.full_file = {1: "its standard output", 2: "its error output"}.get(number)
                 return True
-        shared = [os.fsdecode(self._request["env"].get(b"TMPDIR", b"")), "/tmp", "/var/tmp"]
         if self._plan.sandbox:
-            folders, shared = self._plan.sandbox.writable_folders(), shared[1:]
+            folders, shared = self._plan.sandbox.writable_folders(), list(SYSTEM_TEMPORARY)
         else:
-            paths = [path for path in (*map(os.fsdecode, self._request["argv"][1:20]), *shared) if path.startswith("/")]
-            folders = {f"/proc/self/fd/{self._plan.child.cwd_fd}": ""}
-            folders |= {(folder := path if os.path.isdir(path) else os.path.dirname(path)): folder for path in paths}
+            folders, shared = likely_folders(self._request["argv"], self._request["env"], self._plan.child.cwd_fd)
         self.evidence.full_file = find_full_file(folders, shared, size_bytes, since)
         return signalled or self.evidence.full_file is not None
 

@@ -277,6 +277,7 @@ class Watch:
         if "write_bytes" in changes and "write_bytes" in limits and self._tree.written_bytes() is None:
             raise errors.SandboxNotAvailable("write_bytes needs /proc/PID/io, which this host lacks.")
         self._enclosure.change(limits)
+        before = dict(self._limits)
         self._limits.clear()
         self._limits.update(limits)
         self._swap_bytes = wanted["swap_bytes"]
@@ -286,7 +287,10 @@ class Watch:
             rlimits.apply_to(pids, rlimits.cpu_backstop(changes["cpu_seconds"]))
         self._link.post.publish(self._description)
         self._recheck_budgets()
-        self._schedule_look(time.monotonic())
+        self._look(time.monotonic())
+        for limit, name in (("memory", "memory_bytes"), ("pids", "nproc")):
+            if self._evidence.own(limit) and limits.get(name, NEVER) > before.get(name, NEVER):
+                self._evidence.raised_from.setdefault(limit, before[name])
 
     def _status(self) -> dict[str, Any]:
         self._enclosure.refresh_limits()

@@ -32,6 +32,8 @@ class Evidence:
         self.stopped_by = "the caller"  # who asked, when that is `cancelled`
         self.signals_sent: tuple[int, ...] = ()
         self.hits: dict[tuple[str, str], tuple[int, float]] = {}  # (limit, owner): (count, first seen at)
+        self.last_owners: dict[str, str] = {}  # by limit
+        self.raised_from: Limits = {}  # by limit: what it was when the agent last hit it, if it has been raised since
         self.usage = UNKNOWN_USAGE
         self.starved_s: float | None = None  # time spent waiting for a CPU that others held
         self.full_file: str | None = None
@@ -45,7 +47,14 @@ class Evidence:
         known, first_at_s = self.hits.get((limit, owner), (0, at_s))
         if count > known:
             self.hits[limit, owner] = (count, first_at_s)
+            self.last_owners[limit] = owner
+            if owner == "agent":
+                self.raised_from.pop(limit, None)
         return count > known
+
+    def as_when_hit(self, limit: str, name: str) -> Any:
+        """The value of the field `name` that the agent ran into."""
+        return self.raised_from.get(limit, self.limits.get(name))
 
     def own(self, limit: str) -> bool:
         return (limit, "agent") in self.hits

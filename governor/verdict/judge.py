@@ -60,7 +60,8 @@ def _outcome_of_own_ending(evidence: Evidence) -> str:
     """
     failed = evidence.returncode != 0
     if failed or "memory" in evidence.kill_on:
-        if evidence.own("memory"):
+        # A run that may outlive a kill can meet several limits. The last is the one that it did not outlive.
+        if evidence.own("memory") and ("memory" in evidence.kill_on or evidence.last_owners.get("memory") == "agent"):
             return "memory"
         if evidence.crowded_by("memory"):
             return "crowded_out"

@@ -78,12 +78,12 @@ def signaled(evidence: Evidence) -> str:
 
 
 def memory(evidence: Evidence) -> str:
-    limit = _size_limit(evidence.limits.get("memory_bytes"))
+    limit = _size_limit(evidence.as_when_hit("memory", "memory_bytes"))
     return f"{_ending(evidence)}: out of memory{limit}. Use less memory or raise the limit."
 
 
 def pids(evidence: Evidence) -> str:
-    limit = _task_limit(evidence.limits.get("nproc"))
+    limit = _task_limit(evidence.as_when_hit("pids", "nproc"))
     return f"{_ending(evidence)}: too many processes and threads{limit}. Start fewer at once or raise the limit."
 
 
@@ -101,7 +101,7 @@ def wall_time(evidence: Evidence, starved: bool) -> str:
     if starved:
         waited = format_time(min(evidence.starved_s or 0, evidence.duration_s))
         return f"{start}, starved for {waited} of it by others on the CPUs. Retry when the host is less busy."
-    if evidence.own("pids"):
+    if evidence.own("pids") and "pids" not in evidence.raised_from:
         limit = _task_limit(evidence.limits.get("nproc"))
         return f"{start} while held at its number of processes and threads{limit}. Look for runaway forking."
     if throttled_s is not None and throttled_s > evidence.duration_s / 2 and evidence.limits.get("cpu_cores"):

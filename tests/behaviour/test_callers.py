@@ -76,6 +76,22 @@ def test_a_fork_that_exits_does_not_end_its_parents_run(backend):
     assert words(caller, backend) == ["exited", "alive"]
 
 
+@pytest.mark.backends("portable")
+def test_a_fork_that_lives_on_does_not_hold_an_agents_input_open(backend):
+    caller = script("""
+        import multiprocessing
+        with SandboxedProcess(["cat"], SandboxPolicy(wall_seconds=20), stdin=PIPE, stdout=PIPE) as agent:
+            if (child := os.fork()) == 0:
+                try:
+                    agent.wait(20)
+                except ChildProcessError:
+                    os._exit(7)
+            with multiprocessing.get_context("fork").Pool(1):
+                print(agent.communicate(b"x").outcome.value, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """)
+    assert words(caller, backend) == ["exited", "7"]
+
+
 @pytest.mark.root
 def test_a_caller_that_drops_root_does_not_run_agents_as_root():
     caller = script("""

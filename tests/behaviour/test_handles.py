@@ -150,6 +150,27 @@ def test_a_pty_is_the_agents_controlling_terminal(run, start, layer):
     assert run(sh(line), layer).exit_code == 1
 
 
+@pytest.mark.backends("portable")
+@pytest.mark.parametrize("written", [b"", b"open line", b"line\n"])
+def test_communicate_ends_a_ptys_input(start, written):
+    agent = start(["wc", "-c"], pty=True)
+    agent.stdin.write(written)
+    agent.stdin.flush()
+    assert agent.communicate(timeout=20).stdout.endswith(b"%d\r\n" % len(written))
+
+
+@pytest.mark.backends("portable")
+def test_communicate_times_out_behind_a_full_pipe_and_loses_no_buffered_input(start):
+    agent = start(sh("sleep 2; wc -c"))
+    agent.stdin.write(bytes(65536))
+    agent.stdin.flush()
+    agent.stdin.write(b"buffered")
+    with pytest.raises(subprocess.TimeoutExpired):
+        agent.communicate(b"given", timeout=0.01)
+    assert agent.poll() is None
+    assert int(agent.communicate().stdout) == 65536 + len("bufferedgiven")
+
+
 def test_communicate_reads_a_pty_to_its_end(start):
     result = start(["echo", "hello"], pty=True).communicate(timeout=60)
     assert result.ok and result.stdout == b"hello\r\n"

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support import host
-from support.policies import strict
+from support.policies import hit_names, strict
 from support.programs import MIB, misbehave, sh
 from support.waiting import until
 
@@ -82,6 +82,22 @@ def test_a_tiny_memory_limit_holds_and_can_be_raised(run, start):
     agent = start(misbehave("read hog 12"), memory_bytes=3 * MIB)
     agent.update(memory_bytes=32 * MIB)
     assert agent.communicate().ok
+
+
+@pytest.mark.verdict
+@pytest.mark.backends("cgroup", "systemd")
+@pytest.mark.parametrize(
+    ("script", "name", "before", "after", "outcome", "shown"),
+    [("storm 9", "nproc", 4, 50, "pids", "4"), ("hog 24", "memory_bytes", 8 * MIB, 64 * MIB, "memory", "8 MiB")],
+    ids=["pids", "memory"],
+)
+def test_a_limit_that_was_raised_after_a_hit_is_quoted_as_it_was(start, script, name, before, after, outcome, shown):
+    agent = start(sh("{hit}; echo over; read word; exit 1", hit=script), kill_on=(), **{name: before})
+    until(lambda: agent.stdout.readline() == b"over\n")
+    agent.update(**{name: after})
+    result = agent.communicate()
+    assert (result.outcome, hit_names(result)) == (outcome, {(outcome, "agent")})
+    assert f"(limit {shown})" in result.message
 
 
 def test_nproc_changes_live(start, layer):

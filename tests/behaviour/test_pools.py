@@ -145,6 +145,20 @@ def test_a_pool_that_refuses_the_last_fork_that_the_run_may_make_gets_the_blame(
 
 
 @KERNEL
+@pytest.mark.verdict
+def test_a_run_that_outlived_its_own_limit_is_not_blamed_for_the_pools(start, name):
+    line = sh("{own}; echo over; read word; exec {shared}", own="hog 48", shared="hog 34 sleep 60")
+    with Pool(name, memory_bytes=48 * MIB, overcommit=4) as pool:
+        agent = start(line, pool=pool, memory_bytes=40 * MIB, kill_on=())
+        assert agent.stdout.readline() == b"over\n"
+        with start(misbehave("hog 18 say up read"), pool=pool, memory_bytes=40 * MIB) as neighbour:
+            assert neighbour.stdout.readline() == b"up\n"
+            result = agent.communicate(b"\n")
+    assert (result.outcome, result.retryable) == (Outcome.CROWDED_OUT, True)
+    assert hit_names(result) == {("memory", "agent"), ("memory", "pool")}
+
+
+@KERNEL
 def test_a_pool_too_small_for_any_run_is_refused(run, name):
     with pytest.raises(SandboxPolicyError, match="512 bytes"):
         run(["true"], pool=Pool(name, memory_bytes=512))

@@ -39,6 +39,12 @@ def test_a_neighbours_full_file_is_not_held_against_a_failed_run(run, start, tmp
     assert run(misbehave("ignore 25 files .. 1 2048"), cwd=tmp_path / "innocent", **options).outcome == "file_size"
 
 
+def test_a_full_file_is_found_below_a_working_folder_that_is_also_tmpdir(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    options = {"fsize_bytes": MIB, "extra_env": {"TMPDIR": str(tmp_path)}, "cwd": tmp_path}
+    assert run(misbehave("ignore 25 files out 1 2048"), **options).outcome == "file_size"
+
+
 def test_nofile_refuses_a_descriptor_and_cores_are_off(run, layer):
     line = ["bash", "-c", "ulimit -Sn -Hn -Sc | grep -o '[0-9]*$'; exec 100</dev/null"]
     limited = run(line, layer, nofile=32)

@@ -62,6 +62,10 @@ CASES = {
     "survives losing a child": (evidence(0, "memory", kill_on=()), "exited", 0, "killed for lack of memory"),
     "fails after losing a child": (evidence(1, "memory", kill_on=()), "memory", 1, "Failed"),
     "own memory comes before the pool's": (in_pool(-9, "memory:pool memory"), "memory", -9, "256 MiB"),
+    "outlives its own limit, but not the pool's": (
+        evidence(-9, "memory memory:pool", kill_on=(), pool=POOL),
+        *("crowded_out", -9, "pool 'evals'"),
+    ),
     "fails after a refused fork": (evidence(1, "pids"), "pids", 1, "(limit 16)"),
     "copes with a refused fork": (evidence(0, "pids"), "exited", 0, "refused"),
     "refused fork in kill_on": (evidence(0, "pids", kill_on=("pids",)), "pids", -9, "(limit 16)"),
@@ -99,6 +103,7 @@ CASES = {
     "survivors": (evidence(0, survivors=2), "exited", 0, "2 of its processes could not be killed"),
 }
 RETRYABLE = {"starved", "pool's memory", "pool's memory, peak unknown", "pool's tasks", "host's memory", "lost"}
+RETRYABLE.add("outlives its own limit, but not the pool's")
 
 
 @pytest.mark.parametrize("name", CASES)
