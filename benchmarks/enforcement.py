@@ -57,11 +57,17 @@ def overshoot(backend):
 
 
 def _good_agent_s(backend):
-    """Fixed work: some arithmetic, some forks and some memory."""
+    """Fixed work: some arithmetic, some forks and some memory. Without a backend, `subprocess` runs it."""
     work = f"n=0; while [ $n -lt {scaled(100000, 8000)} ]; do n=$((n+1)); done; {MISBEHAVE} chain 20 hog 4"
-    results = [run_sandboxed(["sh", "-c", work], backend=backend) for _ in range(5)]
-    assert all(result.ok for result in results), results
-    return statistics.median(result.duration_s for result in results)
+    times = []
+    for _ in range(3):
+        began = time.monotonic()
+        if backend:
+            assert run_sandboxed(["sh", "-c", work], backend=backend).ok
+        else:
+            subprocess.run(["sh", "-c", work], check=True)
+        times.append(time.monotonic() - began)
+    return statistics.median(times)
 
 
 @contextlib.contextmanager
@@ -72,7 +78,7 @@ def _bomb(script, backend):
         with SandboxedProcess(argv, BOMB_POLICY, backend=backend):
             yield
     else:
-        with subprocess.Popen(argv, start_new_session=True) as process:
+        with subprocess.Popen(argv, process_group=0) as process:
             try:
                 yield
             finally:
@@ -81,12 +87,12 @@ def _bomb(script, backend):
 
 def neighbours(backend):
     for name, script in BOMBS.items():
-        for how, bomb_backend in (("ungoverned", None), ("governed", backend)):
+        for how, under in (("ungoverned", None), ("governed", backend)):
             slowdowns = []
-            for _ in range(scaled(5, 1)):
+            for _ in range(scaled(5, 3)):
                 time.sleep(1)
-                alone_s = _good_agent_s(backend)
-                with _bomb(script, bomb_backend):
+                alone_s = _good_agent_s(under)
+                with _bomb(script, under):
                     time.sleep(0.5)
-                    slowdowns.append(_good_agent_s(backend) / alone_s)
+                    slowdowns.append(_good_agent_s(under) / alone_s)
             _report(f"slowdown beside {name}, {how}, {backend}", slowdowns, "x")

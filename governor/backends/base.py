@@ -85,6 +85,10 @@ class Enclosure:
         """`failed` says that the run has ended badly, which lets in causes that can only be inferred."""
         raise NotImplementedError
 
+    def can_skip_look(self) -> bool:
+        """True only if `hits` would find nothing new, and `next_look_s` still holds."""
+        return False
+
     def interruption(self, final: bool = False) -> str | None:
         """`cancelled` or `lost`, if something outside Governor calls for that."""
         return None

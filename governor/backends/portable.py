@@ -29,8 +29,9 @@ else:
 _FASTEST_ALLOCATION = 4 << 30  # bytes a second
 _SHORTEST_S = 0.002
 _LONGEST_BUSY_S = 0.05
-_LONGEST_ASLEEP_S = 0.32
+_LONGEST_ASLEEP_S = 0.25
 _LONGEST_UNLIMITED_S = 1.0
+_SKIPS_PER_LOOK = 16  # the task backstop has to follow the host even while the tree sleeps
 _MOST_OF_A_CORE = 0.1
 _SHARED_WORTH_A_LOOK = 16 << 20
 # RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
@@ -60,7 +61,7 @@ class Watchdog(Enclosure):
         self._memory_bytes = self._tasks = self._tasks_peak = self._host_tasks = 0
         self._memory_peak_bytes: int | None = None
         self._exact_due = 0.0
-        self._memory_kills = self._task_hits = 0
+        self._memory_kills = self._task_hits = self._skips = 0
         self._victims: set[int] = set()
         self._stopped: set[int] | None = None
         self._looked_at: list[Process] | None = None
@@ -83,6 +84,11 @@ class Watchdog(Enclosure):
             self._look()
         counts = (("memory", self._memory_kills), ("pids", self._task_hits))
         return [(limit, "agent", count) for limit, count in counts if count]
+
+    def can_skip_look(self) -> bool:
+        self._skips += 1
+        is_due = self._interval_s < _LONGEST_ASLEEP_S or not self._skips % _SKIPS_PER_LOOK
+        return not is_due and self.tree.has_slept_since(self._looked_at)
 
     def usage(self) -> dict[str, Any]:
         # Samples miss a short peak. A dead process's own high-water mark doesn't, but it starts at the keeper's size.

@@ -84,12 +84,10 @@ class Watch:
                 poller.register(fd, select.POLLIN)
             if main_ended_fd and not self.main_has_ended:
                 poller.register(main_ended_fd, select.POLLIN)
-            due = min(self._kill_at, self._look_at, rest_at, *[budget.due for budget in self._budgets])
             longest_s = _GRACE_LOOK_S if self.main_has_ended else _LONGEST_POLL_S
-            fired = poller.poll(max(0, min(due - time.monotonic(), longest_s)) * 1000)
-
+            due = min(self._kill_at, rest_at, time.monotonic() + longest_s, *[budget.due for budget in self._budgets])
             must_look = False
-            for fd, _ in fired:
+            for fd, _ in self._doze(poller, due):
                 if fd in own_events:
                     must_look = True
                 elif fd in self.control.connections:
@@ -144,6 +142,15 @@ class Watch:
                 self._obey(verb, argument)
         if not link.has_caller and not self.is_cleared_away:
             self._cancel("its caller, which gave up on it or died", grace_s=0)
+
+    def _doze(self, poller: select.poll, due: float) -> list[tuple[int, int]]:
+        """Until an event, `due`, or a look that is worth taking. A crowd of sleeping agents spends its time here."""
+        now = time.monotonic()
+        while not (fired := poller.poll(max(0, min(due, self._look_at) - now) * 1000)):
+            if (now := time.monotonic()) >= due or not self._enclosure.can_skip_look():
+                break
+            self._schedule_look(now)
+        return fired
 
     def _is_over(self) -> bool:
         if self._kill_at == NEVER:

@@ -45,6 +45,7 @@ class Tree:
         self._cpu_s = self._discarded_cpu_s = 0.0
         self._written = self._discarded_written = 0
         self._written_by: dict[int, int] = {}
+        self._weighed: list[Process] | None = None  # the members when their writes were last read
         self._io_before = _reaped_io
 
     def plant(self, pid: int) -> None:
@@ -78,7 +79,7 @@ class Tree:
 
     def _has_run(self) -> bool:
         """False proves that nothing has changed since `members`: to fork, allocate or write, a process must run."""
-        return not self._is_settled or any(procfs.cpu_clock_ns(pid) != at for pid, at in self._clocks.items())
+        return not self._is_settled or list(map(procfs.cpu_clock_ns, self._clocks)) != list(self._clocks.values())
 
     def members(self, thorough: bool = False) -> list[Process]:
         """All of it, helpers and zombies included, parents first."""
@@ -96,6 +97,10 @@ class Tree:
     def last_members(self) -> list[Process]:
         """As `members`, but cheap for a sleeping tree: then it is the very same list as before."""
         return self.members() if self._has_run() else self._members
+
+    def has_slept_since(self, members: list[Process] | None) -> bool:
+        """Whether nothing has run since that list was made."""
+        return members is self._members and not self._has_run()
 
     def agent_members(self) -> list[Process]:
         return [member for member in self.members() if member.is_alive and member.pid not in self.helpers]
@@ -120,10 +125,12 @@ class Tree:
     def written_bytes(self) -> int | None:
         """Bytes dirtied for storage. Parents are read first, so a child reaped meanwhile isn't counted twice."""
         global _reaped_io
+        if self.has_slept_since(self._weighed):
+            return self._written
         reaped = procfs.children_io()
         if reaped is None:
             return None
-        members = self.last_members()
+        members = self._weighed = self.last_members()
         self._written_by = {member.pid: procfs.written_bytes(member.live_task) or 0 for member in members}
         if not members:
             _reaped_io = reaped

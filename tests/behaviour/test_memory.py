@@ -156,3 +156,13 @@ def test_memory_counts_after_the_main_thread_has_exited(run):
 def test_empty_files_in_a_private_tmpfs_count_as_memory(run):
     assert run(misbehave("files /tmp 20000 0 sleep 60"), strict(), memory_bytes=8 * MIB).outcome is Outcome.MEMORY
     assert run(misbehave("files /tmp 20000 0 sleep 0.3"), strict(), memory_bytes=64 * MIB).ok
+
+
+@pytest.mark.backends("portable")
+@pytest.mark.parametrize(
+    ("script", "outcome"), [("hog 32", "memory"), ("files . 1 4096", "disk"), ("hog 1", "wall_time")]
+)
+def test_a_tree_that_slept_for_long_is_still_watched_when_it_wakes(run, on_disk, script, outcome):
+    limits = {"memory_bytes": 16 * MIB, "write_bytes": MIB, "wall_seconds": 6}
+    result = run(misbehave(f"sleep 2.5 {script} sleep 60"), cwd=on_disk, **limits)
+    assert (result.outcome, result.killed) == (outcome, True)
