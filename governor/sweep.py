@@ -65,9 +65,7 @@ def end_run(description: Description) -> None:
         except OSError:
             pass
         if description["unit"]:
-            from governor.backends.systemd import remove_scope
-
-            remove_scope(folder, may_be_pending=True)
+            remove_pool(("systemd", folder))  # the same for a scope: stop it, if it is empty or has yet to start
     wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)
 
 

@@ -16,7 +16,6 @@ from governor.backends.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBack
 from governor.cgroupfs import limits as kernel_limits
 from governor.cgroupfs.group import Group
 from governor.errors import SandboxNotAvailable
-from governor.kernel.files import field, read
 from governor.kernel.tree import kill
 from governor.kernel.waiting import wait_until
 from governor.names import escaped
@@ -134,7 +133,7 @@ def remove_pool(path: str) -> None:
     """
     bus = Bus()
     try:
-        if field(read(path + "/cgroup.events"), b"populated "):
+        if _holds_a_process(path):
             return
         bus.stop(os.path.basename(path))
         wait_until(lambda: not os.path.exists(path), _REMOVE_WAIT_S)
@@ -144,9 +143,17 @@ def remove_pool(path: str) -> None:
         bus.close()
 
 
-def remove_scope(path: str, may_be_pending: bool = False) -> None:
+def _holds_a_process(path: str) -> bool:
+    try:
+        with Group(path) as group:
+            return group.is_populated()
+    except FileNotFoundError:
+        return False
+
+
+def remove_scope(path: str) -> None:
     """systemd removes a scope when it empties, but never hears of one whose processes died before it moved them."""
-    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S) or may_be_pending:
+    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S):
         remove_pool(path)  # the same for any unit: stop it, if it is empty
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import signal
 import subprocess
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from support import callers
@@ -126,3 +128,12 @@ def test_a_unit_that_systemd_has_yet_to_start_is_swept(state, kind):
             until(lambda: not units(run_id), timeout_s=10)
         finally:
             bus.stop(slow)
+
+
+@pytest.mark.backends("systemd")
+def test_a_unit_that_cannot_be_looked_into_is_not_stopped(start, monkeypatch):
+    agent = start(misbehave("read"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", Mock(side_effect=OSError(errno.EMFILE, "")))
+        remove_pool(("systemd", agent.cgroup))
+    assert agent.communicate().ok
