@@ -13,7 +13,7 @@ from crowd import start_sleepers
 from harness import alternate, ratio_row, scaled
 
 from governor import run_sandboxed
-from governor.state import history, journal
+from governor._state import history, journal
 
 LIVE, RECORDS = scaled(20, 5), scaled(5000, 500)
 

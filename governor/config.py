@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
+from governor._values.limits import RANGES
+from governor._values.quantities import parse_size, parse_time
 from governor.errors import SandboxPolicyError
-from governor.limits import RANGES
 from governor.policy import PROFILES, SANDBOX_OFF, SandboxPolicy
-from governor.quantities import parse_size, parse_time
 
 if TYPE_CHECKING:
     from governor.pool import Pool

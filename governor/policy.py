@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import KW_ONLY, dataclass
 
-from governor import limits
+from governor._values import limits
 from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
@@ -80,7 +80,7 @@ class SandboxPolicy:
 
     def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
         """A copy that binds this interpreter, its standard library and its packages, read-only."""
-        from governor.interpreter import paths_needed_by
+        from governor._values.interpreter import paths_needed_by
 
         return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *paths_needed_by(os.fspath(executable))))))
 

@@ -6,18 +6,19 @@ import sys
 import threading
 import weakref
 
-from governor import errors, limits
-from governor.caller.admission import Admission, Ticket
-from governor.caller.exchange import Exchange, drive, drive_async, replies_on
-from governor.caller.settings import backend_name
+from governor import errors
+from governor._client.admission import Admission, Ticket
+from governor._client.exchange import Exchange, drive, drive_async, replies_on
+from governor._client.settings import backend_name
+from governor._values import limits
+from governor._values.names import escaped
+from governor._values.quantities import format_size
 from governor.errors import SandboxPolicyError
-from governor.names import escaped
-from governor.quantities import format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from governor.caller.admission import Amounts
-    from governor.caller.exchange import Steps
+    from governor._client.admission import Amounts
+    from governor._client.exchange import Steps
 
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
 _UNBOUNDED = float("inf")

@@ -13,19 +13,19 @@ import time
 from collections.abc import Iterable
 from typing import IO, TYPE_CHECKING, Any, Self
 
-from governor.caller import on_thread
-from governor.caller.arguments import Arguments
-from governor.caller.exchange import drive
-from governor.caller.handle import Handle, log_failed_callback
-from governor.caller.pump import Pump, checked_input, typed_in
-from governor.caller.streams import PIPE, Streams
+from governor._client import on_thread
+from governor._client.arguments import Arguments
+from governor._client.exchange import drive
+from governor._client.handle import Handle, log_failed_callback
+from governor._client.pump import Pump, checked_input, typed_in
+from governor._client.streams import PIPE, Streams
+from governor._named_pool import pool_named
 from governor.errors import SandboxPolicyError
-from governor.named_pool import pool_named
 
 if TYPE_CHECKING:
-    from governor.caller.arguments import Argv, Env, Path
-    from governor.caller.handle import Event, OnEvent
-    from governor.caller.streams import Stream
+    from governor._client.arguments import Argv, Env, Path
+    from governor._client.handle import Event, OnEvent
+    from governor._client.streams import Stream
     from governor.policy import SandboxPolicy
     from governor.pool import Pool
     from governor.result import SandboxResult, Usage

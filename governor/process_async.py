@@ -9,20 +9,20 @@ import subprocess
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
-from governor.caller import on_loop
-from governor.caller.arguments import Arguments
-from governor.caller.exchange import drive_async
-from governor.caller.handle import Handle, log_failed_callback
-from governor.caller.pump import checked_input, typed_in
-from governor.caller.streams import PIPE, Streams
+from governor._client import on_loop
+from governor._client.arguments import Arguments
+from governor._client.exchange import drive_async
+from governor._client.handle import Handle, log_failed_callback
+from governor._client.pump import checked_input, typed_in
+from governor._client.streams import PIPE, Streams
+from governor._named_pool import pool_named
 from governor.errors import SandboxPolicyError
-from governor.named_pool import pool_named
 from governor.policy import SandboxPolicy
 
 if TYPE_CHECKING:
-    from governor.caller.arguments import Argv, Env, Path
-    from governor.caller.handle import Event, OnEvent
-    from governor.caller.streams import Stream
+    from governor._client.arguments import Argv, Env, Path
+    from governor._client.handle import Event, OnEvent
+    from governor._client.streams import Stream
     from governor.pool import Pool
     from governor.result import SandboxResult, Usage
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import sys
 
-from governor.caller import on_thread
-from governor.caller.arguments import Arguments
-from governor.caller.pump import checked_input
-from governor.caller.session import Session
-from governor.caller.streams import DEVNULL, PIPE, Streams
-from governor.named_pool import pool_named
+from governor._client import on_thread
+from governor._client.arguments import Arguments
+from governor._client.pump import checked_input
+from governor._client.session import Session
+from governor._client.streams import DEVNULL, PIPE, Streams
+from governor._named_pool import pool_named
 from governor.policy import SANDBOX_DEFAULT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from governor.caller.arguments import Argv, Env, Path
-    from governor.caller.streams import Stream
+    from governor._client.arguments import Argv, Env, Path
+    from governor._client.streams import Stream
     from governor.policy import SandboxPolicy
     from governor.pool import Pool
     from governor.result import SandboxResult
@@ -46,7 +46,7 @@ def run_sandboxed(
     arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
     data = checked_input(stdin, "stdin")
     if sys.platform == "win32":
-        from governor.windows import run_on_windows
+        from governor._windows import run_on_windows
 
         return run_on_windows(arguments, None if stdin is None else bytes(data), stdout, stderr, pool_named(pool))
     session = Session(

@@ -7,17 +7,17 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from governor.caller import on_loop
-from governor.caller.arguments import Arguments
-from governor.caller.pump import checked_input
-from governor.caller.session import Session
-from governor.caller.streams import DEVNULL, PIPE, Streams
-from governor.named_pool import pool_named
+from governor._client import on_loop
+from governor._client.arguments import Arguments
+from governor._client.pump import checked_input
+from governor._client.session import Session
+from governor._client.streams import DEVNULL, PIPE, Streams
+from governor._named_pool import pool_named
 from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
 
 if TYPE_CHECKING:
-    from governor.caller.arguments import Argv, Env, Path
-    from governor.caller.streams import Stream
+    from governor._client.arguments import Argv, Env, Path
+    from governor._client.streams import Stream
     from governor.pool import Pool
     from governor.result import SandboxResult
 
@@ -41,7 +41,7 @@ async def run_sandboxed_async(
     arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
     data = checked_input(stdin, "stdin")
     if sys.platform == "win32":
-        from governor.windows import run_on_windows
+        from governor._windows import run_on_windows
 
         given = None if stdin is None else bytes(data)
         return await asyncio.to_thread(run_on_windows, arguments, given, stdout, stderr, pool_named(pool))

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from governor.caller.arguments import check_paths, checked_argv, inherited_env
-from governor.caller.settings import environment
-from governor.caller.warnings import warn_of
-from governor.limits import in_force
+from governor._client.arguments import check_paths, checked_argv, inherited_env
+from governor._client.settings import environment
+from governor._client.warnings import warn_of
+from governor._values.limits import in_force
 from governor.policy import SandboxPolicy
 
 if TYPE_CHECKING:
-    from governor.caller.arguments import Argv
+    from governor._client.arguments import Argv
 
 
 def detect_isolation_tools() -> dict[str, str | None]:
@@ -36,8 +36,8 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
         return lambda: None
     import resource
 
-    from governor import rlimits
-    from governor.kernel import procfs
+    from governor._kernel import procfs
+    from governor._limits import rlimits
 
     if space := [limits[name] for name in ("memory_bytes", "address_space_bytes") if name in limits]:
         limits["address_space_bytes"] = min(space)
@@ -65,10 +65,10 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     words = list(map(os.fsdecode, checked_argv(argv)))
     if not policy.use_bubblewrap:
         return words
-    from governor.bubblewrap.diagnosis import find_bwrap
+    from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
     bwrap = find_bwrap()
-    from governor.bubblewrap.command import Command
+    from governor._isolation.bubblewrap.command import Command
 
     check_paths(policy)
     command = Command(vars(policy), environment(), home_is_given=False)

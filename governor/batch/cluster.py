@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from governor._values.quantities import format_size
 from governor.batch import record
 from governor.batch.attempts import Settings, run_job
 from governor.batch.folder import remove_abandoned
 from governor.batch.job import Job, JobId, shown
 from governor.errors import EXPECTED, SandboxNotAvailable, pack, unpack
-from governor.quantities import format_size
 
 _FAILOVERS = 3
 _LOOK_EVERY_S = 5.0

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from governor._values.quantities import format_size, format_time
 from governor.batch.summary import NOT_STARTED, PERCENTILES, Summary
-from governor.quantities import format_size, format_time
 
 _LOG_EVERY_S = 30.0
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -7,6 +7,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
 from typing import Any, Protocol
 
+from governor._values.limits import checked_number
 from governor.batch.attempts import Settings
 from governor.batch.cluster import on_cluster
 from governor.batch.ids import Ids
@@ -16,7 +17,6 @@ from governor.batch.record import Record
 from governor.batch.resultsfile import ResultsFile, open_results
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
-from governor.limits import checked_number
 from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
 from governor.pool import Pool
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import IO, Any
 
+from governor._values.quantities import format_size
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, JobId, job_from, shown
 from governor.errors import SandboxPolicyError
-from governor.quantities import format_size
 
 MOST_LINE_BYTES = 16 << 20
 _MOST_FAULTS_SHOWN = 10

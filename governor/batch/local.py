@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 
+from governor._values.quantities import format_size
 from governor.batch import capacity
 from governor.batch.attempts import Settings, check_paths, run_job
 from governor.batch.folder import remove_abandoned
@@ -21,7 +22,6 @@ from governor.batch.record import Record
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
-from governor.quantities import format_size
 
 _SHARE = 0.8  # of memory and tasks; the rest is for the driver, the keepers and the system
 _HELPER_TASKS = 3

@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
         return failure
     try:
         if command == "run" and sys.platform != "win32":
-            from governor.caller.keepers import warm_up
+            from governor._client.keepers import warm_up
 
             named = words[words.index("--backend") + 1] if "--backend" in words[:-1] else None
             warm_up(named)  # the helper boots while the imports below run

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 
+from governor._service.readings import Status
+from governor._state.live import LiveRun
+from governor._values.limits import CHANGEABLE
 from governor.cli import flags, selection, tables
 from governor.errors import SandboxPolicyError
-from governor.limits import CHANGEABLE
-from governor.service.readings import Status
-from governor.state.live import LiveRun
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from governor._state.live import LiveRun
 from governor.cli import selection, tables
-from governor.state.live import LiveRun
 
 _DONE = {"kill": "stopped", "pause": "paused", "resume": "resumed"}
 _CLEAN_UP_S = 60

@@ -8,8 +8,8 @@ import os
 import textwrap
 from dataclasses import asdict
 
-from governor import doctor
-from governor.caller import warnings
+from governor import _doctor as doctor
+from governor._client import warnings
 
 _INDENT = " " * 32
 

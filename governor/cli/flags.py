@@ -5,15 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 
+from governor._values.quantities import parse_size, parse_time
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy
-from governor.quantities import parse_size, parse_time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Container
 
-    from governor.limits import Limits
+    from governor._values.limits import Limits
     from governor.pool import Pool
 
 _NO_LIMIT = ("none", "unlimited")
@@ -48,7 +48,7 @@ def add_limit_flags(parser: argparse.ArgumentParser, fields: Container[str] = _L
 
 def limits_from(args: argparse.Namespace) -> Limits:
     """The limits given as flags, by field name."""
-    from governor.limits import checked
+    from governor._values.limits import checked
 
     given: Limits = {}
     for field, (flag, _, read, _) in _LIMIT_FLAGS.items():

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import select
 
-from governor.caller.exchange import drive
-from governor.caller.session import Session
-from governor.caller.streams import Streams
+from governor._client.exchange import drive
+from governor._client.session import Session
+from governor._client.streams import Streams
+from governor._kernel.signals import wakeup_fd
 from governor.errors import SandboxNotAvailable
-from governor.keeper.signals import wakeup_fd
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
 
-    from governor.caller.arguments import Arguments
+    from governor._client.arguments import Arguments
     from governor.cli.terminal import Relay
     from governor.pool import Pool
     from governor.result import SandboxResult

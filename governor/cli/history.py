@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from difflib import get_close_matches
 
+from governor._service.readings import run_readings
+from governor._state.history import Reader, Record
+from governor._values.quantities import parse_time
 from governor.cli import complain, selection, sizing, tables
 from governor.errors import SandboxPolicyError
-from governor.quantities import parse_time
 from governor.result import Outcome
-from governor.service.readings import run_readings
-from governor.state.history import Reader, Record
 
 _NOT_STARTED = "not_started"
 _OUTCOMES = (*(outcome.value for outcome in Outcome), _NOT_STARTED)

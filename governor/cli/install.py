@@ -11,10 +11,10 @@ import zlib
 from pathlib import Path
 
 import governor
+from governor._service.address import DEFAULT_ADDRESS, format_address, parse_address
+from governor._state.folder import state_dir, subfolder
 from governor.cli import complain
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.service.address import DEFAULT_ADDRESS, format_address, parse_address
-from governor.state.folder import state_dir, subfolder
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:

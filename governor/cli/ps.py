@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from governor._service.readings import Status, run_readings
+from governor._state.live import live_runs
 from governor.cli import selection, tables
-from governor.service.readings import Status, run_readings
-from governor.state.live import live_runs
 
 TITLES = ("RUN", "AGENT", "POOL", "STATE", *tables.TITLES.values(), "BACKEND", "COMMAND")
 SPARE = ("BACKEND", "WRITTEN", "COMMAND", "CPU TIME", "POOL", "TIME", "TASKS")

@@ -6,8 +6,8 @@ import errno
 import os
 import sys
 
-from governor.caller import warnings
-from governor.caller.arguments import Arguments
+from governor._client import warnings
+from governor._client.arguments import Arguments
 from governor.cli import OWN_FAILURE, complain, flags
 from governor.errors import OutsideViewError, SandboxPolicyError
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     warnings.redirect(complain)
     try:
         if sys.platform == "win32":
-            from governor.windows import run_on_windows
+            from governor._windows import run_on_windows
 
             result, stop_signal = run_on_windows(arguments, None, None, None, pool), None
         else:

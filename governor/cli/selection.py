@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from governor._service.readings import Status
+from governor._state.folder import state_dir
+from governor._state.live import LiveRun, live_runs
+from governor._values.names import printable
 from governor.cli import complain
 from governor.errors import EXPECTED, SandboxPolicyError
-from governor.names import printable
-from governor.service.readings import Status
-from governor.state.folder import state_dir
-from governor.state.live import LiveRun, live_runs
 
 _Answer = TypeVar("_Answer")
 _AT_ONCE = 200  # each takes a thread and a descriptor
@@ -102,7 +102,7 @@ def where_looked() -> str:
 
 def _why_none(args: argparse.Namespace) -> str:
     if args.run is not None:
-        from governor.state.history import Reader
+        from governor._state.history import Reader
 
         start = args.run.strip().lower()
         past = [record for record in Reader() if record["run_id"].startswith(start)]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import logging
 
+from governor._service.address import DEFAULT_ADDRESS, parse_address
+from governor._service.totals import IDLE_S, MOST_AGENTS, Totals
+from governor._values.quantities import parse_time
 from governor.errors import SandboxPolicyError
-from governor.quantities import parse_time
-from governor.service.address import DEFAULT_ADDRESS, parse_address
-from governor.service.totals import IDLE_S, MOST_AGENTS, Totals
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     idle_s = IDLE_S if args.expire is None else parse_time(args.expire)
     if args.max_agents < 1:
         raise SandboxPolicyError(f"--max-agents must be at least 1, not {args.max_agents}.")
-    from governor.service.server import serve
+    from governor._service.server import serve
 
     logging.basicConfig(format="governor: %(message)s", level=logging.INFO)
     serve(host, port, Totals(args.max_agents, idle_s))

@@ -6,11 +6,11 @@ import argparse
 from collections.abc import Iterator
 from itertools import chain
 
+from governor._service.readings import FIELD_OF, Status, run_readings
+from governor._state.history import Reader
+from governor._state.live import live_runs
+from governor._values.quantities import format_time
 from governor.cli import selection, tables
-from governor.quantities import format_time
-from governor.service.readings import FIELD_OF, Status, run_readings
-from governor.state.history import Reader
-from governor.state.live import live_runs
 
 _FACTS = ("agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable", "backend")
 _PLACES = ("pid", "unit", "cgroup")

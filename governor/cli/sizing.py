@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from typing import Any
 
+from governor._service.readings import FIELD_OF, Reading, Status, run_readings
 from governor.cli import tables
-from governor.service.readings import FIELD_OF, Reading, Status, run_readings
 
 Summary = dict[str, Any]
 

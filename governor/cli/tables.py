@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from governor.names import printable
-from governor.quantities import format_size, format_time
-from governor.service.readings import Reading
+from governor._service.readings import Reading
+from governor._values.names import printable
+from governor._values.quantities import format_size, format_time
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,8 +8,8 @@ import signal
 import termios
 import tty
 
-from governor.caller.streams import Streams
-from governor.kernel import files
+from governor._client.streams import Streams
+from governor._kernel import files
 
 
 class Relay:

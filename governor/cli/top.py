@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from governor._service.readings import Status, pool_readings, run_readings
+from governor._state import pools
+from governor._state.live import live_runs
+from governor._values.quantities import format_size, parse_time
 from governor.cli import ps, selection, tables
 from governor.errors import SandboxPolicyError
-from governor.quantities import format_size, parse_time
-from governor.service.readings import Status, pool_readings, run_readings
-from governor.state import pools
-from governor.state.live import live_runs
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

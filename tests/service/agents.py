@@ -11,7 +11,7 @@ from support.programs import misbehave, sh
 from support.waiting import until
 
 from governor import SandboxNotAvailable, run_sandboxed
-from governor.state.live import live_runs
+from governor._state.live import live_runs
 
 # Every kind of text that something downstream might act on.
 AWKWARD = "a\"b'c\nd\x1b[31m[bold]e[/x]:smile:%n$HOME/../é\\"

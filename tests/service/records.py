@@ -3,9 +3,9 @@
 import secrets
 import time
 
-from governor.state.journal import Journal, run_record
-from governor.verdict.evidence import Evidence
-from governor.verdict.judge import judge
+from governor._state.journal import Journal, run_record
+from governor._verdict.evidence import Evidence
+from governor._verdict.judge import judge
 
 _BLANK = run_record(
     {"started_at": 0, "pool": None, "command": "true", "limits": {}}, judge(Evidence("", "a", "portable", {}))

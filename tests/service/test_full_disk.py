@@ -13,8 +13,9 @@ from support.policies import strict
 from support.programs import MIB, misbehave
 from support.waiting import until
 
-from governor import Pool, SandboxPolicyError, sweep
-from governor.state import pools, shelves
+from governor import Pool, SandboxPolicyError
+from governor import _sweep as sweep
+from governor._state import pools, shelves
 from service.agents import is_gone, orphans, waiting
 
 
@@ -129,7 +130,7 @@ def test_a_pool_stays_while_a_member_on_another_shelf_is_about_to_use_it(disk, t
 )
 def test_a_spare_folder_that_others_could_have_made_is_not_used(making, is_used):
     code = """
-        from governor.state.live import live_runs
+        from governor._state.live import live_runs
         with SandboxedProcess(misbehave("sleep 60"), SandboxPolicy()):
             print(len(live_runs()), len(os.listdir(f"/dev/shm/governor-{os.geteuid()}")))
     """

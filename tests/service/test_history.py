@@ -11,8 +11,8 @@ from support.callers import GOVERNOR
 from support.host import CHECKOUT
 
 from governor import run_sandboxed
-from governor.state.history import Reader, parse_record
-from governor.state.jsonline import encode_line
+from governor._state.history import Reader, parse_record
+from governor._state.jsonline import encode_line
 from service.records import append, hit, record
 
 SAMPLE = Path(__file__).parent / "samples/history-v1.jsonl"

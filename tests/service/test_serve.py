@@ -6,7 +6,7 @@ import pytest
 from support.programs import MIB, misbehave
 from support.waiting import until
 
-from governor.service.address import DEFAULT_ADDRESS, parse_address
+from governor._service.address import DEFAULT_ADDRESS, parse_address
 from service.agents import AWKWARD, AWKWARD_SPELT, is_gone, orphans, waiting
 from service.records import append, record
 from service.scraping import serving

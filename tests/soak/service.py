@@ -7,8 +7,8 @@ import signal
 
 from prometheus_client.parser import text_string_to_metric_families
 
+import governor._service.server
 import governor.cli.serve
-import governor.service.server
 from soak import processes
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from support import host
 
-from governor.state import shelves
-from governor.state.folder import state_dir
+from governor._state import shelves
+from governor._state.folder import state_dir
 
 
 class StateFolder:

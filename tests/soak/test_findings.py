@@ -19,10 +19,11 @@ from support.policies import strict
 from support.programs import KIB, misbehave, sh, survivors
 from support.waiting import until
 
-from governor import run_sandboxed_async, sweep
-from governor.backends.bus import Bus
-from governor.backends.choice import remove_pool
-from governor.state.pools import Membership
+from governor import _sweep as sweep
+from governor import run_sandboxed_async
+from governor._limits.bus import Bus
+from governor._limits.choice import remove_pool
+from governor._state.pools import Membership
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import math
 import pytest
 from hypothesis import strategies as st
 
-from governor.state.jsonline import encode_line
+from governor._state.jsonline import encode_line
 from unit.seeded import for_all
 
 text = st.text(st.characters() | st.sampled_from('\udcff\n"\\\u2028'), max_size=6)

@@ -38,20 +38,18 @@ def test_a_keeper_that_has_served_runs_has_imported_nothing_heavy(import_log):
     assert outcome("hog 32 sleep 30", memory_bytes=8 << 20) == "memory"
     assert outcome("sleep 30", wall_seconds=0.01) == "wall_time"
     modules = imported(import_log.read_text())
-    assert "governor.keeper.template" in modules
+    assert "governor._keeper.template" in modules
     assert not modules & HEAVY
 
 
 def test_a_keeper_takes_only_the_bus_from_pystemd():
-    code = "from governor.backends import bus; bus.slim_pystemd(); print(bus.load_pystemd().DBus.__name__)"
+    code = "from governor._limits import bus; bus.slim_pystemd(); print(bus.load_pystemd().DBus.__name__)"
     done = callers.call([sys.executable, "-X", "importtime", "-c", code])
     assert done.stdout == "DBus\n" and "lxml" not in imported(done.stderr)
 
 
 def test_the_cgroup_backends_import_nothing_heavy():
-    modules = (
-        "governor.keeper.template, governor.backends.delegation, governor.backends.systemd, governor.cgroupfs.mount"
-    )
+    modules = "governor._keeper.template, governor._limits.delegation, governor._limits.systemd, governor._kernel.cgroupfs.mount"
     log = callers.call([sys.executable, "-S", "-X", "importtime", "-c", f"import {modules}"], cwd=CHECKOUT).stderr
-    assert "governor.backends.cgroup" in imported(log)
+    assert "governor._limits.cgroup" in imported(log)
     assert not imported(log) & HEAVY

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import strategies as st
 from support.programs import MIB
 
-from governor.caller.output import Kept, Output
-from governor.caller.pump import Pump
+from governor._client.output import Kept, Output
+from governor._client.pump import Pump
 from unit.seeded import for_all
 
 

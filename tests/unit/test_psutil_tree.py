@@ -6,7 +6,7 @@ from support import callers
 
 PRELUDE = """
 import subprocess, time
-from governor.kernel.psutil_tree import PsutilTree
+from governor._kernel.psutil_tree import PsutilTree
 tree = PsutilTree()
 def plant(script, lines):
     root = subprocess.Popen(misbehave(script), stdout=PIPE, start_new_session=True)

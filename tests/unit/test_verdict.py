@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support.programs import MIB
 
 from governor import Outcome
+from governor._verdict.evidence import UNKNOWN_USAGE, Evidence
+from governor._verdict.judge import judge, with_output_cut
 from governor.result import result_from
-from governor.verdict.evidence import UNKNOWN_USAGE, Evidence
-from governor.verdict.judge import judge, with_output_cut
 from unit.seeded import for_all
 
 LIMITS = {

@@ -11,8 +11,8 @@ from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
 from governor import SandboxNotAvailable, SandboxPolicy
-from governor.caller.arguments import Arguments
-from governor.windows import run_on_windows
+from governor._client.arguments import Arguments
+from governor._windows import run_on_windows
 
 # The standard library and the dependencies load first, as Linux's: their Windows halves need Windows.
 AS_ON_WINDOWS = """
@@ -50,7 +50,7 @@ def test_every_public_name_and_every_command_that_windows_has_imports():
         with Pool("evals", max_running=1) as pool:
             print(run_sandboxed(["/bin/echo", "hello"], pool=pool).stdout)
         apply_rlimits_in_child(SANDBOX_DEFAULT)()
-        import governor.keeper.template
+        import governor._keeper.template
     """)
     assert done.stdout.splitlines()[-3:] == ["() 0 0 0", "1", "b'hello\\n'"], done.stderr
     assert "ps needs Linux or macOS" in done.stderr and "memory_bytes is not enforced on Windows" in done.stderr

@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 import pytest
 from hypothesis import strategies as st
 
-from governor import SandboxNotAvailable, SandboxPolicyError, errors, wire
+from governor import SandboxNotAvailable, SandboxPolicyError, errors
+from governor._protocol import wire
 from unit.seeded import for_all
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

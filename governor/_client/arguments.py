@@ -1,0 +1,136 @@
+"""Checking a run's arguments, before anything starts."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import sys
+
+from governor._client.settings import backend_name, environment
+from governor.errors import SandboxPolicyError
+from governor.policy import SandboxPolicy
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any, TypeAlias
+
+    Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+    Argv: TypeAlias = Sequence[Path]
+    Env: TypeAlias = Mapping[str, str]
+
+# The libraries of the first row fall back on OMP_NUM_THREADS, so a value given for that speaks for them too.
+_OPENMP_POOLS = (b"OMP_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
+_OTHER_POOLS = (
+    *(b"GOMAXPROCS", b"RAYON_NUM_THREADS", b"TOKIO_WORKER_THREADS", b"POLARS_MAX_THREADS"),
+    *(b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS", b"PYTHON_CPU_COUNT"),
+)
+_MOST_AGENT_CHARACTERS = 256
+
+
+class Arguments:
+    def __init__(
+        self,
+        argv: Argv,
+        policy: SandboxPolicy,
+        env: Env | None,
+        cwd: Path | None,
+        extra_env: Env | None,
+        agent: str | None,
+        backend: str | None,
+    ) -> None:
+        if not isinstance(policy, SandboxPolicy):
+            raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_DEFAULT, not {policy!r}.")
+        self.policy = policy
+        self.argv = checked_argv(argv)
+        given = ({} if env is None else _checked_env("env", env)) | _checked_env("extra_env", extra_env)
+        self.home_is_given = b"HOME" in given
+        self.env = given if env is not None else inherited_env(policy.keep_env) | given
+        if policy.cpu_cores is not None:
+            pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
+            self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
+        self.cwd = None if cwd is None else os.fsdecode(_as_bytes("cwd", cwd))
+        if agent is None:
+            agent = os.path.basename(self.argv[0]).decode(errors="replace")[:_MOST_AGENT_CHARACTERS] or "agent"
+        if not isinstance(agent, str) or not 0 < len(agent) <= _MOST_AGENT_CHARACTERS or "\0" in agent:
+            raise SandboxPolicyError(
+                f"agent must be a name of 1 to {_MOST_AGENT_CHARACTERS} characters, with no NUL, not {agent!r:.80}."
+            )
+        self.agent = agent.encode(errors="backslashreplace").decode()
+        self.backend = backend_name(backend)
+        check_paths(policy, with_workdir=cwd is None)
+        if self.cwd is not None and not os.path.isdir(self.cwd):
+            os.stat(self.cwd)
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
+
+    @property
+    def folder(self) -> str | None:
+        return self.policy.workdir if self.cwd is None else self.cwd
+
+
+def checked_argv(argv: Any) -> list[bytes]:
+    if isinstance(argv, (str, bytes, os.PathLike)):
+        raise SandboxPolicyError(
+            f"argv must be a list, not the string {argv!r}. Split it with shlex.split, or use ['sh', '-c', ...]."
+        )
+    if not hasattr(argv, "__iter__") or isinstance(argv, (dict, set)):
+        raise SandboxPolicyError(f"argv must be a list of strings, not {argv!r}.")
+    words = [_as_bytes("argv", word) for word in argv]
+    if not words or not words[0]:
+        raise SandboxPolicyError("argv is empty, or its first item is. Start it with the program to run.")
+    return words
+
+
+def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
+    for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw)):
+        for path in paths:
+            if not os.path.exists(path):
+                raise SandboxPolicyError(
+                    f"{name}: {path} does not exist or can't be reached. Create it, or leave it out."
+                )
+    if with_workdir and policy.workdir is not None and not os.path.isdir(policy.workdir):
+        hint = " Binds appear at the same path as on the host." if policy.use_bubblewrap else ""
+        raise SandboxPolicyError(
+            f"workdir: {policy.workdir} is not an existing folder. Create it, or name another.{hint}"
+        )
+
+
+def _as_bytes(name: str, value: Any) -> bytes:
+    try:
+        encoded: bytes = os.fsencode(value)
+    except TypeError:
+        raise SandboxPolicyError(f"{name} takes strings, not the {type(value).__name__} {value!r:.80}.") from None
+    except UnicodeError:
+        raise SandboxPolicyError(f"{name} holds text that is not valid in {sys.getfilesystemencoding()}.") from None
+    if b"\0" in encoded:
+        raise SandboxPolicyError(f"{name} holds a NUL byte, which no program can be given. Pass such data on stdin.")
+    return encoded
+
+
+def _checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
+    if variables is None:
+        return {}
+    if not hasattr(variables, "items"):
+        raise SandboxPolicyError(f"{name} must map names to values, not be of type {type(variables).__name__}.")
+    checked = {}
+    for key, value in variables.items():
+        variable = _as_bytes(name, key)
+        if not variable or b"=" in variable:
+            raise SandboxPolicyError(f"{name}: {key!r} is not a variable's name. It can't be empty or hold `=`.")
+        checked[variable] = _as_bytes(f"{name}[{key!r}]", value)
+    return checked
+
+
+def inherited_env(keep_env: tuple[str, ...] | None) -> dict[bytes, bytes]:
+    inherited = environment().copy()
+    if keep_env is None:
+        return inherited
+    patterns = list(map(os.fsencode, keep_env))
+    kept = {name: inherited[name] for name in patterns if name in inherited}
+    for pattern in patterns:
+        if b"*" in pattern or b"?" in pattern or b"[" in pattern:
+            from fnmatch import fnmatchcase
+
+            kept |= {name: value for name, value in inherited.items() if fnmatchcase(name, pattern)}
+    return kept

@@ -1,0 +1,216 @@
+"""This process's templates and keepers."""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import atexit
+import os
+import sys
+import time
+
+from governor._client.settings import backend_name, environment
+from governor._kernel.waiting import wait_until
+from governor._protocol.wire import Channel
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+# What a helper's behaviour depends on. A change to any of it gets a template of its own.
+_SETTINGS = (
+    *(b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT", b"GOVERNOR_HISTORY_BYTES", b"GOVERNOR_RECORD_COMMAND"),
+    *(b"HOME", b"XDG_STATE_HOME", b"XDG_RUNTIME_DIR", b"DBUS_SESSION_BUS_ADDRESS", b"DBUS_SYSTEM_BUS_ADDRESS"),
+)
+_FOR_PYTHON = (b"PATH", b"PYTHONHOME", b"PYTHONPYCACHEPREFIX", b"LD_LIBRARY_PATH", b"LANG", b"LC_ALL", b"LC_CTYPE")
+_BOOT = (
+    "import os, sys; sys.path += os.environ['GOVERNOR_PATH'].split(os.pathsep); "
+    "from governor._keeper.template import main; main(int(sys.argv[1]), sys.argv[2])"
+)
+_MOST_TEMPLATES = 3
+_EXIT_WAIT_S = 10
+
+_lock = _thread.RLock()
+_templates: dict[tuple[object, ...], Template] = {}  # the one used last is last
+_busy: set[Keeper] = set()
+_unreaped: list[int] = []
+
+
+class Keeper:
+    def __init__(self, template: Template, channel: Channel, name: str) -> None:
+        self.template = template
+        self.channel = channel
+        self.name = name
+        self.is_ready = False
+        self.backend: str | None = None  # None if the one asked for is not to be had
+        self.reason = ""
+
+
+class Template:
+    def __init__(self, backend: str) -> None:
+        self.idle: list[Keeper] = []
+        self.sweep_due = 0.0
+        self.channel, their_fd = Channel.pair()
+        try:
+            self.pid = _spawn_template(backend, their_fd)
+        except BaseException:
+            self.channel.close()
+            raise
+        finally:
+            os.close(their_fd)
+
+    def new_keeper(self) -> Keeper:
+        channel, their_fd = Channel.pair()
+        keeper = Keeper(self, channel, os.urandom(6).hex())
+        try:
+            self.channel.send(("keeper", keeper.name), [their_fd])
+        except BaseException:
+            channel.close()
+            raise
+        finally:
+            os.close(their_fd)
+        return keeper
+
+    def close(self) -> None:
+        """It exits when its last keeper has."""
+        self.channel.close()
+        while self.idle:
+            self.idle.pop().channel.close()
+        _unreaped.append(self.pid)
+
+    def should_sweep(self) -> bool:
+        if (now := time.monotonic()) < self.sweep_due:
+            return False
+        self.sweep_due = now + 1
+        return True
+
+    def note_sweep(self, keepers: int) -> None:
+        """A sweep looks at every live keeper, so the more there are, the rarer it is."""
+        self.sweep_due = time.monotonic() + 0.1 + 0.01 * keepers
+
+
+def acquire(backend: str) -> Keeper:
+    """An idle keeper, or a new one that has yet to say that it is ready."""
+    identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
+    key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
+    with _lock:
+        if _unreaped:
+            _reap()
+        template = _templates.pop(key, None)
+        try:
+            keeper = template and (template.idle.pop() if template.idle else template.new_keeper())
+        except ConnectionError:  # it has died
+            assert template
+            template.close()
+            template = keeper = None
+        finally:
+            if template:
+                _templates[key] = template
+        if not keeper:
+            for index, old_key in enumerate(list(_templates)[::-1], 1):
+                if index >= _MOST_TEMPLATES or old_key[0] != identity:
+                    _templates.pop(old_key).close()
+            template = _templates[key] = Template(backend)
+            keeper = template.new_keeper()
+        _busy.add(keeper)
+        return keeper
+
+
+def release(keeper: Keeper, reusable: bool) -> None:
+    with _lock:
+        if keeper not in _busy:
+            return
+        _busy.remove(keeper)
+        idle = keeper.template.idle
+        if reusable and keeper.template.channel.is_open:
+            idle.append(keeper)
+        else:
+            keeper.channel.close()
+        while len(idle) > 1 + len(_busy):  # spares for a crowd, while there is one
+            idle.pop(0).channel.close()
+
+
+def warm_up(backend: str | None) -> None:
+    """Start a keeper ahead of its first run. What goes wrong here, that run will meet again and report."""
+    try:
+        release(acquire(backend_name(backend)), reusable=True)
+    except (OSError, SandboxNotAvailable, SandboxPolicyError):
+        pass
+
+
+def _cgroup_root_id() -> int | None:
+    """A cgroup that is made again under the same name has to be prepared again."""
+    root = environment().get(b"GOVERNOR_CGROUP_ROOT")
+    try:
+        return os.stat(root).st_ino if root else None
+    except OSError:
+        return None
+
+
+def _spawn_template(backend: str, socket_fd: int) -> int:
+    env = {name: value for name in (*_SETTINGS, *_FOR_PYTHON) if (value := environment().get(name))}
+    for name in (b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT"):
+        if name in env:
+            env[name] = os.path.abspath(env[name])
+    if b"GOVERNOR_HISTORY_BYTES" in env:
+        from governor._state.journal import history_bytes
+
+        history_bytes()  # a bad value is reported here, where there is someone to tell
+    package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    search_path = [package_home, *(path for path in sys.path if isinstance(path, str) and os.path.isabs(path))]
+    env[b"GOVERNOR_PATH"] = os.fsencode(os.pathsep.join(search_path))
+    utf8 = f"utf8={int(sys.getfilesystemencoding() == 'utf-8')}"
+    argv = [sys.executable, "-S", "-P", "-X", utf8, "-c", _BOOT, str(os.getpid()), backend]
+    # By way of a number that is neither 3 nor a standard stream, which the socket may be in a daemon.
+    spare_fd = 5 if socket_fd == 4 else 4
+    actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, socket_fd, spare_fd), (os.POSIX_SPAWN_DUP2, spare_fd, 3)]
+    actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
+    try:
+        # A group of its own keeps the terminal's Ctrl-C and Ctrl-Z from it.
+        return os.posix_spawn(sys.executable, argv, env, file_actions=actions, setpgroup=0)
+    except (OSError, ValueError, TypeError) as error:
+        raise SandboxNotAvailable(
+            f"Governor's helper could not be started with sys.executable, {sys.executable!r}: {error}. "
+            "That must be a Python that this user can run, and the user must have room for one more process."
+        ) from None
+
+
+def _reap() -> bool:
+    """True when no template is left to wait for."""
+    for pid in _unreaped.copy():
+        try:
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            pass  # the caller ignores SIGCHLD, or reaped it itself
+        _unreaped.remove(pid)
+    return not _unreaped
+
+
+def _end_all() -> None:
+    """At exit: end every live run, and wait, so that a command leaves nothing behind it."""
+    with _lock:
+        for keeper in _busy:
+            try:
+                keeper.channel.socket.shutdown(_socket.SHUT_WR)
+            except OSError:
+                pass
+        while _templates:
+            _templates.popitem()[1].close()
+        wait_until(_reap, _EXIT_WAIT_S)
+
+
+def _forget_all() -> None:
+    """In the child of a fork, where they are all the parent's."""
+    global _lock
+    _lock = _thread.RLock()
+    while _busy:
+        _busy.pop().channel.close()
+    while _templates:
+        _templates.popitem()[1].close()
+    _unreaped.clear()
+
+
+if sys.platform != "win32":
+    atexit.register(_end_all)
+    # Under the lock, so that a fork never inherits a socket that we have yet to list.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_all
+    )

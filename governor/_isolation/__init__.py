@@ -1,0 +1,1 @@
+"""What a run sees of the host: files, processes and the network."""

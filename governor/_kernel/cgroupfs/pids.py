@@ -1,0 +1,75 @@
+"""The pids controller's evidence. Where a refused fork is counted changed in Linux 6.11.
+
+Before, and with the `pids_localevents` mount option, it is counted in the cgroup that forked. Since, it is counted in
+the cgroup whose limit refused it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel.files import field, read
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.cgroupfs.group import Group
+
+
+class Refusals:
+    """Tells a run's own limit from an ancestor's."""
+
+    def __init__(self, carrier: Group, counted_at_limit: bool) -> None:
+        self._carrier = carrier
+        self._counted_at_limit = counted_at_limit
+        self._own = self._others = 0
+        self._before: dict[str, int] = {}
+        folder = os.path.dirname(carrier.path)
+        while counted_at_limit and (count := _refused_by(folder)) is not None:
+            self._before[folder] = count
+            folder = os.path.dirname(folder)
+
+    def own(self, events: bytes | None) -> int:
+        """Forks refused at the run's own limit, given its pids.events."""
+        if not field(events, b"max "):
+            return self._own
+        if self._counted_at_limit:
+            return _refused_by(self._carrier.path) or 0
+        self.share_out(events, self._carrier.number("pids.max"))
+        return self._own
+
+    def share_out(self, events: bytes | None, limit: int | None) -> None:
+        """Before Linux 6.11: put the new refusals down to the limit that they met, or to an ancestor's."""
+        new = (field(events, b"max ") or 0) - self._own - self._others
+        if new > 0 and not self._counted_at_limit:
+            if self._has_reached(limit):
+                self._own += new
+            else:
+                self._others += new
+
+    def by_ancestor(self) -> tuple[str, int] | None:
+        """After `own`: the folder of an ancestor that refused forks, and how many. The folder may be a guess."""
+        if self._counted_at_limit:
+            risen = ((folder, (_refused_by(folder) or 0) - before) for folder, before in self._before.items())
+            return next(((folder, count) for folder, count in risen if count > 0), None)
+        if not self._others:
+            return None
+        parent = os.path.dirname(self._carrier.path)
+        peak, limit = read(parent + "/pids.peak"), read(parent + "/pids.max")
+        parent_filled = limit and limit.strip().isdigit() and (not peak or int(peak) >= int(limit))
+        return (parent if parent_filled else os.path.dirname(parent)), self._others
+
+    def _has_reached(self, limit: int | None) -> bool:
+        peak = self._carrier.number("pids.peak")
+        if limit is None or (peak is not None and peak < limit):
+            return False
+        # The peak also counts a fork that an ancestor then refused. Below a smaller limit, ours is out of reach.
+        folder = os.path.dirname(self._carrier.path)
+        while above := read(folder + "/pids.max"):
+            if above.strip().isdigit() and int(above) < limit:
+                return False
+            folder = os.path.dirname(folder)
+        return True
+
+
+def _refused_by(folder: str) -> int | None:
+    return field(read(folder + "/pids.events.local"), b"max ")

@@ -1,0 +1,94 @@
+"""The backend that gives each run a raw child of a delegated cgroup."""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel.cgroupfs import limits as kernel_limits
+from governor._kernel.cgroupfs.group import Group
+from governor._limits.base import KILL_WAIT_S
+from governor._limits.in_cgroup import InCgroup, KernelBackend
+from governor._values.names import escaped
+from governor.errors import SandboxNotAvailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.spawn import Child
+    from governor._kernel.tree import Tree
+    from governor._limits.base import Enclosure, Order
+    from governor._state.pools import Ceiling, Place
+    from governor._values.limits import Limits
+
+
+class CgroupBackend(KernelBackend):
+    name = "cgroup"
+
+    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+        return RawCgroup(order, tree, self)
+
+    def pool_place(self, name: str) -> Place:
+        return self.name, f"{self.root}/governor-pool-{escaped(name)}"
+
+    def build_pool(self, ceiling: Ceiling) -> None:
+        path, values = self.pool_place(ceiling["name"])[1], self.pool_values(ceiling)
+        try:
+            os.makedirs(path, exist_ok=True)
+            with Group(path) as pool:
+                pool.hand_down(self.controllers)
+                kernel_limits.write(pool, values)
+        except OSError as error:
+            raise _refused(path, error) from None
+
+    def unenforceable(self, name: str) -> str | None:
+        if not self.lacks(name):
+            return None
+        return (
+            f"{name} needs the {kernel_limits.CONTROLLER_OF[name]} controller, and {self.root} has only "
+            f"{' and '.join(self.controllers)}. Delegate it to that cgroup: `governor doctor` says how."
+        )
+
+
+def remove_pool(path: str) -> None:
+    """A pool that still holds a run stays: the kernel refuses."""
+    try:
+        os.rmdir(path)
+    except OSError:
+        pass
+
+
+class RawCgroup(InCgroup):
+    cgroup: str
+
+    def __init__(self, order: Order, tree: Tree, backend: CgroupBackend) -> None:
+        super().__init__(order, tree, backend)
+        self.cgroup = f"{order.pool[1] if order.pool else backend.root}/governor-{order.run_id}"
+
+    def start(self, child: Child) -> int:
+        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        try:
+            self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
+            self._put({name: value for name, value in values.items() if value is not None})
+            self._prepare()
+        except OSError as error:
+            raise _refused(self.cgroup, error) from None
+        return child.start_in(self.leaf.fd, self._admit)
+
+    def remove(self) -> None:
+        if self._groups:
+            self.leaf.remove(KILL_WAIT_S)
+        super().remove()
+
+    def _put(self, values: Limits) -> None:
+        kernel_limits.write(self.carrier, values)
+
+    def _admit(self, pid: int) -> None:
+        try:
+            self.leaf.admit(pid)
+        except OSError as error:
+            raise _refused(self.cgroup, error) from None
+
+
+def _refused(path: str, error: OSError) -> SandboxNotAvailable:
+    return SandboxNotAvailable(
+        f"The kernel refused the cgroup {path}: {error.strerror}. Run `governor doctor` to check the delegation."
+    )

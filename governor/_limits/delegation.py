@@ -1,0 +1,132 @@
+"""Finding a cgroup that is ours to divide, and making it ready for children."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+
+from governor._kernel import procfs
+from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.mount import find_mount
+from governor._limits.bus import Bus, BusError
+from governor._limits.cgroup import CgroupBackend
+from governor._values.names import KEEPER_NAME, TEMPLATE_NAME
+from governor.errors import SandboxNotAvailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.cgroupfs.mount import Mount
+
+_CALLER_LEAF = "governor-caller"
+
+
+def delegated_backend(mount: Mount, caller_pid: int, needs_both: bool) -> CgroupBackend:
+    """Raises SandboxNotAvailable with the cause. `needs_both` insists on the memory and the pids controller."""
+    if named := os.environ.get("GOVERNOR_CGROUP_ROOT"):
+        root, reason = os.path.realpath(named), f"GOVERNOR_CGROUP_ROOT names {named}."
+        holder = find_mount(holding=root)
+        if holder is None or not os.path.exists(root + "/cgroup.controllers"):
+            raise SandboxNotAvailable(
+                f"GOVERNOR_CGROUP_ROOT is {named}, which is not a cgroup-v2 folder. Name a delegated one, or unset it."
+            )
+        mount = holder
+    else:
+        root = _own_delegated_folder(mount, caller_pid)
+        reason = f"This process's own cgroup, {root}, is delegated to it."
+    with Group(root) as group:
+        controllers = group.controllers()
+        present = [name in controllers for name in ("memory", "pids")]
+        if not (all(present) if needs_both else any(present)):
+            raise LacksControllers(
+                f"{root} lacks the memory or the pids controller: it has {' and '.join(controllers) or 'neither'}. "
+                "Add them to its parent's cgroup.subtree_control."
+            )
+        _check_access(mount, root)
+        if group.controllers("cgroup.subtree_control") != controllers:
+            _hand_down(group, controllers, caller_pid)
+    backend = CgroupBackend(mount, root, controllers)
+    backend.reason = reason
+    return backend
+
+
+class LacksControllers(SandboxNotAvailable):
+    """The folder is a cgroup, but not one that `auto` would take."""
+
+
+def _own_delegated_folder(mount: Mount, caller_pid: int) -> str:
+    folder = (mount.folder_of(caller_pid) or "").removesuffix("/" + _CALLER_LEAF)
+    if folder and os.access(folder, os.W_OK) and _is_delegated(mount, folder):
+        return folder
+    raise SandboxNotAvailable(
+        "No cgroup is delegated to this process. Run it in a unit with Delegate=yes or in a container with a "
+        "writable cgroup, or name a delegated folder in GOVERNOR_CGROUP_ROOT."
+    )
+
+
+def _is_delegated(mount: Mount, folder: str) -> bool:
+    if folder == mount.point:
+        return os.path.exists(folder + "/cgroup.type")  # a container's root: the host's has no such file
+    if sys.platform == "linux":
+        for attribute in ("user.delegate", "trusted.delegate"):
+            try:
+                if os.getxattr(folder, attribute) == b"1":
+                    return True
+            except OSError:
+                pass
+    unit = os.path.basename(folder)
+    if not unit.endswith((".service", ".scope")) or os.geteuid() == 0:
+        return False
+    if f"/user@{os.geteuid()}.service/" not in folder:
+        return True  # the system manager hands a folder to a user only when it delegates it
+    # A user's manager owns all of its folders, and marks none: ask it. Importing pystemd would double each keeper.
+    try:
+        return Bus(avoid_pystemd=True).is_delegated(unit)
+    except BusError:
+        return False
+
+
+def _check_access(mount: Mount, root: str) -> None:
+    if not os.access(root, os.W_OK):
+        raise SandboxNotAvailable(f"This user may not write to {root}. Have it delegated, or name another cgroup.")
+    own = mount.folder_of("self")
+    if own is None or not os.access(os.path.commonpath([own, root]) + "/cgroup.procs", os.W_OK):
+        raise SandboxNotAvailable(
+            f"This process is in {own or 'another cgroup tree'}, and the kernel won't let it start others in {root}. "
+            "Start it inside that cgroup, or use the systemd backend."
+        )
+
+
+def _hand_down(root: Group, controllers: tuple[str, ...], caller_pid: int) -> None:
+    """A cgroup that holds processes can't give its children controllers, so the caller moves to a leaf if it must."""
+    for _ in range(20):  # the caller may be forking helpers meanwhile
+        # Look first: with processes in it, the kernel would take some controllers and make it a threaded domain.
+        pids = root.own_pids() if root.read("cgroup.type") else []
+        if others := [pid for pid in pids if not _is_ours(pid, caller_pid)]:
+            raise SandboxNotAvailable(
+                f"{len(others)} other processes share the cgroup {root.path}, which keeps it from having limited "
+                f"children. Move them aside: mkdir {root.path}/init && xargs -rn1 <{root.path}/cgroup.procs "
+                f">{root.path}/init/cgroup.procs; export GOVERNOR_CGROUP_ROOT={root.path}"
+            )
+        try:
+            if pids:
+                os.makedirs(f"{root.path}/{_CALLER_LEAF}", exist_ok=True)
+                with Group(f"{root.path}/{_CALLER_LEAF}") as leaf:
+                    for pid in pids:
+                        leaf.admit(pid)
+            root.hand_down(controllers)
+            return
+        except OSError as error:
+            failure = error
+            if error.errno not in (errno.EBUSY, errno.ESRCH):
+                break
+    raise SandboxNotAvailable(f"{root.path} can't give controllers to its children: {failure.strerror}.")
+
+
+def _is_ours(pid: int, caller_pid: int) -> bool:
+    if pid == caller_pid:
+        return True
+    found = procfs.process(pid)
+    if found is None:
+        return pid != 0  # it has gone
+    return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME) and _is_ours(found.parent, caller_pid)

@@ -1,0 +1,225 @@
+"""What the two kernel backends share: reading a run's cgroup."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from governor._kernel.cgroupfs import limits as kernel_limits
+from governor._kernel.cgroupfs import memory
+from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.pids import Refusals
+from governor._kernel.files import field, read
+from governor._kernel.waiting import wait_until
+from governor._limits.base import Backend, Enclosure
+from governor._values.limits import CGROUP_LIMITS
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from governor._kernel.cgroupfs.mount import Mount
+    from governor._kernel.tree import Tree
+    from governor._limits.base import Hit, Order
+    from governor._values.limits import Limits
+
+LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
+_FREEZE_WAIT_S = 30
+_NEARLY_ALL = 0.75
+
+
+class KernelBackend(Backend):
+    def __init__(self, mount: Mount, root: str, controllers: tuple[str, ...]) -> None:
+        self.mount = mount
+        self.root = root
+        self.controllers = controllers
+        self.counts_pids_at_limit: bool | None = None  # learnt from the first run
+
+    def lacks(self, name: str) -> bool:
+        return kernel_limits.CONTROLLER_OF[name] not in self.controllers
+
+    def pool_values(self, ceiling: Limits) -> Limits:
+        if (ceiling.get("memory_bytes") or LEAST_SHARED_BYTES) < LEAST_SHARED_BYTES:
+            raise SandboxPolicyError(
+                f"Pool {ceiling['name']!r} has no room for a run in {ceiling['memory_bytes']:,} bytes. "
+                "Give it at least 4 MiB of memory. Is a unit missing?"
+            )
+        # Without a swap limit, a full pool would swap instead of losing an agent.
+        values = kernel_limits.for_kernel(ceiling | {"swap_bytes": 0})
+        return {name: value for name, value in values.items() if not self.lacks(name)}
+
+
+class InCgroup(Enclosure):
+    """`carrier` has the limits and `leaf` the agent's processes. In a raw cgroup they are the same."""
+
+    carrier: Group
+    leaf: Group
+
+    def __init__(self, order: Order, tree: Tree, backend: KernelBackend) -> None:
+        super().__init__(order, tree)
+        self.backend = backend
+        self._groups: list[Group] = []
+        self._event_fds: dict[str, int] = {}
+
+    def events(self) -> dict[int, int]:
+        return dict.fromkeys(self._event_fds.values(), select.POLLPRI)
+
+    def hits(self, failed: bool = False) -> list[Hit]:
+        hits = [("memory", *kills) for kills in self._kills.by_owner(self._event("memory.events")).items()]
+        events = self._event("pids.events")
+        if count := self._refusals.own(events):
+            hits.append(("pids", "agent", count))
+        may_be_ancestors = not self.backend.counts_pids_at_limit or (failed and not count)
+        if may_be_ancestors and (refusal := self._refusals.by_ancestor()):
+            in_pool = self.order.pool is not None and refusal[0] == self.order.pool[1]
+            hits.append(("pids", "pool" if in_pool else "host", refusal[1]))
+        return hits
+
+    def cpu_s(self) -> float | None:
+        used_us = self.leaf.counter("cpu.stat", b"usage_usec")
+        return None if used_us is None else used_us / 1e6
+
+    def usage(self) -> dict[str, Any]:
+        stat = self.leaf.read("cpu.stat")
+        used_us = field(stat, b"usage_usec ")
+        throttled_us = field(stat if self.leaf is self.carrier else self.carrier.read("cpu.stat"), b"throttled_usec ")
+        return {
+            "cpu_s": None if used_us is None else used_us / 1e6,
+            "memory_peak_bytes": self.leaf.number("memory.peak"),
+            "tasks_peak": self._without_helpers(self.carrier.number("pids.peak"), least=1),
+            "throttled_s": None if throttled_us is None else throttled_us / 1e6,
+            "cpu_stall_s": self.leaf.stall_s("cpu.pressure"),
+            "memory_stall_s": self.leaf.stall_s("memory.pressure"),
+        }
+
+    def current(self) -> tuple[int | None, int | None]:
+        return memory.in_use_bytes(self.leaf), self._without_helpers(self.carrier.number("pids.current"), least=0)
+
+    def starved_s(self, duration_s: float) -> float | None:
+        stalled_s = self.leaf.stall_s("cpu.pressure", b"full")
+        if stalled_s is None:
+            return super().starved_s(duration_s)
+        for ancestor in self._ancestors():
+            cores = kernel_limits.read(ancestor, "cpu_cores")
+            if cores and (self.cpu_s() or 0) > _NEARLY_ALL * cores * duration_s:
+                return 0.0  # it used its pool's or container's whole quota by itself
+        # Pressure is averaged over the CPUs, so it shows only a part of the wait of a process that moves between them.
+        stalled_s = max(stalled_s, super().starved_s(duration_s) or 0)
+        return max(0.0, stalled_s - (self.carrier.counter("cpu.stat", b"throttled_usec") or 0) / 1e6)
+
+    def refresh_limits(self) -> None:
+        limits = self.order.limits
+        wanted = kernel_limits.for_kernel(limits, self.helper_tasks)
+        found = {name: self._limit(name) for name in CGROUP_LIMITS}
+        if self.carrier.read("cgroup.type") is None:
+            return  # it has gone, and took the files with it
+        for name, value in found.items():
+            if self.enforced.get(name) == "none" or kernel_limits.matches(name, value, wanted[name]):
+                continue
+            if value is None:
+                del limits[name], self.enforced[name]
+            else:
+                limits[name] = max(1, value - self.helper_tasks) if name == "nproc" else value
+                self.enforced[name] = "cgroup"
+
+    def change(self, limits: Limits) -> None:
+        before = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        after = kernel_limits.for_kernel(limits, self.helper_tasks)
+        # Memory goes last: lowering it can kill, which can't be undone.
+        changes = {name: after[name] for name in CGROUP_LIMITS[::-1] if after[name] != before[name]}
+        for name, value in changes.items():
+            if value is not None and (reason := self.backend.unenforceable(name)):
+                raise SandboxNotAvailable(reason)
+        changes = {name: value for name, value in changes.items() if not self.backend.lacks(name)}
+        try:
+            self._put(changes)
+            checked = {name: value for name, value in changes.items() if name != "swap_bytes"}
+            if not wait_until(lambda: not self._mismatches(checked), 10):
+                raise SandboxNotAvailable(f"The kernel did not take the new {', '.join(self._mismatches(checked))}.")
+        except (OSError, SandboxNotAvailable):
+            self._put({name: before[name] for name in changes})
+            raise
+        if "nproc" in changes:
+            self._refusals.share_out(self._event("pids.events"), before["nproc"])
+        self._read_back(limits)
+
+    def freeze(self, frozen: bool) -> None:
+        self.leaf.write("cgroup.freeze", b"%d" % frozen)
+        if frozen and not wait_until(self.leaf.is_frozen, _FREEZE_WAIT_S):
+            self.leaf.write("cgroup.freeze", b"0")
+            raise SandboxNotAvailable("The run could not be paused: one of its processes is stuck in the kernel.")
+
+    def frozen_from_above(self) -> str | None:
+        frozen = [group.path for group in self._ancestors() if group.number("cgroup.freeze")]
+        return frozen[0] if frozen else None
+
+    def is_frozen(self) -> bool:
+        return bool(field(self._event("cgroup.events"), b"frozen "))
+
+    def kill(self) -> None:
+        self.leaf.kill()
+
+    def remove(self) -> None:
+        while self._event_fds:
+            os.close(self._event_fds.popitem()[1])
+        while self._groups:
+            self._groups.pop().close()
+
+    def _put(self, values: Limits) -> None:
+        raise NotImplementedError
+
+    def _ancestors(self) -> Iterator[Group]:
+        folder = self.leaf.path
+        while self.backend.mount.holds(folder := os.path.dirname(folder)):
+            with Group(folder) as group:
+                yield group
+
+    def _keep(self, group: Group) -> Group:
+        self._groups.append(group)
+        return group
+
+    def _prepare(self) -> None:
+        """The last step before the agent runs: read the limits back, and note where the counters stand."""
+        if self.order.kill_all_on_oom and "memory" in self.backend.controllers:
+            self.leaf.write("memory.oom.group", b"1")
+        self._read_back(self.order.limits)
+        self._check_required()
+        for group, name in ((self.leaf, "memory.events"), (self.carrier, "pids.events"), (self.leaf, "cgroup.events")):
+            try:
+                self._event_fds[name] = os.open(name, os.O_RDONLY, dir_fd=group.fd)
+            except FileNotFoundError:
+                pass
+        if self.backend.counts_pids_at_limit is None:
+            self.backend.counts_pids_at_limit = self.backend.mount.counts_pids_at_limit(self.carrier.path)
+        self._refusals = Refusals(self.carrier, self.backend.counts_pids_at_limit)
+        pool = self.order.pool[1] if self.order.pool else None
+        self._kills = memory.Kills({self.carrier.path, self.leaf.path}, pool, self.order.kill_all_on_oom)
+
+    def _read_back(self, limits: Limits) -> None:
+        values = kernel_limits.for_kernel(limits, self.helper_tasks)
+        wanted = {name: value for name, value in values.items() if value is not None}
+        self.enforced = dict.fromkeys([*wanted, "cpu_seconds"] if "cpu_seconds" in limits else wanted, "cgroup")
+        for name in self._mismatches(wanted):
+            self.enforced[name] = "none"
+            if name != "swap_bytes" or field(read("/proc/meminfo"), b"SwapTotal:"):
+                self.unenforced[name] = self.backend.unenforceable(name) or (
+                    f"{name} did not reach the kernel: {self.carrier.path} shows another value. Run `governor doctor`."
+                )
+
+    def _mismatches(self, values: Limits) -> list[str]:
+        return [name for name, value in values.items() if not kernel_limits.matches(name, self._limit(name), value)]
+
+    def _limit(self, name: str) -> float | None:
+        return kernel_limits.read(self.carrier, name)
+
+    def _event(self, name: str) -> bytes | None:
+        """Reading an event file also arms it for the next poll."""
+        try:
+            return os.pread(self._event_fds[name], 1024, 0)
+        except (KeyError, OSError):
+            return None
+
+    def _without_helpers(self, tasks: int | None, least: int) -> int | None:
+        return None if tasks is None else max(least, tasks - self.helper_tasks)

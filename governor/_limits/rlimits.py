@@ -1,0 +1,64 @@
+"""A policy's limits as setrlimit values."""
+
+from __future__ import annotations
+
+import resource
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.spawn import Rlimits
+    from governor._values.limits import Limits
+
+EXACT = {
+    "fsize_bytes": resource.RLIMIT_FSIZE,
+    "nofile": resource.RLIMIT_NOFILE,
+    "core_size": resource.RLIMIT_CORE,
+}
+if sys.platform != "darwin":  # macOS refuses any RLIMIT_AS that a program could live in
+    EXACT["address_space_bytes"] = resource.RLIMIT_AS
+
+
+def clamped(which: int, value: float | None) -> int:
+    """No higher than the hard limit, which only root may raise. None asks for the most."""
+    hard = resource.getrlimit(which)[1]
+    if value is None:
+        return hard
+    return int(value) if hard == resource.RLIM_INFINITY else min(int(value), hard)
+
+
+def exact(limits: Limits) -> tuple[Rlimits, Limits]:
+    """The rlimits that mean just what a field means, and the fields that had to be lowered, with their new values."""
+    rlimits, lowered = [], {}
+    for name, which in EXACT.items():
+        if limits.get(name) is not None:
+            value = clamped(which, limits[name])
+            rlimits.append((which, (value, value)))
+            if value != limits[name]:
+                lowered[name] = value
+    return rlimits, lowered
+
+
+def lowered_note(name: str, value: int) -> str:
+    return f"{name} is lowered to {value}, this process's hard limit. Have root raise that, to get more."
+
+
+def backstop(which: int, value: float | None) -> tuple[int, tuple[int, int]]:
+    """A soft limit only, so that it can follow a budget that is raised later."""
+    return which, (clamped(which, value), clamped(which, None))
+
+
+def cpu_backstop(cpu_seconds: float | None) -> tuple[int, tuple[int, int]]:
+    """RLIMIT_CPU is per process, so it only stands behind the tree's budget, for when the keeper is late."""
+    return backstop(resource.RLIMIT_CPU, None if cpu_seconds is None else cpu_seconds + 1)
+
+
+def apply_to(pids: list[int], rlimit: tuple[int, tuple[int, int]]) -> None:
+    """Move a backstop in live processes. One that has set a lower hard limit of its own keeps that."""
+    if sys.platform == "linux":
+        for pid in pids:
+            try:
+                if resource.prlimit(pid, rlimit[0])[1] == rlimit[1][1]:
+                    resource.prlimit(pid, *rlimit)
+            except OSError:
+                pass

@@ -1,0 +1,313 @@
+"""The backend that gives each run a transient scope.
+
+governor-<run>.scope    carries the limits, as its own properties
+  anchor/               keeps the scope alive until the last read
+  agent/                the tree: the only part that Governor kills or freezes
+"""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel.cgroupfs import limits as kernel_limits
+from governor._kernel.cgroupfs.group import Group
+from governor._kernel.tree import kill
+from governor._kernel.waiting import wait_until
+from governor._limits.anchor import Anchor
+from governor._limits.base import KILL_WAIT_S
+from governor._limits.bus import Bus, BusError, slim_pystemd
+from governor._limits.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend
+from governor._values.names import escaped
+from governor.errors import SandboxNotAvailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.cgroupfs.mount import Mount
+    from governor._kernel.spawn import Child
+    from governor._kernel.tree import Tree
+    from governor._limits.base import Enclosure, Order
+    from governor._limits.bus import Property
+    from governor._state.pools import Ceiling, Place
+    from governor._values.limits import Limits
+
+_SLICE = "governor.slice"
+_INFINITY = 2**64 - 1
+_PROPERTIES = {
+    "memory_bytes": "MemoryMax",
+    "swap_bytes": "MemorySwapMax",
+    "nproc": "TasksMax",
+    "cpu_cores": "CPUQuotaPerSecUSec",
+}
+_COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # or failed units pile up
+_START_WAIT_S = 120
+_REMOVE_WAIT_S = 10
+_SELF_REMOVAL_WAIT_S = 2
+_SQUEEZE_WAIT_S = 5
+_POLLIN = 1
+
+
+def systemd_backend(mount: Mount) -> SystemdBackend:
+    """Raises SandboxNotAvailable with the cause."""
+    if not os.path.isdir("/run/systemd/system"):
+        raise SandboxNotAvailable("This host or container does not run systemd.")
+    slim_pystemd()
+    bus = Bus()
+    whose = "This user's systemd manager" if bus.is_user else "The system's systemd manager"
+    try:
+        root = (mount.point + bus.manager_cgroup()).rstrip("/")
+        with Group(root) as group:
+            controllers = group.controllers()
+    except (BusError, OSError) as error:
+        uid = os.geteuid()
+        user_fix = (
+            f"cron, su and sudo give no user bus: as root, run `loginctl enable-linger {uid}`, "
+            f"then set XDG_RUNTIME_DIR=/run/user/{uid}."
+        )
+        fix = user_fix if bus.is_user else "Install and start D-Bus."
+        raise SandboxNotAvailable(f"{whose} does not answer: {error}. {fix}") from None
+    finally:
+        bus.close()
+    if "memory" not in controllers or "pids" not in controllers:
+        raise SandboxNotAvailable(
+            f"{whose} lacks the memory or the pids controller. Run `governor doctor` for the fix."
+        )
+    backend = SystemdBackend(mount, root, controllers)
+    backend.reason = f"{whose} answers."
+    return backend
+
+
+class SystemdBackend(KernelBackend):
+    name = "systemd"
+
+    def __init__(self, mount: Mount, root: str, controllers: tuple[str, ...]) -> None:
+        super().__init__(mount, root, controllers)
+        self.bus = Bus()
+        self.knows_oom_policy = True  # scopes have it since 252.5 and 253
+
+    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+        return Scope(order, tree, self)
+
+    def pool_place(self, name: str) -> Place:
+        return self.name, f"{self.root}/{_SLICE}/governor-{escaped(name)}.slice"
+
+    def build_pool(self, ceiling: Ceiling) -> None:
+        path = self.pool_place(ceiling["name"])[1]
+        unit, values = os.path.basename(path), self.pool_values(ceiling)
+        properties = [*_limit_properties(values), ("MemoryAccounting", "b", True), ("TasksAccounting", "b", True)]
+        values.pop("swap_bytes")  # the kernel may lack that file
+
+        def is_in_force() -> bool:
+            try:
+                with Group(path) as pool:
+                    return all(kernel_limits.matches(n, kernel_limits.read(pool, n), v) for n, v in values.items())
+            except FileNotFoundError:
+                return False
+
+        try:
+            try:
+                self.bus.start_transient(unit, [("Description", "s", "A pool of agents"), _COLLECTED, *properties])
+            except BusError:  # it is there already
+                self.bus.start(unit)
+                self.bus.set_properties(unit, properties)
+        except BusError as error:
+            raise SandboxNotAvailable(f"systemd refused the slice {unit}: {error}. Run `governor doctor`.") from None
+        if not wait_until(is_in_force, _START_WAIT_S):
+            raise SandboxNotAvailable(f"systemd did not put the limits of {unit} in force. Look at its journal.")
+
+    def unenforceable(self, name: str) -> str | None:
+        if not self.lacks(name):
+            return None
+        return (
+            f"{name} needs the {kernel_limits.CONTROLLER_OF[name]} controller, and this systemd manager has only "
+            f"{' and '.join(self.controllers)}. Run `governor doctor` for the drop-in that delegates it."
+        )
+
+    def rest(self) -> None:
+        self.bus.close()
+
+
+def remove_pool(path: str) -> None:
+    """Stopping a slice stops all in it, so one that still holds a run stays.
+
+    One with no folder is stopped too: whoever asked for it may have died while systemd had yet to start it.
+    """
+    bus = Bus()
+    try:
+        if _holds_a_process(path):
+            return
+        bus.stop(os.path.basename(path))
+        wait_until(lambda: not os.path.exists(path), _REMOVE_WAIT_S)
+    except (BusError, OSError):
+        pass
+    finally:
+        bus.close()
+
+
+def _holds_a_process(path: str) -> bool:
+    try:
+        with Group(path) as group:
+            return group.is_populated()
+    except FileNotFoundError:
+        return False
+
+
+def remove_scope(path: str) -> None:
+    """systemd removes a scope when it empties, but never hears of one whose processes died before it moved them."""
+    if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S):
+        remove_pool(path)  # the same for any unit: stop it, if it is empty
+
+
+class Scope(InCgroup):
+    unit: str
+    cgroup: str
+    backend: SystemdBackend
+
+    def __init__(self, order: Order, tree: Tree, backend: SystemdBackend) -> None:
+        super().__init__(order, tree, backend)
+        self.helper_tasks += 1
+        self.unit = f"governor-{order.run_id}.scope"
+        self.cgroup = f"{order.pool[1] if order.pool else f'{backend.root}/{_SLICE}'}/{self.unit}"
+        self._anchor: Anchor | None = None
+        self._is_stopping = False
+        self._leaf_bytes: int | None = None  # a memory limit that would leave the anchor no room in the scope
+
+    def start(self, child: Child) -> int:
+        self._anchor = Anchor(self.cgroup + "/agent")
+        self.tree.outsiders.add(self._anchor.pid)
+        # The kernel won't let a login's process start another under the user's manager, so systemd must move it.
+        return child.start_after(self._admit)
+
+    def events(self) -> dict[int, int]:
+        assert self._anchor
+        return super().events() | {self._anchor.fd: _POLLIN}
+
+    def interruption(self, final: bool = False) -> str | None:
+        assert self._anchor
+        if self._anchor.took_sigterm(make_sure=final and not self.is_frozen()) and not self._is_stopping:
+            try:  # or it was only `systemctl kill`, or a stray signal
+                self._is_stopping = self.backend.bus.active_state(self.unit) == "deactivating"
+            except BusError:
+                pass
+            self.backend.rest()
+        if self._is_stopping:
+            return "cancelled"
+        return None if self._anchor.is_alive else "lost"
+
+    def change(self, limits: Limits) -> None:
+        try:
+            super().change(limits)
+        finally:
+            self.backend.rest()
+
+    def remove(self) -> None:
+        if self._anchor is None:
+            return
+        if len(self._groups) > 1:
+            self.leaf.empty(KILL_WAIT_S)
+        if self._anchor.pid in self.tree.outsiders:
+            kill(self._anchor.pid, 9)
+            os.waitpid(self._anchor.pid, 0)
+            self.tree.outsiders.remove(self._anchor.pid)
+        self._anchor.close()
+        self._anchor = None
+        super().remove()
+        remove_scope(self.cgroup)
+
+    def _put(self, values: Limits) -> None:
+        """A lowered limit kills until the use is below it, the anchor too. So the agent's cgroup takes it first."""
+        self._set({name: value for name, value in values.items() if name != "memory_bytes"})
+        if "memory_bytes" not in values:
+            return
+        size_bytes = values["memory_bytes"]
+        if size_bytes is None or self._squeeze(size_bytes):
+            self._set({"memory_bytes": size_bytes and max(size_bytes, LEAST_SHARED_BYTES)})
+            self._limit_leaf(size_bytes if size_bytes and size_bytes < LEAST_SHARED_BYTES else None)
+
+    def _squeeze(self, size_bytes: int) -> bool:
+        """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
+
+        def fits() -> bool:
+            self._limit_leaf(size_bytes)  # each time, since the signal of a child's death cuts the write short
+            return (self.leaf.number("memory.current") or 0) <= size_bytes
+
+        return wait_until(lambda: fits() or not self.leaf.is_populated(), _SQUEEZE_WAIT_S) and self.leaf.is_populated()
+
+    def _limit_leaf(self, size_bytes: int | None) -> None:
+        kernel_limits.write(self.leaf, {"memory_bytes": size_bytes})
+        self._leaf_bytes = size_bytes
+
+    def _limit(self, name: str) -> float | None:
+        groups = (self.carrier, self.leaf) if name == "memory_bytes" and self._leaf_bytes else (self.carrier,)
+        return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
+
+    def _set(self, values: Limits) -> None:
+        try:
+            if values:
+                self.backend.bus.set_properties(self.unit, _limit_properties(values))
+        except BusError as error:
+            raise SandboxNotAvailable(f"systemd refused to change {self.unit}: {error}.") from None
+
+    def _admit(self, pid: int) -> None:
+        assert self._anchor
+        pids = [self._anchor.pid, pid]
+        try:
+            self._create(pids)
+            self._await_move(pids)
+            self.carrier = self._keep(Group(self.cgroup))
+            self.leaf = self._keep(Group.create(self.cgroup + "/agent"))
+            with Group.create(self.cgroup + "/anchor") as aside:
+                aside.admit(self._anchor.pid)
+            self.leaf.admit(pid)
+            self.carrier.hand_down(("memory",))  # for the agent's own peak, and an OOM kill that spares the anchor
+            if (size_bytes := self.order.limits.get("memory_bytes", LEAST_SHARED_BYTES)) < LEAST_SHARED_BYTES:
+                self._limit_leaf(size_bytes)
+            self._prepare()
+            self._anchor.await_answers()
+        except (BusError, OSError) as error:
+            raise SandboxNotAvailable(
+                f"The scope {self.unit} could not be made: {error}. Run `governor doctor`."
+            ) from None
+
+    def _create(self, pids: list[int]) -> None:
+        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        values["memory_bytes"] = values["memory_bytes"] and max(values["memory_bytes"], LEAST_SHARED_BYTES)
+        properties: list[Property] = [
+            # A backslash at the end of a line would join it to the next in the unit's file.
+            ("Description", "s", self.order.title.rstrip("\\")),
+            ("Slice", "s", self.cgroup.split("/")[-2]),
+            ("PIDs", "au", pids),
+            ("DelegateControllers", "as", ["memory", "pids"]),
+            _COLLECTED,
+            # TasksMax has a default, so it is given even when there is no limit.
+            *_limit_properties({name: value for name, value in values.items() if value is not None or name == "nproc"}),
+        ]
+        try:
+            keep_going = [("OOMPolicy", "s", "continue")] if self.backend.knows_oom_policy else []
+            self.backend.bus.start_transient(self.unit, properties + keep_going)
+        except BusError as error:
+            if "OOMPolicy" in str(error) and self.backend.knows_oom_policy:
+                self.backend.knows_oom_policy = False
+                self._create(pids)
+            elif "already" not in str(error):  # as when a call is repeated because its reply was lost
+                raise
+
+    def _await_move(self, pids: list[int]) -> None:
+        """The call returns before its job has run. The kernel's word on the move is better evidence than the job's."""
+
+        def are_moved() -> bool:
+            return all(self.backend.mount.folder_of(pid) == self.cgroup for pid in pids)
+
+        for _ in range(_START_WAIT_S):
+            if wait_until(are_moved, 1):
+                return
+            if self.backend.bus.is_settled(self.unit):
+                break
+        if not are_moved():
+            raise BusError("systemd did not move the agent into it; its journal says why")
+
+
+def _limit_properties(values: Limits) -> list[Property]:
+    return [
+        (_PROPERTIES[name], "t", _INFINITY if value is None else round(value * 1e6) if name == "cpu_cores" else value)
+        for name, value in values.items()
+    ]

@@ -1,0 +1,1 @@
+"""All that passes between a caller and its helpers."""

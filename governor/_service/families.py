@@ -1,0 +1,101 @@
+"""The metrics' names, help and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+from governor._service.readings import FIELD_OF, Reading, Status, run_readings, sum_known
+from governor._service.totals import BUCKETS, Labels
+
+_AGENT = ("agent", "pool")
+# short name in Totals: (name, help, labels)
+_COUNTERS = {
+    "runs": ("runs", "Runs that have ended, by why.", (*_AGENT, "outcome")),
+    "hits": ("limit_hits", "Times that a limit was touched, fatally or not.", (*_AGENT, "limit", "owner")),
+    "cpu": ("cpu_seconds", "CPU time of past and live runs.", _AGENT),
+    "throttled": ("cpu_throttled_seconds", "Time for which cpu_cores held runs back.", _AGENT),
+    "written": ("written_bytes", "Bytes that past and live runs wrote to storage.", _AGENT),
+    "stall": ("stall_seconds", "Time for which runs waited for a resource.", (*_AGENT, "resource")),
+    "starts": ("starts", "Runs that started.", ("backend",)),
+    "start_failures": ("start_failures", "Runs that this host could not start.", ("backend",)),
+    "missed": ("records_missed", "Runs that left the capped history before they were counted.", ()),
+}
+_HISTOGRAMS = {
+    "duration": ("run_duration_seconds", "Running time of runs that have ended."),
+    "memory_peak": ("run_memory_peak_bytes", "Peak memory of runs that have ended."),
+}
+# limit: (name of the use, name of the limit, what it counts)
+_GAUGES = {
+    "memory": ("memory_bytes", "memory_limit_bytes", "memory"),
+    "pids": ("tasks", "tasks_limit", "processes and threads"),
+}
+
+
+def counter_families(agents: dict[Labels, dict[str, float]], host: dict[str, float]) -> Iterator[Metric]:
+    families = {
+        short: CounterMetricFamily(f"governor_{name}_total", summary, labels=labels)
+        for short, (name, summary, labels) in _COUNTERS.items()
+    }
+    for labels, values in (*agents.items(), ((), host)):
+        for key, value in values.items():
+            short, *own_labels = key.split()
+            if short in families:
+                families[short].add_metric([*labels, *own_labels], value)
+    yield from families.values()
+
+
+def histogram_families(agents: dict[Labels, dict[str, float]]) -> Iterator[Metric]:
+    for short, (name, summary) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(f"governor_{name}", summary, labels=_AGENT)
+        bounds = [*map(floatToGoString, BUCKETS[short]), "+Inf"]
+        for labels, values in agents.items():
+            counts = accumulate(values[f"{short} {index}"] for index in range(len(bounds)))
+            family.add_metric(labels, list(zip(bounds, counts, strict=True)), values[f"{short} sum"])
+        yield family
+
+
+def live_families(runs_by_agent: dict[Labels, list[Status]]) -> Iterator[Metric]:
+    active = GaugeMetricFamily("governor_runs_active", "Live runs.", labels=_AGENT)
+    ratios = GaugeMetricFamily(
+        "governor_limit_usage_ratio",
+        "Use over limit, of the live run that is nearest to it.",
+        labels=(*_AGENT, "limit"),
+    )
+    sums: dict[tuple[str, ...], dict[str, Reading]] = {}
+    for labels, runs in runs_by_agent.items():
+        active.add_metric(labels, len(runs))
+        readings = [run_readings(run) for run in runs]
+        sums[labels] = {limit: _summed([reading[limit] for reading in readings]) for limit in _GAUGES}
+        for limit in FIELD_OF:
+            if known := [ratio for reading in readings if (ratio := reading[limit].ratio) is not None]:
+                ratios.add_metric([*labels, limit], max(known))
+    yield from (active, ratios, *_use_and_limit("governor", "the agent's live runs", _AGENT, sums))
+
+
+def pool_families(pools: dict[str, dict[str, Reading]]) -> Iterator[Metric]:
+    return _use_and_limit("governor_pool", "the pool", ("pool",), {(name,): use for name, use in pools.items()})
+
+
+def _summed(readings: list[Reading]) -> Reading:
+    """One run without a limit leaves the sum without one."""
+    limits = [reading.limit for reading in readings]
+    return Reading(sum_known(reading.used for reading in readings), (None not in limits and sum_known(limits)) or None)
+
+
+def _use_and_limit(
+    prefix: str, whose: str, label_names: tuple[str, ...], readings: dict[tuple[str, ...], dict[str, Reading]]
+) -> Iterator[Metric]:
+    for limit, (use_name, limit_name, what) in _GAUGES.items():
+        families = (
+            GaugeMetricFamily(f"{prefix}_{use_name}", f"The {what} in use by {whose}.", labels=label_names),
+            GaugeMetricFamily(f"{prefix}_{limit_name}", f"The limit on the {what} of {whose}.", labels=label_names),
+        )
+        for labels, by_limit in readings.items():
+            for family, figure in zip(families, by_limit[limit], strict=True):
+                if figure is not None:
+                    family.add_metric(labels, figure)
+        yield from families

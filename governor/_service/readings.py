@@ -1,0 +1,77 @@
+"""What a run or a pool uses, beside its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from governor._kernel.cgroupfs import limits, memory
+from governor._kernel.cgroupfs.group import Group
+
+Status = dict[str, Any]  # of a live run, or the record of a past one
+
+# Each limit that has a figure to approach it, spelt as its outcome, and its field in a policy.
+FIELD_OF = {
+    "memory": "memory_bytes",
+    "pids": "nproc",
+    "cpu_time": "cpu_seconds",
+    "wall_time": "wall_seconds",
+    "disk": "write_bytes",
+}
+
+
+class Reading(NamedTuple):
+    used: float | None  # None is unknown
+    limit: float | None  # None is no limit
+
+    @property
+    def ratio(self) -> float | None:
+        return self.used / self.limit if self.used is not None and self.limit else None
+
+
+def run_readings(run: Status) -> dict[str, Reading]:
+    """By limit. Memory and tasks are a live run's present ones, and a past run's peaks."""
+    usage = run.get("usage", {})
+    is_live = "state" in run
+    used = {
+        "memory": run.get("memory_bytes") if is_live else usage.get("memory_peak_bytes"),
+        "pids": run.get("tasks") if is_live else usage.get("tasks_peak"),
+        "cpu_time": usage.get("cpu_s"),
+        "wall_time": run.get("duration_s"),
+        "disk": usage.get("write_bytes"),
+    }
+    return {limit: Reading(used[limit], run.get("limits", {}).get(field)) for limit, field in FIELD_OF.items()}
+
+
+def sum_known(figures: Iterable[float | None]) -> float | None:
+    """0 for no figures at all, and None if none of them is known."""
+    listed = list(figures)
+    known = [figure for figure in listed if figure is not None]
+    return sum(known) if known or not listed else None
+
+
+def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: list[Status]) -> dict[str, Reading]:
+    """A pool's `memory` and `pids`: those of its cgroups, and of its live runs that are in none of them."""
+    parts: list[dict[str, Reading]] = []
+    in_cgroup = set()
+    for backend, folder in places:
+        try:
+            with Group(folder) as group:
+                parts.append(
+                    {
+                        "memory": Reading(memory.in_use_bytes(group), limits.read(group, "memory_bytes")),
+                        "pids": Reading(group.number("pids.current"), limits.read(group, "nproc")),
+                    }
+                )
+            in_cgroup.add(backend)
+        except OSError:
+            pass  # not made yet, or just removed
+    outside = [run_readings(run) for run in runs if run["pool"] == ceiling["name"] and run["backend"] not in in_cgroup]
+    return {
+        # The kernel's limit comes first, since an operator may have changed it with systemctl.
+        limit: Reading(
+            sum_known(part[limit].used for part in (*parts, *outside)),
+            next((part[limit].limit for part in parts if part[limit].limit), ceiling.get(FIELD_OF[limit])),
+        )
+        for limit in ("memory", "pids")
+    }

@@ -1,0 +1,214 @@
+"""The counters: each run counted once, never a dip, a bounded number of series. Plain data, with no I/O.
+
+A live run's figures are added as they rise. What was added is remembered as the run's credit, so that its record
+adds only the rest.
+"""
+
+from __future__ import annotations
+
+import zlib
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Any
+
+from governor._service.readings import Status
+from governor._values.names import printable
+from governor.result import Outcome
+
+OTHER = "other"
+MOST_AGENTS = 200
+IDLE_S = 3600.0
+BUCKETS: dict[str, tuple[float, ...]] = {
+    "duration": (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 900, 3600, 14400),
+    "memory_peak": tuple(mib << 20 for mib in (4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384, 65536)),
+}
+
+_MOST_OTHER_POOLS = 20
+_LABEL_CHARACTERS = 120
+_MOST_SCRAPERS = 16
+_CREDIT_KEPT_S = 600  # for the record of a run whose keeper died, which waits for a sweep
+
+# A counter's key is its short name and then its own labels' values, with spaces between.
+_USAGE_KEYS = {
+    "cpu_s": "cpu",
+    "throttled_s": "throttled",
+    "write_bytes": "written",
+    "cpu_stall_s": "stall cpu",
+    "memory_stall_s": "stall memory",
+}
+_OUTCOME_KEYS = {outcome.value: f"runs {outcome.value}" for outcome in Outcome}
+_HIT_KEYS = {
+    (limit, owner): f"hits {limit} {owner}"
+    for limit in ("memory", "pids", "cpu_time", "wall_time", "file_size", "disk", "output")
+    for owner in (("agent", "pool", "host") if limit in ("memory", "pids") else ("agent",))
+}
+_BUCKET_KEYS = {name: [f"{name} {index}" for index in range(len(bounds) + 1)] for name, bounds in BUCKETS.items()}
+_BACKENDS = ("systemd", "cgroup", "portable")
+_AGENT_KEYS = (
+    *_OUTCOME_KEYS.values(),
+    *_HIT_KEYS.values(),
+    *(key for name, keys in _BUCKET_KEYS.items() for key in (*keys, f"{name} sum")),
+)
+_HOST_KEYS = ("missed", *(f"{name} {backend}" for name in ("starts", "start_failures") for backend in _BACKENDS))
+
+Labels = tuple[str, str]  # agent, pool
+
+
+def label(name: str | None) -> str:
+    """A name as the tables spell it, and of bounded length. Names that differ only at the far end stay apart."""
+    text = printable(name or "")
+    if len(text) <= _LABEL_CHARACTERS:
+        return text
+    return f"{text[: _LABEL_CHARACTERS - 11]}...{zlib.crc32(text.encode()):08x}"
+
+
+@dataclass
+class Counters:
+    """Those of one agent in one pool, or the host's."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    born: dict[str, int] = field(default_factory=dict)  # the generation in which each began
+    idle_since: float | None = None  # when a scrape first showed the values as they are now
+
+
+@dataclass
+class _Credit:
+    agent: str
+    pool: str
+    amounts: dict[str, float] = field(default_factory=dict)
+    has_started: bool = False
+    gone_since: float | None = None
+
+
+class Totals:
+    def __init__(self, most_agents: int = MOST_AGENTS, idle_s: float = IDLE_S) -> None:
+        self._most_agents = most_agents
+        self._idle_s = idle_s
+        self._agents: dict[Labels, Counters] = {}
+        self._host = Counters()
+        self._credits: dict[str, _Credit] = {}
+        self._generation = 0
+        self._has_newborn = False
+        self._scrapers: dict[str, int] = {}  # each has been shown the counters that were born before this generation
+        self._begin(self._host, _HOST_KEYS)
+
+    def count_live(self, runs: list[Status], now: float) -> None:
+        """Add what the live runs have used since they were last seen."""
+        for credit in self._credits.values():
+            credit.gone_since = now if credit.gone_since is None else credit.gone_since
+        for run in runs:
+            credit = self._credits.get(run["run_id"]) or _Credit(*self._labels_for(run))
+            self._credits[run["run_id"]] = credit
+            credit.gone_since = None
+            if "usage" in run:
+                self._count_progress(run, credit)
+
+    def count_record(self, record: Status) -> None:
+        credit = self._credits.pop(record["run_id"], None)
+        if record["kind"] == "start_failure":
+            self._add(self._host, f"start_failures {_backend_of(record)}", 1)
+            return
+        credit = credit or _Credit(*self._labels_for(record))
+        counters = self._count_progress(record, credit)
+        self._add(counters, _OUTCOME_KEYS.get(record["outcome"], f"runs {OTHER}"), 1)
+        for name, figure in (("duration", record["duration_s"]), ("memory_peak", record["usage"]["memory_peak_bytes"])):
+            if figure is not None:
+                self._add(counters, _BUCKET_KEYS[name][bisect_left(BUCKETS[name], figure)], 1)
+                self._add(counters, name + " sum", figure)
+
+    def count_missed(self, count: int) -> None:
+        self._add(self._host, "missed", count)
+
+    def labels_of_live(self, run_id: str) -> Labels | None:
+        """None once the run's record has been counted."""
+        credit = self._credits.get(run_id)
+        return (credit.agent, credit.pool) if credit else None
+
+    def show(self, scraper: str | None, now: float) -> tuple[dict[Labels, dict[str, float]], dict[str, float]]:
+        """The agents' counters and the host's, for one scrape.
+
+        increase() misses a counter's first step unless it saw the 0 before it, so a counter that is new to this
+        scraper shows 0. For a scraper without a name, new means that nobody has been shown it.
+        """
+        self._expire(now)
+        known_before = self._scrapers.pop(scraper or "", self._generation)
+        self._generation += self._has_newborn
+        self._has_newborn = False
+        if scraper:
+            self._scrapers = dict([*self._scrapers.items(), (scraper, self._generation)][-_MOST_SCRAPERS:])
+
+        def shown(counters: Counters) -> dict[str, float]:
+            values = {key: value if counters.born[key] < known_before else 0 for key, value in counters.values.items()}
+            if counters.idle_since is None and values == counters.values:
+                counters.idle_since = now
+            return values
+
+        return {labels: shown(counters) for labels, counters in self._agents.items()}, shown(self._host)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "agents": [[*labels, vars(counters)] for labels, counters in self._agents.items()],
+            "host": vars(self._host),
+            "credits": {run_id: vars(credit) for run_id, credit in self._credits.items()},
+            "generation": self._generation,
+            "scrapers": self._scrapers,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._agents = {(agent, pool): Counters(**counters) for agent, pool, counters in saved["agents"]}
+        self._host = Counters(**saved["host"])
+        self._credits = {run_id: _Credit(**credit) for run_id, credit in saved["credits"].items()}
+        self._generation, self._scrapers = saved["generation"], saved["scrapers"]
+
+    def _labels_for(self, run: Status) -> Labels:
+        agent, pool = label(run["agent"]), label(run["pool"])
+        choices = (((agent, pool), 0), ((OTHER, pool), _MOST_OTHER_POOLS))
+        for labels, extra_room in choices:
+            if labels in self._agents or len(self._agents) < self._most_agents + extra_room:
+                break
+        else:
+            labels = (OTHER, OTHER)
+        if labels not in self._agents:
+            self._agents[labels] = self._begin(Counters(), _AGENT_KEYS)
+        return labels
+
+    def _count_progress(self, run: Status, credit: _Credit) -> Counters:
+        if not credit.has_started:
+            credit.has_started = True
+            self._add(self._host, f"starts {_backend_of(run)}", 1)
+        counters = self._agents[credit.agent, credit.pool]
+        amounts = [(key, run["usage"][name]) for name, key in _USAGE_KEYS.items()]
+        for hit in run["hits"]:
+            amounts.append((_HIT_KEYS.get((hit["limit"], hit["owner"]), f"hits {OTHER} {OTHER}"), hit["count"]))
+        for key, amount in amounts:
+            if amount is not None and amount >= (before := credit.amounts.get(key, 0)):
+                self._add(counters, key, amount - before)
+                credit.amounts[key] = amount
+        return counters
+
+    def _begin(self, counters: Counters, keys: tuple[str, ...]) -> Counters:
+        counters.values.update(dict.fromkeys(keys, 0))
+        counters.born.update(dict.fromkeys(keys, self._generation))
+        self._has_newborn = True
+        return counters
+
+    def _add(self, counters: Counters, key: str, amount: float) -> None:
+        if key not in counters.values:
+            self._begin(counters, (key,))
+        if amount:
+            counters.values[key] += amount
+            counters.idle_since = None
+
+    def _expire(self, now: float) -> None:
+        """An agent's idle time starts at a scrape, so that no count is dropped before it has been shown."""
+        for run_id, credit in list(self._credits.items()):
+            if credit.gone_since is not None and now - credit.gone_since > _CREDIT_KEPT_S:
+                del self._credits[run_id]
+        busy = {(credit.agent, credit.pool) for credit in self._credits.values()}
+        for labels, counters in list(self._agents.items()):
+            if labels not in busy and counters.idle_since is not None and now - counters.idle_since > self._idle_s:
+                del self._agents[labels]
+
+
+def _backend_of(run: Status) -> str:
+    return run["backend"] if run["backend"] in (*_BACKENDS, "auto") else OTHER

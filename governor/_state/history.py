@@ -1,0 +1,115 @@
+"""Reading the run history."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from governor._state.folder import subfolder
+from governor._state.journal import VERSION, segments
+from governor._verdict.evidence import UNKNOWN_USAGE
+
+Record = dict[str, Any]
+
+_NUMBER = (int, float)
+_TEXT = (str,)
+_TEXT_OR_NONE = (str, type(None))
+_COMMON = {"run_id": _TEXT, "agent": _TEXT, "backend": _TEXT, "pool": _TEXT_OR_NONE, "started_at": _NUMBER}
+_SHAPES: dict[str, dict[str, Any]] = {
+    "start_failure": {**_COMMON, "error": _TEXT},
+    "run": {
+        **_COMMON,
+        "outcome": _TEXT,
+        "message": _TEXT,
+        "exit_code": (int,),
+        "duration_s": _NUMBER,
+        "retryable": (bool,),
+        "command": _TEXT_OR_NONE,
+        "hits": (list,),
+        "usage": (dict,),
+        "limits": (dict,),
+        "enforced": (dict,),
+    },
+}
+_HIT = {"limit": _TEXT, "owner": _TEXT, "count": (int,), "at_s": _NUMBER}
+_USAGE = dict.fromkeys(UNKNOWN_USAGE, (*_NUMBER, type(None)))
+_LATEST_TIME = 1e11  # in the year 5138: every calendar function takes it
+
+
+class Cursor(NamedTuple):
+    """A place in the history."""
+
+    segment: int = 0  # the number of the segment's first line
+    offset: int = 0  # bytes into that segment
+    line: int = 0  # lines before this place, since the history began
+    checksum: int = 0  # of the segment's first line: a history that was deleted uses the same names again
+
+
+class Reader:
+    """Reads on from a cursor. Damaged lines and records of a later version are skipped, one by one."""
+
+    def __init__(self, cursor: Cursor | None = None) -> None:
+        self.cursor = cursor or Cursor()  # just after the last record given out
+        self.missed = 0  # records that left the capped history before they were read
+        self.damaged = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        """Give each record that is new since the last pass, oldest first."""
+        existing = segments(subfolder("history"))
+        # Segments go oldest first. If ours went before an older one, the history was deleted and has begun again.
+        if existing and existing[0][0] < self.cursor.segment and self.cursor.segment not in dict(existing):
+            self.cursor = Cursor()
+        for first, path in existing:
+            if first < self.cursor.segment:
+                continue
+            try:
+                segment = open(path, "rb")  # noqa: SIM115
+            except FileNotFoundError:
+                continue  # dropped since the listing: the next segment's name accounts for it
+            with segment:
+                checksum = zlib.crc32(segment.readline())
+                if (first, checksum) != (self.cursor.segment, self.cursor.checksum):
+                    self.missed += max(0, first - self.cursor.line)
+                    self.cursor = Cursor(first, 0, first, checksum)
+                elif (size := segment.seek(0, 2)) < self.cursor.offset:
+                    self.cursor = self.cursor._replace(offset=size)  # a power cut took lines that were read already
+                segment.seek(self.cursor.offset)
+                for line in segment:
+                    if not line.endswith(b"\n") and first == existing[-1][0]:
+                        return  # still being written
+                    if not self.cursor.offset:
+                        checksum = zlib.crc32(line)  # it may have been half written a moment ago
+                    self.cursor = Cursor(first, self.cursor.offset + len(line), self.cursor.line + 1, checksum)
+                    if (record := parse_record(line)) is not None:
+                        yield record
+                    else:
+                        self.damaged += 1
+
+
+def parse_record(line: bytes) -> Record | None:
+    """The record on this line, if it is whole and every field has its type and a possible value."""
+    try:
+        # After a power cut, a file can hold a stretch of zeros in place of the end of a record.
+        record: Record = json.loads(line.rpartition(b"\0")[2].decode())
+    except (ValueError, RecursionError):
+        return None
+    if not _fits(record, {"v": (int,), "kind": _TEXT}) or record["v"] != VERSION or record["kind"] not in _SHAPES:
+        return None
+    if not _fits(record, _SHAPES[record["kind"]]) or not 0 <= record["started_at"] < _LATEST_TIME:
+        return None
+    return record if record["kind"] != "run" or _has_sound_figures(record) else None
+
+
+def _has_sound_figures(record: Record) -> bool:
+    if not _fits(record["usage"], _USAGE) or not all(_fits(hit, _HIT) for hit in record["hits"]):
+        return False
+    figures = [record["duration_s"], *record["limits"].values()]
+    figures += [figure for name in _USAGE if (figure := record["usage"][name]) is not None]
+    figures += [hit[name] for hit in record["hits"] for name in ("count", "at_s")]
+    return all(type(figure) in _NUMBER and 0 <= figure < 1 << 64 for figure in figures)
+
+
+def _fits(value: object, shape: dict[str, Any]) -> bool:
+    return isinstance(value, dict) and all(type(value.get(key, ...)) in kinds for key, kinds in shape.items())

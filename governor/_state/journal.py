@@ -1,0 +1,141 @@
+"""Appending to the run history. `history` reads it, and docs/operating.md gives the format.
+
+The history is a row of JSON-lines segments. Each is named by the number of lines before it, so a reader that comes
+late knows how many records it missed. A full segment is made read-only, which tells other writers to move on.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from governor._kernel.waiting import wait_until
+from governor._state.folder import subfolder
+from governor._state.jsonline import encode_line
+from governor._values.quantities import parse_size
+from governor.errors import SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+VERSION = 1
+_SEGMENTS = 8
+_DEFAULT_BYTES = 64 << 20
+_LOCK_WAIT_S = 5  # longer than that, its holder has been stopped
+
+
+def history_bytes() -> int:
+    text = os.environ.get("GOVERNOR_HISTORY_BYTES")
+    try:
+        return parse_size(text) if text else _DEFAULT_BYTES
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"GOVERNOR_HISTORY_BYTES: {error}") from None
+
+
+def records_commands() -> bool:
+    return os.environ.get("GOVERNOR_RECORD_COMMAND", "").strip().lower() not in ("0", "no", "false", "off")
+
+
+def segments(folder: str) -> list[tuple[int, str]]:
+    """(number of its first line, path) for each segment, oldest first."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    stems = (name.removesuffix(".jsonl") for name in names if name.endswith(".jsonl"))
+    return sorted((int(stem), f"{folder}/{stem}.jsonl") for stem in stems if stem.isascii() and stem.isdigit())
+
+
+def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: description[key] for key in ("started_at", "pool", "command", "limits")}
+    return {"v": VERSION, "kind": "run", **report, **kept}
+
+
+def start_failure_record(description: dict[str, Any], error: Exception) -> dict[str, Any]:
+    kept = {key: description[key] for key in ("run_id", "agent", "backend", "started_at", "pool")}
+    text = str(error)[:1000] if description["command"] else type(error).__name__  # it can name the program
+    return {"v": VERSION, "kind": "start_failure", **kept, "error": text}
+
+
+class Journal:
+    """One process's way into the history. It keeps the newest segment open between records."""
+
+    def __init__(self) -> None:
+        self._segment_bytes = history_bytes() // _SEGMENTS
+        self._lock_fd = self._fd = -1
+
+    def append(self, record: dict[str, Any]) -> None:
+        """Never raises: a full or read-only state folder costs the record, not the run."""
+        if not self._segment_bytes:
+            return
+        line = encode_line(record)
+        try:
+            if self._lock_fd < 0 or not os.fstat(self._lock_fd).st_nlink:
+                self.close()
+                self._lock_fd = os.open(subfolder("history", create=True) + "/lock", os.O_RDWR | os.O_CREAT, 0o600)
+            locked = self._try_lock() or wait_until(self._try_lock, _LOCK_WAIT_S)
+            try:
+                size = self._open_newest(len(line) if locked else None)
+                if size and os.pread(self._fd, 1, size - 1) != b"\n":
+                    line = b"\n" + line  # end the line that a crash or a full disk cut short
+                os.write(self._fd, line)
+            finally:
+                fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        for fd in (self._lock_fd, self._fd):
+            if fd >= 0:
+                os.close(fd)
+        self._lock_fd = self._fd = -1
+
+    def _try_lock(self) -> bool:
+        try:
+            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _open_newest(self, room_bytes: int | None) -> int:
+        """Have `_fd` on the segment to write, and return its size. Without the lock (None), start no new one."""
+        if self._fd >= 0:
+            status = os.fstat(self._fd)
+            if self._takes(status, room_bytes):
+                return status.st_size
+            os.close(self._fd)
+            self._fd = -1
+        folder = subfolder("history", create=True)
+        existing = segments(folder)
+        first, size = 0, 0
+        if existing:
+            first, path = existing[-1]
+            status = os.stat(path)
+            if self._takes(status, room_bytes):
+                size = status.st_size
+            else:
+                os.chmod(path, 0o400)
+                with open(path, "rb") as full:
+                    first += max(1, sum(1 for _ in full))
+                for _, old_path in existing[: 1 - _SEGMENTS]:
+                    os.unlink(old_path)
+        self._fd = os.open(f"{folder}/{first:012}.jsonl", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        return size
+
+    def _takes(self, status: os.stat_result, room_bytes: int | None) -> bool:
+        fits = room_bytes is None or not status.st_size or status.st_size + room_bytes <= self._segment_bytes
+        return bool(fits and status.st_nlink and status.st_mode & 0o200)
+
+
+def has_record(run_id: str) -> bool:
+    """Whether a run that ended lately got its record written."""
+    key = b'"run_id":"%s"' % run_id.encode()
+    try:
+        for _, path in segments(subfolder("history"))[::-1]:
+            with open(path, "rb") as segment:
+                if any(key in line and line.endswith(b"}\n") for line in segment):
+                    return True
+    except OSError:
+        pass
+    return False

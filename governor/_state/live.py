@@ -1,0 +1,211 @@
+"""Live runs. Each keeper holds a locked file that describes its run, and listens on a socket beside it.
+
+The file and the socket last as long as the keeper, so that a launch costs one write. A file that nobody has locked
+belongs to a dead keeper: see `sweep`.
+"""
+
+from __future__ import annotations
+
+import _socket
+import fcntl
+import os
+import select
+import sys
+import time
+
+from governor import errors
+from governor._protocol import wire
+from governor._state import shelves
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    # run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid
+    Description = dict[str, Any]
+
+_NO_RUN = wire.encode(())
+_ASKED_AT_ONCE = 100
+
+
+class Post:
+    """A keeper's file and socket."""
+
+    def __init__(self, keeper_name: str) -> None:
+        self._keeper_name = keeper_name
+        self.listener: _socket.socket | None = None
+        self._fd = -1
+        self._stem = ""
+
+    def publish(self, description: Description) -> None:
+        """Never raises: if no shelf takes it, the run goes on, unseen by operators."""
+        data = wire.encode(description)
+        for shelf in (shelves.main_shelf, shelves.spare_shelf):
+            try:
+                while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
+                    self._open(shelf("live", create=True) + self._keeper_name)
+                if os.pwrite(self._fd, data, 0) == len(data):
+                    return
+            except OSError:
+                pass
+            self.close()
+
+    def clear(self) -> None:
+        try:
+            if self._fd >= 0:
+                os.pwrite(self._fd, _NO_RUN, 0)
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        if self.listener is not None:
+            self.listener.close()
+        if self._fd >= 0:
+            remove(self._stem)
+            os.close(self._fd)
+        self.listener, self._fd = None, -1
+
+    def accept(self) -> wire.Channel | None:
+        try:
+            return wire.Channel.adopt(self.listener._accept()[0])  # type: ignore[union-attr]
+        except OSError:
+            return None
+
+    def _open(self, stem: str) -> None:
+        self.close()
+        self._stem = stem
+        self._fd = os.open(stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self.listener.setblocking(False)
+        _at_socket(self._stem, self.listener.bind)
+        self.listener.listen(64)
+
+
+def remove(stem: str) -> None:
+    for suffix in (".sock", ".run"):
+        try:
+            os.unlink(stem + suffix)
+        except OSError:
+            pass
+
+
+def stems() -> list[str]:
+    """The path, less its suffix, of each keeper's file."""
+    return [path.removesuffix(".run") for path in shelves.files("live", ".run")]
+
+
+def read_description(stem: str) -> Description | None:
+    """None for an idle keeper, and for a file that is gone or damaged."""
+    try:
+        with open(stem + ".run", "rb") as file:
+            description = wire.decode(file.read())[0]
+    except (OSError, ValueError, EOFError, TypeError):
+        return None
+    return description if isinstance(description, dict) and "run_id" in description else None
+
+
+class LiveRun:
+    """A run as an operator reaches it.
+
+    `status` is the description with `state` (running, paused, ending, or unknown while the keeper doesn't answer) and,
+    when it does answer, `pid`, `duration_s`, `enforced`, `usage`, `hits`, `memory_bytes` and `tasks`.
+    """
+
+    def __init__(self, stem: str, description: Description) -> None:
+        self._stem = stem
+        self.status: dict[str, Any] = description | {"state": "unknown"}
+
+    def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
+        """Send `status`, `pause`, `resume`, `update` (limits), `terminate` or `kill` (who asks), and await the answer.
+
+        The last two are answered when the run is gone. Raises ProcessLookupError if it had ended already.
+        """
+        channel = self._send(verb, argument)
+        try:
+            if channel is not None and not _answered([channel], timeout_s):
+                raise TimeoutError(f"The keeper of run {self.status['run_id']} does not answer. Is it stopped?")
+            return answer_on(channel, self.status["run_id"])
+        finally:
+            if channel is not None:
+                channel.close()
+
+    def _send(self, verb: str, argument: object) -> wire.Channel | None:
+        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        channel = wire.Channel(sock)
+        try:
+            sock.setblocking(False)
+            _at_socket(self._stem, sock.connect)
+            sock.setblocking(True)
+            channel.send((verb, self.status["run_id"], argument))
+        except (ConnectionError, FileNotFoundError):
+            channel.close()
+            return None
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+def answer_on(channel: wire.Channel | None, run_id: str) -> Any:
+    """Wait for a keeper's answer to a control request, and return or raise it."""
+    while channel is not None and channel.is_open:
+        for kind, value in channel.receive(wait=True):
+            if kind == "error":
+                raise errors.unpack(value)
+            return value
+    raise ProcessLookupError(f"Run {run_id} has ended.")
+
+
+def live_runs(timeout_s: float = 2) -> list[LiveRun]:
+    """This user's live runs, oldest first, each with a fresh status."""
+    described = [LiveRun(stem, description) for stem in stems() if (description := read_description(stem))]
+    alive = []
+    for start in range(0, len(described), _ASKED_AT_ONCE):
+        asked = {}
+        try:
+            for run in described[start : start + _ASKED_AT_ONCE]:
+                try:
+                    if channel := run._send("status", None):
+                        asked[channel] = run
+                except BlockingIOError:  # its backlog is full, so it lives but is stopped
+                    alive.append(run)
+            answered = _answered(list(asked), timeout_s)
+            for channel, run in asked.items():
+                try:
+                    if channel.fd in answered:
+                        run.status = answer_on(channel, run.status["run_id"])
+                    alive.append(run)
+                except ProcessLookupError:
+                    pass
+        finally:
+            for channel in asked:
+                channel.close()
+    return sorted(alive, key=lambda run: run.status["started_at"])
+
+
+def _answered(channels: list[wire.Channel], timeout_s: float) -> set[int]:
+    poller = select.poll()
+    for channel in channels:
+        poller.register(channel.fd, select.POLLIN)
+    ready: set[int] = set()
+    deadline = time.monotonic() + timeout_s
+    while len(ready) < len(channels) and (left_s := deadline - time.monotonic()) > 0:
+        for fd, _ in poller.poll(min(left_s, 3600) * 1000):
+            poller.unregister(fd)
+            ready.add(fd)
+    return ready
+
+
+def _at_socket(stem: str, use: Callable[[str], None]) -> None:
+    """Bind or connect. A socket's path can't be much longer than 100 bytes, and a state folder's can."""
+    if sys.platform == "linux" and len(os.fsencode(stem)) > 95:
+        folder, name = os.path.split(stem)
+        fd = os.open(folder, os.O_PATH)
+        try:
+            use(f"/proc/self/fd/{fd}/{name}.sock")
+        finally:
+            os.close(fd)
+    else:
+        use(stem + ".sock")

@@ -1,0 +1,203 @@
+"""Who is using which pool. A pool's file holds its ceiling and the cgroups made for it.
+
+Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
+second alone is the last one, and a member that crashes lets go by itself.
+
+While the state folder fills up or is freed, members can end up on different shelves, or on none. So a member also holds
+the pool's cgroup folder shared, and whoever removes that takes it alone first.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from governor._kernel.waiting import wait_until
+from governor._protocol import wire
+from governor._state import shelves
+from governor._values.names import escaped
+from governor.errors import SandboxPolicyError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Ceiling = dict[str, Any]  # name, memory_bytes, nproc, cpu_cores
+    Place = tuple[str, str]  # (backend, the cgroup's folder)
+
+_GUARD, _MEMBERS = 0, 1
+_REMOVAL_WAIT_S = 30
+
+
+class Membership:
+    """One process's hold on a pool. POSIX locks belong to the process, so it may hold a pool only once."""
+
+    def __init__(self, path: str | None, tear_down: Callable[[Place], None]) -> None:
+        self._path = path
+        self._tear_down = tear_down
+        self._fd = self._place_fd = -1
+        self._ceiling: Ceiling | None = None
+        self._places: list[Place] = []
+
+    @classmethod
+    def join(cls, ceiling: Ceiling, tear_down: Callable[[Place], None]) -> Membership:
+        """If no shelf takes its file, the membership is private, and the pool is shared through the kernel alone."""
+        # A pool that began on the spare shelf stays there.
+        for shelf, create in ((shelves.spare_shelf, False), (shelves.main_shelf, True), (shelves.spare_shelf, True)):
+            try:
+                member = cls(f"{shelf('pools', create)}{escaped(ceiling['name'])}.pool", tear_down)
+                member._enter(ceiling, os.O_CREAT if create else 0)
+            except OSError:
+                continue
+            return member
+        return cls(None, tear_down)
+
+    def provide(self, place: Place, build: Callable[[], None]) -> None:
+        """Call `build` unless a member has made this place already."""
+        self._lock(_GUARD, fcntl.LOCK_EX)
+        try:
+            self._load()
+            is_pinned = self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
+            if place not in self._places or not is_pinned:
+                self._places = list(dict.fromkeys([*self._places, place]))
+                self._store()  # first, so that a crash in between leaves nothing unlisted
+                build()
+                if not is_pinned:
+                    self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
+        finally:
+            self._lock(_GUARD, fcntl.LOCK_UN)
+
+    def leave(self) -> None:
+        try:
+            self._lock(_GUARD, fcntl.LOCK_EX)
+            self._load()
+            if self._is_alone():
+                self._remove_places()
+                if self._path and not self._places:
+                    os.unlink(self._path)
+        except OSError:
+            pass  # the file stays, for a sweep
+        finally:
+            self._close()
+
+    def _enter(self, ceiling: Ceiling, flags: int) -> None:
+        try:
+            self._open(flags)
+            if self._is_alone():
+                self._remove_places()  # what the last members left when they crashed
+            elif self._ceiling not in (None, ceiling):
+                raise SandboxPolicyError(
+                    f"Pool {ceiling['name']!r} is in use with other limits ({_shown(self._ceiling)}). "
+                    "Ask for the same ones, or choose another name."
+                )
+            self._ceiling = ceiling
+            if not self._store():
+                self.leave()
+                raise OSError("no room for the pool's file")
+            self._lock(_MEMBERS, fcntl.LOCK_SH)
+            self._lock(_GUARD, fcntl.LOCK_UN)
+        except BaseException:
+            self._close()
+            raise
+
+    def _open(self, flags: int) -> None:
+        while self._path and (self._fd < 0 or not os.fstat(self._fd).st_nlink):
+            self._close()
+            self._fd = os.open(self._path, os.O_RDWR | flags, 0o600)
+            self._lock(_GUARD, fcntl.LOCK_EX)
+        self._load()
+
+    def _pin(self, place: Place, how: int, timeout_s: float) -> bool:
+        """Lock the place's folder. False if it is not there, or can't be had."""
+
+        def is_locked() -> bool:
+            try:
+                fcntl.flock(self._place_fd, how | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            return True
+
+        self._unpin()
+        try:
+            self._place_fd = os.open(place[1], os.O_RDONLY | os.O_DIRECTORY)
+            return wait_until(is_locked, timeout_s) and os.path.samestat(os.fstat(self._place_fd), os.stat(place[1]))
+        except OSError:
+            return False
+
+    def _unpin(self) -> None:
+        if self._place_fd >= 0:
+            os.close(self._place_fd)
+        self._place_fd = -1
+
+    def _close(self) -> None:
+        self._unpin()
+        if self._fd >= 0:
+            os.close(self._fd)
+        self._fd = -1
+
+    def _lock(self, byte: int, how: int) -> None:
+        if self._fd >= 0:
+            fcntl.lockf(self._fd, how, 1, byte)
+
+    def _is_alone(self) -> bool:
+        try:
+            self._lock(_MEMBERS, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _remove_places(self) -> None:
+        for place in self._places:
+            if self._pin(place, fcntl.LOCK_EX, 0) or not os.path.isdir(place[1]):
+                self._tear_down(place)
+        self._unpin()
+        self._places = [place for place in self._places if os.path.isdir(place[1])]
+
+    def _load(self) -> None:
+        if self._fd >= 0 and (stored := _parse(os.pread(self._fd, 65536, 0))):
+            self._ceiling, self._places = stored
+
+    def _store(self) -> bool:
+        data = wire.encode((self._ceiling, self._places))
+        try:
+            return os.pwrite(self._fd, data, 0) == len(data)
+        except OSError:
+            return False
+
+
+def remove_unused(tear_down: Callable[[Place], None]) -> None:
+    """Remove each pool whose members have all died. Not for a process that is a member of any."""
+    for path in shelves.files("pools", ".pool"):
+        member = Membership(path, tear_down)
+        try:
+            member._open(0)
+        except OSError:
+            member._close()
+        else:
+            member.leave()
+
+
+def listed() -> list[tuple[Ceiling, list[Place]]]:
+    """The pools in use. Not for a process that is a member of any: closing a file drops its locks."""
+    pools = {}
+    for path in shelves.files("pools", ".pool"):
+        try:
+            with open(path, "rb") as file:
+                if stored := _parse(file.read()):
+                    pools[stored[0]["name"]] = stored
+        except OSError:
+            pass
+    return list(pools.values())
+
+
+def _parse(data: bytes) -> tuple[Ceiling, list[Place]] | None:
+    try:
+        ceiling, places = wire.decode(data)[0]
+    except (ValueError, EOFError, TypeError):
+        return None
+    return (ceiling, places) if isinstance(ceiling, dict) else None
+
+
+def _shown(ceiling: Ceiling) -> str:
+    return ", ".join(f"{name}={value}" for name, value in ceiling.items() if name != "name")

@@ -1,0 +1,58 @@
+"""Where the files of live runs and pools go: the state folder or, while that takes none, a spare folder in memory.
+
+A full disk is just when an operator must find the agent that fills it. A shelf is the start of a file's path.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from governor._state.folder import state_dir, subfolder
+
+_PRIME = 2**61 - 1
+
+
+def main_shelf(part: str, create: bool = False) -> str:
+    return subfolder(part, create) + "/"
+
+
+def spare_shelf(part: str, create: bool = False) -> str:
+    """Raises OSError if the spare folder is not there, or not the user's alone."""
+    state, uid = state_dir(), os.geteuid()
+    if uid == 0 and not create and os.path.exists(state):  # root may look into a user's
+        uid = os.stat(state).st_uid
+    folder = f"/dev/shm/governor-{uid}"
+    if create:
+        try:
+            os.mkdir(folder, 0o700)
+        except FileExistsError:
+            pass
+    status = os.lstat(folder)
+    if (status.st_uid, status.st_mode & ~stat.S_ISGID) != (uid, stat.S_IFDIR | 0o700):
+        raise PermissionError(errno.EACCES, "The spare state folder is not this user's alone", folder)
+    # One user may have several state folders, and each sees only its own runs.
+    return f"{folder}/{int.from_bytes(os.fsencode(os.path.realpath(state))) % _PRIME:x}-{part}-"
+
+
+def shelves(part: str) -> list[str]:
+    """Those to look on."""
+    found = [main_shelf(part)]
+    try:
+        found.append(spare_shelf(part))
+    except OSError:
+        pass
+    return found
+
+
+def files(part: str, suffix: str) -> list[str]:
+    paths = []
+    for shelf in shelves(part):
+        folder, _, start = shelf.rpartition("/")
+        try:
+            names = os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        paths += [f"{folder}/{name}" for name in names if name.endswith(suffix) and name.startswith(start)]
+    return paths

@@ -1,0 +1,102 @@
+"""Cleaning up after keepers that died. A locked file is a live keeper's, and is never touched."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from governor._kernel import procfs
+from governor._kernel.mark import marked_pids
+from governor._kernel.tree import kill
+from governor._kernel.waiting import wait_until
+from governor._limits.base import KILL_WAIT_S
+from governor._limits.choice import remove_pool
+from governor._state import journal, live, pools
+from governor._state.shelves import shelves
+from governor._verdict.evidence import Evidence
+from governor._verdict.judge import judge
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from governor._state.live import Description
+
+
+def sweep() -> int:
+    """End and record each run whose keeper is dead, and remove unused pools. Returns the number of live keepers."""
+    alive = 0
+    try:
+        for stem in live.stems():
+            alive += not _sweep_file(stem)
+        pools.remove_unused(remove_pool)
+    except OSError:
+        pass
+    return alive
+
+
+def sweep_after(keeper_name: str) -> None:
+    """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it."""
+    try:
+        stems = [shelf + keeper_name for shelf in shelves("live")]
+        wait_until(lambda: all(map(_sweep_file, stems)), 2 * KILL_WAIT_S)
+    except OSError:
+        pass
+
+
+def lost_report(description: Description) -> dict[str, Any]:
+    evidence = Evidence(description["run_id"], description["agent"], description["backend"], description["limits"])
+    evidence.stopped_for = "lost"
+    evidence.enforced = description.get("enforced", {})
+    evidence.duration_s = max(0.0, time.time() - description["started_at"])
+    return judge(evidence)
+
+
+def end_run(description: Description) -> None:
+    """Kill all that is left of a run, and remove its cgroup."""
+    run_id, folder = description["run_id"], description["cgroup"]
+    if folder and os.path.basename(folder) in (f"governor-{run_id}", f"governor-{run_id}.scope"):
+        from governor._kernel.cgroupfs.group import Group
+
+        try:
+            with Group(folder) as group:
+                (group.empty if description["unit"] else group.remove)(KILL_WAIT_S)
+        except OSError:
+            pass
+        if description["unit"]:
+            remove_pool(("systemd", folder))  # the same for a scope: stop it, if it is empty or has yet to start
+    wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)
+
+
+def _is_alive(pid: int) -> bool:
+    found = procfs.process(pid)
+    return found is not None and found.is_alive
+
+
+def _sweep_file(stem: str) -> bool:
+    """False if somebody holds it."""
+    try:
+        fd = os.open(stem + ".run", os.O_RDWR)
+    except OSError:  # there is no such file, or none that a sweep can do anything about
+        return True
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if os.fstat(fd).st_nlink:
+            if description := live.read_description(stem):
+                end_run(description)
+                _record_as_lost(description)
+            live.remove(stem)
+        return True
+    finally:
+        os.close(fd)
+
+
+def _record_as_lost(description: Description) -> None:
+    if not journal.has_record(description["run_id"]):  # the keeper may have died just after writing its own
+        history = journal.Journal()
+        history.append(journal.run_record(description, lost_report(description)))
+        history.close()

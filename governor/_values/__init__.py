@@ -1,0 +1,1 @@
+"""The values that policies are made of: their ranges, units and spelling."""

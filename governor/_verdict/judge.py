@@ -1,0 +1,112 @@
+"""Which limit ended a run, and whose fault that was."""
+
+from __future__ import annotations
+
+from governor._verdict import messages
+from governor._verdict.evidence import Evidence
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_SIGKILL = 9
+_RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
+_NEARLY_ALL = 0.9  # a pool's counters also hold helpers and the caches of finished runs
+
+
+def judge(evidence: Evidence) -> dict[str, Any]:
+    """The run's report, with the keys of `SandboxResult.to_dict`."""
+    outcome = evidence.stopped_for or _outcome_of_own_ending(evidence)
+    exit_code = evidence.returncode or (0 if outcome == "exited" else -_SIGKILL)
+    if outcome == "exited":
+        retryable, message = False, messages.exited(evidence)
+    elif outcome == "crowded_out":
+        limit = "memory" if evidence.crowded_by("memory") else "pids"
+        retryable = not _filled_pool_alone(evidence, limit)
+        message = messages.crowded_out(evidence, limit, alone=not retryable)
+    elif outcome == "wall_time":
+        retryable = (evidence.starved_s or 0) > evidence.duration_s / 2
+        message = messages.wall_time(evidence, starved=retryable)
+    else:
+        retryable, message = outcome == "lost", messages.BY_OUTCOME[outcome](evidence)
+    if evidence.survivors:
+        message += messages.survivors(evidence)
+    return {
+        "exit_code": exit_code,
+        "duration_s": evidence.duration_s,
+        "timed_out": outcome == "wall_time",
+        "rlimit_hit": _RLIMIT_NAMES.get(outcome),
+        "killed": exit_code < 0 or evidence.stopped_for is not None,
+        "outcome": outcome,
+        "message": message,
+        "retryable": retryable,
+        "hits": evidence.listed_hits(),
+        "usage": evidence.usage,
+        "enforced": evidence.enforced,
+        "stdout_dropped": evidence.dropped[0],
+        "stderr_dropped": evidence.dropped[1],
+        "orphans_killed": evidence.orphans_killed,
+        "run_id": evidence.run_id,
+        "agent": evidence.agent,
+        "backend": evidence.backend,
+        "ok": exit_code == 0,
+    }
+
+
+def _outcome_of_own_ending(evidence: Evidence) -> str:
+    """The outcome when the main process ended before Governor stepped in.
+
+    A limit that would have ended the run counts all the same, so that the verdict doesn't depend on who was quicker.
+    """
+    failed = evidence.returncode != 0
+    if failed or "memory" in evidence.kill_on:
+        # A run that may outlive a kill can meet several limits. The last is the one that it did not outlive.
+        if evidence.own("memory") and ("memory" in evidence.kill_on or evidence.last_owners.get("memory") == "agent"):
+            return "memory"
+        if evidence.crowded_by("memory"):
+            return "crowded_out"
+    if evidence.own("cpu_time"):
+        return "cpu_time"
+    if evidence.own("disk") and (failed or messages.over_write_budget(evidence)):
+        return "disk"
+    if evidence.own("output") and "output" in evidence.kill_on:
+        return "output"
+    if -evidence.returncode in evidence.signals_sent:
+        return "cancelled"
+    if evidence.own("file_size") and failed:
+        return "file_size"
+    if evidence.own("pids") and (failed or "pids" in evidence.kill_on):
+        return "pids"
+    if evidence.crowded_by("pids") and failed:
+        return "crowded_out"
+    return "signaled" if evidence.returncode < 0 else "exited"
+
+
+def _filled_pool_alone(evidence: Evidence, limit: str) -> bool:
+    if evidence.pool is None or evidence.crowded_by(limit) != "pool":
+        return False
+    if limit == "memory":
+        peak, ceiling, helpers = evidence.usage["memory_peak_bytes"], evidence.pool["memory_bytes"], 0
+    else:
+        peak, ceiling, helpers = evidence.usage["tasks_peak"], evidence.pool["nproc"], evidence.pool.get("helpers", 0)
+    return peak is not None and ceiling is not None and bool(peak + helpers >= _NEARLY_ALL * ceiling)
+
+
+def with_output_cut(report: dict[str, Any], dropped: tuple[int, int], policy: dict[str, Any]) -> dict[str, Any]:
+    """A report brought up to date with what the caller cut from the output after the keeper had judged."""
+    report = report | {"stdout_dropped": dropped[0], "stderr_dropped": dropped[1]}
+    if not any(dropped) or any(hit["limit"] == "output" for hit in report["hits"]):
+        return report
+    evidence = Evidence(report["run_id"], report["agent"], report["backend"], policy)
+    evidence.hits = {(hit["limit"], hit["owner"]): (hit["count"], hit["at_s"]) for hit in report["hits"]}
+    evidence.add_hit("output", "agent", sum(map(bool, dropped)), report["duration_s"])
+    if report["outcome"] not in ("exited", "signaled"):
+        return report | {"hits": evidence.listed_hits()}
+    evidence.returncode, evidence.duration_s, evidence.usage = (
+        report["exit_code"],
+        report["duration_s"],
+        report["usage"],
+    )
+    evidence.kill_on, evidence.enforced, evidence.dropped = policy["kill_on"], report["enforced"], dropped
+    evidence.orphans_killed, evidence.survivors = report["orphans_killed"], messages.survivors_in(report["message"])
+    return judge(evidence)

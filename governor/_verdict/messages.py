@@ -1,0 +1,167 @@
+"""One or two plain sentences for each outcome: what happened, the limit, the figure, and what to do."""
+
+from __future__ import annotations
+
+from governor._values.names import printable
+from governor._values.quantities import format_size, format_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+
+    from governor._verdict.evidence import Evidence
+else:
+    import _signal as signal
+
+_SURVIVED = {
+    "memory": "a process was killed for lack of memory",
+    "pids": "a new process or thread was refused",
+    "file_size": "a file reached the size limit",
+    "disk": "a private temporary folder filled up",
+    "output": "the middle of its output was cut",
+}
+_MAY_STILL_RUN = " of its processes could not be killed, and may still run."
+
+
+def _ending(evidence: Evidence) -> str:
+    verb = "Killed" if evidence.stopped_for or evidence.returncode <= 0 else "Failed"
+    return f"{verb} after {format_time(evidence.duration_s)}"
+
+
+def _size_limit(size_bytes: int | None) -> str:
+    return "" if size_bytes is None else f" (limit {format_size(size_bytes)})"
+
+
+def _task_limit(tasks: int | None) -> str:
+    return "" if tasks is None else f" (limit {tasks})"
+
+
+def _time_limit(seconds: float | None) -> str:
+    return "" if seconds is None else f" (limit {format_time(seconds)})"
+
+
+def over_write_budget(evidence: Evidence) -> bool:
+    written, budget = evidence.usage["write_bytes"], evidence.limits.get("write_bytes")
+    return written is not None and budget is not None and bool(written > budget)
+
+
+def exited(evidence: Evidence) -> str:
+    message = f"Exited with code {evidence.returncode} after {format_time(evidence.duration_s)}."
+    peak_bytes, limit_bytes = evidence.usage["memory_peak_bytes"] or 0, evidence.limits.get("memory_bytes")
+    if (
+        not evidence.hits
+        and evidence.enforced.get("memory_bytes") == "watchdog"
+        and peak_bytes > (limit_bytes or peak_bytes)
+    ):
+        return (
+            f"{message} Its memory peaked at {format_size(peak_bytes)}{_size_limit(limit_bytes)}, "
+            "between two samples or in mapped files, so another run may be killed."
+        )
+    if not evidence.hits:
+        return message
+    survived = dict.fromkeys(_SURVIVED[limit] for limit, _ in evidence.hits if limit in _SURVIVED)
+    return f"{message} On the way, {' and '.join(survived)}."
+
+
+def signaled(evidence: Evidence) -> str:
+    number = -evidence.returncode
+    names = (name for name, value in sorted(vars(signal).items()) if name[:3] == "SIG" and value == number)
+    name = next((name for name in names if "_" not in name), f"signal {number}")
+    if evidence.may_be_exit_code:
+        return (
+            f"Ended by {name}, or exited with code {128 + number}, after {format_time(evidence.duration_s)}: the "
+            "sandbox shows both alike. No limit explains it, so look at its error output."
+        )
+    crashed = name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
+    advice = "The program crashed: look at its error output" if crashed else "Governor did not send it"
+    return f"Ended by {name} after {format_time(evidence.duration_s)}, and no limit explains it. {advice}."
+
+
+def memory(evidence: Evidence) -> str:
+    limit = _size_limit(evidence.as_when_hit("memory", "memory_bytes"))
+    return f"{_ending(evidence)}: out of memory{limit}. Use less memory or raise the limit."
+
+
+def pids(evidence: Evidence) -> str:
+    limit = _task_limit(evidence.as_when_hit("pids", "nproc"))
+    return f"{_ending(evidence)}: too many processes and threads{limit}. Start fewer at once or raise the limit."
+
+
+def cpu_time(evidence: Evidence) -> str:
+    used = format_time(evidence.usage["cpu_s"]) if evidence.usage["cpu_s"] is not None else "all"
+    return (
+        f"{_ending(evidence)}: used {used} of CPU time{_time_limit(evidence.limits.get('cpu_seconds'))}. "
+        "Look for an endless loop, do less work or raise the limit."
+    )
+
+
+def wall_time(evidence: Evidence, starved: bool) -> str:
+    start = f"{_ending(evidence)}: timed out{_time_limit(evidence.limits.get('wall_seconds'))}"
+    cpu_s, throttled_s = evidence.usage["cpu_s"], evidence.usage["throttled_s"]
+    if starved:
+        waited = format_time(min(evidence.starved_s or 0, evidence.duration_s))
+        return f"{start}, starved for {waited} of it by others on the CPUs. Retry when the host is less busy."
+    if evidence.own("pids") and "pids" not in evidence.raised_from:
+        limit = _task_limit(evidence.limits.get("nproc"))
+        return f"{start} while held at its number of processes and threads{limit}. Look for runaway forking."
+    if throttled_s is not None and throttled_s > evidence.duration_s / 2 and evidence.limits.get("cpu_cores"):
+        return f"{start}, slowed by its limit of {evidence.limits['cpu_cores']:g} cores. Do less work or raise a limit."
+    if cpu_s is not None and cpu_s < evidence.duration_s / 10:
+        return f"{start}, mostly idle. Look for a wait that never ends, such as for input, or raise the limit."
+    return f"{start}. Make it finish sooner or raise the limit."
+
+
+def file_size(evidence: Evidence) -> str:
+    which = printable(evidence.full_file) if evidence.full_file else "a file"
+    limit = _size_limit(evidence.limits.get("fsize_bytes"))
+    return f"{_ending(evidence)}: {which} reached the largest file size{limit}. Write smaller files or raise the limit."
+
+
+def disk(evidence: Evidence) -> str:
+    if evidence.full_tmpfs and not evidence.stopped_for and not over_write_budget(evidence):
+        where, size_bytes = evidence.full_tmpfs
+        limit = _size_limit(size_bytes)
+        return f"{_ending(evidence)}: its private {where} is full{limit}. Write less there or raise tmp_bytes."
+    written = format_size(evidence.usage["write_bytes"]) if evidence.usage["write_bytes"] else "too much"
+    limit = _size_limit(evidence.limits.get("write_bytes"))
+    return f"{_ending(evidence)}: wrote {written} to disk{limit}. Write less or raise the limit."
+
+
+def output(evidence: Evidence) -> str:
+    limit = _size_limit(evidence.limits.get("output_bytes"))
+    return f"{_ending(evidence)}: printed too much{limit}. Print less, or write to a file."
+
+
+def crowded_out(evidence: Evidence, limit: str, alone: bool) -> str:
+    lack = "ran out of memory" if limit == "memory" else "had no room for another process or thread"
+    whose, ceiling = "the host", ""
+    if evidence.pool and evidence.crowded_by(limit) == "pool":
+        whose = f"its pool {evidence.pool['name']!r}"
+        pool = evidence.pool
+        ceiling = _size_limit(pool["memory_bytes"]) if limit == "memory" else _task_limit(pool["nproc"])
+    if alone:
+        return f"{_ending(evidence)}: {whose} {lack}{ceiling}, filled by this run alone. Use less or raise that."
+    return f"{_ending(evidence)}: {whose} {lack}{ceiling}. The run was within its own limits, so retry it."
+
+
+def cancelled(evidence: Evidence) -> str:
+    return f"Stopped after {format_time(evidence.duration_s)} by {evidence.stopped_by}. No limit ended it."
+
+
+def lost(evidence: Evidence) -> str:
+    return "The run was ended without a verdict, because a helper process of Governor's died. Retry it."
+
+
+def survivors(evidence: Evidence) -> str:
+    return f" {evidence.survivors}{_MAY_STILL_RUN}"
+
+
+def survivors_in(message: str) -> int:
+    """A report carries that count nowhere else."""
+    return int(message.removesuffix(_MAY_STILL_RUN).split()[-1]) if message.endswith(_MAY_STILL_RUN) else 0
+
+
+BY_OUTCOME = {
+    describe.__name__: describe
+    for describe in (signaled, memory, pids, cpu_time, file_size, disk, output, cancelled, lost)
+}
