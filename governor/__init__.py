@@ -5,12 +5,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.batch import run_batch
     from governor.config import load_config
-    from governor.errors import SandboxKilled, SandboxNotAvailable, SandboxPolicyError
-    from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SandboxPolicy
+    from governor.errors import SandboxGone, SandboxKilled, SandboxNotAvailable, SandboxPolicyError
+    from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicy
     from governor.pool import Pool
     from governor.process import SandboxedProcess
     from governor.process_async import AsyncSandboxedProcess
-    from governor.result import BudgetWarning, LimitHit, Outcome, SandboxResult, Usage
+    from governor.result import BudgetWarning, Denial, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
     from governor.run_async import run_sandboxed_async
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
@@ -19,11 +19,14 @@ __all__ = [
     "SANDBOX_DEFAULT",
     "SANDBOX_OFF",
     "SANDBOX_STRICT",
+    "SANDBOX_WORKSPACE",
     "AsyncSandboxedProcess",
     "BudgetWarning",
+    "Denial",
     "LimitHit",
     "Outcome",
     "Pool",
+    "SandboxGone",
     "SandboxKilled",
     "SandboxNotAvailable",
     "SandboxPolicy",
@@ -43,12 +46,12 @@ __all__ = [
 _MODULES = {
     "batch": ("run_batch",),
     "config": ("load_config",),
-    "errors": ("SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
-    "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SandboxPolicy"),
+    "errors": ("SandboxGone", "SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
+    "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SANDBOX_WORKSPACE", "SandboxPolicy"),
     "pool": ("Pool",),
     "process": ("SandboxedProcess",),
     "process_async": ("AsyncSandboxedProcess",),
-    "result": ("BudgetWarning", "LimitHit", "Outcome", "SandboxResult", "Usage"),
+    "result": ("BudgetWarning", "Denial", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
     "run_async": ("run_sandboxed_async",),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),

@@ -174,7 +174,7 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
         chain = chain or [next(iter(waiting))]
         name = chain[-1]
         with _within(f"profile {name!r}"):
-            if name in PROFILES:
+            if name in PROFILES and name != "workspace":  # Files of format 1 may use that name.
                 raise SandboxPolicyError(f'That one is built in. Choose another name, and write extends = "{name}".')
             base = waiting[name].get("extends", "default")
             if not isinstance(base, str):

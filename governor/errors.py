@@ -17,6 +17,10 @@ class SandboxNotAvailable(RuntimeError):
     """This host can't give what was asked for. Nothing was started or changed."""
 
 
+class SandboxGone(SandboxNotAvailable):
+    """The sandbox has ended. The message says why."""
+
+
 class SandboxKilled(Exception):
     """Raised by `SandboxResult.raise_if_killed` for a run that did not end by itself."""
 
@@ -32,7 +36,7 @@ class OutsideViewError(SandboxPolicyError, FileNotFoundError):
     """A program exists on the host but not in the sandbox: a fault of the policy, and a missing file to the agent."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (OutsideViewError, SandboxPolicyError, SandboxNotAvailable)}
+_BY_NAME = {kind.__name__: kind for kind in (OutsideViewError, SandboxPolicyError, SandboxNotAvailable, SandboxGone)}
 
 EXPECTED = (SandboxPolicyError, SandboxNotAvailable, OSError)
 

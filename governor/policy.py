@@ -1,21 +1,24 @@
-"""What a run may use and see, and the three ready-made profiles."""
+"""What a run may use and see, and the ready-made profiles."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from governor._values import limits
+from governor._values.hosts import checked_hosts, checked_ports
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 _KILL_ON = ("memory", "pids", "output")
-_FLAGS = ("use_bubblewrap", "deny_network", "new_session", "require_cgroup")
+_FLAGS = (
+    *("use_bubblewrap", "deny_network", "new_session", "require_cgroup"),
+    *("protect_git", "readonly_root", "as_owner", "use_landlock"),
+)
+_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ class SandboxPolicy:
     kill_on: tuple[str, ...] = ("memory",)
     keep_env: tuple[str, ...] | None = None
     require_cgroup: bool = False
+    bind_at: tuple[tuple[str, str], ...] = ()
+    hide: tuple[str, ...] = ()
+    protect_git: bool = False
+    readonly_root: bool = False
+    as_owner: bool = False
+    stack_bytes: int | None = None
+    use_landlock: bool = False
+    allow_hosts: tuple[str, ...] = ()
+    host_ports: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -54,7 +66,7 @@ class SandboxPolicy:
         for name in _FLAGS:
             if not isinstance(stored[name], bool):
                 raise SandboxPolicyError(f"{name} must be True or False, not {stored[name]!r}.")
-        for name in ("bind_ro", "bind_rw"):
+        for name in ("bind_ro", "bind_rw", "hide"):
             stored[name] = tuple(_absolute_path(name, path) for path in _items(name, stored[name]))
         if self.workdir is not None:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
@@ -64,8 +76,19 @@ class SandboxPolicy:
         for word in self.kill_on:
             if word not in _KILL_ON:
                 raise SandboxPolicyError(f"kill_on takes {', '.join(_KILL_ON)}, not {word!r}.")
-        if self.deny_network and not self.use_bubblewrap:
-            raise SandboxPolicyError("deny_network needs a network namespace. Set use_bubblewrap=True as well.")
+        stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *self.bind_rw))
+        stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
+        stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
+        for name in ("deny_network", *_NEED_ISOLATION):
+            if stored[name] and not (self.use_bubblewrap or self.use_landlock):
+                raise SandboxPolicyError(f"{name} needs isolation. Set use_bubblewrap=True as well.")
+        for name in ("allow_hosts", "host_ports"):
+            if stored[name] and not self.deny_network:
+                raise SandboxPolicyError(f"{name} is an opening in a closed network. Set deny_network=True as well.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A policy that an earlier release pickled lacks the newer fields."""
+        vars(self).update({field.name: field.default for field in dataclasses.fields(self)}, **state)
 
     def replace(self, **changes: Any) -> SandboxPolicy:
         """A copy with these fields changed, validated like a new policy."""
@@ -77,6 +100,15 @@ class SandboxPolicy:
                 hint = f"Did you mean {near[0]}?" if near else f"The fields are {', '.join(vars(self))}."
                 raise SandboxPolicyError(f"A policy has no field {name!r}. {hint}")
         return dataclasses.replace(self, **changes)
+
+    def with_binds(
+        self, *, ro: Iterable[str | os.PathLike[str]] = (), rw: Iterable[str | os.PathLike[str]] = ()
+    ) -> SandboxPolicy:
+        """A copy that also binds these paths, which may be relative or start with `~`."""
+        return self.replace(
+            bind_ro=tuple(dict.fromkeys((*self.bind_ro, *(_whole_path("ro", path) for path in _items("ro", ro))))),
+            bind_rw=tuple(dict.fromkeys((*self.bind_rw, *(_whole_path("rw", path) for path in _items("rw", rw))))),
+        )
 
     def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
         """A copy that binds this interpreter, its standard library and its packages, read-only."""
@@ -99,12 +131,35 @@ def _words(name: str, value: object) -> tuple[str, ...]:
     return tuple(map(str.__str__, words))
 
 
-def _absolute_path(name: str, value: object) -> str:
+def _bind_at(value: Any, binds: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    places = {}
+    for pair in value.items() if hasattr(value, "items") else _items("bind_at", value):
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise SandboxPolicyError(f"bind_at must map a host path to a path inside, and holds {pair!r}.")
+        source, inside = (_absolute_path("bind_at", path) for path in pair)
+        if os.path.normpath(source) not in map(os.path.normpath, binds):
+            raise SandboxPolicyError(f"bind_at: {source!r} is not bound. Add it to bind_ro or bind_rw.")
+        places[source] = inside
+    return tuple(places.items())
+
+
+def _path(name: str, value: object) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise SandboxPolicyError(f"{name} takes paths, not {value!r}.")
     path = str.__str__(os.fsdecode(value))
     if "\0" in path:
         raise SandboxPolicyError(f"{name}: {path!r} holds a NUL byte, which no path can.")
+    return path
+
+
+def _whole_path(name: str, value: object) -> str:
+    if not (path := _path(name, value)):  # An unset variable must not come to mean the current folder.
+        raise SandboxPolicyError(f"{name} holds an empty path. For the current folder, write '.'.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _absolute_path(name: str, value: object) -> str:
+    path = _path(name, value)
     if not os.path.isabs(path):
         whole = os.path.abspath(os.path.expanduser(path))
         raise SandboxPolicyError(f"{name} takes absolute paths, not {path!r}. Did you mean {whole!r}?")
@@ -147,4 +202,19 @@ SANDBOX_STRICT = SandboxPolicy(
     ),
 )
 
-PROFILES = {"default": SANDBOX_DEFAULT, "strict": SANDBOX_STRICT, "off": SANDBOX_OFF}
+SANDBOX_WORKSPACE = SANDBOX_STRICT.replace(
+    use_landlock=True,
+    protect_git=True,
+    readonly_root=True,
+    as_owner=True,
+    memory_bytes=4 << 30,
+    nproc=1024,
+    cpu_cores=4,
+    nofile=limits.PLENTY_OF_FILES,
+    write_bytes=20 << 30,
+    wall_seconds=1800,
+    cpu_seconds=None,
+    fsize_bytes=None,
+)
+
+PROFILES = {"default": SANDBOX_DEFAULT, "strict": SANDBOX_STRICT, "off": SANDBOX_OFF, "workspace": SANDBOX_WORKSPACE}

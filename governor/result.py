@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from governor.errors import SandboxKilled
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+_ADDED_FIELDS = {"sandbox": None, "isolation": "none", "denied": ()}
 
 
 class Outcome(StrEnum):
@@ -31,12 +30,13 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class LimitHit:
-    """A limit that was touched: whose it was (`agent`, `pool` or `host`), how often, and when it was first seen."""
+    """A limit that was touched: whose it was (`agent`, `sandbox`, `pool` or `host`), how often, and when."""
 
     limit: str
     owner: str
     count: int
     at_s: float
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,16 @@ class BudgetWarning:
     limit: str
     used: float
     budget: float
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Denial:
+    """A place that the proxy refused, and how often. `host` is the agent's own text."""
+
+    host: str
+    port: int
+    count: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,13 @@ class SandboxResult:
     run_id: str = ""
     agent: str = ""
     backend: str = ""
+    sandbox: str | None = None
+    isolation: str = "none"
+    denied: tuple[Denial, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A result that an earlier release pickled lacks the newer fields."""
+        vars(self).update(_ADDED_FIELDS, **state)
 
     @property
     def ok(self) -> bool:
@@ -98,7 +115,8 @@ class SandboxResult:
         """Every field but the two streams, ready for JSON."""
         return {name: value for name, value in vars(self).items() if name not in ("stdout", "stderr")} | {
             "outcome": self.outcome.value,
-            "hits": [dict(vars(hit)) for hit in self.hits],
+            "hits": [{key: getattr(hit, key) for key in ("limit", "owner", "count", "at_s")} for hit in self.hits],
+            "denied": [dict(vars(denial)) for denial in self.denied],
             "usage": dict(vars(self.usage)),
             "enforced": dict(self.enforced),
             "ok": self.ok,
@@ -109,7 +127,8 @@ def result_from(report: dict[str, Any], stdout: bytes, stderr: bytes) -> Sandbox
     """The inverse of `to_dict`."""
     fields: dict[str, Any] = report | {
         "outcome": Outcome(report["outcome"]),
-        "hits": tuple(LimitHit(**hit) for hit in report["hits"]),
+        "hits": tuple(LimitHit(**hit, run_id=report["run_id"]) for hit in report["hits"]),
+        "denied": tuple(Denial(**denial) for denial in report.get("denied", ())),
         "usage": Usage(**report["usage"]),
     }
     del fields["ok"]

@@ -30,7 +30,9 @@ RANGES: dict[str, tuple[float, float, bool]] = {
     "tmp_bytes": (1, _MOST_BYTES, True),
     "output_bytes": (1, _MOST_BYTES, True),
     "grace_seconds": (0, _MOST_SECONDS, False),
+    "stack_bytes": (1, _MOST_BYTES, True),
 }
+PLENTY_OF_FILES = 65_536  # A nofile that means "enough", so a lower hard limit is no cause for a warning.
 CGROUP_LIMITS = ("memory_bytes", "swap_bytes", "nproc", "cpu_cores")
 CHANGEABLE = (*CGROUP_LIMITS, "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
 _NEVER_NONE = ("core_size", "grace_seconds")

@@ -49,7 +49,7 @@ def test_a_keeper_takes_only_the_bus_from_pystemd():
 
 
 def test_the_cgroup_backends_import_nothing_heavy():
-    modules = "governor._keeper.template, governor._limits.delegation, governor._limits.systemd, governor._kernel.cgroupfs.mount"
+    modules = "governor._keeper.template, governor._limits.delegation, governor._limits.systemd"
     log = callers.call([sys.executable, "-S", "-X", "importtime", "-c", f"import {modules}"], cwd=CHECKOUT).stderr
     assert "governor._limits.cgroup" in imported(log)
     assert not imported(log) & HEAVY
