@@ -15,11 +15,16 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HOMES = ("/home/agent", "/tmp/agent")  # the second is for when /home is bound
+_FRESH_FOLDERS = ("/workspace", "/tmp/workspace")  # The second is for when / is bound.
 _MOST_INTERPRETERS = 5
 
 
 class Command:
-    def __init__(self, policy: dict[str, Any], env: dict[bytes, bytes], home_is_given: bool) -> None:
+    """`scratch` is a host folder with `home`, `var-tmp` and `work` in it, which put those places on disk."""
+
+    def __init__(
+        self, policy: dict[str, Any], env: dict[bytes, bytes], home_is_given: bool, scratch: str | None = None
+    ) -> None:
         self._policy = policy
         self.view = View(policy)
         self.env = dict(env)
@@ -31,16 +36,21 @@ class Command:
             home = next(filter(self.view.is_private, _HOMES), "/dev/shm/agent")
         self.home = home
         self.env[b"HOME"] = os.fsencode(home)
+        self._fresh_folder: str | None = None
+        if scratch:
+            self._put_on_disk(scratch)
         self._provide(home)
         if (temporary := os.fsdecode(env.get(b"TMPDIR", b""))).startswith("/"):
             self._provide(temporary)
 
     def start_in(self, folder: str | None, callers_folder: str | None) -> None:
-        """Without a folder: the caller's if it is bound, else the first writable bind, else HOME."""
-        if folder is None:
+        """Without a folder: a fresh one if any, else the caller's if it is bound, the first writable bind, or HOME."""
+        if folder is None and self._fresh_folder:
+            folder = self._fresh_folder
+        elif folder is None:
             choices = [callers_folder, *self._policy["bind_rw"]]
             folder = next((path for path in choices if path and self._is_bound(path)), self.home)
-        elif folder not in self.view.tmpfs_paths and folder not in self._private_folders:
+        elif folder not in (*self.view.tmpfs_paths, *self._private_folders, *self.view.on_disk):
             try:
                 self.view.require(folder, "The working folder")
             except OutsideViewError as error:
@@ -100,6 +110,15 @@ class Command:
         for folder in self._private_folders:
             arguments += ["--dir", folder]
         return [*arguments, "--chdir", self.folder]
+
+    def _put_on_disk(self, scratch: str) -> None:
+        places = {self.home: "home", "/var/tmp": "var-tmp"}
+        if not self._policy["bind_rw"]:
+            self._fresh_folder = next(filter(self.view.is_private, _FRESH_FOLDERS), "/dev/shm/workspace")
+            places[self._fresh_folder] = "work"
+        for place, name in places.items():
+            if self.view.is_private(place):
+                self.view.put_on_disk(place, f"{scratch}/{name}")
 
     def _search_path(self) -> list[bytes]:
         return self.env.get(b"PATH", b"/bin:/usr/bin").split(b":")

@@ -34,6 +34,7 @@ class View:
         self._mounts = {"/": ("tmpfs", ""), "/proc": ("proc", ""), "/dev": ("dev", "")}
         self._mounts |= {"/dev/shm": ("tmpfs", ""), "/tmp": ("tmpfs", "")}
         self._links: dict[str, str] = {}
+        self.on_disk: list[str] = []
         for path in policy["bind_ro"]:
             self._bind(path, "ro-bind")
         for path in policy["bind_rw"]:  # after those, so that a path in both lists is writable
@@ -50,12 +51,17 @@ class View:
         if path not in self._mounts and os.path.exists(path) and self.hidden_part(path):
             self._bind(path, "ro-bind")
 
+    def put_on_disk(self, path: str, source: str) -> None:
+        self._mounts[path] = ("scratch", source)
+        self.on_disk.append(path)
+        self.writable.append(source)
+
     def shows(self, path: str) -> bool:
         """Whether the host's file at this path, which has no symlink among its folders, is there in the sandbox."""
         return self._mount_over(path) in ("ro-bind", "bind", "dev-bind")
 
     def is_private(self, path: str) -> bool:
-        return self._mount_over(path) == "tmpfs"
+        return self._mount_over(path) in ("tmpfs", "scratch")
 
     def hidden_part(self, path: str) -> str | None:
         """The first symlink or target on the way to this absolute path that the sandbox lacks."""
@@ -84,6 +90,7 @@ class View:
         for path, (how, source) in sorted(self._mounts.items(), key=lambda mount: mount[0].rstrip("/").count("/")):
             if how == "tmpfs":  # the root also holds the few files that Governor puts in /etc
                 arguments += ["--size", str(max(self.tmpfs_bytes, 64 << 10) if path == "/" else self.tmpfs_bytes)]
+            how = "bind" if how == "scratch" else how
             arguments += [f"--{how}", source, path] if source else [f"--{how}", path]
         for link, target in self._links.items():
             if self.is_private(link):
