@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import governor  # Its names load on first use, so a hint can name the result without a keeper importing it.
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from governor.result import SandboxResult
 
 
 class SandboxPolicyError(ValueError):
@@ -24,7 +24,7 @@ class SandboxGone(SandboxNotAvailable):
 class SandboxKilled(Exception):
     """Raised by `SandboxResult.raise_if_killed` for a run that did not end by itself."""
 
-    def __init__(self, result: SandboxResult) -> None:
+    def __init__(self, result: governor.SandboxResult) -> None:
         super().__init__(result)
         self.result = result
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from governor._values import limits
 from governor._values.hosts import checked_hosts, checked_ports
+from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
 
 _KILL_ON = ("memory", "pids", "output")
@@ -23,7 +24,10 @@ _NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root")
 
 @dataclass(frozen=True)
 class SandboxPolicy:
-    """Limits over an agent's whole process tree. None means no limit. docs/limits.md has each field."""
+    """Limits over an agent's whole process tree. None means no limit. docs/limits.md has each field.
+
+    A size or a time may be given as text, such as `1G` or `10m`, and is stored as a number.
+    """
 
     cpu_seconds: float | None = None
     memory_bytes: int | None = None
@@ -65,7 +69,7 @@ class SandboxPolicy:
             stored[name] = limits.checked(name, stored[name])
         for name in _FLAGS:
             if not isinstance(stored[name], bool):
-                raise SandboxPolicyError(f"{name} must be True or False, not {stored[name]!r}.")
+                raise SandboxPolicyError(f"{name} must be True or False, not {quoted(stored[name])}.")
         for name in ("bind_ro", "bind_rw", "hide"):
             stored[name] = tuple(_absolute_path(name, path) for path in _items(name, stored[name]))
         if self.workdir is not None:
@@ -75,7 +79,7 @@ class SandboxPolicy:
         stored["kill_on"] = _words("kill_on", self.kill_on)
         for word in self.kill_on:
             if word not in _KILL_ON:
-                raise SandboxPolicyError(f"kill_on takes {', '.join(_KILL_ON)}, not {word!r}.")
+                raise SandboxPolicyError(f"kill_on takes {', '.join(_KILL_ON)}, not {quoted(word)}.")
         stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *self.bind_rw))
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
@@ -98,7 +102,7 @@ class SandboxPolicy:
 
                 near = get_close_matches(name, vars(self), n=1, cutoff=0.5)
                 hint = f"Did you mean {near[0]}?" if near else f"The fields are {', '.join(vars(self))}."
-                raise SandboxPolicyError(f"A policy has no field {name!r}. {hint}")
+                raise SandboxPolicyError(f"A policy has no field {quoted(name)}. {hint}")
         return dataclasses.replace(self, **changes)
 
     def with_binds(
@@ -119,7 +123,8 @@ class SandboxPolicy:
 
 def _items(name: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, (str, bytes, dict, os.PathLike)) or not hasattr(value, "__iter__"):
-        raise SandboxPolicyError(f"{name} must be a list or a tuple, not {value!r}. For one item, write [{value!r}].")
+        given = quoted(value)
+        raise SandboxPolicyError(f"{name} must be a list or a tuple, not {given}. For one item, write [{given}].")
     return tuple(sorted(value, key=str) if isinstance(value, (set, frozenset)) else value)
 
 
@@ -127,28 +132,31 @@ def _words(name: str, value: object) -> tuple[str, ...]:
     words = _items(name, value)
     for word in words:
         if not isinstance(word, str) or not word or "\0" in word:
-            raise SandboxPolicyError(f"{name} must hold names, not {word!r}.")
+            raise SandboxPolicyError(f"{name} must hold names, not {quoted(word)}.")
     return tuple(map(str.__str__, words))
 
 
 def _bind_at(value: Any, binds: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
-    places = {}
-    for pair in value.items() if hasattr(value, "items") else _items("bind_at", value):
+    pairs = value.items() if hasattr(value, "items") else _items("bind_at", value)
+    bound = set(map(os.path.normpath, binds)) if pairs else set()
+    places: dict[str, str] = {}
+    for pair in pairs:
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            raise SandboxPolicyError(f"bind_at must map a host path to a path inside, and holds {pair!r}.")
+            raise SandboxPolicyError(f"bind_at must map a host path to a path inside, and holds {quoted(pair)}.")
         source, inside = (_absolute_path("bind_at", path) for path in pair)
-        if os.path.normpath(source) not in map(os.path.normpath, binds):
-            raise SandboxPolicyError(f"bind_at: {source!r} is not bound. Add it to bind_ro or bind_rw.")
-        places[source] = inside
+        if os.path.normpath(source) not in bound:
+            raise SandboxPolicyError(f"bind_at: {quoted(source)} is not bound. Add it to bind_ro or bind_rw.")
+        if places.setdefault(source, inside) != inside:
+            raise SandboxPolicyError(f"bind_at: {quoted(source)} is given two places inside. Keep one.")
     return tuple(places.items())
 
 
 def _path(name: str, value: object) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
-        raise SandboxPolicyError(f"{name} takes paths, not {value!r}.")
+        raise SandboxPolicyError(f"{name} takes paths, not {quoted(value)}.")
     path = str.__str__(os.fsdecode(value))
     if "\0" in path:
-        raise SandboxPolicyError(f"{name}: {path!r} holds a NUL byte, which no path can.")
+        raise SandboxPolicyError(f"{name}: {quoted(path)} holds a NUL byte, which no path can.")
     return path
 
 
@@ -162,7 +170,7 @@ def _absolute_path(name: str, value: object) -> str:
     path = _path(name, value)
     if not os.path.isabs(path):
         whole = os.path.abspath(os.path.expanduser(path))
-        raise SandboxPolicyError(f"{name} takes absolute paths, not {path!r}. Did you mean {whole!r}?")
+        raise SandboxPolicyError(f"{name} takes absolute paths, not {quoted(path)}. Did you mean {quoted(whole)}?")
     return path
 
 

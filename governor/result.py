@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from governor._values.limits import checked_number
+from governor._values.quantities import format_time
 from governor.errors import SandboxKilled
 
 _ADDED_FIELDS = {"sandbox": None, "isolation": "none", "denied": ()}
@@ -105,6 +107,35 @@ class SandboxResult:
     @property
     def ok(self) -> bool:
         return self.outcome is Outcome.EXITED and self.exit_code == 0
+
+    @property
+    def returncode(self) -> int:
+        """`exit_code`, by the name that it has in `subprocess`."""
+        return self.exit_code
+
+    def check_returncode(self) -> None:
+        """Raise `subprocess.CalledProcessError` unless the exit code is 0. The error's `cmd` is the agent's name."""
+        if self.exit_code:
+            from subprocess import CalledProcessError
+
+            raise CalledProcessError(self.exit_code, self.agent, self.stdout, self.stderr)
+
+    def for_model(self, max_chars: int = 16000) -> str:
+        """One text for a tool's reply: both streams, then why the run ended, if that needs saying. Never longer."""
+        from governor._values.text import tool_reply
+
+        max_chars = int(checked_number("max_chars", max_chars, 1, 1 << 62, whole=True))
+        notes = [
+            f"[{dropped:,} bytes from the middle of {stream} were not kept]"
+            for stream, dropped in (("stdout", self.stdout_dropped), ("stderr", self.stderr_dropped))
+            if dropped
+        ]
+        only_the_code = f"Exited with code {self.exit_code} after {format_time(self.duration_s)}."
+        if self.message not in ("", only_the_code):
+            notes.append(f"[exit code {self.exit_code}] {self.message}")
+        elif not self.ok:
+            notes.append(f"[exit code {self.exit_code}]")
+        return tool_reply(self.stdout, self.stderr, "\n".join(notes), max_chars)
 
     def raise_if_killed(self) -> None:
         """Raise SandboxKilled unless the run ended by itself, with whatever code."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from governor._values.names import quoted
+from governor._values.quantities import parse_size, parse_time
 from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
@@ -35,6 +37,9 @@ RANGES: dict[str, tuple[float, float, bool]] = {
 PLENTY_OF_FILES = 65_536  # A nofile that means "enough", so a lower hard limit is no cause for a warning.
 CGROUP_LIMITS = ("memory_bytes", "swap_bytes", "nproc", "cpu_cores")
 CHANGEABLE = (*CGROUP_LIMITS, "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
+SIZES = tuple(name for name in RANGES if name.endswith(("_bytes", "_size")))
+TIMES = tuple(name for name in RANGES if name.endswith("_seconds"))
+NO_LIMIT = ("none", "unlimited")
 _NEVER_NONE = ("core_size", "grace_seconds")
 
 
@@ -45,24 +50,35 @@ def checked_number(name: str, value: object, least: float, most: float, whole: b
     elif hasattr(value, "__index__") and not isinstance(value, bool):
         number = value.__index__()
     else:
-        given = "none" if value is None else f"the {type(value).__name__} {value!r}"
+        given = "none" if value is None else f"the {type(value).__name__} {quoted(value)}"
         raise SandboxPolicyError(f"{name} must be {kind}, not {given}.")
     if not least <= number <= most:  # NaN fails this too
         bound = f"at most {most:,}" if number > most else f"at least {least}"
-        raise SandboxPolicyError(f"{name} must be {bound}, not {value!r}.")
+        raise SandboxPolicyError(f"{name} must be {bound}, not {quoted(value)}.")
     if whole and number != int(number):
-        raise SandboxPolicyError(f"{name} must be {kind}, not {value!r}.")
+        raise SandboxPolicyError(f"{name} must be {kind}, not {quoted(value)}.")
     return int(number) if whole else number
 
 
 def checked(name: str, value: object) -> Any:
-    """The value as it is stored, or SandboxPolicyError."""
+    """The value as it is stored, or SandboxPolicyError. A size or a time may be text, such as `1G` or `10m`."""
+    if isinstance(value, str) and name in SIZES + TIMES:
+        value = _from_text(name, value)
     if value is None and name not in _NEVER_NONE:
         return None
     try:
         return checked_number(name, value, *RANGES[name])
     except SandboxPolicyError as error:
         raise SandboxPolicyError(f"{error}{'' if name in _NEVER_NONE else ' None means no limit.'}") from None
+
+
+def _from_text(name: str, text: str) -> float | None:
+    if text.strip().lower() in NO_LIMIT:
+        return None
+    try:
+        return parse_size(text) if name in SIZES else parse_time(text)
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"{name}: {error}") from None
 
 
 def checked_changes(changes: Limits) -> Limits:

@@ -9,6 +9,7 @@ KEEPER_NAME = b"governor-keeper"
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
 _UNQUOTED = "".join(map(chr, _PLAIN)) + "@%+=:,./-_"
 _COMMAND_CHARACTERS = 1000
+_QUOTED_CHARACTERS = 300
 
 
 def printable(text: str) -> str:
@@ -16,6 +17,19 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(value: object) -> str:
+    """A user's value as an error shows it: as `repr` does, on one line, and cut when long or deeply nested."""
+    import reprlib
+
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = _QUOTED_CHARACTERS
+    short.maxlevel = 2
+    try:
+        return printable(short.repr(value))
+    except ValueError:  # Python refuses to print an int of thousands of digits.
+        return f"a huge {type(value).__name__}"
 
 
 def escaped(name: str) -> str:

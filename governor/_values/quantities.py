@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
 
 _SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
@@ -19,27 +20,30 @@ _TIME_UNITS = {
     for name in names.split()
 }
 _NUMBER = r"((?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e\+?\d{1,2})?)"
+_MOST_CHARACTERS = 100  # Longer text is refused unread, since reading a time is quadratic in its length.
 
 
 def parse_size(text: str) -> int:
     """Read `512M`, `512MiB`, `1.5g` or `4096`. As in systemd and Docker, every unit is a power of 1024."""
     import re
 
-    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", text.strip().lower())
+    match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", _trimmed(text))
     if match and match[2] in _SIZE_UNITS and len(match[1]) < 40:
         number, unit = match[1].replace("_", ""), _SIZE_UNITS[match[2]]
         if number.isdigit():
             return int(number) * unit
         if unit > 1 or float(number).is_integer():
             return round(float(number) * unit)
-    raise SandboxPolicyError(f"{text!r} is not a size. Write a number and a unit, such as 512M, 1.5G or 4096 (bytes).")
+    raise SandboxPolicyError(
+        f"{quoted(text)} is not a size. Write a number and a unit, such as 512M, 1.5G or 4096 (bytes)."
+    )
 
 
 def parse_time(text: str) -> float:
     """Read `90s`, `5m`, `1h30m`, `250ms` or a bare number of seconds."""
     import re
 
-    rest = text.strip().lower()
+    rest = _trimmed(text)
     if re.fullmatch(_NUMBER, rest):
         return float(rest)
     total_s = 0.0
@@ -48,7 +52,14 @@ def parse_time(text: str) -> float:
         rest = rest[match.end() :]
         if not rest:
             return total_s
-    raise SandboxPolicyError(f"{text!r} is not a time. Write a number and a unit, such as 90s, 5m, 1h30m or 250ms.")
+    raise SandboxPolicyError(
+        f"{quoted(text)} is not a time. Write a number and a unit, such as 90s, 5m, 1h30m or 250ms."
+    )
+
+
+def _trimmed(text: str) -> str:
+    text = text.strip()
+    return text.lower() if len(text) <= _MOST_CHARACTERS else ""
 
 
 def format_size(size_bytes: float) -> str:

@@ -12,6 +12,7 @@ from governor import (
     SANDBOX_DEFAULT,
     SANDBOX_OFF,
     SANDBOX_STRICT,
+    SANDBOX_WORKSPACE,
     SandboxPolicyError,
     config,
     load_config,
@@ -56,7 +57,12 @@ def test_a_file_of_version_1_opens():
     profiles, pools = contents(load_config(SAMPLE))
     tools = SANDBOX_STRICT.replace(memory_bytes=GIB, wall_seconds=5400)
     build = tools.replace(cpu_cores=1.5, nproc=256, cpu_seconds=None, bind_rw=["/srv/work"], kill_on=["memory", "pids"])
-    built_in = {"default": SANDBOX_DEFAULT, "strict": SANDBOX_STRICT, "off": SANDBOX_OFF}
+    built_in = {
+        "default": SANDBOX_DEFAULT,
+        "strict": SANDBOX_STRICT,
+        "off": SANDBOX_OFF,
+        "workspace": SANDBOX_WORKSPACE,
+    }
     assert profiles == built_in | {"tools": tools, "build": build}
     assert pools == {"evals": [64 * GIB, 4096, None, 32, 1.5]}
 

@@ -12,7 +12,16 @@ import pytest
 from hypothesis import strategies as st
 from support.programs import GIB, MIB
 
-from governor import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SandboxPolicy, SandboxPolicyError
+from governor import (
+    SANDBOX_DEFAULT,
+    SANDBOX_OFF,
+    SANDBOX_STRICT,
+    SANDBOX_WORKSPACE,
+    Pool,
+    SandboxPolicy,
+    SandboxPolicyError,
+)
+from governor._values.limits import checked_changes
 from unit.seeded import for_all
 
 POSITIONAL = {
@@ -37,6 +46,15 @@ KEYWORD_ONLY = {
     "kill_on": ("memory",),
     "keep_env": None,
     "require_cgroup": False,
+    "bind_at": (),
+    "hide": (),
+    "protect_git": False,
+    "readonly_root": False,
+    "as_owner": False,
+    "stack_bytes": None,
+    "use_landlock": False,
+    "allow_hosts": (),
+    "host_ports": (),
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]
@@ -77,6 +95,20 @@ def test_the_profiles():
     }
 
 
+def test_the_workspace_profile():
+    assert vars(SANDBOX_WORKSPACE) == vars(SANDBOX_STRICT) | {
+        **dict.fromkeys(["use_landlock", "protect_git", "readonly_root", "as_owner"], True),
+        "memory_bytes": 4 * GIB,
+        "nproc": 1024,
+        "cpu_cores": 4,
+        "nofile": 65536,
+        "write_bytes": 20 * GIB,
+        "wall_seconds": 1800,
+        "cpu_seconds": None,
+        "fsize_bytes": None,
+    }
+
+
 def test_the_strict_profile_keeps_no_secret():
     names = ["PATH", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "SSH_AUTH_SOCK", "LC_TOKEN", "https_proxy"]
     assert [name for pattern in SANDBOX_STRICT.keep_env for name in fnmatch.filter(names, pattern)] == ["PATH"]
@@ -84,7 +116,8 @@ def test_the_strict_profile_keeps_no_secret():
 
 @pytest.mark.parametrize("name", WHOLE + FRACTIONAL)
 def test_a_bad_number_is_refused_by_name(name):
-    bad = [True, False, "1", "1G", b"1", [1], 1j, math.nan, math.inf, -math.inf, -1, 1 << 64, 10**400]
+    bad = [True, False, "lots", "", b"1", [1], 1j, math.nan, math.inf, -math.inf, -1, 1 << 64, 10**400, 10**5000]
+    bad += ["1", "1G"] * (name in ("nproc", "nofile", "cpu_cores")) + ["1G"] * name.endswith("_seconds")
     bad += [0] * (name not in MAY_BE_ZERO) + [1.5] * (name in WHOLE)
     bad += [None] * (name in ("core_size", "grace_seconds"))
     for value in bad:
@@ -113,6 +146,23 @@ def test_a_bad_number_is_refused_by_name(name):
         ({"kill_on": ["cpu"]}, "memory, pids, output"),
         ({"keep_env": "PATH"}, "list"),
         ({"keep_env": [""]}, "names"),
+        ({"memory_bytes": "5s"}, "memory_bytes: '5s' is not a size"),
+        ({"memory_bytes": "0G"}, "at least 1"),
+        ({"core_size": "none"}, "core_size must be a whole number"),
+        ({"hide": ["/repo/.env"]}, "hide needs isolation"),
+        ({"protect_git": True}, "protect_git needs isolation"),
+        ({"readonly_root": True}, "readonly_root needs isolation"),
+        ({"bind_ro": ["/a"], "bind_at": {"/a": "/b"}}, "bind_at needs isolation"),
+        ({"hide": [".env"]}, "absolute"),
+        ({"as_owner": "yes"}, "True or False"),
+        ({"bind_at": {"/a": "/b"}}, "Add it to bind_ro or bind_rw"),
+        ({"bind_ro": ["/a"], "bind_at": {"/a": "b"}}, "absolute"),
+        ({"bind_ro": ["/a"], "bind_at": ["/a:/b"]}, "map a host path to a path inside"),
+        ({"bind_ro": ["/a"], "bind_at": [("/a", "/b"), ("/a", "/c")]}, "two places"),
+        ({"allow_hosts": ["example.com"]}, "deny_network=True"),
+        ({"host_ports": [11434]}, "deny_network=True"),
+        ({"allow_hosts": "example.com"}, "list"),
+        ({"host_ports": [65536]}, "host_ports"),
         ({"memory": 1}, "Did you mean memory_bytes"),
         ({"zzz": 1}, "The fields are cpu_seconds"),
     ],
@@ -129,6 +179,47 @@ def test_lists_and_paths_are_stored_as_tuples_of_strings():
     assert policy == SandboxPolicy(
         bind_ro=("/not/there/yet", "/b"), bind_rw=("/c", "/d"), workdir="/w", keep_env=("A*",), kill_on=()
     )
+
+
+def test_sizes_and_times_may_be_text_wherever_limits_are_given():
+    policy = SANDBOX_DEFAULT.replace(memory_bytes="1G", wall_seconds="10m", core_size="4k", cpu_seconds="none")
+    assert policy == SANDBOX_DEFAULT.replace(memory_bytes=GIB, wall_seconds=600, core_size=4096, cpu_seconds=None)
+    assert Pool("units", memory_bytes="1.5G").memory_bytes == 3 * GIB // 2
+    assert checked_changes({"write_bytes": "2M", "grace_seconds": "250ms"}) == {
+        "write_bytes": 2 * MIB,
+        "grace_seconds": 0.25,
+    }
+
+
+def test_an_error_quotes_a_value_briefly_and_without_its_escapes():
+    for fields in ({"wall_seconds": "\x1b[2J" + "1s" * MIB}, {"bind_ro": ["\x1b[2J" * MIB]}, {"\x1b[2J": 1}):
+        with pytest.raises(SandboxPolicyError) as caught:
+            SANDBOX_DEFAULT.replace(**fields)
+        assert str(caught.value).isprintable() and len(str(caught.value)) < 1000
+
+
+def test_bind_at_is_stored_as_pairs():
+    policy = SANDBOX_STRICT.replace(bind_rw=["/a/"], bind_at={Path("/a"): Path("/work")})
+    assert policy.bind_at == (("/a", "/work"),) and {policy} == {policy.replace(bind_at=[["/a", "/work"]])}
+
+
+def test_landlock_is_isolation_too():
+    assert SandboxPolicy(use_landlock=True, deny_network=True, readonly_root=True).deny_network
+
+
+def test_with_binds_adds_whole_paths_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/made/up")
+    policy = SANDBOX_STRICT.with_binds(ro=["~/data", "/usr"], rw=[Path("repo"), "."]).with_binds(rw=["./repo"])
+    assert policy == SANDBOX_STRICT.replace(
+        bind_ro=(*SANDBOX_STRICT.bind_ro, "/made/up/data"), bind_rw=(str(tmp_path / "repo"), str(tmp_path))
+    )
+
+
+@pytest.mark.parametrize(("binds", "words"), [({"rw": [""]}, "empty path"), ({"ro": "/usr"}, "list")])
+def test_with_binds_refuses_what_would_bind_the_wrong_folder(binds, words):
+    with pytest.raises(SandboxPolicyError, match=words):
+        SANDBOX_STRICT.with_binds(**binds)
 
 
 def test_a_policy_is_frozen():

@@ -1,6 +1,7 @@
 """What `governor` exports, and the signatures that programs are written against."""
 
 import inspect
+import typing
 from subprocess import PIPE
 
 import pytest
@@ -11,6 +12,7 @@ NAMES = """
     SANDBOX_DEFAULT SANDBOX_OFF SANDBOX_STRICT SandboxPolicy SandboxResult Outcome LimitHit BudgetWarning Usage
     SandboxKilled SandboxNotAvailable SandboxPolicyError run_sandboxed run_sandboxed_async SandboxedProcess
     AsyncSandboxedProcess Pool load_config run_batch apply_rlimits_in_child detect_isolation_tools wrap_with_bubblewrap
+    SANDBOX_WORKSPACE Denial SandboxGone
 """.split()  # noqa: SIM905
 RUN_OPTIONS = dict.fromkeys(["stdin", "env", "cwd", "extra_env", "agent", "pool", "backend"])
 RUN_OPTIONS |= {"stdout": PIPE, "stderr": PIPE, "pass_fds": ()}
@@ -29,6 +31,18 @@ def test_a_star_import_gives_exactly_the_public_names():
     exec("from governor import *", imported)
     assert imported.keys() - {"__builtins__"} == set(NAMES) == set(dir(governor))
     assert not any(inspect.ismodule(imported[name]) for name in NAMES)
+
+
+@pytest.mark.parametrize(
+    "name", ["SandboxPolicy", "SandboxResult", "LimitHit", "BudgetWarning", "Denial", "Usage", "SandboxKilled"]
+)
+def test_type_hints_can_be_resolved(name):
+    public = getattr(governor, name)
+    members = [
+        getattr(member, "fget", member) for key, member in vars(public).items() if key[0] != "_" or key[1] == "_"
+    ]
+    hints = [typing.get_type_hints(each) for each in (public, *filter(inspect.isfunction, members))]
+    assert any(hints)
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import pickle
+import subprocess
 
 import pytest
 
-from governor import BudgetWarning, LimitHit, Outcome, SandboxKilled, SandboxResult, Usage
+from governor import BudgetWarning, Denial, LimitHit, Outcome, SandboxKilled, SandboxResult, Usage
 from governor.result import result_from
 
 RESULT = SandboxResult(
@@ -19,13 +20,17 @@ RESULT = SandboxResult(
     run_id="0123456789abcdef",
     agent="näme",
     backend="cgroup",
+    sandbox="fedcba9876543210",
+    isolation="bubblewrap",
+    denied=(Denial("example.com", 443, 2),),
 )
 FIELDS = {
     SandboxResult: "exit_code stdout stderr duration_s timed_out rlimit_hit killed outcome message retryable hits "
-    "usage enforced stdout_dropped stderr_dropped orphans_killed run_id agent backend",
+    "usage enforced stdout_dropped stderr_dropped orphans_killed run_id agent backend sandbox isolation denied",
     Usage: "cpu_s memory_peak_bytes tasks_peak write_bytes throttled_s cpu_stall_s memory_stall_s",
-    LimitHit: "limit owner count at_s",
-    BudgetWarning: "limit used budget",
+    LimitHit: "limit owner count at_s run_id",
+    BudgetWarning: "limit used budget run_id",
+    Denial: "host port count",
 }
 
 
@@ -76,3 +81,17 @@ def test_any_other_outcome_raises_an_error_that_survives_pickling(outcome):
         result.raise_if_killed()
     twin = pickle.loads(pickle.dumps(caught.value))
     assert (twin.result, str(twin), result.ok) == (result, "Killed.", False)
+
+
+def test_an_events_run_id_is_left_out_of_comparisons():
+    assert LimitHit("memory", "agent", 1, 1.4, run_id="a") == RESULT.hits[0]
+    assert BudgetWarning("disk", 8, 10, run_id="a") == BudgetWarning("disk", 8, 10)
+
+
+def test_the_return_code_is_checked_as_in_subprocess():
+    dataclasses.replace(RESULT, exit_code=0).check_returncode()
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        RESULT.check_returncode()
+    error = caught.value
+    assert (error.returncode, error.cmd, error.stdout, error.stderr) == (-9, "näme", b"out\xff", b"err")
+    assert RESULT.returncode == -9
