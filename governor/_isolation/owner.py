@@ -1,0 +1,36 @@
+"""`as_owner`: whom a root caller's commands act as."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+
+def owner_of(writable_binds: Sequence[str]) -> tuple[int, int] | None:
+    """The uid and gid of the first writable bind; root's if there is none. None for a caller who isn't root."""
+    if os.geteuid() != 0:
+        return None
+    for path in writable_binds:
+        status = os.stat(path)
+        if not stat.S_ISCHR(status.st_mode) and not stat.S_ISBLK(status.st_mode):  # A GPU is nobody's checkout.
+            return status.st_uid, status.st_gid
+    return 0, 0
+
+
+def name_of(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return "agent"
+
+
+def hand_over_pipes(fds: Iterable[int], owner: tuple[int, int]) -> None:
+    """`echo > /dev/stderr` opens the pipe anew, which only its owner may do. Files and FIFOs stay as they are."""
+    for fd in fds:
+        if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
+            os.fchown(fd, *owner)
