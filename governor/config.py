@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import re
 import sys
@@ -11,22 +12,26 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import Any
 
-from governor._values.limits import RANGES
-from governor._values.quantities import parse_size, parse_time
+import governor  # Its names load on first use, so a file with no pools does not import what runs them.
+from governor._values.limits import NO_LIMIT, RANGES, SIZES, TIMES
+from governor._values.names import printable, quoted
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SANDBOX_OFF, SandboxPolicy
 
-if TYPE_CHECKING:
-    from governor.pool import Pool
-
 VERSION = 1
 _MOST_BYTES = 1 << 20
+_MOST_DEPTH = 32
+_MOST_TABLES = 10_000
+_MOST_NAMES_SHOWN = 40
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+# The time and the memory that tomllib needs for a key grow with the square of its parts.
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{_MOST_DEPTH + 1}}}")
 _POLICY_KEYS = tuple(vars(SANDBOX_OFF))
 _POOL_KEYS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit")
 _NUMBER_KEYS = frozenset((*RANGES, *_POOL_KEYS))
-_NONE = ("none", "unlimited")
 # The command's flags, which people try as keys and which spelling alone would match badly.
 _MEANT = {
     "memory": "memory_bytes",
@@ -42,6 +47,12 @@ _MEANT = {
     "no_network": "deny_network",
     "ro": "bind_ro",
     "rw": "bind_rw",
+    "landlock": "use_landlock",
+    "network": "deny_network",
+    "stack": "stack_bytes",
+    "swap": "swap_bytes",
+    "tmp": "tmp_bytes",
+    "grace": "grace_seconds",
 }
 
 
@@ -50,7 +61,7 @@ class Config:
     """Profiles and pools by name, and the files that they came from. The pools are not open."""
 
     profiles: dict[str, SandboxPolicy]
-    pools: dict[str, Pool]
+    pools: dict[str, governor.Pool]
     files: tuple[str, ...] = ()
 
     def profile(self, name: str) -> SandboxPolicy:
@@ -58,7 +69,7 @@ class Config:
             raise self._missing("profile", name, self.profiles)
         return self.profiles[name]
 
-    def pool(self, name: str) -> Pool:
+    def pool(self, name: str) -> governor.Pool:
         if name not in self.pools:
             raise self._missing("pool", name, self.pools)
         return self.pools[name]
@@ -66,7 +77,7 @@ class Config:
     def _missing(self, kind: str, name: str, known: Collection[str]) -> SandboxPolicyError:
         where = f"in {' or '.join(self.files)}" if self.files else f"and no config file, such as {_usual_paths()[0]}"
         hint = _hint(name, known) if known else f"Add a [{kind}s.NAME] table."
-        return SandboxPolicyError(f"There is no {kind} {name!r} {where}. {hint}")
+        return SandboxPolicyError(f"There is no {kind} {quoted(name)} {printable(where)}. {hint}")
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
@@ -79,7 +90,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     files = [os.fsdecode(path)] if path is not None else [found for found in _usual_paths() if os.path.lexists(found)]
     config = Config(dict(PROFILES), {}, tuple(files))
     for file in reversed(files):
-        with _within(file):
+        with _within(printable(file)):
             _add(config, _read(file))
     return config
 
@@ -118,35 +129,24 @@ def _read(path: str) -> dict[str, Any]:
     if len(data) > _MOST_BYTES:
         raise SandboxPolicyError("This is over 1 MiB, too big for a config file. Check the path.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SandboxPolicyError(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text)
-    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        if _LONG_KEY.search(text):
+            raise SandboxPolicyError(f"A key has over {_MOST_DEPTH} dots, where a config file needs 3. Check the path.")
         return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SandboxPolicyError(f"This is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
-
-
-def _syntax_hint(text: str, complaint: str) -> str:
-    place = re.search(r"at line (\d+)", complaint)
-    line = text.split("\n")[int(place[1]) - 1 if place else -1]
-    if unseen := re.search(r"[^\S \t]|[\u200b-\u200f\ufeff\u2018-\u201d]", line):
-        return f" That line holds U+{ord(unseen[0]):04X}. Retype it with plain spaces and quotes."
-    bare = re.fullmatch(r"\s*(\w+)\s*=\s*([\w.]+(?: [A-Za-z]+)?)\s*(?:#.*)?", line)
-    if not bare or "overwrite" in complaint:
-        return ""
-    key, value = bare.groups()
-    return f" Write {key} = " + (
-        f"{value.lower()}." if value.lower() in ("true", "false") else f'"{value}", in quotes.'
-    )
+    except ValueError as error:
+        raise SandboxPolicyError(printable(f"{error!s:.500}")) from None
+    except RecursionError:
+        raise SandboxPolicyError(
+            f"Values are nested over {_MOST_DEPTH} deep, where a config file needs 2. Check the path."
+        ) from None
 
 
 def _add(config: Config, document: dict[str, Any]) -> None:
     version = document.get("version", VERSION)
-    if str(version) != str(VERSION):
-        raise SandboxPolicyError(f"This Governor reads version = {VERSION}, not {version!r}. Change it, or upgrade.")
+    if version not in (VERSION, str(VERSION)):
+        raise SandboxPolicyError(
+            f"This Governor reads version = {VERSION}, not {quoted(version)}. Change it, or upgrade."
+        )
     for key in document:
         if key in _POLICY_KEYS:
             raise SandboxPolicyError(f"{key} belongs in a table. Put a line such as [profiles.NAME] above it.")
@@ -155,7 +155,7 @@ def _add(config: Config, document: dict[str, Any]) -> None:
     for name, table in _tables(document, "pools").items():
         from governor.pool import Pool
 
-        with _within(f"pool {name!r}"):
+        with _within(f"pool {quoted(name)}"):
             config.pools[name] = Pool(name, **_values(table, _POOL_KEYS))
 
 
@@ -163,63 +163,72 @@ def _tables(document: dict[str, Any], section: str) -> dict[str, dict[str, Any]]
     tables = document.get(section, {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise SandboxPolicyError(f"Each of the {section} needs a name. Start it with a line such as [{section}.NAME].")
+    if len(tables) > _MOST_TABLES:
+        raise SandboxPolicyError(f"There are over {_MOST_TABLES:,} {section}. Keep fewer, and vary them in code.")
     return tables
 
 
 def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str, Any]]) -> None:
     """Each is built after the one that it extends, wherever in the file that stands."""
     waiting = dict(tables)
-    chain: list[str] = []
+    chain: dict[str, None] = {}  # It is a stack that can be searched quickly.
     while waiting:
-        chain = chain or [next(iter(waiting))]
-        name = chain[-1]
-        with _within(f"profile {name!r}"):
+        chain = chain or {next(iter(waiting)): None}
+        name = next(reversed(chain))
+        with _within(f"profile {quoted(name)}"):
             if name in PROFILES and name != "workspace":  # Files of format 1 may use that name.
                 raise SandboxPolicyError(f'That one is built in. Choose another name, and write extends = "{name}".')
             base = waiting[name].get("extends", "default")
             if not isinstance(base, str):
-                raise SandboxPolicyError(f"extends takes the name of one profile, not {base!r}.")
+                raise SandboxPolicyError(f"extends takes the name of one profile, not {quoted(base)}.")
             if base in waiting and not (base == name and name in profiles):  # its own name: the system's profile
                 if base in chain:
-                    raise SandboxPolicyError(f"extends goes in a circle: {' -> '.join(map(repr, [*chain, base]))}.")
-                chain.append(base)
+                    circle = " -> ".join(map(quoted, [*chain, base][-_MOST_NAMES_SHOWN:]))
+                    raise SandboxPolicyError(f"extends goes in a circle: {circle}.")
+                chain[base] = None
                 continue
             if base not in profiles:
-                raise SandboxPolicyError(f"There is no profile {base!r} to extend. {_hint(base, [*profiles, *tables])}")
-            fields = _values(waiting.pop(chain.pop()), (*_POLICY_KEYS, "extends"))
+                raise SandboxPolicyError(
+                    f"There is no profile {quoted(base)} to extend. {_hint(base, [*profiles, *tables])}"
+                )
+            fields = _values(waiting.pop(chain.popitem()[0]), (*_POLICY_KEYS, "extends"))
             fields.pop("extends", None)
-            for key in fields.keys() & {"bind_ro", "bind_rw", "workdir"}:
+            for key in fields.keys() & {"bind_ro", "bind_rw", "workdir", "hide", "bind_at"}:
                 fields[key] = _home_expanded(fields[key])
             profiles[name] = profiles[base].replace(**fields)
 
 
 def _home_expanded(value: object) -> object:
     if isinstance(value, list):
-        return [_home_expanded(item) for item in value]
+        return list(map(_path_expanded, value))
+    if isinstance(value, dict):  # In bind_at, only the keys are paths of the host.
+        return {_path_expanded(host): inside for host, inside in value.items()}
+    return _path_expanded(value)
+
+
+def _path_expanded(value: object) -> object:
     return os.path.expanduser(value) if isinstance(value, str) and "\0" not in value else value
 
 
 def _values(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     if not isinstance(fields, Mapping):
-        raise SandboxPolicyError(f'Expected fields and their values, such as {{"memory_bytes": "1G"}}, not {fields!r}.')
+        raise SandboxPolicyError(
+            f'Expected fields and their values, such as {{"memory_bytes": "1G"}}, not {quoted(fields)}.'
+        )
     _check_keys(fields, keys)
     return {key: _from_text(key, value) if isinstance(value, str) else value for key, value in fields.items()}
 
 
 def _from_text(key: str, text: str) -> object:
-    if text.strip().lower() in _NONE and (key in _NUMBER_KEYS or key in ("workdir", "keep_env")):
+    if text.strip().lower() in NO_LIMIT and (key in _NUMBER_KEYS or key in ("workdir", "keep_env")):
         return None
-    if key not in _NUMBER_KEYS:
+    if key not in _NUMBER_KEYS or key in SIZES + TIMES:
         return text
     with _within(key):
-        if key.endswith(("_bytes", "_size")):
-            return parse_size(text)
-        if key.endswith("_seconds"):
-            return parse_time(text)
         try:
             return int(text) if text.strip().isdigit() else float(text)
         except ValueError:
-            raise SandboxPolicyError(f"{text!r} is not a number.") from None
+            raise SandboxPolicyError(f"{quoted(text)} is not a number.") from None
 
 
 def _check_keys(fields: Mapping[str, Any], keys: Collection[str]) -> None:
@@ -227,9 +236,13 @@ def _check_keys(fields: Mapping[str, Any], keys: Collection[str]) -> None:
         if key not in keys:
             meant = _MEANT.get(str(key).lower().replace("-", "_"))
             hint = f"Did you mean {meant!r}?" if meant in keys else _hint(str(key), keys)
-            raise SandboxPolicyError(f"Unknown key {key!r}. {hint}")
+            raise SandboxPolicyError(f"Unknown key {quoted(key)}. {hint}")
 
 
 def _hint(name: str, known: Collection[str]) -> str:
-    near = get_close_matches(str(name).lower(), known, n=1) or get_close_matches(str(name), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(map(repr, known))}."
+    start = str(name)[:100]  # Matching is quadratic in the length.
+    near = get_close_matches(start.lower(), known, n=1) or get_close_matches(start, known, n=1)
+    if near:
+        return f"Did you mean {quoted(near[0])}?"
+    more = " and more" * (len(known) > _MOST_NAMES_SHOWN)
+    return f"Choose from {', '.join(map(quoted, islice(known, _MOST_NAMES_SHOWN)))}{more}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.quiet:
+        logging.getLogger("governor").setLevel(logging.ERROR)
     defaults = Defaults(flags.policy_from(args), flags.extra_env_from(args), args.agent)
     runner = choose_runner(
         defaults.policy,

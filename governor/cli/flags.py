@@ -1,103 +1,134 @@
-"""The flags that make a policy, shared by `run`, `batch` and `set`."""
+"""The flags that make a policy, shared by every command that starts a run or changes its limits."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import sys
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING, Any
 
+from governor._client import warnings
+from governor._values.limits import NO_LIMIT, checked
+from governor._values.names import printable, quoted
 from governor._values.quantities import parse_size, parse_time
+from governor.cli import complain, paths
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
-
     from governor._values.limits import Limits
     from governor.pool import Pool
-
-_NO_LIMIT = ("none", "unlimited")
 
 
 def _number(text: str) -> float:
     try:
         return int(text) if text.isdigit() else float(text)
     except ValueError:
-        raise SandboxPolicyError(f"{text!r} is not a number.") from None
+        raise SandboxPolicyError(f"{quoted(text)} is not a number.") from None
 
 
-# field: (flag, placeholder, reader, help)
+# field: (flags, placeholder, reader, help)
 _LIMIT_FLAGS: dict[str, tuple[str, str, Callable[[str], float], str]] = {
     "memory_bytes": ("--memory", "SIZE", parse_size, "memory in use, such as 256M"),
+    "swap_bytes": ("--swap", "SIZE", parse_size, "swap in use, on top of --memory"),
     "nproc": ("--tasks", "N", _number, "processes and threads"),
     "cpu_cores": ("--cpus", "N", _number, "CPU rate in cores, such as 1.5"),
     "cpu_seconds": ("--cpu-time", "TIME", parse_time, "CPU time, such as 5m"),
     "wall_seconds": ("--timeout", "TIME", parse_time, "running time, such as 30s"),
-    "fsize_bytes": ("--file-size", "SIZE", parse_size, "size of any one file"),
+    "grace_seconds": ("--grace", "TIME", parse_time, "time between SIGTERM and SIGKILL"),
     "write_bytes": ("--write", "SIZE", parse_size, "bytes written to storage, over all files"),
+    "tmp_bytes": ("--tmp", "SIZE", parse_size, "size of the private /tmp"),
+    "output_bytes": ("--output", "SIZE", parse_size, "bytes kept of each stream that is captured"),
+    "fsize_bytes": ("--file-size", "SIZE", parse_size, "size of any one file"),
     "nofile": ("--open-files", "N", _number, "open files in each process"),
+    "address_space_bytes": ("--address-space", "SIZE", parse_size, "address space of each process"),
+    "stack_bytes": ("--stack", "SIZE", parse_size, "stack of each process"),
+    "core_size": ("--core --core-size", "SIZE", parse_size, "size of a core dump"),
 }
+_SWITCHES = {
+    "protect_git": "keep the hooks and config of a bound repository from being changed",
+    "readonly_root": "allow writing only to --rw paths, HOME and temporary folders",
+    "as_owner": "for root: act as the owner of the first --rw path",
+    "new_session": "start the command in a session of its own",
+    "require_cgroup": "fail where no cgroup can hold the limits",
+}
+_SECRETS_ARE_PASSED = (
+    "The command is isolated, but it gets all of your environment variables, secrets included. "
+    "To pass only harmless ones, use --profile workspace."
+)
 
 
 def add_limit_flags(parser: argparse.ArgumentParser, fields: Container[str] = _LIMIT_FLAGS) -> None:
-    group = parser.add_argument_group("limits", "Each covers the whole process tree; `none` lifts it.")
-    for field, (flag, placeholder, _, summary) in _LIMIT_FLAGS.items():
+    group = parser.add_argument_group(
+        "limits", "Each covers the whole process tree unless it says so; `none` lifts it."
+    )
+    for field, (names, placeholder, _, summary) in _LIMIT_FLAGS.items():
         if field in fields:
-            group.add_argument(flag, dest=field, metavar=placeholder, help=summary)
+            group.add_argument(*names.split(), dest=field, metavar=placeholder, help=summary)
 
 
 def limits_from(args: argparse.Namespace) -> Limits:
     """The limits given as flags, by field name."""
-    from governor._values.limits import checked
-
     given: Limits = {}
-    for field, (flag, _, read, _) in _LIMIT_FLAGS.items():
+    for field, (names, _, read, _) in _LIMIT_FLAGS.items():
         if (text := getattr(args, field, None)) is not None:
             try:
-                given[field] = None if text.strip().lower() in _NO_LIMIT else checked(field, read(text))
+                given[field] = checked(field, None if text.strip().lower() in NO_LIMIT else read(text))
             except SandboxPolicyError as error:
-                raise SandboxPolicyError(f"{flag}: {error}".replace("None means", "`none` means")) from None
+                raise SandboxPolicyError(f"{names.split()[0]}: {error}".replace("None means", "`none` means")) from None
     return given
 
 
-def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "default") -> None:
+    """Without --profile, the built-in profile of that name is used, whatever a config file says."""
+    parser.set_defaults(default_profile=default_profile)
+    many: dict[str, Any] = {"action": "append", "default": []}
     add = parser.add_argument
-    add("--profile", default="default", metavar="NAME", help="default, strict, off, or one from the config file")
+    add("--profile", metavar="NAME", help=f"{', '.join(PROFILES)}, or one of yours (default: {default_profile})")
     add("--config", metavar="FILE", help="a TOML file of profiles and pools")
-    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="set a variable, or pass yours on")
+    add("--env", **many, metavar="NAME[=VALUE]", help="set a variable, or pass yours on")
+    add("--keep-env", **many, metavar="NAME,...", help="pass on only these names or globs, and the profile's")
+    add("--kill-on", **many, metavar="LIMIT,...", help="which of memory, pids and output end it at once, or none")
     add("--agent", metavar="NAME", help="who is running, for units, history and metrics")
     add("--pool", metavar="NAME", help="a pool from the config file")
     add("--backend", choices=("auto", "systemd", "cgroup", "portable"))
+    add("--quiet", action="store_true", help="print no warnings")
     add_limit_flags(parser)
-    add = parser.add_argument_group(
-        "isolation", "Each of the first four runs the command under bubblewrap."
-    ).add_argument
-    add("--isolate", action="store_true", help="show only the system's programs, and what is bound")
-    add("--no-network", action="store_true", help="cut off the network")
-    add("--ro", action="append", default=[], metavar="PATH", help="bind a path read-only")
-    add("--rw", action="append", default=[], metavar="PATH", help="bind a path writable")
+    add = parser.add_argument_group("isolation", "A flag that needs isolation turns it on.").add_argument
+    add("--isolate", action="store_true", help="show only the system's programs and what is bound, with bubblewrap")
+    add("--landlock", action="store_true", help="isolate with Landlock instead; with --isolate, as its fallback")
+    add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
+    add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
+    add("--python", **many, nargs="?", metavar="EXE", help="bind a Python and its packages (default: your python3)")
+    add("--hide", **many, metavar="PATH", help="hide a path or a glob inside a bind")
     add("--workdir", metavar="PATH", help="start in this folder")
+    add("--network", action=argparse.BooleanOptionalAction, help="leave the network open, or cut it off")
+    add("--allow-host", **many, metavar="NAME[:PORT],...", help="cut off the network but for these hosts")
+    add("--host-port", **many, metavar="PORT,...", help="cut off the network but for these ports of the loopback")
+    for field, summary in _SWITCHES.items():
+        add("--" + field.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
 
 
 def policy_from(args: argparse.Namespace) -> SandboxPolicy:
-    policy = PROFILES.get(args.profile) if args.config is None else None
-    if policy is None:
-        from governor.config import load_config
-
-        policy = load_config(args.config).profile(args.profile)
-    changes = limits_from(args)
+    """The profile with the flags laid over it. From here on, warnings go to stderr, or with --quiet nowhere."""
+    warn: Callable[[str], None] = (lambda text: None) if args.quiet else complain
+    warnings.redirect(warn)
+    profile = _profile(args)
+    changes = limits_from(args) | _network(args, profile) | _isolation(args, profile)
+    changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     if args.workdir is not None:
-        changes["workdir"] = _whole_path("--workdir", args.workdir)
-    if args.isolate or args.no_network or args.ro or args.rw:
-        # A profile that doesn't isolate has no view of its own, and no program would run in an empty one.
-        system = () if policy.use_bubblewrap else PROFILES["strict"].bind_ro
-        changes |= {
-            "use_bubblewrap": True,
-            "deny_network": policy.deny_network or args.no_network,
-            "bind_ro": (*system, *policy.bind_ro, *(_whole_path("--ro", path) for path in args.ro)),
-            "bind_rw": (*policy.bind_rw, *(_whole_path("--rw", path) for path in args.rw)),
-        }
-    return policy.replace(**changes)
+        changes["workdir"] = paths.whole("--workdir", args.workdir)
+    if args.kill_on:
+        changes["kill_on"] = [word for word in _words(args.kill_on) if word != "none"]
+    if args.keep_env:
+        changes["keep_env"] = (*(profile.keep_env or ()), *_words(args.keep_env))
+    policy = profile.replace(**changes)
+    for executable in args.python:
+        policy = policy.with_python(_own_python() if executable is None else os.path.expanduser(executable))
+    if _isolates(policy) and not _isolates(profile) and policy.keep_env is None:
+        warn(_SECRETS_ARE_PASSED)
+    return policy
 
 
 def pool_from(args: argparse.Namespace) -> Pool | None:
@@ -113,15 +144,73 @@ def extra_env_from(args: argparse.Namespace) -> dict[str, str]:
     for setting in args.env:
         name, has_value, value = setting.partition("=")
         if not has_value and name not in os.environ:
+            name = printable(name)
             raise SandboxPolicyError(f"--env {name}: that variable is not set here. Set it, or write {name}=VALUE.")
         extra_env[name] = value if has_value else os.environ[name]
     return extra_env
 
 
-def _whole_path(flag: str, path: str) -> str:
-    if not path:  # an unset shell variable must not come to mean the current folder
-        raise SandboxPolicyError(f"{flag} needs a path, and got an empty one.")
+def _profile(args: argparse.Namespace) -> SandboxPolicy:
+    # Of the built-in names, a config file may take only `workspace`, so the others need no file to be read.
+    if args.config is not None or args.profile not in (None, "default", "strict", "off"):
+        from governor.config import load_config
+
+        config = load_config(args.config)
+        if args.profile is not None:
+            return config.profile(args.profile)
+    return PROFILES[args.profile or args.default_profile]
+
+
+def _isolates(policy: SandboxPolicy) -> bool:
+    return policy.use_bubblewrap or policy.use_landlock
+
+
+def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
+    has_openings = args.allow_host or args.host_port
+    if args.network and has_openings:
+        raise SandboxPolicyError(
+            "--network opens all of it, so it can't go with --allow-host or --host-port. Drop one."
+        )
+    if args.network:
+        return {"deny_network": False, "allow_hosts": (), "host_ports": ()}
+    if args.network is None and not has_openings:
+        return {}
     try:
-        return os.path.abspath(os.path.expanduser(path))
-    except FileNotFoundError:
-        raise SandboxPolicyError(f"{flag} {path}: the current folder has been deleted. Give a whole path.") from None
+        ports = [_number(word) for word in _words(args.host_port)]
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"--host-port: {error} Give a port alone, such as 11434.") from None
+    return {
+        "deny_network": True,
+        "allow_hosts": (*profile.allow_hosts, *_words(args.allow_host)),
+        "host_ports": (*profile.host_ports, *ports),
+    }
+
+
+def _isolation(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
+    shapes_view = args.ro or args.rw or args.python or args.hide or args.protect_git or args.readonly_root
+    closes_network = args.network is False or args.allow_host or args.host_port
+    if not (args.isolate or args.landlock or shapes_view or closes_network):
+        return {}
+    ro, rw = [paths.bind("--ro", text) for text in args.ro], [paths.bind("--rw", text) for text in args.rw]
+    moved = [(host, inside) for host, inside in ro + rw if inside is not None]
+    # A profile that doesn't isolate has no view of its own, and no program would run in an empty one.
+    system = () if _isolates(profile) else PROFILES["strict"].bind_ro
+    return {
+        "use_bubblewrap": args.isolate or (not args.landlock and (profile.use_bubblewrap or not profile.use_landlock)),
+        "use_landlock": args.landlock or profile.use_landlock,
+        "bind_ro": (*system, *profile.bind_ro, *(host for host, _ in ro)),
+        "bind_rw": (*profile.bind_rw, *(host for host, _ in rw)),
+        "bind_at": (*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved),
+        "hide": (*profile.hide, *(paths.pattern("--hide", text) for text in args.hide)),
+    }
+
+
+def _words(values: list[str]) -> list[str]:
+    return [word.strip() for value in values for word in value.split(",")]
+
+
+def _own_python() -> str:
+    """The one that the user would get, which is not ours where Governor was installed as a tool."""
+    import shutil
+
+    return shutil.which("python3") or sys.executable

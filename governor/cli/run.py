@@ -6,7 +6,6 @@ import errno
 import os
 import sys
 
-from governor._client import warnings
 from governor._client.arguments import Arguments
 from governor.cli import OWN_FAILURE, complain, flags
 from governor.errors import OutsideViewError, SandboxPolicyError
@@ -41,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
         _check_writable(args.result)
         if os.path.isfile(args.result):
             os.truncate(args.result, 0)  # or an earlier run's verdict would pass for that of one that has none
-    warnings.redirect(complain)
     try:
         if sys.platform == "win32":
             from governor._windows import run_on_windows

@@ -21,6 +21,7 @@ from governor import (
 from governor.config import policy_with
 
 SAMPLE = Path(__file__).parent / "samples/config-v1.toml"
+SWITCHES = ("protect_git", "readonly_root", "as_owner", "use_landlock")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
@@ -98,13 +99,13 @@ def test_a_profile_starts_from_the_default_and_may_extend_a_later_one(load):
         ("[profiles.a]\nextends = 'a'", "circle"),
         ("[profiles.strict]\nnproc = 1", "built in"),
         ("[profiles.a]\nmemory_bytes = '1,5G'", "memory_bytes: '1,5G' is not a size"),
-        ("[profiles.a]\nmemory_bytes = 1G", 'Write memory_bytes = "1G", in quotes'),
-        ("[profiles.a]\r\nuse_bubblewrap = True\r\n", "Write use_bubblewrap = true"),
-        ("[profiles.a]\nnproc =\xa01", "holds U+00A0"),
+        ("[profiles.a]\nmemory_bytes = 1G", "(at line 2, column 17)"),
+        ("[profiles.a]\r\nuse_bubblewrap = True\r\n", "config.toml: Invalid value (at line 2, column 18)"),
+        ("[profiles.a]\nnproc =\xa01", "config.toml: Invalid value (at line 2, column 8)"),
         ("[profiles.a]\nnproc = true", "nproc must be a whole number"),
         ("[pools.p]\nnproc = -1", "pool 'p': nproc must be"),
         ("version = 2\nlater = 1", "reads version = 1, not 2"),
-        (b"\n# caf\xe9", "Line 2 is not UTF-8"),
+        (b"\n# caf\xe9", "config.toml: 'utf-8' codec can't decode byte 0xe9"),
     ],
 )
 def test_an_error_names_the_file_the_cause_and_the_fix(load, text, said):
@@ -147,6 +148,35 @@ def test_the_library_and_the_command_use_the_same_file(places, cli):
     assert [(run["pool"], run["limits"]["memory_bytes"]) for run in cli("history", "--json").json] == [
         ("p", 48 * MIB)
     ] * 2
+
+
+def test_every_newer_field_is_a_key(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/made/up")
+    text = """
+        [profiles.a]
+        extends = "strict"
+        bind_rw = ["~/repo"]
+        bind_at = { "~/repo" = "/work" }
+        hide = ["~/repo/**/.env"]
+        stack_bytes = "64M"
+        allow_hosts = ["example.com"]
+        host_ports = [11434]
+    """ + "".join(f"{name} = true\n" for name in SWITCHES)
+    fields = dict.fromkeys(SWITCHES, True) | {
+        "bind_rw": ["/made/up/repo"],
+        "bind_at": {"/made/up/repo": "/work"},
+        "hide": ["/made/up/repo/**/.env"],
+        "stack_bytes": 64 * MIB,
+        "allow_hosts": ["example.com"],
+        "host_ports": [11434],
+    }
+    assert load(text).profile("a") == SANDBOX_STRICT.replace(**fields) == policy_with(SANDBOX_STRICT, fields)
+
+
+def test_a_file_may_have_a_workspace_of_its_own(load):
+    assert load("profiles.workspace.nproc = 5").profile("workspace") == SANDBOX_DEFAULT.replace(nproc=5)
+    adjusted = load("[profiles.workspace]\nextends = 'workspace'\nnproc = 5")
+    assert adjusted.profile("workspace") == SANDBOX_WORKSPACE.replace(nproc=5)
 
 
 def test_fields_from_json_take_units_and_null():

@@ -1,0 +1,36 @@
+"""What `governor run` says about its flags. tests/unit/test_flags.py has the policies that they make."""
+
+import sys
+
+import pytest
+from support.callers import GOVERNOR, call
+
+
+def governor_run(flags, argv, **options):
+    return call([*GOVERNOR, "run", *flags.split(), "--", *argv], "portable", **options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_passed", "is_warned_of"),
+    [
+        ("", True, True),
+        ("--quiet", True, False),
+        ("--profile workspace", False, False),
+        ("--keep-env PATH", False, False),
+    ],
+)
+def test_isolation_that_passes_secrets_on_says_so(on_disk, flags, is_passed, is_warned_of):
+    done = governor_run(f"--rw . --no-network {flags}", ["env"], cwd=on_disk, env={"MADE_UP_TOKEN": "1"})
+    assert done.returncode == 0
+    assert ("MADE_UP_TOKEN" in done.stdout, "--profile workspace" in done.stderr) == (is_passed, is_warned_of)
+
+
+def test_quiet_drops_warnings_but_not_the_verdict():
+    assert "cpu_cores" in governor_run("--cpus 1", ["true"]).stderr
+    done = governor_run("--cpus 1 --timeout 0.1 --quiet", ["sleep", "60"])
+    assert len(done.stderr.splitlines()) == 1 and "timed out" in done.stderr
+
+
+def test_python_does_not_take_the_command_for_its_argument():
+    done = governor_run(f"--python {sys.executable} --python", [sys.executable, "-c", "print(6 * 7)"])
+    assert done.stdout == "42\n"

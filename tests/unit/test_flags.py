@@ -1,0 +1,137 @@
+"""From the command's flags to a policy."""
+
+import argparse
+import glob
+import shlex
+import sys
+
+import pytest
+from support.programs import GIB, KIB, MIB
+
+from governor import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicyError
+from governor._client import warnings
+from governor.cli import flags
+
+SYSTEM = SANDBOX_STRICT.bind_ro
+ISOLATED = {"use_bubblewrap": True, "bind_ro": SYSTEM}
+CLOSED = ISOLATED | {"deny_network": True}
+CHANGES = {
+    "--memory 1G --swap 2G --tmp 3M": {"memory_bytes": GIB, "swap_bytes": 2 * GIB, "tmp_bytes": 3 * MIB},
+    "--tasks 5 --cpus 0.5 --open-files 99": {"nproc": 5, "cpu_cores": 0.5, "nofile": 99},
+    "--cpu-time 1m --timeout 1h --grace 250ms": {"cpu_seconds": 60, "wall_seconds": 3600, "grace_seconds": 0.25},
+    "--write 1k --file-size 2k --output none": {"write_bytes": KIB, "fsize_bytes": 2 * KIB, "output_bytes": None},
+    "--address-space 8G --stack 64M": {"address_space_bytes": 8 * GIB, "stack_bytes": 64 * MIB},
+    "--core 1M": {"core_size": MIB},
+    "--kill-on pids,output --kill-on memory": {"kill_on": ("pids", "output", "memory")},
+    "--kill-on none": {"kill_on": ()},
+    "--keep-env PATH,'LC_*'": {"keep_env": ("PATH", "LC_*")},
+    "--no-new-session --require-cgroup --as-owner": {"new_session": False, "require_cgroup": True, "as_owner": True},
+    "--workdir /w --network": {"workdir": "/w"},
+    "--isolate": ISOLATED,
+    "--no-network": CLOSED,
+    "--ro /a --rw /b:/work": ISOLATED | {"bind_ro": (*SYSTEM, "/a"), "bind_rw": ["/b"], "bind_at": {"/b": "/work"}},
+    "--hide '/b/**/.env'": ISOLATED | {"hide": ["/b/**/.env"]},
+    "--protect-git": ISOLATED | {"protect_git": True},
+    "--readonly-root": ISOLATED | {"readonly_root": True},
+    "--allow-host example.com,example.net:8443": CLOSED | {"allow_hosts": ["example.com", "example.net:8443"]},
+    "--host-port 80 --host-port 11434": CLOSED | {"host_ports": [80, 11434]},
+    "--landlock --rw /b": {"use_landlock": True, "bind_ro": SYSTEM, "bind_rw": ["/b"]},
+    "--landlock --isolate": ISOLATED | {"use_landlock": True},
+}
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    """An empty config file. Reading flags redirects warnings, which must not outlast the test."""
+    monkeypatch.setattr(warnings, "redirect", lambda sink: None)
+    monkeypatch.setenv("GOVERNOR_CONFIG", str(tmp_path / "config.toml"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.toml").touch()
+    return tmp_path / "config.toml"
+
+
+def policy(line, **options):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    flags.add_policy_flags(parser, **options)
+    return flags.policy_from(parser.parse_args(shlex.split(line)))
+
+
+@pytest.mark.parametrize("line", CHANGES)
+def test_a_flag_changes_its_field_and_no_other(line):
+    assert policy(f"--profile off {line}") == SANDBOX_OFF.replace(**CHANGES[line])
+
+
+def test_no_field_lacks_a_flag():
+    made = [vars(policy(f"--profile off {line}")) for line in CHANGES]
+    assert [name for name, value in vars(SANDBOX_OFF).items() if all(each[name] == value for each in made)] == []
+
+
+def test_flags_undo_what_a_profile_turns_on(config):
+    loosened = policy("--profile workspace --network --no-protect-git --no-readonly-root --no-as-owner")
+    assert loosened == SANDBOX_WORKSPACE.replace(
+        deny_network=False, protect_git=False, readonly_root=False, as_owner=False
+    )
+    assert policy("--profile workspace --landlock") == SANDBOX_WORKSPACE.replace(use_bubblewrap=False)
+    config.write_text("[profiles.a]\nextends = 'strict'\nallow_hosts = ['example.com']")
+    assert policy("--profile a --network") == SANDBOX_STRICT.replace(deny_network=False)
+
+
+def test_flags_add_to_a_profiles_lists_and_keep_its_kind_of_isolation(config):
+    config.write_text("[profiles.a]\nuse_landlock = true\nbind_rw = ['/a']\nkeep_env = ['PATH']")
+    fields = {"use_landlock": True, "bind_rw": ["/a", "/b"], "keep_env": ["PATH", "CI"]}
+    assert policy("--profile a --rw /b --keep-env CI") == SANDBOX_DEFAULT.replace(**fields)
+
+
+def test_a_files_own_workspace_wins_only_when_it_is_asked_for(config):
+    assert policy("") == SANDBOX_DEFAULT and policy("--profile workspace") == SANDBOX_WORKSPACE
+    config.write_text("profiles.workspace.nproc = 5")
+    for line in ("", f"--config {config}"):
+        assert policy(line, default_profile="workspace") == SANDBOX_WORKSPACE
+        assert policy(f"{line} --profile workspace", default_profile="workspace") == SANDBOX_DEFAULT.replace(nproc=5)
+
+
+def test_a_path_that_exists_as_typed_is_taken_whole(tmp_path):
+    assert policy("--rw a:/b").bind_at == ((f"{tmp_path}/a", "/b"),)
+    (tmp_path / "a:/b").mkdir(parents=True)
+    assert (policy("--rw a:/b").bind_rw, policy("--rw a:/b").bind_at) == ((f"{tmp_path}/a:/b",), ())
+    assert policy("--rw a:/b:/c").bind_at == ((f"{tmp_path}/a:/b", "/c"),)
+
+
+def test_a_relative_glob_is_not_spoilt_by_the_folders_name(tmp_path, monkeypatch):
+    (folder := tmp_path / "[id]").mkdir()
+    (folder / "a.env").touch()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder))
+    patterns = policy("--hide '*.env' --hide '~/*.env'").hide
+    assert {path for pattern in patterns for path in glob.glob(pattern)} == {str(folder / "a.env")}
+    assert len(set(patterns)) == 1
+
+
+def test_python_binds_the_one_on_the_path_or_the_one_named(tmp_path, monkeypatch):
+    (tmp_path / "python3").symlink_to(sys.executable)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert policy("--profile strict --python") == SANDBOX_STRICT.with_python(tmp_path / "python3")
+    assert policy(f"--profile strict --python {sys.executable}") == SANDBOX_STRICT.with_python()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--rw .:work", "must start with a slash"),
+        ("--rw .:/work:ro", "Write --ro .:/work"),
+        ("--rw :/work", "empty"),
+        ("--ro .:/a --ro .:/b", "two places"),
+        ("--hide ''", "empty"),
+        ("--network --allow-host example.com", "Drop one"),
+        ("--host-port localhost:80", "--host-port: 'localhost:80' is not a number"),
+        ("--allow-host ''", "allow_hosts"),
+        ("--kill-on disk", "memory, pids, output"),
+        ("--stack big", "--stack: 'big' is not a size"),
+        ("--grace none", "--grace"),
+        ("--python script.py", "not a program"),
+        ("--profile ''", "no profile"),
+    ],
+)
+def test_a_mistake_is_named(line, words):
+    with pytest.raises(SandboxPolicyError, match=words):
+        policy(line)
