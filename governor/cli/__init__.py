@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._values.names import printable
 from governor.errors import EXPECTED
 
 # name: (module, what it does)
@@ -43,8 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         if command == "run" and sys.platform != "win32":
             from governor._client.keepers import warm_up
 
-            named = words[words.index("--backend") + 1] if "--backend" in words[:-1] else None
-            warm_up(named)  # the helper boots while the imports below run
+            warm_up(_backend_in(words))  # the helper boots while the imports below run
         import argparse
 
         module = __import__(f"governor.cli.{module_name}", fromlist=["run"])
@@ -76,8 +76,19 @@ def main(argv: list[str] | None = None) -> int:
 
 def complain(what: object) -> None:
     if isinstance(what, OSError) and what.strerror:
-        what = what.strerror if what.filename is None else f"{what.filename}: {what.strerror}"
-    print(f"governor: {what}", file=sys.stderr)
+        what = what.strerror if what.filename is None else f"{printable(str(what.filename))}: {what.strerror}"
+    print("governor:", "\n".join(map(printable, str(what).split("\n"))), file=sys.stderr)
+
+
+def _backend_in(words: list[str]) -> str | None:
+    """The backend that argparse will find. What follows `--` belongs to the agent."""
+    named = None
+    for before, word in zip(words, words[1:], strict=False):  # noqa: RUF007 - itertools would delay the warm-up
+        if word == "--":
+            break
+        if before == "--backend" or word.startswith("--backend="):
+            named = word.removeprefix("--backend=")
+    return named
 
 
 def _help_width() -> int:

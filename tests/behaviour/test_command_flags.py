@@ -34,3 +34,23 @@ def test_quiet_drops_warnings_but_not_the_verdict():
 def test_python_does_not_take_the_command_for_its_argument():
     done = governor_run(f"--python {sys.executable} --python", [sys.executable, "-c", "print(6 * 7)"])
     assert done.stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "warmed"),
+    [
+        ("--backend portable -- true", "portable"),
+        ("--backend=portable -- true", "portable"),
+        ("--backend cgroup --backend=portable -- true", "portable"),
+        ("-- true --backend cgroup", "None"),
+    ],
+)
+def test_the_backend_that_is_warmed_up_is_the_one_that_was_asked_for(words, warmed):
+    program = "from governor import cli; from governor._client import keepers; keepers.warm_up = print; cli.main()"
+    assert call([sys.executable, "-c", program, "run", *words.split()], "portable").stdout.split() == [warmed]
+
+
+@pytest.mark.parametrize("flag", ["--profile", "--pool", "--config", "--env", "--ro", "--workdir", "--memory", "--"])
+def test_an_error_never_sends_a_names_escapes_to_the_terminal(flag):
+    done = call([*GOVERNOR, "run", flag, "a\x1b[2Jb", "--", "true"], "portable")
+    assert done.returncode >= 125 and "\x1b" not in done.stderr and "a\\x1b[2Jb" in done.stderr
