@@ -1,0 +1,1 @@
+"""What each release promised and stored, held against today's code. `record` makes a release's folder of samples."""
