@@ -6,6 +6,8 @@ from __future__ import annotations
 TEMPLATE_NAME = b"governor-tmpl"
 KEEPER_NAME = b"governor-keeper"
 
+MOST_AGENT_CHARACTERS = 256
+
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
 _UNQUOTED = "".join(map(chr, _PLAIN)) + "@%+=:,./-_"
 _COMMAND_CHARACTERS = 1000

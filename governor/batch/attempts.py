@@ -10,8 +10,9 @@ import asyncio
 import errno
 import os
 import socket
+import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from governor.batch import record
 from governor.batch.folder import JobFolder, disk_is_full
@@ -23,7 +24,10 @@ from governor.result import SandboxResult
 from governor.run_async import run_sandboxed_async
 
 _SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
-_DEMANDS_ON_HOST = ("use_bubblewrap", "deny_network", "require_cgroup")
+_DEMANDS_ON_HOST = (
+    *("use_bubblewrap", "use_landlock", "deny_network", "require_cgroup"),
+    *("hide", "bind_at", "allow_hosts", "host_ports"),  # Landlock can give none of these.
+)
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
 
 
@@ -48,7 +52,7 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
         try:
             result = await _attempt(job, settings, pool)
             if is_last or not result.retryable:
-                return record.of_run(job.id, attempts, socket.gethostname(), result)
+                return record.of_run(job.id, attempts, socket.gethostname(), result, job.policy.output_bytes)
         except _CannotStart as error:
             return record.of_error(job.id, attempts, socket.gethostname(), str(error))
         except OSError as error:
@@ -68,17 +72,12 @@ def check_paths(policy: SandboxPolicy) -> None:
 
 
 async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
-    if job.cwd is not None:
-        return await _run(job, job.policy, job.cwd, settings, pool)
     try:
-        folder = JobFolder(job.files)
+        folder = JobFolder(job.files, _acting_owner(job.policy))
     except OSError as error:
         raise _folder_fault(error.errno or errno.EIO) from None
     try:
-        policy = job.policy
-        if policy.use_bubblewrap:
-            policy = policy.replace(bind_rw=(*policy.bind_rw, folder.path))
-        result = await _run(job, policy, folder.path, settings, pool)
+        result = await _run(_placed_in(folder, job), settings, pool)
         await asyncio.to_thread(folder.remove)  # it may hold a million files, and other jobs' pipes need reading
     finally:
         folder.remove()
@@ -88,20 +87,46 @@ async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxRe
     return result
 
 
-async def _run(job: Job, policy: SandboxPolicy, cwd: str, settings: Settings, pool: Pool | None) -> SandboxResult:
+def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
+    """The user and group that `as_owner` will make the job, which must be able to write its own folder."""
+    if sys.platform == "win32" or not (policy.as_owner and policy.bind_rw and os.geteuid() == 0):
+        return None
+    try:
+        status = os.stat(policy.bind_rw[0])
+    except OSError:
+        return None  # The run will say that the bind is missing.
+    return status.st_uid, status.st_gid
+
+
+def _placed_in(folder: JobFolder, job: Job) -> Job:
+    """The job with its folder as its cwd, unless it has one, and with a TMPDIR that no other job uses."""
+    policy, env = job.policy, job.env
+    own = [folder.path] if job.cwd is None else []
+    is_isolated = policy.use_bubblewrap or policy.use_landlock
+    # Temporary files must stay in the private /tmp for tmp_bytes to hold them.
+    if "TMPDIR" not in env and not (is_isolated and policy.tmp_bytes is not None):
+        env = env | {"TMPDIR": folder.tmp_path}
+        own.append(folder.tmp_path)
+    if is_isolated:
+        policy = policy.replace(bind_rw=(*policy.bind_rw, *own))
+    return replace(job, policy=policy, env=env, cwd=job.cwd or folder.path)
+
+
+async def _run(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
+    policy = job.policy
     try:
         return await run_sandboxed_async(
             job.argv,
             policy,
             stdin=job.stdin,
-            cwd=cwd,
+            cwd=job.cwd,
             extra_env=job.env,
             agent=job.agent,
             pool=pool,
             backend=settings.backend,
         )
     except EXPECTED as error:
-        asks_more = any(getattr(policy, name) > getattr(settings.policy, name) for name in _DEMANDS_ON_HOST)
+        asks_more = any(getattr(policy, name) and not getattr(settings.policy, name) for name in _DEMANDS_ON_HOST)
         if _is_shortage(error) or (isinstance(error, SandboxNotAvailable) and not asks_more):
             raise
         check_paths(settings.policy)

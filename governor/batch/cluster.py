@@ -1,4 +1,4 @@
-"""Jobs on a Ray cluster: one task each. Ray places them, and runs again those whose node has died."""
+"""Jobs on a Ray cluster: one task each. Ray places them, and one whose worker or node dies is sent again."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from governor._values.names import quoted
 from governor._values.quantities import format_size
 from governor.batch import record
 from governor.batch.attempts import Settings, run_job
 from governor.batch.folder import remove_abandoned
-from governor.batch.job import Job, JobId, shown
+from governor.batch.job import Job
 from governor.errors import EXPECTED, SandboxNotAvailable, pack, unpack
 
 _FAILOVERS = 3
@@ -67,8 +68,9 @@ class Cluster:
         self._ray = ray
         self._settings = settings
         self._parallel = parallel
-        self._task = ray.remote(max_retries=_FAILOVERS)(_on_node)
-        self._running: dict[Any, JobId] = {}
+        # Ray's own retries can't be counted, and after a kill by its memory monitor they have no end.
+        self._task = ray.remote(max_retries=0)(_on_node)
+        self._running: dict[Any, tuple[Job, int]] = {}  # Each job comes with the number of its attempts that died.
         self._nodes: list[dict[str, float]] = []
         self._next_look = 0.0
         self._warned = False
@@ -78,35 +80,44 @@ class Cluster:
         cores = sum(node.get("CPU", 0) for node in self._live_nodes())
         return self._parallel or max(_LEAST_WIDTH, int(2 * cores / min(self._settings.policy.cpu_cores or 1, 1)))
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job, deaths: int = 0) -> None:
         cores = job.policy.cpu_cores or 1
         cores = math.ceil(cores) if cores > 1 else round(cores, 4)  # the only fractions that Ray takes
         self._warn_unless_it_fits(job, cores)
         task = self._task.options(num_cpus=cores, memory=job.policy.memory_bytes)
-        self._running[task.remote(job, self._settings)] = job.id
+        self._running[task.remote(job, self._settings)] = job, deaths
 
     def take(self, timeout_s: float) -> record.Record | None:
         ready, _ = self._ray.wait(list(self._running), timeout=timeout_s)
         if not ready:
             return None
-        job_id = self._running.pop(ready[0])
+        job, deaths = self._running.pop(ready[0])
         errors = self._ray.exceptions
         try:
             answer: record.Record | tuple[str, tuple[Any, ...]] = self._ray.get(ready[0])
-        except (errors.WorkerCrashedError, errors.OutOfMemoryError) as error:
+        except (
+            errors.WorkerCrashedError,
+            errors.OutOfMemoryError,
+            errors.NodeDiedError,
+            errors.LocalRayletDiedError,
+            errors.ObjectLostError,
+        ) as error:
+            if deaths < _FAILOVERS:
+                self.start(job, deaths + 1)
+                return None
             # So many workers in a row point to the job, which must not hold up the rest.
             message = f"Ray's worker died under this job each time ({type(error).__name__})."
-            return record.of_error(job_id, _FAILOVERS + 1, None, message)
+            return record.of_error(job.id, deaths + 1, None, message)
         except errors.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise SandboxNotAvailable(
-                f"Ray could not run job {shown(job_id)}: {cause}\n"
+                f"Ray could not run job {quoted(job.id)}: {cause}\n"
                 "Check that the cluster is up, and that every node has the same Governor as this host."
             ) from error
         if isinstance(answer, tuple):
             node, packed = answer
             raise SandboxNotAvailable(f"On the node {node}: {unpack(packed)}")
-        return answer
+        return answer | {"attempts": deaths + answer["attempts"]}
 
     def stop(self) -> None:
         """Cancel before leaving: Ray kills a departed driver's workers, which then can't remove their folders."""
@@ -131,7 +142,7 @@ class Cluster:
             logging.getLogger("governor").warning(
                 "Job %s asks Ray for %g CPUs and %s of memory, and no node has that. It waits until one joins. "
                 "If none will, stop the batch, lower the limits and start it again.",
-                shown(job.id),
+                quoted(job.id),
                 cores,
                 format_size(memory_bytes),
             )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any, Protocol
 
 from governor._values.limits import checked_number
+from governor._values.names import quoted
 from governor.batch.attempts import Settings
 from governor.batch.cluster import on_cluster
 from governor.batch.ids import Ids
-from governor.batch.job import Defaults, Job, job_from, shown
+from governor.batch.job import Defaults, Job, job_from
 from governor.batch.local import on_this_host
+from governor.batch.nulls import LiftedLimits
 from governor.batch.record import Record
 from governor.batch.resultsfile import ResultsFile, open_results
 from governor.config import load_config
@@ -54,16 +56,16 @@ def run_batch(
     the jobs that have one there already are passed over.
     """
     if isinstance(jobs, (str, bytes, os.PathLike, Mapping)) or not isinstance(jobs, Iterable):
-        raise SandboxPolicyError(f"jobs must be a list of dicts, or another iterable of them, not {shown(jobs)}.")
+        raise SandboxPolicyError(f"jobs must be a list of dicts, or another iterable of them, not {quoted(jobs)}.")
     if not isinstance(policy, SandboxPolicy):
-        raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_STRICT, not {shown(policy)}.")
+        raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_STRICT, not {quoted(policy)}.")
     runner = choose_runner(policy, parallel=parallel, retries=retries, pool=pool, backend=backend, ray=ray)
     if isinstance(jobs, Collection):
-        for _ in _checked(jobs, policy):
+        for _ in _checked(jobs, policy, warns=True):
             pass
 
     def results() -> Generator[Record, None, None]:
-        with closing(_checked(jobs, policy)) as checked:
+        with closing(_checked(jobs, policy, warns=not isinstance(jobs, Collection))) as checked:
             if out is None:
                 yield from stream(checked, runner)
             else:
@@ -89,14 +91,14 @@ def choose_runner(
     # Left to each run, a misspelt backend would be stored as the result of every job.
     chosen = backend if backend is not None else os.environ.get("GOVERNOR_BACKEND") or "auto"
     if chosen not in ("auto", "systemd", "cgroup", "portable"):
-        raise SandboxPolicyError(f"The backend must be auto, systemd, cgroup or portable, not {shown(chosen)}.")
+        raise SandboxPolicyError(f"The backend must be auto, systemd, cgroup or portable, not {quoted(chosen)}.")
     settings = Settings(policy, retries, backend)
     if ray is None:
         return on_this_host(settings, parallel, load_config().pool(pool) if isinstance(pool, str) else pool)
     if pool is not None:
         raise SandboxPolicyError("A pool is a ceiling on one host, and Ray fills each node itself. Leave the pool out.")
     if not isinstance(ray, str) or not ray.strip():
-        raise SandboxPolicyError(f"Ray's address must be HOST:PORT, ray://HOST:PORT or auto, not {shown(ray)}.")
+        raise SandboxPolicyError(f"Ray's address must be HOST:PORT, ray://HOST:PORT or auto, not {quoted(ray)}.")
     return on_cluster(ray, settings, parallel)
 
 
@@ -137,14 +139,18 @@ def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Genera
         raise fault
 
 
-def _checked(jobs: Iterable[object], policy: SandboxPolicy) -> Generator[Job, None, None]:
-    defaults = Defaults(policy)
-    with closing(Ids()) as ids:
+def _checked(jobs: Iterable[object], policy: SandboxPolicy, warns: bool) -> Generator[Job, None, None]:
+    defaults, lifted = Defaults(policy), LiftedLimits()
+    with ExitStack() as stack:
+        ids = stack.enter_context(closing(Ids()))
+        if warns:
+            stack.callback(lifted.warn)
         for index, written in enumerate(jobs):
             try:
                 job = job_from(written, defaults)
                 if (first := ids.add(job.id, index)) is not None:
-                    raise SandboxPolicyError(f"jobs[{first}] has the id {shown(job.id)} too. Give each job its own.")
+                    raise SandboxPolicyError(f"jobs[{first}] has the id {quoted(job.id)} too. Give each job its own.")
             except SandboxPolicyError as error:
                 raise SandboxPolicyError(f"jobs[{index}]: {error}") from None
+            lifted.count(job)
             yield job

@@ -1,6 +1,6 @@
-"""A job's fresh folder: `work`, inside a shell in the temporary folder that stays locked while the job lives.
+"""A job's fresh folders, `work` and `tmp`, inside an outer folder that stays locked while the job lives.
 
-The job can do as it likes with `work` without touching the lock. A shell that nobody has locked is a dead driver's.
+The job can do as it likes with the two without touching the lock. An outer folder with no lock is a dead driver's.
 """
 
 from __future__ import annotations
@@ -23,18 +23,31 @@ _NEARLY_FULL_BYTES = 64 << 10
 
 
 class JobFolder:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
-        self._shell, self._lock_fd = _new_shell()
+    def __init__(self, files: Mapping[str, bytes], owner: tuple[int, int] | None = None) -> None:
+        self._outer, self._lock_fd = _new_outer()
         self._removing = threading.Lock()
         self._removed = False
-        self.path = os.path.join(self._shell, "work")
+        self.path = os.path.join(self._outer, "work")
+        self.tmp_path = os.path.join(self._outer, "tmp")
         try:
             os.mkdir(self.path)
+            os.mkdir(self.tmp_path, 0o700)
             for name, content in files.items():
                 _write(os.path.join(self.path, name), content)
+            if owner is not None:
+                self._give_to(*owner)
         except BaseException:
             self.remove()
             raise
+
+    def _give_to(self, uid: int, gid: int) -> None:
+        """The outer folder stays ours, and is opened only now, and only for passing through."""
+        if sys.platform != "win32":
+            for parent, folders, files in os.walk(self._outer):
+                for name in folders + files:
+                    os.chown(os.path.join(parent, name), uid, gid)
+            os.chmod(self.path, 0o700)
+            os.chmod(self._outer, 0o711)
 
     def remove(self) -> None:
         """Any thread may call it, any number of times. It returns when the work is done."""
@@ -43,9 +56,9 @@ class JobFolder:
                 return
             self._removed = True
             try:
-                _remove_tree(self._shell)
+                _remove_tree(self._outer)
             except OSError as error:
-                logging.getLogger("governor").warning("A job's folder, %s, can't be removed: %s", self._shell, error)
+                logging.getLogger("governor").warning("A job's folder, %s, can't be removed: %s", self._outer, error)
             finally:
                 if self._lock_fd is not None:
                     os.close(self._lock_fd)
@@ -55,13 +68,13 @@ def remove_abandoned() -> None:
     """Remove this user's job folders whose drivers have died."""
     if sys.platform != "win32":
         with os.scandir(tempfile.gettempdir()) as entries:
-            shells = [entry.path for entry in entries if re.fullmatch(_PREFIX + "[0-9a-f]{16}", entry.name)]
-        for shell in shells:
+            outers = [entry.path for entry in entries if re.fullmatch(_PREFIX + "[0-9a-f]{16}", entry.name)]
+        for outer in outers:
             try:
-                fd = os.open(shell, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                fd = os.open(outer, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:
                     if os.fstat(fd).st_uid == os.geteuid() and try_lock(fd):
-                        _remove_tree(shell)
+                        _remove_tree(outer)
                 finally:
                     os.close(fd)
             except OSError:
@@ -76,22 +89,22 @@ def disk_is_full() -> bool:
     return total_bytes > 0 and free_bytes < _NEARLY_FULL_BYTES
 
 
-def _new_shell() -> tuple[str, int | None]:
+def _new_outer() -> tuple[str, int | None]:
     while True:
-        shell = os.path.join(os.path.realpath(tempfile.gettempdir()), _PREFIX + os.urandom(8).hex())
-        os.mkdir(shell, 0o700)
+        outer = os.path.join(os.path.realpath(tempfile.gettempdir()), _PREFIX + os.urandom(8).hex())
+        os.mkdir(outer, 0o700)
         if sys.platform == "win32":
-            return shell, None
+            return outer, None
         # Until it is locked, another batch may take it for abandoned.
         try:
-            fd = os.open(shell, os.O_RDONLY)
+            fd = os.open(outer, os.O_RDONLY)
         except FileNotFoundError:
             continue
         except OSError:
-            os.rmdir(shell)
+            os.rmdir(outer)
             raise
-        if try_lock(fd) is not False and os.path.isdir(shell):
-            return shell, fd
+        if try_lock(fd) is not False and os.path.isdir(outer):
+            return outer, fd
         os.close(fd)
 
 
@@ -102,27 +115,27 @@ def _write(path: str, content: bytes) -> None:
         file.write(content)
 
 
-def _remove_tree(shell: str) -> None:
+def _remove_tree(outer: str) -> None:
     """Remove whatever a job left, following no link.
 
     `shutil.rmtree` stops at a folder with no permissions, and at one nested a thousand deep. Here each folder is moved
-    up into the shell before it is emptied, so depth costs nothing. A mount point can't be moved, so none is entered.
+    to the top before it is emptied, so depth costs nothing. A mount point can't be moved, so none is entered.
     """
     try:
-        if not stat.S_ISDIR(os.lstat(shell).st_mode):
-            os.unlink(shell)
+        if not stat.S_ISDIR(os.lstat(outer).st_mode):
+            os.unlink(outer)
             return
     except FileNotFoundError:
         return
-    os.chmod(shell, 0o700)
-    prefix = os.path.join(shell, os.urandom(4).hex())
+    os.chmod(outer, 0o700)
+    prefix = os.path.join(outer, os.urandom(4).hex())
     new_paths = (f"{prefix}-{number}" for number in itertools.count())
-    pending = [shell]
+    pending = [outer]
     while pending:
         folder = pending.pop()
         with os.scandir(folder) as entries:
-            # The shell grows as folders are moved into it.
-            for entry in list(entries) if folder == shell else entries:
+            # The outer folder grows as folders are moved into it.
+            for entry in list(entries) if folder == outer else entries:
                 if not entry.is_dir(follow_symlinks=False):
                     os.unlink(entry)
                     continue
@@ -132,6 +145,6 @@ def _remove_tree(shell: str) -> None:
                     os.chmod(entry, 0o700)
                     pending.append(next(new_paths))
                     os.rename(entry, pending[-1])
-        if folder != shell:
+        if folder != outer:
             os.rmdir(folder)
-    os.rmdir(shell)
+    os.rmdir(outer)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
+from governor._values.names import MOST_AGENT_CHARACTERS, quoted
 from governor.config import policy_with
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
@@ -21,10 +21,6 @@ _KEYS = ("id", "argv", "stdin", "env", "agent", "policy", "cwd", "files")
 _OTHER_WORDS = {"cmd": "argv", "command": "argv", "args": "argv", "input": "stdin", "limits": "policy", "name": "id"}
 _MOST_NAME_BYTES = 255
 _MOST_PATH_BYTES = 768  # with the folder's own path, it must fit in macOS's 1024
-
-_short = reprlib.Repr()
-_short.maxstring = 80
-shown = _short.repr
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,8 @@ class Defaults:
 
     def __post_init__(self) -> None:
         _env(self.env)
+        if self.agent is not None and not _agent(self.agent):
+            raise SandboxPolicyError("agent is empty. Give a name, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -49,18 +47,19 @@ class Job:
     policy: SandboxPolicy
     cwd: str | None  # None for a fresh folder
     files: dict[str, bytes]
+    lifted_by_null: tuple[str, ...] = ()
 
 
 def job_from(written: object, defaults: Defaults) -> Job:
     """Raises SandboxPolicyError, to which the caller adds where the job stands."""
     if not isinstance(written, Mapping):
-        raise SandboxPolicyError(f'a job is an object such as {{"id": 1, "argv": ["true"]}}, not {shown(written)}.')
+        raise SandboxPolicyError(f'a job is an object such as {{"id": 1, "argv": ["true"]}}, not {quoted(written)}.')
     for key in written:
         if key not in _KEYS:
-            word = str(key).strip().lower()
+            word = str(key)[:100].strip().lower()
             near = [_OTHER_WORDS[word]] if word in _OTHER_WORDS else get_close_matches(word, _KEYS, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(_KEYS)}."
-            raise SandboxPolicyError(f"a job has no key {shown(key)}. {hint}")
+            raise SandboxPolicyError(f"a job has no key {quoted(key)}. {hint}")
     # A table exported as JSON has a null wherever a job lacks a column.
     given = {key: value for key, value in written.items() if value is not None}
     for key in ("id", "argv"):
@@ -73,10 +72,11 @@ def job_from(written: object, defaults: Defaults) -> Job:
         argv=_argv(given["argv"]),
         stdin=_content("stdin", given["stdin"]) if "stdin" in given else None,
         env={**defaults.env, **_env(given.get("env", {}))},
-        agent=_word("agent", given.get("agent", "")) or defaults.agent,
+        agent=_agent(given.get("agent", "")) or defaults.agent,
         policy=policy,
         cwd=_cwd(given["cwd"], files) if "cwd" in given else None if files else policy.workdir,
         files=files,
+        lifted_by_null=_lifted_by_null(given.get("policy"), defaults.policy),
     )
 
 
@@ -87,7 +87,7 @@ def checked_id(value: object) -> JobId:
         return float(value)
     if (whole := _whole_number(value)) is not None:
         return whole
-    raise SandboxPolicyError(f"an id is a number or some text, not {shown(value)}.")
+    raise SandboxPolicyError(f"an id is a number or some text, not {quoted(value)}.")
 
 
 def _whole_number(value: Any) -> int | None:
@@ -102,7 +102,7 @@ def _word(what: str, value: object) -> str:
     if (whole := _whole_number(value)) is not None:
         return str(whole)
     if not isinstance(value, (str, bytes, os.PathLike)):
-        raise SandboxPolicyError(f"{what} must be text, not {shown(value)}. Put it in quotes.")
+        raise SandboxPolicyError(f"{what} must be text, not {quoted(value)}. Put it in quotes.")
     word = str.__str__(os.fsdecode(value))
     try:
         if b"\0" not in os.fsencode(word):
@@ -113,16 +113,24 @@ def _word(what: str, value: object) -> str:
     raise SandboxPolicyError(f"{what} holds {fault}, which can't be passed there. Only stdin and a file's text can.")
 
 
+def _agent(value: object) -> str:
+    if len(name := _word("agent", value)) > MOST_AGENT_CHARACTERS:
+        raise SandboxPolicyError(
+            f"agent has {len(name):,} characters, and may have {MOST_AGENT_CHARACTERS}. Shorten it."
+        )
+    return name
+
+
 def _mapping(what: str, value: object, example: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
-        raise SandboxPolicyError(f"{what} must be an object such as {example}, not {shown(value)}.")
+        raise SandboxPolicyError(f"{what} must be an object such as {example}, not {quoted(value)}.")
     return value
 
 
 def _argv(value: object) -> list[str]:
     if not isinstance(value, (list, tuple)):
         raise SandboxPolicyError(
-            f'argv must be a list such as ["python3", "main.py"], not {shown(value)}. '
+            f'argv must be a list such as ["python3", "main.py"], not {quoted(value)}. '
             'For a shell line, write ["sh", "-c", LINE].'
         )
     argv = [_word(f"argv[{index}]", word) for index, word in enumerate(value)]
@@ -136,8 +144,8 @@ def _env(value: object) -> dict[str, str]:
     for key, setting in _mapping("env", value, '{"SEED": "1"}').items():
         name = _word("a name in env", key)
         if not name or "=" in name:
-            raise SandboxPolicyError(f'env: {shown(name)} is not a name. Write {{"NAME": "VALUE"}}.')
-        env[name] = _word(f"env[{shown(name)}]", setting)
+            raise SandboxPolicyError(f'env: {quoted(name)} is not a name. Write {{"NAME": "VALUE"}}.')
+        env[name] = _word(f"env[{quoted(name)}]", setting)
     return env
 
 
@@ -146,6 +154,12 @@ def _policy(value: object, batch_policy: SandboxPolicy) -> SandboxPolicy:
         return value
     fields = _mapping("policy", value, '{"memory_bytes": "256M"}')
     return policy_with(batch_policy, fields) if fields else batch_policy
+
+
+def _lifted_by_null(fields: object, batch_policy: SandboxPolicy) -> tuple[str, ...]:
+    if not isinstance(fields, Mapping):
+        return ()
+    return tuple(name for name, value in fields.items() if value is None and getattr(batch_policy, name) is not None)
 
 
 def _cwd(value: object, files: Mapping[str, bytes]) -> str:
@@ -160,7 +174,7 @@ def _content(what: str, value: object) -> bytes:
     if isinstance(value, (bytes, bytearray)):
         return bytes(value)
     if not isinstance(value, str):
-        raise SandboxPolicyError(f"{what} must be text, not {shown(value)}. Put it in quotes.")
+        raise SandboxPolicyError(f"{what} must be text, not {quoted(value)}. Put it in quotes.")
     try:
         return value.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:  # a model's output, cut in the middle of an emoji
@@ -174,18 +188,20 @@ def _files(value: object) -> dict[str, bytes]:
         name = _word("a name in files", key)
         path = PurePath(name)
         if path.anchor or ".." in path.parts:
-            raise SandboxPolicyError(f"files: {shown(name)} leaves the job's folder. Use a relative name without '..'.")
+            raise SandboxPolicyError(
+                f"files: {quoted(name)} leaves the job's folder. Use a relative name without '..'."
+            )
         if not path.parts or name.endswith(("/", "/.")):
-            raise SandboxPolicyError(f"files: {shown(name)} is not the name of a file.")
+            raise SandboxPolicyError(f"files: {quoted(name)} is not the name of a file.")
         longest_bytes = max(len(os.fsencode(part)) for part in path.parts)
         if longest_bytes > _MOST_NAME_BYTES or len(os.fsencode(path)) > _MOST_PATH_BYTES:
             raise SandboxPolicyError(
-                f"files: {shown(name)} is too long. It may have {_MOST_PATH_BYTES} bytes, "
+                f"files: {quoted(name)} is too long. It may have {_MOST_PATH_BYTES} bytes, "
                 f"and {_MOST_NAME_BYTES} between slashes."
             )
         parents = set(map(str, path.parents))
         if str(path) in files or str(path) in folders or any(parent in files for parent in parents):
-            raise SandboxPolicyError(f"files: {shown(name)} clashes with another file's name or folder. Rename one.")
+            raise SandboxPolicyError(f"files: {quoted(name)} clashes with another file's name or folder. Rename one.")
         folders |= parents
-        files[str(path)] = _content(f"files[{shown(name)}]", text)
+        files[str(path)] = _content(f"files[{quoted(name)}]", text)
     return files

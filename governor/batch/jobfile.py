@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import shutil
@@ -12,13 +11,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import IO, Any
 
+from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.batch.ids import Ids
-from governor.batch.job import Defaults, Job, JobId, job_from, shown
+from governor.batch.job import Defaults, Job, JobId, job_from
+from governor.batch.nulls import LiftedLimits
 from governor.errors import SandboxPolicyError
 
 MOST_LINE_BYTES = 16 << 20
+_MOST_DEPTH = 32
 _MOST_FAULTS_SHOWN = 10
+# How a packed file starts: (its name, the command that unpacks it).
+_PACKED = {
+    b"\x1f\x8b": ("gzip", "zcat"),
+    b"(\xb5/\xfd": ("zstd", "zstdcat"),
+    b"\xfd7zX": ("xz", "xzcat"),
+    b"BZh": ("bzip2", "bzcat"),
+    b"PK\3\4": ("zip", "unzip -p"),
+}
 # Files joined with cat have a BOM in the middle, and DOS's copy ends a file with Ctrl-Z.
 _PADDING = " \t\n\f\xa0\ufeff\x1a"
 
@@ -33,9 +43,14 @@ def open_jobs(path: str, defaults: Defaults) -> Iterator[JobFile]:
             shutil.copyfileobj(source, copy)
             source = copy
         source.seek(0)
-        wide = source.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as Windows PowerShell redirects
-        text = io.TextIOWrapper(source, "utf-16" if wide else "utf-8", errors="surrogateescape")
-        name = "standard input" if path == "-" else path
+        start = source.read(4)
+        name = "standard input" if path == "-" else printable(path)
+        for magic, (packer, unpacker) in _PACKED.items():
+            if start.startswith(magic):
+                raise SandboxPolicyError(
+                    f"{name} is packed with {packer}. Unpack it, as in: {unpacker} FILE | governor batch - ..."
+                )
+        text = io.TextIOWrapper(source, json.detect_encoding(start))
         yield JobFile(name, stack.enter_context(text), defaults, stack.enter_context(closing(Ids())))
 
 
@@ -64,14 +79,15 @@ class JobFile:
             yield job
 
     def _check(self) -> int:
-        count = 0
+        count, lifted = 0, LiftedLimits()
         faults: list[str] = []
         for number, line in self._lines():
             try:
                 job = job_from(_parsed(line), self._defaults)
                 if (first := self._ids.add(job.id, number)) is not None:
-                    raise SandboxPolicyError(f"the id {shown(job.id)} is on line {first} too. Give each job its own.")
+                    raise SandboxPolicyError(f"the id {quoted(job.id)} is on line {first} too. Give each job its own.")
                 count += 1
+                lifted.count(job)
             except SandboxPolicyError as error:
                 if len(faults) == _MOST_FAULTS_SHOWN:
                     faults.append(f"There are more, from line {number} on.")
@@ -81,6 +97,7 @@ class JobFile:
                     break  # the lines that follow are parts of this one
         if faults:
             raise SandboxPolicyError("\n".join([*faults, "Nothing was run."]))
+        lifted.warn()
         return count
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -89,8 +106,8 @@ class JobFile:
         for number in range(1, sys.maxsize):
             try:
                 line = self._text.readline(MOST_LINE_BYTES + 1)
-            except UnicodeError:
-                raise SandboxPolicyError(f"{self._name} is broken UTF-16. Save it as UTF-8.") from None
+            except UnicodeError as error:  # The decoder reads ahead, so the fault may be in a later line.
+                raise SandboxPolicyError(f"{self._name}, line {number} or later: {error}") from None
             if not line:
                 return
             if len(line) <= MOST_LINE_BYTES or line.endswith("\n"):
@@ -100,11 +117,7 @@ class JobFile:
 
 
 def _parsed(line: str) -> object:
-    try:
-        size_bytes = len(line.encode())
-    except UnicodeEncodeError as error:
-        raise SandboxPolicyError(f"column {error.start + 1} is not UTF-8. Save the file as UTF-8 text.") from None
-    if size_bytes > MOST_LINE_BYTES:
+    if len(line.encode()) > MOST_LINE_BYTES:
         raise SandboxPolicyError(
             f"the line is longer than {format_size(MOST_LINE_BYTES)}. Keep large inputs in files, and bind those."
         )
@@ -112,13 +125,10 @@ def _parsed(line: str) -> object:
         raise SandboxPolicyError("this is a JSON array. Write one job a line: jq -c '.[]' converts it.")
     try:
         return json.loads(line, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    except SandboxPolicyError:
-        raise
-    except (ValueError, RecursionError):
-        fault = "a number is too long, or the nesting too deep"
-    raise SandboxPolicyError(f"not valid JSON ({fault}). Write each job as one object on one line.")
+    except ValueError as error:
+        raise SandboxPolicyError(str(error)) from None
+    except RecursionError:
+        raise SandboxPolicyError(f"nesting too deep: over {_MOST_DEPTH} levels, where a job needs 4.") from None
 
 
 def _opens_array(line: str) -> bool:
@@ -129,6 +139,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise SandboxPolicyError(f"the key {shown(key)} is there twice. Keep one.")
+            raise SandboxPolicyError(f"the key {quoted(key)} is there twice. Keep one.")
         found[key] = value
     return found

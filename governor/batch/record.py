@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import base64
+import json
 from typing import Any
 
+from governor._values.text import cut_in_middle
 from governor.batch.job import JobId
 from governor.result import SandboxResult
 
 Record = dict[str, Any]
 
+# JSON makes ordinary text in any language at most this much longer. A control character, though, takes six bytes.
+_MOST_GROWTH = 3
+_WIDEST_ESCAPE = len("\\ud83d\\ude00")
+_SPARE_BYTES = 4096
 
-def of_run(job_id: JobId, attempts: int, node: str | None, result: SandboxResult) -> Record:
+
+def of_run(job_id: JobId, attempts: int, node: str | None, result: SandboxResult, output_bytes: int | None) -> Record:
     # The results file knows a torn line of its own by the first two keys.
     record = {"id": job_id, "attempts": attempts, "node": node, **result.to_dict()}
     for name, data in (("stdout", result.stdout), ("stderr", result.stderr)):
-        try:
-            record[name] = data.decode()
-        except UnicodeDecodeError:
-            record[name] = data.decode(errors="replace")
+        record[name], is_exact = _as_text(data, output_bytes)
+        if not is_exact:
             record[f"{name}_base64"] = base64.b64encode(data).decode()
     return record
 
 
+def _as_text(data: bytes, output_bytes: int | None) -> tuple[str, bool]:
+    """A stream's text, and whether that is all of it. A flood of control characters is cut further."""
+    try:
+        text, is_exact = data.decode(), True
+    except UnicodeDecodeError:
+        text, is_exact = data.decode(errors="replace"), False
+    if output_bytes is None:
+        return text, is_exact
+    room_bytes = _MOST_GROWTH * output_bytes + _SPARE_BYTES
+    if len(text) * _WIDEST_ESCAPE <= room_bytes or len(json.dumps(text)) <= room_bytes:
+        return text, is_exact
+    return cut_in_middle(text, (output_bytes + _SPARE_BYTES) // _WIDEST_ESCAPE), False
+
+
 def of_error(job_id: JobId, attempts: int, node: str | None, error: str) -> Record:
     """It has every key of a run's result, so that code which reads results needs no second case."""
-    blank = of_run(job_id, attempts, node, SandboxResult(0, b"", b"", 0, False, None, False))
+    blank = of_run(job_id, attempts, node, SandboxResult(0, b"", b"", 0, False, None, False), None)
     unknown = dict.fromkeys(("outcome", "exit_code", "duration_s", "run_id", "agent", "backend"))
     return blank | unknown | {"ok": False, "message": error, "error": error}

@@ -7,12 +7,15 @@ import json
 import logging
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from io import FileIO
 
+from governor._values.names import quoted
 from governor.batch.ids import Ids
-from governor.batch.job import JobId, checked_id, shown
+from governor.batch.job import JobId, checked_id
 from governor.batch.lock import try_lock
 from governor.batch.record import Record
 from governor.errors import SandboxPolicyError
@@ -35,8 +38,16 @@ def open_results(path: str, on_stored: Callable[[Record], None] = lambda record:
             logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", path)
         results = ResultsFile(path, file, ids)
         results.load(on_stored)
-        yield results
+        try:
+            yield results
+        except BaseException:
+            try:
+                results.check_in_place()
+            except OSError as error:  # It must not take the place of the exception that is under way.
+                logging.getLogger("governor").error("%s", error)
+            raise
         os.fsync(file.fileno())  # a network file system may report a full disk only now
+        results.check_in_place()
 
 
 class ResultsFile:
@@ -44,13 +55,60 @@ class ResultsFile:
         self._path = path
         self._file = file
         self._ids = ids
+        self._whole_path = os.path.abspath(path)  # The caller may change its folder between two results.
+        self._is_watched = self._is_at_its_path()  # Some FUSE mounts give a file no lasting identity.
+        self._size_bytes = 0
 
     def had(self, job_id: JobId) -> bool:
         """Whether the file held this job's result when it was opened."""
         return self._ids.place_of(job_id) is not None
 
     def append(self, record: Record) -> None:
+        was_cut = self._file.seek(0, os.SEEK_END) < self._size_bytes
         self._write(json.dumps(record).encode() + b"\n")
+        self.check_in_place(was_cut)
+
+    def check_in_place(self, was_cut: bool = False) -> None:
+        """Raise OSError, once, if the path no longer leads to all the results. What is still open here is saved."""
+        if not self._is_watched:
+            return
+        if not self._is_at_its_path():
+            self._is_watched = False
+            raise OSError(
+                f"{self._path} was deleted or replaced while the batch ran. The results are kept in {self._copy()}. "
+                "To resume from them, move that file back."
+            )
+        if was_cut or self._file.seek(0, os.SEEK_END) < self._size_bytes:
+            self._is_watched = False
+            raise OSError(
+                f"Another program cut {self._path} short while the batch ran. Run the batch again to fill it."
+            )
+
+    def _is_at_its_path(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self._whole_path), os.fstat(self._file.fileno()))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _copy(self) -> str:
+        """Beside the path, or in the temporary folder if the path's own is gone or full."""
+        try:
+            return self._copy_into(os.path.dirname(self._whole_path))
+        except OSError:
+            return self._copy_into(tempfile.gettempdir())
+
+    def _copy_into(self, folder: str) -> str:
+        fd, path = tempfile.mkstemp(".jsonl", "kept-results-", folder)
+        try:
+            with open(fd, "wb") as copy:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, copy)
+                copy.flush()
+                os.fsync(fd)
+        except OSError as error:
+            os.unlink(path)
+            raise OSError(f"{self._path} is gone, and its results can't be kept in {folder}: {error}") from None
+        return path
 
     def load(self, on_stored: Callable[[Record], None]) -> None:
         """Read all of the file before changing any of it: it may turn out to be something else."""
@@ -71,15 +129,16 @@ class ResultsFile:
                             f"{self._path}, line {number}: this is not a batch's result, so the file was left as it "
                             "is. Name another file for the results, or remove the line if it is a damaged one."
                         )
-                    self._file.truncate(reader.tell() - len(line))
+                    self._size_bytes = self._file.truncate(reader.tell() - len(line))
                     return
                 if (first := self._ids.add(record["id"], number)) is not None:
                     raise SandboxPolicyError(
-                        f"{self._path}, line {number}: the id {shown(record['id'])} has a result on line {first} too. "
+                        f"{self._path}, line {number}: the id {quoted(record['id'])} has a result on line {first} too. "
                         "Remove one of them."
                     )
                 any_result = True
                 on_stored(record)
+            self._size_bytes = reader.tell()
         if not line.endswith(b"\n"):
             self._write(b"\n")
 
@@ -90,6 +149,7 @@ class ResultsFile:
             rest = memoryview(data)
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]
+            self._size_bytes = size_bytes + len(data)
         except BaseException as error:
             try:
                 self._file.truncate(size_bytes)

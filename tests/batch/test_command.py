@@ -112,6 +112,37 @@ def test_the_same_command_finishes_a_batch_that_was_stopped(batch, tmp_path, scr
     assert os.listdir(scratch) == []
 
 
+@pytest.mark.parametrize("line", ["rm $OUT", "echo notes > $OUT.new; mv $OUT.new $OUT", "rm -r $(dirname $OUT)"])
+@pytest.mark.parametrize("culprit", [2, 4])
+def test_results_are_kept_when_their_file_is_taken_away(batch, tmp_path, line, culprit):
+    batch.out = tmp_path / "folder/results.jsonl"
+    batch.out.parent.mkdir()
+    batch.write(
+        {"id": n, "argv": sh(line if n == culprit else "true"), "env": {"OUT": str(batch.out)}} for n in range(5)
+    )
+    done = batch.run("--jobs", 1)
+    assert done.returncode == 1 and "deleted or replaced" in done.stderr
+    assert not batch.out.exists() or batch.out.read_text() == "notes\n"
+    batch.out.parent.mkdir(exist_ok=True)
+    os.rename(re.search(r"kept in (\S+)\. ", done.stderr)[1], batch.out)
+    assert set(batch.results()) == set(range(culprit + 1))
+    assert json.loads(batch.run("--jobs", 1, "--json", check=True).stdout)["ok"] == batch.stored() == 5
+
+
+def test_results_that_were_emptied_in_place_are_not_called_done(batch):
+    batch.write({"id": n, "argv": sh(f": > {batch.out}" if n == 2 else "true")} for n in range(4))
+    done = batch.run("--jobs", 1)
+    assert done.returncode == 1 and "short while the batch ran" in done.stderr
+    batch.run(check=True)
+    assert set(batch.results()) == {0, 1, 2, 3}
+
+
+def test_quiet_drops_a_batchs_warnings(batch):
+    batch.write([{"id": 1, "argv": ["true"], "policy": {"nproc": None}}])
+    assert batch.run("--quiet", check=True).stderr == ""
+    assert "null lifts nproc" in batch.run(check=True).stderr
+
+
 def test_a_second_driver_is_refused_the_file_and_leaves_the_firsts_folders(batch, tmp_path, scratch):
     _, gate, _ = start_and_hold(batch, tmp_path)
     gate.touch()

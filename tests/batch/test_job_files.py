@@ -1,14 +1,17 @@
 """Reading job files. Nothing runs here."""
 
+import bz2
 import codecs
+import gzip
 import json
+import lzma
 import os
 
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from governor import SANDBOX_DEFAULT, SandboxPolicyError
+from governor import SANDBOX_DEFAULT, SANDBOX_WORKSPACE, SandboxPolicyError
 from governor.batch.job import Defaults, job_from
 from governor.batch.jobfile import MOST_LINE_BYTES, open_jobs
 
@@ -55,10 +58,9 @@ def test_files_as_people_save_them_give_the_same_jobs(read, data):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        (b'{"id": 1, "argv": ["true"]', "not valid JSON"),
-        (b'{"id": 1, "argv": ["caf\xe9"]}', "column 24 is not UTF-8"),
+        (b'{"id": 1, "argv": ["true"]', "Expecting ',' delimiter"),
         (b'{"a":' * 100_000, "nesting too deep"),
-        (b'{"id": ' + b"9" * 5000 + b"}", "number is too long"),
+        (b'{"id": ' + b"9" * 5000 + b"}", "value has 5000 digits"),
         (b'[{"id": 1, "argv": ["true"]}]', "JSON array"),
         (b'"true"', "a job is an object"),
         (b'{"id": 1, "id": 2, "argv": ["true"]}', "'id' is there twice"),
@@ -74,6 +76,8 @@ def test_files_as_people_save_them_give_the_same_jobs(read, data):
         (b'{"id": 1, "argv": ["true"], "polciy": {}}', "Did you mean policy"),
         (b'{"id": 1, "argv": ["true"], "policy": {"memory": "1G"}}', "memory_bytes"),
         (b'{"id": 1, "argv": ["true"], "policy": {"memory_bytes": "lots"}}', "not a size"),
+        (b'{"id": 1, "argv": ["true"], "agent": "' + b"a" * 257 + b'"}', "may have 256"),
+        (b'{"id": 1, "argv": ["true"], "policy": {"\\u001b[2J": 1}}', "'\\x1b[2J'"),
         (b'{"id": 1, "argv": ["true"], "env": {"A=B": "c"}}', "not a name"),
         (b'{"id": 1, "argv": ["true"], "cwd": "/tmp", "files": {"a": ""}}', "both files and cwd"),
         (b'{"id": 1, "argv": ["true"], "files": {"../a": ""}}', "leaves the job's folder"),
@@ -89,6 +93,47 @@ def test_a_bad_line_is_reported_with_its_number(read, line, complaint):
     with pytest.raises(SandboxPolicyError, match=r"jobs\.jsonl, line 3: ") as caught:
         read(GOOD + b"\r\n" + line + b"\n")
     assert complaint in str(caught.value)
+
+
+def test_a_decoding_error_gives_the_files_name_and_the_codecs_words(read):
+    with pytest.raises(SandboxPolicyError, match=r"jobs\.jsonl, line 1 or later: 'utf-8' codec can't decode byte 0xe9"):
+        read(GOOD + b'{"id": 1, "argv": ["caf\xe9"]}')
+
+
+@pytest.mark.parametrize(("module", "words"), [(gzip, "gzip.*zcat"), (bz2, "bzip2"), (lzma, "xz")])
+def test_a_packed_file_is_named_as_one(read, module, words):
+    with pytest.raises(SandboxPolicyError, match=words):
+        read(module.compress(GOOD))
+
+
+def test_the_batchs_own_agent_is_checked_before_any_job():
+    assert Defaults(SANDBOX_DEFAULT, agent="a" * 256)
+    for agent in ("a" * 257, ""):
+        with pytest.raises(SandboxPolicyError, match="agent"):
+            Defaults(SANDBOX_DEFAULT, agent=agent)
+
+
+def test_every_field_of_a_policy_can_be_written_in_a_job(read):
+    policy = SANDBOX_WORKSPACE.replace(
+        bind_rw=["/a"], bind_at={"/a": "/b"}, hide=["/a/.env"], allow_hosts=["example.com"], host_ports=[80]
+    )
+    for fields in (vars(policy), vars(policy) | {"bind_at": {"/a": "/b"}}):
+        assert read(json.dumps({"id": 1, "argv": ["true"], "policy": fields}).encode())[0].policy == policy
+
+
+def test_one_warning_counts_the_jobs_in_which_null_lifts_a_limit(read, caplog):
+    policies = [
+        {"memory_bytes": None},
+        {"memory_bytes": None, "nproc": None},
+        {"memory_bytes": "none"},
+        {"tmp_bytes": None},
+    ]
+    lines = [json.dumps({"id": n, "argv": ["true"], "policy": fields}) for n, fields in enumerate(policies)]
+    assert [job.policy.memory_bytes for job in read("\n".join(lines[2:]).encode())] == [None, 2 << 30]
+    assert not caplog.messages
+    assert [job.policy.memory_bytes for job in read("\n".join(lines).encode())] == [None, None, None, 2 << 30]
+    (warning,) = caplog.messages
+    assert warning.startswith("In 2 of the jobs, null lifts memory_bytes or nproc.")
 
 
 def test_one_number_is_one_id_however_it_is_spelt(read):
@@ -142,7 +187,7 @@ def test_any_input_is_read_or_refused_with_a_place(read, data):
     try:
         jobs = read(data)
     except SandboxPolicyError as error:
-        assert ", line " in str(error) or "UTF-16" in str(error)
+        assert ", line " in str(error)
     else:
         assert all(job.argv[0] and "\0" not in "".join(job.argv) for job in jobs)
 

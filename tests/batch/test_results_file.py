@@ -81,3 +81,21 @@ def test_a_file_that_holds_something_else_is_left_as_it_is(tmp_path, content):
     with pytest.raises(SandboxPolicyError, match=r"results\.jsonl, line \d"):
         ids_in(path)
     assert path.read_bytes() == content
+
+
+def test_an_interrupted_batch_keeps_the_results_of_a_deleted_file_too(tmp_path, caplog):
+    path = tmp_path / "results.jsonl"
+    path.write_bytes(WHOLE)
+    with pytest.raises(KeyboardInterrupt), open_results(str(path)):
+        path.unlink()
+        raise KeyboardInterrupt
+    (kept,) = tmp_path.glob("kept-*")
+    assert kept.read_bytes() == WHOLE and str(kept) in caplog.text
+
+
+def test_a_caller_may_change_its_folder_between_results(tmp_path, scratch, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with open_results("results.jsonl") as results:
+        monkeypatch.chdir(scratch)
+        results.append(json.loads(WHOLE))
+    assert (tmp_path / "results.jsonl").read_bytes() == WHOLE

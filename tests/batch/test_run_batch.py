@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import json
 import os
 import shlex
 import socket
@@ -12,7 +13,15 @@ import pytest
 from support.programs import FIXTURES, MIB, misbehave, sh, survivors
 from support.waiting import until
 
-from governor import SANDBOX_DEFAULT, SANDBOX_STRICT, Pool, SandboxNotAvailable, SandboxPolicyError, run_batch
+from governor import (
+    SANDBOX_DEFAULT,
+    SANDBOX_STRICT,
+    Pool,
+    SandboxNotAvailable,
+    SandboxPolicyError,
+    run_batch,
+    run_sandboxed,
+)
 from governor.batch.summary import Summary
 
 
@@ -50,6 +59,37 @@ def test_a_job_has_a_fresh_writable_folder_with_its_files(policy, scratch):
     outputs = {job_id: record["stdout"] for job_id, record in by_id(jobs, policy).items()}
     assert outputs == {n: f"data\ngrade\né\r\nin\n{n}\n" for n in range(3)}
     assert os.listdir(scratch) == []
+
+
+@pytest.mark.parametrize("policy", [SANDBOX_DEFAULT, SANDBOX_STRICT], ids=["default", "strict"])
+@pytest.mark.parametrize("has_cwd", [False, True])
+def test_a_job_that_empties_its_tmpdir_harms_no_other(policy, has_cwd, tmp_path, scratch):
+    wait = "until [ -e %s ]; do sleep 0.02; done"
+    # It removes nothing outside the test's own folder, whatever TMPDIR turns out to be.
+    wipe = f'case $TMPDIR in {scratch}*) rm -rf "$TMPDIR"/* ;; *) false ;; esac'
+    keeps = f'echo kept > "$TMPDIR"/own; touch {tmp_path}/ready; {wait % (tmp_path / "wiped")}; cat "$TMPDIR"/own given'
+    wipes = f"{wait % (tmp_path / 'ready')}; {wipe} && echo wiped; touch {tmp_path}/wiped"
+    jobs = [
+        {"id": "keeps", "argv": sh(keeps), "files": {"given": "too"}},
+        {"id": "wipes", "argv": sh(wipes), "cwd": tmp_path if has_cwd else None},
+    ]
+    results = by_id(jobs, policy.replace(memory_bytes=64 * MIB, bind_rw=[tmp_path]), parallel=2)
+    assert (results["keeps"]["stdout"], results["wipes"]["stdout"]) == ("kept\ntoo", "wiped\n")
+    assert os.listdir(scratch) == []
+
+
+def test_a_tmpdir_that_is_given_and_a_limit_on_tmp_still_hold(tmp_path):
+    assert by_id([{"id": 1, "argv": sh("echo $TMPDIR"), "env": {"TMPDIR": tmp_path}}])[1]["stdout"] == f"{tmp_path}\n"
+    job = {"id": 1, "argv": sh("head -c 4000000 /dev/zero > $(mktemp)")}
+    assert by_id([job], SANDBOX_STRICT.replace(tmp_bytes=MIB))[1]["outcome"] == "disk"
+    assert by_id([job], SANDBOX_STRICT)[1]["ok"]
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_null_limits_are_warned_of_once(wrap, caplog):
+    jobs = [{"id": n, "argv": ["true"], "policy": {"memory_bytes": None}} for n in range(3)]
+    assert "memory_bytes" not in by_id(wrap(jobs))[0]["enforced"]
+    assert [text[:17] for text in caplog.messages if "null" in text] == ["In 3 of the jobs,"]
 
 
 def test_a_strict_job_sees_no_other_jobs_folder(scratch):
@@ -93,6 +133,21 @@ def test_output_that_is_not_utf8_survives(tmp_path):
     assert base64.b64decode(record["stdout_base64"]) == bytes(range(256))
     assert "ABC" in record["stdout"]
     assert "stderr_base64" not in record
+
+
+@pytest.mark.parametrize(
+    ("unit", "is_text"), [(b"y\n", True), ("é".encode(), True), ("😀".encode(), True), (b"\0", False), (b"\xff", False)]
+)
+def test_a_flood_makes_a_line_of_a_few_times_the_limit_and_loses_no_kept_byte(tmp_path, unit, is_text):
+    policy, flood = SANDBOX_DEFAULT.replace(output_bytes=1 << 16), unit * MIB
+    record = by_id([{"id": 1, "argv": ["cat"], "stdin": flood}], policy, out=tmp_path / "out")[1]
+    line = (tmp_path / "out").read_bytes()
+    assert len(line) < (4.5 if is_text else 3) * policy.output_bytes and json.loads(line) == record
+    kept = run_sandboxed(["cat"], policy, stdin=flood).stdout
+    assert (record["stdout"] == kept.decode(errors="replace")) is is_text
+    assert kept == (
+        base64.b64decode(record["stdout_base64"]) if "stdout_base64" in record else record["stdout"].encode()
+    )
 
 
 @pytest.mark.parametrize(("retries", "outcome", "attempts"), [(0, "lost", 1), (1, "lost", 2), (5, "exited", 3)])

@@ -15,20 +15,20 @@ from support.waiting import until
 
 from batch.conftest import Command
 
-HEAD, WORKER, PORT = "127.0.0.2", "127.0.0.3", 6379
+HEAD, WORKER, SHORT_OF_MEMORY, PORT = "127.0.0.2", "127.0.0.3", "127.0.0.4", 6379
 ADDRESS = f"{HEAD}:{PORT}"
 PATIENCE_S = 120
 
 
-def start_node(name, ip, *flags):
+def start_node(name, ip, *flags, **variables):
     """A node with one CPU. Its host name is how results and jobs tell it from the other.
 
     It ignores SIGINT, as one does that a script starts in the background.
     """
-    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *flags]
+    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
     ray += ["--num-cpus=1", f"--memory={GIB}", f"--object-store-memory={80 * MIB}", f"--node-ip-address={ip}"]
     named = ["unshare", "--uts", "sh", "-c", f'trap "" INT; hostname {name} && exec "$@"', "sh"]
-    return subprocess.Popen([*named, *ray], stdout=sys.stderr)
+    return subprocess.Popen([*named, *ray, *flags], stdout=sys.stderr, env=os.environ | variables)
 
 
 def rays_processes(process):
@@ -81,7 +81,9 @@ def check_failover(ray, folder, worker):
     assert set(results) == {job["id"] for job in jobs}
     assert all(results[n]["stdout"] == f"{n} {results[n]['node']}\n" for n in range(24))
     assert sorted(results[n]["node"] for n in range(24)) == ["head"] * 23 + ["worker"]
-    assert results[int((folder / "stuck").read_text())]["node"] == "head"
+    stuck = int((folder / "stuck").read_text())
+    assert results[stuck]["node"] == "head"
+    assert (results[stuck]["attempts"], results["hog"]["attempts"]) == (2, 1)
     assert not psutil.wait_procs(left, timeout=30)[1]
     assert (survivors(), job_folders(folder)) == ([], [])
 
@@ -112,6 +114,18 @@ def check_python(ray):
     assert (record["node"], record["stdout_base64"], ray.is_initialized()) == ("head", "/w==", True)
 
 
+def check_memory_monitor(ray, folder):
+    """Only the new node has two CPUs, and Ray finds it short of memory at all times."""
+    threshold = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
+    start_node("short", SHORT_OF_MEMORY, f"--address={ADDRESS}", "--num-cpus=2", **threshold)
+    until(lambda: ray.cluster_resources().get("CPU") == 3, PATIENCE_S)
+    from governor import SANDBOX_OFF, run_batch
+
+    (record,) = run_batch([{"id": 1, "argv": misbehave("sleep 200")}], SANDBOX_OFF.replace(cpu_cores=2), ray=ADDRESS)
+    assert (record["attempts"], record["outcome"]) == (4, None) and "OutOfMemoryError" in record["error"], record
+    until(lambda: not survivors())
+
+
 def main(folder):
     assert os.getpid() == 1 and os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -129,6 +143,7 @@ def main(folder):
     check_interrupt(folder)
     check_wrong_address(folder)
     check_python(ray)
+    check_memory_monitor(ray, folder)
     print("every check passed")
 
 
