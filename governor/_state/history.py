@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from governor._state.folder import subfolder
 from governor._state.journal import VERSION, segments
@@ -33,8 +33,12 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "enforced": (dict,),
     },
 }
+# Records of earlier releases lack these.
+_OPTIONAL = {"sandbox": _TEXT_OR_NONE, "isolation": _TEXT, "denied": (list,), "waited_s": (*_NUMBER, type(None))}
+_DENIAL = {"host": _TEXT, "port": (int,), "count": (int,)}
 _HIT = {"limit": _TEXT, "owner": _TEXT, "count": (int,), "at_s": _NUMBER}
 _USAGE = dict.fromkeys(UNKNOWN_USAGE, (*_NUMBER, type(None)))
+MOST_LINE_BYTES = 1 << 20  # A record has about a thousandth of this.
 _LATEST_TIME = 1e11  # in the year 5138: every calendar function takes it
 
 
@@ -69,23 +73,33 @@ class Reader:
             except FileNotFoundError:
                 continue  # dropped since the listing: the next segment's name accounts for it
             with segment:
-                checksum = zlib.crc32(segment.readline())
+                checksum = zlib.crc32(segment.readline(MOST_LINE_BYTES))
                 if (first, checksum) != (self.cursor.segment, self.cursor.checksum):
                     self.missed += max(0, first - self.cursor.line)
                     self.cursor = Cursor(first, 0, first, checksum)
                 elif (size := segment.seek(0, 2)) < self.cursor.offset:
                     self.cursor = self.cursor._replace(offset=size)  # a power cut took lines that were read already
                 segment.seek(self.cursor.offset)
-                for line in segment:
+                for line, size_bytes in _lines(segment):
                     if not line.endswith(b"\n") and first == existing[-1][0]:
                         return  # still being written
-                    if not self.cursor.offset:
+                    if not self.cursor.offset and size_bytes <= MOST_LINE_BYTES:
                         checksum = zlib.crc32(line)  # it may have been half written a moment ago
-                    self.cursor = Cursor(first, self.cursor.offset + len(line), self.cursor.line + 1, checksum)
+                    self.cursor = Cursor(first, self.cursor.offset + size_bytes, self.cursor.line + 1, checksum)
                     if (record := parse_record(line)) is not None:
                         yield record
                     else:
                         self.damaged += 1
+
+
+def _lines(segment: IO[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Each line and its size. Of one that is too long, only the end is given, where a record may follow zeros."""
+    while piece := segment.readline(MOST_LINE_BYTES):
+        line, size_bytes = piece, len(piece)
+        while len(piece) == MOST_LINE_BYTES and not piece.endswith(b"\n"):
+            piece = segment.readline(MOST_LINE_BYTES)
+            line, size_bytes = (line + piece)[-MOST_LINE_BYTES:], size_bytes + len(piece)
+        yield line if size_bytes == len(line) or b"\0" in line else line[-1:], size_bytes
 
 
 def parse_record(line: bytes) -> Record | None:
@@ -99,13 +113,19 @@ def parse_record(line: bytes) -> Record | None:
         return None
     if not _fits(record, _SHAPES[record["kind"]]) or not 0 <= record["started_at"] < _LATEST_TIME:
         return None
+    if not _fits(record, {key: kinds for key, kinds in _OPTIONAL.items() if key in record}):
+        return None
     return record if record["kind"] != "run" or _has_sound_figures(record) else None
 
 
 def _has_sound_figures(record: Record) -> bool:
     if not _fits(record["usage"], _USAGE) or not all(_fits(hit, _HIT) for hit in record["hits"]):
         return False
-    figures = [record["duration_s"], *record["limits"].values()]
+    denied = record.get("denied", ())
+    if not all(_fits(denial, _DENIAL) for denial in denied):
+        return False
+    figures = [record["duration_s"], record.get("waited_s") or 0, *record["limits"].values()]
+    figures += [denial["count"] for denial in denied]
     figures += [figure for name in _USAGE if (figure := record["usage"][name]) is not None]
     figures += [hit[name] for hit in record["hits"] for name in ("count", "at_s")]
     return all(type(figure) in _NUMBER and 0 <= figure < 1 << 64 for figure in figures)
