@@ -30,8 +30,8 @@ _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 # The time and the memory that tomllib needs for a key grow with the square of its parts.
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{_MOST_DEPTH + 1}}}")
 _POLICY_KEYS = tuple(vars(SANDBOX_OFF))
-_POOL_KEYS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit")
-_NUMBER_KEYS = frozenset((*RANGES, *_POOL_KEYS))
+_POOL_KEYS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue")
+_NUMBER_KEYS = frozenset((*RANGES, *_POOL_KEYS)) - {"shared_queue"}
 # The command's flags, which people try as keys and which spelling alone would match badly.
 _MEANT = {
     "memory": "memory_bytes",

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import weakref
 
 from governor import errors
-from governor._client.admission import Admission, Ticket
+from governor._client.admission import Admission, Amounts, Ticket
 from governor._client.exchange import Exchange, drive, drive_async, replies_on
+from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
 from governor._client.settings import backend_name
 from governor._values import limits
 from governor._values.names import escaped
-from governor._values.quantities import format_size
 from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from governor._client.admission import Amounts
     from governor._client.exchange import Steps
 
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
-_UNBOUNDED = float("inf")
 
 # Pools of one name share one queue, since admission is per process and not per object.
-_queues: weakref.WeakValueDictionary[str, Admission] = weakref.WeakValueDictionary()
+_queues: weakref.WeakValueDictionary[tuple[str, bool], Admission] = weakref.WeakValueDictionary()
 _queues_lock = threading.Lock()
 
 
 class Pool:
-    """A slice or a parent cgroup that all of one user's processes share by name, with a queue in each process.
+    """A slice or a parent cgroup that all of one user's processes share by name, with a queue in front of it.
 
     A run waits, first come first served, until its `memory_bytes` and `nproc` fit beside those of the running ones.
+    Each process counts its own runs, or with `shared_queue` those of all the user's processes.
     The ceiling stands while a `with` block or a run uses it, and the last one out removes it.
     """
 
@@ -44,6 +44,7 @@ class Pool:
         cpu_cores: float | None = None,
         max_running: int | None = None,
         overcommit: float = 1.0,
+        shared_queue: bool = False,
     ) -> None:
         if not isinstance(name, str) or "\0" in name or not 0 < len(escaped(name)) <= _MOST_NAME_BYTES:
             raise SandboxPolicyError(
@@ -59,17 +60,13 @@ class Pool:
             self.max_running = int(limits.checked_number("max_running", max_running, 1, 10**9, whole=True))
         self.overcommit = limits.checked_number("overcommit", overcommit, 0.01, 10**6, whole=False)
         self._ceiling = {name: getattr(self, name) for name in ("name", "memory_bytes", "nproc", "cpu_cores")}
-        self._capacity = (
-            (self.memory_bytes or _UNBOUNDED) * self.overcommit,
-            (self.nproc or _UNBOUNDED) * self.overcommit,
-            self.max_running or _UNBOUNDED,
-        )
-        with _queues_lock:
-            self._queue = _queues.setdefault(self.name, Admission(self._capacity))
+        if not isinstance(shared_queue, bool):
+            raise SandboxPolicyError(f"shared_queue must be true or false, not {shared_queue!r:.80}.")
+        self.shared_queue = shared_queue
         self._holds: list[Exchange] = []
 
     def __repr__(self) -> str:
-        given = ", ".join(f"{name}={value}" for name, value in self._settings().items() if value is not None)
+        given = ", ".join(f"{name}={value}" for name, value in self._settings().items() if value)
         return f"Pool({self.name!r}, {given})"
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -93,26 +90,38 @@ class Pool:
         if self._holds:
             await drive_async(self._let_go())
 
-    def _settings(self) -> dict[str, float | None]:
-        names = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit")
+    def _settings(self) -> Settings:
+        names = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue")
         return {name: getattr(self, name) for name in names}
+
+    def _with_shared_queue(self) -> Pool:
+        return _rebuilt(self.name, self._settings() | {"shared_queue": True})
 
     def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts:
         """What a run with these limits takes of the pool. Raises if that could never fit."""
-        room_bytes, room_tasks, _ = self._capacity
-        if (memory_bytes or 0) > room_bytes:
-            asked = f"memory_bytes of {format_size(memory_bytes or 0)}, and it has {format_size(room_bytes)}"
-        elif (nproc or 0) > room_tasks:
-            asked = f"nproc of {nproc}, and it has {room_tasks:g}"
-        else:
-            return (memory_bytes or 0, nproc or 0, 1)
-        raise SandboxPolicyError(
-            f"This run can never fit in pool {self.name!r}: it asks for {asked}. "
-            "Lower the run's limit, or raise the pool's limit or its overcommit."
-        )
+        need, settings = (memory_bytes or 0, nproc or 0, 1), self._settings()
+        # Only an operator can have made room for it. A queue itself finds out if one has taken room away.
+        if refusal_of(self.name, need, settings, {}) and (
+            refusal := refusal_of(self.name, need, settings, _operators_changes(self.name))
+        ):
+            raise refusal
+        return need
 
-    def _ticket(self, memory_bytes: int | None, nproc: int | None) -> Ticket:
-        return Ticket(self._queue, self._need(memory_bytes, nproc), self._capacity)
+    def _ticket(
+        self,
+        memory_bytes: int | None,
+        nproc: int | None,
+        run_id: str | None = None,
+        agent: str | None = None,
+        command: str | None = None,
+    ) -> Ticket:
+        need = self._need(memory_bytes, nproc)
+        if _is_inside(self.name):
+            # The run around us has a place already, and would wait for us for ever if we waited for it.
+            capacity = (UNBOUNDED,) * 3 if self.shared_queue else capacity_of(self._settings())
+            return Ticket(_queue_of(self.name, is_private=True), need, tuple(map(max, capacity, need)))
+        who = {"run_id": run_id, "agent": agent, "command": command}
+        return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), who)
 
     def _hold(self) -> Steps[None]:
         """A keeper is the member for us, so that the pool is removed even if this process is killed."""
@@ -138,5 +147,43 @@ class Pool:
             exchange.close(reusable=replies == [("done",)])
 
 
-def _rebuilt(name: str, settings: dict[str, int]) -> Pool:
+def _rebuilt(name: str, settings: Settings) -> Pool:
     return Pool(name, **settings)
+
+
+def _queue_of(name: str, is_private: bool) -> Admission:
+    """A private queue knows nothing of other processes, or of operators."""
+    if (queue := _queues.get((name, is_private))) is None:
+        if is_private or sys.platform == "win32":
+            queue = Admission((UNBOUNDED,) * 3)
+        else:
+            from governor._client.pool_queue import PoolQueue
+
+            queue = PoolQueue(name)
+    with _queues_lock:
+        return _queues.setdefault((name, is_private), queue)
+
+
+def _operators_changes(name: str) -> Settings:
+    if sys.platform == "win32":
+        return {}
+    from governor._state.pools import changes_in_force
+
+    return changes_in_force(name)
+
+
+def _is_inside(name: str) -> bool:
+    if sys.platform != "linux":
+        return False
+    from governor._state.nesting import enclosing_pools
+
+    return name in enclosing_pools()
+
+
+def _renew_lock() -> None:
+    global _queues_lock
+    _queues_lock = threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_lock)

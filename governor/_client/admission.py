@@ -1,16 +1,19 @@
-"""A first-come queue in front of a fixed capacity, for threads and event loops alike."""
+"""A first-come queue in front of a fixed capacity, for threads and event loops alike.
+
+A KeyboardInterrupt can arrive between any two steps. So nothing is counted as it goes: what is in use is summed from
+the admitted tickets, and each change is made in a way that can be repeated.
+"""
 
 from __future__ import annotations
 
 import _thread
 import os
-from collections import deque
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from operator import le
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    Amounts = tuple[float, ...]
+Amounts = tuple[float, ...]
 
 
 class Ticket:
@@ -21,33 +24,56 @@ class Ticket:
         self.capacity = capacity or queue.capacity  # how full the queue may be with it
         self._queue = queue
         self.wake: Callable[[], object] = lambda: None
+        self.entered_at = 0.0  # on the monotonic clock, which all of a host's processes share
+        self.waited_s = 0.0
+        self.refusal: Exception | None = None  # set if it was woken only to be turned away
 
     def wait(self) -> None:
-        admitted = _thread.allocate_lock()
-        admitted.acquire()
-        self.wake = admitted.release
-        self._queue.enter(self)
-        admitted.acquire()
+        """If this raises, the ticket has left."""
+        woken = _thread.allocate_lock()
+        woken.acquire()
+        self.wake = lambda: woken.release() if woken.locked() else None
+        try:
+            if not self._queue.enter(self):
+                woken.acquire()
+                self._end_wait()
+        except BaseException:
+            self.leave()
+            raise
 
     async def wait_async(self) -> None:
         import asyncio
 
-        loop, admitted = asyncio.get_running_loop(), asyncio.Event()
-        self.wake = lambda: loop.call_soon_threadsafe(admitted.set)
-        if not self._queue.enter(self):
-            await admitted.wait()
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        self.wake = lambda: loop.call_soon_threadsafe(woken.set)
+        try:
+            if not self._queue.enter(self):
+                await woken.wait()
+                self._end_wait()
+        except GeneratorExit:
+            raise  # The collector is closing a task of a dead loop, perhaps in the middle of a change to the queue.
+        except BaseException:
+            self.leave()
+            raise
 
     def resize(self, need: Amounts) -> None:
         self._queue.resize(self, need)
 
     def leave(self) -> None:
         """Safe to call at any point, and more than once."""
-        self._queue.leave(self)
+        try:
+            self._queue.leave(self)
+        except BaseException:
+            self._queue.leave(self)
+            raise
+
+    def _end_wait(self) -> None:
+        self.waited_s = time.monotonic() - self.entered_at
+        if self.refusal:
+            raise self.refusal
 
 
 class Admission:
-    _used: Amounts
-
     def __init__(self, capacity: Amounts) -> None:
         self.capacity = capacity
         self._reset()
@@ -55,51 +81,64 @@ class Admission:
     def enter(self, ticket: Ticket) -> bool:
         """True if it is admitted at once. Either way `wake` is called when it is."""
         with self._guard():
-            self._waiting.append(ticket)
-            self._admit()
+            ticket.entered_at = time.monotonic()
+            self._waiting[ticket] = None
+            self._settle(may_advance=len(self._waiting) == 1)
             return ticket in self._admitted
 
     def resize(self, ticket: Ticket, need: Amounts) -> None:
         with self._guard():
-            if ticket in self._admitted:
-                self._count(ticket.need, -1)
-                self._count(need, 1)
-            ticket.need = need
-            self._admit()
+            try:
+                ticket.need = need
+                self._settle()
+            except BaseException:
+                self._settle()
+                raise
 
     def leave(self, ticket: Ticket) -> None:
         with self._guard():
-            if ticket in self._admitted:
-                self._admitted.remove(ticket)
-                self._count(ticket.need, -1)
-            elif ticket in self._waiting:
-                self._waiting.remove(ticket)
-            self._admit()
+            was_behind = ticket in self._waiting and ticket is not self._first()
+            self._waiting.pop(ticket, None)
+            self._admitted.discard(ticket)
+            self._settle(may_advance=not was_behind)
 
-    def _admit(self) -> None:
-        while self._waiting and all(
-            used + need <= most
-            for used, need, most in zip(self._used, self._waiting[0].need, self._waiting[0].capacity, strict=True)
-        ):
-            ticket = self._waiting.popleft()
-            try:
-                ticket.wake()
-            except RuntimeError:
-                continue  # its event loop has been closed
+    def _settle(self, may_advance: bool = True) -> None:
+        """Follow up a change. One at the back of the queue can't let anybody in."""
+        while may_advance and (ticket := self._first()) and (ticket in self._admitted or self._may_start(ticket)):
             self._admitted.add(ticket)
-            self._count(ticket.need, 1)
+            self._send_off(ticket)
 
-    def _count(self, need: Amounts, sign: int) -> None:
-        self._used = tuple(used + sign * amount for used, amount in zip(self._used, need, strict=True))
+    def _may_start(self, ticket: Ticket) -> bool:
+        return fits(ticket.capacity, self._used(), ticket.need)
+
+    def _send_off(self, ticket: Ticket) -> None:
+        try:
+            ticket.wake()
+        except RuntimeError:  # Its event loop has been closed.
+            self._admitted.discard(ticket)
+        del self._waiting[ticket]
+
+    def _first(self) -> Ticket | None:
+        return next(iter(self._waiting), None)
+
+    def _used(self) -> Amounts:
+        return total((0,) * len(self.capacity), *[ticket.need for ticket in self._admitted])
 
     def _guard(self) -> _thread.RLock:
-        if self._pid != os.getpid():  # a fork: those runs, and maybe the lock, are the parent's
+        if self._pid != os.getpid():  # After a fork those runs, and maybe the lock, are the parent's.
             self._reset()
         return self._lock
 
     def _reset(self) -> None:
         self._lock = _thread.RLock()
-        self._waiting: deque[Ticket] = deque()
+        self._waiting: OrderedDict[Ticket, None] = OrderedDict()
         self._admitted: set[Ticket] = set()
-        self._used = (0,) * len(self.capacity)
         self._pid = os.getpid()
+
+
+def total(*amounts: Amounts) -> Amounts:
+    return tuple(map(sum, zip(*amounts, strict=True)))
+
+
+def fits(capacity: Amounts, *amounts: Amounts) -> bool:
+    return all(map(le, total(*amounts), capacity))

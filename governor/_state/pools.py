@@ -5,6 +5,9 @@ second alone is the last one, and a member that crashes lets go by itself.
 
 While the state folder fills up or is freed, members can end up on different shelves, or on none. So a member also holds
 the pool's cgroup folder shared, and whoever removes that takes it alone first.
+
+The file keeps the ceiling that the first member asked for. What an operator has changed is in `steering`, and lasts
+while the pool has a member or anyone in its queue.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import os
 
 from governor._kernel.waiting import wait_until
 from governor._protocol import wire
-from governor._state import shelves
+from governor._state import queues, shelves, steering
 from governor._values.names import escaped
 from governor.errors import SandboxPolicyError
 
@@ -38,6 +41,7 @@ class Membership:
         self._tear_down = tear_down
         self._fd = self._place_fd = -1
         self._ceiling: Ceiling | None = None
+        self._asked: Ceiling = {}
         self._places: list[Place] = []
 
     @classmethod
@@ -50,8 +54,16 @@ class Membership:
                 member._enter(ceiling, os.O_CREAT if create else 0)
             except OSError:
                 continue
-            return member
-        return cls(None, tear_down)
+            break
+        else:
+            member = cls(None, tear_down)
+        member._asked = member._ceiling or ceiling
+        return member
+
+    @property
+    def ceiling(self) -> Ceiling:
+        """As it is in force now."""
+        return _as_changed(self._asked)
 
     def provide(self, place: Place, build: Callable[[], None]) -> None:
         """Call `build` unless a member has made this place already."""
@@ -74,6 +86,8 @@ class Membership:
             self._load()
             if self._is_alone():
                 self._remove_places()
+                if self._ceiling:
+                    _drop_changes_unless_queued(self._ceiling["name"])
                 if self._path and not self._places:
                     os.unlink(self._path)
         except OSError:
@@ -86,12 +100,14 @@ class Membership:
             self._open(flags)
             if self._is_alone():
                 self._remove_places()  # what the last members left when they crashed
-            elif self._ceiling not in (None, ceiling):
+                _drop_changes_unless_queued(ceiling["name"])
+                self._ceiling = ceiling
+            elif self._ceiling and ceiling != self._ceiling and ceiling != _as_changed(self._ceiling):
                 raise SandboxPolicyError(
                     f"Pool {ceiling['name']!r} is in use with other limits ({_shown(self._ceiling)}). "
                     "Ask for the same ones, or choose another name."
                 )
-            self._ceiling = ceiling
+            self._ceiling = self._ceiling or ceiling
             if not self._store():
                 self.leave()
                 raise OSError("no room for the pool's file")
@@ -168,6 +184,7 @@ class Membership:
 
 def remove_unused(tear_down: Callable[[Place], None]) -> None:
     """Remove each pool whose members have all died. Not for a process that is a member of any."""
+    queues.remove_dead()
     for path in shelves.files("pools", ".pool"):
         member = Membership(path, tear_down)
         try:
@@ -185,10 +202,78 @@ def listed() -> list[tuple[Ceiling, list[Place]]]:
         try:
             with open(path, "rb") as file:
                 if stored := _parse(file.read()):
-                    pools[stored[0]["name"]] = stored
+                    pools[stored[0]["name"]] = (_as_changed(stored[0]), stored[1])
         except OSError:
             pass
     return list(pools.values())
+
+
+def changes_in_force(name: str) -> dict[str, Any]:
+    """What an operator has set, unless the pool has gone since. Not for a process that is a member of any."""
+    paths = queues.files_of(name)
+    if (changes := steering.changes_in(paths)) and not queues.summaries(paths) and not is_up(name):
+        _drop_changes_unless_queued(name)
+        return {}
+    return changes
+
+
+def change(name: str, changes: dict[str, Any], put: Callable[[Place, Ceiling], None]) -> None:
+    """Add to a pool's changes, and have `put` give its cgroups the new ceiling. If that raises, all is undone."""
+
+    def put_all() -> None:
+        # The changes are stored first, so a member that builds a place after this look builds it with them.
+        for path in _paths(name):
+            member = Membership(path, lambda _: None)
+            try:
+                member._open(0)
+                for place in member._places:
+                    if member._ceiling and os.path.isdir(place[1]):
+                        put(place, _as_changed(member._ceiling))
+            except FileNotFoundError:
+                pass
+            finally:
+                member._close()
+
+    before = changes_in_force(name)
+    steering.set_changes(name, before | changes)
+    try:
+        put_all()
+    except BaseException:
+        steering.set_changes(name, before)
+        put_all()
+        raise
+
+
+def _paths(name: str) -> list[str]:
+    return [f"{shelf}{escaped(name)}.pool" for shelf in shelves.shelves("pools")]
+
+
+def is_up(name: str) -> bool:
+    """Whether it has a live member. Not for a process that is a member of any."""
+    for path in _paths(name):
+        try:
+            with open(path, "rb+", buffering=0) as file:
+                # With the guard, or a member that joined just now would take us for another.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 2, _GUARD)
+        except (BlockingIOError, PermissionError):
+            return True
+        except OSError:
+            pass
+    return False
+
+
+def _as_changed(ceiling: Ceiling) -> Ceiling:
+    changes = steering.changes_in(queues.files_of(ceiling["name"]))
+    return ceiling | {field: value for field, value in changes.items() if field in ceiling}
+
+
+def _drop_changes_unless_queued(name: str) -> None:
+    paths = queues.files_of(name)
+    if steering.changes_in(paths) and not queues.summaries(paths):
+        try:
+            steering.set_changes(name, {})
+        except OSError:
+            pass  # The state folder is read-only.
 
 
 def _parse(data: bytes) -> tuple[Ceiling, list[Place]] | None:

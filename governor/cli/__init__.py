@@ -24,6 +24,7 @@ COMMANDS = {
     "pause": ("control", "freeze runs"),
     "resume": ("control", "let paused runs go on"),
     "set": ("change", "change the limits of a live run"),
+    "pool": ("pool", "list pools, and change, drain or open one"),
     "serve": ("serve", "serve metrics for Prometheus"),
     "install": ("install", "put the systemd units in place"),
 }

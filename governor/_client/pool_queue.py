@@ -1,0 +1,197 @@
+"""One process's queue for a pool, which takes turns with the user's other processes and obeys `governor pool`.
+
+There is no lock between processes. To admit a run, a process (1) sees that no earlier waiter is ahead and that the run
+fits, (2) publishes the run's need as used, and (3) looks again, and takes that back if the run no longer fits. Of two
+that do so at once, at least one sees the other, and the earlier waiter wins the next try.
+
+While a run waits, a thread listens for the other processes. It also polls, since one that dies says nothing.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import select
+import time
+import weakref
+from typing import cast
+
+from governor._client.admission import Admission, Amounts, Ticket, fits, total
+from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
+from governor._client.warnings import warn_of
+from governor._state import pools, queues, steering
+
+_LOOK_WHEN_FIRST_S = 0.2
+_LOOK_WHEN_BEHIND_S = 1.0
+_DESCRIBED_AT_ONCE = 32  # A longer list of waiters is written by the thread, and not at each change.
+
+_all: weakref.WeakSet[PoolQueue] = weakref.WeakSet()
+
+
+class PoolQueue(Admission):
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._share = queues.Share(name)
+        super().__init__((UNBOUNDED,) * 3)
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self._share.forget()
+        self._settings: Settings = {}  # of a recent ticket, for `governor pool` to show
+        self._files: list[str] = []
+        self._changes: Settings = {}
+        self._checked_changes: Settings = {}
+        self._published: tuple[Amounts, float | None] = ((0, 0, 0), None)
+        self._described: list[Ticket] | None = None
+        self._owes_ring = False
+        self._behind: str | None = None  # the share of the waiter just ahead of our first
+        self._listener: object = None  # stands for the thread that is on duty
+        super()._reset()
+
+    def enter(self, ticket: Ticket) -> bool:
+        with self._guard():
+            if not self._waiting:
+                # This also drops the changes to a pool that has gone, before our share could keep them alive.
+                self._changes = self._checked_changes = pools.changes_in_force(self._name)
+                self._settings = cast(PoolTicket, ticket).settings
+            if refusal := self._refusal_of(ticket):
+                raise refusal
+            return super().enter(ticket)
+
+    def _settle(self, may_advance: bool = True) -> None:
+        if not self._waiting and not self._admitted:
+            self._withdraw()
+            return
+        if may_advance:
+            self._open_share()
+            self._files = queues.files_of(self._name)
+            self._changes = steering.changes_in(self._files)
+            self._turn_away()
+            self._publish(self._used())
+            super()._settle()
+            self._publish(self._used())
+            if self._owes_ring:
+                queues.ring_first(queues.files_of(self._name), but=self._share.path)
+                self._owes_ring = False
+        if len(self._waiting) <= _DESCRIBED_AT_ONCE:
+            self._describe()
+        if self._waiting and self._listener is None:
+            self._listener = token = object()
+            try:
+                _thread.start_new_thread(self._listen, (token,))
+            except BaseException:
+                self._listener = None
+                raise
+
+    def _may_start(self, ticket: Ticket) -> bool:
+        if steering.is_drained(self._files):
+            return False
+        capacity, used = capacity_of(cast(PoolTicket, ticket).settings | self._changes), self._used()
+        if not fits(capacity, used, ticket.need):
+            return False
+        if not self._takes_turns(ticket):
+            return True
+        turn = (ticket.entered_at, self._share.path)
+        # Most waiters are behind another, and watching that one alone keeps a long queue cheap.
+        if self._behind and (ahead := queues.summary_of(self._behind)) and (ahead.turn or turn) < turn:
+            return False
+        others = self._others()
+        earlier = [other_turn for other in others if (other_turn := other.turn or turn) < turn]
+        self._behind = max(earlier)[1] if earlier else None
+        if earlier or not fits(capacity, used, ticket.need, *[other.used for other in others]):
+            return False
+        self._publish(total(used, ticket.need))
+        return fits(capacity, used, ticket.need, *[other.used for other in self._others()])
+
+    def _takes_turns(self, ticket: Ticket) -> bool:
+        """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
+        return bool(cast(PoolTicket, ticket).settings["shared_queue"] or self._changes.get("max_running"))
+
+    def _others(self) -> list[queues.Summary]:
+        return queues.summaries([path for path in queues.files_of(self._name) if path != self._share.path])
+
+    def _turn_away(self) -> None:
+        """Refuse the waiters for which an operator's new limits have no room. They would block the queue for ever."""
+        if self._changes != self._checked_changes:
+            for ticket in [ticket for ticket in self._waiting if ticket not in self._admitted]:
+                ticket.refusal = self._refusal_of(ticket)
+                if ticket.refusal:
+                    self._send_off(ticket)
+            self._checked_changes = self._changes
+
+    def _refusal_of(self, ticket: Ticket) -> Exception | None:
+        return refusal_of(self._name, ticket.need, cast(PoolTicket, ticket).settings, self._changes)
+
+    def _open_share(self) -> None:
+        try:
+            if not self._share.is_open:
+                self._described = None
+                self._share.open()
+        except OSError as error:
+            if self._settings["shared_queue"] and not self._share.is_open:
+                why = f"the state folder takes no file ({error.strerror}). Run `governor doctor`."
+                warn_of({"shared_queue": f"Other processes can't count this one's runs in pool {self._name!r}: {why}"})
+
+    def _publish(self, used: Amounts) -> None:
+        first = self._first()
+        summary = (used, first.entered_at if first and self._takes_turns(first) else None)
+        was_used, was_first_at = self._published
+        self._owes_ring |= not fits(used, was_used) or was_first_at not in (None, summary[1])
+        if summary != self._published or first or self._described is None:  # Each write shows that a waiter is awake.
+            try:
+                self._share.summarize(*summary)
+            except OSError:
+                self._share.close()
+            self._published = summary
+
+    def _describe(self) -> None:
+        if (waiting := list(self._waiting)) != self._described:
+            try:
+                self._share.describe(self._settings, [cast(PoolTicket, ticket).description() for ticket in waiting])
+            except OSError:
+                return  # Operators miss the list, but the queue works without it.
+            self._described = waiting
+
+    def _withdraw(self) -> None:
+        if self._listener:
+            queues.ring(self._share.path)
+        self._listener = self._behind = None
+        self._published = ((0, 0, 0), None)
+        self._share.close()
+        if files := queues.files_of(self._name):
+            queues.ring_first(files, but="")
+            pools.changes_in_force(self._name)  # If we were the last in the pool, this drops them.
+
+    def _listen(self, token: object) -> None:
+        described_at = 0.0
+        try:
+            while True:
+                poller = select.poll()
+                with self._lock:
+                    if self._listener is not token:
+                        return
+                    self._open_share()
+                    bell = self._share.silenced_bell()
+                    self._settle()
+                    if time.monotonic() > described_at + _LOOK_WHEN_FIRST_S:
+                        self._describe()
+                        described_at = time.monotonic()
+                    if not self._waiting:
+                        self._listener = None
+                        return
+                    if bell is not None:
+                        poller.register(bell, select.POLLIN)
+                poller.poll(1000 * (_LOOK_WHEN_BEHIND_S if self._behind else _LOOK_WHEN_FIRST_S))
+        finally:
+            with self._lock:
+                if self._listener is token:
+                    self._listener = None
+
+
+def _forget_all() -> None:
+    """A fork that kept its parent's share open would keep the parent's places after its death."""
+    for queue in _all:
+        queue._reset()
+
+
+os.register_at_fork(after_in_child=_forget_all)

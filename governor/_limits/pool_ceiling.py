@@ -1,0 +1,36 @@
+"""Changing the ceiling of a pool that is up, from a process that is not one of its keepers."""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.mount import find_mount
+from governor._limits.cgroup import CgroupBackend
+from governor._limits.in_cgroup import KernelBackend
+from governor._limits.systemd import systemd_backend
+from governor.errors import SandboxNotAvailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._state.pools import Ceiling, Place
+
+
+def put_ceiling(place: Place, ceiling: Ceiling) -> dict[str, str]:
+    """Returns why, for each of its limits that the kernel can't hold there."""
+    kind, folder = place
+    mount = find_mount(holding=folder)
+    if mount is None:
+        raise SandboxNotAvailable(f"{folder} is not a cgroup here. Run this where the pool's callers run.")
+    backend: KernelBackend
+    if kind == "systemd":
+        backend = systemd_backend(mount)
+    else:
+        with Group(os.path.dirname(folder)) as root:
+            backend = CgroupBackend(mount, root.path, root.controllers())
+    try:
+        backend.build_pool(ceiling)
+    finally:
+        backend.rest()
+    limited = [field for field, value in ceiling.items() if field != "name" and value is not None]
+    return {field: why for field in limited if (why := backend.unenforceable(field))}

@@ -1,0 +1,249 @@
+"""What the processes that queue for a pool know of each other.
+
+Each process that waits for a pool, or holds places in it, keeps one locked file, its *share*. The file starts with a
+summary, which the others read to take turns, and goes on with the waiters, for operators. A share that nobody has
+locked is a dead process's, and counts for nothing. Only its owner writes a share, and nobody waits for a lock, so a
+process that is stopped can't hold up a reader.
+
+    POOL.TOKEN.share    the file
+    POOL.TOKEN.bell     a FIFO, while that process has waiters: a byte tells it to look again
+
+They are opened as file objects, since a bare descriptor would leak if an interrupt came before it was stored.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from io import FileIO
+
+from governor._protocol import wire
+from governor._state import shelves
+from governor._values.names import escaped
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PART = "queues"
+_SUMMARY_BYTES = 256
+_MOST_DETAILS_BYTES = 64 << 20
+_PRIME = 2**61 - 1
+_READS = 5  # A read can overlap a write, which the checksum shows.
+_STALLED_AFTER_S = 5
+
+
+class Summary:
+    """One process's part in a queue."""
+
+    __slots__ = ("first_at", "path", "used", "written_at")
+
+    def __init__(self, path: str, used: tuple[float, ...], first_at: float | None, written_at: float) -> None:
+        self.path = path
+        self.used = used  # memory, tasks and runs
+        self.first_at = first_at  # when its first waiter came, if that one takes turns with other processes
+        self.written_at = written_at
+
+    @property
+    def turn(self) -> tuple[float, str] | None:
+        """Its rank. A process that is stopped, as by Ctrl-Z, is passed over until it goes on."""
+        if self.first_at is None or time.monotonic() - self.written_at > _STALLED_AFTER_S:
+            return None
+        return self.first_at, self.path
+
+
+class Share:
+    """This process's files for one pool."""
+
+    def __init__(self, pool: str) -> None:
+        self._pool = pool
+        self.path = ""
+        self._file: FileIO | None = None
+        self._bell: FileIO | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """False too once the state folder has been deleted."""
+        return self._file is not None and not self._file.closed and os.fstat(self._file.fileno()).st_nlink > 0
+
+    def open(self) -> None:
+        """Raises OSError if neither the state folder nor its spare takes the file."""
+        try:
+            self._open_on(shelves.main_shelf(PART, create=True))
+        except OSError:
+            self._open_on(shelves.spare_shelf(PART, create=True))
+
+    def summarize(self, used: tuple[float, ...], first_at: float | None) -> None:
+        self._write(_sealed((used, first_at, time.monotonic())), 0)
+
+    def describe(self, settings: dict[str, Any], waiters: list[dict[str, Any]]) -> None:
+        details = {"pool": self._pool, "pid": os.getpid(), "settings": settings, "waiters": waiters}
+        self._write(_sealed(details), _SUMMARY_BYTES)
+
+    def silenced_bell(self) -> int | None:
+        """A descriptor that turns readable when the queue may have moved, or None if there can't be one."""
+        try:
+            if self._bell is None and self.path:
+                os.mkfifo(_bell_of(self.path), 0o600)
+                self._bell = FileIO(_bell_of(self.path), "rb+")
+                os.set_blocking(self._bell.fileno(), False)
+        except OSError:
+            pass
+        if self._bell is None or self._bell.closed:
+            return None
+        self._bell.read(65536)
+        return self._bell.fileno()
+
+    def close(self) -> None:
+        if self.path:
+            _remove(self.path)
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the files and leave them in place, as the child of a fork must."""
+        for file in (self._file, self._bell):
+            if file is not None:
+                file.close()
+        self.path, self._file, self._bell = "", None, None
+
+    def _open_on(self, shelf: str) -> None:
+        while not self.is_open:  # A sweep may take the file before we lock it.
+            self.close()
+            self.path = f"{shelf}{escaped(self._pool)}.{os.urandom(6).hex()}.share"
+            file = FileIO(self.path, "xb+")
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.pwrite(file.fileno(), _sealed(((0, 0, 0), None, 0.0)), 0)
+                self._file = file
+            except BlockingIOError:
+                pass
+            finally:
+                if self._file is not file:
+                    file.close()
+                    self.close()
+
+    def _write(self, data: bytes, offset: int) -> None:
+        if self._file is not None:
+            os.pwrite(self._file.fileno(), data, offset)
+
+
+def files_of(pool: str | None = None) -> list[str]:
+    """The paths of all that is kept for one pool's queue, or for every pool's."""
+    try:
+        paths = shelves.files(PART, "")
+    except OSError:
+        return []
+    if pool is None:
+        return paths
+    start = escaped(pool) + "."  # An escaped name has no dot, and no dash, with which the spare shelf's prefix ends.
+    return [path for path in paths if path.rpartition("/")[2].rpartition("-")[2].startswith(start)]
+
+
+def summary_of(path: str) -> Summary | None:
+    """None if its process is dead or has left."""
+    try:
+        with FileIO(path, "rb") as file:
+            if _is_held(file):
+                # One that can't be read is being written, so for now it must be taken to hold everything.
+                return Summary(path, *(_unsealed(file, 0) or ((float("inf"),) * 3, None, 0.0)))
+    except (OSError, TypeError):
+        pass
+    return None
+
+
+def summaries(paths: list[str]) -> list[Summary]:
+    return [summary for path in paths if path.endswith(".share") and (summary := summary_of(path))]
+
+
+def ring(path: str) -> None:
+    """Have the process of this share look at the queue again."""
+    try:
+        with FileIO(_bell_of(path), "rb+") as bell:  # As a reader too, we can't get SIGPIPE.
+            os.set_blocking(bell.fileno(), False)
+            bell.write(b".")
+    except OSError:
+        pass
+
+
+def ring_first(paths: list[str], but: str) -> None:
+    """Tell the process whose turn is next."""
+    shares = [path.removesuffix(".bell") + ".share" for path in paths if path.endswith(".bell")]
+    if turns := [turn for summary in summaries([path for path in shares if path != but]) if (turn := summary.turn)]:
+        ring(min(turns)[1])
+
+
+def described() -> list[dict[str, Any]]:
+    """For each live share: `pool`, `pid`, the `settings` of its `Pool`, its `waiters`, and how many are `running`."""
+    found = []
+    for path in files_of():
+        try:
+            if path.endswith(".share"):
+                with FileIO(path, "rb") as file:
+                    if _is_held(file) and (details := _unsealed(file, _SUMMARY_BYTES)):
+                        found.append(details | {"running": _unsealed(file, 0)[0][2]})
+        except (OSError, TypeError, LookupError):
+            pass
+    return found
+
+
+def waiting() -> list[dict[str, Any]]:
+    """Who waits for any of this user's pools, the longest first."""
+    waiters = [
+        waiter | {"pool": share["pool"], "pid": share["pid"], "state": "waiting"}
+        for share in described()
+        for waiter in share["waiters"]
+    ]
+    return sorted(waiters, key=lambda waiter: waiter["waiting_since"])
+
+
+def remove_dead() -> None:
+    for path in files_of():
+        try:
+            if path.endswith(".share"):
+                with FileIO(path, "rb") as file:
+                    if not _is_held(file):
+                        _remove(path)
+        except OSError:
+            pass
+
+
+def _is_held(file: FileIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _bell_of(path: str) -> str:
+    return path.removesuffix(".share") + ".bell"
+
+
+def _remove(path: str) -> None:
+    for each in (_bell_of(path), path):
+        try:
+            os.unlink(each)
+        except OSError:
+            pass
+
+
+def _checksum(data: bytes) -> bytes:
+    return (int.from_bytes(data) % _PRIME).to_bytes(8)
+
+
+def _sealed(value: object) -> bytes:
+    data = wire.encode(value)
+    return data + _checksum(data)
+
+
+def _unsealed(file: FileIO, offset: int) -> Any:
+    for _ in range(_READS):
+        size = 4 + int.from_bytes(os.pread(file.fileno(), 4, offset), "little")
+        data = os.pread(file.fileno(), min(size, _MOST_DETAILS_BYTES) + 8, offset)
+        if len(data) == size + 8 and data[size:] == _checksum(data[:size]):
+            try:
+                return wire.decode(data)[0]
+            except (ValueError, EOFError):
+                break
+    return None

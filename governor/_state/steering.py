@@ -1,0 +1,84 @@
+"""What an operator has told a pool, with `governor pool`. The files lie beside those of its queue.
+
+POOL.set        limits that replace those which its callers ask for, until the pool is removed
+POOL.drained    no run is admitted, until the pool is opened
+"""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel import files
+from governor._protocol import wire
+from governor._state import queues, shelves
+from governor._values.names import escaped
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def changes_in(paths: list[str]) -> dict[str, Any]:
+    """The limits that were set, by field, given a pool's `queues.files_of`. None lifts a limit."""
+    stored = (_load(path) for path in paths if path.endswith(".set"))
+    return next((changes for changes in stored if isinstance(changes, dict)), {})
+
+
+def is_drained(paths: list[str]) -> bool:
+    return any(path.endswith(".drained") for path in paths)
+
+
+def drained() -> list[str]:
+    """The names of the pools that are."""
+    names = (_load(path) for path in queues.files_of() if path.endswith(".drained"))
+    return sorted({name for name in names if isinstance(name, str)})
+
+
+def set_changes(pool: str, changes: dict[str, Any]) -> None:
+    _replace(pool, ".set", changes or None)
+
+
+def set_drained(pool: str, is_drained: bool) -> None:
+    _replace(pool, ".drained", pool if is_drained else None)
+
+
+def _replace(pool: str, suffix: str, value: object) -> None:
+    """Store a value, or with None remove it, and tell those who wait."""
+    kept = None
+    if value is not None:
+        try:
+            kept = _store(shelves.main_shelf(queues.PART, create=True) + escaped(pool) + suffix, value)
+        except OSError:  # A full disk is a good reason to drain a pool.
+            kept = _store(shelves.spare_shelf(queues.PART, create=True) + escaped(pool) + suffix, value)
+    paths = queues.files_of(pool)
+    for path in paths:
+        if path.endswith(suffix) and path != kept:
+            _unlink(path)
+    for path in paths:
+        if path.endswith(".share"):
+            queues.ring(path)
+
+
+def _store(path: str, value: object) -> str:
+    draft = f"{path}.{os.getpid()}"
+    try:
+        with open(draft, "wb") as file:
+            file.write(wire.encode(value))
+        os.replace(draft, path)
+    finally:
+        _unlink(draft)
+    return path
+
+
+def _load(path: str) -> object:
+    try:
+        return wire.decode(files.read(path) or b"")[0]
+    except (ValueError, EOFError, TypeError):
+        return None
+
+
+def _unlink(path: str) -> None:
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
