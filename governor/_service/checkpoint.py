@@ -1,4 +1,4 @@
-"""The file in which the service keeps its totals together with its place in the history."""
+"""The files in which the service keeps its totals together with its place in the history."""
 
 from __future__ import annotations
 
@@ -16,21 +16,27 @@ _VERSION = 1  # also changes with the histograms' buckets
 _log = logging.getLogger("governor")
 
 
-class Checkpoint:
-    """Only one process at a time can have it open."""
+class Claim:
+    """Only one service at a time may keep checkpoints in a state folder."""
 
     def __init__(self) -> None:
-        folder = subfolder("service", create=True)
-        self._path = folder + "/totals"
-        self._saved = b""
-        self._lock_fd = os.open(folder + "/lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._fd = os.open(subfolder("service", create=True) + "/lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
             raise SandboxNotAvailable(
                 f"Another `governor serve` reports the runs in {state_dir()} already. Scrape that one, or stop it."
             ) from None
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        self._path = f"{subfolder('service')}/{name}"
+        self._saved = b""
 
     def load(self) -> dict[str, Any] | None:
         try:
@@ -53,9 +59,6 @@ class Checkpoint:
             file.write(_header(body) + body)
         os.replace(self._path + ".new", self._path)
         self._saved = body
-
-    def close(self) -> None:
-        os.close(self._lock_fd)
 
 
 def _header(body: bytes) -> bytes:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from governor._service.readings import FIELD_OF, Reading, Status, run_readings, sum_known
+from governor._service.readings import FIELD_OF, Reading, Status, is_sandbox, run_readings, sum_known, with_commands
 from governor._service.totals import BUCKETS, Labels
 
 _AGENT = ("agent", "pool")
@@ -20,6 +20,7 @@ _COUNTERS = {
     "throttled": ("cpu_throttled_seconds", "Time for which cpu_cores held runs back.", _AGENT),
     "written": ("written_bytes", "Bytes that past and live runs wrote to storage.", _AGENT),
     "stall": ("stall_seconds", "Time for which runs waited for a resource.", (*_AGENT, "resource")),
+    "denials": ("network_denials", "Connections that the proxy refused, in runs that have ended.", _AGENT),
     "starts": ("starts", "Runs that started.", ("backend",)),
     "start_failures": ("start_failures", "Runs that this host could not start.", ("backend",)),
     "missed": ("records_missed", "Runs that left the capped history before they were counted.", ()),
@@ -28,6 +29,7 @@ _HISTOGRAMS = {
     "duration": ("run_duration_seconds", "Running time of runs that have ended."),
     "memory_peak": ("run_memory_peak_bytes", "Peak memory of runs that have ended."),
 }
+_BOUNDS = {short: [*map(floatToGoString, bounds), "+Inf"] for short, bounds in BUCKETS.items()}
 # limit: (name of the use, name of the limit, what it counts)
 _GAUGES = {
     "memory": ("memory_bytes", "memory_limit_bytes", "memory"),
@@ -51,33 +53,65 @@ def counter_families(agents: dict[Labels, dict[str, float]], host: dict[str, flo
 def histogram_families(agents: dict[Labels, dict[str, float]]) -> Iterator[Metric]:
     for short, (name, summary) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(f"governor_{name}", summary, labels=_AGENT)
-        bounds = [*map(floatToGoString, BUCKETS[short]), "+Inf"]
         for labels, values in agents.items():
-            counts = accumulate(values[f"{short} {index}"] for index in range(len(bounds)))
-            family.add_metric(labels, list(zip(bounds, counts, strict=True)), values[f"{short} sum"])
+            _add_histogram(family, labels, short, values)
         yield family
 
 
-def live_families(runs_by_agent: dict[Labels, list[Status]]) -> Iterator[Metric]:
-    active = GaugeMetricFamily("governor_runs_active", "Live runs.", labels=_AGENT)
+def queue_families(waiting: dict[str, int], host: dict[str, float]) -> Iterator[Metric]:
+    gauge = GaugeMetricFamily("governor_pool_waiting", "Runs and sandboxes in the pool's queue.", labels=["pool"])
+    for pool, count in waiting.items():
+        gauge.add_metric([pool], count)
+    waits = HistogramMetricFamily("governor_pool_wait_seconds", "Time in the queue of those admitted.", labels=["pool"])
+    for pool in (key.removeprefix("wait sum ") for key in host if key.startswith("wait sum ")):
+        _add_histogram(waits, (pool,), "wait", host, " " + pool)
+    yield from (gauge, waits)
+
+
+def _add_histogram(
+    family: HistogramMetricFamily, labels: tuple[str, ...], short: str, values: dict[str, float], suffix: str = ""
+) -> None:
+    bounds = _BOUNDS[short]
+    counts = accumulate(values[f"{short} {index}{suffix}"] for index in range(len(bounds)))
+    family.add_metric(labels, list(zip(bounds, counts, strict=True)), values[f"{short} sum{suffix}"])
+
+
+def live_families(entries_by_agent: dict[Labels, list[Status]]) -> Iterator[Metric]:
+    """A sandbox's memory and tasks count once, as a whole. Its commands count as runs, and in the ratios."""
+    active = GaugeMetricFamily("governor_runs_active", "Live runs, and commands in sandboxes.", labels=_AGENT)
+    sandboxes = GaugeMetricFamily("governor_sandboxes_active", "Open sandboxes.", labels=_AGENT)
     ratios = GaugeMetricFamily(
         "governor_limit_usage_ratio",
         "Use over limit, of the live run that is nearest to it.",
         labels=(*_AGENT, "limit"),
     )
     sums: dict[tuple[str, ...], dict[str, Reading]] = {}
-    for labels, runs in runs_by_agent.items():
-        active.add_metric(labels, len(runs))
-        readings = [run_readings(run) for run in runs]
+    for labels, entries in entries_by_agent.items():
+        active.add_metric(labels, sum(not is_sandbox(status) for status in with_commands(entries)))
+        sandboxes.add_metric(labels, sum(map(is_sandbox, entries)))
+        readings = [run_readings(entry) for entry in entries]
         sums[labels] = {limit: _summed([reading[limit] for reading in readings]) for limit in _GAUGES}
+        readings += [run_readings(command) for entry in entries for command in entry.get("commands", ())]
         for limit in FIELD_OF:
             if known := [ratio for reading in readings if (ratio := reading[limit].ratio) is not None]:
                 ratios.add_metric([*labels, limit], max(known))
-    yield from (active, ratios, *_use_and_limit("governor", "the agent's live runs", _AGENT, sums))
+    yield from (active, sandboxes, ratios, *_use_and_limit("governor", "the agent's runs and sandboxes", _AGENT, sums))
 
 
 def pool_families(pools: dict[str, dict[str, Reading]]) -> Iterator[Metric]:
     return _use_and_limit("governor_pool", "the pool", ("pool",), {(name,): use for name, use in pools.items()})
+
+
+def merged(by_user: dict[str, list[Metric]]) -> list[Metric]:
+    """One family of each name, in which every series has a `user`."""
+    families: dict[str, Metric] = {}
+    for user, metrics in by_user.items():
+        for metric in metrics:
+            for sample in metric.samples:
+                sample.labels["user"] = user
+            if families.setdefault(metric.name, metric) is not metric:
+                families[metric.name].samples += metric.samples
+    return list(families.values())
 
 
 def _summed(readings: list[Reading]) -> Reading:

@@ -29,8 +29,21 @@ class Reading(NamedTuple):
         return self.used / self.limit if self.used is not None and self.limit else None
 
 
+def is_sandbox(status: Status) -> bool:
+    """Whether this is a lasting sandbox as a whole, and not one of its commands or a one-off run."""
+    return status["run_id"] is not None and bool(status.get("sandbox") == status["run_id"])
+
+
+def with_commands(entries: Iterable[Status]) -> list[Status]:
+    """Each live run and sandbox, and after a sandbox its running commands."""
+    return [status for entry in entries for status in (entry, *entry.get("commands", ()))]
+
+
 def run_readings(run: Status) -> dict[str, Reading]:
-    """By limit. Memory and tasks are a live run's present ones, and a past run's peaks."""
+    """By limit. Memory and tasks are a live run's present ones, and a past run's peaks.
+
+    A sandbox's budgets are for each of its commands, so its own time and writes have no limit to approach.
+    """
     usage = run.get("usage", {})
     is_live = "state" in run
     used = {
@@ -40,7 +53,10 @@ def run_readings(run: Status) -> dict[str, Reading]:
         "wall_time": run.get("duration_s"),
         "disk": usage.get("write_bytes"),
     }
-    return {limit: Reading(used[limit], run.get("limits", {}).get(field)) for limit, field in FIELD_OF.items()}
+    set_to = run.get("limits", {})
+    if is_sandbox(run):
+        set_to = {field: set_to.get(field) for field in ("memory_bytes", "nproc")}
+    return {limit: Reading(used[limit], set_to.get(field)) for limit, field in FIELD_OF.items()}
 
 
 def sum_known(figures: Iterable[float | None]) -> float | None:

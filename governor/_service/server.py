@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import errno
+import io
 import logging
 import os
 import signal
 import socket
-import socketserver
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import Metric
 
 from governor._service.address import format_address
-from governor._service.exporter import Exporter
-from governor._service.totals import Totals
-from governor._state.folder import state_dir
-from governor.errors import SandboxNotAvailable
+from governor._service.listener import Acceptor, listen
+
+if TYPE_CHECKING:
+    from governor._service.exporter import Exporter
+    from governor._service.host_exporter import HostExporter
 
 _CATCH_UP_S = 2
 _SWEEP_S = 5
@@ -31,22 +31,20 @@ _STUCK_S = 120
 _log = logging.getLogger("governor")
 
 
-def serve(host: str, port: int, totals: Totals) -> None:
+def serve(host: str, port: int, open_exporter: Callable[[], Exporter | HostExporter]) -> None:
     """Until SIGTERM or SIGINT. What has been shown is saved already, so there is nothing to finish."""
-    with _listen(host, port) as server, closing(Exporter(totals)) as exporter:
-        server.exporter = exporter
-        server.chores = [
+    with listen(host, port) as listener, closing(open_exporter()) as exporter:
+        chores = [
             _Chore("reading the history", exporter.catch_up, _CATCH_UP_S),
             _Chore("sweeping", exporter.sweep, _SWEEP_S),
         ]
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            address = format_address(*server.socket.getsockname()[:2])
-            _log.info("Serving the runs in %s at http://%s/metrics", state_dir(), address)
+            _log.info("Serving %s at http://%s/metrics", exporter.subject, format_address(*listener.getsockname()[:2]))
             _notify_ready()
-            for chore in server.chores:
+            for chore in chores:
                 chore.start()
-            server.serve_forever(poll_interval=60)
+            Acceptor(listener, partial(_Handler, exporter, chores)).run()
         except KeyboardInterrupt:
             pass
 
@@ -75,22 +73,6 @@ class _Chore(threading.Thread):
         return f"{self.name} is stuck" if time.monotonic() - self._done_at > _STUCK_S else self._failure
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 64
-    exporter: Exporter
-    chores: list[_Chore]
-
-    def __init__(self, family: socket.AddressFamily, address: Any) -> None:
-        self.address_family = family
-        super().__init__(address, _Handler)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), (ConnectionError, TimeoutError)):
-            _log.exception("A request failed.")
-
-
 class _Scraped:
     """A collector for one scrape."""
 
@@ -102,17 +84,33 @@ class _Scraped:
 
 
 class _Handler(MetricsHandler):
-    server: _Server
-    timeout = 10  # a client that says nothing gives its thread back
+    timeout = 10  # A client that doesn't read its answer gives its thread back.
+
+    def __init__(
+        self,
+        exporter: Exporter | HostExporter,
+        chores: list[_Chore],
+        connection: socket.socket,
+        address: Any,
+        request: bytes,
+    ) -> None:
+        self._request = request
+        self._exporter = exporter
+        self._chores = chores
+        super().__init__(connection, address, None)  # type: ignore[arg-type]
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile.close()
+        self.rfile = io.BytesIO(self._request)
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if path == "/metrics":
             self._send_metrics()
         elif path == "/healthz":
-            troubles = [trouble for chore in self.server.chores if (trouble := chore.trouble())]
-            if error := self.server.exporter.save_error:
-                troubles.append(f"saving the totals failed: {error}")
+            troubles = [trouble for chore in self._chores if (trouble := chore.trouble())]
+            troubles += self._exporter.troubles()
             self._send_text(HTTPStatus.SERVICE_UNAVAILABLE if troubles else HTTPStatus.OK, "\n".join(troubles) or "ok")
         else:
             self._send_text(HTTPStatus.NOT_FOUND, "Governor serves /metrics and /healthz.")
@@ -122,7 +120,7 @@ class _Handler(MetricsHandler):
         is_scraper = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers
         scraper = f"{self.client_address[0]} {self.headers.get('User-Agent', '')[:100]}" if is_scraper else None
         try:
-            metrics = self.server.exporter.scrape(scraper)
+            metrics = self._exporter.scrape(scraper)
         except OSError as error:
             self._send_text(HTTPStatus.INTERNAL_SERVER_ERROR, f"The state folder can't be read: {error}")
             return
@@ -135,19 +133,6 @@ class _Handler(MetricsHandler):
         self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.end_headers()
         self.wfile.write(text.encode(errors="backslashreplace") + b"\n")
-
-
-def _listen(host: str, port: int) -> _Server:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return _Server(family, address)
-    except (OSError, UnicodeError) as error:
-        taken = getattr(error, "errno", None) == errno.EADDRINUSE
-        raise SandboxNotAvailable(
-            f"Can't listen on {format_address(host, port)}: {getattr(error, 'strerror', error)}. "
-            f"{'Each user needs a port of their own: choose' if taken else 'Choose'} another with --listen."
-        ) from None
 
 
 def _notify_ready() -> None:

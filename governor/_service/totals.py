@@ -1,7 +1,7 @@
 """The counters: each run counted once, never a dip, a bounded number of series. Plain data, with no I/O.
 
 A live run's figures are added as they rise. What was added is remembered as the run's credit, so that its record
-adds only the rest.
+adds only the rest. A sandbox is no run: its commands are. Only what it used beyond them, in the background, is added.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
 
-from governor._service.readings import Status
+from governor._service.readings import Status, is_sandbox, with_commands
 from governor._values.names import printable
 from governor.result import Outcome
 
@@ -21,6 +21,7 @@ IDLE_S = 3600.0
 BUCKETS: dict[str, tuple[float, ...]] = {
     "duration": (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 900, 3600, 14400),
     "memory_peak": tuple(mib << 20 for mib in (4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384, 65536)),
+    "wait": (0.01, 0.1, 1, 3, 10, 30, 100, 300, 900, 3600, 14400),
 }
 
 _MOST_OTHER_POOLS = 20
@@ -40,15 +41,17 @@ _OUTCOME_KEYS = {outcome.value: f"runs {outcome.value}" for outcome in Outcome}
 _HIT_KEYS = {
     (limit, owner): f"hits {limit} {owner}"
     for limit in ("memory", "pids", "cpu_time", "wall_time", "file_size", "disk", "output")
-    for owner in (("agent", "pool", "host") if limit in ("memory", "pids") else ("agent",))
+    for owner in (("agent", "sandbox", "pool", "host") if limit in ("memory", "pids") else ("agent",))
 }
 _BUCKET_KEYS = {name: [f"{name} {index}" for index in range(len(bounds) + 1)] for name, bounds in BUCKETS.items()}
 _BACKENDS = ("systemd", "cgroup", "portable")
 _AGENT_KEYS = (
     *_OUTCOME_KEYS.values(),
     *_HIT_KEYS.values(),
-    *(key for name, keys in _BUCKET_KEYS.items() for key in (*keys, f"{name} sum")),
+    "denials",
+    *(key for name in ("duration", "memory_peak") for key in (*_BUCKET_KEYS[name], f"{name} sum")),
 )
+_POOL_KEYS = (*_BUCKET_KEYS["wait"], "wait sum")
 _HOST_KEYS = ("missed", *(f"{name} {backend}" for name in ("starts", "start_failures") for backend in _BACKENDS))
 
 Labels = tuple[str, str]  # agent, pool
@@ -64,7 +67,7 @@ def label(name: str | None) -> str:
 
 @dataclass
 class Counters:
-    """Those of one agent in one pool, or the host's."""
+    """Those of one agent in one pool, of one pool, or the host's."""
 
     values: dict[str, float] = field(default_factory=dict)
     born: dict[str, int] = field(default_factory=dict)  # the generation in which each began
@@ -78,6 +81,9 @@ class _Credit:
     amounts: dict[str, float] = field(default_factory=dict)
     has_started: bool = False
     gone_since: float | None = None
+    # Of a sandbox: all that has been added for it, by its commands or its own readings, is the larger of this and
+    # `amounts`. So neither a record that comes late nor a reading that comes late counts anything twice.
+    by_commands: dict[str, float] = field(default_factory=dict)
 
 
 class Totals:
@@ -85,6 +91,7 @@ class Totals:
         self._most_agents = most_agents
         self._idle_s = idle_s
         self._agents: dict[Labels, Counters] = {}
+        self._pools: dict[str, Counters] = {}
         self._host = Counters()
         self._credits: dict[str, _Credit] = {}
         self._generation = 0
@@ -96,12 +103,13 @@ class Totals:
         """Add what the live runs have used since they were last seen."""
         for credit in self._credits.values():
             credit.gone_since = now if credit.gone_since is None else credit.gone_since
-        for run in runs:
+        # Commands come before their sandbox, whose first reading takes in what they have used.
+        for run in sorted(with_commands(runs), key=is_sandbox):
             credit = self._credits.get(run["run_id"]) or _Credit(*self._labels_for(run))
             self._credits[run["run_id"]] = credit
             credit.gone_since = None
             if "usage" in run:
-                self._count_progress(run, credit)
+                (self._count_sandbox if is_sandbox(run) else self._count_progress)(run, credit)
 
     def count_record(self, record: Status) -> None:
         credit = self._credits.pop(record["run_id"], None)
@@ -111,10 +119,9 @@ class Totals:
         credit = credit or _Credit(*self._labels_for(record))
         counters = self._count_progress(record, credit)
         self._add(counters, _OUTCOME_KEYS.get(record["outcome"], f"runs {OTHER}"), 1)
-        for name, figure in (("duration", record["duration_s"]), ("memory_peak", record["usage"]["memory_peak_bytes"])):
-            if figure is not None:
-                self._add(counters, _BUCKET_KEYS[name][bisect_left(BUCKETS[name], figure)], 1)
-                self._add(counters, name + " sum", figure)
+        self._add(counters, "denials", _denials(record))
+        self._observe(counters, "duration", record["duration_s"])
+        self._observe(counters, "memory_peak", record["usage"]["memory_peak_bytes"])
 
     def count_missed(self, count: int) -> None:
         self._add(self._host, "missed", count)
@@ -124,8 +131,12 @@ class Totals:
         credit = self._credits.get(run_id)
         return (credit.agent, credit.pool) if credit else None
 
+    @property
+    def has_agents(self) -> bool:
+        return bool(self._agents)
+
     def show(self, scraper: str | None, now: float) -> tuple[dict[Labels, dict[str, float]], dict[str, float]]:
-        """The agents' counters and the host's, for one scrape.
+        """The agents' counters and the host's, for one scrape. Among the host's are the pools', as `wait KEY POOL`.
 
         increase() misses a counter's first step unless it saw the 0 before it, so a counter that is new to this
         scraper shows 0. For a scraper without a name, new means that nobody has been shown it.
@@ -143,11 +154,15 @@ class Totals:
                 counters.idle_since = now
             return values
 
-        return {labels: shown(counters) for labels, counters in self._agents.items()}, shown(self._host)
+        host = shown(self._host)
+        for name, counters in self._pools.items():
+            host |= {f"{key} {name}": value for key, value in shown(counters).items()}
+        return {labels: shown(counters) for labels, counters in self._agents.items()}, host
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "agents": [[*labels, vars(counters)] for labels, counters in self._agents.items()],
+            "pools": {name: vars(counters) for name, counters in self._pools.items()},
             "host": vars(self._host),
             "credits": {run_id: vars(credit) for run_id, credit in self._credits.items()},
             "generation": self._generation,
@@ -156,6 +171,7 @@ class Totals:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._agents = {(agent, pool): Counters(**counters) for agent, pool, counters in saved["agents"]}
+        self._pools = {name: Counters(**counters) for name, counters in saved.get("pools", {}).items()}
         self._host = Counters(**saved["host"])
         self._credits = {run_id: _Credit(**credit) for run_id, credit in saved["credits"].items()}
         self._generation, self._scrapers = saved["generation"], saved["scrapers"]
@@ -176,15 +192,46 @@ class Totals:
         if not credit.has_started:
             credit.has_started = True
             self._add(self._host, f"starts {_backend_of(run)}", 1)
+            if not run.get("sandbox"):
+                self._count_wait(run, credit)
+        sandbox = self._credits.get(run.get("sandbox") or "")
         counters = self._agents[credit.agent, credit.pool]
         amounts = [(key, run["usage"][name]) for name, key in _USAGE_KEYS.items()]
         for hit in run["hits"]:
             amounts.append((_HIT_KEYS.get((hit["limit"], hit["owner"]), f"hits {OTHER} {OTHER}"), hit["count"]))
         for key, amount in amounts:
             if amount is not None and amount >= (before := credit.amounts.get(key, 0)):
-                self._add(counters, key, amount - before)
                 credit.amounts[key] = amount
+                rise = amount - before
+                if sandbox and key in sandbox.amounts:
+                    rise = _raise(sandbox.by_commands, key, sandbox.by_commands[key] + rise, sandbox.amounts[key])
+                self._add(counters, key, rise)
         return counters
+
+    def _count_sandbox(self, sandbox: Status, credit: _Credit) -> None:
+        """Its first reading is only a starting point, since its ended commands are counted from their records."""
+        if not credit.has_started:
+            credit.has_started = True
+            self._count_wait(sandbox, credit)
+        for name, key in _USAGE_KEYS.items():
+            if (amount := sandbox["usage"][name]) is None:
+                continue
+            if key not in credit.amounts:
+                credit.amounts[key] = credit.by_commands[key] = amount
+            elif amount > credit.amounts[key]:
+                rise = _raise(credit.amounts, key, amount, credit.by_commands[key])
+                self._add(self._agents[credit.agent, credit.pool], key, rise)
+
+    def _count_wait(self, run: Status, credit: _Credit) -> None:
+        if credit.pool and run.get("waited_s") is not None:
+            if credit.pool not in self._pools:
+                self._pools[credit.pool] = self._begin(Counters(), _POOL_KEYS)
+            self._observe(self._pools[credit.pool], "wait", run["waited_s"])
+
+    def _observe(self, counters: Counters, histogram: str, figure: float | None) -> None:
+        if figure is not None:
+            self._add(counters, _BUCKET_KEYS[histogram][bisect_left(BUCKETS[histogram], figure)], 1)
+            self._add(counters, histogram + " sum", figure)
 
     def _begin(self, counters: Counters, keys: tuple[str, ...]) -> Counters:
         counters.values.update(dict.fromkeys(keys, 0))
@@ -208,6 +255,20 @@ class Totals:
         for labels, counters in list(self._agents.items()):
             if labels not in busy and counters.idle_since is not None and now - counters.idle_since > self._idle_s:
                 del self._agents[labels]
+        for name in self._pools.keys() - {pool for _, pool in self._agents}:
+            del self._pools[name]
+
+
+def _raise(amounts: dict[str, float], key: str, amount: float, other: float) -> float:
+    """Raise one of two measures of the same use, and return the rise of the larger."""
+    before, amounts[key] = amounts[key], amount
+    return max(amount, other) - max(before, other)
+
+
+def _denials(record: Status) -> int:
+    """Commands that overlap in one sandbox are told of the same refusals, and `new_denials` has each only once."""
+    count = record.get("new_denials", sum(denial["count"] for denial in record.get("denied", ())))
+    return count if type(count) is int and 0 <= count < 1 << 64 else 0
 
 
 def _backend_of(run: Status) -> str:

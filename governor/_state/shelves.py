@@ -21,8 +21,6 @@ def main_shelf(part: str, create: bool = False) -> str:
 def spare_shelf(part: str, create: bool = False) -> str:
     """Raises OSError if the spare folder is not there, or not the user's alone."""
     state, uid = state_dir(), os.geteuid()
-    if uid == 0 and not create and os.path.exists(state):  # root may look into a user's
-        uid = os.stat(state).st_uid
     folder = f"/dev/shm/governor-{uid}"
     if create:
         try:
@@ -38,12 +36,16 @@ def spare_shelf(part: str, create: bool = False) -> str:
 
 def shelves(part: str) -> list[str]:
     """Those to look on."""
-    found = [main_shelf(part)]
     try:
-        found.append(spare_shelf(part))
+        spare = [spare_shelf(part)]
     except OSError:
-        pass
-    return found
+        spare = []
+    try:
+        return [main_shelf(part), *spare]
+    except PermissionError:
+        if os.geteuid() != 0:
+            raise
+        return spare  # Root's runs are all here while it is pointed at another user's folder, and need sweeping.
 
 
 def files(part: str, suffix: str) -> list[str]:

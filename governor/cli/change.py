@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from governor._service.readings import Status
-from governor._state.live import LiveRun
 from governor._values.limits import CHANGEABLE
 from governor.cli import flags, selection, tables
+from governor.cli.reach import Reach, Target
 from governor.errors import SandboxPolicyError
 
 
@@ -21,15 +21,17 @@ def run(args: argparse.Namespace) -> int:
     if not changes:
         raise SandboxPolicyError("Say what to change, such as --memory 1G. `governor set --help` lists the limits.")
 
-    def change(live: LiveRun) -> Status:
+    def change(live: Target) -> Status:
         live.ask("update", changes)
         try:
-            status: Status = live.ask("status")
+            status: Status = live.status | live.ask("status")
         except ProcessLookupError:  # the new limit may have ended it
             status = live.status | {"state": "ended", "limits": live.status["limits"] | changes}
         return status
 
-    done, all_well = selection.ask_each(selection.targets(args), change)
+    with Reach(args) as reach:
+        done, all_well = selection.ask_each(selection.targets(reach, args), change)
+    all_well &= selection.is_whole(reach, args)
     if args.json:
         tables.print_json([status for _, status in done])
         return 0 if all_well else 1

@@ -12,9 +12,10 @@ from datetime import datetime
 from difflib import get_close_matches
 
 from governor._service.readings import run_readings
-from governor._state.history import Reader, Record
+from governor._state.history import Record
 from governor._values.quantities import parse_time
 from governor.cli import complain, selection, sizing, tables
+from governor.cli.reach import Reach
 from governor.errors import SandboxPolicyError
 from governor.result import Outcome
 
@@ -22,8 +23,11 @@ _NOT_STARTED = "not_started"
 _OUTCOMES = (*(outcome.value for outcome in Outcome), _NOT_STARTED)
 _ROWS = 20
 _AGENTS = 10
-_TITLES = ("RUN", "STARTED", "AGENT", "POOL", "OUTCOME", "EXIT", "TIME", "CPU TIME", "MEMORY", "MESSAGE")
-_SPARE = ("POOL", "MESSAGE", "CPU TIME", "EXIT", "MEMORY", "TIME")
+_TITLES = (
+    *("RUN", "STARTED", "USER", "AGENT", "POOL", "OUTCOME", "EXIT", "TIME", "CPU TIME", "MEMORY"),
+    *("SANDBOX", "ISOLATION", "COMMAND", "MESSAGE"),
+)
+_SPARE = ("ISOLATION", "POOL", "MESSAGE", "CPU TIME", "SANDBOX", "EXIT", "MEMORY", "TIME", "COMMAND")
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -39,20 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.last is not None and not 1 <= args.last < 1 << 31:
         raise SandboxPolicyError(f"--last takes a count from 1, not {args.last}.")
-    reader = Reader()
-    records: Iterable[Record] = _matching(reader, args)
-    if args.last is not None:
-        records = deque(records, args.last)
-    if args.json and not args.summary:
-        _stream_json(records)
-    else:
-        _print_report(records, args)
-    if reader.damaged:
-        complain(f"skipped {tables.counted(reader.damaged, 'line')} of the history: damaged, or of a later version.")
+    with Reach(args) as reach:
+        records: Iterable[Record] = _matching(reach, args)
+        if args.last is not None:
+            records = deque(records, args.last)
+        if args.json and not args.summary:
+            _stream_json(records)
+        else:
+            _print_report(records, args, reach.where())
+    if reach.damaged:
+        complain(f"skipped {tables.counted(reach.damaged, 'line')} of the history: damaged, or of a later version.")
     return 0
 
 
-def _matching(reader: Reader, args: argparse.Namespace) -> Iterator[Record]:
+def _matching(reach: Reach, args: argparse.Namespace) -> Iterator[Record]:
     outcomes = {_outcome(word) for words in args.outcome for word in words.split(",")}
     since = -math.inf if args.since is None else _moment("--since", args.since)
     until = math.inf if args.until is None else _moment("--until", args.until)
@@ -60,7 +64,7 @@ def _matching(reader: Reader, args: argparse.Namespace) -> Iterator[Record]:
         raise SandboxPolicyError(f"--since {args.since} is later than --until {args.until}. Swap them.")
     return (
         record
-        for record in reader
+        for record in reach.records()
         if selection.passes_filters(record, args)
         and (not outcomes or _outcome_of(record) in outcomes)
         and since - (record["duration_s"] if record["kind"] == "run" else 0) <= record["started_at"] <= until
@@ -109,7 +113,7 @@ def _stream_json(records: Iterable[Record]) -> None:
     print("[]" if opening == "[" else "\n]")
 
 
-def _print_report(records: Iterable[Record], args: argparse.Namespace) -> None:
+def _print_report(records: Iterable[Record], args: argparse.Namespace, where: str) -> None:
     latest: deque[Record] = deque(maxlen=args.last or _ROWS)
     sizes, count = sizing.Sizing(), 0
     for record in records:
@@ -121,13 +125,13 @@ def _print_report(records: Iterable[Record], args: argparse.Namespace) -> None:
     if args.json:
         tables.print_json(summaries)
     elif not (summaries if args.summary else latest):
-        tables.print_line(f"No past run matches. {selection.where_looked()}")
+        tables.print_line(f"No past run matches. {where}")
     elif args.summary:
         for index, summary in enumerate(summaries):
             print(end="\n" if index else "")
             sizing.print_fully(summary)
     else:
-        tables.print_table(_TITLES, [_row(record) for record in latest], _SPARE)
+        tables.print_rows([_row(record) for record in latest], _TITLES, _SPARE)
         if count > len(latest):
             print(f"The latest {len(latest)} of {count:,}; -n lists more.")
         if summaries:
@@ -136,17 +140,31 @@ def _print_report(records: Iterable[Record], args: argparse.Namespace) -> None:
             sizing.print_briefly(summaries[:_AGENTS])
 
 
-def _row(record: Record) -> list[tables.Cell]:
+def print_commands(records: Iterable[Record]) -> None:
+    """Of one sandbox, so without what they have in common."""
+    shared = ("USER", "AGENT", "POOL", "SANDBOX", "ISOLATION")
+    rows = [_row(record) | {"COMMAND": record.get("command") or tables.UNKNOWN} for record in records]
+    tables.print_rows(rows, [title for title in _TITLES if title not in shared], _SPARE)
+
+
+def _row(record: Record) -> tables.Row:
     outcome = _outcome_of(record)
-    cells: list[tables.Cell] = [
-        record["run_id"],
-        tables.local_time(record["started_at"], "%m-%d %H:%M:%S"),
-        record["agent"],
-        record["pool"] or tables.UNKNOWN,
-        (outcome, "" if outcome == "exited" else "yellow" if outcome == "cancelled" else "red"),
-    ]
+    cells = tables.user_cell(record) | {
+        "RUN": record["run_id"],
+        "STARTED": tables.local_time(record["started_at"], "%m-%d %H:%M:%S"),
+        "AGENT": record["agent"],
+        "POOL": record["pool"] or tables.UNKNOWN,
+        "OUTCOME": (outcome, "" if outcome == "exited" else "yellow" if outcome == "cancelled" else "red"),
+    }
     if outcome == _NOT_STARTED:
-        return [*cells, *[tables.UNKNOWN] * 4, record["error"]]
+        return (
+            cells | dict.fromkeys(("EXIT", "TIME", "CPU TIME", "MEMORY"), tables.UNKNOWN) | {"MESSAGE": record["error"]}
+        )
     readings = run_readings(record)
-    figures = [tables.figure(limit, readings[limit].used) for limit in ("wall_time", "cpu_time", "memory")]
-    return [*cells, str(record["exit_code"]), *figures, "" if outcome == "exited" else record["message"]]
+    cells |= {
+        tables.TITLES[name]: tables.figure(name, readings[name].used) for name in ("wall_time", "cpu_time", "memory")
+    }
+    cells |= {
+        key.upper(): str(record[key]) for key in ("sandbox", "isolation") if record.get(key) not in (None, "none")
+    }
+    return cells | {"EXIT": str(record["exit_code"]), "MESSAGE": "" if outcome == "exited" else record["message"]}

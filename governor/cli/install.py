@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ import governor
 from governor._service.address import DEFAULT_ADDRESS, format_address, parse_address
 from governor._state.folder import state_dir, subfolder
 from governor.cli import complain
+from governor.cli.reach import add_all_users
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 
@@ -22,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add("--user", action="store_true", help="for this user's systemd manager, not the system's")
     add("-n", "--dry-run", action="store_true", help="show the files and what would be done, and change nothing")
     add("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="for the service (default: %(default)s)")
+    add_all_users(parser, "the service reports and sweeps every user's runs. Whoever can reach its port sees them all")
     add("--runtime", action="store_true", help="under /run, so that they go at the next boot")
     add("--force", action="store_true", help="replace files that were edited, or that this command didn't write")
 
@@ -31,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
         raise SandboxNotAvailable("The units are for systemd, on Linux. Here, start `governor serve` in another way.")
     if not (args.user or args.dry_run or os.geteuid() == 0):
         raise SandboxNotAvailable("Only root can install for the system. Use sudo, or `governor install --user`.")
+    if args.user and args.all_users:
+        raise SandboxPolicyError("--all-users is for the system's service, which runs as root. Leave --user out.")
     files = _files(args)
     changed = {path: text for path, text in files.items() if _content(path) != text}
     foreign = [path for path in changed if os.path.lexists(path) and not _is_as_written(path)]
@@ -39,6 +44,14 @@ def run(args: argparse.Namespace) -> int:
             f"{foreign[0]} was edited, or was not written by this command, so nothing was installed. "
             "Move your changes to a drop-in with `systemctl edit`, then use --force."
         )
+    if _is_taken(*parse_address(args.listen)):
+        trouble = f"{format_address(*parse_address(args.listen))} is in use, so the service would not start"
+        if args.user and not (args.dry_run or args.force):
+            raise SandboxPolicyError(
+                f"{trouble}, and nothing was installed. Each user needs a port of their own: choose another with "
+                "--listen, or use --force if this one will be free."
+            )
+        complain(f"{trouble}. Choose another port with --listen.")
     systemctl = ["systemctl", "--user"] if args.user else ["systemctl"]
     if args.dry_run:
         for path, text in files.items():
@@ -59,6 +72,28 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_taken(host: str, port: int) -> bool:
+    """Whether anything listens there but a `governor serve` of this user's, which the new one is to replace."""
+    import psutil
+
+    from governor._service.listener import PortInUse, listen
+
+    try:
+        listen(host, port).close()
+    except PortInUse:
+        for process in psutil.process_iter(["uids", "cmdline"]):
+            words = " ".join(process.info["cmdline"] or ())
+            if "governor serve" in words and process.info["uids"] and process.info["uids"].effective == os.geteuid():
+                with contextlib.suppress(psutil.Error):
+                    sockets = getattr(process, "net_connections", None) or process.connections  # before psutil 6
+                    if any(one.status == psutil.CONN_LISTEN and one.laddr.port == port for one in sockets("tcp")):
+                        return False
+        return True
+    except SandboxNotAvailable:
+        pass  # The address may be one that the host gets only later.
+    return False
+
+
 def _files(args: argparse.Namespace) -> dict[Path, str]:
     package = Path(governor.__file__).parent
     units = package / "units" if (package / "units").is_dir() else package.parent / "units"  # a wheel, or a checkout
@@ -66,6 +101,8 @@ def _files(args: argparse.Namespace) -> dict[Path, str]:
     files = {}
     for path in sorted(path for path in source.rglob("*") if path.suffix in (".service", ".slice", ".conf")):
         text = path.read_text().replace("ExecStart=governor serve\n", _start_lines(args))
+        if args.all_users and path.name == "governor.service":
+            text = text.replace("[Install]\n", (units / "all-users.conf").read_text() + "\n[Install]\n")
         files[_destination(args) / path.relative_to(source)] = _stamp(text) + text
     if not files:
         raise SandboxNotAvailable(f"This installation of Governor has no units in {source}. Install it again.")
@@ -85,7 +122,8 @@ def _start_lines(args: argparse.Namespace) -> str:
     """Start this very interpreter, and on the state folder that this user's runs write to."""
     address = format_address(*parse_address(args.listen))
     # ":" turns $VARIABLES off, and -P keeps the working folder off the import path.
-    lines = f"ExecStart={_quoted(':', sys.executable)} -P -m governor serve --listen {address}\n"
+    lines = f"ExecStart={_quoted(':', sys.executable)} -P -m governor serve --listen {address}"
+    lines += " --all-users\n" if args.all_users else "\n"
     if folder := _own_state_dir(args):
         lines += f"Environment={_quoted('GOVERNOR_STATE_DIR=', folder)}\n"
         lines += "" if args.user else f"ReadWritePaths={_quoted('', folder)}\n"

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import time
 
-from governor._service.readings import Status, run_readings
-from governor._state.live import live_runs
+from governor._service.readings import Reading, Status, is_sandbox, run_readings
 from governor.cli import selection, tables
+from governor.cli.reach import Reach
 
-TITLES = ("RUN", "AGENT", "POOL", "STATE", *tables.TITLES.values(), "BACKEND", "COMMAND")
-SPARE = ("BACKEND", "WRITTEN", "COMMAND", "CPU TIME", "POOL", "TIME", "TASKS")
-_STATE_STYLES = {"paused": "cyan", "ending": "yellow", "unknown": "red"}
+TITLES = ("RUN", "USER", "AGENT", "POOL", "STATE", "CORES", *tables.TITLES.values(), "BACKEND", "COMMAND")
+SPARE = ("BACKEND", "WRITTEN", "CPU TIME", "TIME /", "TASKS /", "CORES /", "POOL", "TASKS", "TIME", "COMMAND")
+_STATE_STYLES = {"paused": "cyan", "ending": "yellow", "waiting": "yellow", "unknown": "red", "lost": "red"}
+_BRANCH = "\\_ "
+_MOST_BACKGROUND = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -18,23 +21,60 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    runs = [live.status for live in live_runs() if selection.passes_filters(live.status, args)]
+    with Reach(args) as reach:
+        runs = [target.status for target in reach.present()[0] if selection.passes_filters(target.status, args)]
     if args.json:
         tables.print_json(runs)
     elif runs:
-        tables.print_table(TITLES, [row(status) for status in runs], SPARE)
+        tables.print_rows([row for status in runs for row in rows(status)], TITLES, SPARE)
     else:
-        print("No live runs.", selection.where_looked())
+        print("No live runs.", reach.where())
     return 0
 
 
-def row(status: Status) -> list[tables.Cell]:
-    return [
-        status["run_id"],
-        status["agent"],
-        status["pool"] or tables.UNKNOWN,
-        (status["state"], _STATE_STYLES.get(status["state"], "")),
-        *(tables.use_cell(limit, reading) for limit, reading in run_readings(status).items()),
-        status["backend"],
-        status["command"] or tables.UNKNOWN,
+def rows(entry: Status) -> list[tables.Row]:
+    """A run's one row. Below a sandbox's come its commands and background processes, whose use its own includes."""
+    return [_row(entry), *inner_rows(entry, _BRANCH, _MOST_BACKGROUND)]
+
+
+def inner_rows(sandbox: Status, branch: str = "", most_background: int | None = None) -> list[tables.Row]:
+    found = [
+        _row(command) | {"COMMAND": branch + (command["command"] or tables.UNKNOWN)}
+        for command in sandbox.get("commands", ())
     ]
+    background = sorted(sandbox.get("background", ()), key=lambda process: -(process["memory_bytes"] or 0))
+    shown = background[:most_background]
+    common = _whose(sandbox) | {"STATE": "background"}
+    for process in shown:
+        memory = tables.use_cell("memory", Reading(process["memory_bytes"], None))
+        name = f"{branch}{process['name']} (pid {process['pid']})"
+        found.append(common | {"RUN": process["run_id"] or tables.UNKNOWN, "MEMORY": memory, "COMMAND": name})
+    if len(background) > len(shown):
+        found.append(common | {"COMMAND": f"{branch}{len(background) - len(shown)} more"})
+    return found
+
+
+def _row(status: Status) -> tables.Row:
+    state = status["state"]
+    cells = _whose(status) | {
+        "RUN": status["run_id"] or tables.UNKNOWN,
+        "STATE": (state, _STATE_STYLES.get(state, "")),
+        "BACKEND": status["backend"] or tables.UNKNOWN,
+        "COMMAND": status["command"] or tables.UNKNOWN,
+    }
+    cells |= {tables.TITLES[limit]: tables.use_cell(limit, use) for limit, use in run_readings(status).items()}
+    if "cpu_cores_used" in status:
+        used, limit = status["cpu_cores_used"], status["limits"].get("cpu_cores")
+        cells["CORES"] = (tables.UNKNOWN if used is None else f"{used:.2f}") + (f" / {limit:g}" if limit else "")
+    if state == "waiting":
+        cells["POOL"] = (status["pool"], _STATE_STYLES[state])
+        cells["STATE"] = (f"waiting {tables.age(time.time() - status['waiting_since'])}", _STATE_STYLES[state])
+    elif is_sandbox(status):
+        cells["COMMAND"] = "(sandbox)"
+        if state == "running" and status.get("idle_s") is not None:
+            cells["STATE"] = f"idle {tables.age(status['idle_s'])}"
+    return cells
+
+
+def _whose(status: Status) -> tables.Row:
+    return tables.user_cell(status) | {key.upper(): status[key] or tables.UNKNOWN for key in ("agent", "pool")}

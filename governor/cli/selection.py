@@ -1,31 +1,34 @@
-"""Which runs an operator means: a prefix of an id, an agent or a pool."""
+"""Which runs an operator means: a prefix of an id, a unit's name, an agent or a pool."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from governor._service.readings import Status
-from governor._state.folder import state_dir
-from governor._state.live import LiveRun, live_runs
-from governor._values.names import printable
+from governor._service.readings import Status, with_commands
+from governor._values.names import printable, quoted
 from governor.cli import complain
+from governor.cli.reach import Reach, Target, add_all_users
 from governor.errors import EXPECTED, SandboxPolicyError
 
 _Answer = TypeVar("_Answer")
 _AT_ONCE = 200  # each takes a thread and a descriptor
+_IDS = ("run_id", "sandbox")
+RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, or a unit's name"
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--agent", metavar="NAME", help="only this agent's runs")
     parser.add_argument("--pool", metavar="NAME", help="only the runs in this pool")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    add_all_users(parser)
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's id, or a prefix that no other live run has")
+    parser.add_argument("run", nargs="?", metavar="RUN", help=RUN_HELP)
     add_filters(parser)
 
 
@@ -37,32 +40,51 @@ def passes_filters(run: Status, args: argparse.Namespace) -> bool:
     )
 
 
-def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
-    """The one run whose id starts so. Of two entries for one run, the later."""
-    start = prefix.strip().lower()
+def start_of_id(word: str) -> str:
+    """What the operator has given of an id. A unit's name holds it, and so does the path of a cgroup."""
+    start = word.strip().lower()
+    if unit := re.search(r"(?:^|/)governor-([0-9a-f]+)(?:\.scope)?(?:/|$)", start):
+        return unit[1]
     if not start:  # an unset shell variable must not come to mean the only run
         raise SandboxPolicyError("The run's id is empty. `governor ps` lists the ids.")
-    found = {run["run_id"]: run for run in runs if run["run_id"].startswith(start)}
+    return start
+
+
+def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
+    """The one run whose id starts so. Of two entries for one run, the later."""
+    start = start_of_id(prefix)
+    found = {(run["run_id"], run.get("user")): run for run in runs if (run["run_id"] or "").startswith(start)}
     if len(found) > 1:
         some = ", ".join(map(named, list(found.values())[-5:])) + (", ..." if len(found) > 5 else "")
-        raise SandboxPolicyError(f"{prefix!r} starts the ids of {len(found)} runs: {some}. Give more of the id.")
+        raise SandboxPolicyError(f"{quoted(prefix)} starts the ids of {len(found)} runs: {some}. Give more of the id.")
     return next(iter(found.values()), None)
 
 
-def targets(args: argparse.Namespace) -> list[LiveRun]:
-    """At least one live run, or an error that says why not."""
+def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
+    """At least one, or an error that says why not. An agent or a pool stands for its sandboxes as wholes."""
     if args.run is None and args.agent is None and args.pool is None:
         raise SandboxPolicyError(f"Say which runs to {args.command}: RUN, --agent NAME or --pool NAME.")
-    runs = [run for run in live_runs() if passes_filters(run.status, args)]
+    found = [target for target in reach.present()[0] if passes_filters(target.status, args)]
     if args.run is not None:
-        status = with_prefix(args.run, (run.status for run in runs))
-        runs = [run for run in runs if run.status is status]
-    if not runs:
-        raise ProcessLookupError(_why_none(args))
-    return runs
+        found = [Target(status, target.folder) for target in found for status in with_commands([target.status])]
+        status = with_prefix(args.run, (target.status for target in found))
+        found = [target for target in found if target.status is status]
+    if started := [target for target in found if target.status["state"] != "waiting"]:
+        return started
+    if found:
+        raise ProcessLookupError(
+            f"{named(found[0].status)} has yet to start: it waits in the queue of the pool "
+            f"{quoted(found[0].status['pool'])}. To take it out, end its caller, pid {found[0].status['caller_pid']}."
+        )
+    raise ProcessLookupError(_why_none(reach, args))
 
 
-def ask_each(runs: list[LiveRun], ask: Callable[[LiveRun], _Answer]) -> tuple[list[tuple[LiveRun, _Answer]], bool]:
+def is_whole(reach: Reach, args: argparse.Namespace) -> bool:
+    """False if a folder that could not be read may hold more of the runs that were meant."""
+    return args.run is not None or not reach.troubles
+
+
+def ask_each(runs: list[Target], ask: Callable[[Target], _Answer]) -> tuple[list[tuple[Target, _Answer]], bool]:
     """The runs that did as asked, with their answers, and whether all went well. The others are complained of.
 
     They are asked side by side, so that a hundred graces take as long as one.
@@ -93,21 +115,18 @@ def ask_each(runs: list[LiveRun], ask: Callable[[LiveRun], _Answer]) -> tuple[li
 
 
 def named(run: Status) -> str:
-    return printable(f"{run['run_id']} ({run['agent']})")
+    whose = ", ".join(name for name in (run["agent"], run.get("user")) if name is not None)
+    return printable(f"{run['run_id'] or 'A run'} ({whose})")
 
 
-def where_looked() -> str:
-    return f"Only this user's runs are seen, in {printable(state_dir())}."
-
-
-def _why_none(args: argparse.Namespace) -> str:
+def _why_none(reach: Reach, args: argparse.Namespace) -> str:
     if args.run is not None:
-        from governor._state.history import Reader
-
-        start = args.run.strip().lower()
-        past = [record for record in Reader() if record["run_id"].startswith(start)]
-        if len(past) == 1:
+        start = start_of_id(args.run)
+        past = [run for run in reach.records() if any((run.get(key) or "").startswith(start) for key in _IDS)]
+        if len(past) == 1 and past[0]["run_id"].startswith(start):
             return f"Run {named(past[0])} has ended already. `governor show {start}` says how."
+        if past and len(sandboxes := {run.get("sandbox") for run in past}) == 1 and None not in sandboxes:
+            return f"Sandbox {printable(past[0]['sandbox'])} has ended. `governor show {start}` lists its commands."
     asked = (("the id", args.run), ("the agent", args.agent), ("the pool", args.pool))
-    wanted = " and ".join(f"{what} {value!r}" for what, value in asked if value is not None)
-    return f"No live run has {wanted}. `governor ps` lists them. {where_looked()}"
+    wanted = " and ".join(f"{what} {quoted(value)}" for what, value in asked if value is not None)
+    return f"No live run has {wanted}. `governor ps` lists them. {reach.where()}"

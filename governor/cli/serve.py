@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import logging
+from functools import partial
 
 from governor._service.address import DEFAULT_ADDRESS, parse_address
 from governor._service.totals import IDLE_S, MOST_AGENTS, Totals
 from governor._values.quantities import parse_time
+from governor.cli.reach import add_all_users, check_all_users
 from governor.errors import SandboxPolicyError
 
 
@@ -22,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         help="agents with series of their own; the rest count as `other` (default: %(default)s)",
     )
     add("--expire", metavar="TIME", help="drop an agent's series when it has been idle this long (default: 1h)")
+    add_all_users(parser, "report and sweep every user's runs. Whoever can reach the port sees them all")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,8 +32,12 @@ def run(args: argparse.Namespace) -> int:
     idle_s = IDLE_S if args.expire is None else parse_time(args.expire)
     if args.max_agents < 1:
         raise SandboxPolicyError(f"--max-agents must be at least 1, not {args.max_agents}.")
+    check_all_users(args)
+    from governor._service.exporter import Exporter
+    from governor._service.host_exporter import HostExporter
     from governor._service.server import serve
 
     logging.basicConfig(format="governor: %(message)s", level=logging.INFO)
-    serve(host, port, Totals(args.max_agents, idle_s))
+    new_totals = partial(Totals, args.max_agents, idle_s)
+    serve(host, port, lambda: HostExporter(new_totals) if args.all_users else Exporter(new_totals()))
     return 0

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from itertools import chain
 
-from governor._service.readings import FIELD_OF, Status, run_readings
-from governor._state.history import Reader
-from governor._state.live import live_runs
+from governor._service.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
+from governor._values.names import quoted
 from governor._values.quantities import format_time
-from governor.cli import selection, tables
+from governor.cli import history, ps, selection, tables
+from governor.cli.reach import Reach, add_all_users
 
-_FACTS = ("agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable", "backend")
-_PLACES = ("pid", "unit", "cgroup")
+_FACTS = ("user", "agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable")
+_PLACES = ("backend", "isolation", "pid", "caller_pid", "unit", "cgroup")
+_TIMES = {"idle_s": "idle for", "waited_s": "queued for"}
+_OF_ITS_SANDBOX = ("sandbox", "user", "agent", "pool", "backend", "isolation", "started_at")
+_LATEST_COMMANDS = 20
 _WAITS = {"throttled_s": "throttled", "cpu_stall_s": "waited for CPU", "memory_stall_s": "waited for memory"}
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    parser.add_argument("run", metavar="RUN", help="the id of a live or past run, or a prefix that no other has")
+    parser.add_argument("run", metavar="RUN", help=f"live or past: {selection.RUN_HELP}")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    add_all_users(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    found = selection.with_prefix(args.run, chain([live.status for live in live_runs()], Reader()))
+    with Reach(args) as reach:
+        found, past_commands = _find(reach, args.run)
     if found is None:
         raise ProcessLookupError(
-            f"No run has the id {args.run!r}. See `governor ps` and `governor history`. {selection.where_looked()}"
+            f"No run has the id {quoted(args.run)}. See `governor ps` and `governor history`. {reach.where()}"
         )
     if args.json:
-        tables.print_json(found)
+        tables.print_json(found | ({"history": past_commands} if is_sandbox(found) else {}))
         return 0
     for name, value in _facts(found):
         tables.print_line(f"{name:<19}{value}")
@@ -41,17 +45,50 @@ def run(args: argparse.Namespace) -> int:
         print()
         rows = [[hit["limit"], hit["owner"], str(hit["count"]), format_time(hit["at_s"])] for hit in hits]
         tables.print_table(("HIT", "WHOSE LIMIT", "TIMES", "FIRST AFTER"), rows)
+    if denied := found.get("denied"):
+        print()
+        rows = [[f"{place['host']}:{place['port']}", str(place["count"])] for place in denied]
+        tables.print_table(("REFUSED", "TIMES"), rows)
+    if inside := ps.inner_rows(found):
+        print()
+        tables.print_rows(inside, [t for t in ps.TITLES if t not in ("USER", "AGENT", "POOL", "BACKEND")], ps.SPARE)
+    if is_sandbox(found) and past_commands:
+        latest = past_commands[-_LATEST_COMMANDS:]
+        print(f"\nThe latest {len(latest)} of {tables.counted(len(past_commands), 'command')} that have ended:")
+        history.print_commands(latest)
     return 0
 
 
+def _find(reach: Reach, word: str) -> tuple[Status | None, list[Status]]:
+    """What the word names and, if that is a sandbox, its commands' records. Only those tell of one that has ended."""
+    start = selection.start_of_id(word)
+    live = with_commands(target.status for target in reach.present()[0])
+    past = [
+        run for run in reach.records() if any((run.get(key) or "").startswith(start) for key in ("run_id", "sandbox"))
+    ]
+    ended_sandboxes = [
+        {key: run[key] for key in _OF_ITS_SANDBOX if key in run} | {"run_id": run["sandbox"], "state": "ended"}
+        for run in reversed(past)
+        if run.get("sandbox")
+    ]
+    found = selection.with_prefix(word, [*ended_sandboxes, *live, *past])
+    return found, [run for run in past if found and run.get("sandbox") == found["run_id"]]
+
+
 def _facts(run: Status) -> Iterator[tuple[str, object]]:
-    yield "run", run["run_id"]
+    if not is_sandbox(run):
+        yield "run", run["run_id"]
+    if run.get("sandbox"):
+        yield "sandbox", run["sandbox"]
     yield "started", tables.local_time(run["started_at"], "%Y-%m-%d %H:%M:%S %Z")
     for key in (*_FACTS, *_PLACES):
         if (value := run.get(key)) is not None:
             yield key.replace("_", " "), ("yes" if value else "no") if isinstance(value, bool) else value
     usage = run.get("usage", {})
-    if "state" in run:
+    for key, name in _TIMES.items():
+        if run.get(key) is not None:
+            yield name, format_time(run[key])
+    if "state" in run and usage:
         yield "peak memory", tables.figure("memory", usage.get("memory_peak_bytes"))
     for key, name in _WAITS.items():
         if usage.get(key) is not None:

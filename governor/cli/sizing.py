@@ -10,17 +10,18 @@ from governor._service.readings import FIELD_OF, Reading, Status, run_readings
 from governor.cli import tables
 
 Summary = dict[str, Any]
+_Who = tuple[str, str | None]  # the agent and, with --all-users, its user
 
 
 class Sizing:
     def __init__(self) -> None:
-        self._outcomes: dict[str, Counter[str]] = {}
-        self._used: dict[tuple[str, str], list[float]] = {}
-        self._hit: Counter[tuple[str, str]] = Counter()
-        self._latest_limits: dict[str, dict[str, float]] = {}
+        self._outcomes: dict[_Who, Counter[str]] = {}
+        self._used: dict[tuple[_Who, str], list[float]] = {}
+        self._hit: Counter[tuple[_Who, str]] = Counter()
+        self._latest_limits: dict[_Who, dict[str, float]] = {}
 
     def add(self, record: Status) -> None:
-        agent = record["agent"]
+        agent = (record["agent"], record.get("user"))
         self._outcomes.setdefault(agent, Counter())[record["outcome"]] += 1
         self._latest_limits[agent] = record["limits"]
         self._hit.update({(agent, hit["limit"]) for hit in record["hits"] if hit["owner"] == "agent"})
@@ -32,7 +33,8 @@ class Sizing:
         """One for each agent, the busiest first."""
         return [
             {
-                "agent": agent,
+                "agent": agent[0],
+                **({} if agent[1] is None else {"user": agent[1]}),
                 "runs": outcomes.total(),
                 "outcomes": dict(outcomes.most_common()),
                 "use": {limit: self._spread(agent, limit) for limit in FIELD_OF},
@@ -40,7 +42,7 @@ class Sizing:
             for agent, outcomes in sorted(self._outcomes.items(), key=lambda entry: -entry[1].total())
         ]
 
-    def _spread(self, agent: str, limit: str) -> dict[str, float | None]:
+    def _spread(self, agent: _Who, limit: str) -> dict[str, float | None]:
         figures = sorted(self._used.get((agent, limit), ()))
         return {
             name: figures[math.ceil(percent * len(figures) / 100) - 1] if figures else None
@@ -50,19 +52,21 @@ class Sizing:
 
 def print_briefly(summaries: list[Summary]) -> None:
     rows = [
-        [
-            summary["agent"],
-            f"{summary['runs']:,}",
-            *(tables.use_cell(limit, Reading(use["max"], use["limit"])) for limit, use in summary["use"].items()),
-        ]
+        tables.user_cell(summary)
+        | {"AGENT": summary["agent"], "RUNS": f"{summary['runs']:,}"}
+        | {
+            tables.TITLES[limit]: tables.use_cell(limit, Reading(use["max"], use["limit"]))
+            for limit, use in summary["use"].items()
+        }
         for summary in summaries
     ]
-    tables.print_table(("AGENT", "RUNS", *tables.TITLES.values()), rows, spare=("WRITTEN", "TIME", "CPU TIME"))
+    tables.print_rows(rows, ("USER", "AGENT", "RUNS", *tables.TITLES.values()), spare=("WRITTEN", "TIME", "CPU TIME"))
 
 
 def print_fully(summary: Summary) -> None:
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in summary["outcomes"].items())
-    tables.print_line(f"{summary['agent']}: {tables.counted(summary['runs'], 'run')} ({outcomes})")
+    whose = f" ({summary['user']})" if "user" in summary else ""
+    tables.print_line(f"{summary['agent']}{whose}: {tables.counted(summary['runs'], 'run')} ({outcomes})")
     rows = [
         [
             FIELD_OF[limit],

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from governor._service.readings import Reading
+from governor._service.readings import Reading, Status
 from governor._values.names import printable
 from governor._values.quantities import format_size, format_time
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 Cell = str | tuple[str, str]  # text, or text and its style
+Row = dict[str, Cell]  # by the title of the column
 
 UNKNOWN = "-"
 TITLES = {"memory": "MEMORY", "pids": "TASKS", "cpu_time": "CPU TIME", "wall_time": "TIME", "disk": "WRITTEN"}
@@ -29,7 +30,8 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "disk": format_size,
 }
 # These may be cut, down to this width, and get what room is left in this order. An id's prefix still names its run.
-_MAY_BE_CUT = {"AGENT": 12, "POOL": 8, "MESSAGE": 24, "COMMAND": 16, "RUN": 8}
+_MAY_BE_CUT = {"AGENT": 10, "USER": 8, "POOL": 8, "MESSAGE": 24, "COMMAND": 14, "RUN": 8, "SANDBOX": 8}
+_IDS = ("RUN", "SANDBOX")
 _GAP = 2
 _UNBOUNDED = 1_000_000
 
@@ -51,37 +53,70 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNBOUNDED)
 
 
-def table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], width: int, spare: Sequence[str] = ()) -> Table:
-    """One line a row. To fit the width, names are cut and the `spare` columns are left out, first to last."""
+def table(rows: Sequence[Row], titles: Sequence[str], width: int, spare: Sequence[str] = ()) -> Table:
+    """One line a row, and only the columns that some row has.
+
+    To fit the width, names are cut and the `spare` columns are left out, first to last. One such as `TIME /` loses only
+    its limits. A column that says nothing goes before the others, and one with a cell in colour after them.
+    """
     from rich.table import Table
     from rich.text import Text
 
-    texts = [[Text(printable(c)) if isinstance(c, str) else Text(printable(c[0]), c[1]) for c in row] for row in rows]
-    widths = {title: max([len(title), *(row[i].cell_len for row in texts)]) for i, title in enumerate(titles)}
-    least = {title: min(full, _MAY_BE_CUT.get(title, full)) for title, full in widths.items()}
+    def text(cell: Cell) -> Text:
+        return Text(printable(cell)) if isinstance(cell, str) else Text(printable(cell[0]), cell[1])
+
+    columns = {
+        title: [text(row.get(title, "")) for row in rows]
+        for title in titles
+        if not rows or any(title in row for row in rows)
+    }
+
+    def full(title: str) -> int:
+        return max([len(title), *(cell.cell_len for cell in columns[title])])
+
+    def worth(step: str) -> int:
+        cells = columns.get(step, ())
+        return 2 if any(cell.style for cell in cells) else int(not cells or any(c.plain.strip("- ") for c in cells))
+
+    least = {title: min(full(title), _MAY_BE_CUT.get(title, _UNBOUNDED)) for title in columns}
 
     def room() -> int:
         return width + _GAP - sum(column + _GAP for column in least.values())
 
-    for title in spare:
-        if room() < 0:
-            least.pop(title, None)
+    for step in sorted(spare, key=worth):
+        if room() >= 0 or (title := step.removesuffix(" /")) not in least:
+            continue
+        if title == step:
+            del least[title]
+        else:
+            columns[title] = [cell if cell.style else Text(cell.plain.partition(" / ")[0]) for cell in columns[title]]
+            least[title] = full(title)
     for title in _MAY_BE_CUT:
         if title in least:
-            least[title] = min(widths[title], least[title] + max(0, room()))
+            least[title] = min(full(title), least[title] + max(0, room()))
     built = Table(box=None, pad_edge=False, header_style="bold")
     for title, column in least.items():
-        built.add_column(title, no_wrap=True, overflow="crop" if title == "RUN" else "ellipsis", max_width=column)
-    for row in texts:
-        built.add_row(*(text for title, text in zip(titles, row, strict=True) if title in least))
+        built.add_column(title, no_wrap=True, overflow="crop" if title in _IDS else "ellipsis", max_width=column)
+    for cells in zip(*(columns[title] for title in least), strict=True):
+        built.add_row(*cells)
     return built
 
 
-def print_table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], spare: Sequence[str] = ()) -> None:
+def print_rows(rows: Sequence[Row], titles: Sequence[str], spare: Sequence[str] = ()) -> None:
     terminal = console()
     with terminal.capture() as captured:
-        terminal.print(table(titles, rows, terminal.width, spare))
+        terminal.print(table(rows, titles, terminal.width, spare))
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], spare: Sequence[str] = ()) -> None:
+    """For rows that have every column."""
+    print_rows([dict(zip(titles, row, strict=True)) for row in rows], titles, spare)
+
+
+def user_cell(status: Status) -> Row:
+    """Nothing without --all-users."""
+    return {"USER": status["user"]} if status.get("user") is not None else {}
 
 
 def figure(limit: str, value: float | None) -> str:
@@ -101,6 +136,12 @@ def use_cell(limit: str, reading: Reading) -> Cell:
     text = figure(limit, reading.used) + ("" if reading.limit is None else f" / {figure(limit, reading.limit)}")
     ratio = reading.ratio or 0
     return text, "red" if ratio >= 0.95 else "yellow" if ratio >= 0.8 else ""
+
+
+def age(seconds: float) -> str:
+    """In one whole unit, to keep the column narrow."""
+    unit_s = 3600 if seconds >= 7200 else 60 if seconds >= 60 else 1
+    return format_time(max(0, seconds) // unit_s * unit_s)
 
 
 def local_time(epoch_s: float, layout: str = "%Y-%m-%d %H:%M:%S") -> str:

@@ -11,13 +11,12 @@ import time
 import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from governor._service.readings import Status, pool_readings, run_readings
-from governor._state import pools
-from governor._state.live import live_runs
+from governor._service.readings import Status, is_sandbox, run_readings, with_commands
 from governor._values.quantities import format_size, parse_time
 from governor.cli import ps, selection, tables
+from governor.cli.reach import PoolUse, Reach
 from governor.errors import SandboxPolicyError
 
 if TYPE_CHECKING:
@@ -26,12 +25,16 @@ if TYPE_CHECKING:
 _ORDERS: dict[str, Callable[[Status], float]] = {
     "cpu": lambda run: run["cpu_cores_used"] or 0,
     "memory": lambda run: run.get("memory_bytes") or 0,
-    "limit": lambda run: max(reading.ratio or 0 for reading in run_readings(run).values()),
+    "limit": lambda run: max(use.ratio or 0 for one in with_commands([run]) for use in run_readings(one).values()),
 }
-_CORES_AT = ps.TITLES.index("MEMORY")
-_TITLES = (*ps.TITLES[:_CORES_AT], "CORES", *ps.TITLES[_CORES_AT:])
-_POOL_TITLES = ("POOL", "RUNS", "MEMORY", "TASKS")
+_POOL_TITLES = ("USER", "POOL", "RUNS", "MEMORY", "TASKS", "QUEUE")
+_POOL_SPARE = ("TASKS /", "TASKS")
 _MOST_POOLS_ON_SCREEN = 5
+
+
+class _Sample(NamedTuple):
+    runs: list[Status]
+    pool_rows: list[tables.Row]
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -46,54 +49,73 @@ def run(args: argparse.Namespace) -> int:
     interval_s = parse_time(args.interval)
     if not 0.05 <= interval_s <= 3600:
         raise SandboxPolicyError(f"--interval must be from 50ms to 1h, not {args.interval}.")
-    samples = _samples(args)
-    if not (args.once or args.json) and sys.stdout.isatty():
-        _watch(samples, interval_s, args)
-        return 0
-    if next(samples):
-        time.sleep(interval_s)  # a rate takes two samples
-    runs = next(samples)
+    with Reach(args) as reach:
+        samples = _samples(reach, args)
+        if not (args.once or args.json) and sys.stdout.isatty():
+            _watch(reach, samples, interval_s)
+            return 0
+        if next(samples).runs:
+            time.sleep(interval_s)  # a rate takes two samples
+        runs, pool_rows = next(samples)
     if args.json:
         tables.print_json(runs)
         return 0
     print(_headline(runs))
-    for titles, rows in ((_POOL_TITLES, _pool_rows(runs, args)), (_TITLES, [_row(status) for status in runs])):
-        if rows:
+    rows = [row for status in runs for row in ps.rows(status)]
+    for table in ((pool_rows, _POOL_TITLES, _POOL_SPARE), (rows, ps.TITLES, ps.SPARE)):
+        if table[0]:
             print()
-            tables.print_table(titles, rows, ps.SPARE if titles is _TITLES else ())
+            tables.print_rows(*table)
     return 0
 
 
-def _samples(args: argparse.Namespace) -> Iterator[list[Status]]:
+def _samples(reach: Reach, args: argparse.Namespace) -> Iterator[_Sample]:
     """The live runs, again and again, each with the cores that it has used since the last time."""
     before: dict[str, float | None] = {}
     before_at = 0.0
     while True:
         now = time.monotonic()
-        runs = [live.status for live in live_runs() if selection.passes_filters(live.status, args)]
-        cpu_s = {status["run_id"]: status.get("usage", {}).get("cpu_s") for status in runs}
-        for status in runs:
+        targets, pools = reach.present(with_pools=True)
+        runs = [target.status for target in targets if selection.passes_filters(target.status, args)]
+        cpu_s = {status["run_id"]: status.get("usage", {}).get("cpu_s") for status in with_commands(runs)}
+        for status in with_commands(runs):
             old, new = before.get(status["run_id"]), cpu_s[status["run_id"]]
             status["cpu_cores_used"] = None if old is None or new is None else max(0, new - old) / (now - before_at)
         before, before_at = cpu_s, now
-        yield sorted(runs, key=_ORDERS[args.sort], reverse=True)
+        # There are none for one agent, whose runs are not all of a pool's.
+        pool_rows = [
+            _pool_row(
+                pool, [status for status, folder in targets if (folder, status["pool"]) == (pool.folder, pool.name)]
+            )
+            for pool in pools
+            if selection.passes_filters({"agent": None, "pool": pool.name}, args)
+        ]
+        yield _Sample(sorted(runs, key=_ORDERS[args.sort], reverse=True), pool_rows)
 
 
-def _watch(samples: Iterator[list[Status]], interval_s: float, args: argparse.Namespace) -> None:
+def _watch(reach: Reach, samples: Iterator[_Sample], interval_s: float) -> None:
     from rich.console import Group
     from rich.live import Live
     from rich.text import Text
 
     terminal = tables.console()
+    reach.complain = lambda trouble: None  # They go on the screen.
     with _keyboard() as keys, Live(console=terminal, screen=True, auto_refresh=False) as screen:
-        for runs in samples:
-            parts: list[RenderableType] = [Text(f"{_headline(runs)}   q quits", no_wrap=True), ""]
-            if pool_rows := _pool_rows(runs, args)[:_MOST_POOLS_ON_SCREEN]:
-                parts += [tables.table(_POOL_TITLES, pool_rows, terminal.width), ""]
-            rows = [_row(status) for status in runs[: terminal.height]]
-            screen.update(Group(*parts, tables.table(_TITLES, rows, terminal.width, ps.SPARE)), refresh=True)
+        for runs, pool_rows in samples:
+            parts: list[RenderableType] = [Text(f"{_headline(runs)}   q quits", no_wrap=True)]
+            parts += [*(Text(trouble, "red", no_wrap=True) for trouble in reach.troubles[:3]), ""]
+            if pool_rows:
+                parts += [
+                    tables.table(pool_rows[:_MOST_POOLS_ON_SCREEN], _POOL_TITLES, terminal.width, _POOL_SPARE),
+                    "",
+                ]
+            rows = [row for status in runs[: terminal.height] for row in ps.rows(status)][: terminal.height]
+            titles = [title for title in ps.TITLES if title != "USER" or reach.all_users]
+            screen.update(Group(*parts, tables.table(rows, titles, terminal.width, ps.SPARE)), refresh=True)
             if select.select(keys, [], [], interval_s)[0] and os.read(keys[0], 1) in (b"q", b"Q", b""):
                 return
+            reach.troubles.clear()
+            reach.look_for_folders()
 
 
 @contextmanager
@@ -112,22 +134,19 @@ def _keyboard() -> Iterator[list[int]]:
 
 def _headline(runs: list[Status]) -> str:
     cores, memory_bytes = (sum(map(_ORDERS[name], runs)) for name in ("cpu", "memory"))
-    count = tables.counted(len(runs), "live run")
-    return f"{time.strftime('%H:%M:%S')}   {count}   {cores:.2f} cores   {format_size(memory_bytes)}"
+    states = [status["state"] for status in with_commands(runs) if not is_sandbox(status)]
+    counts = [tables.counted(len(states) - states.count("waiting") - states.count("lost"), "live run")]
+    if sandboxes := sum(map(is_sandbox, runs)):
+        counts.append(f"{sandboxes:,} sandbox{'' if sandboxes == 1 else 'es'}")
+    counts += [f"{states.count(state):,} {state}" for state in ("waiting", "lost") if state in states]
+    return f"{time.strftime('%H:%M:%S')}   {', '.join(counts)}   {cores:.2f} cores   {format_size(memory_bytes)}"
 
 
-def _row(status: Status) -> list[tables.Cell]:
-    used, limit = status["cpu_cores_used"], status["limits"].get("cpu_cores")
-    cells = ps.row(status)
-    cells.insert(_CORES_AT, (tables.UNKNOWN if used is None else f"{used:.2f}") + (f" / {limit:g}" if limit else ""))
-    return cells
-
-
-def _pool_rows(runs: list[Status], args: argparse.Namespace) -> list[list[tables.Cell]]:
-    """None for one agent, whose runs are not all of a pool's."""
-    rows: list[list[tables.Cell]] = []
-    for ceiling, places in sorted(pools.listed(), key=lambda pool: pool[0]["name"]):
-        if selection.passes_filters({"agent": None, "pool": ceiling["name"]}, args):
-            cells = [tables.use_cell(*use) for use in pool_readings(ceiling, places, runs).items()]
-            rows.append([ceiling["name"], str(sum(status["pool"] == ceiling["name"] for status in runs)), *cells])
-    return rows
+def _pool_row(pool: PoolUse, members: list[Status]) -> tables.Row:
+    since = [status["waiting_since"] for status in members if status["state"] == "waiting"]
+    cells = tables.user_cell({"user": pool.user}) | {"POOL": pool.name, "RUNS": str(len(members) - len(since))}
+    cells |= {tables.TITLES[limit]: tables.use_cell(limit, use) for limit, use in pool.readings.items()}
+    queue = ["drained"] * pool.is_drained
+    if since:
+        queue.append(f"{len(since):,} for up to {tables.age(time.time() - min(since))}")
+    return cells | ({"QUEUE": (", ".join(queue), "yellow")} if queue else {})

@@ -13,7 +13,7 @@ from support.waiting import until
 
 from governor import Pool
 from governor.cli import main
-from service.agents import AWKWARD, AWKWARD_SPELT, fail_to_start, keeper_of, waiting
+from service.agents import AWKWARD, AWKWARD_SPELT, fail_to_start, is_gone, keeper_of, orphans, waiting
 from service.records import append, hit, record
 
 portable = pytest.mark.backends("portable")
@@ -237,3 +237,32 @@ def test_looking_at_an_unused_host_creates_nothing(cli, state):
     assert [cli(command, "--json").json for command in ("ps", "top", "history")] == [[]] * 3
     assert [cli(command).status for command in ("ps", "top", "history")] == [0] * 3
     assert not state.exists()
+
+
+@portable
+def test_a_lost_run_shows_at_once_and_kill_ends_what_is_left(start, cli, backend):
+    bystander = waiting(start)
+    (left,) = orphans(backend)
+    assert [(run["run_id"], run["state"]) for run in cli("ps", "--json").json] == [
+        (bystander.run_id, "running"),
+        (left["run_id"], "lost"),
+    ]
+    assert [run["outcome"] for run in cli("history", "--json").json] == ["lost"]
+    assert cli("show", left["run_id"], "--json").json["outcome"] == "lost"
+    assert "its keeper has died" in cli("pause", left["run_id"]).err
+    assert not is_gone(left["orphan_pid"])
+
+    assert cli("kill", left["run_id"]).status == 0
+    assert is_gone(left["orphan_pid"])
+    assert [run["run_id"] for run in cli("ps", "--json").json] == [bystander.run_id]
+    assert [run["outcome"] for run in cli("history", "--json").json] == ["lost"]
+
+
+@pytest.mark.backends("portable", "systemd")
+def test_a_units_name_stands_for_its_run(start, cli):
+    process, other = waiting(start), waiting(start)
+    unit = process.unit or f"governor-{process.run_id}.scope"
+    for word in (unit, unit.removesuffix(".scope"), process.cgroup or f"/governor.slice/{unit}/agent"):
+        assert cli("show", word, "--json").json["run_id"] == process.run_id
+    assert cli("kill", unit).status == 0
+    assert (cli("show", unit, "--json").json["outcome"], other.poll()) == ("cancelled", None)

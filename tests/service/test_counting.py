@@ -151,3 +151,52 @@ def test_damaged_totals_are_counted_afresh(state, caplog):
 def test_one_state_folder_has_one_service():
     with contextlib.closing(Exporter(Totals())), pytest.raises(SandboxNotAvailable, match="Another `governor serve`"):
         Exporter(Totals())
+
+
+def sandbox(cpu_s, *commands, **fields):
+    return record({"cpu_s": cpu_s}, run_id="box", sandbox="box", state="running", commands=list(commands), **fields)
+
+
+def test_a_sandboxs_commands_are_runs_and_its_background_adds_only_what_they_did_not():
+    def command(run_id, cpu_s):
+        return record({"cpu_s": cpu_s}, run_id=run_id, sandbox="box")
+
+    totals, seen = Totals(), []
+    for step in (
+        command("1", 2),
+        [sandbox(3, command("2", 1))],
+        [sandbox(7)],  # The second command has ended at 5, and its record has yet to be read.
+        command("2", 5),
+        command("3", 1),
+        [sandbox(8)],
+        [sandbox(18)],  # Only a background process has run.
+    ):
+        totals.count_live(step, 0) if isinstance(step, list) else totals.count_record(step)
+        seen.append(settled(totals)("cpu_seconds_total"))
+    assert seen == [2, 3, 7, 7, 8, 8, 18]
+    assert [shown(totals)(name) for name in ("starts_total", "runs_total")] == [3, 3]
+
+
+def test_a_sandbox_counts_once_in_the_gauges_and_its_age_is_no_share_of_a_budget():
+    limits = {"memory_bytes": 100, "wall_seconds": 10}
+    command = record(state="running", sandbox="box", memory_bytes=30, tasks=1, duration_s=2, limits=limits)
+    box = sandbox(0, command, memory_bytes=50, tasks=3, duration_s=500, limits=limits)
+    metrics = Metrics(live_families({("a", ""): [box]}))
+    names = ("sandboxes_active", "runs_active", "memory_bytes", "memory_limit_bytes", "tasks")
+    assert [metrics(name) for name in names] == [1, 1, 50, 100, 3]
+    assert [metrics("limit_usage_ratio", limit=limit) for limit in ("memory", "wall_time")] == [0.5, 0.2]
+
+
+def test_each_refusal_counts_once_though_two_commands_were_told_of_it():
+    denied = [{"host": "a.example", "port": 443, "count": 2}, {"host": "b.example", "port": 80, "count": 1}]
+    append(record(agent="one", denied=denied), record(agent="none"))
+    append(*(record(agent="two", denied=denied, new_denials=count) for count in (3, 0)))
+    metrics = restarted()
+    assert [metrics("network_denials_total", agent=agent) for agent in ("one", "two", "none")] == [3, 3, 0]
+
+
+def test_a_wait_in_a_queue_counts_once_and_outlives_a_restart():
+    append(record(pool="a pool", waited_s=2), record(pool="a pool", agent="b", waited_s=0.0), record(pool="quiet"))
+    for metrics in (restarted(), restarted()):
+        assert [metrics(f"pool_wait_seconds_{part}", pool="a pool") for part in ("count", "sum")] == [2, 2]
+        assert [metrics("pool_wait_seconds_bucket", le=le) for le in ("0.01", "1.0", "3.0")] == [1, 1, 2]

@@ -1,9 +1,12 @@
 """`governor install`, in a made-up HOME and with no systemctl in reach. test_units.py starts the units."""
 
 import os
+import socket
 import sys
 
 import pytest
+
+from service.scraping import serving
 
 
 @pytest.fixture
@@ -49,3 +52,23 @@ def test_a_path_stays_a_path_in_the_unit_or_is_refused(cli, units, monkeypatch):
     assert 'ExecStart=":/opt/100%% of $HOME/python" ' in cli("install", "--user", "--dry-run").out
     monkeypatch.setattr(sys, "executable", "/opt/a\nExecStartPre=/bin/false")
     assert (cli("install", "--user").status, units.exists()) == (1, False)
+
+
+def test_a_port_in_use_is_noticed_unless_the_users_own_service_has_it(cli, units):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        refused = cli("install", "--user", "--listen", port)
+        assert (refused.status, units.exists()) == (1, False)
+        assert f"127.0.0.1:{port} is in use" in refused.err and "--listen" in refused.err
+        assert "is in use" in cli("install", "--user", "--listen", port, "--dry-run").err
+        assert cli("install", "--user", "--listen", port, "--force").status == 0
+    with serving() as service:
+        again = cli("install", "--user", "--listen", service.address)
+        assert (again.status, "in use" in again.err) == (0, False)
+
+
+def test_only_all_users_gives_the_systems_service_everyones_runs_and_the_rights_for_that(cli, units):
+    plain, for_all = (cli("install", "--dry-run", "--force", *flag).out for flag in ([], ["--all-users"]))
+    for words in ("--all-users\n", "CAP_SETUID"):
+        assert (words in plain, words in for_all) == (False, True)
+    assert (cli("install", "--user", "--all-users").status, units.exists()) == (1, False)

@@ -1,12 +1,16 @@
+import contextlib
 import os
+import resource
 import socket
 import urllib.error
 
+import psutil
 import pytest
 from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor._service.address import DEFAULT_ADDRESS, parse_address
+from governor._service.listener import MOST_WAITING
 from service.agents import AWKWARD, AWKWARD_SPELT, is_gone, orphans, waiting
 from service.records import append, record
 from service.scraping import serving
@@ -95,3 +99,29 @@ def test_totals_that_cannot_be_saved_show_in_the_health_but_are_still_served(sta
         (state / "service/totals.new").rmdir()
         service.scrape()
         assert service.get("/healthz") == "ok\n"
+
+
+def test_ten_thousand_idle_connections_cost_no_thread_and_delay_no_scrape():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with serving() as service, contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        address, process = parse_address(service.address), psutil.Process(service.process.pid)
+        idle = []
+        for number in range(min(10_000, limits[1] - 500)):
+            idle.append(stack.enter_context(socket.create_connection(address, 60)))
+            idle[-1].sendall(b"GET /metrics HT" * (number % 2))
+            if not number % 1000:
+                assert service.get("/healthz") == "ok\n"
+        assert service.scrape()("records_missed_total") == 0
+        assert process.num_threads() < 10 and process.num_fds() < MOST_WAITING + 20
+        assert idle[0].recv(1) == b""
+
+        with socket.create_connection(address, 60) as slow:
+            slow.sendall(b"GET /healthz HTTP/1.1\r\n")
+            assert service.get("/healthz") == "ok\n"
+            slow.sendall(b"\r\n")
+            assert slow.recv(100).startswith(b"HTTP/1.0 200")
+        with socket.create_connection(address, 60) as endless:
+            endless.sendall(b"GET /" + b"x" * 17_000)
+            assert endless.recv(100).startswith(b"HTTP/1.0 431")

@@ -1,0 +1,160 @@
+"""A state folder that root reaches through a `delegate`, none of whose answers is trusted to be prompt or sound."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from governor._service.folders import shapes
+from governor._service.folders.base import Lost, Page, Survey
+from governor._service.folders.site import Site
+from governor._state.history import Cursor
+
+_Value = TypeVar("_Value")
+_BOOT = (
+    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
+    "from governor._service.folders.delegate import main; main(*arguments)"
+)
+_START_S = 60
+_PATIENCE_S = 10
+_SWEEP_S = 120
+_MOST_ANSWER_BYTES = 16 << 20
+_ERRORS = {kind.__name__: kind for kind in (ProcessLookupError, TimeoutError)}
+
+
+class DelegatedFolder:
+    """Safe to call from several threads. A delegate that dies or hangs is replaced at the next call."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        """Return when the delegate is ready. Up to then, it has touched nothing of the user's."""
+        with self._lock:
+            self._started()
+
+    def survey(self, with_pools: bool) -> Survey:
+        return self._call(shapes.survey, "survey", with_pools)
+
+    def lost(self) -> list[Lost]:
+        return self._call(shapes.lost, "lost")
+
+    def page(self, cursor: Cursor) -> Page:
+        return self._call(shapes.page, "page", cursor)
+
+    def start_of_newest(self, most_bytes: int) -> Cursor | None:
+        return self._call(lambda value: None if value is None else shapes.cursor(value), "start_of_newest", most_bytes)
+
+    def ask(self, run_id: str, verb: str, argument: object, timeout_s: float) -> Any:
+        check = shapes.status if verb == "status" else lambda _: None
+        return self._call(check, "ask", run_id, verb, argument, timeout_s, patience_s=timeout_s + _PATIENCE_S)
+
+    def sweep(self) -> None:
+        self._call(lambda _: None, "sweep", patience_s=_SWEEP_S)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._stop()
+
+    def _call(
+        self, check: Callable[[Any], _Value], method: str, *arguments: object, patience_s: float = _PATIENCE_S
+    ) -> _Value:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._lock:
+                control = self._started()
+                socket.send_fds(control, [b"."], [theirs.fileno()])
+            try:
+                text = _exchange(ours, json.dumps([method, arguments]).encode(), patience_s)
+            except TimeoutError:
+                with self._lock:
+                    if self._control is control:
+                        self._stop()
+                raise TimeoutError(f"It gave no answer in {patience_s:g} s") from None
+        if not text:
+            raise ConnectionError("The process that reads it was ended")
+        try:
+            answer = json.loads(text)
+            if "error" in answer:
+                kind, words = answer["error"]
+                raise _ERRORS.get(kind, OSError)(f"{words!s:.1000}")
+            return check(answer["value"])
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise OSError(f"What it holds is malformed ({error!r:.200})") from None
+
+    def _started(self) -> socket.socket:
+        if self._is_closed:
+            raise ConnectionError("It is no longer watched")
+        if self._control is not None and self._process is not None and self._process.poll() is None:
+            return self._control
+        if not self._stop():
+            raise TimeoutError("The process that reads it is stuck in the kernel")
+        self._control, theirs = socket.socketpair()
+        try:
+            with theirs:
+                self._process = _spawn(self.site, theirs)
+            self._control.settimeout(_START_S)
+            if not self._control.recv(1):
+                raise ConnectionError(f"{sys.executable} did not start the process that reads it")
+        except BaseException:
+            self._stop()
+            raise
+        self._control.setblocking(False)
+        return self._control
+
+    def _stop(self) -> bool:
+        """False while the delegate outlives its SIGKILL, as on a dead network file system."""
+        if self._control is not None:
+            self._control.close()
+            self._control = None
+        if self._process is not None:
+            self._process.kill()
+            try:
+                self._process.wait(0.5)
+            except subprocess.TimeoutExpired:
+                return False
+            self._process = None
+        return True
+
+
+def _spawn(site: Site, control: socket.socket) -> subprocess.Popen[bytes]:
+    """It gets none of root's variables, and no way to root's terminal."""
+    package_home = __file__.removesuffix(os.path.join(*__name__.split(".")) + ".py")
+    search_path = [*filter(os.path.isabs, sys.path), package_home]
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
+    env |= {"GOVERNOR_STATE_DIR": site.path, "XDG_RUNTIME_DIR": f"/run/user/{site.uid}", "PATH": os.defpath}
+    arguments = json.dumps([search_path, site.uid, site.groups, site.view and site.view.pid])
+    return subprocess.Popen(
+        [sys.executable, "-S", "-P", "-X", "utf8", "-c", _BOOT, arguments],
+        env=env,
+        stdin=control.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _exchange(connection: socket.socket, request: bytes, patience_s: float) -> bytearray:
+    deadline = time.monotonic() + patience_s
+    connection.settimeout(patience_s)
+    connection.sendall(request)
+    connection.shutdown(socket.SHUT_WR)
+    answer = bytearray()
+    while piece := connection.recv(1 << 18):
+        answer += piece
+        if len(answer) > _MOST_ANSWER_BYTES:
+            raise OSError(f"Its answer is over {_MOST_ANSWER_BYTES >> 20} MiB")
+        connection.settimeout(max(1e-3, deadline - time.monotonic()))
+    return answer

@@ -1,0 +1,99 @@
+"""The state folder of this process, read with this process's rights."""
+
+from __future__ import annotations
+
+import copy
+import fcntl
+import os
+import threading
+from itertools import islice
+from typing import Any
+
+from governor import _sweep
+from governor._service.folders.base import PAGE_RECORDS, Lost, Page, Survey
+from governor._service.readings import Reading, Status, pool_readings, with_commands
+from governor._state import journal, live, pools
+from governor._state.folder import subfolder
+from governor._state.history import Cursor, Reader
+from governor._values.quantities import format_size
+
+
+class OwnFolder:
+    """Safe to call from several threads."""
+
+    def __init__(self) -> None:
+        self._reachable: dict[str, tuple[live.LiveRun, Status]] = {}
+        self._pools: list[tuple[pools.Ceiling, list[pools.Place]]] = []
+        self._pool_files = threading.Lock()  # Reading one drops the locks that this process's sweep holds on it.
+
+    def survey(self, with_pools: bool) -> Survey:
+        runs = live.live_runs()
+        self._reachable = {status["run_id"]: (run, status) for run in runs for status in with_commands([run.status])}
+        entries = [run.status for run in runs]
+        return Survey(entries, [], self._pool_readings(entries) if with_pools else {}, [])
+
+    def lost(self) -> list[Lost]:
+        found = []
+        for stem in live.stems():
+            if _is_unlocked(stem + ".run") and (description := live.read_description(stem)):
+                record = journal.run_record(description, _sweep.lost_report(description))
+                found.append(Lost(description | {"state": "lost", "duration_s": record["duration_s"]}, [record]))
+        return found
+
+    def page(self, cursor: Cursor) -> Page:
+        reader = Reader(cursor)
+        records = list(islice(reader, PAGE_RECORDS))
+        return Page(records, reader.cursor, reader.missed, reader.damaged, len(records) < PAGE_RECORDS)
+
+    def start_of_newest(self, most_bytes: int) -> Cursor | None:
+        start, size_bytes = None, 0
+        for first, path in reversed(journal.segments(subfolder("history"))):
+            try:
+                size_bytes += os.path.getsize(path)
+            except FileNotFoundError:
+                break
+            if size_bytes > most_bytes:
+                if start is None:
+                    raise OSError(f"The newest file of its history is over {format_size(most_bytes)}")
+                return start
+            start = Cursor(segment=first)
+        return None
+
+    def ask(self, run_id: str, verb: str, argument: object, timeout_s: float) -> Any:
+        if run_id not in self._reachable:
+            raise ProcessLookupError(f"Run {run_id} has ended.")
+        entry, status = self._reachable[run_id]
+        run = copy.copy(entry)  # A sandbox's keeper answers for its commands too.
+        run.status = status
+        return run.ask(verb, argument, timeout_s)
+
+    def sweep(self) -> None:
+        with self._pool_files:
+            _sweep.sweep()
+
+    def close(self) -> None:
+        pass
+
+    def _pool_readings(self, entries: list[Status]) -> dict[str, dict[str, Reading]]:
+        """While a long sweep goes on, these are of the pools that were last listed."""
+        if self._pool_files.acquire(timeout=0.5):
+            try:
+                self._pools = sorted(pools.listed(), key=lambda pool: pool[0]["name"])
+            finally:
+                self._pool_files.release()
+        members: dict[str, list[Status]] = {}
+        for entry in entries:
+            members.setdefault(entry["pool"], []).append(entry)
+        return {
+            ceiling["name"]: pool_readings(ceiling, places, members.get(ceiling["name"], []))
+            for ceiling, places in self._pools
+        }
+
+
+def _is_unlocked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,141 @@
+"""One user's totals, kept up from that user's state folders and saved with the places in their histories."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+
+from prometheus_client.core import Metric
+
+from governor._service import families
+from governor._service.checkpoint import Checkpoint
+from governor._service.folders.base import Folder, Survey
+from governor._service.readings import Reading, Status, sum_known
+from governor._service.totals import MOST_AGENTS, Labels, Totals, label
+from governor._state.history import Cursor
+
+OWN = ""  # the key of the service's own state folder
+_MOST_CURSORS = 100
+_log = logging.getLogger("governor")
+
+
+class Feed:
+    """One state folder, and what was last seen in it."""
+
+    def __init__(self, key: str, folder: Folder, has_history: bool = True) -> None:
+        self.key = key
+        self.folder = folder
+        self.has_history = has_history
+        self.survey: Survey | None = None
+        self.is_current = False  # whether `survey` may be shown as the present
+        self.reading = threading.Lock()
+
+
+class Ledger:
+    """Safe to call from several threads. It is never locked while a folder is read, so a hung one delays no scrape."""
+
+    def __init__(self, totals: Totals, checkpoint: Checkpoint) -> None:
+        self.feeds: list[Feed] = []
+        self.save_error: OSError | None = None
+        self.totals = totals
+        self._checkpoint = checkpoint
+        self._cursors: dict[str, Cursor] = {}
+        self._ended: deque[str] = deque(maxlen=1000)  # A keeper writes its record before it stops being listed.
+        self._lock = threading.Lock()
+        if saved := checkpoint.load():
+            places = {OWN: saved["cursor"]} | saved.get("cursors", {})
+            self._cursors = {key: Cursor(*place) for key, place in places.items()}
+            totals.restore(saved["totals"])
+
+    def catch_up(self, feed: Feed) -> None:
+        """Count the new records, so that none leaves the capped history while nobody scrapes."""
+        with feed.reading:
+            if self._count_records(feed) or self.save_error:
+                with self._lock:
+                    self._save()
+
+    def refresh(self, feed: Feed) -> None:
+        """Live runs come first: one that ends in between is then in both readings, and never in neither."""
+        with feed.reading:
+            survey = feed.folder.survey(with_pools=True)
+            with self._lock:
+                feed.survey = survey
+                self._forget_ended(feed)
+                entries = [entry for other in {feed, *self.feeds} if other.survey for entry in other.survey.entries]
+                self.totals.count_live(entries, time.time())
+            self._count_records(feed)
+
+    def metrics(self, scraper: str | None) -> list[Metric]:
+        with self._lock:
+            agents, host = self.totals.show(scraper, time.time())
+            self._save()  # before anyone sees the values, so that a crash can't take them back
+            surveys = [feed.survey for feed in self.feeds if feed.survey and feed.is_current]
+            # While a folder is unread, an agent that has no run in the others may well have one there.
+            entries: dict[Labels, list[Status]] = {labels: [] for labels in agents if len(surveys) == len(self.feeds)}
+            for entry in (entry for survey in surveys for entry in survey.entries):
+                if labels := self.totals.labels_of_live(entry["run_id"]):
+                    entries.setdefault(labels, []).append(entry)
+        use_by_pool = _pool_use(surveys)
+        waiting = Counter(label(waiter["pool"]) for survey in surveys for waiter in survey.waiters)
+        return [
+            *families.counter_families(agents, host),
+            *families.histogram_families(agents),
+            *families.live_families(entries),
+            *families.pool_families(use_by_pool),
+            *families.queue_families(dict.fromkeys(use_by_pool, 0) | dict(waiting.most_common(MOST_AGENTS)), host),
+        ]
+
+    def _count_records(self, feed: Feed) -> bool:
+        """Whether the place in the history has moved."""
+        start = cursor = self._cursors.get(feed.key, Cursor())
+        is_last, damaged = not feed.has_history, 0
+        while not is_last:
+            page = feed.folder.page(cursor)
+            cursor, is_last, damaged = page.cursor, page.is_last, damaged + page.damaged
+            with self._lock:
+                self._cursors.pop(feed.key, None)
+                self._cursors = dict([*self._cursors.items(), (feed.key, cursor)][-_MOST_CURSORS:])
+                self.totals.count_missed(page.missed)
+                for record in page.records:
+                    self.totals.count_record(record)
+                    self._ended.append(record["run_id"])
+                if page.records:
+                    self._forget_ended(feed)
+        if damaged:
+            _log.warning("Skipped %d line(s) of the history: damaged, or of a later version.", damaged)
+        return cursor != start
+
+    def _forget_ended(self, feed: Feed) -> None:
+        if feed.survey:
+            ended = set(self._ended)
+            entries = [entry for entry in feed.survey.entries if entry["run_id"] not in ended]
+            for index, entry in enumerate(entries):
+                if commands := entry.get("commands"):
+                    entries[index] = entry | {"commands": [run for run in commands if run["run_id"] not in ended]}
+            feed.survey = feed.survey._replace(entries=entries)
+
+    def _save(self) -> None:
+        others = {key: cursor for key, cursor in sorted(self._cursors.items()) if key != OWN}
+        try:
+            self._checkpoint.save(
+                {"cursor": self._cursors.get(OWN, Cursor()), "cursors": others, "totals": self.totals.to_dict()}
+            )
+            self.save_error = None
+        except OSError as error:
+            if self.save_error is None:
+                _log.warning("The totals can't be saved, so a restart would set the counters back: %s", error)
+            self.save_error = error
+
+
+def _pool_use(surveys: list[Survey]) -> dict[str, dict[str, Reading]]:
+    """Pools of one name in several of a user's folders have one series, which is their sum."""
+    parts: dict[str, list[dict[str, Reading]]] = {}
+    for survey in surveys:
+        for name, use in survey.pools.items():
+            parts.setdefault(label(name), []).append(use)
+    return {
+        name: {limit: Reading(*map(sum_known, zip(*(use[limit] for use in uses), strict=True))) for limit in uses[0]}
+        for name, uses in sorted(parts.items())[:MOST_AGENTS]
+    }

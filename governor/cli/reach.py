@@ -1,0 +1,200 @@
+"""The state folders that an operator's command covers: the caller's own or, for root, other users' too."""
+
+from __future__ import annotations
+
+import argparse
+import heapq
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from governor._service.errands import Errands
+from governor._service.folders import remembered
+from governor._service.folders.base import Folder, Page, Survey
+from governor._service.folders.delegated import DelegatedFolder
+from governor._service.folders.discovery import Discovery
+from governor._service.folders.own import OwnFolder
+from governor._service.folders.site import Site, pointed_at
+from governor._service.readings import Reading, Status, with_commands
+from governor._state.folder import state_dir
+from governor._state.history import Cursor, Record
+from governor._values.names import printable
+from governor._values.quantities import format_size
+from governor.cli import complain
+from governor.errors import SandboxNotAvailable
+
+_PATIENCE_S = 4  # more than a survey waits for a stopped keeper
+_START_S = 60
+_MOST_HISTORY_BYTES = 128 << 20  # of each folder, with --all-users
+
+
+def add_all_users(parser: argparse.ArgumentParser, meaning: str = "every user's runs, not only root's own") -> None:
+    parser.add_argument("--all-users", action="store_true", help=f"for root: {meaning}")
+
+
+def check_all_users(args: argparse.Namespace) -> None:
+    if args.all_users and os.geteuid() != 0:
+        raise SandboxNotAvailable("--all-users is for root. Use sudo, or leave it out for your own runs.")
+
+
+class Target(NamedTuple):
+    """A run, a sandbox, one of its commands or a waiter, and the folder through which it is reached."""
+
+    status: Status
+    folder: Folder
+
+    def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
+        if self.status["state"] == "lost":
+            raise OSError("It is lost: its keeper has died. `governor kill` ends what is left of it.")
+        return self.folder.ask(self.status["run_id"], verb, argument, timeout_s)
+
+
+class PoolUse(NamedTuple):
+    name: str
+    user: str | None
+    readings: dict[str, Reading]
+    is_drained: bool
+    folder: Folder
+
+
+class Reach:
+    """With --all-users, every row gains `user`, and a folder that can't be read is complained of and left out."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        check_all_users(args)
+        self.all_users: bool = args.all_users
+        self.troubles: list[str] = []
+        self.complain: Callable[[str], None] = complain
+        self.damaged = 0  # lines of history that were skipped
+        self._folders: dict[Site | None, Folder] = {}
+        self._discovery = Discovery()
+        self._surveys: Errands[Site | None, Survey] = Errands(_PATIENCE_S)
+        if not self.all_users:
+            site = pointed_at()
+            self._folders[site] = DelegatedFolder(site) if site else OwnFolder()
+
+    def __enter__(self) -> Reach:
+        self.look_for_folders()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for folder in self._folders.values():
+            folder.close()
+
+    def look_for_folders(self) -> None:
+        if not self.all_users:
+            return
+        known = [*remembered.load(), *((site.uid, site.path) for site in (pointed_at(), *self._folders) if site)]
+        found = self._discovery.find(known)
+        for trouble in found.troubles.values():
+            self._report(trouble)
+        new = {site: DelegatedFolder(site) for site in found.sites if site not in self._folders}
+        for gone in self._folders.keys() - set(found.sites):
+            self._folders.pop(gone).close()
+        for site, folder in new.items():
+            self._folders[site] = folder
+        # Python's start is not a folder's slowness. If it fails, the first call says why.
+        Errands[Site, None](_START_S).run({site: folder.start for site, folder in new.items()})
+
+    def where(self) -> str:
+        if self.all_users:
+            return f"Every user's runs are seen, in {len(self._folders)} state folder(s)."
+        hint = " --all-users sees everyone's." if os.geteuid() == 0 else ""
+        return f"Only this user's runs are seen, in {printable(state_dir())}.{hint}"
+
+    def present(self, with_pools: bool = False) -> tuple[list[Target], list[PoolUse]]:
+        """The live runs and sandboxes, the lost runs and then the waiters, each oldest first; and the pools."""
+
+        def survey(folder: Folder) -> Survey:
+            live = folder.survey(with_pools)
+            ids = {entry["run_id"] for entry in live.entries}
+            lost = [run.status for run in folder.lost() if run.status["run_id"] not in ids]
+            return live._replace(entries=live.entries + lost)
+
+        targets, pools = [], []
+        for site, seen in self._ask_all(self._surveys, {site: partial(survey, f) for site, f in self._folders.items()}):
+            folder, user = self._folders[site], self._user(site)
+            statuses = [*seen.entries, *map(_waiter_status, seen.waiters)]
+            for status in with_commands(statuses):
+                status |= user
+            targets += [Target(status, folder) for status in statuses]
+            for name, readings in seen.pools.items():
+                pools.append(PoolUse(name, user.get("user"), readings, name in seen.drained, folder))
+        targets.sort(key=lambda target: (target.status["state"] == "waiting", target.status["started_at"]))
+        return targets, pools
+
+    def records(self) -> Iterator[Record]:
+        """The history, in the order in which the runs ended, and then the lost runs that no sweep has recorded yet."""
+
+        def begin(site: Site | None) -> tuple[list[Record], bool, Page | None]:
+            folder = self._folders[site]
+            lost = [record for run in folder.lost() for record in run.records]  # first, in case a sweep comes between
+            if site and not site.has_history:
+                return lost, False, None
+            start = folder.start_of_newest(_MOST_HISTORY_BYTES) if self.all_users else None
+            return lost, start is not None, folder.page(start or Cursor())
+
+        streams = []
+        calls = {site: partial(begin, site) for site in self._folders}
+        for site, (lost, is_cut, page) in self._ask_all(Errands(_PATIENCE_S), calls):
+            if site and is_cut:
+                self._report(
+                    f"{_named(site)} is read only for the newest {format_size(_MOST_HISTORY_BYTES)} of history."
+                )
+            streams.append(self._records_of(site, page, {record["run_id"]: record for record in lost}))
+        return heapq.merge(*streams, key=lambda record: record["started_at"] + _duration_s(record))
+
+    def _records_of(self, site: Site | None, page: Page | None, lost: dict[str, Record]) -> Iterator[Record]:
+        user = self._user(site)
+        while page:
+            self.damaged += page.damaged
+            for record in page.records:
+                lost.pop(record["run_id"], None)
+                record |= user
+                yield record
+            try:
+                page = None if page.is_last else self._folders[site].page(page.cursor)
+            except OSError as error:
+                self._fail(site, error)
+                break
+        yield from (record | user for record in lost.values())
+
+    def _ask_all(
+        self, errands: Errands[Site | None, Any], calls: Mapping[Site | None, Callable[[], Any]]
+    ) -> Iterator[tuple[Site | None, Any]]:
+        results = errands.run(calls) if self.all_users else {site: call() for site, call in calls.items()}
+        for site in calls:
+            result = results.get(site, TimeoutError(f"It gave no answer in {_PATIENCE_S} s"))
+            if isinstance(result, Exception):
+                self._fail(site, result)
+            else:
+                yield site, result
+
+    def _fail(self, site: Site | None, error: Exception) -> None:
+        if not (self.all_users and site):
+            raise error
+        self._report(f"{_named(site)} is left out. {error}.")
+
+    def _report(self, trouble: str) -> None:
+        if (text := printable(trouble)) not in self.troubles:
+            self.troubles.append(text)
+            self.complain(text)
+
+    def _user(self, site: Site | None) -> dict[str, str]:
+        return {"user": site.user} if self.all_users and site else {}
+
+
+def _named(site: Site) -> str:
+    return f"{site.user}'s state folder {site.path}"
+
+
+def _duration_s(record: Record) -> float:
+    duration_s: float = record["duration_s"] if record["kind"] == "run" else 0
+    return duration_s
+
+
+def _waiter_status(waiter: Status) -> Status:
+    """With every key that a live run is sure to have. A run's `pid` is its program's, which a waiter has yet to get."""
+    unknown = dict.fromkeys(("backend", "unit", "cgroup", "keeper_pid", "pid"))
+    return waiter | unknown | {"started_at": waiter["waiting_since"], "caller_pid": waiter["pid"]}
