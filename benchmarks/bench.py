@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+import batch_speed
 import crowd
 import enforcement
 import launch
@@ -15,6 +16,7 @@ from harness import BACKENDS, IS_EMULATED, in_context
 ONCE = {"launch": launch.warm, "large-caller": launch.large_caller, "cold": launch.cold, "flood": launch.flood}
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {
+    "batch": (batch_speed.measure, BACKENDS[:1]),
     "crowd": (crowd.measure, BACKENDS),
     "scrape": (scrape.measure, BACKENDS[:1]),
     "lateness": (enforcement.lateness, BACKENDS),

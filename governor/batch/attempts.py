@@ -14,6 +14,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 
+from governor._values.names import printable
 from governor.batch import record
 from governor.batch.folder import JobFolder, disk_is_full
 from governor.batch.job import Job
@@ -66,7 +67,7 @@ def check_paths(policy: SandboxPolicy) -> None:
     for path in (*policy.bind_ro, *policy.bind_rw, policy.workdir):
         if path is not None and not os.path.exists(path):
             raise SandboxPolicyError(
-                f"The batch's policy names {path}, which does not exist on {socket.gethostname()}. "
+                f"The batch's policy names {printable(path)}, which does not exist on {socket.gethostname()}. "
                 "Create it, or leave it out."
             )
 
@@ -78,7 +79,8 @@ async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxRe
         raise _folder_fault(error.errno or errno.EIO) from None
     try:
         result = await _run(_placed_in(folder, job), settings, pool)
-        await asyncio.to_thread(folder.remove)  # it may hold a million files, and other jobs' pipes need reading
+        if not folder.remove_if_quick():
+            await asyncio.to_thread(folder.remove)  # it may hold a million files, and other jobs' pipes need reading
     finally:
         folder.remove()
     # Still full without this job's files: its failure says nothing about the job.

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from governor._values.names import quoted
+from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.batch import record
 from governor.batch.attempts import Settings, run_job
@@ -57,7 +57,7 @@ def _join(ray: Any, address: str) -> None:
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
         fix = "\nGive the address that `ray start --head` printed." if isinstance(error, OSError) else ""
-        raise SandboxNotAvailable(f"Can't join a Ray cluster at {address}: {error}{fix}") from None
+        raise SandboxNotAvailable(f"Can't join a Ray cluster at {printable(address)}: {error}{fix}") from None
     finally:
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place

@@ -5,6 +5,7 @@ The job can do as it likes with the two without touching the lock. An outer fold
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import os
@@ -20,6 +21,9 @@ from governor.batch.lock import try_lock
 
 _PREFIX = "governor-job-"
 _NEARLY_FULL_BYTES = 64 << 10
+_FEW_FILES, _SMALL_FILE_BYTES = 16, 1 << 20
+
+_real_path = functools.cache(os.path.realpath)
 
 
 class JobFolder:
@@ -33,6 +37,8 @@ class JobFolder:
             os.mkdir(self.path)
             os.mkdir(self.tmp_path, 0o700)
             for name, content in files.items():
+                if subfolder := os.path.dirname(name):
+                    os.makedirs(os.path.join(self.path, subfolder), exist_ok=True)
                 _write(os.path.join(self.path, name), content)
             if owner is not None:
                 self._give_to(*owner)
@@ -48,6 +54,24 @@ class JobFolder:
                     os.chown(os.path.join(parent, name), uid, gid)
             os.chmod(self.path, 0o700)
             os.chmod(self._outer, 0o711)
+
+    def remove_if_quick(self) -> bool:
+        """Remove what most jobs leave, a few small files, in less time than it takes to wake a thread."""
+        if self._lock_fd is None:
+            return False
+        try:
+            for name in ("tmp", "work"):
+                try:
+                    os.rmdir(name, dir_fd=self._lock_fd)
+                except OSError:
+                    _unlink_few_files(name, self._lock_fd)
+                    os.rmdir(name, dir_fd=self._lock_fd)
+            os.rmdir(self._outer)
+        except OSError:
+            return False
+        self._removed = True
+        os.close(self._lock_fd)
+        return True
 
     def remove(self) -> None:
         """Any thread may call it, any number of times. It returns when the work is done."""
@@ -91,7 +115,7 @@ def disk_is_full() -> bool:
 
 def _new_outer() -> tuple[str, int | None]:
     while True:
-        outer = os.path.join(os.path.realpath(tempfile.gettempdir()), _PREFIX + os.urandom(8).hex())
+        outer = os.path.join(_real_path(tempfile.gettempdir()), _PREFIX + os.urandom(8).hex())
         os.mkdir(outer, 0o700)
         if sys.platform == "win32":
             return outer, None
@@ -109,10 +133,21 @@ def _new_outer() -> tuple[str, int | None]:
 
 
 def _write(path: str, content: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
     mode = 0o777 if content.startswith(b"#!") else 0o666
     with open(path, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
         file.write(content)
+
+
+def _unlink_few_files(name: str, parent_fd: int) -> None:
+    if sys.platform != "win32":
+        fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
+        try:
+            with os.scandir(fd) as entries:
+                for entry in itertools.islice(entries, _FEW_FILES):
+                    if entry.stat(follow_symlinks=False).st_size <= _SMALL_FILE_BYTES:
+                        os.unlink(entry.name, dir_fd=fd)
+        finally:
+            os.close(fd)
 
 
 def _remove_tree(outer: str) -> None:

@@ -16,13 +16,17 @@ class Ids:
         self._execute("PRAGMA cache_size = -1024")
         self._execute("PRAGMA journal_mode = OFF")
         self._execute("CREATE TABLE ids (id BLOB PRIMARY KEY, place INTEGER) WITHOUT ROWID")
+        self._is_empty = True
 
     def add(self, job_id: JobId, place: int) -> int | None:
         """None if the id is new, and otherwise the place where it stood first."""
+        self._is_empty = False
         added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", _key(job_id), place).rowcount
         return None if added else self.place_of(job_id)
 
     def place_of(self, job_id: JobId) -> int | None:
+        if self._is_empty:
+            return None
         row = self._execute("SELECT place FROM ids WHERE id = ?", _key(job_id)).fetchone()
         return None if row is None else int(row[0])
 

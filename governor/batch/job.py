@@ -99,6 +99,8 @@ def _whole_number(value: Any) -> int | None:
 
 def _word(what: str, value: object) -> str:
     """Text that the kernel can take as an argument, a variable or a path."""
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value
     if (whole := _whole_number(value)) is not None:
         return str(whole)
     if not isinstance(value, (str, bytes, os.PathLike)):

@@ -10,7 +10,6 @@ import queue
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 
 from governor._values.quantities import format_size
@@ -57,7 +56,8 @@ class ThisHost:
         self._settings = settings
         self._parallel = parallel
         self._pool = pool
-        self._finished: queue.SimpleQueue[Future[Record]] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[Record | Exception] = queue.SimpleQueue()
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop itself holds them only weakly.
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="governor-batch", daemon=True)
@@ -67,21 +67,33 @@ class ThisHost:
         return self._parallel
 
     def start(self, job: Job) -> None:
-        future = asyncio.run_coroutine_threadsafe(run_job(job, self._settings, self._pool), self._loop)
-        future.add_done_callback(self._finished.put)
+        self._loop.call_soon_threadsafe(self._begin, job)
 
     def take(self, timeout_s: float) -> Record | None:
         try:
-            future = self._finished.get(timeout=timeout_s)
+            answer = self._finished.get(timeout=timeout_s)
         except queue.Empty:
             return None
-        return future.result()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def stop(self) -> None:
         """Kill the jobs that are running, and wait until they and their folders are gone."""
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._stopping.set)
             self._thread.join()
+
+    def _begin(self, job: Job) -> None:
+        task = self._loop.create_task(self._run(job))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, job: Job) -> None:
+        try:
+            self._finished.put(await run_job(job, self._settings, self._pool))
+        except Exception as error:
+            self._finished.put(error)
 
     def _serve(self) -> None:
         # As it closes, the runner cancels every task and waits for it.

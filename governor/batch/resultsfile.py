@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from io import FileIO
 
-from governor._values.names import quoted
+from governor._values.names import printable, quoted
 from governor.batch.ids import Ids
 from governor.batch.job import JobId, checked_id
 from governor.batch.lock import try_lock
@@ -28,14 +28,15 @@ _PEEK_BYTES = 4096
 @contextmanager
 def open_results(path: str, on_stored: Callable[[Record], None] = lambda record: None) -> Iterator[ResultsFile]:
     """Take the file for this batch alone, and pass each result that it already holds to `on_stored`."""
+    name = printable(path)
     if os.path.exists(path) and not os.path.isfile(path):
-        raise SandboxPolicyError(f"{path} is not a regular file, which a batch needs to resume from. Name one.")
+        raise SandboxPolicyError(f"{name} is not a regular file, which a batch needs to resume from. Name one.")
     with FileIO(path, "a+") as file, closing(Ids()) as ids:
         locked = try_lock(file.fileno())
         if locked is False:
-            raise SandboxPolicyError(f"Another batch is writing to {path}. Wait for it to end, or name another file.")
+            raise SandboxPolicyError(f"Another batch is writing to {name}. Wait for it to end, or name another file.")
         if locked is None:
-            logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", path)
+            logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", name)
         results = ResultsFile(path, file, ids)
         results.load(on_stored)
         try:
@@ -53,6 +54,7 @@ def open_results(path: str, on_stored: Callable[[Record], None] = lambda record:
 class ResultsFile:
     def __init__(self, path: str, file: FileIO, ids: Ids) -> None:
         self._path = path
+        self._name = printable(path)
         self._file = file
         self._ids = ids
         self._whole_path = os.path.abspath(path)  # The caller may change its folder between two results.
@@ -75,13 +77,13 @@ class ResultsFile:
         if not self._is_at_its_path():
             self._is_watched = False
             raise OSError(
-                f"{self._path} was deleted or replaced while the batch ran. The results are kept in {self._copy()}. "
-                "To resume from them, move that file back."
+                f"{self._name} was deleted or replaced while the batch ran. The results are kept in "
+                f"{printable(self._copy())}. To resume from them, move that file back."
             )
         if was_cut or self._file.seek(0, os.SEEK_END) < self._size_bytes:
             self._is_watched = False
             raise OSError(
-                f"Another program cut {self._path} short while the batch ran. Run the batch again to fill it."
+                f"Another program cut {self._name} short while the batch ran. Run the batch again to fill it."
             )
 
     def _is_at_its_path(self) -> bool:
@@ -107,7 +109,7 @@ class ResultsFile:
                 os.fsync(fd)
         except OSError as error:
             os.unlink(path)
-            raise OSError(f"{self._path} is gone, and its results can't be kept in {folder}: {error}") from None
+            raise OSError(f"{self._name} is gone, and its results can't be kept in {folder}: {error}") from None
         return path
 
     def load(self, on_stored: Callable[[Record], None]) -> None:
@@ -126,14 +128,14 @@ class ResultsFile:
                 if (record := _record_in(line)) is None:
                     if not _is_torn(line, after_results=any_result):
                         raise SandboxPolicyError(
-                            f"{self._path}, line {number}: this is not a batch's result, so the file was left as it "
+                            f"{self._name}, line {number}: this is not a batch's result, so the file was left as it "
                             "is. Name another file for the results, or remove the line if it is a damaged one."
                         )
                     self._size_bytes = self._file.truncate(reader.tell() - len(line))
                     return
                 if (first := self._ids.add(record["id"], number)) is not None:
                     raise SandboxPolicyError(
-                        f"{self._path}, line {number}: the id {quoted(record['id'])} has a result on line {first} too. "
+                        f"{self._name}, line {number}: the id {quoted(record['id'])} has a result on line {first} too. "
                         "Remove one of them."
                     )
                 any_result = True

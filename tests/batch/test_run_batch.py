@@ -116,6 +116,8 @@ def test_a_folder_is_removed_whatever_the_job_did_to_it(tmp_path, scratch):
         f"ln -s {outside} {kept} {tmp_path} .",
         f'd=$PWD; cd ..; rmdir "$d"; ln -s {tmp_path} "$d"',
         'rm -r "${PWD%/*}"',
+        f'rmdir "$TMPDIR"; ln -s {tmp_path} "$TMPDIR"',
+        'for n in $(seq 40); do echo > "$TMPDIR"/$n; done; head -c 2000000 /dev/zero > large',
     ]
     only_there = f"case $PWD in {scratch}/*/*) ;; *) exit 9 ;; esac; "
     lines.append(shlex.join([sys.executable, "-c", nest]))
