@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from governor.result import BudgetWarning, Denial, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
     from governor.run_async import run_sandboxed_async
+    from governor.sandbox import Sandbox
+    from governor.sandbox_async import AsyncSandbox
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
 
 __all__ = [
@@ -20,12 +22,14 @@ __all__ = [
     "SANDBOX_OFF",
     "SANDBOX_STRICT",
     "SANDBOX_WORKSPACE",
+    "AsyncSandbox",
     "AsyncSandboxedProcess",
     "BudgetWarning",
     "Denial",
     "LimitHit",
     "Outcome",
     "Pool",
+    "Sandbox",
     "SandboxGone",
     "SandboxKilled",
     "SandboxNotAvailable",
@@ -54,6 +58,8 @@ _MODULES = {
     "result": ("BudgetWarning", "Denial", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
     "run_async": ("run_sandboxed_async",),
+    "sandbox": ("Sandbox",),
+    "sandbox_async": ("AsyncSandbox",),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
 }
 

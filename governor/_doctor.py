@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from governor._client.exchange import Exchange, drive
+from governor._client.exchange import Exchange
 from governor._client.settings import backend_name
+from governor._client.steps import drive
 from governor._limits.bus import load_pystemd
 from governor._state.folder import state_dir, subfolder
 from governor.errors import EXPECTED
@@ -66,7 +67,7 @@ def chosen_backend() -> tuple[str | None, str]:
         return backend, "On Windows only the wall limit and the bound on output hold."
     exchange = Exchange(backend_name(None))
     try:
-        drive(exchange.begin(lambda _: (("hold", None), ()), lambda: None))
+        drive(exchange.hold(None))
         assert exchange.keeper
         return backend, exchange.keeper.reason
     finally:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.pool import Pool
 

@@ -12,7 +12,7 @@ from governor._kernel.tree import kill
 from governor._kernel.waiting import wait_until
 from governor._limits.base import KILL_WAIT_S
 from governor._limits.choice import remove_pool
-from governor._state import journal, live, pools
+from governor._state import journal, live, pools, scratch
 from governor._state.shelves import shelves
 from governor._verdict.evidence import Evidence
 from governor._verdict.judge import judge
@@ -36,25 +36,39 @@ def sweep() -> int:
     return alive
 
 
-def sweep_after(keeper_name: str) -> None:
-    """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it."""
+def sweep_after(keeper_name: str, box_id: str | None = None) -> None:
+    """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it.
+
+    Given a box's id, it is enough that the box has gone, since its keeper may live on.
+    """
+
+    def is_done(stem: str) -> bool:
+        return _sweep_file(stem) or bool(box_id and (live.read_description(stem) or {}).get("run_id") != box_id)
+
     try:
         stems = [shelf + keeper_name for shelf in shelves("live")]
-        wait_until(lambda: all(map(_sweep_file, stems)), 2 * KILL_WAIT_S)
+        wait_until(lambda: all(map(is_done, stems)), 2 * KILL_WAIT_S)
     except OSError:
         pass
 
 
 def lost_report(description: Description) -> dict[str, Any]:
-    evidence = Evidence(description["run_id"], description["agent"], description["backend"], description["limits"])
-    evidence.stopped_for = "lost"
-    evidence.enforced = description.get("enforced", {})
-    evidence.duration_s = max(0.0, time.time() - description["started_at"])
+    evidence = Evidence(
+        description["run_id"],
+        description["agent"],
+        description["backend"],
+        description["limits"],
+        enforced=description.get("enforced"),
+        sandbox=description.get("sandbox"),
+        isolation=description.get("isolation", "none"),
+        stopped_for="lost",
+        duration_s=max(0.0, time.time() - description["started_at"]),
+    )
     return judge(evidence)
 
 
 def end_run(description: Description) -> None:
-    """Kill all that is left of a run, and remove its cgroup."""
+    """Kill all that is left of a box, and remove its cgroup and its folders."""
     run_id, folder = description["run_id"], description["cgroup"]
     if folder and os.path.basename(folder) in (f"governor-{run_id}", f"governor-{run_id}.scope"):
         from governor._kernel.cgroupfs.group import Group
@@ -66,7 +80,9 @@ def end_run(description: Description) -> None:
             pass
         if description["unit"]:
             remove_pool(("systemd", folder))  # the same for a scope: stop it, if it is empty or has yet to start
-    wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id) if _is_alive(pid)), KILL_WAIT_S)
+    is_lasting = bool(description.get("sandbox"))
+    wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id, is_lasting) if _is_alive(pid)), KILL_WAIT_S)
+    scratch.remove(run_id)
 
 
 def _is_alive(pid: int) -> bool:
@@ -88,7 +104,8 @@ def _sweep_file(stem: str) -> bool:
         if os.fstat(fd).st_nlink:
             if description := live.read_description(stem):
                 end_run(description)
-                _record_as_lost(description)
+                for run in description.get("commands", [description]):  # A sandbox is no run itself.
+                    _record_as_lost(run)
             live.remove(stem)
         return True
     finally:

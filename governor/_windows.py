@@ -6,58 +6,73 @@ import os
 import subprocess
 import threading
 import time
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
-from governor._client.output import Kept
+from governor._client.arguments import Arguments
+from governor._client.output import OnOutput, Output
+from governor._client.streams import Stream
 from governor._client.warnings import warn_of
-from governor._isolation.bubblewrap.diagnosis import find_bwrap
+from governor._isolation.tools import is_isolated
 from governor._values.limits import CGROUP_LIMITS, in_force
-from governor._verdict.evidence import Evidence
-from governor._verdict.judge import judge, with_output_cut
+from governor._verdict.evidence import Evidence, Hits
+from governor._verdict.judge import judge
 from governor.errors import SandboxNotAvailable
+from governor.pool import Pool
 from governor.result import SandboxResult, result_from
-
-if TYPE_CHECKING:
-    from governor._client.arguments import Arguments
-    from governor._client.streams import Stream
-    from governor.pool import Pool
 
 _HELD = ("wall_seconds", "output_bytes")
 _PIPE_WAIT_S = 1  # a process that was left behind can hold a pipe open
 
 
 def run_on_windows(
-    arguments: Arguments, stdin: bytes | None, stdout: Stream, stderr: Stream, pool: Pool | None
+    arguments: Arguments,
+    stdin: bytes | None,
+    stdout: Stream,
+    stderr: Stream,
+    pool: Pool | None,
+    on_output: OnOutput | None = None,
 ) -> SandboxResult:
     policy = arguments.policy
-    evidence = Evidence(os.urandom(8).hex(), arguments.agent, "portable", in_force(vars(policy)))
-    if policy.use_bubblewrap:
-        find_bwrap()
-    needs_cgroup = policy.require_cgroup and any(name in evidence.limits for name in CGROUP_LIMITS)
+    limits = in_force(vars(policy))
+    if is_isolated(policy):
+        raise SandboxNotAvailable("use_bubblewrap and use_landlock need Linux. Run in a Linux VM, or do without them.")
+    needs_cgroup = policy.require_cgroup and any(name in limits for name in CGROUP_LIMITS)
     if needs_cgroup or arguments.backend not in ("auto", "portable"):
         raise SandboxNotAvailable("Only Linux has cgroups. Use the portable backend, without require_cgroup.")
-    names = [name for name in evidence.limits if name != "grace_seconds"]
-    evidence.enforced = {name: "watchdog" if name in _HELD else "none" for name in names}
-    warn_of(
-        {name: f"{name} is not enforced on Windows." for name in names if name not in _HELD and evidence.limits[name]}
-    )
+    names = [name for name in limits if name != "grace_seconds"]
+    warn_of({name: f"{name} is not enforced on Windows." for name in names if name not in _HELD and limits[name]})
 
     ticket = pool._ticket(policy.memory_bytes, policy.nproc) if pool else None
-    kept = (Kept(policy.output_bytes), Kept(policy.output_bytes))
+    output = Output(policy.output_bytes, lambda *_: None)
+    output.on_output = on_output
     try:
         if ticket:
             ticket.wait()
-        _run(arguments, stdin, stdout, stderr, kept, evidence)
+        returncode, duration_s = _run(arguments, stdin, stdout, stderr, output)
     finally:
         if ticket:
             ticket.leave()
-    report = with_output_cut(judge(evidence), (kept[0].dropped_bytes, kept[1].dropped_bytes), vars(policy))
-    return result_from(report, kept[0].value(), kept[1].value())
+    hits = Hits().with_count("wall_time", "agent", returncode is None, duration_s)
+    evidence = Evidence(
+        os.urandom(8).hex(),
+        arguments.agent,
+        "portable",
+        limits,
+        {name: "watchdog" if name in _HELD else "none" for name in names},
+        policy.kill_on,
+        returncode=-9 if returncode is None else returncode,
+        duration_s=duration_s,
+        stopped_for="wall_time" if returncode is None else None,
+        hits=hits.with_count("output", "agent", sum(map(bool, output.dropped)), duration_s),
+        dropped=output.dropped,
+    )
+    return result_from(judge(evidence), output.streams[1].value(), output.streams[2].value())
 
 
 def _run(
-    arguments: Arguments, stdin: bytes | None, stdout: Stream, stderr: Stream, kept: tuple[Kept, Kept], into: Evidence
-) -> None:
+    arguments: Arguments, stdin: bytes | None, stdout: Stream, stderr: Stream, output: Output
+) -> tuple[int | None, float]:
+    """The return code, or None after a timeout, and the duration."""
     began = time.monotonic()
     process = subprocess.Popen(
         list(map(os.fsdecode, arguments.argv)),
@@ -68,23 +83,36 @@ def _run(
         cwd=arguments.folder,
         env={os.fsdecode(name): os.fsdecode(value) for name, value in arguments.env.items()},
     )
-    jobs = ((_feed, process.stdin, stdin), (_read, process.stdout, kept[0]), (_read, process.stderr, kept[1]))
+    failures: list[Exception] = []
+
+    def read(pipe: IO[bytes], number: int) -> None:
+        with pipe:
+            try:
+                while chunk := pipe.read(65536):
+                    output.add(number, chunk)
+            except Exception as error:  # It came from on_output.
+                failures.append(error)
+                process.kill()
+
+    jobs = ((_feed, process.stdin, stdin), (read, process.stdout, 1), (read, process.stderr, 2))
     threads = [threading.Thread(target=job, args=(pipe, data), daemon=True) for job, pipe, data in jobs if pipe]
     try:
         for thread in threads:
             thread.start()
-        into.returncode = process.wait(arguments.policy.wall_seconds)
+        returncode = process.wait(arguments.policy.wall_seconds)
     except subprocess.TimeoutExpired:
-        into.stopped_for = "wall_time"
-        into.add_hit("wall_time", "agent", 1, time.monotonic() - began)
+        returncode = None
     finally:
-        into.duration_s = time.monotonic() - began
+        duration_s = time.monotonic() - began
         if process.poll() is None:
             subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
             process.kill()
             process.wait()
     for thread in threads:
         thread.join(_PIPE_WAIT_S)
+    if failures:
+        raise failures[0]
+    return returncode, duration_s
 
 
 def _feed(pipe: IO[bytes], data: bytes) -> None:
@@ -95,9 +123,3 @@ def _feed(pipe: IO[bytes], data: bytes) -> None:
                 rest = rest[pipe.write(rest) :]
     except OSError:
         pass  # it doesn't read
-
-
-def _read(pipe: IO[bytes], kept: Kept) -> None:
-    with pipe:
-        while chunk := pipe.read(65536):
-            kept.add(chunk)

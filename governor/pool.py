@@ -7,18 +7,14 @@ import sys
 import threading
 import weakref
 
-from governor import errors
 from governor._client.admission import Admission, Amounts, Ticket
-from governor._client.exchange import Exchange, drive, drive_async, replies_on
+from governor._client.exchange import Exchange
 from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
 from governor._client.settings import backend_name
+from governor._client.steps import Steps, drive, drive_async
 from governor._values import limits
 from governor._values.names import escaped
 from governor.errors import SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._client.exchange import Steps
 
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
 
@@ -124,27 +120,12 @@ class Pool:
         return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), who)
 
     def _hold(self) -> Steps[None]:
-        """A keeper is the member for us, so that the pool is removed even if this process is killed."""
         exchange = Exchange(backend_name(None))
-        try:
-            for kind, *details in (yield from exchange.begin(lambda _: (("hold", self._ceiling), ()), lambda: None)):
-                if kind == "error":
-                    raise errors.unpack(details[0])
-        except BaseException:
-            exchange.close(reusable=False)
-            raise
+        yield from exchange.hold(self._ceiling)
         self._holds.append(exchange)
 
     def _let_go(self) -> Steps[None]:
-        exchange, replies = self._holds.pop(), []
-        try:
-            assert exchange.keeper
-            exchange.keeper.channel.send(("release",))
-            replies = yield from replies_on(exchange.keeper.channel)
-        except OSError:
-            pass  # it has died, and its template has left the pool for it
-        finally:
-            exchange.close(reusable=replies == [("done",)])
+        return self._holds.pop().let_go()
 
 
 def _rebuilt(name: str, settings: Settings) -> Pool:

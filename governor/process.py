@@ -11,24 +11,20 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterable
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, Any, Self
 
-from governor._client import on_thread
-from governor._client.arguments import Arguments
-from governor._client.exchange import drive
-from governor._client.handle import Handle, log_failed_callback
-from governor._client.pump import Pump, checked_input, typed_in
-from governor._client.streams import PIPE, Streams
+from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.handle import Handle, guarded
+from governor._client.one_off import OneOffSession
+from governor._client.pump import Pump, typed_in
+from governor._client.session import Event, OnEvent, Session
+from governor._client.steps import drive
+from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
-from governor.errors import SandboxPolicyError
-
-if TYPE_CHECKING:
-    from governor._client.arguments import Argv, Env, Path
-    from governor._client.handle import Event, OnEvent
-    from governor._client.streams import Stream
-    from governor.policy import SandboxPolicy
-    from governor.pool import Pool
-    from governor.result import SandboxResult, Usage
+from governor._protocol.messages import Pause, Resume
+from governor.policy import SandboxPolicy
+from governor.pool import Pool
+from governor.result import SandboxResult, Usage
 
 _LEAKED_PIPE_LOOK_S = 0.2
 
@@ -58,31 +54,33 @@ class SandboxedProcess(Handle):
         on_event: OnEvent | None = None,
     ) -> None:
         arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
-        super().__init__(arguments, Streams(stdin, stdout, stderr, pass_fds, pty), pool_named(pool), on_event)
-        self._pty = pty
+        streams = Streams(stdin, stdout, stderr, pass_fds, pty)
+        self._start(OneOffSession(arguments, streams, pool_named(pool)), on_event)
+
+    def _start(self, session: Session, on_event: OnEvent | None) -> None:
+        self._adopt(session, on_event)
         self._owner_pid = os.getpid()
         self._ended = threading.Event()
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._dispatcher = threading.Thread(target=self._dispatch, name="governor-events", daemon=True)
         self._pump: Pump | None = None
-        session = self._session
         session.on_event = self._events.put if on_event else None
+        drive(session.launch())
         try:
-            on_thread.launch(session, captures=False)
             if on_event:
                 self._dispatcher.start()
             self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
             self._listener.start()
         except BaseException:
-            on_thread.abandon(session)
+            drive(session.abandon())
             session.close()
             session.streams.close()
             self._events.put(None)
             raise
         ours, session.streams.ours = session.streams.ours, {}
         self.stdin: IO[bytes] | None = io.BufferedWriter(_Sink(ours[0], "w")) if 0 in ours else None
-        self.stdout: IO[bytes] | None = io.BufferedReader(_Source(ours[1])) if 1 in ours else None
-        self.stderr: IO[bytes] | None = io.BufferedReader(_Source(ours[2])) if 2 in ours else None
+        self.stdout: IO[bytes] | None = io.BufferedReader(_Source(ours[1], session)) if 1 in ours else None
+        self.stderr: IO[bytes] | None = io.BufferedReader(_Source(ours[2], session)) if 2 in ours else None
 
     def __enter__(self) -> Self:
         return self
@@ -110,11 +108,11 @@ class SandboxedProcess(Handle):
             raise subprocess.TimeoutExpired(self._argv, timeout or 0)
         return self._ended_result()
 
-    def communicate(self, input: bytes | None = None, timeout: float | None = None) -> SandboxResult:
+    def communicate(self, input: bytes | str | None = None, timeout: float | None = None) -> SandboxResult:
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._check_owner()
         deadline = None if timeout is None else time.monotonic() + timeout
-        pump = self._pump_for(checked_input(input, "input"))
+        pump = self._pump_for(self._input_for(input, 0 in self._open_streams()))
         poller = select.poll()
         for fd in pump.numbers:
             poller.register(fd, pump.wish(fd))
@@ -140,12 +138,12 @@ class SandboxedProcess(Handle):
 
     def pause(self) -> None:
         """Freeze the tree. The wall clock stands still meanwhile."""
-        drive(self._session.ask("pause"))
+        drive(self._session.ask(Pause))
 
     def resume(self) -> None:
-        drive(self._session.ask("resume"))
+        drive(self._session.ask(Resume))
 
-    def update(self, **limits: float | None) -> None:
+    def update(self, **limits: float | str | None) -> None:
         """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
         drive(self._session.update(limits))
 
@@ -160,10 +158,7 @@ class SandboxedProcess(Handle):
     def _listen(self) -> None:
         session = self._session
         try:
-            while not session.is_over:
-                session.hear(wait=True)
-            if session.is_lost:
-                session.settle()
+            drive(session.until_over())
         finally:
             session.close()
             self._events.put(None)
@@ -172,11 +167,9 @@ class SandboxedProcess(Handle):
 
     def _dispatch(self) -> None:
         assert self._on_event
+        on_event = guarded(self._on_event)
         while (event := self._events.get()) is not None:
-            try:
-                self._on_event(event)
-            except Exception:
-                log_failed_callback()
+            on_event(event)
 
     def _open_streams(self) -> dict[int, IO[bytes]]:
         streams = enumerate((self.stdin, self.stdout, self.stderr))
@@ -191,16 +184,12 @@ class SandboxedProcess(Handle):
     def _pump_for(self, data: memoryview) -> Pump:
         """A pump over the streams that are open now, with whatever input an earlier one left unsent."""
         streams = self._open_streams()
-        if data and (self._pump or 0 not in streams):
-            raise SandboxPolicyError(
-                "input needs an open stdin=PIPE, and can be given only to the first communicate()."
-            )
         if self._pump:
             data = self._pump.unsent
         elif 0 in streams:
             if buffered := _take_buffered(streams[0]):
                 data = memoryview(buffered + data)
-            data = typed_in(data) if self._pty else data
+            data = typed_in(data) if self._session.streams.is_terminal else data
         self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
         for number, stream in streams.items():
             # What an earlier readline left in the buffer.
@@ -235,6 +224,15 @@ def _take_buffered(stream: IO[bytes]) -> bytes:
 
 class _Source(io.FileIO):
     """A terminal with no one left on it fails with EIO, where a pipe just ends."""
+
+    def __init__(self, fd: int, session: Session) -> None:
+        super().__init__(fd)
+        self._session = session
+
+    def close(self) -> None:
+        if not self.closed:
+            self._session.let_go_of_output([self.fileno()])
+        super().close()
 
     def readinto(self, buffer: Any) -> int | None:
         try:

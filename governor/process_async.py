@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import inspect
 import subprocess
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from governor._client import on_loop
-from governor._client.arguments import Arguments
-from governor._client.exchange import drive_async
-from governor._client.handle import Handle, log_failed_callback
-from governor._client.pump import checked_input, typed_in
-from governor._client.streams import PIPE, Streams
+from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.handle import Handle, dispatch_async
+from governor._client.one_off import OneOffSession
+from governor._client.pump import typed_in, waiting_in
+from governor._client.session import Event, OnEvent, Session
+from governor._client.steps import drive_async
+from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
+from governor._protocol.messages import Pause, Resume
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
-
-if TYPE_CHECKING:
-    from governor._client.arguments import Argv, Env, Path
-    from governor._client.handle import Event, OnEvent
-    from governor._client.streams import Stream
-    from governor.pool import Pool
-    from governor.result import SandboxResult, Usage
+from governor.pool import Pool
+from governor.result import SandboxResult, Usage
 
 _LEAKED_PIPE_WAIT_S = 1
 
@@ -64,12 +60,15 @@ class AsyncSandboxedProcess(Handle):
         on_event: OnEvent | None = None,
     ) -> None:
         arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
-        super().__init__(arguments, Streams(stdin, stdout, stderr, pass_fds, pty), pool_named(pool), on_event)
-        self._pty = pty
+        streams = Streams(stdin, stdout, stderr, pass_fds, pty)
+        self._adopt(OneOffSession(arguments, streams, pool_named(pool)), on_event)
+
+    def _adopt(self, session: Session, on_event: OnEvent | None) -> None:
+        super()._adopt(session, on_event)
         self.stdin: asyncio.StreamWriter | None = None
         self.stdout: asyncio.StreamReader | None = None
         self.stderr: asyncio.StreamReader | None = None
-        self._sources: list[asyncio.ReadTransport] = []
+        self._sources: dict[int, tuple[asyncio.ReadTransport, asyncio.StreamReader]] = {}
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._was_entered = False
         self._listener: asyncio.Task[None] | None = None
@@ -80,15 +79,20 @@ class AsyncSandboxedProcess(Handle):
         if self._was_entered:
             raise SandboxPolicyError("A handle runs once. Make a new AsyncSandboxedProcess for another run.")
         self._was_entered = True
+        if self._listener is None:  # One from a sandbox has started already.
+            await self._start()
+        return self
+
+    async def _start(self) -> None:
         session = self._session
         session.on_event = self._events.put_nowait if self._on_event else None
+        await drive_async(session.launch())
         try:
-            await on_loop.launch(session, captures=False)
             await self._connect_streams()
         except BaseException as error:
             try:
                 if isinstance(error, (Exception, asyncio.CancelledError)):
-                    await on_loop.abandon(session)
+                    await drive_async(session.abandon())
             finally:
                 session.close()
                 self._close_streams()
@@ -96,8 +100,7 @@ class AsyncSandboxedProcess(Handle):
         self._listener = asyncio.create_task(self._listen())
         self._listener.add_done_callback(self._let_go)
         if self._on_event:
-            self._dispatcher = asyncio.create_task(self._dispatch())
-        return self
+            self._dispatcher = asyncio.create_task(dispatch_async(self._events.get, self._on_event))
 
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
         is_cancelled = kind is not None and issubclass(kind, asyncio.CancelledError)
@@ -123,17 +126,13 @@ class AsyncSandboxedProcess(Handle):
         await self._finished(self._started(), timeout)
         return self._ended_result()
 
-    async def communicate(self, input: bytes | None = None, timeout: float | None = None) -> SandboxResult:
+    async def communicate(self, input: bytes | str | None = None, timeout: float | None = None) -> SandboxResult:
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._started()
-        data = checked_input(input, "input")
-        if data and (self._capture or self.stdin is None):
-            raise SandboxPolicyError(
-                "input needs an open stdin=PIPE, and can be given only to the first communicate()."
-            )
+        data = self._input_for(input, self.stdin is not None and not getattr(self.stdin, "was_closed", False))
         if self._capture is None:
             if self.stdin and not self.stdin.is_closing():
-                self.stdin.write(typed_in(data) if self._pty else data)
+                self.stdin.write(typed_in(data) if self._session.streams.is_terminal else data)
                 self.stdin.close()
             self._capture = asyncio.create_task(self._capture_output())
         await self._finished(self._capture, timeout)
@@ -141,12 +140,12 @@ class AsyncSandboxedProcess(Handle):
 
     async def pause(self) -> None:
         """Freeze the tree. The wall clock stands still meanwhile."""
-        await drive_async(self._session.ask("pause"))
+        await drive_async(self._session.ask(Pause))
 
     async def resume(self) -> None:
-        await drive_async(self._session.ask("resume"))
+        await drive_async(self._session.ask(Resume))
 
-    async def update(self, **limits: float | None) -> None:
+    async def update(self, **limits: float | str | None) -> None:
         """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
         await drive_async(self._session.update(limits))
 
@@ -167,21 +166,23 @@ class AsyncSandboxedProcess(Handle):
             task.result()
 
     async def _listen(self) -> None:
-        await on_loop.until_over(self._session)
+        await drive_async(self._session.until_over())
         self._has_ended = True
 
     def _let_go(self, listener: object) -> None:
         self._session.close()
         self._events.put_nowait(None)
+        if self._session.has_background:
+            self._end_output()
 
-    async def _dispatch(self) -> None:
-        assert self._on_event
-        while (event := await self._events.get()) is not None:
-            try:
-                if inspect.isawaitable(outcome := self._on_event(event)):
-                    await outcome
-            except Exception:
-                log_failed_callback()
+    def _end_output(self) -> None:
+        """Background processes hold the pipes, so the readers get what was printed until now, and then their end."""
+        for source, reader in self._sources.values():
+            if not source.is_closing():
+                fd = source.get_extra_info("pipe").fileno()
+                reader.feed_data(waiting_in(fd))
+                self._session.let_go_of_output([fd])
+                source.close()
 
     async def _capture_output(self) -> None:
         output = self._session.output
@@ -206,7 +207,7 @@ class AsyncSandboxedProcess(Handle):
         if 0 in ours:
             protocol = _Protocol(asyncio.StreamReader())
             sink, _ = await loop.connect_write_pipe(lambda: protocol, open(ours.pop(0), "wb", 0))  # noqa: SIM115
-            self.stdin = asyncio.StreamWriter(sink, protocol, None, loop)
+            self.stdin = _Writer(sink, protocol, None, loop)
         self.stdout = await self._connect_source(ours.pop(1)) if 1 in ours else None
         self.stderr = await self._connect_source(ours.pop(2)) if 2 in ours else None
 
@@ -215,15 +216,27 @@ class AsyncSandboxedProcess(Handle):
         reader = asyncio.StreamReader(limit=4 << 20)
         loop = asyncio.get_running_loop()
         source, _ = await loop.connect_read_pipe(lambda: _Protocol(reader), open(fd, "rb", 0))  # noqa: SIM115
-        self._sources.append(source)
+        self._sources[fd] = (source, reader)
         return reader
 
     def _close_streams(self) -> None:
         self._session.streams.close()
         if self.stdin and (not self.stdin.is_closing() or self.stdin.transport.get_write_buffer_size()):
             self.stdin.transport.abort()
-        for source in self._sources:
+        for source, _ in self._sources.values():
             source.close()
+
+
+class _Writer(asyncio.StreamWriter):
+    was_closed = False  # By the caller. `is_closing` is also true once the agent has stopped reading.
+
+    def close(self) -> None:
+        self.was_closed = True
+        super().close()
+
+    def write_eof(self) -> None:
+        self.was_closed = True
+        super().write_eof()
 
 
 class _Protocol(asyncio.StreamReaderProtocol):

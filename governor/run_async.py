@@ -5,28 +5,25 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from governor._client import on_loop
-from governor._client.arguments import Arguments
+import governor
+from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.handle import check_callable
+from governor._client.one_off import OneOffSession
+from governor._client.output import OnOutput
 from governor._client.pump import checked_input
-from governor._client.session import Session
-from governor._client.streams import DEVNULL, PIPE, Streams
+from governor._client.steps import drive_async
+from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._named_pool import pool_named
 from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
-
-if TYPE_CHECKING:
-    from governor._client.arguments import Argv, Env, Path
-    from governor._client.streams import Stream
-    from governor.pool import Pool
-    from governor.result import SandboxResult
+from governor.result import SandboxResult
 
 
 async def run_sandboxed_async(
     argv: Argv,
     policy: SandboxPolicy = SANDBOX_DEFAULT,
     *,
-    stdin: bytes | None = None,
+    stdin: bytes | str | None = None,
     env: Env | None = None,
     cwd: Path | None = None,
     extra_env: Env | None = None,
@@ -34,27 +31,19 @@ async def run_sandboxed_async(
     stderr: Stream = PIPE,
     pass_fds: Iterable[int] = (),
     agent: str | None = None,
-    pool: Pool | str | None = None,
+    pool: governor.Pool | str | None = None,
     backend: str | None = None,
+    timeout: float | str | None = None,
+    on_output: OnOutput | None = None,
 ) -> SandboxResult:
     """As `run_sandboxed`. Cancelling the task kills the tree, which is gone before the cancellation goes on."""
-    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout)
+    check_callable("on_output", on_output, "a stream's name and some bytes")
     data = checked_input(stdin, "stdin")
     if sys.platform == "win32":
         from governor._windows import run_on_windows
 
         given = None if stdin is None else bytes(data)
-        return await asyncio.to_thread(run_on_windows, arguments, given, stdout, stderr, pool_named(pool))
-    session = Session(
-        arguments, Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds), pool_named(pool)
-    )
-    try:
-        await on_loop.launch(session, captures=True)
-        await on_loop.pump_until_over(session, data)
-    except (Exception, asyncio.CancelledError):
-        await on_loop.abandon(session)
-        raise
-    finally:
-        session.close()
-        session.streams.close()
-    return session.result()
+        return await asyncio.to_thread(run_on_windows, arguments, given, stdout, stderr, pool_named(pool), on_output)
+    streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
+    return await drive_async(OneOffSession(arguments, streams, pool_named(pool)).run_to_end(data, on_output))

@@ -7,16 +7,12 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from governor._client.arguments import check_paths, checked_argv, inherited_env
+from governor._client.arguments import Argv, check_paths, checked_argv, inherited_env
 from governor._client.settings import environment
 from governor._client.warnings import warn_of
 from governor._values.limits import in_force
 from governor.policy import SandboxPolicy
-
-if TYPE_CHECKING:
-    from governor._client.arguments import Argv
 
 
 def detect_isolation_tools() -> dict[str, str | None]:
@@ -42,19 +38,19 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
     if space := [limits[name] for name in ("memory_bytes", "address_space_bytes") if name in limits]:
         limits["address_space_bytes"] = min(space)
     chosen, lowered = rlimits.exact(limits)
-    notes = {name: rlimits.lowered_note(name, value) for name, value in lowered.items()}
+    notes = rlimits.lowered_notes(limits, lowered)
     if space and "address_space_bytes" not in rlimits.EXACT:
         notes["memory_bytes"] = "This system has no usable RLIMIT_AS, so apply_rlimits_in_child can't limit memory."
     warn_of(notes)
     others = {resource.RLIMIT_CPU: math.ceil(policy.cpu_seconds)} if policy.cpu_seconds else {}
     if policy.nproc and policy.use_bubblewrap and sys.platform == "linux":
         others[resource.RLIMIT_NPROC] = procfs.tasks_of_user(os.getuid()) + policy.nproc + 2  # bwrap adds two
-    chosen += [(which, (rlimits.clamped(which, value),) * 2) for which, value in others.items()]
+    chosen |= {which: (rlimits.clamped(which, value),) * 2 for which, value in others.items()}
 
     def apply() -> None:
         if policy.new_session and os.getsid(0) != os.getpid():
             os.setsid()
-        for which, bounds in chosen:
+        for which, bounds in chosen.items():
             resource.setrlimit(which, bounds)
 
     return apply

@@ -6,19 +6,21 @@ import errno
 import math
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from governor._client.settings import backend_name, environment
-from governor.errors import SandboxPolicyError
+from governor._protocol.messages import Opened
+from governor._values import limits
+from governor._values.limits import Limits
+from governor._values.names import MOST_AGENT_CHARACTERS, quoted
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Any, TypeAlias
-
-    Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-    Argv: TypeAlias = Sequence[Path]
-    Env: TypeAlias = Mapping[str, str]
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Argv: TypeAlias = Sequence[Path]
+Command: TypeAlias = str | Argv
+Env: TypeAlias = Mapping[str, str]
 
 # The libraries of the first row fall back on OMP_NUM_THREADS, so a value given for that speaks for them too.
 _OPENMP_POOLS = (b"OMP_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
@@ -26,24 +28,23 @@ _OTHER_POOLS = (
     *(b"GOMAXPROCS", b"RAYON_NUM_THREADS", b"TOKIO_WORKER_THREADS", b"POLARS_MAX_THREADS"),
     *(b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS", b"PYTHON_CPU_COUNT"),
 )
-_MOST_AGENT_CHARACTERS = 256
+_MOST_ARGUMENT_BYTES = (128 << 10) - 1  # The kernel's bound on any one argument.
+_NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes")
 
 
-class Arguments:
+class BoxArguments:
     def __init__(
         self,
-        argv: Argv,
         policy: SandboxPolicy,
         env: Env | None,
         cwd: Path | None,
         extra_env: Env | None,
-        agent: str | None,
+        agent: str,
         backend: str | None,
     ) -> None:
         if not isinstance(policy, SandboxPolicy):
             raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_DEFAULT, not {policy!r}.")
         self.policy = policy
-        self.argv = checked_argv(argv)
         given = ({} if env is None else _checked_env("env", env)) | _checked_env("extra_env", extra_env)
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy.keep_env) | given
@@ -51,11 +52,9 @@ class Arguments:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
         self.cwd = None if cwd is None else os.fsdecode(_as_bytes("cwd", cwd))
-        if agent is None:
-            agent = os.path.basename(self.argv[0]).decode(errors="replace")[:_MOST_AGENT_CHARACTERS] or "agent"
-        if not isinstance(agent, str) or not 0 < len(agent) <= _MOST_AGENT_CHARACTERS or "\0" in agent:
+        if not isinstance(agent, str) or not 0 < len(agent) <= MOST_AGENT_CHARACTERS or "\0" in agent:
             raise SandboxPolicyError(
-                f"agent must be a name of 1 to {_MOST_AGENT_CHARACTERS} characters, with no NUL, not {agent!r:.80}."
+                f"agent must be a name of 1 to {MOST_AGENT_CHARACTERS} characters, with no NUL, not {quoted(agent)}."
             )
         self.agent = agent.encode(errors="backslashreplace").decode()
         self.backend = backend_name(backend)
@@ -67,6 +66,72 @@ class Arguments:
     @property
     def folder(self) -> str | None:
         return self.policy.workdir if self.cwd is None else self.cwd
+
+
+class Arguments(BoxArguments):
+    """Those of a one-off run."""
+
+    def __init__(
+        self,
+        argv: Argv,
+        policy: SandboxPolicy,
+        env: Env | None,
+        cwd: Path | None,
+        extra_env: Env | None,
+        agent: str | None,
+        backend: str | None,
+        timeout: float | str | None = None,
+    ) -> None:
+        self.argv = checked_argv(argv)
+        if agent is None:
+            agent = os.path.basename(self.argv[0]).decode(errors="replace")[:MOST_AGENT_CHARACTERS] or "agent"
+        super().__init__(policy, env, cwd, extra_env, agent, backend)
+        if timeout is not None:
+            self.policy = policy.replace(wall_seconds=timeout)
+
+
+class CommandArguments:
+    """Those of a command in a lasting sandbox. The keeper checks them against the sandbox's limits of the moment."""
+
+    def __init__(
+        self,
+        command: Command,
+        sandbox: Opened,
+        cwd: Path | None,
+        extra_env: Env | None,
+        timeout: float | str | None,
+        changes: Limits,
+    ) -> None:
+        self.text = command if isinstance(command, str) else None
+        self.argv = checked_argv(command) if self.text is None else _for_shell(self.text, sandbox.shell)
+        self.cwd = None if cwd is None else os.fsdecode(checked_path("cwd", cwd))
+        self.extra_env = _checked_env("extra_env", extra_env)
+        if timeout is not None and "wall_seconds" in changes:
+            raise SandboxPolicyError("timeout and wall_seconds are the same limit. Give only one of them.")
+        self.limits: Limits = {}
+        for name, value in (changes if timeout is None else changes | {"wall_seconds": timeout}).items():
+            if name not in limits.RANGES or name in _NOT_PER_COMMAND:
+                known = ", ".join(known for known in limits.RANGES if known not in _NOT_PER_COMMAND)
+                raise SandboxPolicyError(f"{quoted(name)} can't be given to one command. These can: {known}.")
+            self.limits[name] = limits.checked(name, value)
+
+
+def _for_shell(text: str, shell: str | None) -> list[bytes]:
+    if shell is None:
+        raise SandboxNotAvailable("A string needs bash or sh, and the sandbox has neither. Pass a list, or bind /usr.")
+    script = _as_bytes("command", text)
+    if len(script) <= _MOST_ARGUMENT_BYTES:
+        return [os.fsencode(shell), b"-c", *[b"--"] * script.startswith((b"-", b"+")), script]
+    # A long one, such as a heredoc that writes a file, goes in pieces, which the shell joins again.
+    pieces = [script[start : start + _MOST_ARGUMENT_BYTES] for start in range(0, len(script), _MOST_ARGUMENT_BYTES)]
+    joined = b"".join(b"${%d}" % number for number in range(1, len(pieces) + 1))
+    return [os.fsencode(shell), b"-c", b'eval "set --; %s"' % joined, os.fsencode(shell), *pieces]
+
+
+def checked_path(name: str, path: Path) -> bytes:
+    if not (encoded := _as_bytes(name, path)):
+        raise SandboxPolicyError(f"{name} is empty. For the sandbox's working folder, write '.'.")
+    return encoded
 
 
 def checked_argv(argv: Any) -> list[bytes]:

@@ -1,25 +1,18 @@
-"""Handing a request to a keeper, written as steps so that a thread or an event loop can do the waiting."""
+"""Handing a request to a keeper."""
 
 from __future__ import annotations
 
 import errno
-import select
 import sys
+from collections.abc import Callable, Sequence
 
 from governor._client import keepers
-from governor._client.pump import READABLE, WRITABLE
+from governor._client.keepers import Keeper
+from governor._client.steps import READABLE, WRITABLE, Steps
+from governor._protocol import messages
+from governor._protocol.connection import Connection, Message
+from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Sequence
-    from typing import TypeAlias, TypeVar
-
-    from governor._client.keepers import Keeper
-    from governor._protocol.wire import Channel, Message
-
-    T = TypeVar("T")
-    Steps: TypeAlias = Generator[tuple[int, int], None, T]  # each yields a descriptor, and what to await on it
 
 _TRIES = 4
 
@@ -27,39 +20,59 @@ _TRIES = 4
 class Exchange:
     """It holds its keeper from `begin` until `close`."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, rlimits: object = None) -> None:
+        """Only a keeper that has taken on no hard limits, or these very ones, will do."""
         self._backend = backend
+        self._rlimits = rlimits
         self.keeper: Keeper | None = None
 
     def begin(
-        self, compose: Callable[[Keeper], tuple[Message, Sequence[int]]], sent: Callable[[], None]
+        self, compose: Callable[[Keeper], tuple[Message, Sequence[int]]], sent: Callable[[], None] = lambda: None
     ) -> Steps[list[Message]]:
         """Send a request, and return the first replies: none if the keeper died with it in hand."""
         failures = 0
         while failures < _TRIES:
             self.close(reusable=False)
             try:
-                keeper = self.keeper = keepers.acquire(self._backend)
-                failures += not keeper.is_ready  # an idle one that has retired doesn't count
+                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits)
+                failures += not keeper.is_ready  # An idle one that has retired doesn't count.
                 if not (keeper.is_ready or (yield from _greeting(keeper))):
                     continue
-                is_sent = keeper.channel.post(*compose(keeper))
-                while not is_sent:
-                    yield keeper.channel.fd, WRITABLE
-                    is_sent = keeper.channel.flush()
+                yield from told(keeper.channel, *compose(keeper))
             except ConnectionError:
                 failures += self.keeper is None
                 continue
             except OSError as error:
-                raise _explained(error) from None
+                raise explained(error) from None
             sent()
             replies = yield from replies_on(keeper.channel)
-            if replies or not keeper.channel.was_reset:  # a reset proves that the request was never read
+            if replies or not keeper.channel.was_reset:  # A reset proves that the request was never read.
                 return replies
         raise SandboxNotAvailable(
             "Governor's helper process died as it started. To see why, run: "
             f"{sys.executable} -c 'import governor._keeper.template'"
         )
+
+    def hold(self, pool: dict[str, object] | None) -> Steps[None]:
+        """Have a keeper be a member of the pool for us, so that it is left even if this process is killed."""
+        try:
+            for reply in (yield from self.begin(lambda _: (Hold(pool), ()))):
+                if isinstance(reply, Error):
+                    raise reply.exception()
+        except BaseException:
+            self.close(reusable=False)
+            raise
+
+    def let_go(self) -> Steps[None]:
+        replies = []
+        try:
+            assert self.keeper
+            yield from told(self.keeper.channel, Hold(None))
+            replies = yield from replies_on(self.keeper.channel)
+        except OSError:
+            pass  # It has died, and its template has left the pool for it.
+        finally:
+            self.close(reusable=bool(replies) and not isinstance(replies[0], Crashed))
 
     def close(self, reusable: bool) -> None:
         keeper, self.keeper = self.keeper, None
@@ -67,56 +80,35 @@ class Exchange:
             keepers.release(keeper, reusable and keeper.backend is not None)
 
 
-def replies_on(channel: Channel) -> Steps[list[Message]]:
+def told(channel: Connection, message: Message, fds: Sequence[int] = ()) -> Steps[None]:
+    is_sent = channel.tell(message, fds)
+    while not is_sent:
+        yield {channel.fd: WRITABLE}
+        is_sent = channel.flush()
+
+
+def replies_on(channel: Connection) -> Steps[list[Message]]:
     """The next messages; none at the end of the stream."""
     while channel.is_open:
-        yield channel.fd, READABLE
-        if messages := channel.receive():
-            return messages
+        yield {channel.fd: READABLE}
+        if replies := channel.hear():
+            return replies
     return []
 
 
-def drive(steps: Steps[T]) -> T:
-    """Take the steps on this thread."""
-    try:
-        while True:
-            poller = select.poll()
-            poller.register(*next(steps))
-            poller.poll()
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-
-
-async def drive_async(steps: Steps[T]) -> T:
-    """Take the steps on the running event loop."""
-    import asyncio
-
-    loop = asyncio.get_running_loop()
-    try:
-        while True:
-            fd, wish = next(steps)
-            ready = asyncio.Event()
-            (loop.add_reader if wish == READABLE else loop.add_writer)(fd, ready.set)
-            try:
-                await ready.wait()
-            finally:
-                (loop.remove_reader if wish == READABLE else loop.remove_writer)(fd)
-    except StopIteration as stop:
-        return stop.value  # type: ignore[no-any-return]
-
-
 def _greeting(keeper: Keeper) -> Steps[bool]:
-    for kind, *details in (yield from replies_on(keeper.channel)):
-        if kind == "unborn":
+    for reply in (yield from replies_on(keeper.channel))[:1]:
+        if isinstance(reply, Unborn):
             raise SandboxNotAvailable(
-                f"Governor's helper could not fork: {details[0]}. Raise this user's or service's limit on processes."
+                f"Governor's helper could not fork: {reply.why}. Raise this user's or service's limit on processes."
             )
-        if kind == "ready":
-            keeper.is_ready, (keeper.backend, keeper.reason) = True, details
+        if not isinstance(reply, Ready) or reply.version != messages.VERSION:
+            raise messages.other_version()
+        keeper.is_ready, keeper.backend, keeper.reason = True, reply.backend, reply.reason
     return keeper.is_ready
 
 
-def _explained(error: OSError) -> OSError:
+def explained(error: OSError) -> OSError:
     if error.errno not in (errno.EMFILE, errno.ETOOMANYREFS):
         return error
     import resource

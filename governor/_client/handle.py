@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Awaitable, Callable
 
-from governor._client.session import Session
+from governor._client.pump import checked_input
+from governor._client.session import Event, OnEvent, Session
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeAlias
-
-    from governor._client.arguments import Arguments
-    from governor._client.streams import Streams
-    from governor.pool import Pool
-    from governor.result import BudgetWarning, LimitHit, SandboxResult
-
-    Event: TypeAlias = LimitHit | BudgetWarning
-    OnEvent: TypeAlias = Callable[[Event], object]
+from governor.result import SandboxResult
 
 
 class Handle:
-    def __init__(self, arguments: Arguments, streams: Streams, pool: Pool | None, on_event: OnEvent | None):
+    def _adopt(self, session: Session, on_event: OnEvent | None) -> None:
         if os.name == "nt":
             raise SandboxNotAvailable("Live handles need Linux or macOS. On Windows, use run_sandboxed.")
-        if on_event is not None and not callable(on_event):
-            raise SandboxPolicyError(f"on_event must be a function of one event, not {on_event!r}.")
-        self._session = Session(arguments, streams, pool)
-        self._argv = list(map(os.fsdecode, arguments.argv))
+        check_callable("on_event", on_event, "one event")
+        self._session = session
+        self._argv = list(map(os.fsdecode, session.argv))
         self._on_event = on_event
-        self._is_output_bounded = arguments.policy.output_bytes is not None
         self._has_ended = False
+        self._has_fed = False
         self._result: SandboxResult | None = None
 
     @property
@@ -42,16 +31,16 @@ class Handle:
     @property
     def pid(self) -> int:
         """The agent's main process, as the caller sees it, also under bubblewrap."""
-        return self._session.facts["pid"]  # type: ignore[no-any-return]
+        return self._session.started and self._session.started.pid  # type: ignore[return-value]
 
     @property
     def unit(self) -> str | None:
-        return self._session.facts["unit"]  # type: ignore[no-any-return]
+        return self._session.started.unit if self._session.started else None
 
     @property
     def cgroup(self) -> str | None:
         """The folder of the cgroup that carries the limits."""
-        return self._session.facts["cgroup"]  # type: ignore[no-any-return]
+        return self._session.started.cgroup if self._session.started else None
 
     def poll(self) -> SandboxResult | None:
         """The result, or None while the run lives."""
@@ -63,15 +52,24 @@ class Handle:
         """Signal the main process. Like the next two, it does nothing once the run has ended."""
         if not isinstance(number, int) or number not in signal.valid_signals():
             raise SandboxPolicyError(f"{number!r} is not a signal. Pass one such as signal.SIGINT.")
-        self._session.tell("signal", int(number))
+        self._session.send_signal(int(number))
 
     def terminate(self) -> None:
         """SIGTERM to the whole tree, and SIGKILL after the grace."""
-        self._session.tell("terminate")
+        self._session.stop(has_grace=True)
 
     def kill(self) -> None:
         """SIGKILL to the whole tree, at once."""
-        self._session.tell("kill")
+        self._session.stop(has_grace=False)
+
+    def _input_for(self, given: bytes | str | None, is_stdin_open: bool) -> memoryview:
+        data = checked_input(given, "input")
+        if data and (self._has_fed or not is_stdin_open):
+            raise SandboxPolicyError(
+                "input needs an open stdin=PIPE, and can be given only to the first communicate()."
+            )
+        self._has_fed = True
+        return data
 
     def _ended_result(self) -> SandboxResult:
         result = self.poll()
@@ -81,12 +79,40 @@ class Handle:
     def _result_with_output(self) -> SandboxResult:
         self._result = None
         result = self._ended_result()
-        if self._is_output_bounded:
+        if self._session.output.is_bounded:
             result.enforced["output_bytes"] = "watchdog"  # only now: what a caller reads for itself is not bounded
         return result
 
 
-def log_failed_callback() -> None:
+def check_callable(name: str, function: object, of_what: str) -> None:
+    if function is not None and not callable(function):
+        raise SandboxPolicyError(f"{name} must be a function of {of_what}, not {function!r}.")
+
+
+def guarded(on_event: OnEvent) -> OnEvent:
+    """A callback that fails is logged, and does no harm to the run."""
+
+    def call(event: Event) -> object:
+        try:
+            return on_event(event)
+        except Exception:
+            _log_failed_callback()
+            return None
+
+    return call
+
+
+async def dispatch_async(next_event: Callable[[], Awaitable[Event | None]], on_event: OnEvent) -> None:
+    """Until the next event is None. The callback may be a coroutine function."""
+    while (event := await next_event()) is not None:
+        try:
+            if isinstance(outcome := on_event(event), Awaitable):
+                await outcome
+        except Exception:
+            _log_failed_callback()
+
+
+def _log_failed_callback() -> None:
     import logging
 
     logging.getLogger("governor").exception("on_event failed. The run goes on.")

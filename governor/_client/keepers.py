@@ -11,7 +11,8 @@ import time
 
 from governor._client.settings import backend_name, environment
 from governor._kernel.waiting import wait_until
-from governor._protocol.wire import Channel
+from governor._protocol.connection import Connection
+from governor._protocol.messages import NewKeeper
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 # What a helper's behaviour depends on. A change to any of it gets a template of its own.
@@ -25,6 +26,7 @@ _BOOT = (
     "from governor._keeper.template import main; main(int(sys.argv[1]), sys.argv[2])"
 )
 _MOST_TEMPLATES = 3
+_SETTLED_AFTER_RUNS = 3
 _EXIT_WAIT_S = 10
 
 _lock = _thread.RLock()
@@ -34,20 +36,22 @@ _unreaped: list[int] = []
 
 
 class Keeper:
-    def __init__(self, template: Template, channel: Channel, name: str) -> None:
+    def __init__(self, template: Template, channel: Connection, name: str) -> None:
         self.template = template
         self.channel = channel
         self.name = name
         self.is_ready = False
         self.backend: str | None = None  # None if the one asked for is not to be had
         self.reason = ""
+        self.rlimits: object = None  # The hard limits that it was allowed to take on, if any.
 
 
 class Template:
     def __init__(self, backend: str) -> None:
         self.idle: list[Keeper] = []
         self.sweep_due = 0.0
-        self.channel, their_fd = Channel.pair()
+        self._streak: tuple[object, int] = (None, 0)
+        self.channel, their_fd = Connection.pair()
         try:
             self.pid = _spawn_template(backend, their_fd)
         except BaseException:
@@ -56,11 +60,22 @@ class Template:
         finally:
             os.close(their_fd)
 
+    def keeper_for(self, rlimits: object) -> Keeper:
+        for index in range(len(self.idle) - 1, -1, -1):
+            if self.idle[index].rlimits in (rlimits, None):
+                return self.idle.pop(index)
+        return self.new_keeper()
+
+    def has_settled_on(self, rlimits: object) -> bool:
+        """Count a run. A keeper that takes on its hard limits can serve no others, which pays only for a series."""
+        self._streak = (rlimits, self._streak[1] + 1 if self._streak[0] == rlimits else 1)
+        return self._streak[1] >= _SETTLED_AFTER_RUNS
+
     def new_keeper(self) -> Keeper:
-        channel, their_fd = Channel.pair()
+        channel, their_fd = Connection.pair()
         keeper = Keeper(self, channel, os.urandom(6).hex())
         try:
-            self.channel.send(("keeper", keeper.name), [their_fd])
+            self.channel.tell_whole(NewKeeper(keeper.name), [their_fd])
         except BaseException:
             channel.close()
             raise
@@ -86,7 +101,7 @@ class Template:
         self.sweep_due = time.monotonic() + 0.1 + 0.01 * keepers
 
 
-def acquire(backend: str) -> Keeper:
+def acquire(backend: str, rlimits: object) -> Keeper:
     """An idle keeper, or a new one that has yet to say that it is ready."""
     identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
     key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
@@ -95,7 +110,7 @@ def acquire(backend: str) -> Keeper:
             _reap()
         template = _templates.pop(key, None)
         try:
-            keeper = template and (template.idle.pop() if template.idle else template.new_keeper())
+            keeper = template and template.keeper_for(rlimits)
         except ConnectionError:  # it has died
             assert template
             template.close()
@@ -123,14 +138,14 @@ def release(keeper: Keeper, reusable: bool) -> None:
             idle.append(keeper)
         else:
             keeper.channel.close()
-        while len(idle) > 1 + len(_busy):  # spares for a crowd, while there is one
+        while len(idle) > 1 + len(_busy):  # There are spares for a crowd, while there is one.
             idle.pop(0).channel.close()
 
 
 def warm_up(backend: str | None) -> None:
     """Start a keeper ahead of its first run. What goes wrong here, that run will meet again and report."""
     try:
-        release(acquire(backend_name(backend)), reusable=True)
+        release(acquire(backend_name(backend), None), reusable=True)
     except (OSError, SandboxNotAvailable, SandboxPolicyError):
         pass
 
@@ -148,7 +163,7 @@ def _spawn_template(backend: str, socket_fd: int) -> int:
     env = {name: value for name in (*_SETTINGS, *_FOR_PYTHON) if (value := environment().get(name))}
     for name in (b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT"):
         if name in env:
-            env[name] = os.path.abspath(env[name])
+            env[name] = os.path.abspath(os.path.expanduser(env[name]))
     if b"GOVERNOR_HISTORY_BYTES" in env:
         from governor._state.journal import history_bytes
 

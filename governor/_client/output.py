@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from collections.abc import Callable
+from typing import TypeAlias
 
+OnOutput: TypeAlias = Callable[[str, bytes], object]
+
+_NAMES = {1: "stdout", 2: "stderr"}
+_TAIL_BYTES = 4096
 # More than a pipe can hold: the keeper hears that the limit is near before the agent can have passed it.
 _NEAR_BYTES = 2 << 20
 _WIDE_BYTES = 256 << 10  # a narrower ring would make for small reads
@@ -51,6 +54,13 @@ class Kept:
         self.seen_bytes += count
         self._oldest = (self._oldest + count) % len(self._ring)
 
+    def tail(self) -> bytes:
+        if not self.dropped_bytes:
+            return bytes(self._head[-_TAIL_BYTES:])
+        return (bytes(self._ring[self._oldest :][-_TAIL_BYTES:]) + self._ring[: self._oldest][-_TAIL_BYTES:])[
+            -_TAIL_BYTES:
+        ]
+
     def value(self) -> bytes:
         if not self.dropped_bytes:
             return bytes(self._head)
@@ -72,10 +82,12 @@ def _ring_of(data: memoryview) -> memoryview:
 class Output:
     """A run's two streams. It tells the keeper what was cut, since the keeper judges and records the run."""
 
-    def __init__(self, limit_bytes: int | None, tell: Callable[[str, object], None]) -> None:
+    def __init__(self, limit_bytes: int | None, tell: Callable[[tuple[int, int], bool], None]) -> None:
         self.streams = {1: Kept(limit_bytes), 2: Kept(limit_bytes)}
         self._near_bytes = float("inf") if limit_bytes is None else limit_bytes - _NEAR_BYTES
         self._tell = tell
+        self.is_bounded = limit_bytes is not None
+        self.on_output: OnOutput | None = None
         self.is_near = self._near_bytes <= 0
 
     @property
@@ -88,9 +100,15 @@ class Output:
         kept.add(chunk)
         if not was_cut and (kept.dropped_bytes or (not self.is_near and kept.seen_bytes > self._near_bytes)):
             self.is_near = True
-            self._tell("output", (self.dropped, False))
+            self._tell(self.dropped, False)
+        if self.on_output:
+            self.on_output(_NAMES[number], chunk)
+
+    def tail(self) -> bytes:
+        """The end of both streams, since many tools report their errors on the first."""
+        return self.streams[1].tail() + b"\n" + self.streams[2].tail()
 
     def finish(self) -> None:
         """Both streams have ended."""
         if self.is_near:
-            self._tell("output", (self.dropped, True))
+            self._tell(self.dropped, True)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._client.output import Output
+from governor._client.steps import READABLE, WRITABLE
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._client.output import Output
-
-READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 _CHUNK_BYTES = 64 << 10
 _FLOOD_BYTES = 1 << 20
 _WIDE_PIPE_BYTES = 256 << 10
@@ -19,11 +16,17 @@ _END_OF_INPUT = b"\x04"
 
 
 def checked_input(data: object, name: str) -> memoryview:
+    if isinstance(data, str):
+        try:
+            data = data.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise SandboxPolicyError(f"{name} can't be sent as UTF-8: {error}. Pass bytes.") from None
     try:
         return memoryview(b"" if data is None else data).cast("B")  # type: ignore[arg-type]
     except TypeError:
-        fix = "Encode the text first." if isinstance(data, str) else "Read the data first, or use SandboxedProcess."
-        raise SandboxPolicyError(f"{name} must be bytes or None, not {type(data).__name__}. {fix}") from None
+        raise SandboxPolicyError(
+            f"{name} must be bytes, text or None, not {type(data).__name__}. Read the data first, or use a handle."
+        ) from None
 
 
 def typed_in(data: memoryview) -> memoryview:
@@ -47,12 +50,8 @@ class Pump:
 
     def step(self, fd: int) -> bool:
         number = self.numbers[fd]
-        try:
-            is_done = not self._read(fd, number) if number else self._write(fd)
-        except BlockingIOError:
-            return False
-        except OSError:  # nobody reads the pipe any more, or holds the terminal
-            is_done = True
+        moved_bytes = self._read(fd, number) if number else self._write(fd)
+        is_done = moved_bytes == 0 or not (number or self.unsent)
         if is_done:
             del self.numbers[fd]
             if number and not any(self.numbers.values()):
@@ -60,31 +59,59 @@ class Pump:
         return is_done
 
     def drain(self) -> None:
-        """Take what is left once the tree has gone. Someone outside it may hold a pipe, so don't wait for the end."""
+        """Take what was printed before the end. Others may hold a pipe and go on printing, so no more than that."""
         for fd, number in self.numbers.items():
-            try:
-                for _ in range(4096):
-                    if not number or not self._read(fd, number):
-                        break
-            except OSError:
-                pass
+            left_bytes = _capacity_bytes(fd) if number else 0
+            while left_bytes > 0 and (count := self._read(fd, number)):
+                left_bytes -= count
 
-    def _read(self, fd: int, number: int) -> bool:
+    def _read(self, fd: int, number: int) -> int | None:
+        """How many bytes it took: 0 at the end of the stream, and None if there are none yet."""
         kept = self._output.streams[number]
         if fd not in self._widened and kept.seen_bytes > _FLOOD_BYTES:
             self._widened.add(fd)
             _widen(fd)
-        if space := kept.ring_space():
-            kept.filled(count := _read_into(fd, space))
-            return count > 0
-        if chunk := os.read(fd, _CHUNK_BYTES):
+        try:
+            if not self._output.on_output and (space := kept.ring_space()):
+                kept.filled(count := _read_into(fd, space))
+                return count
+            chunk = os.read(fd, _CHUNK_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:  # Nobody holds the terminal any more.
+            return 0
+        if chunk:
             self._output.add(number, chunk)
-        return bool(chunk)
+        return len(chunk)
 
-    def _write(self, fd: int) -> bool:
-        if self.unsent:
-            self.unsent = self.unsent[_write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) :]
-        return not self.unsent
+    def _write(self, fd: int) -> int | None:
+        try:
+            count = _write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) if self.unsent else 0
+        except BlockingIOError:
+            return None
+        except OSError:  # Nobody reads the pipe any more.
+            return 0
+        self.unsent = self.unsent[count:]
+        return count
+
+
+def waiting_in(fd: int) -> bytes:
+    """What `Pump.drain` would take."""
+    output = Output(None, lambda *_: None)
+    Pump({1: fd}, memoryview(b""), output).drain()
+    return output.streams[1].value()
+
+
+def _capacity_bytes(fd: int) -> int:
+    """The most that can be waiting in a pipe or a terminal."""
+    if sys.platform == "linux":
+        import fcntl
+
+        try:
+            return fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+        except OSError:
+            pass
+    return _FLOOD_BYTES
 
 
 def _read_into(fd: int, space: memoryview) -> int:

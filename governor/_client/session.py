@@ -1,270 +1,235 @@
-"""One run as its caller sees it, from the request to the result. It never blocks, but in `settle`."""
+"""One command as its caller sees it, from the request to the result. `one_off` and `member` each say where it runs."""
 
 from __future__ import annotations
 
 import _socket
 import _thread
 import os
-import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-from governor import errors
-from governor._client.exchange import Exchange, replies_on
-from governor._client.output import Output
+from governor._client.exchange import replies_on
+from governor._client.output import OnOutput, Output
+from governor._client.pump import Pump
+from governor._client.steps import READABLE, Call, Steps
+from governor._client.streams import Streams
 from governor._client.warnings import warn_of
-from governor._kernel import files
-from governor._protocol.wire import Channel
-from governor._values.limits import checked_changes, in_force
-from governor.result import BudgetWarning, LimitHit, Usage, result_from
+from governor._protocol import messages
+from governor._protocol.connection import Connection, Message
+from governor._protocol.specs import StreamSpec
+from governor._values.limits import Limits, checked_changes
+from governor.result import BudgetWarning, LimitHit, SandboxResult, Usage, result_from
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from governor._client.admission import Ticket
-    from governor._client.arguments import Arguments
-    from governor._client.exchange import Steps
-    from governor._client.keepers import Keeper
-    from governor._client.streams import Streams
-    from governor._protocol.wire import Message
-    from governor._values.limits import Limits
-    from governor.pool import Pool
-    from governor.result import SandboxResult
+Event: TypeAlias = LimitHit | BudgetWarning
+OnEvent: TypeAlias = Callable[[Event], object]
 
 
 class Session:
-    def __init__(self, arguments: Arguments, streams: Streams, pool: Pool | None) -> None:
-        self._arguments = arguments
-        self._policy = arguments.policy
+    def __init__(self, run_id: str, argv: list[bytes], streams: Streams, output_bytes: int | None) -> None:
+        self.run_id = run_id
+        self.argv = argv
         self.streams = streams
-        self._bwrap = None
-        if self._policy.use_bubblewrap:
-            from governor._isolation.bubblewrap.diagnosis import find_bwrap
-
-            self._bwrap = find_bwrap()
-        self._pool = pool
-        self.ticket: Ticket | None = pool._ticket(self._policy.memory_bytes, self._policy.nproc) if pool else None
-        self.run_id = os.urandom(8).hex()
-        self.output = Output(self._policy.output_bytes, self.tell)
-        self.on_event: Callable[[LimitHit | BudgetWarning], object] | None = None
-        self.facts: dict[str, Any] = {"pid": None, "unit": None, "cgroup": None}
-        self.is_over = False  # the keeper has no more to say
-        self._exchange = Exchange(arguments.backend)
+        self.output = Output(output_bytes, self._tell_of_output)
+        self.on_event: OnEvent | None = None
+        self.started: messages.Started | None = None
+        self.is_over = False  # The keeper has no more to say.
+        self.has_background = False
+        self._channel: Connection | None = None  # Ours from when the request is sent until `close`.
         self._lock = _thread.RLock()
         self._captures = False
-        self._cwd_fd: int | None = None
-        self._started_at = 0.0
+        self._pump: Pump | None = None
         self._report: dict[str, Any] | None = None
         self._error: Exception | None = None
         self._is_abandoned = False
 
     @property
-    def channel(self) -> Channel:
-        assert self._exchange.keeper
-        return self._exchange.keeper.channel
+    def channel(self) -> Connection:
+        assert self._channel
+        return self._channel
 
-    @property
-    def is_lost(self) -> bool:
-        """The keeper died with our request, so `settle` is due."""
-        had_request = bool(self._exchange.keeper and self._started_at)
-        return had_request and self.is_over and self._report is None and self._error is None
+    def run_to_end(self, data: memoryview, on_output: OnOutput | None = None) -> Steps[SandboxResult]:
+        """Launch it, feed it, capture its output, and give its result. Whatever goes wrong here ends it first."""
+        self._captures, self.output.on_output = True, on_output
+        try:
+            yield from self._request()
+            yield from self._pump_until_over(data)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.abandon()
+            raise
+        finally:
+            self.close()
+            self.let_go_of_output([fd for number, fd in self.streams.ours.items() if number])
+            self.streams.close()
+        return self.result()
 
-    def launch(self, captures: bool) -> Steps[None]:
-        """Raises if the agent never started. `captures` says that we read its output from the first."""
-        self._captures = captures
-        self._take(*(yield from self._exchange.begin(self._compose, self._close_theirs)))
-        while self.facts["pid"] is None and not self.is_over:
-            self._take(*(yield from replies_on(self.channel)))
-        if self._error:
-            raise self._error
+    def launch(self) -> Steps[None]:
+        """For a handle. Raises, with nothing left open, if the program never started."""
+        try:
+            yield from self._request()
+            while self.started is None and not self.is_over:
+                self._take((yield from replies_on(self.channel)))
+            if self._error:
+                raise self._error
+        except BaseException as error:
+            try:
+                if not isinstance(error, GeneratorExit):
+                    yield from self.abandon()
+            finally:
+                self.close()
+                self.streams.close()
+            raise
 
-    def hear(self, wait: bool = False) -> None:
-        self._take(*self.channel.receive(wait))
+    def hear(self) -> None:
+        self._take(self.channel.hear())
 
     def until_over(self) -> Steps[None]:
         while not self.is_over:
-            self._take(*(yield from replies_on(self.channel)))
+            self._take((yield from replies_on(self.channel)))
+        if self._channel and self._report is None and self._error is None:
+            self._report = yield Call(self._settle)
 
-    def tell(self, verb: str, argument: object = None, fds: tuple[int, ...] = ()) -> None:
-        """Does nothing once the run is over."""
-        with self._lock:
+    def abandon(self) -> Steps[None]:
+        """End the run, however far its launch has got, and wait until it is gone."""
+        self._is_abandoned, self._pump = True, None
+        if self._channel:
             try:
-                if self._exchange.keeper and not self.is_over:
-                    self.channel.send((verb, self.run_id, argument), fds)
+                if not self.is_over:
+                    self._channel.socket.shutdown(_socket.SHUT_WR)  # To a keeper, this is its caller's death.
             except OSError:
-                pass  # the keeper has died, which the reader will find
+                return
+            yield from self.until_over()
 
-    def ask(self, verb: str, argument: object = None) -> Steps[Any]:
+    def stop(self, has_grace: bool, who: str | None = None) -> None:
+        self._tell(messages.Stop(self.run_id, who, has_grace))
+
+    def send_signal(self, number: int) -> None:
+        self._tell(messages.Signal(self.run_id, number))
+
+    def ask(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
         """A request with an answer, on a connection of its own so that any thread or task may make one."""
-        connection, their_fd = Channel.pair()
+        connection, their_fd = Connection.pair()
         try:
             try:
-                connection.send((verb, self.run_id, argument))
-                self.tell("connect", fds=(their_fd,))
+                connection.tell_whole(kind(self.run_id, argument))
+                self._tell(messages.Connect(), (their_fd,))
             finally:
                 os.close(their_fd)
-            for kind, value in (yield from replies_on(connection)):
-                if kind == "error":
-                    raise errors.unpack(value)
-                return value
+            for reply in (yield from replies_on(connection)):
+                if isinstance(reply, messages.Error):
+                    raise reply.exception()
+                if isinstance(reply, messages.Value):
+                    return reply.value
             raise ProcessLookupError(3, f"Run {self.run_id} has ended")
         finally:
             connection.close()
 
     def update(self, changes: Limits) -> Steps[None]:
-        changes = checked_changes(changes)
-        policy = self._policy.replace(**changes)
-        need = self._pool and self._pool._need(policy.memory_bytes, policy.nproc)
-        yield from self.ask("update", changes)
-        self._policy = policy
-        if self.ticket and need:
-            self.ticket.resize(need)
+        yield from self.ask(messages.Update, checked_changes(changes))
 
     def live_usage(self) -> Steps[Usage | None]:
         """None if the run has ended."""
         try:
-            return Usage(**(yield from self.ask("status"))["usage"])
+            return Usage(**(yield from self.ask(messages.Status))["usage"])
         except ProcessLookupError:
             return None
 
-    def abandon(self) -> Steps[None]:
-        """End the run, however far its launch has got, and wait until it is gone."""
-        self._is_abandoned = True
-        keeper = self._exchange.keeper
-        if keeper and keeper.is_ready and not self.is_over:
-            try:
-                keeper.channel.socket.shutdown(_socket.SHUT_WR)  # to a keeper, the same as its caller's death
-            except OSError:
-                return
-            yield from self.until_over()
-
-    def settle(self) -> None:
-        """For a lost run: the template has cleaned up already, unless it died too. This can block."""
-        from governor import _sweep as sweep
-
-        keeper = self._exchange.keeper
-        assert keeper
-        description = self.facts | {
-            "run_id": self.run_id,
-            "agent": self._arguments.agent,
-            "backend": keeper.backend or self._arguments.backend,
-            "limits": in_force(vars(self._policy)),
-            "started_at": self._started_at,
-        }
-        sweep.sweep_after(keeper.name)
-        sweep.end_run(description)
-        self._report = sweep.lost_report(description)
-
     def close(self) -> None:
-        """Give back the keeper and the place in the pool. A keeper that is let go in mid-run kills its tree."""
+        """Give back what the run held. A keeper that is let go in mid-run kills the tree."""
         with self._lock:
-            self._exchange.close(reusable=self.is_over and self._is_keeper_sound())
+            channel, self._channel = self._channel, None
+            is_sound = channel is not None and channel.is_open and self.is_over and not self._is_abandoned
             self.is_over = True
-        self._close_theirs()
-        if self.ticket:
-            self.ticket.leave()
+            self._release(channel, is_sound)
+        self.streams.close_theirs()
+
+    def let_go_of_output(self, fds: list[int]) -> None:
+        """Call it before closing our ends of the output."""
 
     def result(self) -> SandboxResult:
         if self._error:
             raise self._error
         assert self._report is not None
+        out, err = self.output.streams[1], self.output.streams[2]
         report = self._report
-        if any(self.output.dropped):
-            from governor._verdict.judge import with_output_cut
+        if out.dropped_bytes or err.dropped_bytes:  # What was cut after the verdict changes only these.
+            report = report | {"stdout_dropped": out.dropped_bytes, "stderr_dropped": err.dropped_bytes}
+        return result_from(report, out.value(), err.value())
 
-            report = with_output_cut(report, self.output.dropped, vars(self._policy))
-        return result_from(report, self.output.streams[1].value(), self.output.streams[2].value())
+    def _request(self) -> Steps[None]:
+        """Send the request, and set `_channel`."""
+        raise NotImplementedError
 
-    def _is_keeper_sound(self) -> bool:
-        return bool(self._exchange.keeper) and self.channel.is_open and not self._is_abandoned
+    def _settle(self) -> dict[str, Any]:
+        """The keeper died with our request. See that the run is gone, which can block, and give its report."""
+        raise NotImplementedError
 
-    def _compose(self, keeper: Keeper) -> tuple[Message, list[int]]:
-        import resource
+    def _release(self, channel: Connection | None, is_sound: bool) -> None:
+        raise NotImplementedError
 
-        arguments, streams, folder = self._arguments, self.streams, self._arguments.folder
-        self._close_theirs()
+    def _note(self, message: Message) -> None:
+        """For what only one kind of session has to know."""
+
+    def _open_streams(self) -> tuple[StreamSpec, list[int]]:
+        streams = self.streams
         streams.open()
-        fds, has_output_pipe = list(streams.theirs.values()), any(streams.ours)
-        request = {
-            "run_id": self.run_id,
-            "agent": arguments.agent,
-            "backend": arguments.backend,
-            "argv": arguments.argv,
-            "env": arguments.env,
-            "policy": vars(self._policy),
-            "pool": self._pool and self._pool._ceiling,
-            "fd_numbers": list(streams.theirs),
-            "file_numbers": streams.file_numbers,
-            "terminal_fd": streams.terminal_fd,
-            "umask": _umask(),
-            "nofile": resource.getrlimit(resource.RLIMIT_NOFILE),
-            "caller_pid": os.getpid(),
-            "process_group": os.getpgrp(),
-            "wants_events": self.on_event is not None,
-            "has_output_pipe": has_output_pipe,
-            "captures": self._captures and has_output_pipe,
-            "counts_output": self._captures and has_output_pipe and self.output.is_near,
-            "sweep": keeper.template.should_sweep(),
-        }
-        if self._bwrap:
-            request["bwrap"], request["home_is_given"] = self._bwrap, arguments.home_is_given
-            request["folder"], request["callers_folder"] = folder and os.path.abspath(folder), _current_folder()
-        else:
-            self._cwd_fd = _open_folder(folder)
-        if self._cwd_fd is not None:
-            fds.append(self._cwd_fd)
-        request["has_cwd_fd"] = self._cwd_fd is not None
-        self._started_at = time.time()
-        return ("run", request), fds
+        has_output_pipe = any(streams.ours)
+        captures = self._captures and has_output_pipe
+        numbers, is_near = list(streams.theirs), captures and self.output.is_near
+        spec = StreamSpec(numbers, streams.file_numbers, streams.terminal_fd, has_output_pipe, captures, is_near)
+        return spec, list(streams.theirs.values())
 
-    def _close_theirs(self) -> None:
-        self.streams.close_theirs()
-        if self._cwd_fd is not None:
-            os.close(self._cwd_fd)
-            self._cwd_fd = None
+    def _pump_until_over(self, data: memoryview) -> Steps[None]:
+        ours, channel_fd = self.streams.ours, self.channel.fd
+        pump = self._pump = Pump(ours, data, self.output)
+        wishes = {fd: pump.wish(fd) for fd in pump.numbers} | {channel_fd: READABLE}
+        while not self.is_over:
+            for fd in (yield wishes):
+                if fd == channel_fd:
+                    self.hear()
+                elif (number := pump.numbers.get(fd)) is not None and pump.step(fd):
+                    del wishes[fd]
+                    os.close(ours.pop(number))
+        pump.drain()
+        yield from self.until_over()
 
-    def _take(self, *messages: Message) -> None:
-        for kind, *details in messages:
-            if kind == "started":
-                self.facts = details[0]
-                if self.facts["unenforced"] or self.facts["fallback"]:
-                    warn_of(self.facts["unenforced"], self.facts["fallback"])
-            elif kind == "result":
-                self._report, self.is_over = details[0], True
-                if details[1] is not None and self._exchange.keeper:
-                    self._exchange.keeper.template.note_sweep(details[1])
-            elif kind == "error":
-                self._error, self.is_over = errors.unpack(details[0]), True
-            elif kind == "crashed":
-                warn_of({"crash": f"A keeper crashed, which is a bug in Governor:\n{details[0]}"})
-            elif self.on_event:
-                self.on_event(LimitHit(*details) if kind == "hit" else BudgetWarning(*details))
+    def _tell(self, message: Message, fds: Sequence[int] = ()) -> None:
+        """Does nothing once the run is over."""
+        with self._lock:
+            try:
+                if self._channel and not self.is_over:
+                    self._channel.tell_whole(message, fds)
+            except OSError:
+                pass  # The keeper has died, which the reader will find.
+
+    def _tell_of_output(self, dropped: tuple[int, int], is_final: bool) -> None:
+        self._tell(messages.OutputSeen(self.run_id, dropped, is_final, self.output.tail() if is_final else None))
+
+    def _take(self, replies: list[Message]) -> None:
+        for reply in replies:
+            self._note(reply)
+            if isinstance(reply, messages.Finished):
+                self._report, self.has_background, self.is_over = reply.report, reply.has_background, True
+            elif isinstance(reply, messages.Started):
+                self.started = reply
+                if reply.unenforced or reply.fallback:
+                    warn_of(reply.unenforced, reply.fallback)
+            elif isinstance(reply, messages.Error):
+                self._error, self.is_over = reply.exception(), True
+            elif isinstance(reply, messages.Ended):
+                if self._pump:
+                    self._pump.drain()
+                self._tell_of_output(self.output.dropped, is_final=True)
+            elif isinstance(reply, messages.Crashed):
+                warn_of_crash(reply)
+            elif self.on_event and isinstance(reply, messages.Hit):
+                self.on_event(LimitHit(reply.limit, reply.owner, reply.count, reply.at_s, run_id=self.run_id))
+            elif self.on_event and isinstance(reply, messages.Warned):
+                self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
         if not self.channel.is_open:
             self.is_over = True
 
 
-def _umask() -> int:
-    if line := (files.read("/proc/self/status") or b"").partition(b"\nUmask:")[2][:8].split():
-        return int(line[0], 8)
-    umask = os.umask(0o077)  # not safe beside other threads, so only where there is no other way to ask
-    os.umask(umask)
-    return umask
-
-
-def _current_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:
-        return None
-
-
-def _open_folder(folder: str | None) -> int | None:
-    """None if we may not enter our own current folder, as after `sudo -u`: the agent then starts in /."""
-    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
-    try:
-        return os.open(os.path.join(folder or "", "."), flags)
-    except PermissionError as error:
-        if folder is None:
-            return None
-        error.filename = folder
-        raise
+def warn_of_crash(crash: messages.Crashed) -> None:
+    warn_of({"crash": f"A keeper crashed, which is a bug in Governor:\n{crash.trace}"})

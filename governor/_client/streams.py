@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, TypeAlias
 
 from governor._protocol.wire import MOST_FDS
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import IO, Any, TypeAlias
-
-    Stream: TypeAlias = int | IO[Any] | None
+Stream: TypeAlias = int | IO[Any] | None
 
 PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`, which is slow to import
 _NAMES = ("stdin", "stdout", "stderr")
@@ -25,21 +22,27 @@ class Streams:
     """`open` may be called again, for a second try at a launch."""
 
     def __init__(
-        self, stdin: Stream, stdout: Stream, stderr: Stream, pass_fds: Iterable[int], pty: bool = False
+        self,
+        stdin: Stream,
+        stdout: Stream,
+        stderr: Stream,
+        pass_fds: Iterable[int] | Mapping[int, int],
+        pty: bool = False,
     ) -> None:
-        self._pty = pty
+        self.is_terminal = pty
         self._wishes = [_checked(number, wish, pty) for number, wish in enumerate((stdin, stdout, stderr))]
-        self._passed = _checked_pass_fds(pass_fds)
+        self._passed = dict(pass_fds) if isinstance(pass_fds, dict) else {fd: fd for fd in _checked_pass_fds(pass_fds)}
+        self.passed = len(self._passed)
         self.terminal_fd: int | None = None  # the agent's number for its controlling terminal
         self.theirs: dict[int, int] = {}  # the agent's number: our descriptor
         self.ours: dict[int, int] = {}  # 0, 1 or 2: our end of that stream
         self._made: list[int] = []
-        given = dict(enumerate(self._wishes)) | {fd: fd for fd in self._passed}
+        given = dict(enumerate(self._wishes)) | self._passed
         self.file_numbers = [number for number, fd in given.items() if fd >= 0 and stat.S_ISREG(os.fstat(fd).st_mode)]
 
     def open(self) -> None:
         self.close()
-        terminal = self._open_terminal() if self._pty else None
+        terminal = self._open_terminal() if self.is_terminal else None
         for number, wish in enumerate(self._wishes):
             if wish == PIPE and terminal is not None:
                 self.theirs[number] = terminal
@@ -53,7 +56,7 @@ class Streams:
                 self.theirs[number] = self.theirs[1]
             elif wish >= 0:
                 self.theirs[number] = wish
-        self.theirs |= {fd: fd for fd in self._passed}
+        self.theirs |= self._passed
 
     def close_theirs(self) -> None:
         self.theirs = {}

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 
+from governor._kernel.waiting import NEVER
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-NEVER = float("inf")
 _WARN_AT = 0.8
 _FASTEST_WRITE = 2 << 30  # bytes a second, into the page cache
 _CORES = os.cpu_count() or 1

@@ -5,20 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
-SYSTEM_TEMPORARY = ("/tmp", "/var/tmp")
 _MOST_ENTRIES = 5000
 _CLOCK_SLACK_S = 0.05  # file times come from a coarse clock
-
-
-def likely_folders(argv: list[bytes], env: dict[bytes, bytes], cwd_fd: int | None) -> tuple[dict[str, str], list[str]]:
-    """Where a run that is not isolated may have written, and which of those places it shares with other runs."""
-    working, temporary = f"/proc/self/fd/{cwd_fd}", os.fsdecode(env.get(b"TMPDIR", b""))
-    folders = {working: ""}
-    for path in (*map(os.fsdecode, argv[1:20]), temporary, *SYSTEM_TEMPORARY):
-        if path.startswith("/"):
-            folder = path if os.path.isdir(path) else os.path.dirname(path)
-            folders[folder] = folder
-    return folders, [*SYSTEM_TEMPORARY, *[temporary] * (_folder_id(temporary) != _folder_id(working))]
 
 
 def find_full_file(folders: dict[str, str], shared: list[str], size_bytes: int, since: float) -> str | None:

@@ -3,101 +3,107 @@
 from __future__ import annotations
 
 import os
+import time
 
 from governor import _sweep as sweep
 from governor import errors
-from governor._keeper.link import Link
-from governor._keeper.run import Run
-from governor._kernel import calls, signals
+from governor._keeper.lasting import LastingBox
+from governor._keeper.one_off import OneOffBox
+from governor._keeper.site import Site
+from governor._kernel import calls
+from governor._kernel.waiting import NEVER
 from governor._limits.choice import remove_pool
-from governor._state import journal, live
+from governor._protocol.messages import VERSION, Crashed, Error, Hold, Open, Ready, Run, Value
 from governor._state.pools import Membership
 from governor._values.names import KEEPER_NAME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
+    from governor._kernel.waiting import Steps
     from governor._limits.base import Backend
-    from governor._protocol.wire import Channel
+    from governor._protocol.connection import Connection, Message
     from governor._state.pools import Ceiling
 
-_REST_AFTER_MS = 250
-_RETIRE_AFTER_MS = 30_000
+_REST_AFTER_S = 0.25
+_RETIRE_AFTER_S = 30
 
 
 class Keeper:
-    def __init__(self, name: str, channel: Channel, caller_ended_fd: int | None, backend: Backend | Exception) -> None:
+    def __init__(
+        self, name: str, callers: Connection, caller_ended_fd: int | None, backend: Backend | Exception
+    ) -> None:
         calls.become_subreaper(KEEPER_NAME)
-        self._link = Link(channel, caller_ended_fd, signals.wakeup_fd(), live.Post(name))
+        self._site = Site(name, callers, caller_ended_fd)
         self._backend = backend
-        self._journal = journal.Journal()
         self._is_spent = False
         self._pool: Membership | None = None
 
     def serve(self) -> int:
         """Returns the exit status. Any but 0 has the template clean up."""
-        link, backend = self._link, self._backend
+        site, backend, caller = self._site, self._backend, self._site.peers.caller
         try:
-            link.tell(
-                ("ready", None, "") if isinstance(backend, Exception) else ("ready", backend.name, backend.reason)
+            is_broken = isinstance(backend, Exception)
+            caller.tell(
+                Ready(VERSION, None, "")
+                if isinstance(backend, Exception)
+                else Ready(VERSION, backend.name, backend.reason)
             )
-            while not self._is_spent and (message := self._next_request()):
+            while not self._is_spent and (request := site.loop.run(self._next_request())):
                 try:
-                    reply = self._hold(message[1]) if message[0] == "hold" else self._run(message[1])
+                    caller.tell(self._hold(request.pool) if isinstance(request, Hold) else self._host(request))
                 except errors.EXPECTED as error:
-                    reply = ("error", errors.pack(error))
-                link.tell(reply)
+                    caller.tell(Error.of(error))
+                self._is_spent |= is_broken and not isinstance(request, Hold)
+            self._hold(None)
         except BaseException:
             from traceback import format_exc
 
-            link.tell(("crashed", format_exc()))
+            caller.tell(Crashed(format_exc()))
             return 1
-        link.post.close()
+        site.entry.close()
         return int(self._is_spent)
 
-    def _next_request(self) -> tuple[Any, ...] | None:
-        link = self._link
-        timeout_ms = _REST_AFTER_MS
-        while link.has_caller:
-            while link.inbox:
-                message = link.inbox.pop(0)
-                if message[0] in ("run", "hold"):
-                    return message
-                if message[0] == "release" and self._pool:
-                    return ("hold", None)
-                if message[0] == "connect":  # for a run that has ended
-                    os.close(link.channel.take_fds(1)[0])
-            events = link.poller().poll(timeout_ms)
-            for fd, _ in events:
-                if connection := link.attend(fd):
-                    connection.close()
-            if not events and timeout_ms == _REST_AFTER_MS:
-                timeout_ms = -1 if self._pool else _RETIRE_AFTER_MS
+    def _next_request(self) -> Steps[Run | Open | Hold | None]:
+        peers, idle_since = self._site.peers, time.monotonic()
+        rest_at, retire_at = idle_since + _REST_AFTER_S, NEVER if self._pool else idle_since + _RETIRE_AFTER_S
+        while peers.caller.is_there:
+            while letter := peers.take():
+                if letter[0] is peers.caller and isinstance(letter[1], (Run, Open, Hold)):
+                    return letter[1]
+            if peers.others:  # They came for a box that has ended.
+                peers.close_others()
+            if (now := time.monotonic()) >= rest_at:
+                rest_at = NEVER
                 if not isinstance(self._backend, Exception):
                     self._backend.rest()
-            elif not events and not link.channel.backlog_bytes:
+            if now >= retire_at and not peers.caller.connection.backlog_bytes:
                 break
-        self._hold(None)
+            yield min(rest_at, retire_at if now < retire_at else NEVER)
         return None
 
-    def _hold(self, ceiling: Ceiling | None) -> tuple[Any, ...]:
+    def _hold(self, ceiling: Ceiling | None) -> Value:
         """Keep a pool up for the caller, or let go of it. If the caller dies, we still leave it properly."""
         if self._pool:
             self._pool.leave()
             self._pool = None
         if ceiling:
             self._pool = Membership.join(ceiling, remove_pool)
-        return ("done",)
+        return Value()
 
-    def _run(self, request: dict[str, Any]) -> tuple[Any, ...]:
-        fds = self._link.channel.take_fds(len(request["fd_numbers"]) + request["has_cwd_fd"])
-        keepers = sweep.sweep() if request["sweep"] else None
-        run = Run(request, self._link, self._journal)
-        self._is_spent = isinstance(self._backend, Exception)
+    def _host(self, request: Run | Open) -> Message:
+        """Serve a box from start to finish, and return the last word on it."""
+        fds: list[int] = []
+        box: OneOffBox | LastingBox
+        keepers_swept = sweep.sweep() if request.should_sweep else None
+        if isinstance(request, Run):
+            count = len(request.command.streams.numbers) + request.has_folder_fd
+            fds = self._site.peers.caller.connection.take_fds(count)
+            box = OneOffBox(request, self._site, fds, keepers_swept)
+        else:
+            box = LastingBox(request.box, self._site)
         try:
-            return ("result", run.carry_out(self._backend, fds), keepers)
+            return box.carry_out(self._backend)
         finally:
-            for fd in fds:  # those that the run has not closed itself
+            for fd in fds:  # The box has taken out those that it closed itself.
                 os.close(fd)
-            self._is_spent |= bool(run.evidence.survivors)  # they must not be taken for the next run's
+            self._is_spent |= box.has_survivors  # They must not be taken for the next box's.

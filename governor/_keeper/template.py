@@ -10,12 +10,13 @@ import time
 
 from governor import _sweep as sweep
 from governor._keeper.serve import Keeper
-from governor._kernel import calls, procfs, signals
+from governor._kernel import calls, files, procfs, signals
 from governor._kernel.tree import kill_all
 from governor._kernel.waiting import wait_until
 from governor._limits.base import KILL_WAIT_S
 from governor._limits.choice import choose, remove_pool
-from governor._protocol.wire import Channel
+from governor._protocol.connection import Connection
+from governor._protocol.messages import NewKeeper, Unborn
 from governor._state import pools
 from governor._values.names import TEMPLATE_NAME
 from governor.errors import EXPECTED
@@ -34,9 +35,7 @@ _MOST_FILES = 1 << 16
 def main(caller_pid: int, backend_name: str) -> NoReturn:
     os.set_inheritable(_CALLER_FD, False)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for name in os.listdir("/proc/self/fd" if procfs.IS_THERE else "/dev/fd"):
-        if int(name) > _CALLER_FD:
-            os.closerange(int(name), int(name) + 1)
+    files.close_all_above(_CALLER_FD)
     try:
         most = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
@@ -56,7 +55,7 @@ class Template:
         self._backend_name = backend_name
         self._backend: Backend | None = None
         self._chosen_at = 0.0
-        self._channel = Channel.adopt(_CALLER_FD)
+        self._channel = Connection.adopt(_CALLER_FD)
         # A fork of the caller can hold its sockets open, so their end is not enough to tell that it has died.
         self._caller_ended_fd = calls.open_pidfd(caller_pid)
         self._wakeup_fd = signals.wakeup_fd()
@@ -78,8 +77,9 @@ class Template:
                     self._reap()
                     continue
                 if fd == self._channel.fd:
-                    for _, name in self._channel.receive():
-                        self._fork_keeper(name, self._channel.take_fds(1)[0])
+                    for request in self._channel.hear():
+                        if isinstance(request, NewKeeper):
+                            self._fork_keeper(request.name, self._channel.take_fds(1)[0])
                 if fd == self._caller_ended_fd or not self._channel.is_open:
                     poller.unregister(fd)
                     is_wanted = False
@@ -96,9 +96,9 @@ class Template:
         try:
             pid = os.fork()
         except OSError as error:
-            channel = Channel.adopt(socket_fd)
+            channel = Connection.adopt(socket_fd)
             try:
-                channel.send(("unborn", error.strerror))
+                channel.tell_whole(Unborn(error.strerror or ""))
             except OSError:
                 pass
             channel.close()
@@ -113,7 +113,7 @@ class Template:
                 os.close(fd)
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)
-            status = Keeper(name, Channel.adopt(low_fd), self._caller_ended_fd, backend).serve()
+            status = Keeper(name, Connection.adopt(low_fd), self._caller_ended_fd, backend).serve()
         finally:
             os._exit(status)
 

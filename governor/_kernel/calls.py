@@ -9,9 +9,13 @@ import sys
 # PyDLL keeps the GIL across a call, so the child of a raw clone3 wakes up holding it.
 _libc = ctypes.PyDLL(None, use_errno=True)
 
-_SYS_CLONE3 = 435  # the same on every architecture but Alpha and MIPS
+IS_LINUX = sys.platform == "linux"
+_SYS_PIDFD_OPEN, _SYS_CLONE3 = 434, 435  # These are the same on every architecture but Alpha and MIPS.
 _CLONE_INTO_CGROUP = 0x200000000
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+_TMPFS_MAGIC = 0x01021994
 _SIGKILL, _SIGCHLD = 9, 17
 
 _execve = _libc.execve
@@ -60,15 +64,58 @@ def become_subreaper(name: bytes) -> None:
 
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends. None if it is gone, or the host has no pidfds."""
-    if sys.platform != "linux":
-        return None
-    try:
-        return os.pidfd_open(pid)
-    except (OSError, AttributeError):
-        return None
+    # Not os.pidfd_open, which conda's and uv's builds of Python lack, as they do os.memfd_create.
+    fd: int = _libc.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0) if IS_LINUX else -1
+    return None if fd < 0 else fd
 
 
 def memory_file() -> int:
+    return _checked(_libc.memfd_create(b"governor", 1))  # 1 is MFD_CLOEXEC.
+
+
+def setns(fd: int) -> None:
+    _checked(_libc.setns(fd, 0))
+
+
+def drop_capabilities() -> None:
+    """For good: no program that this process or its children run can gain any, whatever its user."""
+    for capability in range(64):
+        if _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
+            break  # That was past the last one, or we have none to drop.
+    _checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
+    _checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+
+
+def hide_from_peers() -> None:
+    """Keep this user's other processes from tracing us or opening our descriptors. An exec undoes it."""
+    _checked(_prctl_with(_PR_SET_DUMPABLE, 0))
+
+
+def is_in_memory(fd: int) -> bool:
+    """Whether the file is on a tmpfs."""
+    status = (ctypes.c_long * 32)()
+    _checked(_libc.fstatfs(fd, status))
+    return bool(status[0] == _TMPFS_MAGIC)
+
+
+def allocate(fd: int, size_bytes: int) -> int:
+    """Give a file its blocks. Returns the errno, or 0."""
+    return int(_libc.posix_fallocate(fd, ctypes.c_int64(0), ctypes.c_int64(size_bytes)))
+
+
+def ended_child() -> int | None:
+    """The pid of a child that has ended, which is left unreaped. Raises ChildProcessError if there is no child."""
     if sys.platform != "linux":
         raise NotImplementedError
-    return os.memfd_create("governor")
+    ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return ended.si_pid if ended else None
+
+
+def _prctl_with(option: int, value: int) -> int:
+    return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

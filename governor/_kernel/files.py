@@ -31,6 +31,12 @@ def write(path: str, data: bytes, folder_fd: int | None = None) -> None:
         os.close(fd)
 
 
+def close_all_above(highest: int, keep: int = -1) -> None:
+    for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")):
+        if fd > highest and fd != keep:
+            os.closerange(fd, fd + 1)  # Unlike close, it passes over the listing's own descriptor, which has gone.
+
+
 def field(data: bytes | None, key: bytes) -> int | None:
     """The number after `key` at the start of a line. The key includes its separator."""
     if data is None:

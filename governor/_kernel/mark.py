@@ -13,10 +13,27 @@ import sys
 RLIMIT_LOCKS = 10
 _SIGNATURE = 0x676F
 _ID_BITS = 48
+_SLOT_BITS = 16
+MOST_SLOTS = (1 << _SLOT_BITS) - 1
 
 
 def mark_of(run_id: str) -> int:
     return _SIGNATURE << _ID_BITS | int(run_id, 16) & ((1 << _ID_BITS) - 1)
+
+
+def mark_in(box_id: str, slot: int) -> int:
+    """The marks of a lasting box's commands differ only in their last bits, so that a sweep finds them all."""
+    return mark_of(box_id) & ~MOST_SLOTS | slot
+
+
+def mark_on(pid: int) -> int | None:
+    """None if the process is gone, or is another user's."""
+    try:
+        if sys.platform == "linux":
+            return resource.prlimit(pid, RLIMIT_LOCKS)[0]
+    except OSError:
+        pass
+    return None
 
 
 def can_mark() -> bool:
@@ -27,14 +44,11 @@ def inside_a_run() -> bool:
     return sys.platform == "linux" and resource.getrlimit(RLIMIT_LOCKS)[0] >> _ID_BITS == _SIGNATURE
 
 
-def marked_pids(run_id: str) -> list[int]:
-    pids: list[int] = []
-    if sys.platform == "linux":
-        mark = mark_of(run_id)
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            try:
-                if resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark:
-                    pids.append(pid)
-            except OSError:
-                pass  # gone, or another user's
-    return pids
+def marked_pids(box_id: str, is_lasting: bool = False) -> list[int]:
+    if sys.platform != "linux":
+        return []
+    any_slot = MOST_SLOTS if is_lasting else 0
+    wanted = mark_of(box_id) | any_slot
+    return [
+        pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if (mark_on(pid) or 0) | any_slot == wanted
+    ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from governor._kernel.files import field, read
+from governor._kernel.files import field, read, write
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
 _FEW_PIDS = 48  # up to here, trying each pid is quicker than listing /proc
 IS_THERE = os.path.exists("/proc/self/stat")
+COUNTS_WRITES = bool(read("/proc/self/io") and read("/proc/thread-self/io"))
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
 
 
@@ -57,6 +58,13 @@ def process(pid: int) -> Process | None:
 
 def name(pid: int) -> bytes:
     return (read(f"/proc/{pid}/comm") or b"").strip()
+
+
+def set_oom_score(pid: int, score: int) -> None:
+    try:
+        write(f"/proc/{pid}/oom_score_adj", b"%d" % score)
+    except OSError:
+        pass  # It has gone, or is out of our reach.
 
 
 def cpu_clock_ns(pid: int) -> int | None:

@@ -32,10 +32,10 @@ def candidates(name: bytes, env: dict[bytes, bytes], cwd_fd: int | None = None) 
     raise OSError(number, os.strerror(number), os.fsdecode(name))
 
 
-def interpreter_of(path: str) -> list[str]:
+def interpreter_of(path: str, cwd_fd: int | None = None) -> list[str]:
     """A script's `#!` line as words, or a dynamic program's loader. Empty for anything else."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags, dir_fd=cwd_fd)) as file:
             head = file.read(4096)
             if head.startswith(b"#!"):
                 line = head[2:256].partition(b"\n")[0].partition(b"\0")[0]
@@ -49,6 +49,14 @@ def interpreter_of(path: str) -> list[str]:
     except (OSError, ValueError, OverflowError):
         pass
     return []
+
+
+def explained(error: OSError, path: bytes, cwd_fd: int | None) -> OSError:
+    """When exec can't find a program that is there, it means the interpreter."""
+    words = interpreter_of(os.fsdecode(path), cwd_fd)
+    if words and not os.access(words[0], os.F_OK, dir_fd=cwd_fd):
+        return missing_interpreter(words[0], error.filename)
+    return error
 
 
 def missing_interpreter(interpreter: str, program: str) -> OSError:

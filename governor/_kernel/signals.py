@@ -29,11 +29,12 @@ def wakeup_fd() -> int:
     return read_fd
 
 
-def drain(fd: int) -> None:
+def drain(fd: int) -> bytes:
+    """The numbers of the signals that have come."""
     try:
-        os.read(fd, 65536)
+        return os.read(fd, 4096)
     except BlockingIOError:
-        pass
+        return b""
 
 
 def _carry_on(number: int, frame: object) -> None:

@@ -1,4 +1,8 @@
-"""Fork and exec, with everything in force before the program's first instruction."""
+"""Starting a program, with everything in force before its first instruction.
+
+Forking Python is most of the cost of a launch. So where a child can inherit all that it needs from this process, we
+take that on for a moment and call posix_spawn, which copies nothing. Any other child is forked, and sets itself up.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import termios
 import time
 
 from governor._kernel import calls
+from governor._values.limits import RLIMIT_NAMES
 from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
@@ -17,51 +22,98 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-    Rlimits = list[tuple[int, tuple[int, int]]]
+    Rlimits = dict[int, tuple[int, int]]
 
-_oom_score: tuple[int, bytes] | None = None  # the open file, and our own value
+RLIMIT_KINDS: tuple[int, ...] = tuple(getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name))
+FIRST_VICTIM = 1000  # The highest oom_score_adj.
+_UNSAFE_FOR_US = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+_FILES_THAT_WE_NEED = 256
+
+_oom_score: tuple[int, bytes] | None = None  # The open file, and our own value.
+_own_rlimits: Rlimits = {}
 _last_env: dict[bytes, bytes] = {}
 _last_env_array = calls.string_array([])
 
 
 class Child:
-    """A program ready to start. All is worked out beforehand, since each page that a fork touches must be copied."""
+    """A program that is ready to start."""
 
     def __init__(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> None:
         self.path = path
-        self._argv = calls.string_array(argv)
-        self._env = _env_array(env)
+        self._argv = argv
+        self._env = env
         self.name = os.fsdecode(argv[0])
-        self.fds: dict[int, int] = {}  # the number in the child: ours. A standard stream left out is /dev/null
+        self.fds: dict[int, int] = {}  # Ours, by their number in the child. A standard stream left out is /dev/null.
         self.umask = 0o022
-        self.released_at = 0.0  # on the monotonic clock
+        self.released_at = 0.0  # On the monotonic clock.
         self.cwd_fd: int | None = None
-        self.rlimits: Rlimits = []
-        self.process_group: int | None = None  # None is a session of its own
-        self.terminal_fd: int | None = None  # in the child: its controlling terminal
+        self.rlimits: Rlimits = {}
+        self.oom_score: int | None = FIRST_VICTIM  # None leaves it as ours.
+        self.process_group: int | None = None  # None is a session of its own.
+        self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
+        self.before_exec: Callable[[], None] | None = None  # Called in the child, just before its rlimits are set.
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
         """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
-        return self._start(cgroup_fd, None) or self.start_after(admit)
+        self.rlimits = {which: bounds for which, bounds in self.rlimits.items() if bounds != own_rlimit(which)}
+        if cgroup_fd is None and self._can_inherit():
+            return self._spawn()
+        return self._fork(cgroup_fd, None) or self.start_after(admit)
 
     def start_after(self, admit: Callable[[int], None] | None) -> int:
         """Fork, and hold the child back until `admit` has returned."""
-        return self._start(None, admit or _admit_anywhere)
+        return self._fork(None, admit or _admit_anywhere)
 
-    def _start(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
+    def _can_inherit(self) -> bool:
+        if self.terminal_fd is not None or self.before_exec or not self.fds.keys().isdisjoint(self.fds.values()):
+            return False
+        for which, (_, hard) in self.rlimits.items():
+            if hard != own_rlimit(which)[1] or which in _UNSAFE_FOR_US:  # A hard limit could not be raised again.
+                return False
+        most_files = self.rlimits.get(resource.RLIMIT_NOFILE, own_rlimit(resource.RLIMIT_NOFILE))[0]
+        return calls.IS_LINUX and max((2, *self.fds, *self.fds.values())) < most_files
+
+    def _spawn(self) -> int:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in self.fds.items()]
+        umask = os.umask(self.umask)
+        set_oom_score(self.oom_score)
+        try:
+            for which, bounds in self.rlimits.items():
+                resource.setrlimit(which, bounds)
+            if self.cwd_fd is not None:
+                os.fchdir(self.cwd_fd)
+            self.released_at = time.monotonic()
+            if self.process_group is None:
+                return os.posix_spawn(self.path, self._argv, self._env, file_actions=actions, setsid=True)
+            return os.posix_spawn(self.path, self._argv, self._env, file_actions=actions, setpgroup=self.process_group)
+        except NotImplementedError:  # This Python was built against a libc that has no POSIX_SPAWN_SETSID.
+            pass
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
+        finally:
+            for which in self.rlimits:
+                resource.setrlimit(which, own_rlimit(which))
+            set_oom_score(None)
+            os.umask(umask)
+            os.chdir("/")
+        return self._fork(None, None) or self.start_after(None)
+
+    def _fork(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
         """The pid, once the exec has succeeded. 0 if, with no `admit`, clone3 was refused."""
+        # All is worked out beforehand, since each page that the fork touches must be copied.
         self._has_high_fds = max(self.fds, default=0) > 2
+        self._arrays = calls.string_array(self._argv), _env_array(self._env)
         failure_read, failure_write = os.pipe()
         gate_read, gate_write = os.pipe() if admit else (-1, -1)
         try:
             self.released_at = time.monotonic()
-            _be_first_oom_victim(True)
+            set_oom_score(self.oom_score)
             try:
                 pid = os.fork() if admit else calls.clone(cgroup_fd)
                 if pid == 0:
                     self._become_agent(failure_write, gate_read, gate_write)
             finally:
-                _be_first_oom_victim(False)
+                set_oom_score(None)
             os.close(failure_write)
             failure_write = -1
             if pid is None:
@@ -97,8 +149,10 @@ class Child:
                 os.close(gate_write)
                 if not os.read(gate_read, 1):
                     os._exit(127)
+            if self.before_exec:
+                self.before_exec()
             fds = self.fds
-            if self._has_high_fds:  # a number wanted for one descriptor may hold another: step clear of them all
+            if self._has_high_fds:  # A number that is wanted for one descriptor may hold another.
                 clear = max(fds) + 1
                 failure_fd = fcntl.fcntl(failure_fd, fcntl.F_DUPFD_CLOEXEC, clear)
                 fds = {number: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, clear) for number, fd in fds.items()}
@@ -106,9 +160,9 @@ class Child:
                 os.dup2(fd, number)
             if self.terminal_fd is not None:
                 fcntl.ioctl(self.terminal_fd, termios.TIOCSCTTY, 0)
-            for which, bounds in self.rlimits:
+            for which, bounds in self.rlimits.items():
                 resource.setrlimit(which, bounds)
-            os.write(failure_fd, b"%d" % calls.execve(self.path, self._argv, self._env))
+            os.write(failure_fd, b"%d" % calls.execve(self.path, *self._arrays))
         except BaseException as error:
             os.write(failure_fd, repr(error).encode())
         finally:
@@ -120,16 +174,41 @@ class Child:
         return SandboxNotAvailable(f"The process for {self.name!r} could not be set up: {failure}.")
 
 
-def _be_first_oom_victim(first: bool) -> None:
-    """For the child to inherit, so that a host short of memory takes an agent before its supervisor or its anchor."""
-    global _oom_score
+def own_rlimit(which: int) -> tuple[int, int]:
+    if which not in _own_rlimits:
+        _own_rlimits[which] = resource.getrlimit(which)
+    return _own_rlimits[which]
+
+
+def keep_rlimits(rlimits: Rlimits, least_file_bytes: int) -> None:
+    """Take these hard limits on for good, where we can work under them, so that children can inherit them."""
+    floors = {resource.RLIMIT_NOFILE: _FILES_THAT_WE_NEED, resource.RLIMIT_FSIZE: least_file_bytes}
+    for which, (_, hard) in rlimits.items():
+        if hard != own_rlimit(which)[1] and hard >= floors.get(which, 0) and which in (*floors, resource.RLIMIT_CORE):
+            resource.setrlimit(which, (hard, hard))
+            _own_rlimits[which] = (hard, hard)
+
+
+def set_oom_score(score: int | None) -> None:
+    """For a child to inherit, so that a host short of memory takes an agent before a helper. None restores ours."""
     try:
         if _oom_score is None:
-            fd = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-            _oom_score = fd, os.read(fd, 16)
-        os.write(_oom_score[0], b"1000" if first else _oom_score[1])
+            open_oom_score()
+        if _oom_score is not None:
+            os.write(_oom_score[0], _oom_score[1] if score is None else b"%d" % score)
     except OSError:
-        pass  # not Linux, or a container forbids it
+        pass  # This is not Linux, or a container forbids it.
+
+
+def open_oom_score() -> None:
+    """A fork that will start children calls this, while it can still reach its own folder in /proc."""
+    global _oom_score
+    _oom_score = None
+    try:
+        fd = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        _oom_score = fd, os.read(fd, 16)
+    except OSError:
+        pass
 
 
 def _admit_anywhere(pid: int) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from governor._kernel.procfs import Process
 
 _SIGKILL = 9
-_reaped_io = (0, 0)  # this process's `children_io` when its last tree ended
+_reaped_io = (0, 0)  # This process's `children_io`, as it was last read.
 
 
 def new_tree() -> Tree:
@@ -65,13 +65,16 @@ class Tree:
             if pid in self.outsiders:
                 self.outsiders.remove(pid)
                 continue
-            self._is_settled = False
-            self._reaped_cpu_s += usage.ru_utime + usage.ru_stime
-            self.largest_rss_bytes = max(self.largest_rss_bytes, _rss_bytes(usage))
-            if os.WIFSIGNALED(status):
-                self.fatal_signals.add(os.WTERMSIG(status))
-            if pid == self.root:
-                self.root_status = status
+            self.note_end(pid, status, usage.ru_utime + usage.ru_stime, rss_bytes(usage))
+
+    def note_end(self, pid: int, status: int, cpu_s: float, peak_rss_bytes: int) -> None:
+        self._is_settled = False
+        self._reaped_cpu_s += cpu_s
+        self.largest_rss_bytes = max(self.largest_rss_bytes, peak_rss_bytes)
+        if os.WIFSIGNALED(status):
+            self.fatal_signals.add(os.WTERMSIG(status))
+        if pid == self.root and self.root_status is None:
+            self.root_status = status
 
     def is_empty(self) -> bool:
         self.reap()
@@ -87,7 +90,7 @@ class Tree:
             self._members = []
             return self._members
         clocks = {pid: procfs.cpu_clock_ns(pid) for pid in self._clocks}  # first, so that what runs next shows
-        members = self._descendants.find(self.outsiders, thorough)
+        members = self._find(thorough)
         self._clocks = {member.pid: clocks.get(member.pid) for member in members}
         self._is_settled = None not in self._clocks.values()
         self._count_discarded()
@@ -124,18 +127,15 @@ class Tree:
 
     def written_bytes(self) -> int | None:
         """Bytes dirtied for storage. Parents are read first, so a child reaped meanwhile isn't counted twice."""
-        global _reaped_io
         if self.has_slept_since(self._weighed):
             return self._written
-        reaped = procfs.children_io()
+        reaped = self._reaped_writes()
         if reaped is None:
             return None
         members = self._weighed = self.last_members()
         self._written_by = {member.pid: procfs.written_bytes(member.live_task) or 0 for member in members}
-        if not members:
-            _reaped_io = reaped
-        self.passed_to_write_bytes = reaped[1] - self._io_before[1]
-        total = reaped[0] - self._io_before[0] + self._discarded_written + sum(self._written_by.values())
+        self.passed_to_write_bytes = reaped[1]
+        total = reaped[0] + self._discarded_written + sum(self._written_by.values())
         self._written = max(self._written, total)
         return self._written
 
@@ -143,13 +143,32 @@ class Tree:
         waits = (procfs.longest_cpu_wait_s(member.pid) for member in self.agent_members())
         return max((wait for wait in waits if wait is not None), default=None)
 
+    def _find(self, thorough: bool) -> list[Process]:
+        return self._descendants.find(self.outsiders, thorough)
+
+    def _reaped_writes(self) -> tuple[int, int] | None:
+        """For the processes that have been reaped: bytes dirtied for storage, and bytes passed to write."""
+        reaped = note_reaped_writes()
+        return reaped and (reaped[0] - self._io_before[0], reaped[1] - self._io_before[1])
+
+    def _discarding_parents(self) -> set[int]:
+        return {member.pid for member in self._members if member.discards_children}.intersection(self._clocks)
+
     def _count_discarded(self) -> None:
         """Keep the last figures of each process that has gone with no parent to inherit them."""
-        discarding = {member.pid for member in self._members if member.discards_children}.intersection(self._clocks)
+        discarding = self._discarding_parents()
         for member in self._members:
             if member.parent in discarding and member.pid not in self._clocks and not procfs.process(member.pid):
                 self._discarded_cpu_s += member.cpu_s
                 self._discarded_written += self._written_by.pop(member.pid, 0)
+
+
+def note_reaped_writes() -> tuple[int, int] | None:
+    """Read the figures of all the children that this process has reaped. The next tree counts from there."""
+    global _reaped_io
+    reaped = procfs.children_io()
+    _reaped_io = reaped or _reaped_io
+    return reaped
 
 
 def kill(pid: int, number: int) -> bool:
@@ -172,8 +191,8 @@ def kill_all(processes: list[Process]) -> int:
 
 
 def own_peak_rss_bytes() -> int:
-    return _rss_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    return rss_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def _rss_bytes(usage: resource.struct_rusage) -> int:
+def rss_bytes(usage: resource.struct_rusage) -> int:
     return usage.ru_maxrss if sys.platform == "darwin" else usage.ru_maxrss << 10

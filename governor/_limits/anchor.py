@@ -11,6 +11,11 @@ import os
 import select
 
 from governor._kernel.files import read
+from governor._kernel.waiting import until
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._kernel.waiting import Steps
 
 _SCRIPT = """
 trap 'echo T; trapped=1' TERM
@@ -42,25 +47,29 @@ class Anchor:
         finally:
             theirs.close()
 
-    def await_answers(self) -> None:
+    def await_greeting(self) -> None:
         poller = select.poll()
         poller.register(self.fd, select.POLLIN)
         while self._answers_due and self.is_alive and poller.poll(_ANSWER_WAIT_S * 1000):
             self._listen()
 
-    def took_sigterm(self, make_sure: bool) -> bool:
+    def took_sigterm(self, make_sure: bool) -> Steps[bool]:
         """Whether it got a SIGTERM since the last call. `make_sure` also finds one that it has yet to report."""
         # A signal wakes it at once, so while it sleeps it has nothing more to report.
         if make_sure and b") S " not in (read(f"/proc/{self.pid}/stat") or b""):
             self._say(b"ping\n")
             self._answers_due += 1
-            self.await_answers()
+            yield from until(self._has_answered, _ANSWER_WAIT_S)
         self._listen()
         signalled, self._was_signalled = self._was_signalled, False
         return signalled
 
     def close(self) -> None:
         self._socket.close()
+
+    def _has_answered(self) -> bool:
+        self._listen()
+        return not self._answers_due or not self.is_alive
 
     def _say(self, line: bytes) -> None:
         try:

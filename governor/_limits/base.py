@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from governor._values.limits import CGROUP_LIMITS
+from governor._values.record import Record
 from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
@@ -10,8 +11,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from governor._kernel.spawn import Child
+    from governor._kernel.spawn import Child, Rlimits
     from governor._kernel.tree import Tree
+    from governor._kernel.waiting import Steps
     from governor._state.pools import Ceiling, Place
     from governor._values.limits import Limits
 
@@ -20,17 +22,16 @@ if TYPE_CHECKING:
 KILL_WAIT_S = 60  # freeing a great deal of memory, or a stuck disk, can hold a killed process that long
 
 
-class Order:
-    """What a run asks of its backend."""
+class Order(Record):
+    """What a box asks of its backend, or a command of its lasting box."""
 
-    def __init__(self, run_id: str, title: str, limits: Limits, policy: dict[str, Any], pool: Place | None) -> None:
-        self.run_id = run_id
-        self.title = title  # for people: the agent and its command
-        self.limits = limits  # shared with the keeper, and kept as they are in force
-        self.pool = pool
-        self.helper_tasks = 2 if policy["use_bubblewrap"] else 0
-        self.kill_all_on_oom = "memory" in policy["kill_on"]
-        self.require_cgroup: bool = policy["require_cgroup"]
+    run_id: str
+    title: str  # For people: the agent and its command.
+    limits: Limits  # Shared with the keeper, and kept as they are in force.
+    pool: Place | None
+    helper_tasks: int  # Processes of the isolation's that count against the limit on tasks.
+    kill_all_on_oom: bool
+    require_cgroup: bool
 
 
 class Backend:
@@ -58,13 +59,18 @@ class Backend:
 
 
 class Enclosure:
-    """One run's place in a backend."""
+    """A place in a backend: a box's, or that of one command in a lasting box.
+
+    A one-off run's is made by `start`. A lasting box's is made by `open`, and gives each command a `part`.
+    """
 
     unit: str | None = None
     cgroup: str | None = None
     always_fatal: tuple[str, ...] = ()  # limits that it can hold only by ending the run
     next_look_s: float | None = None  # when to call `hits` again, with no event to say so
     tmpfs_bytes: Callable[[], int] | None = None
+    is_asking = False  # `interruption` awaits an answer.
+    commands_cgroup: str | None = None  # The folder that a one-off run's processes are in, or a lasting box's parts.
 
     def __init__(self, order: Order, tree: Tree) -> None:
         self.order = order
@@ -76,6 +82,22 @@ class Enclosure:
     def start(self, child: Child) -> int:
         """Start the child inside the limits, and fill in `enforced`."""
         raise NotImplementedError
+
+    def open(self, spawner_pid: int) -> None:
+        """Put the ceilings of a lasting box in force, and fill in `enforced`."""
+        raise NotImplementedError
+
+    def part(self, order: Order, tree: Tree) -> Enclosure:
+        """Make a place for one command. The order's limits are the command's own, without the box's ceilings."""
+        raise NotImplementedError
+
+    def cgroup_fd(self) -> int | None:
+        """The cgroup to start a part's command in."""
+        return None
+
+    def backstops(self) -> Rlimits:
+        """The rlimits that stand behind this place's limits."""
+        return {}
 
     def events(self) -> dict[int, int]:
         """Descriptors to poll, each with its mask. When one fires, call `hits`, `is_frozen` and `interruption`."""
@@ -89,9 +111,20 @@ class Enclosure:
         """True only if `hits` would find nothing new, and `next_look_s` still holds."""
         return False
 
-    def interruption(self, final: bool = False) -> str | None:
+    def interruption(self, final: bool = False) -> Steps[str | None]:
         """`cancelled` or `lost`, if something outside Governor calls for that."""
+        yield from ()
         return None
+
+    def is_populated(self) -> bool:
+        return not self.tree.is_empty()
+
+    def memory_by_pid(self) -> dict[int, int] | None:
+        """Each process's memory at the last look, where it falls to Governor and not the kernel to choose a victim."""
+        return None
+
+    def write_off(self, pids: list[int]) -> None:
+        """These have been killed, so their memory no longer counts."""
 
     def cpu_s(self) -> float | None:
         return self.tree.cpu_s()
@@ -112,11 +145,17 @@ class Enclosure:
     def refresh_limits(self) -> None:
         """Bring `order.limits` up to date with changes made behind Governor's back."""
 
-    def change(self, limits: Limits) -> None:
+    def change(self, limits: Limits) -> Steps[None]:
         """Put these in force in place of `order.limits`, or raise and change nothing."""
         raise NotImplementedError
 
-    def freeze(self, frozen: bool) -> None:
+    def follow(self) -> None:
+        """For a part: the ceilings of its box have changed."""
+
+    def freeze(self) -> Steps[None]:
+        raise NotImplementedError
+
+    def thaw(self) -> None:
         raise NotImplementedError
 
     def frozen_from_above(self) -> str | None:
@@ -131,7 +170,11 @@ class Enclosure:
         self.tree.kill()
 
     def remove(self) -> None:
-        """Undo `start`, however far it got."""
+        """Undo `start` or `open`, however far it got. It can block, so it is not for the keeper's loop."""
+
+    def remove_part(self) -> Steps[None]:
+        """Undo `part`, once its processes have gone."""
+        yield from ()
 
     def _check_required(self) -> None:
         if self.order.require_cgroup:

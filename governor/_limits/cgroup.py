@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from governor._kernel.tree import Tree
     from governor._limits.base import Enclosure, Order
     from governor._state.pools import Ceiling, Place
-    from governor._values.limits import Limits
 
 
 class CgroupBackend(KernelBackend):
@@ -61,25 +60,30 @@ class RawCgroup(InCgroup):
 
     def __init__(self, order: Order, tree: Tree, backend: CgroupBackend) -> None:
         super().__init__(order, tree, backend)
-        self.cgroup = f"{order.pool[1] if order.pool else backend.root}/governor-{order.run_id}"
+        self.cgroup = self.commands_cgroup = f"{order.pool[1] if order.pool else backend.root}/governor-{order.run_id}"
 
     def start(self, child: Child) -> int:
-        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
-        try:
-            self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
-            self._put({name: value for name, value in values.items() if value is not None})
-            self._prepare()
-        except OSError as error:
-            raise _refused(self.cgroup, error) from None
+        self._make(())
         return child.start_in(self.leaf.fd, self._admit)
+
+    def open(self, spawner_pid: int) -> None:
+        """The spawner stays outside, where no limit of the box's can reach it."""
+        self._make(self.backend.controllers)
 
     def remove(self) -> None:
         if self._groups:
             self.leaf.remove(KILL_WAIT_S)
         super().remove()
 
-    def _put(self, values: Limits) -> None:
-        kernel_limits.write(self.carrier, values)
+    def _make(self, handed_down: tuple[str, ...]) -> None:
+        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        try:
+            self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
+            kernel_limits.write(self.carrier, {name: value for name, value in values.items() if value is not None})
+            self.carrier.hand_down(handed_down)
+            self._prepare()
+        except OSError as error:
+            raise _refused(self.cgroup, error) from None
 
     def _admit(self, pid: int) -> None:
         try:

@@ -11,7 +11,7 @@ from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.mount import find_mount
 from governor._limits.bus import Bus, BusError
 from governor._limits.cgroup import CgroupBackend
-from governor._values.names import KEEPER_NAME, TEMPLATE_NAME
+from governor._values.names import KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
 from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
@@ -129,4 +129,4 @@ def _is_ours(pid: int, caller_pid: int) -> bool:
     found = procfs.process(pid)
     if found is None:
         return pid != 0  # it has gone
-    return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME) and _is_ours(found.parent, caller_pid)
+    return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME, SPAWNER_NAME) and _is_ours(found.parent, caller_pid)

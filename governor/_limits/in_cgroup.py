@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import select
 
+from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs import memory
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.pids import Refusals
 from governor._kernel.files import field, read
-from governor._kernel.waiting import wait_until
+from governor._kernel.waiting import polled
 from governor._limits.base import Backend, Enclosure
 from governor._values.limits import CGROUP_LIMITS
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -22,11 +23,13 @@ if TYPE_CHECKING:
 
     from governor._kernel.cgroupfs.mount import Mount
     from governor._kernel.tree import Tree
+    from governor._kernel.waiting import Steps
     from governor._limits.base import Hit, Order
     from governor._values.limits import Limits
 
 LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
 _FREEZE_WAIT_S = 30
+_REMOVE_WAIT_S = 2
 _NEARLY_ALL = 0.75
 
 
@@ -63,6 +66,12 @@ class InCgroup(Enclosure):
         self._groups: list[Group] = []
         self._event_fds: dict[str, int] = {}
 
+    def part(self, order: Order, tree: Tree) -> Enclosure:
+        return Part(order, tree, self)
+
+    def is_populated(self) -> bool:
+        return bool(field(self._event("cgroup.events"), b"populated "))
+
     def events(self) -> dict[int, int]:
         return dict.fromkeys(self._event_fds.values(), select.POLLPRI)
 
@@ -73,9 +82,15 @@ class InCgroup(Enclosure):
             hits.append(("pids", "agent", count))
         may_be_ancestors = not self.backend.counts_pids_at_limit or (failed and not count)
         if may_be_ancestors and (refusal := self._refusals.by_ancestor()):
-            in_pool = self.order.pool is not None and refusal[0] == self.order.pool[1]
-            hits.append(("pids", "pool" if in_pool else "host", refusal[1]))
+            owners = (owner for owner, folders in self.carriers().items() if refusal[0] in folders)
+            hits.append(("pids", next(owners, "host"), refusal[1]))
         return hits
+
+    def carriers(self) -> dict[str, set[str]]:
+        """The folders that carry each owner's limits, nearest first."""
+        return {"agent": {self.carrier.path, self.leaf.path}} | (
+            {"pool": {self.order.pool[1]}} if self.order.pool else {}
+        )
 
     def cpu_s(self) -> float | None:
         used_us = self.leaf.counter("cpu.stat", b"usage_usec")
@@ -124,7 +139,7 @@ class InCgroup(Enclosure):
                 limits[name] = max(1, value - self.helper_tasks) if name == "nproc" else value
                 self.enforced[name] = "cgroup"
 
-    def change(self, limits: Limits) -> None:
+    def change(self, limits: Limits) -> Steps[None]:
         before = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
         after = kernel_limits.for_kernel(limits, self.helper_tasks)
         # Memory goes last: lowering it can kill, which can't be undone.
@@ -134,22 +149,28 @@ class InCgroup(Enclosure):
                 raise SandboxNotAvailable(reason)
         changes = {name: value for name, value in changes.items() if not self.backend.lacks(name)}
         try:
-            self._put(changes)
+            yield from self._put(changes)
             checked = {name: value for name, value in changes.items() if name != "swap_bytes"}
-            if not wait_until(lambda: not self._mismatches(checked), 10):
+            if not (yield from polled(lambda: not self._mismatches(checked), 10)):
                 raise SandboxNotAvailable(f"The kernel did not take the new {', '.join(self._mismatches(checked))}.")
         except (OSError, SandboxNotAvailable):
-            self._put({name: before[name] for name in changes})
+            yield from self._put({name: before[name] for name in changes})
             raise
         if "nproc" in changes:
             self._refusals.share_out(self._event("pids.events"), before["nproc"])
         self._read_back(limits)
 
-    def freeze(self, frozen: bool) -> None:
-        self.leaf.write("cgroup.freeze", b"%d" % frozen)
-        if frozen and not wait_until(self.leaf.is_frozen, _FREEZE_WAIT_S):
-            self.leaf.write("cgroup.freeze", b"0")
+    def freeze(self) -> Steps[None]:
+        def has_settled() -> bool:
+            return self.leaf.is_frozen() or not self.leaf.number("cgroup.freeze")  # A kill thaws it meanwhile.
+
+        self.leaf.write("cgroup.freeze", b"1")
+        if not (yield from polled(has_settled, _FREEZE_WAIT_S)):
+            self.thaw()
             raise SandboxNotAvailable("The run could not be paused: one of its processes is stuck in the kernel.")
+
+    def thaw(self) -> None:
+        self.leaf.write("cgroup.freeze", b"0")
 
     def frozen_from_above(self) -> str | None:
         frozen = [group.path for group in self._ancestors() if group.number("cgroup.freeze")]
@@ -167,8 +188,13 @@ class InCgroup(Enclosure):
         while self._groups:
             self._groups.pop().close()
 
-    def _put(self, values: Limits) -> None:
-        raise NotImplementedError
+    def _put(self, values: Limits) -> Steps[None]:
+        """A write that lowers memory.max returns only when the kernel has freed enough, which can take long."""
+        yield from aside(lambda: kernel_limits.write(self.carrier, values), self._keepers_tree())
+
+    def _keepers_tree(self) -> Tree:
+        """The one that reaps this process's own children."""
+        return self.tree
 
     def _ancestors(self) -> Iterator[Group]:
         folder = self.leaf.path
@@ -194,8 +220,7 @@ class InCgroup(Enclosure):
         if self.backend.counts_pids_at_limit is None:
             self.backend.counts_pids_at_limit = self.backend.mount.counts_pids_at_limit(self.carrier.path)
         self._refusals = Refusals(self.carrier, self.backend.counts_pids_at_limit)
-        pool = self.order.pool[1] if self.order.pool else None
-        self._kills = memory.Kills({self.carrier.path, self.leaf.path}, pool, self.order.kill_all_on_oom)
+        self._kills = memory.Kills(self.leaf.path, self.carriers(), self.order.kill_all_on_oom)
 
     def _read_back(self, limits: Limits) -> None:
         values = kernel_limits.for_kernel(limits, self.helper_tasks)
@@ -223,3 +248,62 @@ class InCgroup(Enclosure):
 
     def _without_helpers(self, tasks: int | None, least: int) -> int | None:
         return None if tasks is None else max(least, tasks - self.helper_tasks)
+
+
+class Part(InCgroup):
+    """One command's cgroup in a lasting box.
+
+    Where the command has no limit of its own, the cgroup repeats the box's ceiling on memory and CPU. That changes
+    nothing for the kernel, but a JVM or a Go program sizes itself from its own cgroup's files alone.
+    """
+
+    def __init__(self, order: Order, tree: Tree, box: InCgroup) -> None:
+        super().__init__(order, tree, box.backend)
+        self._box = box
+        self.unit = box.unit
+        self.cgroup = self.commands_cgroup = f"{box.leaf.path}/{order.run_id}"
+        self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
+        try:
+            own = {name: value for name, value in kernel_limits.for_kernel(order.limits).items() if value is not None}
+            kernel_limits.write(self.leaf, {name: value for name, value in self._repeated().items() if value} | own)
+            self._prepare()
+        except BaseException:
+            self.leaf.remove_if_empty()
+            self.remove()
+            raise
+
+    def cgroup_fd(self) -> int:
+        return self.leaf.fd
+
+    def carriers(self) -> dict[str, set[str]]:
+        above = self._box.carriers()
+        own, sandbox = {self.leaf.path}, above.pop("agent")
+        if "memory_bytes" in self.order.limits:
+            return {"agent": own, "sandbox": sandbox} | above
+        return {"agent": set(), "sandbox": own | sandbox} | above
+
+    def refresh_limits(self) -> None:
+        pass  # Nobody but Governor changes this cgroup's.
+
+    def change(self, limits: Limits) -> Steps[None]:
+        before = self.order.limits
+        self._kills.by_owner(self._event("memory.events"))
+        if "memory_bytes" in limits and "memory_bytes" not in before:
+            self._kills.hand_over(self.leaf.path, "agent")
+        yield from super().change(limits)
+        if "memory_bytes" in before and "memory_bytes" not in limits:
+            self._kills.hand_over(self.leaf.path, "sandbox")
+
+    def follow(self) -> None:
+        kernel_limits.write(self.leaf, self._repeated())
+
+    def remove_part(self) -> Steps[None]:
+        yield from polled(self.leaf.remove_if_empty, _REMOVE_WAIT_S)
+        self.remove()
+
+    def _repeated(self) -> Limits:
+        ceilings = self._box.order.limits
+        return {name: ceilings.get(name) for name in ("memory_bytes", "cpu_cores") if name not in self.order.limits}
+
+    def _keepers_tree(self) -> Tree:
+        return self._box.tree

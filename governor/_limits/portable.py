@@ -8,6 +8,7 @@ import time
 
 from governor._kernel import procfs
 from governor._kernel.tree import kill, own_peak_rss_bytes
+from governor._kernel.waiting import pause
 from governor._limits import rlimits
 from governor._limits.base import Backend, Enclosure
 from governor._values.limits import CGROUP_LIMITS
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from governor._kernel.procfs import Process
-    from governor._kernel.spawn import Child
+    from governor._kernel.spawn import Child, Rlimits
     from governor._kernel.tree import Tree
+    from governor._kernel.waiting import Steps
     from governor._limits.base import Hit, Order
     from governor._values.limits import Limits
 else:
@@ -56,8 +58,11 @@ class Watchdog(Enclosure):
     def __init__(self, order: Order, tree: Tree, reason: str) -> None:
         super().__init__(order, tree)
         self._reason = reason
+        self._kills_largest = not order.kill_all_on_oom  # Otherwise whoever reads the hit does the killing.
         room_s = order.limits.get("memory_bytes", _FASTEST_ALLOCATION) / _FASTEST_ALLOCATION
-        self.next_look_s = self._interval_s = min(max(room_s / 2, _SHORTEST_S), 4 * _SHORTEST_S)
+        self._first_interval_s = min(max(room_s / 2, _SHORTEST_S), 4 * _SHORTEST_S)
+        self.next_look_s = self._interval_s = self._first_interval_s
+        self._by_pid: dict[int, int] = {}
         self._memory_bytes = self._tasks = self._tasks_peak = self._host_tasks = 0
         self._memory_peak_bytes: int | None = None
         self._exact_due = 0.0
@@ -67,6 +72,31 @@ class Watchdog(Enclosure):
         self._looked_at: list[Process] | None = None
 
     def start(self, child: Child) -> int:
+        self._prepare()
+        child.rlimits |= self.backstops()
+        return child.start_in(None)
+
+    def open(self, spawner_pid: int) -> None:
+        self._kills_largest = False
+        self._prepare()
+
+    def part(self, order: Order, tree: Tree) -> Enclosure:
+        part = Watchdog(order, tree, self._reason)
+        part._prepare()
+        self.next_look_s = self._interval_s = min(self._interval_s, self._first_interval_s)
+        return part
+
+    def backstops(self) -> Rlimits:
+        backstop = "nproc" in self.order.limits and self._task_backstop(self.order.limits["nproc"])
+        return dict([backstop]) if backstop else {}
+
+    def memory_by_pid(self) -> dict[int, int]:
+        return self._by_pid
+
+    def write_off(self, pids: list[int]) -> None:
+        self._victims.update(pids)
+
+    def _prepare(self) -> None:
         limits = self.order.limits
         wanted = [name for name in CGROUP_LIMITS if name in limits]
         if self.order.require_cgroup and wanted:
@@ -75,9 +105,6 @@ class Watchdog(Enclosure):
                 f"{self._reason} Run `governor doctor` for the fix."
             )
         self._note_enforced(limits)
-        if "nproc" in limits and (backstop := self._task_backstop(limits["nproc"])):
-            child.rlimits.append(backstop)
-        return child.start_in(None)
 
     def hits(self, failed: bool = False) -> list[Hit]:
         if not self.tree.is_empty():
@@ -102,7 +129,8 @@ class Watchdog(Enclosure):
             self._measure(members)
         return self._memory_bytes, self._tasks
 
-    def change(self, limits: Limits) -> None:
+    def change(self, limits: Limits) -> Steps[None]:
+        yield from ()
         if limits.get("cpu_cores") not in (None, self.order.limits.get("cpu_cores")):
             raise SandboxNotAvailable(_NO_RATE)
         self._note_enforced(limits)
@@ -111,16 +139,19 @@ class Watchdog(Enclosure):
         self._looked_at = None
         self.next_look_s = self._interval_s = _SHORTEST_S
 
-    def freeze(self, frozen: bool) -> None:
-        if frozen:
-            self._stopped = self._stopped or set()
-            # Parents first, so that no shell sees its child stop. Again, for what forked meanwhile.
-            while running := [member.pid for member in self.tree.agent_members() if member.pid not in self._stopped]:
-                for pid in running:
-                    kill(pid, signal.SIGSTOP)
-                self._stopped.update(running)
-                time.sleep(_SHORTEST_S)
-        elif self._stopped is not None:
+    def freeze(self) -> Steps[None]:
+        stopped = self._stopped = self._stopped or set()
+        # Parents go first, so that no shell sees its child stop. Each later round is for what forked meanwhile.
+        while self._stopped is stopped and (
+            running := [member.pid for member in self.tree.agent_members() if member.pid not in stopped]
+        ):
+            for pid in running:
+                kill(pid, signal.SIGSTOP)
+            stopped.update(running)
+            yield from pause(_SHORTEST_S)
+
+    def thaw(self) -> None:
+        if self._stopped is not None:
             for member in reversed(self.tree.agent_members()):
                 kill(member.pid, signal.SIGCONT)
             self._stopped = None
@@ -147,16 +178,16 @@ class Watchdog(Enclosure):
         is_busy = members is not self._looked_at
         if is_busy:
             self._looked_at = members
-            by_pid = self._measure(members)
+            by_pid = self._by_pid = self._measure(members)
             if self._tasks > limits.get("nproc", self._tasks):
-                self._task_hits = 1
+                self._task_hits += 1
             elif self._memory_bytes > limits.get("memory_bytes", self._memory_bytes):
                 self._memory_kills += 1
-                if by_pid and not self.order.kill_all_on_oom:
+                if by_pid and self._kills_largest:
                     victim = max(by_pid, key=by_pid.__getitem__)
                     self._victims.add(victim)
                     kill(victim, signal.SIGKILL)
-        if "nproc" in limits and not self._task_hits:
+        if "nproc" in limits and self._tasks <= limits["nproc"]:
             self._move_task_backstop(members)
 
         if "memory_bytes" not in limits and "nproc" not in limits:
@@ -188,6 +219,7 @@ class Watchdog(Enclosure):
 
         # The child of a vfork shows its parent's memory as its own.
         sizes = {member.pid: member.size for member in agents}
+        self._victims.intersection_update(member.live_task for member in agents)  # A pid can be used again.
         pids = [
             member.live_task
             for member in agents

@@ -5,6 +5,9 @@ from __future__ import annotations
 import resource
 import sys
 
+from governor._kernel.spawn import RLIMIT_KINDS, own_rlimit
+from governor._values.limits import PLENTY_OF_FILES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor._kernel.spawn import Rlimits
@@ -14,6 +17,7 @@ EXACT = {
     "fsize_bytes": resource.RLIMIT_FSIZE,
     "nofile": resource.RLIMIT_NOFILE,
     "core_size": resource.RLIMIT_CORE,
+    "stack_bytes": resource.RLIMIT_STACK,
 }
 if sys.platform != "darwin":  # macOS refuses any RLIMIT_AS that a program could live in
     EXACT["address_space_bytes"] = resource.RLIMIT_AS
@@ -29,18 +33,33 @@ def clamped(which: int, value: float | None) -> int:
 
 def exact(limits: Limits) -> tuple[Rlimits, Limits]:
     """The rlimits that mean just what a field means, and the fields that had to be lowered, with their new values."""
-    rlimits, lowered = [], {}
+    rlimits, lowered = {}, {}
     for name, which in EXACT.items():
         if limits.get(name) is not None:
             value = clamped(which, limits[name])
-            rlimits.append((which, (value, value)))
+            rlimits[which] = (value, value)
             if value != limits[name]:
                 lowered[name] = value
     return rlimits, lowered
 
 
-def lowered_note(name: str, value: int) -> str:
-    return f"{name} is lowered to {value}, this process's hard limit. Have root raise that, to get more."
+def inherited(callers: tuple[tuple[int, int], ...]) -> Rlimits:
+    """The caller's rlimits, as far as our own hard limits allow."""
+    rlimits = {}
+    for which, bounds in zip(RLIMIT_KINDS, callers, strict=True):
+        if bounds[1] != own_rlimit(which)[1]:
+            soft, hard = (clamped(which, None if bound == resource.RLIM_INFINITY else bound) for bound in bounds)
+            bounds = (soft, hard)
+        rlimits[which] = bounds
+    return rlimits
+
+
+def lowered_notes(limits: Limits, lowered: Limits) -> dict[str, str]:
+    return {
+        name: f"{name} is lowered to {value}, this process's hard limit. Have root raise that, to get more."
+        for name, value in lowered.items()
+        if (name, limits[name]) != ("nofile", PLENTY_OF_FILES)
+    }
 
 
 def backstop(which: int, value: float | None) -> tuple[int, tuple[int, int]]:

@@ -3,16 +3,19 @@
 governor-<run>.scope    carries the limits, as its own properties
   anchor/               keeps the scope alive until the last read
   agent/                the tree: the only part that Governor kills or freezes
+
+In a lasting box, the spawner is in anchor/ too, and each command has a cgroup below agent/.
 """
 
 from __future__ import annotations
 
 import os
 
+from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.tree import kill
-from governor._kernel.waiting import wait_until
+from governor._kernel.waiting import polled, until, wait_until
 from governor._limits.anchor import Anchor
 from governor._limits.base import KILL_WAIT_S
 from governor._limits.bus import Bus, BusError, slim_pystemd
@@ -22,9 +25,12 @@ from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from governor._kernel.cgroupfs.mount import Mount
     from governor._kernel.spawn import Child
     from governor._kernel.tree import Tree
+    from governor._kernel.waiting import Steps
     from governor._limits.base import Enclosure, Order
     from governor._limits.bus import Property
     from governor._state.pools import Ceiling, Place
@@ -43,6 +49,7 @@ _START_WAIT_S = 120
 _REMOVE_WAIT_S = 10
 _SELF_REMOVAL_WAIT_S = 2
 _SQUEEZE_WAIT_S = 5
+_HELPERS_BYTES = 4 << 20
 _POLLIN = 1
 
 
@@ -167,37 +174,49 @@ class Scope(InCgroup):
         self.helper_tasks += 1
         self.unit = f"governor-{order.run_id}.scope"
         self.cgroup = f"{order.pool[1] if order.pool else f'{backend.root}/{_SLICE}'}/{self.unit}"
+        self.commands_cgroup = self.cgroup + "/agent"
         self._anchor: Anchor | None = None
+        self._is_lasting = False
         self._is_stopping = False
         self._leaf_bytes: int | None = None  # a memory limit that would leave the anchor no room in the scope
 
     def start(self, child: Child) -> int:
-        self._anchor = Anchor(self.cgroup + "/agent")
-        self.tree.outsiders.add(self._anchor.pid)
+        self._start_anchor()
         # The kernel won't let a login's process start another under the user's manager, so systemd must move it.
         return child.start_after(self._admit)
+
+    def open(self, spawner_pid: int) -> None:
+        """For the same reason, the spawner has to be in the scope."""
+        self._is_lasting = True
+        self.helper_tasks += 1
+        self._start_anchor()
+        self._admit(spawner_pid)
+
+    def refresh_limits(self) -> None:
+        before = self.order.limits.get("memory_bytes")
+        super().refresh_limits()
+        if self._is_lasting and (size_bytes := self.order.limits.get("memory_bytes")) != before:
+            self._limit_leaf(self._leaf_bytes_for(size_bytes))
 
     def events(self) -> dict[int, int]:
         assert self._anchor
         return super().events() | {self._anchor.fd: _POLLIN}
 
-    def interruption(self, final: bool = False) -> str | None:
+    def interruption(self, final: bool = False) -> Steps[str | None]:
         assert self._anchor
-        if self._anchor.took_sigterm(make_sure=final and not self.is_frozen()) and not self._is_stopping:
-            try:  # or it was only `systemctl kill`, or a stray signal
-                self._is_stopping = self.backend.bus.active_state(self.unit) == "deactivating"
-            except BusError:
-                pass
-            self.backend.rest()
+        yield from until(lambda: not self.is_asking)
+        self.is_asking = True
+        try:
+            if (yield from self._anchor.took_sigterm(final and not self.is_frozen())) and not self._is_stopping:
+                # It may have been only `systemctl kill`, or a stray signal.
+                self._is_stopping = (yield from self._ask(lambda bus: bus.active_state(self.unit))) == "deactivating"
+        except (SandboxNotAvailable, OSError):
+            pass
+        finally:
+            self.is_asking = False
         if self._is_stopping:
             return "cancelled"
         return None if self._anchor.is_alive else "lost"
-
-    def change(self, limits: Limits) -> None:
-        try:
-            super().change(limits)
-        finally:
-            self.backend.rest()
 
     def remove(self) -> None:
         if self._anchor is None:
@@ -213,39 +232,62 @@ class Scope(InCgroup):
         super().remove()
         remove_scope(self.cgroup)
 
-    def _put(self, values: Limits) -> None:
+    def _start_anchor(self) -> None:
+        self._anchor = Anchor(self.cgroup + "/agent")
+        self.tree.outsiders.add(self._anchor.pid)
+
+    def _ask(self, call: Callable[[Bus], object]) -> Steps[object]:
+        def ask() -> object:
+            try:
+                return call(Bus())
+            except BusError as error:
+                raise SandboxNotAvailable(f"systemd refused a request about {self.unit}: {error}.") from None
+
+        return aside(ask, self.tree)
+
+    def _put(self, values: Limits) -> Steps[None]:
         """A lowered limit kills until the use is below it, the anchor too. So the agent's cgroup takes it first."""
-        self._set({name: value for name, value in values.items() if name != "memory_bytes"})
+        yield from self._set({name: value for name, value in values.items() if name != "memory_bytes"})
         if "memory_bytes" not in values:
             return
         size_bytes = values["memory_bytes"]
-        if size_bytes is None or self._squeeze(size_bytes):
-            self._set({"memory_bytes": size_bytes and max(size_bytes, LEAST_SHARED_BYTES)})
-            self._limit_leaf(size_bytes if size_bytes and size_bytes < LEAST_SHARED_BYTES else None)
+        leaf_bytes = self._leaf_bytes_for(size_bytes)
+        if size_bytes is None or (yield from self._squeeze(leaf_bytes or size_bytes)):
+            yield from self._set({"memory_bytes": size_bytes and max(size_bytes, LEAST_SHARED_BYTES)})
+            self._limit_leaf(leaf_bytes)
 
-    def _squeeze(self, size_bytes: int) -> bool:
+    def _leaf_bytes_for(self, size_bytes: int | None) -> int | None:
+        """The limit of agent/, where it needs one so that an OOM kill spares the helpers beside it."""
+        if size_bytes is None or size_bytes < LEAST_SHARED_BYTES:
+            return size_bytes
+        return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self._is_lasting else None
+
+    def _squeeze(self, size_bytes: int) -> Steps[bool]:
         """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
 
         def fits() -> bool:
-            self._limit_leaf(size_bytes)  # each time, since the signal of a child's death cuts the write short
             return (self.leaf.number("memory.current") or 0) <= size_bytes
 
-        return wait_until(lambda: fits() or not self.leaf.is_populated(), _SQUEEZE_WAIT_S) and self.leaf.is_populated()
+        def has_died() -> bool:
+            return not self._is_lasting and not self.leaf.is_populated()
+
+        self._leaf_bytes = size_bytes
+        yield from aside(lambda: self._limit_leaf(size_bytes), self.tree)
+        return (yield from polled(lambda: fits() or has_died(), _SQUEEZE_WAIT_S)) and not has_died()
 
     def _limit_leaf(self, size_bytes: int | None) -> None:
         kernel_limits.write(self.leaf, {"memory_bytes": size_bytes})
         self._leaf_bytes = size_bytes
 
     def _limit(self, name: str) -> float | None:
-        groups = (self.carrier, self.leaf) if name == "memory_bytes" and self._leaf_bytes else (self.carrier,)
+        # What a lasting box sets aside for its helpers is part of its ceiling.
+        is_on_leaf = self._leaf_bytes and not (self._is_lasting and self._leaf_bytes >= LEAST_SHARED_BYTES * 7 // 8)
+        groups = (self.carrier, self.leaf) if name == "memory_bytes" and is_on_leaf else (self.carrier,)
         return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
 
-    def _set(self, values: Limits) -> None:
-        try:
-            if values:
-                self.backend.bus.set_properties(self.unit, _limit_properties(values))
-        except BusError as error:
-            raise SandboxNotAvailable(f"systemd refused to change {self.unit}: {error}.") from None
+    def _set(self, values: Limits) -> Steps[None]:
+        if values:
+            yield from self._ask(lambda bus: bus.set_properties(self.unit, _limit_properties(values)))
 
     def _admit(self, pid: int) -> None:
         assert self._anchor
@@ -255,18 +297,24 @@ class Scope(InCgroup):
             self._await_move(pids)
             self.carrier = self._keep(Group(self.cgroup))
             self.leaf = self._keep(Group.create(self.cgroup + "/agent"))
-            with Group.create(self.cgroup + "/anchor") as aside:
-                aside.admit(self._anchor.pid)
-            self.leaf.admit(pid)
-            self.carrier.hand_down(("memory",))  # for the agent's own peak, and an OOM kill that spares the anchor
-            if (size_bytes := self.order.limits.get("memory_bytes", LEAST_SHARED_BYTES)) < LEAST_SHARED_BYTES:
-                self._limit_leaf(size_bytes)
+            with Group.create(self.cgroup + "/anchor") as helpers:
+                helpers.admit(self._anchor.pid)
+                (helpers if self._is_lasting else self.leaf).admit(pid)
+            # The memory controller gives the agent a peak of its own, and an OOM kill that spares the anchor.
+            self.carrier.hand_down(self._delegated() if self._is_lasting else ("memory",))
+            if self._is_lasting:
+                self.leaf.hand_down(self._delegated())
+            if leaf_bytes := self._leaf_bytes_for(self.order.limits.get("memory_bytes")):
+                self._limit_leaf(leaf_bytes)
             self._prepare()
-            self._anchor.await_answers()
+            self._anchor.await_greeting()
         except (BusError, OSError) as error:
             raise SandboxNotAvailable(
                 f"The scope {self.unit} could not be made: {error}. Run `governor doctor`."
             ) from None
+
+    def _delegated(self) -> tuple[str, ...]:
+        return self.backend.controllers if self._is_lasting else ("memory", "pids")
 
     def _create(self, pids: list[int]) -> None:
         values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
@@ -276,7 +324,7 @@ class Scope(InCgroup):
             ("Description", "s", self.order.title.rstrip("\\")),
             ("Slice", "s", self.cgroup.split("/")[-2]),
             ("PIDs", "au", pids),
-            ("DelegateControllers", "as", ["memory", "pids"]),
+            ("DelegateControllers", "as", list(self._delegated())),
             _COLLECTED,
             # TasksMax has a default, so it is given even when there is no limit.
             *_limit_properties({name: value for name, value in values.items() if value is not None or name == "nproc"}),

@@ -14,7 +14,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any
+    from typing import Any, Self
 
     Message = tuple[Any, ...]
 
@@ -47,55 +47,71 @@ class Channel:
         self.is_open = True
         self.was_reset = False  # the other end closed without having read all that was sent
         self._incoming = b""
-        self._outgoing = b""
-        self._outgoing_fds: Sequence[int] = ()
+        self._outgoing: list[tuple[bytes, list[int]]] = []  # Each with our own copies of its descriptors.
+        self.backlog_bytes = 0
 
     @classmethod
-    def adopt(cls, fd: int) -> Channel:
+    def adopt(cls, fd: int) -> Self:
         sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
         sock.setblocking(True)  # whatever setdefaulttimeout says
         return cls(sock)
 
     @classmethod
-    def pair(cls) -> tuple[Channel, int]:
+    def pair(cls) -> tuple[Self, int]:
         """A channel, and the descriptor of its other end."""
         ours, theirs = _socket.socketpair()
         ours.setblocking(True)
         return cls(ours), theirs.detach()
 
     def post(self, message: Message, fds: Sequence[int] = ()) -> bool:
-        """Queue a message and send what fits without waiting. True if nothing is left to `flush`."""
-        self._outgoing += encode(message)
-        if fds:
-            self._outgoing_fds = fds
-        return self.flush()
+        """Send what fits without waiting, and queue the rest. True if nothing is left to `flush`.
+
+        Either way the caller may close its descriptors at once.
+        """
+        data = encode(message)
+        if not self._outgoing and (sent := self._send(data, fds, wait=False)):
+            if sent == len(data):
+                return True
+            data, fds = data[sent:], ()
+        copies: list[int] = []
+        self._outgoing.append((data, copies))
+        self.backlog_bytes += len(data)
+        copies.extend(map(os.dup, fds))
+        return False
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         if not self.post(message, fds):
             self.flush(wait=True)
 
     def flush(self, wait: bool = False) -> bool:
-        flags = _NO_SIGPIPE if wait else _NO_SIGPIPE | _socket.MSG_DONTWAIT
-        try:
-            while self._outgoing:
-                if self._outgoing_fds:
-                    packed = b"".join([fd.to_bytes(4, sys.byteorder) for fd in self._outgoing_fds])
-                    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)]
-                    sent = self.socket.sendmsg([self._outgoing], rights, flags)
-                    self._outgoing_fds = ()
-                else:
-                    sent = self.socket.send(self._outgoing, flags)
-                self._outgoing = self._outgoing[sent:]
-        except BlockingIOError:
-            return False
-        except OSError:
-            self._outgoing, self._outgoing_fds = b"", ()
-            raise
+        while self._outgoing:
+            data, fds = self._outgoing[0]
+            if not (sent := self._send(data, fds, wait)):
+                return False
+            self.backlog_bytes -= sent
+            self._outgoing[:1] = [(data[sent:], [])] if sent < len(data) else []
+            for fd in fds:
+                os.close(fd)
         return True
 
-    @property
-    def backlog_bytes(self) -> int:
-        return len(self._outgoing)
+    def _send(self, data: bytes, fds: Sequence[int], wait: bool) -> int:
+        flags = _NO_SIGPIPE if wait else _NO_SIGPIPE | _socket.MSG_DONTWAIT
+        try:
+            if not fds:
+                return self.socket.send(data, flags)
+            packed = b"".join([fd.to_bytes(4, sys.byteorder) for fd in fds])
+            return self.socket.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)], flags)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self._drop_backlog()
+            raise
+
+    def _drop_backlog(self) -> None:
+        self.backlog_bytes = 0
+        while self._outgoing:
+            for fd in self._outgoing.pop()[1]:
+                os.close(fd)
 
     def receive(self, wait: bool = False) -> list[Message]:
         """Read once, and return the messages that are now whole. `is_open` turns false at the end of the stream."""
@@ -132,5 +148,6 @@ class Channel:
     def close(self) -> None:
         self.is_open = False
         self.socket.close()
+        self._drop_backlog()
         for fd in self.take_fds(len(self.fds)):
             os.close(fd)

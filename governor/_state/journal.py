@@ -9,7 +9,7 @@ from __future__ import annotations
 import fcntl
 import os
 
-from governor._kernel.waiting import wait_until
+from governor._kernel.waiting import finish, polled
 from governor._state.folder import subfolder
 from governor._state.jsonline import encode_line
 from governor._values.quantities import parse_size
@@ -18,6 +18,8 @@ from governor.errors import SandboxPolicyError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from governor._kernel.waiting import Steps
 
 VERSION = 1
 _SEGMENTS = 8
@@ -66,15 +68,15 @@ class Journal:
         self._lock_fd = self._fd = -1
 
     def append(self, record: dict[str, Any]) -> None:
+        finish(self.appending(record))
+
+    def appending(self, record: dict[str, Any]) -> Steps[None]:
         """Never raises: a full or read-only state folder costs the record, not the run."""
         if not self._segment_bytes:
             return
         line = encode_line(record)
         try:
-            if self._lock_fd < 0 or not os.fstat(self._lock_fd).st_nlink:
-                self.close()
-                self._lock_fd = os.open(subfolder("history", create=True) + "/lock", os.O_RDWR | os.O_CREAT, 0o600)
-            locked = self._try_lock() or wait_until(self._try_lock, _LOCK_WAIT_S)
+            locked = self._try_lock() or (yield from polled(self._try_lock, _LOCK_WAIT_S))
             try:
                 size = self._open_newest(len(line) if locked else None)
                 if size and os.pread(self._fd, 1, size - 1) != b"\n":
@@ -92,6 +94,9 @@ class Journal:
         self._lock_fd = self._fd = -1
 
     def _try_lock(self) -> bool:
+        if self._lock_fd < 0 or not os.fstat(self._lock_fd).st_nlink:
+            self.close()
+            self._lock_fd = os.open(subfolder("history", create=True) + "/lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

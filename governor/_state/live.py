@@ -1,5 +1,7 @@
 """Live runs. Each keeper holds a locked file that describes its run, and listens on a socket beside it.
 
+A lasting sandbox's description also lists the commands that are running in it.
+
 The file and the socket last as long as the keeper, so that a launch costs one write. A file that nobody has locked
 belongs to a dead keeper: see `sweep`.
 """
@@ -13,29 +15,33 @@ import select
 import sys
 import time
 
-from governor import errors
 from governor._protocol import wire
+from governor._protocol.connection import Connection
+from governor._protocol.messages import CONTROLS, Error, Value
 from governor._state import shelves
+from governor._state.folder import state_dir
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    # run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid
+    # run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid, sandbox, isolation
     Description = dict[str, Any]
 
 _NO_RUN = wire.encode(())
 _ASKED_AT_ONCE = 100
 
 
-class Post:
-    """A keeper's file and socket."""
+class Entry:
+    """A keeper's file and socket. While it is open, deleting a part of the state folder sends the keeper SIGIO."""
 
-    def __init__(self, keeper_name: str) -> None:
+    def __init__(self, keeper_name: str, on_listener: Callable[[int, bool], None]) -> None:
+        """`on_listener` is told the socket's descriptor, and whether it has been opened or is about to be closed."""
         self._keeper_name = keeper_name
+        self._on_listener = on_listener
         self.listener: _socket.socket | None = None
-        self._fd = -1
+        self._fd = self._folder_fd = -1
         self._stem = ""
 
     def publish(self, description: Description) -> None:
@@ -60,15 +66,18 @@ class Post:
 
     def close(self) -> None:
         if self.listener is not None:
+            self._on_listener(self.listener.fileno(), False)
             self.listener.close()
+        if self._folder_fd >= 0:
+            os.close(self._folder_fd)
         if self._fd >= 0:
             remove(self._stem)
             os.close(self._fd)
-        self.listener, self._fd = None, -1
+        self.listener, self._fd, self._folder_fd = None, -1, -1
 
-    def accept(self) -> wire.Channel | None:
+    def accept(self) -> Connection | None:
         try:
-            return wire.Channel.adopt(self.listener._accept()[0])  # type: ignore[union-attr]
+            return Connection.adopt(self.listener._accept()[0])  # type: ignore[union-attr]
         except OSError:
             return None
 
@@ -76,11 +85,22 @@ class Post:
         self.close()
         self._stem = stem
         self._fd = os.open(stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # A sweep took it for a dead keeper's, so we start again with a new file.
+            self.close()
+            return
         self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self.listener.setblocking(False)
+        self._on_listener(self.listener.fileno(), True)
         _at_socket(self._stem, self.listener.bind)
-        self.listener.listen(64)
+        self.listener.listen(1024)
+        if sys.platform == "linux":
+            try:  # Unlike inotify, this has no limit for each user.
+                self._folder_fd = os.open(state_dir(), os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.fcntl(self._folder_fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+            except OSError:
+                pass
 
 
 def remove(stem: str) -> None:
@@ -131,30 +151,43 @@ class LiveRun:
             if channel is not None:
                 channel.close()
 
-    def _send(self, verb: str, argument: object) -> wire.Channel | None:
-        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        channel = wire.Channel(sock)
+    def _send(self, verb: str, argument: object) -> Connection | None:
+        channel = connect(self._stem)
         try:
-            sock.setblocking(False)
-            _at_socket(self._stem, sock.connect)
-            sock.setblocking(True)
-            channel.send((verb, self.status["run_id"], argument))
-        except (ConnectionError, FileNotFoundError):
+            if channel is not None:
+                channel.tell_whole(CONTROLS[verb](self.status["run_id"], argument))
+        except BaseException as error:
+            assert channel
             channel.close()
-            return None
-        except BaseException:
-            channel.close()
+            if isinstance(error, ConnectionError):
+                return None
             raise
         return channel
 
 
-def answer_on(channel: wire.Channel | None, run_id: str) -> Any:
+def connect(stem: str) -> Connection | None:
+    """None if that keeper has gone. Raises BlockingIOError if it has taken no connection for long."""
+    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        _at_socket(stem, sock.connect)
+        sock.setblocking(True)
+    except BaseException as error:
+        sock.close()
+        if isinstance(error, (ConnectionError, FileNotFoundError)):
+            return None
+        raise
+    return Connection(sock)
+
+
+def answer_on(channel: Connection | None, run_id: str) -> Any:
     """Wait for a keeper's answer to a control request, and return or raise it."""
     while channel is not None and channel.is_open:
-        for kind, value in channel.receive(wait=True):
-            if kind == "error":
-                raise errors.unpack(value)
-            return value
+        for answer in channel.hear(wait=True):
+            if isinstance(answer, Error):
+                raise answer.exception()
+            if isinstance(answer, Value):
+                return answer.value
     raise ProcessLookupError(f"Run {run_id} has ended.")
 
 
@@ -185,7 +218,7 @@ def live_runs(timeout_s: float = 2) -> list[LiveRun]:
     return sorted(alive, key=lambda run: run.status["started_at"])
 
 
-def _answered(channels: list[wire.Channel], timeout_s: float) -> set[int]:
+def _answered(channels: list[Connection], timeout_s: float) -> set[int]:
     poller = select.poll()
     for channel in channels:
         poller.register(channel.fd, select.POLLIN)

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     Limits = dict[str, Any]
+else:
+    Limits = dict
 
 _MOST_BYTES = 1 << 62
 _MOST_SECONDS = 10**9
@@ -36,10 +38,16 @@ RANGES: dict[str, tuple[float, float, bool]] = {
 }
 PLENTY_OF_FILES = 65_536  # A nofile that means "enough", so a lower hard limit is no cause for a warning.
 CGROUP_LIMITS = ("memory_bytes", "swap_bytes", "nproc", "cpu_cores")
+BUDGETS = ("cpu_seconds", "wall_seconds", "write_bytes", "output_bytes", "grace_seconds")
 CHANGEABLE = (*CGROUP_LIMITS, "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
 SIZES = tuple(name for name in RANGES if name.endswith(("_bytes", "_size")))
 TIMES = tuple(name for name in RANGES if name.endswith("_seconds"))
 NO_LIMIT = ("none", "unlimited")
+# What a run inherits from its caller, at the time of the call, unless the policy says otherwise.
+RLIMIT_NAMES = tuple(
+    f"RLIMIT_{name}"
+    for name in ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "MSGQUEUE", "NOFILE", "NPROC", "SIGPENDING", "STACK")
+)
 _NEVER_NONE = ("core_size", "grace_seconds")
 
 
@@ -94,3 +102,13 @@ def in_force(fields: Limits) -> Limits:
     if "memory_bytes" not in limits:
         limits.pop("swap_bytes", None)
     return limits
+
+
+def check_below(changes: Limits, sandboxes: Limits) -> None:
+    """For one command in a sandbox, a budget may be anything, but a ceiling or an rlimit can only be lowered."""
+    for name, value in changes.items():
+        if name not in BUDGETS and name in sandboxes and (value is None or value > sandboxes[name]):
+            how = "Change that with the sandbox's update()" if name in CHANGEABLE else "Raise that in the policy"
+            raise SandboxPolicyError(
+                f"{name} of one command can't be above its sandbox's, which is {sandboxes[name]:,}. {how}."
+            )

@@ -5,6 +5,7 @@ from __future__ import annotations
 # What `ps` shows for Governor's own processes.
 TEMPLATE_NAME = b"governor-tmpl"
 KEEPER_NAME = b"governor-keeper"
+SPAWNER_NAME = b"governor-spawn"
 
 MOST_AGENT_CHARACTERS = 256
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from governor._values.record import Record
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -13,58 +15,96 @@ UNKNOWN_USAGE: dict[str, Any] = dict.fromkeys(
 )
 
 
-class Evidence:
-    """Plain data. It is no dataclass because importing that module would double a keeper's size."""
+class Touch(Record):
+    """A limit that a run has hit, whose it was, how often, and when that was first seen."""
 
-    def __init__(self, run_id: str, agent: str, backend: str, limits: Limits) -> None:
-        self.run_id = run_id
-        self.agent = agent
-        self.backend = backend
-        self.limits = limits  # as in force at the end
-        self.enforced: dict[str, str] = {}
-        self.kill_on: tuple[str, ...] = ()
-        self.pool: Limits | None = None  # its name and ceiling
+    limit: str
+    owner: str
+    count: int
+    at_s: float
 
-        self.returncode = -9
-        self.may_be_exit_code = False  # bwrap gives 128+N for signal N
-        self.duration_s = 0.0
-        self.stopped_for: str | None = None  # the outcome for which Governor ended the run
-        self.stopped_by = "the caller"  # who asked, when that is `cancelled`
-        self.signals_sent: tuple[int, ...] = ()
-        self.hits: dict[tuple[str, str], tuple[int, float]] = {}  # (limit, owner): (count, first seen at)
-        self.last_owners: dict[str, str] = {}  # by limit
-        self.raised_from: Limits = {}  # by limit: what it was when the agent last hit it, if it has been raised since
-        self.usage = UNKNOWN_USAGE
-        self.starved_s: float | None = None  # time spent waiting for a CPU that others held
-        self.full_file: str | None = None
-        self.full_tmpfs: tuple[str, int] | None = None  # where, and its size
-        self.dropped = (0, 0)
-        self.orphans_killed = 0
-        self.survivors = 0
 
-    def add_hit(self, limit: str, owner: str, count: int, at_s: float) -> bool:
-        """Note a limit's count so far. True if that is news."""
-        known, first_at_s = self.hits.get((limit, owner), (0, at_s))
-        if count > known:
-            self.hits[limit, owner] = (count, first_at_s)
-            self.last_owners[limit] = owner
-            if owner == "agent":
-                self.raised_from.pop(limit, None)
-        return count > known
+class Hits(Record):
+    """The limits that a run has hit so far."""
+
+    touches: tuple[Touch, ...] = ()
+    last_owners: tuple[tuple[str, str], ...] = ()  # For each limit, whose it was the last time.
+    raised_from: tuple[tuple[str, Any], ...] = ()  # For each that was raised since its last hit, the value before.
+
+    def find(self, limit: str, owner: str) -> Touch | None:
+        return next((touch for touch in self.touches if (touch.limit, touch.owner) == (limit, owner)), None)
+
+    def with_count(self, limit: str, owner: str, count: int, at_s: float) -> Hits:
+        """With a limit's count so far. It is this very object if that is no news."""
+        known = self.find(limit, owner)
+        if count <= (known.count if known else 0):
+            return self
+        new = Touch(limit, owner, count, known.at_s if known else at_s)
+        return Hits(
+            tuple(new if touch is known else touch for touch in self.touches) + (new,) * (known is None),
+            tuple((dict(self.last_owners) | {limit: owner}).items()),
+            tuple(pair for pair in self.raised_from if (pair[0], owner) != (limit, "agent")),
+        )
+
+    def with_raise(self, limit: str, before: Any) -> Hits:
+        if not self.find(limit, "agent") or limit in dict(self.raised_from):
+            return self
+        return self._replace(raised_from=(*self.raised_from, (limit, before)))
+
+    def listed(self) -> list[dict[str, Any]]:
+        return [touch._asdict() for touch in self.touches]
+
+
+class Neighbours(Record):
+    """For a command that met a ceiling of its sandbox: the ceilings, and what else was taking room under them."""
+
+    memory_bytes: int | None = None
+    nproc: int | None = None
+    others_bytes: int = 0
+    others_tasks: int = 0
+    tmpfs_bytes: int = 0
+
+
+class Evidence(Record):
+    run_id: str
+    agent: str
+    backend: str
+    limits: Limits  # As in force at the end.
+    enforced: dict[str, str] | None = None
+    kill_on: tuple[str, ...] = ()
+    pool: Limits | None = None  # Its name and ceilings.
+    sandbox: str | None = None
+    isolation: str = "none"
+
+    returncode: int = -9
+    may_be_exit_code: bool = False  # The isolation shows signal N as exit code 128+N.
+    duration_s: float = 0.0
+    stopped_for: str | None = None  # The outcome for which Governor ended the run.
+    stopped_by: str = "the caller"  # Who asked, when that is `cancelled`.
+    signals_sent: tuple[int, ...] = ()
+    hits: Hits = Hits()
+    usage: dict[str, Any] = UNKNOWN_USAGE
+    starved_s: float | None = None  # Time spent waiting for a CPU that others held.
+    full_file: str | None = None
+    full_tmpfs: tuple[str, int] | None = None  # Where, and its size.
+    dropped: tuple[int, int] = (0, 0)
+    orphans_killed: int = 0
+    survivors: int = 0
+    neighbours: Neighbours = Neighbours()
+    denied: tuple[tuple[str, int, int], ...] = ()  # Host, port and count.
+    notes: tuple[str, ...] = ()  # Sentences that the message ends with.
 
     def as_when_hit(self, limit: str, name: str) -> Any:
         """The value of the field `name` that the agent ran into."""
-        return self.raised_from.get(limit, self.limits.get(name))
+        return dict(self.hits.raised_from).get(limit, self.limits.get(name))
 
     def own(self, limit: str) -> bool:
-        return (limit, "agent") in self.hits
+        """Whether it hit a limit of its own or of its sandbox's. Either is the agent's doing."""
+        return any(touch.limit == limit and touch.owner in ("agent", "sandbox") for touch in self.hits.touches)
+
+    def last_owner(self, limit: str) -> str | None:
+        return dict(self.hits.last_owners).get(limit)
 
     def crowded_by(self, limit: str) -> str | None:
         """`pool` or `host`, if that one's limit was hit."""
-        return next((owner for owner in ("pool", "host") if (limit, owner) in self.hits), None)
-
-    def listed_hits(self) -> list[dict[str, Any]]:
-        return [
-            {"limit": limit, "owner": owner, "count": count, "at_s": at_s}
-            for (limit, owner), (count, at_s) in self.hits.items()
-        ]
+        return next((owner for owner in ("pool", "host") if self.hits.find(limit, owner)), None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from governor._verdict import messages
-from governor._verdict.evidence import Evidence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from governor._verdict.evidence import Evidence
 
 _SIGKILL = 9
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
@@ -16,7 +17,7 @@ _NEARLY_ALL = 0.9  # a pool's counters also hold helpers and the caches of finis
 
 def judge(evidence: Evidence) -> dict[str, Any]:
     """The run's report, with the keys of `SandboxResult.to_dict`."""
-    outcome = evidence.stopped_for or _outcome_of_own_ending(evidence)
+    outcome = outcome_of(evidence)
     exit_code = evidence.returncode or (0 if outcome == "exited" else -_SIGKILL)
     if outcome == "exited":
         retryable, message = False, messages.exited(evidence)
@@ -38,19 +39,30 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         "rlimit_hit": _RLIMIT_NAMES.get(outcome),
         "killed": exit_code < 0 or evidence.stopped_for is not None,
         "outcome": outcome,
-        "message": message,
+        "message": " ".join((message, *evidence.notes)),
         "retryable": retryable,
-        "hits": evidence.listed_hits(),
-        "usage": evidence.usage,
-        "enforced": evidence.enforced,
+        "hits": evidence.hits.listed(),
+        "usage": dict(evidence.usage),
+        "enforced": dict(evidence.enforced or {}),
         "stdout_dropped": evidence.dropped[0],
         "stderr_dropped": evidence.dropped[1],
         "orphans_killed": evidence.orphans_killed,
         "run_id": evidence.run_id,
         "agent": evidence.agent,
         "backend": evidence.backend,
+        "sandbox": evidence.sandbox,
+        "isolation": evidence.isolation,
+        "denied": [{"host": host, "port": port, "count": count} for host, port, count in evidence.denied],
         "ok": exit_code == 0,
     }
+
+
+def outcome_of(evidence: Evidence) -> str:
+    if evidence.stopped_for:
+        return evidence.stopped_for
+    if evidence.hits.touches or evidence.signals_sent:
+        return _outcome_of_own_ending(evidence)
+    return "signaled" if evidence.returncode < 0 else "exited"
 
 
 def _outcome_of_own_ending(evidence: Evidence) -> str:
@@ -61,7 +73,8 @@ def _outcome_of_own_ending(evidence: Evidence) -> str:
     failed = evidence.returncode != 0
     if failed or "memory" in evidence.kill_on:
         # A run that may outlive a kill can meet several limits. The last is the one that it did not outlive.
-        if evidence.own("memory") and ("memory" in evidence.kill_on or evidence.last_owners.get("memory") == "agent"):
+        was_own_last = evidence.last_owner("memory") in ("agent", "sandbox")
+        if evidence.own("memory") and ("memory" in evidence.kill_on or was_own_last):
             return "memory"
         if evidence.crowded_by("memory"):
             return "crowded_out"
@@ -90,23 +103,3 @@ def _filled_pool_alone(evidence: Evidence, limit: str) -> bool:
     else:
         peak, ceiling, helpers = evidence.usage["tasks_peak"], evidence.pool["nproc"], evidence.pool.get("helpers", 0)
     return peak is not None and ceiling is not None and bool(peak + helpers >= _NEARLY_ALL * ceiling)
-
-
-def with_output_cut(report: dict[str, Any], dropped: tuple[int, int], policy: dict[str, Any]) -> dict[str, Any]:
-    """A report brought up to date with what the caller cut from the output after the keeper had judged."""
-    report = report | {"stdout_dropped": dropped[0], "stderr_dropped": dropped[1]}
-    if not any(dropped) or any(hit["limit"] == "output" for hit in report["hits"]):
-        return report
-    evidence = Evidence(report["run_id"], report["agent"], report["backend"], policy)
-    evidence.hits = {(hit["limit"], hit["owner"]): (hit["count"], hit["at_s"]) for hit in report["hits"]}
-    evidence.add_hit("output", "agent", sum(map(bool, dropped)), report["duration_s"])
-    if report["outcome"] not in ("exited", "signaled"):
-        return report | {"hits": evidence.listed_hits()}
-    evidence.returncode, evidence.duration_s, evidence.usage = (
-        report["exit_code"],
-        report["duration_s"],
-        report["usage"],
-    )
-    evidence.kill_on, evidence.enforced, evidence.dropped = policy["kill_on"], report["enforced"], dropped
-    evidence.orphans_killed, evidence.survivors = report["orphans_killed"], messages.survivors_in(report["message"])
-    return judge(evidence)

@@ -8,7 +8,9 @@ from governor._values.quantities import format_size, format_time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from typing import Any
 
+    from governor._values.limits import Limits
     from governor._verdict.evidence import Evidence
 else:
     import _signal as signal
@@ -20,7 +22,8 @@ _SURVIVED = {
     "disk": "a private temporary folder filled up",
     "output": "the middle of its output was cut",
 }
-_MAY_STILL_RUN = " of its processes could not be killed, and may still run."
+_MUCH = 0.2  # Of a sandbox's ceiling.
+_MOST_COMMAND_CHARACTERS = 80
 
 
 def _ending(evidence: Evidence) -> str:
@@ -49,17 +52,17 @@ def exited(evidence: Evidence) -> str:
     message = f"Exited with code {evidence.returncode} after {format_time(evidence.duration_s)}."
     peak_bytes, limit_bytes = evidence.usage["memory_peak_bytes"] or 0, evidence.limits.get("memory_bytes")
     if (
-        not evidence.hits
-        and evidence.enforced.get("memory_bytes") == "watchdog"
+        not evidence.hits.touches
+        and (evidence.enforced or {}).get("memory_bytes") == "watchdog"
         and peak_bytes > (limit_bytes or peak_bytes)
     ):
         return (
             f"{message} Its memory peaked at {format_size(peak_bytes)}{_size_limit(limit_bytes)}, "
             "between two samples or in mapped files, so another run may be killed."
         )
-    if not evidence.hits:
+    if not evidence.hits.touches:
         return message
-    survived = dict.fromkeys(_SURVIVED[limit] for limit, _ in evidence.hits if limit in _SURVIVED)
+    survived = dict.fromkeys(_SURVIVED[touch.limit] for touch in evidence.hits.touches if touch.limit in _SURVIVED)
     return f"{message} On the way, {' and '.join(survived)}."
 
 
@@ -78,11 +81,26 @@ def signaled(evidence: Evidence) -> str:
 
 
 def memory(evidence: Evidence) -> str:
+    if evidence.last_owner("memory") == "sandbox":
+        near = evidence.neighbours
+        much_bytes = _MUCH * (near.memory_bytes or float("inf"))
+        shares = (("Other commands' processes", near.others_bytes), ("Files in /tmp and /dev/shm", near.tmpfs_bytes))
+        held = "".join(f" {who} hold {format_size(size)} of it." for who, size in shares if size >= much_bytes)
+        advice = "Free that, use less or raise the limit" if held else "Use less memory or raise the limit"
+        return f"{_ending(evidence)}: its sandbox ran out of memory{_size_limit(near.memory_bytes)}.{held} {advice}."
     limit = _size_limit(evidence.as_when_hit("memory", "memory_bytes"))
     return f"{_ending(evidence)}: out of memory{limit}. Use less memory or raise the limit."
 
 
 def pids(evidence: Evidence) -> str:
+    if evidence.last_owner("pids") == "sandbox":
+        near = evidence.neighbours
+        is_much = near.others_tasks >= _MUCH * (near.nproc or float("inf"))
+        held = f" Other commands' processes hold {near.others_tasks} of them." if is_much else ""
+        return (
+            f"{_ending(evidence)}: too many processes and threads in its sandbox{_task_limit(near.nproc)}.{held} "
+            "Start fewer at once or raise the limit."
+        )
     limit = _task_limit(evidence.as_when_hit("pids", "nproc"))
     return f"{_ending(evidence)}: too many processes and threads{limit}. Start fewer at once or raise the limit."
 
@@ -101,7 +119,7 @@ def wall_time(evidence: Evidence, starved: bool) -> str:
     if starved:
         waited = format_time(min(evidence.starved_s or 0, evidence.duration_s))
         return f"{start}, starved for {waited} of it by others on the CPUs. Retry when the host is less busy."
-    if evidence.own("pids") and "pids" not in evidence.raised_from:
+    if evidence.own("pids") and "pids" not in dict(evidence.hits.raised_from):
         limit = _task_limit(evidence.limits.get("nproc"))
         return f"{start} while held at its number of processes and threads{limit}. Look for runaway forking."
     if throttled_s is not None and throttled_s > evidence.duration_s / 2 and evidence.limits.get("cpu_cores"):
@@ -153,12 +171,26 @@ def lost(evidence: Evidence) -> str:
 
 
 def survivors(evidence: Evidence) -> str:
-    return f" {evidence.survivors}{_MAY_STILL_RUN}"
+    return f" {evidence.survivors} of its processes could not be killed, and may still run."
 
 
-def survivors_in(message: str) -> int:
-    """A report carries that count nowhere else."""
-    return int(message.removesuffix(_MAY_STILL_RUN).split()[-1]) if message.endswith(_MAY_STILL_RUN) else 0
+def background_killed(description: dict[str, Any], limit: str, owner: str, limits: Limits) -> str:
+    """A note for the next result in a sandbox. `description` is that of the command that left the process behind."""
+    command = description["command"] or ""
+    cut = "..." * (len(command) > _MOST_COMMAND_CHARACTERS)
+    source = f"`{command[:_MOST_COMMAND_CHARACTERS]}{cut}`" if command else f"run {description['run_id']}"
+    whose = {"agent": "it", "sandbox": "the sandbox", "pool": "the sandbox's pool", "host": "the host"}[owner]
+    limits = limits if owner in ("agent", "sandbox") else {}
+    why = {
+        "memory": f"{whose} ran out of memory{_size_limit(limits.get('memory_bytes'))}",
+        "pids": f"{whose} had too many processes and threads{_task_limit(limits.get('nproc'))}",
+        "disk": f"it wrote too much to disk{_size_limit(limits.get('write_bytes'))}",
+    }[limit]
+    return f"A background process of {source} was killed: {why}."
+
+
+def still_full(where: str, size_bytes: int) -> str:
+    return f"The sandbox's {where} is full{_size_limit(size_bytes)}, as it was before. Delete files there to go on."
 
 
 BY_OUTCOME = {

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import select
 
-from governor._client.exchange import drive
+from governor._client.one_off import OneOffSession
 from governor._client.session import Session
+from governor._client.steps import drive
 from governor._client.streams import Streams
+from governor._isolation.tools import is_isolated
 from governor._kernel.signals import wakeup_fd
+from governor._protocol.messages import Pause, Resume
 from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
@@ -33,18 +36,20 @@ def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxR
         from governor.cli.terminal import Relay
 
         relay = Relay()
-    fds = [fd for fd in _inherited_fds() if not arguments.policy.use_bubblewrap or _is_named(fd, arguments.argv)]
+    fds = [fd for fd in _inherited_fds() if not is_isolated(arguments.policy) or _is_named(fd, arguments.argv)]
     streams = relay.streams(fds) if relay else Streams(None, None, None, fds)
-    session = Session(arguments, streams, pool)
+    session = OneOffSession(arguments, streams, pool)
+    if ticket := session.box.ticket:  # Before our handlers are set, so that Ctrl-C ends the wait.
+        ticket.wait()
+        session.box.is_admitted = True
     signals_fd = wakeup_fd()
     for number in (*_STOP_SIGNALS, *_PASSED_ON, signal.SIGTSTP, signal.SIGWINCH):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda *_: None)
     try:
-        drive(session.launch(captures=False))
+        drive(session.launch())
         stop_signal = _attend(session, signals_fd, relay)
-        if session.is_lost:
-            session.settle()
+        drive(session.until_over())
     finally:
         if relay:
             relay.close()
@@ -78,8 +83,8 @@ def _has_terminal() -> bool:
 
 def _attend(session: Session, signals_fd: int, relay: Relay | None) -> int | None:
     stop_signal = None
-    if relay:
-        relay.begin(session.facts["pid"])
+    if relay and session.started:
+        relay.begin(session.started.pid)
     while not session.is_over:
         readers, writers = relay.wishes() if relay else ([], [])
         readable, writable = _wait([session.channel.fd, signals_fd, *readers], writers)
@@ -87,10 +92,10 @@ def _attend(session: Session, signals_fd: int, relay: Relay | None) -> int | Non
             relay.step(readable, writable)
         for number in os.read(signals_fd, 100) if signals_fd in readable else b"":
             if number in _STOP_SIGNALS:
-                session.tell("kill" if stop_signal else "terminate", "a signal to `governor run`")
+                session.stop(has_grace=not stop_signal, who="a signal to `governor run`")
                 stop_signal = stop_signal or number
             elif number in _PASSED_ON:
-                session.tell("signal", number)
+                session.send_signal(number)
             elif number == signal.SIGTSTP:
                 _suspend(session, relay)
             elif relay:
@@ -109,7 +114,7 @@ def _wait(readers: list[int], writers: list[int]) -> tuple[list[int], list[int]]
 def _suspend(session: Session, relay: Relay | None) -> None:
     """Ctrl-Z pauses the run and stops us; `fg` undoes both."""
     try:
-        drive(session.ask("pause"))
+        drive(session.ask(Pause))
         if relay:
             relay.give_back_terminal()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
@@ -117,6 +122,6 @@ def _suspend(session: Session, relay: Relay | None) -> None:
         signal.signal(signal.SIGTSTP, handler)
         if relay:
             relay.take_terminal()
-        drive(session.ask("resume"))
+        drive(session.ask(Resume))
     except (ProcessLookupError, SandboxNotAvailable):
         pass  # it is ending, or can't be paused

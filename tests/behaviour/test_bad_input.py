@@ -24,7 +24,7 @@ def mistakes(folder):
         "NUL in cwd": (touch, {"cwd": "/a\0b"}, SandboxPolicyError, "NUL"),
         "= in a variable's name": (touch, {"extra_env": {"A=B": "c"}}, SandboxPolicyError, "A=B"),
         "number in env": (touch, {"extra_env": {"PORT": 80}}, SandboxPolicyError, "PORT"),
-        "text for stdin": (touch, {"stdin": "text"}, SandboxPolicyError, "bytes"),
+        "a number for stdin": (touch, {"stdin": 5}, SandboxPolicyError, "bytes"),
         "closed descriptor": (touch, {"pass_fds": [999]}, (SandboxPolicyError, OSError), "999"),
         "negative limit": (touch, {"memory_bytes": -1}, SandboxPolicyError, "memory_bytes"),
         "network without bubblewrap": (touch, {"deny_network": True}, SandboxPolicyError, "use_bubblewrap"),

@@ -63,7 +63,7 @@ def test_a_flood_in_packets_loses_no_byte():
 
 def test_the_keeper_is_told_when_the_limit_is_near_when_it_is_passed_and_at_the_end():
     told = []
-    output = Output(4 * MIB, lambda _, argument: told.append(argument))
+    output = Output(4 * MIB, lambda *told_of: told.append(told_of))
     for _ in range(7):
         output.add(2, bytes(MIB))
     output.finish()

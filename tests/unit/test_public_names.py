@@ -12,7 +12,7 @@ NAMES = """
     SANDBOX_DEFAULT SANDBOX_OFF SANDBOX_STRICT SandboxPolicy SandboxResult Outcome LimitHit BudgetWarning Usage
     SandboxKilled SandboxNotAvailable SandboxPolicyError run_sandboxed run_sandboxed_async SandboxedProcess
     AsyncSandboxedProcess Pool load_config run_batch apply_rlimits_in_child detect_isolation_tools wrap_with_bubblewrap
-    SANDBOX_WORKSPACE Denial SandboxGone
+    SANDBOX_WORKSPACE Denial Sandbox AsyncSandbox SandboxGone
 """.split()  # noqa: SIM905
 RUN_OPTIONS = dict.fromkeys(["stdin", "env", "cwd", "extra_env", "agent", "pool", "backend"])
 RUN_OPTIONS |= {"stdout": PIPE, "stderr": PIPE, "pass_fds": ()}
@@ -33,16 +33,14 @@ def test_a_star_import_gives_exactly_the_public_names():
     assert not any(inspect.ismodule(imported[name]) for name in NAMES)
 
 
-@pytest.mark.parametrize(
-    "name", ["SandboxPolicy", "SandboxResult", "LimitHit", "BudgetWarning", "Denial", "Usage", "SandboxKilled"]
-)
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.isupper()])
 def test_type_hints_can_be_resolved(name):
     public = getattr(governor, name)
-    members = [
-        getattr(member, "fget", member) for key, member in vars(public).items() if key[0] != "_" or key[1] == "_"
-    ]
-    hints = [typing.get_type_hints(each) for each in (public, *filter(inspect.isfunction, members))]
-    assert any(hints)
+    names = [key for key in dir(public) if key[0] != "_" or key[1] == "_"]
+    members = [getattr(member := getattr(public, key), "fget", member) for key in names]
+    annotated = [each for each in (public, *filter(inspect.isroutine, members)) if getattr(each, "__annotations__", 0)]
+    for each in annotated:
+        assert typing.get_type_hints(each).keys() >= each.__annotations__.keys()
 
 
 def test_an_unknown_name_is_an_attribute_error():
@@ -52,7 +50,7 @@ def test_an_unknown_name_is_an_attribute_error():
 @pytest.mark.parametrize("name", ["run_sandboxed", "run_sandboxed_async"])
 def test_the_signature_of_a_run(name):
     positional = [("argv", REQUIRED), ("policy", governor.SANDBOX_DEFAULT)]
-    assert signature(getattr(governor, name)) == (positional, RUN_OPTIONS)
+    assert signature(getattr(governor, name)) == (positional, RUN_OPTIONS | {"timeout": None, "on_output": None})
 
 
 @pytest.mark.parametrize("name", ["SandboxedProcess", "AsyncSandboxedProcess"])

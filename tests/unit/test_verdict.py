@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.programs import MIB
 
 from governor import Outcome
-from governor._verdict.evidence import UNKNOWN_USAGE, Evidence
-from governor._verdict.judge import judge, with_output_cut
+from governor._verdict.evidence import UNKNOWN_USAGE, Evidence, Hits
+from governor._verdict.judge import judge
 from governor.result import result_from
 from unit.seeded import for_all
 
@@ -29,15 +29,12 @@ RLIMIT_HIT = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
 
 def evidence(returncode, hits="", usage=None, limits=LIMITS, **facts):
     """`hits` is such as "memory pids:pool"."""
-    found = Evidence("0123456789abcdef", "tool", "cgroup", limits)
-    found.returncode, found.duration_s, found.kill_on = returncode, 1.4, ("memory",)
-    found.usage = UNKNOWN_USAGE | (usage or {})
+    found = Hits()
     for hit in hits.split():
         limit, _, owner = hit.partition(":")
-        found.add_hit(limit, owner or "agent", 1, 0.5)
-    assert facts.keys() <= vars(found).keys()
-    vars(found).update(facts)
-    return found
+        found = found.with_count(limit, owner or "agent", 1, 0.5)
+    usual = {"returncode": returncode, "duration_s": 1.4, "kill_on": ("memory",), "hits": found}
+    return Evidence("0123456789abcdef", "tool", "cgroup", limits, usage=UNKNOWN_USAGE | (usage or {}), **usual | facts)
 
 
 def timed_out(hits="", **facts):
@@ -119,10 +116,12 @@ def test_the_table_reaches_every_outcome():
 
 
 def test_a_hit_keeps_its_first_time_and_its_highest_count():
-    found = evidence(0)
-    news = [found.add_hit("pids", "agent", count, at_s) for count, at_s in ((0, 1), (2, 2), (2, 3), (5, 4), (3, 5))]
+    found, news = Hits(), []
+    for count, at_s in ((0, 1), (2, 2), (2, 3), (5, 4), (3, 5)):
+        before, found = found, found.with_count("pids", "agent", count, at_s)
+        news.append(found is not before)
     assert news == [False, True, False, True, False]
-    assert found.listed_hits() == [{"limit": "pids", "owner": "agent", "count": 5, "at_s": 2}]
+    assert found.listed() == [{"limit": "pids", "owner": "agent", "count": 5, "at_s": 2}]
 
 
 OWN_HITS = ["memory", "pids", "cpu_time", "file_size", "disk", "output"]
@@ -177,25 +176,10 @@ def test_any_verdict_is_consistent_and_has_evidence_behind_it(found):
     assert report["killed"] == (report["exit_code"] < 0 or found.stopped_for is not None)
     assert found.stopped_for in (None, outcome)
     if outcome in (*OWN_HITS, "wall_time"):
-        assert (outcome, "agent") in found.hits
+        assert found.hits.find(outcome, "agent")
     if outcome == "crowded_out":
-        assert any(owner != "agent" for _, owner in found.hits)
+        assert any(hit.owner != "agent" for hit in found.hits.touches)
     if outcome == "cancelled":
         assert found.stopped_for or -found.returncode in found.signals_sent
     if outcome in ("exited", "signaled") and found.returncode:
-        assert {limit for limit, _ in found.hits} <= {"output"}, "a limit explains this failure"
-
-
-@for_all(any_evidence(), st.tuples(st.integers(0, 2), st.integers(0, 2)), examples=200)
-def test_output_cut_after_the_verdict_is_added_to_it(found, dropped):
-    before = judge(found)
-    after = with_output_cut(before, dropped, found.limits | {"kill_on": found.kill_on})
-    assert_consistent(after)
-    assert (after["stdout_dropped"], after["stderr_dropped"]) == dropped
-    assert after["hits"][: len(before["hits"])] == before["hits"]
-    assert [hit["limit"] for hit in after["hits"]].count("output") == (any(dropped) or found.own("output"))
-    is_fatal = any(dropped) and "output" in found.kill_on and before["outcome"] in ("exited", "signaled")
-    assert after["outcome"] == ("output" if is_fatal else before["outcome"])
-    assert ("could not be killed" in after["message"]) == bool(found.survivors)
-    for key in ("run_id", "agent", "backend", "usage", "enforced", "duration_s", "orphans_killed", "retryable"):
-        assert after[key] == before[key]
+        assert {hit.limit for hit in found.hits.touches} <= {"output"}, "a limit explains this failure"

@@ -1,31 +1,38 @@
 """A live bwrap, and getting true results through it.
 
-    bwrap (our child)  ->  init (pid 1 in there)  ->  the agent's main process (pid 2)
+    a one-off run:   bwrap (our child)  ->  init (pid 1 in there)  ->  the agent's main process (pid 2)
+    a lasting box:   bwrap (our child)  ->  the holder (pid 1 in there), whose namespaces the spawner joins
 
-bwrap is held twice. Its last set-up step copies a pipe to /dev/null, and it waits there while we open each private
-tmpfs, so that a full one can be seen after the sandbox has gone. Then the outer process is kept stopped until we have
-counted what the main process left behind, because its exit tears everything down.
+A one-off run's bwrap is held twice. Its last set-up step copies a pipe to /dev/null, and it waits there while we open
+each private tmpfs, so that a full one can be seen after the sandbox has gone. Then the outer process is kept stopped
+until we have counted what the main process left behind, because its exit tears everything down.
 """
 
 from __future__ import annotations
 
+import _socket
 import fcntl
 import os
 import select
 import time
 
+from governor._isolation.base import Isolation
+from governor._isolation.bubblewrap.command import Command
 from governor._isolation.bubblewrap.diagnosis import diagnose
-from governor._kernel import calls, files
+from governor._isolation.unisolated import SYSTEM_TEMPORARY
+from governor._kernel import calls, files, namespaces
+from governor._kernel.spawn import Child
 from governor._kernel.tree import kill
 from governor._kernel.waiting import wait_until
+from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from collections.abc import Callable
 
-    from governor._isolation.bubblewrap.command import Command
     from governor._kernel.tree import Tree
-    from governor.errors import SandboxNotAvailable
+    from governor._protocol.specs import BoxSpec, CommandSpec
 else:
     import _signal as signal
 
@@ -33,100 +40,55 @@ _SET_UP_WAIT_S = 120
 _FIRST_LOOK_MS = 4
 _F_SETPIPE_SZ = 1031
 _SETSID = "/usr/bin/setsid"
-_INODE_BYTES = 1024  # what the kernel itself reckons an empty tmpfs file to cost
+# As pid 1, no signal from inside can reach it. With SIGCHLD ignored the kernel reaps orphans for it, and it ends with
+# its input, which the keeper holds.
+_HOLDER = (b"/usr/bin/env", b"--ignore-signal=CHLD", b"/bin/cat")
+_LEAST_PASSED_FD = 64  # Well above the keeper's own, so that posix_spawn can put each in place with one dup2.
+_INODE_BYTES = 1024  # What the kernel itself reckons an empty tmpfs file to cost.
 _NEARLY_FULL = 0.99
 _NEVER_FATAL = {
     getattr(signal, "SIG" + name) for name in ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
 }
 
 
-class Sandbox:
-    def __init__(self, bwrap: str, command: Command, argv: list[bytes], first_free_fd: int) -> None:
-        self._bwrap = bwrap
-        self._command = command
-        self._agent_argv = argv
-        self._next_fd = first_free_fd
+class Bubblewrap(Isolation):
+    name = "bubblewrap"
+    helper_tasks = 2
+    hides_signals = True
+
+    def __init__(self, spec: BoxSpec, scratch: Callable[[], str]) -> None:
+        super().__init__(spec)
+        assert spec.bwrap
+        self._bwrap = spec.bwrap
+        self._command = Command(
+            spec.policy._asdict(), spec.env, spec.home_is_given, scratch=scratch() if spec.is_lasting else None
+        )
+        self._command.start_in(spec.folder, spec.callers_folder)
+        self.env, self.workdir = self._command.env, self._command.folder
+        for name in ("bind_ro", "bind_rw", "tmp_bytes", "deny_network"):
+            if getattr(spec.policy, name):
+                self.enforced[name] = "namespace"
+        self._program = b""
+        self._arguments: list[str] = []
+        self._passed: dict[int, int] = {}  # Our descriptors, by their number in bwrap.
+        self._next_fd = 3
         self._status_fd = self._gate_fd = -1
         self._status = b""
         self._tmpfs_fds: dict[str, int] = {}
-        self._arguments: list[str] = []
-        self.child_fds: dict[int, int] = {}  # the number in bwrap: ours
-        self.main_pid: int | None = None
-        self.main_ended_fd: int | None = None
-        self.released_at = 0.0  # on the monotonic clock
         self._outer_pid = 0
         self._is_holding = False
 
-    def argv(self, new_session: bool, terminal_fd: int | None) -> tuple[list[bytes], bool]:
-        """bwrap's whole command line, and whether the agent will take the terminal for itself."""
-        # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
-        takes_terminal = terminal_fd == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
-        self._arguments = self._command.arguments(new_session and terminal_fd is None)
-        # bwrap itself gets no environment, or LD_PRELOAD would run code outside the sandbox. Nor may `ps` show it.
-        settings = b"".join([b"--setenv\0%s\0%s\0" % variable for variable in self._command.env.items()])
-        extras = ["--args", self._pass_data(settings)]
-        for path, content in self._command.own_files().items():
-            extras += ["--perms", "0644", "--file", self._pass_data(content), path]
-        self._status_fd, status_fd = os.pipe()
-        extras += ["--json-status-fd", self._pass(status_fd)]
-        gate_fd, self._gate_fd = os.pipe()
-        extras += ["--file", self._pass(gate_fd), "/dev/null"]
-        fcntl.fcntl(self._gate_fd, _F_SETPIPE_SZ, 1)  # one slot, so it is writable again just when bwrap has read it
-        os.write(self._gate_fd, b".")
-        os.set_blocking(self._status_fd, False)
-        words = [self._bwrap, *self._arguments, *extras, "--", *[_SETSID, "--ctty", "--"] * takes_terminal]
-        return [*map(os.fsencode, words), *self._agent_argv], takes_terminal
-
-    def attach(self, tree: Tree) -> bool:
-        """See bwrap through its set-up. False if it did not get as far as starting the agent."""
-        self._outer_pid = tree.root
-        tree.helpers = (tree.root,)
-        _close_all(self.child_fds)
-        poller = select.poll()
-        poller.register(self._gate_fd, select.POLLOUT)
-        at_gate = [events for _, events in poller.poll(_SET_UP_WAIT_S * 1000)] == [select.POLLOUT]
-        init_pid = self._reported(b'"child-pid":')
-        if not at_gate or not init_pid:
-            return False
-        tree.helpers = (tree.root, init_pid)
-        for path in self._command.view.tmpfs_paths:
-            try:
-                self._tmpfs_fds[path] = os.open(f"/proc/{init_pid}/root/newroot{path}", os.O_RDONLY | os.O_DIRECTORY)
-            except OSError:
-                pass  # a setuid bwrap keeps us out
-        init_ended_fd = calls.open_pidfd(init_pid)
-        self._is_holding = init_ended_fd is not None
-        if self._is_holding:
-            kill(self._outer_pid, signal.SIGSTOP)
-        self.released_at = time.monotonic()
-        os.close(self._gate_fd)
-        self._gate_fd = -1
-        if init_ended_fd is not None:  # the quickest programs are over before a search for them would be
-            has_ended = _is_readable(init_ended_fd, _FIRST_LOOK_MS)
-            os.close(init_ended_fd)
-            if has_ended:
-                return True
-        wait_until(lambda: self._find_main(tree, init_pid), _SET_UP_WAIT_S)
-        self.main_ended_fd = calls.open_pidfd(self.main_pid) if self.main_pid else None
-        return True
-
-    def has_main_ended(self) -> bool:
-        """Always False on a kernel without pidfds: there, bwrap's own exit says so."""
-        return self._is_holding if self.main_ended_fd is None else _is_readable(self.main_ended_fd, 0)
-
-    def release(self) -> None:
-        """Let bwrap exit, once the main process has."""
-        kill(self._outer_pid, signal.SIGCONT)
-
-    def returncode(self, outer_returncode: int) -> int | None:
-        """The agent's, as in `subprocess`. None if bwrap gave up before it ran."""
-        code = self._reported(b'"exit-code":')
-        if code is None:
-            return outer_returncode if outer_returncode < 0 else None
-        return 128 - code if 128 < code <= 128 + 64 and code - 128 not in _NEVER_FATAL else code
-
-    def failure(self) -> SandboxNotAvailable:
-        return diagnose(self._bwrap, self._arguments, os.fsdecode(self._agent_argv[0]))
+    def check_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> None:
+        command = self._command
+        before, (command.env, command.folder) = (command.env, command.folder), (env, folder)
+        try:
+            command.check_program(name)
+        except SandboxPolicyError:
+            raise
+        except OSError:
+            pass  # The spawner, which is in the view, knows better.
+        finally:
+            command.env, command.folder = before
 
     def tmpfs_bytes(self) -> int:
         return sum(
@@ -141,22 +103,138 @@ class Sandbox:
                 return ("root folder" if path == "/" else path), self._command.view.tmpfs_bytes
         return None
 
-    def writable_folders(self) -> dict[str, str]:
-        """Where the agent can have written: our path to each place, and the agent's."""
+    def writable_folders(self, argv: list[bytes], folder: str) -> tuple[dict[str, str], list[str]]:
         private = {f"/proc/self/fd/{fd}": path for path, fd in self._tmpfs_fds.items()}
-        return private | {path: path for path in self._command.view.writable}
+        return private | {path: path for path in self._command.view.writable}, list(SYSTEM_TEMPORARY)
 
     def close(self) -> None:
-        _close_all(self.child_fds)
+        _close_all(self._passed)
         _close_all(self._tmpfs_fds)
-        for fd in (self._status_fd, self._gate_fd, self.main_ended_fd):
+        for fd in (self._status_fd, self._gate_fd, self.main_ended_fd, self.lost_fd):
             if fd is not None and fd >= 0:
                 os.close(fd)
-        self._status_fd, self._gate_fd, self.main_ended_fd = -1, -1, None
+        self._status_fd, self._gate_fd, self.main_ended_fd, self.lost_fd = -1, -1, None, None
+
+    def child(self, command: CommandSpec, fds: dict[int, int], folder_fd: int | None) -> Child:
+        self._command.check_program(command.argv[0])
+        terminal = command.streams.terminal_number
+        # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
+        takes_terminal = terminal == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
+        self._next_fd = max([2, *fds]) + 1
+        if (self.spec.policy.nofile or 4 * _LEAST_PASSED_FD) >= 4 * _LEAST_PASSED_FD:
+            self._next_fd = max(self._next_fd, _LEAST_PASSED_FD)
+        words = self._set_up(self.spec.policy.new_session and terminal is None, self._command.env)
+        gate_fd, self._gate_fd = os.pipe()
+        words += ["--file", self._pass(gate_fd), "/dev/null", "--", *[_SETSID, "--ctty", "--"] * takes_terminal]
+        fcntl.fcntl(self._gate_fd, _F_SETPIPE_SZ, 1)  # With one slot, it is writable again just when bwrap has read it.
+        os.write(self._gate_fd, b".")
+        child = self._bwrap_child(words, command.argv, fds)
+        child.terminal_fd = None if takes_terminal else terminal
+        return child
+
+    def attach(self, tree: Tree) -> bool:
+        self._outer_pid = tree.root
+        tree.helpers = (tree.root,)
+        _close_all(self._passed)
+        poller = select.poll()
+        poller.register(self._gate_fd, select.POLLOUT)
+        at_gate = [events for _, events in poller.poll(_SET_UP_WAIT_S * 1000)] == [select.POLLOUT]
+        init_pid = self._reported(b'"child-pid":')
+        if not at_gate or not init_pid:
+            return False
+        tree.helpers = (tree.root, init_pid)
+        self._open_each_tmpfs(f"/proc/{init_pid}/root/newroot")
+        init_ended_fd = calls.open_pidfd(init_pid)
+        self._is_holding = init_ended_fd is not None
+        if self._is_holding:
+            kill(self._outer_pid, signal.SIGSTOP)
+        self.released_at = time.monotonic()
+        os.close(self._gate_fd)
+        self._gate_fd = -1
+        if init_ended_fd is not None:  # The quickest programs are over before a search for them would be.
+            has_ended = _is_readable(init_ended_fd, _FIRST_LOOK_MS)
+            os.close(init_ended_fd)
+            if has_ended:
+                return True
+        wait_until(lambda: self._find_main(tree, init_pid), _SET_UP_WAIT_S)
+        self.main_ended_fd = calls.open_pidfd(self.main_pid) if self.main_pid else None
+        return True
+
+    def has_main_ended(self) -> bool:
+        """Always False on a kernel without pidfds: there, bwrap's own exit says so."""
+        return self._is_holding if self.main_ended_fd is None else _is_readable(self.main_ended_fd, 0)
+
+    def holds_exit_status(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        kill(self._outer_pid, signal.SIGCONT)
+
+    def returncode(self, childs: int) -> int | None:
+        code = self._reported(b'"exit-code":')
+        if code is None:
+            return childs if childs < 0 else None
+        return 128 - code if 128 < code <= 128 + 64 and code - 128 not in _NEVER_FATAL else code
+
+    def failure(self) -> Exception:
+        return diagnose(self._bwrap, self._arguments, os.fsdecode(self._program))
+
+    def open(self, tree: Tree) -> None:
+        for program in (_HOLDER[0], _HOLDER[-1]):
+            self._command.view.require(os.fsdecode(program), "A lasting sandbox is kept open by env and cat, and")
+        self._next_fd = _LEAST_PASSED_FD
+        words = [*self._set_up(True, {}), "--as-pid-1", "--"]
+        # A socket, unlike a pipe, can't be opened again through /proc/1/fd.
+        self.lost_fd, theirs = (end.detach() for end in _socket.socketpair())
+        self._passed[0] = theirs
+        child = self._bwrap_child(words, list(_HOLDER), {1: theirs})
+        child.oom_score = None
+        os.write(self.lost_fd, b".")
+        tree.helpers += (child.start_in(None),)
+        _close_all(self._passed)
+        try:
+            has_echoed = _is_readable(self.lost_fd, _SET_UP_WAIT_S * 1000) and os.read(self.lost_fd, 1)
+        except ConnectionError:
+            has_echoed = False
+        self.holder_pid = self._reported(b'"child-pid":')
+        if not has_echoed or not self.holder_pid:
+            raise self.failure()
+        tree.helpers += (self.holder_pid,)
+        self._open_each_tmpfs(f"/proc/{self.holder_pid}/root")
+
+    def enter(self, holder_pid: int | None) -> None:
+        assert holder_pid
+        namespaces.join(holder_pid)
+        calls.drop_capabilities()
+
+    def _set_up(self, new_session: bool, env: dict[bytes, bytes]) -> list[str]:
+        """bwrap's command line, as far as both kinds of box share it."""
+        self._arguments = self._command.arguments(new_session)
+        # bwrap itself gets no environment, or LD_PRELOAD would run code outside the sandbox. Nor may `ps` show it.
+        settings = b"".join([b"--setenv\0%s\0%s\0" % variable for variable in env.items()])
+        words = [self._bwrap, *self._arguments, "--args", self._pass_data(settings)]
+        for path, content in self._command.own_files().items():
+            words += ["--perms", "0644", "--file", self._pass_data(content), path]
+        self._status_fd, status_fd = os.pipe()
+        os.set_blocking(self._status_fd, False)
+        return [*words, "--json-status-fd", self._pass(status_fd)]
+
+    def _bwrap_child(self, words: list[str], argv: list[bytes], fds: dict[int, int]) -> Child:
+        self._program = argv[0]
+        child = Child(os.fsencode(self._bwrap), [*map(os.fsencode, words), *argv], {})
+        child.fds = fds | self._passed
+        return child
+
+    def _open_each_tmpfs(self, root: str) -> None:
+        for path in self._command.view.tmpfs_paths:
+            try:
+                self._tmpfs_fds[path] = os.open(root + path, os.O_RDONLY | os.O_DIRECTORY)
+            except OSError:
+                pass  # A setuid bwrap keeps us out.
 
     def _pass(self, fd: int) -> str:
         self._next_fd += 1
-        self.child_fds[self._next_fd - 1] = fd
+        self._passed[self._next_fd - 1] = fd
         return str(self._next_fd - 1)
 
     def _pass_data(self, data: bytes) -> str:
@@ -177,12 +255,8 @@ class Sandbox:
         members = tree.members()
         children = [member.pid for member in members if member.parent == init_pid]
         for pid in children:
-            if (
-                (files.read(f"/proc/{pid}/status") or b"")
-                .partition(b"\nNSpid:")[2]
-                .partition(b"\n")[0]
-                .endswith(b"\t2")
-            ):
+            pids = (files.read(f"/proc/{pid}/status") or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+            if pids.endswith(b"\t2"):
                 self.main_pid = pid
         return bool(children) or not any(member.pid == init_pid and member.is_alive for member in members)
 

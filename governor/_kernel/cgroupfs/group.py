@@ -105,9 +105,15 @@ class Group:
             os.rmdir(self.path)
         except OSError as error:
             if error.errno == errno.EBUSY and self.empty(timeout_s):
-                wait_until(self._remove_all, 2)
+                wait_until(self.remove_if_empty, 2)
 
-    def _remove_all(self) -> bool:
+    def remove_if_empty(self) -> bool:
+        """True once the group, and any cgroup below it, has gone."""
+        try:
+            os.rmdir(self.path)
+            return True
+        except OSError:
+            pass
         for folder, _, _ in os.walk(self.path, topdown=False):
             try:
                 os.rmdir(folder)

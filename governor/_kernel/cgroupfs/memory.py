@@ -15,24 +15,26 @@ def in_use_bytes(group: Group) -> int | None:
     return None if current is None else max(0, current - (group.counter("memory.stat", b"inactive_file") or 0))
 
 
-def _times_full(folder: str | None) -> int:
+def _times_full(folder: str) -> int:
     """How often this very cgroup's `memory.max` called for the OOM killer."""
-    return 0 if folder is None else field(read(folder + "/memory.events.local"), b"oom ") or 0
+    return field(read(folder + "/memory.events.local"), b"oom ") or 0
 
 
 class Kills:
     """Whose limit each OOM kill in a run was for. The counters only add up, so it remembers where they stood."""
 
-    def __init__(self, carriers: set[str], pool: str | None, is_fatal: bool) -> None:
-        self._carriers = carriers  # the cgroups that may carry the run's limit
-        self._pool = pool
+    def __init__(self, tree: str, carriers: dict[str, set[str]], is_fatal: bool) -> None:
+        """`carriers` has the cgroups that may carry a limit, for `agent` and for each owner above it, nearest first."""
+        self._tree = tree
+        self._carriers = carriers
         self._is_fatal = is_fatal
-        self._times = self._own_was_full = 0
-        self._pool_was_full = self._pool_at_start = _times_full(pool)
+        self._times = 0
+        self._at_start = {owner: self._times_full(owner) if owner != "agent" else 0 for owner in carriers}
+        self._was_full = self._at_start
         self._by_owner: dict[str, int] = {}
 
     def by_owner(self, events: bytes | None) -> dict[str, int]:
-        """How many times so far, for `agent`, `pool` and `host`. `events` is the tree's memory.events."""
+        """How many times so far, for each owner and for `host`. `events` is the tree's memory.events."""
         kills = field(events, b"oom_kill ") or 0
         # With memory.oom.group, oom_kill counts every task of the one blow.
         times = kills and (field(events, b"oom_group_kill ") or kills)
@@ -42,14 +44,26 @@ class Kills:
             self._times = times
         return self._by_owner
 
+    def hand_over(self, folder: str, owner: str) -> None:
+        """From now on the limit on this cgroup is that owner's."""
+        for folders in self._carriers.values():
+            folders.discard(folder)
+        self._carriers[owner].add(folder)
+        self._was_full = self._at_start = {owner: self._times_full(owner) for owner in self._carriers}
+
+    def _times_full(self, owner: str) -> int:
+        return sum(map(_times_full, self._carriers[owner]))
+
     def _owner(self, tree_was_full: int) -> str | None:
         # oom_kill also counts kills for a parent's limit; only oom shows that the limit was ours.
-        own, pool = sum(map(_times_full, self._carriers)), _times_full(self._pool)
-        own_rose, pool_rose = own > self._own_was_full, pool > self._pool_was_full
-        self._own_was_full, self._pool_was_full = own, pool
-        kill_was_due = self._is_fatal or (own > self._by_owner.get("agent", 0) and not pool_rose)
-        if own_rose or (own and kill_was_due):
+        full = {owner: self._times_full(owner) for owner in self._carriers}
+        risen = [owner for owner in full if full[owner] > self._was_full[owner]]
+        self._was_full, own = full, full["agent"]
+        kill_was_due = self._is_fatal or (own > self._by_owner.get("agent", 0) and not risen)
+        if own > self._at_start["agent"] and kill_was_due:
             return "agent"
-        if tree_was_full > own and not pool_rose:
-            return None  # a limit on a cgroup that the agent made: its own business
-        return "pool" if pool > self._pool_at_start else "host"
+        if risen:
+            return risen[0]
+        if tree_was_full > max(own, _times_full(self._tree)):
+            return None  # The limit was on a cgroup that the agent made, which is its own business.
+        return next((owner for owner in full if owner != "agent" and full[owner] > self._at_start[owner]), "host")

@@ -53,10 +53,12 @@ class Refusals:
             return next(((folder, count) for folder, count in risen if count > 0), None)
         if not self._others:
             return None
-        parent = os.path.dirname(self._carrier.path)
-        peak, limit = read(parent + "/pids.peak"), read(parent + "/pids.max")
-        parent_filled = limit and limit.strip().isdigit() and (not peak or int(peak) >= int(limit))
-        return (parent if parent_filled else os.path.dirname(parent)), self._others
+        folder = os.path.dirname(self._carrier.path)
+        while limit := read(folder + "/pids.max"):
+            if limit.strip().isdigit() and int(read(folder + "/pids.peak") or limit) >= int(limit):
+                break
+            folder = os.path.dirname(folder)
+        return folder, self._others
 
     def _has_reached(self, limit: int | None) -> bool:
         peak = self._carrier.number("pids.peak")

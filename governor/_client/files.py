@@ -1,0 +1,75 @@
+"""Reading and writing a sandbox's files. The spawner opens each, so its path resolves as it does for a command."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+
+from governor._client.arguments import Path, checked_path
+from governor._client.lease import Lease
+from governor._client.pump import checked_input
+from governor._client.steps import Call, Steps, T
+from governor._protocol.messages import FileDone, OpenFile
+from governor._values.limits import checked_number
+from governor._values.quantities import format_size, parse_size
+from governor.errors import SandboxPolicyError
+
+_CHUNK_BYTES = 1 << 20
+
+
+def read(lease: Lease, path: Path, max_bytes: int | str | None) -> Steps[bytes]:
+    name = checked_path("path", path)
+    given = parse_size(max_bytes) if isinstance(max_bytes, str) else 1 << 62 if max_bytes is None else max_bytes
+    most_bytes = int(checked_number("max_bytes", given, 0, 1 << 62, whole=True))
+
+    def read_all(fd: int) -> bytes:
+        # The size in the status settles it at once, but a file can grow, and one in /proc shows none.
+        size_bytes, read_bytes = os.fstat(fd).st_size, 0
+        chunks: list[bytes] = []
+        while max(size_bytes, read_bytes) <= most_bytes:
+            if not (chunk := os.read(fd, max(size_bytes - read_bytes, _CHUNK_BYTES))):
+                return b"".join(chunks)
+            chunks.append(chunk)
+            read_bytes += len(chunk)
+        raise OSError(errno.EFBIG, f"File too large: max_bytes is {format_size(most_bytes)}")
+
+    return _with_file(lease, OpenFile(name, None), read_all)
+
+
+def write(lease: Lease, path: Path, data: bytes | str) -> Steps[None]:
+    if data is None:
+        raise SandboxPolicyError("data must be bytes or text, not None. For an empty file, pass b''.")
+    name, content = checked_path("path", path), checked_input(data, "data")
+    if len(content) > (most_bytes := lease.opened.policy.fsize_bytes or len(content)):
+        raise OSError(errno.EFBIG, f"File too large: fsize_bytes is {format_size(most_bytes)}", os.fsdecode(name))
+
+    def write_all(fd: int) -> None:
+        rest = content
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+
+    return _with_file(lease, OpenFile(name, len(content)), write_all)
+
+
+def _with_file(lease: Lease, request: OpenFile, use: Callable[[int], T]) -> Steps[T]:
+    connection, is_sound = (yield from lease.connect()), False
+    try:
+        yield from lease.ask_on(connection, request)
+        # The call owns the descriptor, since its thread goes on if the task is cancelled.
+        owned = [open(connection.take_fds(1)[0], "rb" if request.size_to_write is None else "wb", 0)]  # noqa: SIM115
+
+        def use_and_close() -> T:
+            with owned.pop() as file:
+                return use(file.fileno())
+
+        result: T = yield Call(use_and_close)
+        try:
+            is_sound = connection.tell(FileDone())
+        except ConnectionError:
+            pass  # The sandbox has ended since.
+        return result
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fsdecode(request.path)) from None
+    finally:
+        lease.release(connection, is_sound)

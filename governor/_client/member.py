@@ -1,0 +1,91 @@
+"""A command in a lasting sandbox, as its caller sees it."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from governor._client.arguments import CommandArguments
+from governor._client.exchange import explained, told
+from governor._client.lease import Lease
+from governor._client.request import own_rlimits
+from governor._client.session import Session
+from governor._client.steps import Call, Steps, drive
+from governor._client.streams import Streams
+from governor._protocol.connection import Connection, Message
+from governor._protocol.messages import Discard, Gone, Start
+from governor._protocol.specs import CommandSpec
+from governor.errors import SandboxGone
+
+
+class MemberSession(Session):
+    def __init__(self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None) -> None:
+        output_bytes = arguments.limits.get("output_bytes", lease.opened.policy.output_bytes)
+        super().__init__(os.urandom(8).hex(), arguments.argv, streams, output_bytes)
+        self._lease = lease
+        self._arguments = arguments
+        self._shown_as = shown_as
+        self._started_at = 0.0
+        self._was_unread = False
+
+    def let_go_of_output(self, fds: list[int]) -> None:
+        """The keeper goes on reading what background processes print, whatever becomes of us."""
+        if not self.has_background or not fds:
+            return
+        try:
+            connection = drive(self._lease.connect())  # There is a spare one, so this doesn't wait.
+        except (SandboxGone, OSError):
+            return
+        try:
+            connection.tell_whole(Discard(len(fds)), fds)
+        except ConnectionError:
+            pass  # The sandbox has ended, and those processes with it.
+        finally:
+            self._lease.release(connection, is_sound=True)
+
+    def _request(self) -> Steps[None]:
+        arguments = self._arguments
+        try:
+            streams, fds = self._open_streams()
+            channel = self._channel = yield from self._lease.connect()
+            command = CommandSpec(
+                self.run_id,
+                self.argv,
+                streams,
+                self.on_event is not None,
+                arguments.extra_env,
+                arguments.cwd,
+                arguments.limits,
+                own_rlimits(),
+                self._captures,
+                self._shown_as,
+            )
+            self._started_at = time.time()
+            yield from told(channel, Start(command), fds)
+        except ConnectionError:
+            self._take(self.channel.hear())
+            self._error, self.is_over = (yield Call(self._lease.gone)), True
+        except OSError as error:
+            self._error, self.is_over = explained(error), True
+        if self._error:
+            raise self._error
+        self.streams.close_theirs()
+
+    def _note(self, message: Message) -> None:
+        self._lease.note(message)
+        self._was_unread |= isinstance(message, Gone)  # A command that was running gets its result before that.
+
+    def _settle(self) -> dict[str, Any]:
+        from governor._sweep import lost_report
+
+        gone, opened = self._lease.gone(), self._lease.opened
+        if self.started is None and (self._was_unread or self.channel.was_reset):
+            self._error = gone
+            raise gone
+        place = {"agent": opened.agent, "backend": opened.backend, "sandbox": opened.id, "isolation": opened.isolation}
+        return lost_report(place | {"run_id": self.run_id, "limits": {}, "started_at": self._started_at})
+
+    def _release(self, channel: Connection | None, is_sound: bool) -> None:
+        if channel:
+            self._lease.release(channel, is_sound)

@@ -1,0 +1,108 @@
+"""A one-off run as its caller sees it: a box with one command, asked for in one message."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from governor._client.arguments import Arguments
+from governor._client.exchange import Exchange
+from governor._client.keepers import Keeper
+from governor._client.request import BoxRequest, SharedCeiling
+from governor._client.session import Session
+from governor._client.steps import Steps
+from governor._client.streams import Streams
+from governor._protocol.connection import Connection, Message
+from governor._protocol.messages import Finished, Run
+from governor._protocol.specs import CommandSpec
+from governor._values.limits import Limits, checked_changes, in_force
+
+_FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
+
+
+class OneOffSession(Session):
+    def __init__(self, arguments: Arguments, streams: Streams, pool: SharedCeiling | None) -> None:
+        self.box = BoxRequest(arguments, pool)
+        super().__init__(self.box.id, arguments.argv, streams, arguments.policy.output_bytes)
+        policy = arguments.policy
+        self._hard_limits = (policy.fsize_bytes, policy.nofile, policy.core_size) if streams.passed < _FEW_FDS else None
+        self._exchange = Exchange(arguments.backend, self._hard_limits)
+        self._folder_fd: int | None = None
+        self._started_at = 0.0
+
+    def update(self, changes: Limits) -> Steps[None]:
+        return self.box.updated(checked_changes(changes), super().update(changes))
+
+    def _request(self) -> Steps[None]:
+        return self.box.admitted(self._send())
+
+    def _send(self) -> Steps[None]:
+        try:
+            replies = yield from self._exchange.begin(self._compose, self._close_theirs)
+        except Exception:
+            self._channel = None
+            raise
+        self._take(replies)
+
+    def _compose(self, keeper: Keeper) -> tuple[Message, list[int]]:
+        self._close_theirs()
+        self._channel = None
+        streams, fds = self._open_streams()
+        self._folder_fd = _open_folder(self.box.arguments.folder)
+        if self._folder_fd is not None:
+            fds.append(self._folder_fd)
+        command = CommandSpec(
+            self.run_id, self.argv, streams, self.on_event is not None, None, None, None, None, True, None
+        )
+        box, should_sweep = self.box.spec(), keeper.template.should_sweep()
+        if keeper.template.has_settled_on(self._hard_limits):
+            keeper.rlimits = self._hard_limits
+        self._channel, self._started_at = keeper.channel, time.time()
+        return Run(box, command, self._folder_fd is not None, should_sweep, keeper.rlimits is not None), fds
+
+    def _note(self, message: Message) -> None:
+        if isinstance(message, Finished) and message.keepers_swept is not None and self._exchange.keeper:
+            self._exchange.keeper.template.note_sweep(message.keepers_swept)
+
+    def _settle(self) -> dict[str, Any]:
+        """The template has cleaned up already, unless it died too."""
+        from governor import _sweep as sweep
+
+        keeper, arguments = self._exchange.keeper, self.box.arguments
+        assert keeper
+        description = (self.started._asdict() if self.started else {"unit": None, "cgroup": None}) | {
+            "run_id": self.run_id,
+            "agent": arguments.agent,
+            "backend": keeper.backend or arguments.backend,
+            "limits": in_force(vars(self.box.policy)),
+            "started_at": self._started_at,
+        }
+        sweep.sweep_after(keeper.name)
+        sweep.end_run(description)
+        return sweep.lost_report(description)
+
+    def _release(self, channel: Connection | None, is_sound: bool) -> None:
+        try:
+            self._exchange.close(reusable=is_sound)
+            self._close_theirs()
+        finally:
+            self.box.leave()
+
+    def _close_theirs(self) -> None:
+        self.streams.close_theirs()
+        fd, self._folder_fd = self._folder_fd, None
+        if fd is not None:
+            os.close(fd)
+
+
+def _open_folder(folder: str | None) -> int | None:
+    """None if we may not enter our own current folder, as after `sudo -u`: the agent then starts in /."""
+    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+    try:
+        return os.open(os.path.join(folder or "", "."), flags)
+    except PermissionError as error:
+        if folder is None:
+            return None
+        error.filename = folder
+        raise

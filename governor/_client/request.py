@@ -1,0 +1,120 @@
+"""A box as its caller asks for it: the checked arguments, this process's state at the time, and its turn in a pool."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, Protocol
+
+from governor._client.admission import Admission, Amounts, Ticket
+from governor._client.arguments import BoxArguments
+from governor._client.steps import Call, Steps
+from governor._isolation.tools import bwrap_for
+from governor._kernel import files
+from governor._protocol.specs import BoxSpec, Policy
+from governor._values.limits import RLIMIT_NAMES, Limits
+from governor.policy import SandboxPolicy
+
+if sys.platform != "win32":
+    import resource
+
+    _RLIMIT_KINDS = [getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name)]
+
+# A crowd of tasks launches a few at a time. That bounds the descriptors in flight, and the connections to systemd.
+_LAUNCHES = Admission((32,))
+_last_policy: tuple[SandboxPolicy | None, Policy | None] = (None, None)
+
+
+class SharedCeiling(Protocol):
+    """What a box needs of a `Pool`."""
+
+    _ceiling: dict[str, Any]
+
+    def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts: ...
+    def _ticket(self, memory_bytes: int | None, nproc: int | None, run_id: str | None, agent: str | None) -> Ticket: ...
+
+
+class BoxRequest:
+    def __init__(self, arguments: BoxArguments, pool: SharedCeiling | None) -> None:
+        self.arguments = arguments
+        self.policy = policy = arguments.policy  # It follows live changes.
+        self.id = os.urandom(8).hex()
+        self._bwrap = bwrap_for(policy)
+        self._pool = pool
+        self.is_admitted = False  # For a caller that has waited for the ticket itself.
+        self.ticket = pool._ticket(policy.memory_bytes, policy.nproc, self.id, arguments.agent) if pool else None
+
+    def admitted(self, launch: Steps[None]) -> Steps[None]:
+        """Wait for the box's turn, and then launch it."""
+        if self.ticket and not self.is_admitted:
+            yield Call(self.ticket.wait, self.ticket.wait_async)
+        turn = Ticket(_LAUNCHES, (1,))
+        try:
+            yield Call(lambda: None, turn.wait_async)  # Threads are few enough as it is.
+            yield from launch
+        finally:
+            if turn.entered_at:
+                turn.leave()
+
+    def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
+        arguments, folder = self.arguments, self.arguments.folder
+        return BoxSpec(
+            self.id,
+            arguments.agent,
+            arguments.backend,
+            _as_record(self.policy),
+            self._pool._ceiling if self._pool else None,
+            arguments.env,
+            arguments.home_is_given,
+            folder and os.path.abspath(folder),
+            _current_folder(),
+            _umask(),
+            own_rlimits(),
+            os.getpid(),
+            os.getpgrp(),
+            self._bwrap,
+            is_lasting,
+            idle_seconds,
+        )
+
+    def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:
+        """Make a live change, if it fits in the pool, and take up that much of the pool."""
+        policy = self.policy.replace(**changes)
+        need = self._pool._need(policy.memory_bytes, policy.nproc) if self._pool else None
+        yield from update
+        self.policy = policy
+        if self.ticket and need:
+            self.ticket.resize(need)
+
+    def leave(self) -> None:
+        if self.ticket:
+            self.ticket.leave()
+
+
+def own_rlimits() -> tuple[tuple[int, int], ...]:
+    if sys.platform == "win32":
+        return ()
+    return tuple(map(resource.getrlimit, _RLIMIT_KINDS))
+
+
+def _as_record(policy: SandboxPolicy) -> Policy:
+    global _last_policy
+    source, record = _last_policy
+    if source is not policy or record is None:
+        _last_policy = (policy, record := Policy(*map(vars(policy).__getitem__, Policy._fields)))
+    return record
+
+
+def _umask() -> int:
+    if line := (files.read("/proc/self/status") or b"").partition(b"\nUmask:")[2][:8].split():
+        return int(line[0], 8)
+    umask = os.umask(0o077)  # This is not safe beside other threads, so it is only for where we can't ask.
+    os.umask(umask)
+    return umask
+
+
+def _current_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None

@@ -1,0 +1,147 @@
+"""What the blocking and the asyncio sandbox have in common."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from governor._client.arguments import BoxArguments, Command, CommandArguments, Env, Path
+from governor._client.handle import check_callable
+from governor._client.lease import Lease
+from governor._client.member import MemberSession
+from governor._client.output import OnOutput
+from governor._client.pump import checked_input
+from governor._client.request import BoxRequest, SharedCeiling
+from governor._client.session import OnEvent
+from governor._client.steps import Steps
+from governor._client.streams import DEVNULL, PIPE, Stream, Streams
+from governor._protocol import messages
+from governor._values.limits import Limits, checked, checked_changes
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.result import SandboxResult, Usage
+
+
+class SandboxCore:
+    _lease: Lease
+    _on_event: OnEvent | None
+    _request: BoxRequest | None  # Until it is opened.
+    _idle_seconds: float | None
+
+    def _prepare(
+        self, arguments: BoxArguments, pool: SharedCeiling | None, on_event: OnEvent | None, idle_seconds: object
+    ) -> None:
+        if sys.platform != "linux":
+            raise SandboxNotAvailable("A lasting sandbox needs Linux. Here, use run_sandboxed.")
+        check_callable("on_event", on_event, "one event")
+        try:
+            self._idle_seconds = checked("wall_seconds", idle_seconds)
+        except SandboxPolicyError as error:
+            raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
+        self._request = BoxRequest(arguments, pool)
+        self._on_event = on_event
+        self._lease = Lease()
+
+    def _opening(self) -> Steps[None]:
+        request, self._request = self._request, None
+        if request is None:
+            raise SandboxPolicyError("A sandbox opens once. Make a new one, or attach to this one by its id.")
+        return self._lease.open(request, self._idle_seconds)
+
+    def _attaching(self, sandbox_id: str) -> Steps[None]:
+        self._request, self._on_event, self._lease = None, None, Lease()
+        return self._lease.attach(sandbox_id)
+
+    @property
+    def id(self) -> str:
+        return self._opened.id
+
+    @property
+    def workdir(self) -> str:
+        """Where commands start, as they see it."""
+        return self._opened.workdir
+
+    @property
+    def unit(self) -> str | None:
+        return self._opened.unit
+
+    @property
+    def cgroup(self) -> str | None:
+        """The folder of the cgroup that carries the ceilings."""
+        return self._opened.cgroup
+
+    @property
+    def isolation(self) -> str:
+        """`bubblewrap`, `landlock` or `none`."""
+        return self._opened.isolation
+
+    def __repr__(self) -> str:
+        state = "unopened" if not hasattr(self._lease, "opened") else self.id + " ended" * bool(self._lease.why_gone)
+        return f"<{type(self).__name__} {state}>"
+
+    @property
+    def _opened(self) -> messages.Opened:
+        if not hasattr(self._lease, "opened"):
+            raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
+        return self._lease.opened
+
+    def _running(
+        self,
+        command: Command,
+        stdin: bytes | str | None,
+        cwd: Path | None,
+        extra_env: Env | None,
+        timeout: float | str | None,
+        on_output: OnOutput | None,
+        stdout: Stream,
+        stderr: Stream,
+        limits: Limits,
+        on_event: OnEvent | None,
+        shown_as: str | None = None,
+        pass_fds: Iterable[int] | Mapping[int, int] = (),
+    ) -> Steps[SandboxResult]:
+        """`pass_fds` may map the command's number for each descriptor to ours. History shows `shown_as`."""
+        arguments = CommandArguments(command, self._opened, cwd, extra_env, timeout, limits)
+        check_callable("on_output", on_output, "a stream's name and some bytes")
+        data = checked_input(stdin, "stdin")
+        streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
+        session = MemberSession(self._lease, arguments, streams, shown_as or arguments.text)
+        session.on_event = on_event
+        return session.run_to_end(data, on_output)
+
+    def _session_to_start(
+        self,
+        command: Command,
+        stdin: Stream,
+        cwd: Path | None,
+        extra_env: Env | None,
+        stdout: Stream,
+        stderr: Stream,
+        pty: bool,
+        limits: Limits,
+    ) -> MemberSession:
+        limits = dict(limits)
+        arguments = CommandArguments(command, self._opened, cwd, extra_env, limits.pop("timeout", None), limits)
+        streams = Streams(DEVNULL if stdin is None and not pty else stdin, stdout, stderr, (), pty)
+        return MemberSession(self._lease, arguments, streams, arguments.text)
+
+    def _asking(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
+        return self._lease.ask(kind(self.id, argument))
+
+    def _measuring(self) -> Steps[Usage]:
+        return Usage(**(yield from self._asking(messages.Status))["usage"])
+
+    def _updating(self, limits: Limits) -> Steps[None]:
+        changes = checked_changes(limits)
+        update, request = self._asking(messages.Update, changes), self._lease.request
+        yield from request.updated(changes, update) if request else update
+
+    def _closing(self) -> Steps[None]:
+        if hasattr(self._lease, "opened"):
+            yield from self._lease.close()
+
+    def _leaving(self) -> Steps[None]:
+        """Only the maker's block ends the sandbox."""
+        if self._lease.is_makers:
+            yield from self._closing()
+        self._lease.drop_spares()

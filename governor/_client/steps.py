@@ -1,0 +1,88 @@
+"""Whatever a caller waits for is written once, as steps, which either a thread or an event loop can take.
+
+A step yields the descriptors to wait on, each with READABLE or WRITABLE, and is sent those that are ready. Or it
+yields a `Call`. An interrupt or a cancellation is raised inside the steps, so that they clean up in one way for both.
+"""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
+
+T = TypeVar("T")
+
+
+class Call(NamedTuple):
+    """Something that blocks. An event loop awaits its twin or, if it has none, makes the call on a thread."""
+
+    blocking: Callable[[], Any]
+    awaited: Callable[[], Awaitable[Any]] | None = None
+
+
+Steps: TypeAlias = Generator[dict[int, int] | Call, Any, T]
+
+
+def drive(steps: Steps[T]) -> T:
+    """Take the steps on this thread."""
+    try:
+        wish = next(steps)
+        while True:
+            try:
+                answer = wish.blocking() if isinstance(wish, Call) else _ready(wish, None)
+            except BaseException as error:
+                wish = steps.throw(error)
+            else:
+                wish = steps.send(answer)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    finally:
+        steps.close()
+
+
+async def drive_async(steps: Steps[T]) -> T:
+    """Take the steps on the running event loop, which they never block."""
+    import asyncio
+
+    try:
+        wish = next(steps)
+        while True:
+            try:
+                if isinstance(wish, Call):
+                    answer = await (wish.awaited() if wish.awaited else asyncio.to_thread(wish.blocking))
+                else:
+                    answer = await _ready_async(wish)
+            except (Exception, asyncio.CancelledError) as error:
+                wish = steps.throw(error)
+            else:
+                wish = steps.send(answer)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    finally:
+        steps.close()
+
+
+def _ready(wishes: dict[int, int], timeout_ms: int | None) -> list[int]:
+    poller = select.poll()
+    for fd, wish in wishes.items():
+        poller.register(fd, wish)
+    return [fd for fd, _ in poller.poll(timeout_ms)]
+
+
+async def _ready_async(wishes: dict[int, int]) -> list[int]:
+    import asyncio
+
+    if ready := _ready(wishes, 0):  # In a flood, this saves registering for each read.
+        await asyncio.sleep(0)
+        return ready
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    for fd, wish in wishes.items():
+        (loop.add_reader if wish == READABLE else loop.add_writer)(fd, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        for fd, wish in wishes.items():
+            (loop.remove_reader if wish == READABLE else loop.remove_writer)(fd)
+    return _ready(wishes, 0)

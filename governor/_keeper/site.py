@@ -1,0 +1,26 @@
+"""What a keeper lends to one box after another: its loop, its peers, its entry in the state folder and the history."""
+
+from __future__ import annotations
+
+from governor._keeper.loop import Loop
+from governor._keeper.peers import Peers
+from governor._protocol.connection import Connection
+from governor._state import journal, live
+
+
+class Site:
+    def __init__(self, keeper_name: str, callers: Connection, caller_ended_fd: int | None) -> None:
+        self.loop = Loop()
+        self.peers = Peers(self.loop, callers, caller_ended_fd)
+        self.entry = live.Entry(keeper_name, self._listen)
+        self.history = journal.Journal()
+
+    def _listen(self, fd: int, is_open: bool) -> None:
+        if is_open:
+            self.loop.watch(fd, self._accept)
+        else:
+            self.loop.forget(fd)
+
+    def _accept(self) -> None:
+        if connection := self.entry.accept():
+            self.peers.add(connection)

@@ -1,0 +1,95 @@
+"""What a caller asks for: a box, and the commands to run in it."""
+
+from __future__ import annotations
+
+from governor._values.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from governor._values.limits import Limits
+
+
+class Policy(Record):
+    """The fields of a `SandboxPolicy`, which has checked them."""
+
+    cpu_seconds: float | None
+    memory_bytes: int | None
+    fsize_bytes: int | None
+    nproc: int | None
+    nofile: int | None
+    core_size: int
+    wall_seconds: float | None
+    use_bubblewrap: bool
+    bind_ro: tuple[str, ...]
+    bind_rw: tuple[str, ...]
+    workdir: str | None
+    deny_network: bool
+    new_session: bool
+    cpu_cores: float | None
+    swap_bytes: int | None
+    address_space_bytes: int | None
+    write_bytes: int | None
+    tmp_bytes: int | None
+    output_bytes: int | None
+    grace_seconds: float
+    kill_on: tuple[str, ...]
+    keep_env: tuple[str, ...] | None
+    require_cgroup: bool
+    bind_at: tuple[tuple[str, str], ...]
+    hide: tuple[str, ...]
+    protect_git: bool
+    readonly_root: bool
+    as_owner: bool
+    stack_bytes: int | None
+    use_landlock: bool
+    allow_hosts: tuple[str, ...]
+    host_ports: tuple[int, ...]
+
+
+class BoxSpec(Record):
+    """A place for commands. A one-off run's box has the run's own id."""
+
+    id: str
+    agent: str
+    backend: str  # The one that was asked for, which may be `auto`.
+    policy: Policy
+    pool: dict[str, Any] | None  # Its name and ceilings.
+    env: dict[bytes, bytes]
+    home_is_given: bool
+    folder: str | None  # Where commands start, if the caller chose.
+    callers_folder: str | None
+    umask: int
+    rlimits: tuple[tuple[int, int], ...]  # The caller's own, in the order of `RLIMIT_NAMES`.
+    caller_pid: int
+    process_group: int
+    bwrap: str | None  # As found on the caller's PATH.
+    is_lasting: bool = False
+    idle_seconds: float | None = None
+
+
+class StreamSpec(Record):
+    """The descriptors that come with a command, and what its caller does with the output."""
+
+    numbers: list[int]  # The command's number for each descriptor, in the order that they are sent.
+    file_numbers: list[int]  # Those that are regular files.
+    terminal_number: int | None  # The one that becomes its controlling terminal.
+    has_output_pipe: bool
+    captures: bool  # The caller reads the output from the first byte to the last.
+    is_near_limit: bool  # output_bytes is so low that a full pipe could pass it, so the verdict awaits the count.
+
+
+class CommandSpec(Record):
+    """One process tree. The fields with defaults are for a command in a lasting box."""
+
+    run_id: str
+    argv: list[bytes]
+    streams: StreamSpec
+    wants_events: bool
+    extra_env: dict[bytes, bytes] | None = None
+    folder: str | None = None  # As the command sees it.
+    limits: Limits | None = None  # Those that differ from the box's.
+    rlimits: tuple[tuple[int, int], ...] | None = None
+    is_waited_for: bool = True  # False for one with a handle, which is likely to be a server.
+    shown_as: str | None = None  # What history shows in place of argv.

@@ -1,0 +1,52 @@
+"""A box's private folders on disk. Their place follows from its id, so a sweep needs no record of them."""
+
+from __future__ import annotations
+
+import os
+
+from governor.errors import SandboxNotAvailable
+
+_PARENTS = ("/var/tmp", "/tmp")  # /tmp is often in memory, so it comes second.
+_PARTS = ("home", "var-tmp", "work")
+# Go and Bazel leave read-only folders behind. The system's tools cope with those, and with any depth.
+_REMOVAL = 'rm -rf -- "$1" || { chmod -R u+rwX -- "$1"; rm -rf -- "$1"; }'
+
+
+def make(box_id: str) -> str:
+    """A new folder that holds `home`, `var-tmp` and `work`."""
+    for path in _paths(box_id):
+        try:
+            os.mkdir(path, 0o700)
+            for part in _PARTS:
+                os.mkdir(f"{path}/{part}")
+            return os.path.realpath(path)
+        except OSError as error:
+            failure = error
+            remove(box_id)
+    raise SandboxNotAvailable(
+        f"The sandbox's folders could not be made in {' or '.join(_PARENTS)}: {failure.strerror}. Make room there."
+    )
+
+
+def remove(box_id: str) -> None:
+    for path in _paths(box_id):
+        try:
+            if os.lstat(path).st_uid == os.geteuid() or os.geteuid() == 0:
+                _remove(path)
+        except OSError:
+            pass
+
+
+def _remove(path: str) -> None:
+    try:
+        for part in _PARTS:
+            os.rmdir(f"{path}/{part}")
+        os.rmdir(path)
+    except OSError:
+        quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
+        env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin"}
+        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", _REMOVAL, "sh", path], env, file_actions=quiet), 0)
+
+
+def _paths(box_id: str) -> list[str]:
+    return [f"{parent}/governor-sandbox-{box_id}" for parent in _PARENTS if box_id.isalnum()]

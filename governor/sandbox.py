@@ -1,0 +1,123 @@
+"""A lasting sandbox: many commands in one place, each with its own verdict."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from governor._client import files
+from governor._client.arguments import BoxArguments, Command, Env, Path
+from governor._client.handle import guarded
+from governor._client.output import OnOutput
+from governor._client.sandbox_core import SandboxCore
+from governor._client.session import OnEvent
+from governor._client.steps import drive
+from governor._client.streams import PIPE, Stream
+from governor._named_pool import pool_named
+from governor._protocol import messages
+from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.pool import Pool
+from governor.process import SandboxedProcess
+from governor.result import SandboxResult, Usage
+
+
+class Sandbox(SandboxCore):
+    """One set of ceilings, files and network, which opens at once. Any number of threads may use it.
+
+    It ends on `close()`, on leaving its `with` block, when the process that made it dies, or `idle_seconds` after it
+    was last used. From then on, its methods raise SandboxGone.
+    """
+
+    def __init__(
+        self,
+        policy: SandboxPolicy = SANDBOX_WORKSPACE,
+        *,
+        env: Env | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        agent: str | None = None,
+        pool: Pool | str | None = None,
+        backend: str | None = None,
+        on_event: OnEvent | None = None,
+        idle_seconds: float | str | None = None,
+    ) -> None:
+        arguments = BoxArguments(policy, env, cwd, extra_env, "sandbox" if agent is None else agent, backend)
+        self._prepare(arguments, pool_named(pool), on_event, idle_seconds)
+        drive(self._opening())
+
+    @classmethod
+    def attach(cls, id: str) -> Self:
+        """The same sandbox, from any process of the same user. Leaving this one's block only lets go of it."""
+        box = cls.__new__(cls)
+        drive(box._attaching(id))
+        return box
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        drive(self._leaving())
+
+    def run(
+        self,
+        command: Command,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        timeout: float | str | None = None,
+        on_output: OnOutput | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        **limits: float | str | None,
+    ) -> SandboxResult:
+        """Run an argv, or a string with bash, and say why it ended. What it leaves in the background goes on."""
+        on_event = self._on_event and guarded(self._on_event)
+        return drive(
+            self._running(command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, on_event)
+        )
+
+    def start(
+        self,
+        command: Command,
+        *,
+        stdin: Stream = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        pty: bool = False,
+        **limits: float | str | None,
+    ) -> SandboxedProcess:
+        """Start a command, and give its handle. It has no wall or CPU budget unless `limits` gives it one."""
+        process = SandboxedProcess.__new__(SandboxedProcess)
+        process._start(
+            self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits), self._on_event
+        )
+        return process
+
+    def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
+        """A regular file's content, with a command's view and rights."""
+        return drive(files.read(self._lease, path, max_bytes))
+
+    def write(self, path: Path, data: bytes | str) -> None:
+        """Make or replace a regular file, and the folders above it, with a command's view and rights."""
+        drive(files.write(self._lease, path, data))
+
+    def usage(self) -> Usage:
+        """The figures so far, over all of its commands and background processes."""
+        return drive(self._measuring())
+
+    def update(self, **limits: float | str | None) -> None:
+        """Change its ceilings now, or the budgets of the commands that start from now on."""
+        drive(self._updating(limits))
+
+    def pause(self) -> None:
+        """Freeze every process. The commands' clocks stand still, and new commands wait."""
+        drive(self._asking(messages.Pause))
+
+    def resume(self) -> None:
+        drive(self._asking(messages.Resume))
+
+    def close(self) -> None:
+        """End every process, after the grace, and remove the private folders. It may be called again."""
+        drive(self._closing())

@@ -1,0 +1,128 @@
+"""A lasting sandbox, for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Self
+
+from governor._client import files
+from governor._client.arguments import BoxArguments, Command, Env, Path
+from governor._client.handle import dispatch_async
+from governor._client.output import OnOutput
+from governor._client.sandbox_core import SandboxCore
+from governor._client.session import Event, OnEvent
+from governor._client.steps import drive_async
+from governor._client.streams import PIPE, Stream
+from governor._named_pool import pool_named
+from governor._protocol import messages
+from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.pool import Pool
+from governor.process_async import AsyncSandboxedProcess
+from governor.result import SandboxResult, Usage
+
+
+class AsyncSandbox(SandboxCore):
+    """As `Sandbox`, but it opens in `async with` or on `await box.open()`, and its methods are coroutines.
+
+    Cancelling a `run` kills that command, which is gone before the cancellation goes on.
+    """
+
+    def __init__(
+        self,
+        policy: SandboxPolicy = SANDBOX_WORKSPACE,
+        *,
+        env: Env | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        agent: str | None = None,
+        pool: Pool | str | None = None,
+        backend: str | None = None,
+        on_event: OnEvent | None = None,
+        idle_seconds: float | str | None = None,
+    ) -> None:
+        arguments = BoxArguments(policy, env, cwd, extra_env, "sandbox" if agent is None else agent, backend)
+        self._prepare(arguments, pool_named(pool), on_event, idle_seconds)
+
+    @classmethod
+    async def attach(cls, id: str) -> Self:
+        box = cls.__new__(cls)
+        await drive_async(box._attaching(id))
+        return box
+
+    async def open(self) -> Self:
+        await drive_async(self._opening())
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await self.open() if self._request else self
+
+    async def __aexit__(self, *error: object) -> None:
+        await drive_async(self._leaving())
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        timeout: float | str | None = None,
+        on_output: OnOutput | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        **limits: float | str | None,
+    ) -> SandboxResult:
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        on_event = events.put_nowait if self._on_event else None
+        steps = self._running(command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, on_event)
+        if not self._on_event:
+            return await drive_async(steps)
+        dispatcher = asyncio.create_task(dispatch_async(events.get, self._on_event))
+        try:
+            result = await drive_async(steps)
+            events.put_nowait(None)
+            await dispatcher
+            return result
+        finally:
+            dispatcher.cancel()
+
+    async def start(
+        self,
+        command: Command,
+        *,
+        stdin: Stream = None,
+        cwd: Path | None = None,
+        extra_env: Env | None = None,
+        stdout: Stream = PIPE,
+        stderr: Stream = PIPE,
+        pty: bool = False,
+        **limits: float | str | None,
+    ) -> AsyncSandboxedProcess:
+        """The handle is live already. An `async with` around it ends the command on leaving."""
+        process = AsyncSandboxedProcess.__new__(AsyncSandboxedProcess)
+        process._adopt(
+            self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits), self._on_event
+        )
+        await process._start()
+        return process
+
+    async def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
+        return await drive_async(files.read(self._lease, path, max_bytes))
+
+    async def write(self, path: Path, data: bytes | str) -> None:
+        await drive_async(files.write(self._lease, path, data))
+
+    async def usage(self) -> Usage:
+        return await drive_async(self._measuring())
+
+    async def update(self, **limits: float | str | None) -> None:
+        await drive_async(self._updating(limits))
+
+    async def pause(self) -> None:
+        await drive_async(self._asking(messages.Pause))
+
+    async def resume(self) -> None:
+        await drive_async(self._asking(messages.Resume))
+
+    async def close(self) -> None:
+        await drive_async(self._closing())
