@@ -1,0 +1,77 @@
+"""The ruleset and the filter for each ABI. This kernel acts as an older one for a ruleset that handles less."""
+
+import os
+import struct
+import subprocess
+
+import pytest
+from support.places import Places, expected_under_landlock
+
+from governor._isolation.landlock import calls, ruleset, seccomp
+
+ALLOW, EPERM, EACCES, ENOSYS = 0x7FFF0000, 0x50001, 0x5000D, 0x50026
+# From the kernel's tables, and not from the code under test.
+ARM64 = {"audit": 0xC00000B7, "openat": 56, "truncate": 45, "socket": 198, "socketpair": 199, "kill": 129, "read": 63}
+X86_64 = {"audit": 0xC000003E, "openat": 257, "truncate": 76, "socket": 41, "socketpair": 53, "kill": 62, "read": 0}
+
+
+def worked(argv, **options):
+    return set(subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=True, **options).stdout.split())
+
+
+@pytest.mark.parametrize("deny_network", [True, False])
+@pytest.mark.parametrize("abi", [abi for abi in (1, 2, 3, 5, 6, 9) if abi <= calls.abi_version()])
+def test_each_abi_refuses_all_that_is_outside(tmp_path, abi, deny_network):
+    machine = seccomp.MACHINES[os.uname().machine]
+    restriction = calls.Restriction(machine.seccomp, seccomp.build(machine, abi, deny_network, ()))
+    rules = ruleset.Ruleset(abi)
+    with Places(tmp_path) as places:
+        for path in ("/usr", "/lib", "/etc/ld.so.cache", places.read_only):
+            rules.allow(path, ruleset.READ)
+        rules.allow(places.writable, ruleset.WRITE)
+        found = worked(places.argv, preexec_fn=lambda: restriction.apply(rules.fd))
+        rules.close()
+        assert found == expected_under_landlock(abi, deny_network)
+        assert places.are_untouched()
+
+
+def test_every_attempt_works_without_isolation(tmp_path):
+    with Places(tmp_path) as places:
+        found = worked(places.argv)
+        on_files = {name.partition(":")[2] for name in expected_under_landlock(9, False) if ":" in name}
+        assert found >= {f"{place}:{verb}" for place in ("read-only", "outside") for verb in on_files}
+        assert found >= expected_under_landlock(9, False) | {"symlink", "bus", "abstract"}
+        assert not places.are_untouched()
+
+
+def verdict(program, audit, number, *arguments):
+    """Interpret the filter, so that the one for another architecture is tested too."""
+    data = struct.pack("<IIQ6q", number, audit, 0, *arguments, *[0] * (6 - len(arguments)))
+    instructions, at, loaded = list(struct.iter_unpack("<HBBI", program)), 0, 0
+    while True:
+        code, if_true, if_false, operand = instructions[at]
+        at += 1
+        if code == 0x06:
+            return operand
+        if code == 0x20:
+            loaded = struct.unpack_from("<I", data, operand)[0]
+        elif code == 0x54:
+            loaded &= operand
+        else:
+            at += if_true if {0x15: loaded == operand, 0x35: loaded >= operand}[code] else if_false
+
+
+@pytest.mark.parametrize(("name", "numbers"), [("aarch64", ARM64), ("x86_64", X86_64)])
+def test_the_filter_refuses_the_same_calls_on_both_architectures(name, numbers):
+    program = seccomp.build(seccomp.MACHINES[name], 2, True, (4242,))
+
+    def call(name, *arguments):
+        return verdict(program, numbers["audit"], numbers[name], *arguments)
+
+    assert [call("socket", family) for family in (1, 2, 10, 40, 16)] == [EACCES] * 4 + [ALLOW]
+    assert call("socket", 1 << 32 | 2) == call("truncate") == call("openat", 0, 0, 0o1000) == EACCES
+    assert call("socketpair", 1) == call("read") == call("openat", 0, 0, 0o1101) == call("openat") == ALLOW
+    assert [call("kill", pid) for pid in (-1, 4242, 4243, 0, -4243)] == [EPERM, EPERM, ALLOW, ALLOW, ALLOW]
+    assert verdict(program, numbers["audit"], 425) == verdict(program, numbers["audit"], 437) == ENOSYS
+    # The same call from a 32-bit program, and through x32.
+    assert verdict(program, 0x40000003, 359, 2) == verdict(program, numbers["audit"], 0x40000000 | 41, 2) == ENOSYS
