@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from governor.run_async import run_sandboxed_async
     from governor.sandbox import Sandbox
     from governor.sandbox_async import AsyncSandbox
+    from governor.shell import AsyncShell, Shell
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "SANDBOX_WORKSPACE",
     "AsyncSandbox",
     "AsyncSandboxedProcess",
+    "AsyncShell",
     "BudgetWarning",
     "Denial",
     "LimitHit",
@@ -37,6 +39,7 @@ __all__ = [
     "SandboxPolicyError",
     "SandboxResult",
     "SandboxedProcess",
+    "Shell",
     "Usage",
     "apply_rlimits_in_child",
     "detect_isolation_tools",
@@ -60,6 +63,7 @@ _MODULES = {
     "run_async": ("run_sandboxed_async",),
     "sandbox": ("Sandbox",),
     "sandbox_async": ("AsyncSandbox",),
+    "shell": ("AsyncShell", "Shell"),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
 }
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Self
 
 from governor._client import files
 from governor._client.arguments import BoxArguments, Command, Env, Path
 from governor._client.handle import guarded
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import SandboxCore
+from governor._client.sandbox_core import RunSteps, SandboxCore
 from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
@@ -18,6 +19,7 @@ from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process import SandboxedProcess
 from governor.result import SandboxResult, Usage
+from governor.shell import Shell
 
 
 class Sandbox(SandboxCore):
@@ -71,10 +73,16 @@ class Sandbox(SandboxCore):
         **limits: float | str | None,
     ) -> SandboxResult:
         """Run an argv, or a string with bash, and say why it ended. What it leaves in the background goes on."""
-        on_event = self._on_event and guarded(self._on_event)
-        return drive(
-            self._running(command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, on_event)
+        return self._run(
+            partial(self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits)
         )
+
+    def shell(self) -> Shell:
+        """A new shell, which starts in `workdir` with the sandbox's variables."""
+        return Shell(self, self._run)
+
+    def _run(self, steps_for: RunSteps) -> SandboxResult:
+        return drive(steps_for(self._on_event and guarded(self._on_event)))
 
     def start(
         self,

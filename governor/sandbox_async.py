@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from typing import Self
 
 from governor._client import files
 from governor._client.arguments import BoxArguments, Command, Env, Path
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import SandboxCore
+from governor._client.sandbox_core import RunSteps, SandboxCore
 from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
@@ -19,6 +20,7 @@ from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
 from governor.result import SandboxResult, Usage
+from governor.shell import AsyncShell
 
 
 class AsyncSandbox(SandboxCore):
@@ -72,9 +74,16 @@ class AsyncSandbox(SandboxCore):
         stderr: Stream = PIPE,
         **limits: float | str | None,
     ) -> SandboxResult:
+        return await self._run(
+            partial(self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits)
+        )
+
+    def shell(self) -> AsyncShell:
+        return AsyncShell(self, self._run)
+
+    async def _run(self, steps_for: RunSteps) -> SandboxResult:
         events: asyncio.Queue[Event | None] = asyncio.Queue()
-        on_event = events.put_nowait if self._on_event else None
-        steps = self._running(command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, on_event)
+        steps = steps_for(events.put_nowait if self._on_event else None)
         if not self._on_event:
             return await drive_async(steps)
         dispatcher = asyncio.create_task(dispatch_async(events.get, self._on_event))

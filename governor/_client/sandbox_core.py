@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from governor._client.arguments import BoxArguments, Command, CommandArguments, Env, Path
@@ -20,6 +20,9 @@ from governor._protocol import messages
 from governor._values.limits import Limits, checked, checked_changes
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult, Usage
+
+# The steps of one run, given where its events are to go.
+RunSteps = Callable[[OnEvent | None], Steps[SandboxResult]]
 
 
 class SandboxCore:

@@ -1,0 +1,61 @@
+"""A shell in a sandbox, whose folder, variables and functions last from call to call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from governor._client.output import OnOutput
+from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.shell import State, calling
+from governor.result import SandboxResult
+
+
+class Shell:
+    """From `Sandbox.shell()`. No process is kept between calls, so nothing that a call does can hang or end it.
+
+    The folder, all variables, functions, aliases and the umask last. Options, traps and jobs last for one call.
+    Without bash, only the folder and exported variables last.
+    """
+
+    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], SandboxResult]) -> None:
+        self._calling = partial(calling, sandbox, State(sandbox._opened.shell))
+        self._run = run
+        self._turn = threading.Lock()
+
+    def run(
+        self,
+        text: str,
+        *,
+        stdin: bytes | str | None = None,
+        timeout: float | str | None = None,
+        on_output: OnOutput | None = None,
+        **limits: float | str | None,
+    ) -> SandboxResult:
+        """Calls take turns, and each is one run. One that is killed, or that `exec`s, leaves the state as it was."""
+        with self._turn:
+            return self._run(partial(self._calling, text, stdin, timeout, on_output, limits))
+
+
+class AsyncShell:
+    """As `Shell`, from `AsyncSandbox.shell()`."""
+
+    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], Awaitable[SandboxResult]]) -> None:
+        import asyncio
+
+        self._calling = partial(calling, sandbox, State(sandbox._opened.shell))
+        self._run = run
+        self._turn = asyncio.Lock()
+
+    async def run(
+        self,
+        text: str,
+        *,
+        stdin: bytes | str | None = None,
+        timeout: float | str | None = None,
+        on_output: OnOutput | None = None,
+        **limits: float | str | None,
+    ) -> SandboxResult:
+        async with self._turn:
+            return await self._run(partial(self._calling, text, stdin, timeout, on_output, limits))
