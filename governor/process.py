@@ -13,12 +13,13 @@ import time
 from collections.abc import Iterable
 from typing import IO, Any, Self
 
+from governor._client import green
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import Handle, guarded
 from governor._client.one_off import OneOffSession
 from governor._client.pump import Pump, typed_in
 from governor._client.session import Event, OnEvent, Session
-from governor._client.steps import drive
+from governor._client.steps import READABLE, WRITABLE, drive
 from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
 from governor._protocol.messages import Pause, Resume
@@ -113,7 +114,7 @@ class SandboxedProcess(Handle):
         self._check_owner()
         deadline = None if timeout is None else time.monotonic() + timeout
         pump = self._pump_for(self._input_for(input, 0 in self._open_streams()))
-        poller = select.poll()
+        poller = green.new_poller()
         for fd in pump.numbers:
             poller.register(fd, pump.wish(fd))
         try:
@@ -203,6 +204,9 @@ class _Sink(io.FileIO):
 
     def write(self, data: Any) -> int:
         if self.diverted is None:
+            if green.is_green() and os.get_blocking(self.fileno()):
+                green.wait_for(self.fileno(), WRITABLE)
+                data = memoryview(data)[: select.PIPE_BUF]  # A pipe that is writable takes this much without blocking.
             return super().write(data)
         self.diverted += data
         return len(data)
@@ -235,6 +239,8 @@ class _Source(io.FileIO):
         super().close()
 
     def readinto(self, buffer: Any) -> int | None:
+        if green.is_green() and os.get_blocking(self.fileno()):
+            green.wait_for(self.fileno(), READABLE)
         try:
             return super().readinto(buffer)
         except OSError as error:

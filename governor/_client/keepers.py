@@ -160,6 +160,11 @@ def _cgroup_root_id() -> int | None:
 
 
 def _spawn_template(backend: str, socket_fd: int) -> int:
+    if getattr(sys, "frozen", False):
+        raise SandboxNotAvailable(
+            "This program is frozen, as by PyInstaller, so sys.executable is the program itself, and Governor's "
+            "helpers need a Python. Run it unfrozen, or have it call `governor run` from an ordinary install."
+        )
     env = {name: value for name in (*_SETTINGS, *_FOR_PYTHON) if (value := environment().get(name))}
     for name in (b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT"):
         if name in env:

@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import _thread
 import os
-import select
 import time
 import weakref
 from typing import cast
 
 from governor._client.admission import Admission, Amounts, Ticket, fits, total
+from governor._client.green import new_poller
 from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
+from governor._client.steps import READABLE
 from governor._client.warnings import warn_of
 from governor._state import pools, queues, steering
 
@@ -166,7 +167,7 @@ class PoolQueue(Admission):
         described_at = 0.0
         try:
             while True:
-                poller = select.poll()
+                poller = new_poller()
                 with self._lock:
                     if self._listener is not token:
                         return
@@ -180,7 +181,7 @@ class PoolQueue(Admission):
                         self._listener = None
                         return
                     if bell is not None:
-                        poller.register(bell, select.POLLIN)
+                        poller.register(bell, READABLE)
                 poller.poll(1000 * (_LOOK_WHEN_BEHIND_S if self._behind else _LOOK_WHEN_FIRST_S))
         finally:
             with self._lock:

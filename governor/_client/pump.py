@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._client import green
 from governor._client.output import Output
 from governor._client.steps import READABLE, WRITABLE
 from governor.errors import SandboxPolicyError
@@ -75,7 +76,7 @@ class Pump:
             if not self._output.on_output and (space := kept.ring_space()):
                 kept.filled(count := _read_into(fd, space))
                 return count
-            chunk = os.read(fd, _CHUNK_BYTES)
+            chunk = green.read(fd, _CHUNK_BYTES)
         except BlockingIOError:
             return None
         except OSError:  # Nobody holds the terminal any more.
@@ -140,10 +141,10 @@ def _write_without_sigpipe(fd: int, data: memoryview) -> int:
     import signal
 
     if signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
-        return os.write(fd, data)
+        return green.write(fd, data)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     try:
-        return os.write(fd, data)
+        return green.write(fd, data)
     finally:
         if signal.SIGPIPE in signal.sigpending():
             signal.sigwait([signal.SIGPIPE])

@@ -255,8 +255,9 @@ class _Files:
         return saved
 
     def _memory_file(self) -> int:
-        if sys.platform == "linux":  # So is every lasting sandbox.
-            self._opened.append(os.memfd_create("governor-shell"))
+        from governor._kernel.calls import memory_file  # It loads ctypes, which few callers need.
+
+        self._opened.append(memory_file())
         return self._opened[-1]
 
     def _pipe(self) -> tuple[int, int]:

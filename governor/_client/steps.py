@@ -6,9 +6,11 @@ yields a `Call`. An interrupt or a cancellation is raised inside the steps, so t
 
 from __future__ import annotations
 
-import select
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from governor._client.green import new_poller
+from governor.errors import SandboxNotAvailable
 
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 
@@ -47,6 +49,13 @@ async def drive_async(steps: Steps[T]) -> T:
     import asyncio
 
     try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise SandboxNotAvailable(
+            "Governor's async calls need asyncio's event loop. Under trio, give the blocking twin to a thread: "
+            "await trio.to_thread.run_sync(run_sandboxed, argv)."
+        ) from None
+    try:
         wish = next(steps)
         while True:
             try:
@@ -65,7 +74,7 @@ async def drive_async(steps: Steps[T]) -> T:
 
 
 def _ready(wishes: dict[int, int], timeout_ms: int | None) -> list[int]:
-    poller = select.poll()
+    poller = new_poller()
     for fd, wish in wishes.items():
         poller.register(fd, wish)
     return [fd for fd, _ in poller.poll(timeout_ms)]

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 from governor.errors import SandboxPolicyError
 
@@ -16,6 +17,8 @@ _QUESTION = (
 
 
 def paths_needed_by(executable: str) -> list[str]:
+    if getattr(sys, "frozen", False) and executable == sys.executable:
+        raise SandboxPolicyError("with_python: this program is frozen, so it is no interpreter. Pass the path of one.")
     program = shutil.which(executable)
     if program is None:
         raise SandboxPolicyError(f"with_python: {executable!r} is not a program. Pass the path of an interpreter.")

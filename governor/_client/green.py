@@ -1,0 +1,61 @@
+"""Waiting in a way that lets other green threads run, where gevent or eventlet has patched the standard library.
+
+Both make `select` cooperate, but not a call that blocks on a descriptor. eventlet also removes `select.poll`.
+"""
+
+from __future__ import annotations
+
+import select
+import sys
+from typing import Protocol
+
+# eventlet's os.read and os.write wait, even on a descriptor that is set not to block.
+if sys.platform == "win32":
+    from os import read, write
+else:
+    from posix import read, write
+
+__all__ = ["is_green", "new_poller", "read", "wait_for", "write"]
+
+_READABLE, _WRITABLE = 1, 4
+
+
+class Poller(Protocol):
+    def register(self, fd: int, events: int, /) -> None: ...
+    def unregister(self, fd: int, /) -> None: ...
+    def poll(self, timeout_ms: float | None = None, /) -> list[tuple[int, int]]: ...
+
+
+def is_green() -> bool:
+    return select.select.__module__ != "select"
+
+
+def new_poller() -> Poller:
+    if sys.platform != "win32" and hasattr(select, "poll"):
+        return select.poll()
+    return _Selector()
+
+
+def wait_for(fd: int, events: int) -> None:
+    poller = new_poller()
+    poller.register(fd, events)
+    poller.poll()
+
+
+class _Selector:
+    """eventlet's `select` goes through its own hub, so it takes descriptors of any number."""
+
+    def __init__(self) -> None:
+        self._wishes: dict[int, int] = {}
+
+    def register(self, fd: int, events: int, /) -> None:
+        self._wishes[fd] = events
+
+    def unregister(self, fd: int, /) -> None:
+        del self._wishes[fd]
+
+    def poll(self, timeout_ms: float | None = None, /) -> list[tuple[int, int]]:
+        readers = [fd for fd, events in self._wishes.items() if events & _READABLE]
+        writers = [fd for fd, events in self._wishes.items() if events & _WRITABLE]
+        readable, writable, _ = select.select(readers, writers, [], None if timeout_ms is None else timeout_ms / 1000)
+        return [(fd, _READABLE) for fd in readable] + [(fd, _WRITABLE) for fd in writable]
