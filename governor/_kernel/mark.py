@@ -37,7 +37,13 @@ def mark_on(pid: int) -> int | None:
 
 
 def can_mark() -> bool:
-    return sys.platform == "linux" and resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+    if sys.platform != "linux":
+        return False
+    try:
+        resource.setrlimit(RLIMIT_LOCKS, bounds := resource.getrlimit(RLIMIT_LOCKS))
+    except (OSError, ValueError):  # gVisor shows this limit, but refuses to set it.
+        return False
+    return bounds[1] == resource.RLIM_INFINITY
 
 
 def inside_a_run() -> bool:

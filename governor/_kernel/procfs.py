@@ -16,7 +16,9 @@ _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
 _FEW_PIDS = 48  # up to here, trying each pid is quicker than listing /proc
 IS_THERE = os.path.exists("/proc/self/stat")
-COUNTS_WRITES = bool(read("/proc/self/io") and read("/proc/thread-self/io"))
+# gVisor has the io files, but counts no bytes for storage in them. Unlike Linux since 4.5, it shows no RssAnon.
+_IS_FROM_LINUX = b"RssAnon:" in (read("/proc/self/status") or b"")
+COUNTS_WRITES = _IS_FROM_LINUX and bool(read("/proc/self/io") and read("/proc/thread-self/io"))
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
 
 
@@ -101,7 +103,7 @@ def written_bytes(pid: int) -> int | None:
 def children_io() -> tuple[int, int] | None:
     """For all the children that this process has reaped: bytes dirtied for storage, and bytes passed to write."""
     whole, own = read("/proc/self/io"), read("/proc/thread-self/io")
-    if not whole or not own:
+    if not (COUNTS_WRITES and whole and own):
         return None
     with_children, alone = whole.split(), own.split()
     return int(with_children[11]) - int(alone[11]), int(with_children[3]) - int(alone[3])

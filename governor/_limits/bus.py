@@ -26,7 +26,11 @@ _PATH = "/org/freedesktop/systemd1"
 _MANAGER = "org.freedesktop.systemd1.Manager"
 _PATIENCE_S = 60
 # The bus allows a user only so many connections, and systemd leaves it for a moment when it re-executes.
-_PASSING = ("maximum number of active connections", "disconnected from message bus", "Connection reset by peer")
+# dbus-daemon and dbus-broker each have their own words for that, and a bus that restarts drops every connection.
+_PASSING = (
+    *("maximum number of active connections", "disconnected from message bus", "Remote peer disconnected"),
+    *("Connection reset by peer", "Transport endpoint is not connected", "Broken pipe"),
+)
 _pystemd: list[Any] = []
 
 
@@ -57,9 +61,10 @@ def slim_pystemd() -> None:
 class Bus:
     """It connects on first use, and again after `close`."""
 
-    def __init__(self, avoid_pystemd: bool = False) -> None:
+    def __init__(self, avoid_pystemd: bool = False, is_system: bool = False) -> None:
         self._avoids_pystemd = avoid_pystemd
-        self.is_user = os.geteuid() != 0
+        self.is_user = os.geteuid() != 0 and not is_system
+        self._address = _lingering_bus() if self.is_user else None
         self._connection: Any = None
 
     def close(self) -> None:
@@ -94,6 +99,10 @@ class Bus:
         interface = f"{_SERVICE}.{unit.rpartition('.')[2].title()}"
         return self._get(_unit_path(unit), interface, "Delegate") == "true"
 
+    def delegated_subgroup(self, service: str) -> str:
+        """Raises BusError before systemd 254, which has no such setting."""
+        return self._get(_unit_path(service), f"{_SERVICE}.Service", "DelegateSubgroup")
+
     def _call(self, method: str, *arguments: tuple[str, Any]) -> None:
         self._request(_PATH, _MANAGER, method, arguments)
 
@@ -121,7 +130,10 @@ class Bus:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # sd-bus gives up on EINTR
         try:
             if self._connection is None:
-                connection = load_pystemd().DBus(user_mode=self.is_user)
+                if self._address:
+                    connection = load_pystemd().DBusAddress(self._address.encode())
+                else:
+                    connection = load_pystemd().DBus(user_mode=self.is_user)
                 connection.open()
                 self._connection = connection
             names = (name.encode() for name in (_SERVICE, path, interface, method))
@@ -135,7 +147,8 @@ class Bus:
         return body.decode() if isinstance(body, bytes) else str(body).lower()
 
     def _through_busctl(self, path: str, interface: str, method: str, arguments: tuple[tuple[str, Any], ...]) -> str:
-        argv = ["busctl", "--user" if self.is_user else "--system", "--json=short", "--", "call", _SERVICE, path]
+        which = f"--address={self._address}" if self._address else "--user" if self.is_user else "--system"
+        argv = ["busctl", which, "--json=short", "--", "call", _SERVICE, path]
         argv += [interface, method, "".join(kind for kind, _ in arguments)]
         argv += [word for kind, value in arguments for word in _words(kind, value)]
         read_fd, write_fd = os.pipe()
@@ -152,6 +165,31 @@ class Bus:
             raise BusError(reply)
         # {"type":"v","data":[{"type":"s","data":"active"}]}, where the only escape in our values is a backslash.
         return reply.rpartition('"data":')[2].rstrip("]}").strip('"').replace("\\\\", "\\")
+
+
+def _lingering_bus() -> str | None:
+    """This user's bus, where the environment doesn't lead to it: cron and sudo name none, and su another user's.
+
+    Only a manager that lingers will do. Any other stops at the user's last logout, and would take the runs with it.
+    """
+    import pwd
+
+    uid = os.geteuid()
+    named = os.environ.get("DBUS_SESSION_BUS_ADDRESS") or f"unix:path={os.environ.get('XDG_RUNTIME_DIR', '')}/bus"
+    if not named.startswith("unix:path=") or _is_owned(named.removeprefix("unix:path=").partition(",")[0], uid):
+        return None
+    try:
+        lingers = os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(uid).pw_name}")
+    except KeyError:
+        return None
+    return f"unix:path=/run/user/{uid}/bus" if lingers else None
+
+
+def _is_owned(path: str, uid: int) -> bool:
+    try:
+        return os.stat(path).st_uid == uid
+    except OSError:
+        return False
 
 
 def _unit_path(unit: str) -> str:

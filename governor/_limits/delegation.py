@@ -58,6 +58,8 @@ def _own_delegated_folder(mount: Mount, caller_pid: int) -> str:
     folder = (mount.folder_of(caller_pid) or "").removesuffix("/" + _CALLER_LEAF)
     if folder and os.access(folder, os.W_OK) and _is_delegated(mount, folder):
         return folder
+    if folder and os.access(unit_folder := os.path.dirname(folder), os.W_OK) and _is_delegated_subgroup(folder):
+        return unit_folder
     raise SandboxNotAvailable(
         "No cgroup is delegated to this process. Run it in a unit with Delegate=yes or in a container with a "
         "writable cgroup, or name a delegated folder in GOVERNOR_CGROUP_ROOT."
@@ -82,6 +84,18 @@ def _is_delegated(mount: Mount, folder: str) -> bool:
     # A user's manager owns all of its folders, and marks none: ask it. Importing pystemd would double each keeper.
     try:
         return Bus(avoid_pystemd=True).is_delegated(unit)
+    except BusError:
+        return False
+
+
+def _is_delegated_subgroup(folder: str) -> bool:
+    """Whether DelegateSubgroup= put the caller here, so that its unit's own cgroup is free to have children."""
+    unit_folder, name = os.path.split(folder)
+    unit = os.path.basename(unit_folder)
+    if not unit.endswith(".service") or unit.startswith("user@"):  # That one belongs to a user's manager.
+        return False
+    try:
+        return Bus(avoid_pystemd=True, is_system="/user@" not in folder).delegated_subgroup(unit) == name
     except BusError:
         return False
 

@@ -76,7 +76,10 @@ class InCgroup(Enclosure):
         return dict.fromkeys(self._event_fds.values(), select.POLLPRI)
 
     def hits(self, failed: bool = False) -> list[Hit]:
-        hits = [("memory", *kills) for kills in self._kills.by_owner(self._event("memory.events")).items()]
+        kills = self._kills.by_owner(self._event("memory.events"))
+        if failed and (by_oomd := sum(map(memory.kills_by_oomd, {self.leaf, self.carrier}))):
+            kills = kills | {"host": kills.get("host", 0) + by_oomd}
+        hits = [("memory", owner, count) for owner, count in kills.items()]
         events = self._event("pids.events")
         if count := self._refusals.own(events):
             hits.append(("pids", "agent", count))

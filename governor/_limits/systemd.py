@@ -66,10 +66,7 @@ def systemd_backend(mount: Mount) -> SystemdBackend:
             controllers = group.controllers()
     except (BusError, OSError) as error:
         uid = os.geteuid()
-        user_fix = (
-            f"cron, su and sudo give no user bus: as root, run `loginctl enable-linger {uid}`, "
-            f"then set XDG_RUNTIME_DIR=/run/user/{uid}."
-        )
+        user_fix = f"cron, su and sudo give no user bus: as root, run `loginctl enable-linger {uid}`."
         fix = user_fix if bus.is_user else "Install and start D-Bus."
         raise SandboxNotAvailable(f"{whose} does not answer: {error}. {fix}") from None
     finally:

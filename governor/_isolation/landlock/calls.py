@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # These three have the same numbers on every architecture that the filter knows.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = _SET_MODE_FILTER = 1
-_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
+_PR_SET_NO_NEW_PRIVS = 38
 # Without this flag, a kernel before 5.16 slows every filtered process with mitigations of speculation.
 _SPEC_ALLOW = 4
 _CAPABILITY_VERSION = 0x20080522
@@ -38,12 +38,6 @@ def create_ruleset(file_rights: int, scopes: int) -> int:
 def add_rule(ruleset_fd: int, path_fd: int, rights: int) -> None:
     rule = rights.to_bytes(8, sys.byteorder) + path_fd.to_bytes(4, sys.byteorder)
     _call(_ADD_RULE, ruleset_fd, _PATH_BENEATH, rule, 0)
-
-
-def hide_from_peers() -> None:
-    """Keep processes with the same user and ruleset from this one's memory and descriptors. An exec undoes it."""
-    if sys.platform == "linux":
-        _checked(_prctl(_PR_SET_DUMPABLE, _word(0)))
 
 
 class _FilterProgram(ctypes.Structure):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+
 from governor._kernel.files import field, read
 
 TYPE_CHECKING = False
@@ -13,6 +16,20 @@ def in_use_bytes(group: Group) -> int | None:
     """`memory.current`, less the page cache that the kernel would drop first."""
     current = group.number("memory.current")
     return None if current is None else max(0, current - (group.counter("memory.stat", b"inactive_file") or 0))
+
+
+def kills_by_oomd(group: Group) -> int:
+    """systemd-oomd sends a plain SIGKILL, which no counter of the kernel's shows. It leaves a note on the cgroup."""
+    if sys.platform == "linux":
+        try:
+            return int(os.getxattr(group.path, "user.oomd_ooms"))
+        except (OSError, ValueError):
+            pass
+        try:
+            return min(1, int(os.getxattr(group.path, "user.oomd_kill")))  # An older one counts only the processes.
+        except (OSError, ValueError):
+            pass
+    return 0
 
 
 def _times_full(folder: str) -> int:
@@ -37,7 +54,8 @@ class Kills:
         """How many times so far, for each owner and for `host`. `events` is the tree's memory.events."""
         kills = field(events, b"oom_kill ") or 0
         # With memory.oom.group, oom_kill counts every task of the one blow.
-        times = kills and (field(events, b"oom_group_kill ") or kills)
+        blows = field(events, b"oom_group_kill ")  # Linux has it since 5.17.
+        times = min(kills, 1) if blows is None and self._is_fatal else kills and (blows or kills)
         if times > self._times:
             if owner := self._owner(field(events, b"oom ") or 0):
                 self._by_owner[owner] = self._by_owner.get(owner, 0) + times - self._times

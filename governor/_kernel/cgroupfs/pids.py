@@ -21,7 +21,11 @@ class Refusals:
     def __init__(self, carrier: Group, counted_at_limit: bool) -> None:
         self._carrier = carrier
         self._counted_at_limit = counted_at_limit
-        self._own = self._others = 0
+        self._own = self._others = self._unclaimed = 0
+        # Before Linux 6.1 no pids.peak shows which cgroup was full, so we take the one with the least room left.
+        self._has_peak = counted_at_limit or carrier.read("pids.peak") is not None
+        self._tightest_at_start = None if self._has_peak else self._tightest(carrier.number("pids.max"))
+        self._blamed: str | None = None
         self._before: dict[str, int] = {}
         folder = os.path.dirname(carrier.path)
         while counted_at_limit and (count := _refused_by(folder)) is not None:
@@ -39,12 +43,15 @@ class Refusals:
 
     def share_out(self, events: bytes | None, limit: int | None) -> None:
         """Before Linux 6.11: put the new refusals down to the limit that they met, or to an ancestor's."""
-        new = (field(events, b"max ") or 0) - self._own - self._others
-        if new > 0 and not self._counted_at_limit:
-            if self._has_reached(limit):
-                self._own += new
-            else:
-                self._others += new
+        new = (field(events, b"max ") or 0) - self._own - self._others - self._unclaimed
+        if new <= 0 or self._counted_at_limit:
+            return
+        if not self._has_peak:
+            self._share_out_by_room(new, limit)
+        elif self._has_reached(limit):
+            self._own += new
+        else:
+            self._others += new
 
     def by_ancestor(self) -> tuple[str, int] | None:
         """After `own`: the folder of an ancestor that refused forks, and how many. The folder may be a guess."""
@@ -53,6 +60,8 @@ class Refusals:
             return next(((folder, count) for folder, count in risen if count > 0), None)
         if not self._others:
             return None
+        if self._blamed:
+            return self._blamed, self._others
         folder = os.path.dirname(self._carrier.path)
         while limit := read(folder + "/pids.max"):
             if limit.strip().isdigit() and int(read(folder + "/pids.peak") or limit) >= int(limit):
@@ -60,9 +69,29 @@ class Refusals:
             folder = os.path.dirname(folder)
         return folder, self._others
 
+    def _share_out_by_room(self, new: int, limit: int | None) -> None:
+        """A run's own tasks count at every level, so the order of the levels holds even after it has ended."""
+        now, before = self._tightest(limit), self._tightest_at_start
+        # A neighbour that filled a cgroup above may have ended since, for the same refusal.
+        if now is None or (now[0] > 0 and before is not None and len(before[1]) < len(now[1])):
+            self._unclaimed += new
+        elif now[1] == self._carrier.path:
+            self._own += new
+        else:
+            self._others, self._blamed = self._others + new, now[1]
+
+    def _tightest(self, own_limit: int | None) -> tuple[int, str] | None:
+        """The least room that any level has left, and that level's folder. In a tie, the nearest refuses first."""
+        rooms, folder = [], self._carrier.path
+        while current := read(folder + "/pids.current"):
+            limit = own_limit if folder == self._carrier.path else (read(folder + "/pids.max") or b"").strip()
+            if limit and limit != b"max":
+                rooms.append((int(limit) - int(current), folder))
+            folder = os.path.dirname(folder)
+        return min(rooms, key=lambda room: room[0], default=None)
+
     def _has_reached(self, limit: int | None) -> bool:
-        peak = self._carrier.number("pids.peak")
-        if limit is None or (peak is not None and peak < limit):
+        if limit is None or (self._carrier.number("pids.peak") or 0) < limit:
             return False
         # The peak also counts a fork that an ancestor then refused. Below a smaller limit, ours is out of reach.
         folder = os.path.dirname(self._carrier.path)
