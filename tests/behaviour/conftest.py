@@ -9,6 +9,8 @@ import pytest
 from support.policies import strict
 from support.programs import survivors
 
+from governor import Sandbox, SandboxPolicy
+
 
 @pytest.fixture(autouse=True)
 def _nothing_survives():
@@ -37,3 +39,22 @@ def on_disk():
     """A folder on real storage, which /tmp may not be."""
     with tempfile.TemporaryDirectory(prefix="governor-tests-", dir="/var/tmp") as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def open_box(backend):
+    """`Sandbox` on each backend, with policy fields as keywords. The sandboxes close when the test ends."""
+    with contextlib.ExitStack() as boxes:
+
+        def open_box(policy=None, **fields):
+            policy = (policy or SandboxPolicy()).replace(**{"wall_seconds": 90} | fields)
+            return boxes.enter_context(Sandbox(policy, backend=backend))
+
+        yield open_box
+
+
+@pytest.fixture(params=["plain", "bwrap"])
+def roomy_layer(request):
+    """As `layer`, but with none of the strict profile's low limits."""
+    unlimited = dict.fromkeys(("nproc", "cpu_cores", "cpu_seconds", "fsize_bytes"))
+    return strict().replace(**unlimited) if request.param == "bwrap" else None
