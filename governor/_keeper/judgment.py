@@ -95,10 +95,9 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
 
 
 def _is_caller_dying(command: Command) -> bool:
-    """Its pipes can close before its socket does. A process gives up its memory before either."""
+    """Its pipes can close before its socket does."""
     command.peer.attend()
-    caller = procfs.process(command.box.spec.caller_pid)
-    return not command.peer.is_there or (caller.size[0] == b"0" if caller else procfs.IS_THERE)
+    return not command.peer.is_there or procfs.is_dying(command.box.spec.caller_pid)
 
 
 def _full_file(command: Command, returncode: int) -> str | None:

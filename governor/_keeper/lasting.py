@@ -112,6 +112,12 @@ class LastingBox(Box):
     def neighbours_of(self, member: Member) -> Neighbours:
         return self.ceilings.neighbours_of(member)
 
+    def check_view(self) -> None:
+        """A holder that dies takes every command with it, and that can be known before its own end is."""
+        if self.census.discarder and procfs.is_dying(self.census.discarder):
+            self._note_lost_view()
+            self.loop.stir()
+
     def check_open(self) -> None:
         if self._ending:
             raise errors.SandboxGone(self._why_gone)

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
         def admit(self) -> Steps[None]: ...
         def note_start(self, member: Member) -> None: ...
+        def check_view(self) -> None: ...
         def note_refusal(self) -> None: ...
         def neighbours_of(self, member: Member) -> Neighbours: ...
         def leave_note(self, note: str) -> None: ...
@@ -132,8 +133,11 @@ class Member(Command):
                 self.lose_background(limit, owner, is_whole=limit != "memory" or limit in self.kill_on)
 
     def end(self, outcome: str, grace_s: float, send_sigterm: bool = True) -> None:
+        self.notice_end()
         if self.is_in_background and outcome == "disk":
             self.lose_background(outcome, "agent", is_whole=True)
+        elif outcome == "pids" and self.main_has_ended and self.tree.root_status == 0:  # Its shell has just exited.
+            self.lose_background(outcome, dict(self.hits.last_owners)["pids"], is_whole=True)
         else:
             super().end(outcome, grace_s, send_sigterm)
 
@@ -218,6 +222,8 @@ class Member(Command):
         box, tree, orphans = self.box, self.tree, 0
         if self.is_ending:
             orphans = yield from self._clear_away()
+        if tree.root_status and not self.stopped_for:
+            box.check_view()
         evidence = yield from judgment.gather(self, judgment.returncode_of(tree.root_status))
         was_ended = (evidence.hits.touches or evidence.stopped_for) and outcome_of(evidence) not in (
             "exited",

@@ -58,6 +58,12 @@ def process(pid: int) -> Process | None:
     return found
 
 
+def is_dying(pid: int) -> bool:
+    """A process gives up its memory before it closes a file or anyone is told of its end."""
+    found = process(pid)
+    return found.size[0] == b"0" if found else IS_THERE
+
+
 def name(pid: int) -> bytes:
     return (read(f"/proc/{pid}/comm") or b"").strip()
 

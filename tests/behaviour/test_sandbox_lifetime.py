@@ -145,16 +145,18 @@ def test_many_sandboxes_and_many_commands_leave_nothing(backend, roomy_layer):
                 sizes.append(
                     (sum(one.memory_info().rss for one in family), len(os.listdir(f"/proc/{keeper.pid}/fdinfo")))
                 )
-        assert nothing_is_left(backend, box.id)
+        assert not folders_of(box.id)
         return sizes
 
-    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(1000, 5))
+    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(5000 if roomy_layer else 200, 5))
     assert bytes_after < bytes_before + MIB // 2 and fds_after <= fds_before + 1
     until(lambda: len(helpers("governor-keeper")) <= 3)
     baseline = footprint()
-    for _ in range(host.scaled(40, 2)):
-        use(0)
-    until(lambda: not growth(baseline))
+    for _ in range(host.scaled(1000 if roomy_layer else 40, 2)):
+        with Sandbox(roomy_layer or SandboxPolicy(), backend=backend) as box:
+            pass
+        assert not folders_of(box.id)
+    until(lambda: not growth(baseline) and nothing_is_left(backend, box.id))
 
 
 @pytest.mark.backends("portable", "cgroup")

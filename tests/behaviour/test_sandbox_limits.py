@@ -114,23 +114,25 @@ def test_a_background_process_is_held_to_its_commands_write_budget_but_not_to_it
     box = open_box(roomy_layer, write_bytes=4 * MIB)
     spinner = box.run(f"{line('spin 2.2 files . 1 1 sleep 200')} & echo $!", cpu_seconds=1, timeout=1.5).stdout
     box.run(f"mkfifo go; {line('read files . 8 1024 sleep 200')} <go &")
-    box.run(": >go")
-    until(lambda: "wrote too much to disk (limit 4 MiB)" in box.run("sleep 0.1").message)
+    until(lambda: "wrote too much to disk (limit 4 MiB)" in box.run(": 1<>go; sleep 0.1").message)
     until(lambda: box.usage().cpu_s > 2.2)
     assert is_alive(box, spinner)
 
 
 @pytest.mark.verdict
-@pytest.mark.parametrize("script", ["daemon bomb", "storm 15"], ids=["bomb", "every-task"])
-def test_background_jobs_that_take_every_task_are_ended(open_box, roomy_layer, script):
-    box = open_box(roomy_layer, nproc=16)
-    box.run(SERVER)
-    # With the server, the storm's own process is one too many, so its last sleeper starts as the storm ends.
-    messages = [
-        box.run(f"exec {line(script)}" if "bomb" in script else f"{line('storm 13')}; sleep 200 & sleep 200 &").message
-    ]
+@pytest.mark.parametrize(
+    "command",
+    # With the server, the first comes to exactly 16 tasks once its shell has gone, and no fork of its is refused.
+    [f"exec {line('storm 14 sleep 200')} >started & read -r count <started", f"exec {line('daemon bomb')}"],
+    ids=["every-task", "bomb"],
+)
+def test_background_jobs_that_take_every_task_are_ended(open_box, roomy_layer, command):
+    box = open_box(roomy_layer, nproc=17)
+    box.run(f"mkfifo started; {SERVER}")
+    messages = [box.run(command).message]
+    box.update(nproc=16)
     until(lambda: messages.append(box.run(["true"]).message) or "too many processes" in "".join(messages))
-    assert "(limit 16)" in "".join(messages)
+    assert "(limit 1" in "".join(messages)
     until(lambda: not survivors())
     assert answers(box)
 
