@@ -14,7 +14,6 @@ from governor._verdict.evidence import Neighbours
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor._keeper.member import Member, SharedPlace
-    from governor._kernel.tree import Tree
     from governor._kernel.waiting import Steps
 
 _NEARLY_FULL = 0.75  # With fewer tasks than this, whoever was refused a fork has gone already.
@@ -102,13 +101,16 @@ class Ceilings:
 
     def _relieve_memory(self, by_pid: dict[int, int]) -> None:
         box = self._box
-        owners = {one.live_task: member for member in self._started() for one in member.tree.last_members()}
+        shares = box.census.shares(box.census.tree.members_as_seen())  # The very look that was over the ceiling.
+        owners = {one.live_task: member for member in box.members for one in shares.get(member.tree, ())}
         ceiling_bytes = box.limits["memory_bytes"]
         victim = max(
             by_pid,
             key=lambda pid: by_pid[pid] + (owners[pid].oom_score if pid in owners else 0) * ceiling_bytes // 1000,
         )
         member = owners.get(victim)
+        if member and not (member.is_live or member.is_in_background):
+            return  # It has only just started, and the next look will find it.
         if member and member.is_ending and "memory" in member.kill_on:
             member.end("memory", grace_s=0)
         elif member:
@@ -121,15 +123,17 @@ class Ceilings:
 
     def _relieve_tasks(self, is_urgent: bool, may_end_waited: bool = True) -> None:
         box = self._box
-        if self._tasks() < _NEARLY_FULL * box.limits.get("nproc", NEVER):
+        # All from one look. Otherwise a bomb that dies between two readings would leave the blame to a bystander.
+        shares = box.census.shares(box.census.tree.last_members())
+        tasks = {branch: sum(one.threads for one in share) for branch, share in shares.items()}
+        if sum(tasks.values()) < _NEARLY_FULL * box.limits.get("nproc", NEVER):
             return
-        candidates = [one for one in self._started() if may_end_waited or not _is_waited_for(one)]
-        member = max(candidates, key=lambda one: _tasks_of(one.tree), default=None)
-        if member is None or _tasks_of(box.census.strays) > _tasks_of(member.tree):
-            kill_all(box.census.strays.members())
+        most = max(tasks, key=tasks.__getitem__)
+        if most is box.census.strays:
+            kill_all(shares[most])
+        member = next((one for one in self._started() if one.tree is most), None)
+        if member is None or (_is_waited_for(member) and not may_end_waited):
             return
-        if not may_end_waited and 2 * _tasks_of(member.tree) < self._tasks():
-            return  # Commands that will end by themselves hold most of them.
         if member.is_ending:
             member.end("pids", grace_s=0)
             return
@@ -144,7 +148,3 @@ class Ceilings:
 
 def _is_waited_for(member: Member) -> bool:
     return member.spec.is_waited_for and not member.is_in_background
-
-
-def _tasks_of(tree: Tree) -> int:
-    return sum(member.threads for member in tree.last_members())

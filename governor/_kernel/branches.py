@@ -46,10 +46,13 @@ class Census:
         return known if known and self._by_mark.get(known.mark) is known else None
 
     def share_of(self, branch: Branch, thorough: bool) -> list[Process]:
-        members = self.tree.members(thorough) if thorough else self.tree.last_members()
+        return self.shares(self.tree.members(thorough) if thorough else self.tree.last_members()).get(branch, [])
+
+    def shares(self, members: list[Process]) -> dict[Branch, list[Process]]:
+        """One look at the whole tree, divided."""
         if members is not self._divided:
             self._divide(members)
-        return self._shares.get(branch, [])
+        return self._shares
 
     def has_only_others(self, branch: Branch) -> bool:
         """True proves, without a look at every process, that the branch has none."""

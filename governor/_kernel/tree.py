@@ -101,6 +101,10 @@ class Tree:
         """As `members`, but cheap for a sleeping tree: then it is the very same list as before."""
         return self.members() if self._has_run() else self._members
 
+    def members_as_seen(self) -> list[Process]:
+        """Those of the last look, whatever has happened since."""
+        return self._members
+
     def has_slept_since(self, members: list[Process] | None) -> bool:
         """Whether nothing has run since that list was made."""
         return members is self._members and not self._has_run()
