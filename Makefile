@@ -27,7 +27,7 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux
-	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform darwin --exclude governor/_egress/proxy
 	$(BIN)/mypy --platform win32 --follow-imports=silent $(RUNS_ON_WINDOWS)
 	$(BIN)/lint-imports
 
@@ -49,7 +49,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	tests/apt-install bubblewrap gcc git iproute2 libc6-dev libsystemd-dev nodejs pkg-config procps prometheus \
-		python3-dev python3-venv
+	tests/apt-install bubblewrap curl default-jdk-headless gcc git iproute2 libc6-dev libsystemd-dev nodejs pkg-config procps prometheus \
+		python3-dev python3-venv wget
 	$(PIP) -e '.[dev,ray,systemd]'
 	touch $@ .venv/installed

@@ -10,10 +10,17 @@ import batch_speed
 import crowd
 import enforcement
 import launch
+import network
 import scrape
 from harness import BACKENDS, IS_EMULATED, in_context
 
-ONCE = {"launch": launch.warm, "large-caller": launch.large_caller, "cold": launch.cold, "flood": launch.flood}
+ONCE = {
+    "launch": launch.warm,
+    "large-caller": launch.large_caller,
+    "cold": launch.cold,
+    "flood": launch.flood,
+    "network": network.measure,
+}
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {
     "batch": (batch_speed.measure, BACKENDS[:1]),

@@ -111,6 +111,10 @@ class Sandbox(SandboxCore):
         """Make or replace a regular file, and the folders above it, with a command's view and rights."""
         drive(files.write(self._lease, path, data))
 
+    def publish(self, port: int) -> int:
+        """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""
+        return drive(self._publishing(port))
+
     def usage(self) -> Usage:
         """The figures so far, over all of its commands and background processes."""
         return drive(self._measuring())

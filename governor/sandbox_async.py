@@ -121,6 +121,9 @@ class AsyncSandbox(SandboxCore):
     async def write(self, path: Path, data: bytes | str) -> None:
         await drive_async(files.write(self._lease, path, data))
 
+    async def publish(self, port: int) -> int:
+        return await drive_async(self._publishing(port))
+
     async def usage(self) -> Usage:
         return await drive_async(self._measuring())
 

@@ -12,6 +12,7 @@ from governor._client.arguments import Argv, check_paths, checked_argv, inherite
 from governor._client.settings import environment
 from governor._client.warnings import warn_of
 from governor._values.limits import in_force
+from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 
 
@@ -59,6 +60,11 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
 def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     """The command line that runs `argv` in the policy's view; `argv` itself for a policy without bubblewrap."""
     words = list(map(os.fsdecode, checked_argv(argv)))
+    if policy.allow_hosts or policy.host_ports:
+        raise SandboxPolicyError(
+            "allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
+            "Use run_sandboxed, SandboxedProcess or Sandbox."
+        )
     if not policy.use_bubblewrap:
         return words
     from governor._isolation.bubblewrap.diagnosis import find_bwrap

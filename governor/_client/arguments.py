@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from governor._client.settings import backend_name, environment
+from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
 from governor._values import limits
 from governor._values.limits import Limits
@@ -45,9 +46,13 @@ class BoxArguments:
         if not isinstance(policy, SandboxPolicy):
             raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_DEFAULT, not {policy!r}.")
         self.policy = policy
-        given = ({} if env is None else _checked_env("env", env)) | _checked_env("extra_env", extra_env)
+        extra = _checked_env("extra_env", extra_env)
+        given = ({} if env is None else _checked_env("env", env)) | extra
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy.keep_env) | given
+        self.callers_proxies = callers_proxies(environment()) if policy.allow_hosts else None
+        if policy.allow_hosts or policy.host_ports:
+            self.env = with_proxy(self.env, policy.host_ports, extra)
         if policy.cpu_cores is not None:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env

@@ -75,6 +75,7 @@ class BoxRequest:
             self._bwrap,
             is_lasting,
             idle_seconds,
+            arguments.callers_proxies,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:

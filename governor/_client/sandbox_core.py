@@ -17,6 +17,7 @@ from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._protocol import messages
+from governor._values.hosts import checked_port
 from governor._values.limits import Limits, checked, checked_changes
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult, Usage
@@ -138,6 +139,9 @@ class SandboxCore:
         changes = checked_changes(limits)
         update, request = self._asking(messages.Update, changes), self._lease.request
         yield from request.updated(changes, update) if request else update
+
+    def _publishing(self, port: int) -> Steps[int]:
+        return self._asking(messages.Publish, checked_port("port", port))
 
     def _closing(self) -> Steps[None]:
         if hasattr(self._lease, "opened"):

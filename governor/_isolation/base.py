@@ -4,6 +4,8 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from governor._kernel.spawn import Child
     from governor._kernel.tree import Tree
     from governor._protocol.specs import BoxSpec, CommandSpec
@@ -63,8 +65,11 @@ class Isolation:
         """The process for the keeper to start. `folder_fd` is the folder that the caller chose, or is in."""
         raise NotImplementedError
 
-    def attach(self, tree: Tree) -> bool:
-        """The child has started. False if it gave up before the program could."""
+    def attach(self, tree: Tree, before_start: Callable[[int], None]) -> bool:
+        """The child has started. False if it gave up before the program could.
+
+        A kind with namespaces calls `before_start` with a process in them, while it still holds the program back.
+        """
         return True
 
     def has_main_ended(self) -> bool:

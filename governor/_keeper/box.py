@@ -11,6 +11,7 @@ import time
 
 from governor import errors
 from governor._isolation.choice import isolation_for
+from governor._keeper.network import Network
 from governor._kernel.tree import new_tree, note_reaped_writes
 from governor._kernel.waiting import NEVER, pause
 from governor._limits.base import Order
@@ -66,6 +67,7 @@ class Box:
         self.tree = new_tree()
         self.limits = in_force(spec.policy._asdict())
         self.commands: dict[str, Command] = {}  # Those that have yet to get their verdict.
+        self.network: Network | None = None  # Only a box with an opening has one.
         self.unenforced: dict[str, str] = {}
         self.has_survivors = False
         self.is_paused = False  # As a whole. A command can also be paused alone.
@@ -119,6 +121,23 @@ class Box:
         enclosure.tmpfs_bytes = isolation.tmpfs_bytes
         isolation.cgroup, isolation.commands_cgroup = enclosure.cgroup, enclosure.commands_cgroup
         description.update(unit=enclosure.unit, cgroup=enclosure.cgroup, isolation=isolation.name)
+        if spec.policy.allow_hosts or spec.policy.host_ports:
+            self.loop.run(self._opened_network().connect())
+
+    def _opened_network(self) -> Network:
+        if not self.network:
+            self.network = Network(self.spec, self.site, self.tree, self.commands)
+            self._undo.append(self.network.close)
+        return self.network
+
+    def _listen_inside(self, pid: int) -> None:
+        """That process is in the box's network namespace, where no command has started yet."""
+        if self.network:
+            self.loop.run(self.network.listen(pid))
+            policy = self.spec.policy
+            self.isolation.enforced |= {
+                name: "proxy" for name in ("allow_hosts", "host_ports") if getattr(policy, name)
+            }
 
     def _commit(self) -> None:
         """Call it just before the place is made, so that a sweep can find whatever we go on to make."""

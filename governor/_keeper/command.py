@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from governor._isolation.base import Isolation
     from governor._keeper.budgets import Budget
     from governor._keeper.loop import Loop
+    from governor._keeper.network import Network
     from governor._keeper.peers import Peer
     from governor._keeper.plan import Plan
     from governor._keeper.site import Site
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
         loop: Loop
         isolation: Isolation
         enclosure: Enclosure
+        network: Network | None
         is_paused: bool
 
         def publish(self) -> None: ...
@@ -83,6 +85,7 @@ class Command:
         self.signals_sent: tuple[int, ...] = ()
         self.starved_s: float | None = None
         self.full_tmpfs: tuple[str, int] | None = None
+        self.denied: dict[tuple[str, int], int] = {}  # How often the proxy refused each host and port.
         self.survivors = 0
         self.dropped = (0, 0)
         self.output_tail: bytes | None = None

@@ -89,8 +89,13 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
         evidence = evidence._replace(hits=command.hits, dropped=command.dropped)
     if wants_tail and command.output_tail:
         evidence = evidence._replace(notes=(*isolation.explain(command.output_tail, command.folder), *evidence.notes))
+    counts = {}
+    if network := command.box.network:
+        network.catch_up()
+        counts["new_denials"] = network.take_new_denials()
+        evidence = evidence._replace(denied=tuple((*place, count) for place, count in command.denied.items()))
     report = judge(evidence)
-    yield from command.box.site.history.appending(journal.run_record(command.description, report))
+    yield from command.box.site.history.appending(journal.run_record(command.description, report) | counts)
     return report
 
 

@@ -175,6 +175,8 @@ class LastingBox(Box):
         holder_pid = self.census.discarder = self.isolation.holder_pid
         self.census.adopters = (self.spawner.pid, holder_pid) if holder_pid else (self.spawner.pid,)
         self._shell = self.spawner.enter(holder_pid, plan.rlimits)
+        if holder_pid:
+            self._listen_inside(holder_pid)
 
     def _opened(self) -> Opened:
         spec, place = self.spec, (self.enclosure.unit, self.enclosure.cgroup, self.isolation.name)
@@ -261,6 +263,8 @@ class LastingBox(Box):
 
     def _handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Start):
+            if self.network:
+                self.network.catch_up()
             member = Member(self, message.command, peer, peer.connection.take_fds(len(message.command.streams.numbers)))
             self.commands[message.command.run_id] = member
             self.members.append(member)
@@ -273,10 +277,25 @@ class LastingBox(Box):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, FileDone):
             self._note_file_done(peer)
+        elif isinstance(message, messages.Publish):
+            self.loop.add(self._publish_port(peer, message.argument))
         elif isinstance(message, Attach) and message.sandbox == self.spec.id:
             peer.tell(self._opened() if message.version == messages.VERSION else Error.of(messages.other_version()))
         else:
             super()._handle(peer, message)
+
+    def _publish_port(self, peer: Peer, port: int) -> Steps[None]:
+        try:
+            self.check_open()
+            if not self.spec.policy.deny_network:
+                raise errors.SandboxPolicyError(
+                    "publish is an opening in a closed network. Without deny_network, its ports are the host's already."
+                )
+            if not (holder_pid := self.isolation.holder_pid):
+                raise errors.SandboxNotAvailable("publish needs bubblewrap, and this sandbox has only Landlock.")
+            peer.tell(Value((yield from self._opened_network().publish(port, holder_pid))))
+        except errors.EXPECTED as error:
+            peer.tell(Error.of(error))
 
     def _open_file(self, peer: Peer, request: OpenFile) -> Steps[None]:
         try:

@@ -95,9 +95,16 @@ class OneOffBox(Box):
             else:
                 self._fds.remove(fd)
                 os.close(fd)
-        has_started = isolation.attach(self.tree)
+        has_started = isolation.attach(self.tree, self._before_start)
         command.begin(isolation.main_pid or self.tree.root, isolation.released_at or child.released_at)
         return has_started
+
+    def _before_start(self, inner_pid: int) -> None:
+        try:
+            self._listen_inside(inner_pid)
+        except EXPECTED:
+            self.loop.run(self._only.kill_all())  # Closing the isolation would let the program go.
+            raise
 
     def _follow(self, has_started: bool) -> Steps[Evidence | None]:
         """None if the program never ran, and no limit explains that."""

@@ -30,10 +30,15 @@ _RETIRE_AFTER_S = 30
 
 class Keeper:
     def __init__(
-        self, name: str, callers: Connection, caller_ended_fd: int | None, backend: Backend | Exception
+        self,
+        name: str,
+        callers: Connection,
+        caller_ended_fd: int | None,
+        backend: Backend | Exception,
+        door: Connection,
     ) -> None:
         calls.become_subreaper(KEEPER_NAME)
-        self._site = Site(name, callers, caller_ended_fd)
+        self._site = Site(name, callers, caller_ended_fd, door)
         self._backend = backend
         self._is_spent = False
         self._pool: Membership | None = None
@@ -76,6 +81,8 @@ class Keeper:
                 rest_at = NEVER
                 if not isinstance(self._backend, Exception):
                     self._backend.rest()
+            if not self._site.door.is_open and not self._pool:  # The next template's keeper can have a proxy.
+                retire_at = now
             if now >= retire_at and not peers.caller.connection.backlog_bytes:
                 break
             yield min(rest_at, retire_at if now < retire_at else NEVER)

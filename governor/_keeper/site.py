@@ -9,11 +9,18 @@ from governor._state import journal, live
 
 
 class Site:
-    def __init__(self, keeper_name: str, callers: Connection, caller_ended_fd: int | None) -> None:
+    def __init__(self, keeper_name: str, callers: Connection, caller_ended_fd: int | None, door: Connection) -> None:
         self.loop = Loop()
         self.peers = Peers(self.loop, callers, caller_ended_fd)
         self.entry = live.Entry(keeper_name, self._listen)
         self.history = journal.Journal()
+        self.door = door  # The way to the proxy.
+        self.loop.watch(door.fd, self._note_door_closed)
+
+    def _note_door_closed(self) -> None:
+        """Nothing is ever sent this way, so the template has died and no proxy is left."""
+        self.loop.forget(self.door.fd)
+        self.door.is_open = False
 
     def _listen(self, fd: int, is_open: bool) -> None:
         if is_open:

@@ -9,6 +9,7 @@ import select
 import time
 
 from governor import _sweep as sweep
+from governor._egress.door import Door
 from governor._keeper.serve import Keeper
 from governor._kernel import calls, files, procfs, signals
 from governor._kernel.tree import kill_all
@@ -59,13 +60,15 @@ class Template:
         # A fork of the caller can hold its sockets open, so their end is not enough to tell that it has died.
         self._caller_ended_fd = calls.open_pidfd(caller_pid)
         self._wakeup_fd = signals.wakeup_fd()
+        self._poller = select.poll()
+        self._door = Door(self._poller)
         self._keepers: dict[int, tuple[str, int]] = {}  # pid: (name, its end of the caller's socket)
 
     def serve(self) -> None:
         """Until the caller has let go and the last keeper has ended."""
         if os.getppid() != self._caller_pid:
             return
-        poller = select.poll()
+        poller = self._poller
         for fd in (self._channel.fd, self._caller_ended_fd, self._wakeup_fd):
             if fd is not None:
                 poller.register(fd, select.POLLIN)
@@ -76,6 +79,9 @@ class Template:
                     signals.drain(fd)
                     self._reap()
                     continue
+                if fd == self._door.inside.fd:
+                    self._door.start_proxy()
+                    continue
                 if fd == self._channel.fd:
                     for request in self._channel.hear():
                         if isinstance(request, NewKeeper):
@@ -83,6 +89,7 @@ class Template:
                 if fd == self._caller_ended_fd or not self._channel.is_open:
                     poller.unregister(fd)
                     is_wanted = False
+        self._door.close()
 
     def _fork_keeper(self, name: str, socket_fd: int) -> None:
         backend: Backend | Exception
@@ -109,11 +116,12 @@ class Template:
         status = 1
         try:
             self._channel.close()
+            self._door.inside.close()
             for fd in (self._wakeup_fd, *(fd for _, fd in self._keepers.values())):
                 os.close(fd)
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)
-            status = Keeper(name, Connection.adopt(low_fd), self._caller_ended_fd, backend).serve()
+            status = Keeper(name, Connection.adopt(low_fd), self._caller_ended_fd, backend, self._door.outside).serve()
         finally:
             os._exit(status)
 
@@ -136,6 +144,7 @@ class Template:
         ended = {}
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                self._door.note_end(reaped[0])
                 if reaped[0] in self._keepers:
                     ended[reaped[0]] = reaped[1]
         except ChildProcessError:
@@ -144,7 +153,8 @@ class Template:
 
     def _kill_orphans(self, ended: dict[int, int]) -> bool:
         """A dead keeper's tree falls to us. True while some of it is left."""
-        orphans = procfs.Descendants().find(skip=self._keepers.keys() - ended.keys()) if procfs.IS_THERE else []
+        ours = self._keepers.keys() - ended.keys() | {self._door.proxy_pid}
+        orphans = procfs.Descendants().find(skip=ours) if procfs.IS_THERE else []
         in_reach = kill_all(orphans)
         newly_ended = self._collect()
         ended |= newly_ended

@@ -227,4 +227,8 @@ class Kill(Control):
     pass
 
 
+class Publish(Control):
+    """The argument is a port in a sandbox, and the answer is the host's port that leads to it."""
+
+
 CONTROLS = {kind.__name__.lower(): kind for kind in (Status, Pause, Resume, Update, Terminate, Kill)}

@@ -67,6 +67,7 @@ class BoxSpec(Record):
     bwrap: str | None  # As found on the caller's PATH.
     is_lasting: bool = False
     idle_seconds: float | None = None
+    callers_proxies: dict[str, str] | None = None  # Its own variables, which `env` must not hold.
 
 
 class StreamSpec(Record):

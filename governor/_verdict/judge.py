@@ -32,6 +32,8 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         retryable, message = outcome == "lost", messages.BY_OUTCOME[outcome](evidence)
     if evidence.survivors:
         message += messages.survivors(evidence)
+    if evidence.denied and exit_code:
+        message += messages.denied(evidence)
     return {
         "exit_code": exit_code,
         "duration_s": evidence.duration_s,

@@ -24,6 +24,8 @@ _SURVIVED = {
 }
 _MUCH = 0.2  # Of a sandbox's ceiling.
 _MOST_COMMAND_CHARACTERS = 80
+_MOST_HOST_CHARACTERS = 100
+_MOST_PLACES_NAMED = 5
 
 
 def _ending(evidence: Evidence) -> str:
@@ -191,6 +193,17 @@ def background_killed(description: dict[str, Any], limit: str, owner: str, limit
 
 def still_full(where: str, size_bytes: int) -> str:
     return f"The sandbox's {where} is full{_size_limit(size_bytes)}, as it was before. Delete files there to go on."
+
+
+def denied(evidence: Evidence) -> str:
+    """The hosts are the agent's own text, so they are cut and quoted."""
+    places = []
+    for host, port, _ in evidence.denied[:_MOST_PLACES_NAMED]:
+        shown = host if len(host) <= _MOST_HOST_CHARACTERS else host[:_MOST_HOST_CHARACTERS] + "..."
+        places.append(ascii(f"[{shown}]:{port}" if ":" in host and host[0] != "[" else f"{shown}:{port}"))
+    more = len(evidence.denied) - len(places)
+    listed = ", ".join(places) + (f" and {more} more" if more else "")
+    return f" The proxy refused {listed}. It reaches only what allow_hosts (--allow-host) opens."
 
 
 BY_OUTCOME = {

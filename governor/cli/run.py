@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             raise
         complain(error)
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
-    if result.outcome not in ("exited", "signaled"):
+    if result.outcome not in ("exited", "signaled") or (result.denied and not result.ok):
         complain(result.message)
     if args.result is not None:
         _write_result(args.result, result)

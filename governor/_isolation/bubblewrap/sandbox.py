@@ -132,7 +132,7 @@ class Bubblewrap(Isolation):
         child.terminal_fd = None if takes_terminal else terminal
         return child
 
-    def attach(self, tree: Tree) -> bool:
+    def attach(self, tree: Tree, before_start: Callable[[int], None]) -> bool:
         self._outer_pid = tree.root
         tree.helpers = (tree.root,)
         _close_all(self._passed)
@@ -144,6 +144,7 @@ class Bubblewrap(Isolation):
             return False
         tree.helpers = (tree.root, init_pid)
         self._open_each_tmpfs(f"/proc/{init_pid}/root/newroot")
+        before_start(init_pid)
         init_ended_fd = calls.open_pidfd(init_pid)
         self._is_holding = init_ended_fd is not None
         if self._is_holding:

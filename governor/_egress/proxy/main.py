@@ -1,0 +1,59 @@
+"""The proxy's life: it takes boxes from the door, and exits once it has had none for a while."""
+
+from __future__ import annotations
+
+import asyncio
+import resource
+import signal
+
+from governor._egress.proxy.box import Box
+from governor._protocol.connection import Connection
+
+_IDLE_S = 30.0
+_MOST_CONNECTIONS = 1024
+
+
+def main(door: Connection) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # splice has no flag against it.
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    # A connection takes two descriptors, and one box may have a quarter of them all.
+    asyncio.run(_Proxy(door, min(_MOST_CONNECTIONS, files // 8)).serve())
+
+
+class _Proxy:
+    def __init__(self, door: Connection, most_connections: int) -> None:
+        self._door = door
+        self._most_connections = most_connections
+        self._boxes: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+
+    async def serve(self) -> None:
+        asyncio.get_running_loop().add_reader(self._door.fd, self._answer_door)
+        while self._boxes or self._door.is_open:
+            self._changed.clear()
+            try:
+                await asyncio.wait_for(self._changed.wait(), None if self._boxes else _IDLE_S)
+            except TimeoutError:
+                if not self._boxes:
+                    break
+        asyncio.get_running_loop().remove_reader(self._door.fd)  # Whoever comes now gets the next proxy.
+
+    def _answer_door(self) -> None:
+        try:
+            self._door.receive()
+        except OSError:
+            return  # There was no descriptor to spare, and that keeper sees its control socket close.
+        for fd in self._door.take_fds(len(self._door.fds)):
+            task = asyncio.create_task(self._serve_box(fd))
+            self._boxes.add(task)
+            task.add_done_callback(self._forget)
+        if not self._door.is_open:
+            asyncio.get_running_loop().remove_reader(self._door.fd)
+        self._changed.set()
+
+    async def _serve_box(self, control_fd: int) -> None:
+        await Box(control_fd, self._most_connections).serve()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._boxes.remove(task)
+        self._changed.set()

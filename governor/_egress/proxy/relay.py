@@ -1,0 +1,80 @@
+"""Moving bytes from one socket to another without looking at them."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import functools
+import os
+import sys
+
+from governor._egress.proxy.streams import READ_BYTES, Stream
+
+_SPLICE_BYTES = 256 << 10
+_MOST_HELD_BYTES = 4 << 20  # Past this, a box's connections move only READ_BYTES at a time.
+
+
+class PeerGone(ConnectionError):
+    """The socket that was written to is broken. What it had sent can still be read."""
+
+
+async def copy(source: Stream, sink: Stream, most_bytes: int = sys.maxsize) -> int:
+    """Copy until the source ends or `most_bytes` have passed, and return how many did."""
+    left = most_bytes
+    while left:
+        await source.readable()
+        step = _SPLICE_BYTES if source.share.held_bytes < _MOST_HELD_BYTES else READ_BYTES
+        try:
+            count = os.splice(source.fd, _pipe()[1], min(step, left), flags=os.SPLICE_F_NONBLOCK)
+        except BlockingIOError:
+            continue
+        if not count:
+            break
+        left -= count
+        try:
+            await sink.write(_empty_pipe_into(sink, count))
+        except OSError as error:
+            raise PeerGone from error
+    return most_bytes - left
+
+
+async def tunnel(near: Stream, far: Stream) -> None:
+    """Relay both ways, until both have finished or one is broken."""
+    ways = [asyncio.create_task(_one_way(near, far)), asyncio.create_task(_one_way(far, near))]
+    try:
+        await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for way in ways:
+            way.cancel()
+
+
+async def _one_way(source: Stream, sink: Stream) -> None:
+    try:
+        await copy(source, sink)
+        sink.finish()
+    except PeerGone:
+        pass  # The other way still has that peer's last words to deliver, and then ends the tunnel.
+    except OSError:
+        sink.reset_on_close()
+        return
+    await source.ended()
+
+
+@functools.cache
+def _pipe() -> tuple[int, int]:
+    """One pipe serves all connections, since pipes count against an allowance that the user's other programs share."""
+    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    try:
+        fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, _SPLICE_BYTES)
+    except OSError:
+        pass
+    return ends
+
+
+def _empty_pipe_into(sink: Stream, count: int) -> bytes:
+    """Return what the sink won't take now. Nothing may stay in the pipe, or another connection would get it."""
+    try:
+        count -= os.splice(_pipe()[0], sink.fd, count, flags=os.SPLICE_F_NONBLOCK)
+    except OSError:
+        pass  # Writing the rest meets the same error, or waits for room.
+    return os.read(_pipe()[0], count) if count else b""

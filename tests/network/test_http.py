@@ -1,0 +1,100 @@
+"""What passes through the proxy arrives whole, and as it comes."""
+
+import hashlib
+import json
+
+import pytest
+
+from network.inside import printed
+from network.internet import BLOCK
+
+
+@pytest.fixture
+def box(sandbox):
+    return sandbox("allowed.test")
+
+
+def test_a_download_is_whole_in_every_framing(box):
+    for options in ("http://", "--http1.0 http://", "https://"):
+        for framing in ("length", "chunks", "close"):
+            result = box.run(f"curl -sS {options}allowed.test/blocks/8/{framing} | sha256sum")
+            assert result.stdout.split()[0].decode() == hashlib.sha256(BLOCK * 8).hexdigest(), (options, framing)
+
+
+def test_an_upload_is_whole_in_every_framing(box):
+    box.write("data", BLOCK * 3)
+    for options in ("-T data", "-T - <data", "-H Expect: --data-binary @data"):
+        for scheme in ("http", "https"):
+            result = box.run(f"curl -sS --expect100-timeout 600 {options} {scheme}://allowed.test/echo")
+            assert json.loads(result.stdout)["sha256"] == hashlib.sha256(BLOCK * 3).hexdigest(), (options, scheme)
+
+
+def test_a_connection_is_kept_for_the_next_request(box):
+    urls = ["http://allowed.test/blocks/1", "http://allowed.test/hello", "http://allowed.test/blocks/1"]
+    for options in ("", "--head"):
+        command = f"curl -sS {options} -w '%{{num_connects}} ' " + " ".join(f"-o /dev/null {url}" for url in urls)
+        assert box.run(command).stdout == b"1 0 0 "
+
+
+def test_a_response_that_is_cut_off_does_not_pass_for_a_whole_one(box):
+    for command in ("http://allowed.test/cut/length", "http://allowed.test/cut/chunks", "-0 allowed.test/cut/chunks"):
+        assert box.run(f"curl -s {command}").exit_code in (18, 56), command
+
+
+def test_a_reply_that_comes_before_the_end_of_an_upload_is_delivered(box):
+    box.write("data", BLOCK * 20)
+    assert box.run("curl -s -H Expect: -T data http://allowed.test/early").stdout == b"too large"
+    assert b"allow_hosts" in box.run("curl -s -H Expect: -T data http://other.test/").stdout
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_events_come_as_they_are_sent(box, internet, scheme):
+    with box.start(f"curl -sSN {scheme}://allowed.test/events") as command:
+        assert command.stdout.readline() == b"data: first\n"
+        internet.go_on.set()
+        assert command.stdout.read() == b"\ndata: second\n\n" and command.wait().ok
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_server_learns_that_its_client_has_left(box, internet, scheme):
+    with box.start(f"curl -sSN {scheme}://allowed.test/silence") as command:
+        command.stdout.readline()
+        assert not internet.client_left.is_set()
+    assert internet.client_left.wait(30)
+
+
+def test_a_client_may_send_ahead_and_finish_before_the_reply(box):
+    code = """
+        for data in (connect("allowed.test:80") + get("/blocks/2"), get("http://allowed.test/blocks/2")):
+            sock = send(data)
+            sock.shutdown(socket.SHUT_WR)
+            print(hashlib.sha256(everything(sock).split(b"\\r\\n\\r\\n", data.count(b"HTTP/"))[-1]).hexdigest())
+    """
+    assert printed(box, code) == [hashlib.sha256(BLOCK * 2).hexdigest()] * 2
+
+
+def test_a_plain_request_can_switch_to_websocket(sandbox):
+    code = """
+        upgrade = ["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"]
+        sock = send(get("http://allowed.test:8081/", *upgrade, "Sec-WebSocket-Key: " + "A" * 22 + "=="))
+        print(response(sock).status)
+        sock.sendall(b"\\x81\\x82\\0\\0\\0\\0hi")
+        print(sock.recv(4, socket.MSG_WAITALL)[2:].decode())
+    """
+    assert printed(sandbox("allowed.test:8081"), code) == ["101", "hi"]
+
+
+def test_what_is_no_request_for_a_proxy_gets_an_error_and_no_connection(box, internet):
+    code = """
+        junk = (b"\\x16\\x03\\x01junk", b"junk\\r\\n\\r\\n")
+        for data in (*junk, get("/"), get("https://allowed.test/"), connect("allowed.test")):
+            print(response(send(data)).status)
+    """
+    assert printed(box, code) == ["400"] * 5 and internet.connections == []
+
+
+def test_the_next_address_is_tried_when_one_is_down(sandbox, internet):
+    internet.names["allowed.test"] = ["2001:db8::7", "203.0.113.7"]  # The WebSocket server has no IPv6.
+    assert printed(sandbox("allowed.test:8081"), "print(send(connect('allowed.test:8081')).recv(12)[9:].decode())") == [
+        "200"
+    ]
