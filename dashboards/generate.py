@@ -11,21 +11,28 @@ from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
-HOST = 'instance=~"$instance"'
+# A series has `user` only from `governor serve --all-users`. Where it has none, matching and grouping by it do nothing.
+WHERE_FROM = "instance, user"
+ON = " on {{instance}} {{user}}"
+EXPORTERS = 'up{job="governor",instance=~"$instance"}'
+HOST = 'instance=~"$instance",user=~"$user"'
 FLEET = HOST + ',pool=~"$pool"'
-AGENT = HOST + ',agent="$agent"'
+AGENT = FLEET + ',agent="$agent"'
 KILLED = 'outcome!~"exited|cancelled"'
 AGENT_URL = (
     "/d/governor-agent?var-agent=${__value.raw:percentencode}"
-    "&${datasource:queryparam}&${instance:queryparam}&${__url_time_range}"
+    "&${datasource:queryparam}&${instance:queryparam}&${user:queryparam}&${pool:queryparam}&${__url_time_range}"
 )
 
 
-def summed(expression: str, by: str = "") -> str:
-    return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
+def summed(expression: str, by: str | None = "") -> str:
+    """Hosts and users stay apart, except in a grand total, for which `by` is None."""
+    if by is None:
+        return f"sum({expression})"
+    return f"sum by ({', '.join(filter(None, (WHERE_FROM, by)))}) ({expression})"
 
 
-def gauge(metric: str, where: str, by: str = "") -> str:
+def gauge(metric: str, where: str, by: str | None = "") -> str:
     return summed(f"governor_{metric}{{{where}}}", by)
 
 
@@ -33,7 +40,7 @@ def rate(metric: str, where: str, by: str = "") -> str:
     return summed(f"rate(governor_{metric}{{{where}}}[$__rate_interval])", by)
 
 
-def count(metric: str, where: str, by: str = "") -> str:
+def count(metric: str, where: str, by: str | None = "") -> str:
     """Over the dashboard's time range. increase() extrapolates, so it is rounded."""
     return f"round({summed(f'increase(governor_{metric}{{{where}}}[$__range])', by)})"
 
@@ -53,7 +60,7 @@ def query(expression: str, ref_id: str = "A") -> prometheus.Dataquery:
 
 
 def number(title: str, about: str, expression: str, unit: str = "short", alarming: bool = False) -> stat.Panel:
-    panel = stat.Panel().title(title).description(about).datasource(SOURCE).unit(unit).span(4).height(4)
+    panel = stat.Panel().title(title).description(about).datasource(SOURCE).unit(unit).span(3).height(4)
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"])).graph_mode(styles.BigValueGraphMode.NONE)
     return panel.thresholds(steps((1, "red")) if alarming else steps()).with_target(query(expression).instant())
 
@@ -63,7 +70,7 @@ def graph(title: str, about: str, lines: dict[str, str], unit: str, span: int = 
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
     panel.legend(legend.placement(styles.LegendPlacement.BOTTOM)).fill_opacity(10)
     for ref_id, (name, expression) in zip("ABCD", lines.items(), strict=False):
-        panel.with_target(query(expression, ref_id).legend_format(name).range())
+        panel.with_target(query(expression, ref_id).legend_format(name + ON).range())
     return panel
 
 
@@ -83,23 +90,32 @@ def listing(title: str, about: str, expression: str, column: str, span: int = 12
     return panel.override_by_name("agent", [models.DynamicConfigValue(id_val="links", value=link)])
 
 
-def choice(name: str, where: str, many: bool) -> dashboard.QueryVariable:
+def choice(name: str, where: str, many: bool = True) -> dashboard.QueryVariable:
     variable = dashboard.QueryVariable(name).id(name).label(name.capitalize()).datasource(SOURCE)
     variable.query(f"label_values({where}, {name})").sort(models.VariableSort.ALPHABETICAL_ASC)
     variable.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
-    if many:  # ".*" also takes in the runs that have no pool
+    if many:  # ".*" also takes in the series that have no pool or no user
         everything = models.VariableOption(selected=True, text="All", value="$__all")
         variable.multi(True).include_all(True).all_value(".*").current(everything)
     return variable
 
 
-def board(name: str, variable: dashboard.QueryVariable, rows: dict[str, list]) -> dashboard.Dashboard:
+def board(name: str, rows: dict[str, list], *own_variables: dashboard.QueryVariable) -> dashboard.Dashboard:
     built = dashboard.Dashboard(f"Governor: {name}").uid(f"governor-{name}").tags(["governor"])
     built.time("now-1h", "now").refresh("30s").tooltip(models.DashboardCursorSync.CROSSHAIR)
-    built.link(dashboard.DashboardLink("Governor").type(models.DashboardLinkType.DASHBOARDS).tags(["governor"]))
+    others = dashboard.DashboardLink("Governor").type(models.DashboardLinkType.DASHBOARDS).tags(["governor"])
+    built.link(others.include_vars(True).keep_time(True))
     source = dashboard.DatasourceVariable("datasource").id("datasource").label("Data source")
-    built.with_variable(source.type("prometheus"))
-    built.with_variable(choice("instance", "governor_records_missed_total", many=True)).with_variable(variable)
+    # This is the one in provisioning/. Where there is none such, Grafana takes its first Prometheus.
+    provisioned = models.VariableOption(selected=True, text="Prometheus (Governor)", value="governor-prometheus")
+    built.with_variable(source.type("prometheus").current(provisioned))
+    for variable in (
+        choice("instance", "governor_records_missed_total"),
+        choice("user", 'governor_records_missed_total{instance=~"$instance"}'),
+        choice("pool", f"governor_runs_active{{{HOST}}}"),
+        *own_variables,
+    ):
+        built.with_variable(variable)
     ids = iter(range(1, 1000))
     for title, panels in rows.items():
         built.with_row(dashboard.Row(title).id(next(ids)))
@@ -110,13 +126,13 @@ def board(name: str, variable: dashboard.QueryVariable, rows: dict[str, list]) -
 
 def headline(where: str) -> list[stat.Panel]:
     return [
-        number("Live runs", "Now.", gauge("runs_active", where)),
-        number("Memory in use", "By the live runs.", gauge("memory_bytes", where), "bytes"),
-        number("Runs ended", "In the time range.", count("runs_total", where)),
+        number("Live runs", "Now.", gauge("runs_active", where, None)),
+        number("Memory in use", "By the live runs and sandboxes.", gauge("memory_bytes", where, None), "bytes"),
+        number("Runs ended", "In the time range.", count("runs_total", where, None)),
         number(
             "Runs killed",
             "In the time range: ended neither by themselves nor on request.",
-            count("runs_total", f"{where},{KILLED}"),
+            count("runs_total", f"{where},{KILLED}", None),
             alarming=True,
         ),
     ]
@@ -153,26 +169,30 @@ def fleet() -> dashboard.Dashboard:
         return {"{{agent}}": f"topk(10, {expression})"}
 
     def pool_share(use: str, limit: str) -> dict[str, str]:
-        return {"{{pool}} on {{instance}}": f"governor_pool_{use}{{{FLEET}}} / governor_pool_{limit}{{{FLEET}}}"}
+        return {"{{pool}}": f"governor_pool_{use}{{{FLEET}}} / governor_pool_{limit}{{{FLEET}}}"}
 
     nearest = listing(
         "Nearest to a limit",
         "Use over limit, of each agent's live run that is nearest to it.",
-        f"topk(20, max by (agent, pool, limit) (governor_limit_usage_ratio{{{FLEET}}}))",
+        f"topk(20, max by ({WHERE_FROM}, agent, pool, limit) (governor_limit_usage_ratio{{{FLEET}}}))",
         "Used",
     )
     bar = {"cellOptions": {"type": "gauge", "mode": "basic"}}
     nearest.unit("percentunit").min(0).max(1).thresholds(steps((0.8, "orange"), (0.95, "red")))
     nearest.override_by_name("Used", [models.DynamicConfigValue(f"custom.{key}", value) for key, value in bar.items()])
     stalls = f"topk(10, {rate('stall_seconds_total', FLEET, 'agent, resource')})"
+    waits = f"histogram_quantile(0.95, {rate('pool_wait_seconds_bucket', FLEET, 'pool, le')})"
+    open_sandboxes = gauge("sandboxes_active", FLEET, "agent")
     rows = {
         "Overview": [
+            number("Exporters down", "The row Hosts names them.", f"sum(1 - {EXPORTERS})", alarming=True),
             *headline(FLEET),
-            number("Failed starts", "In the time range.", count("start_failures_total", HOST), alarming=True),
+            number("Waiting now", "In pools' queues.", gauge("pool_waiting", FLEET, None)),
+            number("Failed starts", "In the time range.", count("start_failures_total", HOST, None), alarming=True),
             number(
                 "Runs not counted",
                 "They left the capped history before the service read them.",
-                count("records_missed_total", HOST),
+                count("records_missed_total", HOST, None),
                 alarming=True,
             ),
         ],
@@ -196,7 +216,29 @@ def fleet() -> dashboard.Dashboard:
             fullness("Pool memory", "Use over the ceiling.", pool_share("memory_bytes", "memory_limit_bytes")),
             fullness("Pool tasks", "Use over the ceiling.", pool_share("tasks", "tasks_limit")),
         ],
+        "Who is waiting?": [
+            graph("Waiting", "In each pool's queue.", {"{{pool}}": gauge("pool_waiting", FLEET, "pool")}, "short"),
+            graph(
+                "Time in the queue", "Of those admitted: the 95th percentile, from buckets.", {"{{pool}}": waits}, "s"
+            ),
+        ],
+        "Sandboxes and the network": [
+            graph("Sandboxes", "Open ones, of the ten agents with the most.", top(open_sandboxes), "short"),
+            listing(
+                "Connections refused",
+                "By the proxy, in the time range. `governor show` names the hosts.",
+                count("network_denials_total", FLEET, "agent, pool") + " > 0",
+                "Refused",
+            ),
+        ],
         "Hosts": [
+            listing(
+                "Exporters that are down",
+                "Their limits still hold, but their runs are missing from every other panel.",
+                f"count by (instance) ({EXPORTERS} == 0)",
+                "Down",
+            ),
+            graph("Live runs by host", "And by user.", {"runs": gauge("runs_active", FLEET)}, "short"),
             graph(
                 "Starts",
                 "A minute, by backend. Starts on `portable` where none are expected mean that a host fell back.",
@@ -209,17 +251,17 @@ def fleet() -> dashboard.Dashboard:
             graph("Written", "To storage.", top(rate("written_bytes_total", FLEET, "agent")), "Bps"),
         ],
     }
-    return board("fleet", choice("pool", f"governor_runs_active{{{HOST}}}", many=True), rows)
+    return board("fleet", rows)
 
 
 def agent() -> dashboard.Dashboard:
     def beside_limit(use: str, limit: str) -> dict[str, str]:
         return {"in use": gauge(use, AGENT), "limit": gauge(limit, AGENT)}
 
-    ratios = {"{{limit}}": f"max by (limit) (governor_limit_usage_ratio{{{AGENT}}})"}
+    ratios = {"{{limit}}": f"max by ({WHERE_FROM}, limit) (governor_limit_usage_ratio{{{AGENT}}})"}
     cpu = {"cores in use": rate("cpu_seconds_total", AGENT), "throttled": rate("cpu_throttled_seconds_total", AGENT)}
     stalls = {"{{resource}}": rate("stall_seconds_total", AGENT, "resource")}
-    summed_up = "Summed over the live runs."
+    summed_up = "Summed over the live runs and sandboxes."
     rows = {
         "Overview": [panel.span(6) for panel in headline(AGENT)],
         "Is it near a limit?": [
@@ -234,11 +276,12 @@ def agent() -> dashboard.Dashboard:
             graph("Written", "To storage.", {"written": rate("written_bytes_total", AGENT)}, "Bps", span=8),
         ],
         "What do its runs need?": [
-            graph("Running time", "Estimated from buckets.", quantiles("run_duration_seconds"), "s"),
-            graph("Peak memory", "Estimated from buckets.", quantiles("run_memory_peak_bytes"), "bytes"),
+            graph("Running time", "Estimated from buckets.", quantiles("run_duration_seconds"), "s", span=8),
+            graph("Peak memory", "Estimated from buckets.", quantiles("run_memory_peak_bytes"), "bytes", span=8),
+            graph("Sandboxes", "Open ones.", {"open": gauge("sandboxes_active", AGENT)}, "short", span=8),
         ],
     }
-    return board("agent", choice("agent", f"governor_runs_active{{{HOST}}}", many=False), rows)
+    return board("agent", rows, choice("agent", f"governor_runs_active{{{FLEET}}}", many=False))
 
 
 if __name__ == "__main__":

@@ -9,5 +9,5 @@ rule_files:
 scrape_configs:
   - job_name: governor
     static_configs:
-      # One target for each user's service.
+      # One target for each host's `governor serve --all-users`, or else for each user's own service.
       - targets: ["127.0.0.1:9877"]

@@ -33,6 +33,18 @@ tests:
       - {series: 'governor_starts_total{instance="container",backend="portable"}', values: 0+1x30}
       - {series: 'governor_records_missed_total{instance="late"}', values: 0x17 80x12}
       - {series: 'governor_records_missed_total{instance="prompt"}', values: 0x30}
+      - {series: 'governor_runs_total{agent="filler",outcome="disk"}', values: 0x17 1x12}
+      - {series: 'governor_runs_total{agent="sleeper",outcome="wall_time"}', values: 0x17 1x12}
+      - {series: 'governor_runs_total{instance="a",user="ann",agent="spinner",outcome="cpu_time"}', values: 0x17 1x12}
+      - {series: 'governor_runs_total{instance="a",user="bob",agent="spinner",outcome="cpu_time"}', values: 0x30}
+      - {series: 'governor_runs_total{agent="good",outcome="disk"}', values: 0x30}
+      - {series: 'governor_runs_total{agent="good",outcome="wall_time"}', values: 0x30}
+      - {series: 'governor_pool_waiting{pool="evals",user="ann"}', values: 3x30}
+      - {series: 'governor_pool_wait_seconds_count{pool="evals",user="ann"}', values: 9x30}
+      - {series: 'governor_pool_waiting{pool="evals",user="bob"}', values: 300x30}
+      - {series: 'governor_pool_wait_seconds_count{pool="evals",user="bob"}', values: 0+1x30}
+      - {series: 'governor_pool_waiting{pool="never opened"}', values: 1x30}
+      - {series: 'governor_pool_waiting{pool="empty"}', values: 0x30}
     promql_expr_test:
       - expr: count without (alertstate, severity, job, owner, limit, outcome) (ALERTS{alertstate="firing"})
         eval_time: 21m
@@ -49,7 +61,18 @@ tests:
           - {labels: '{alertname="GovernorStartsFailing",backend="systemd"}', value: 1}
           - {labels: '{alertname="GovernorFellBack",instance="fell",backend="portable"}', value: 1}
           - {labels: '{alertname="GovernorRecordsMissed",instance="late"}', value: 1}
+          - {labels: '{alertname="GovernorAgentOutOfDisk",agent="filler"}', value: 1}
+          - {labels: '{alertname="GovernorAgentOutOfTime",agent="sleeper"}', value: 1}
+          - {labels: '{alertname="GovernorAgentOutOfCpuTime",agent="spinner",instance="a",user="ann"}', value: 1}
+          - {labels: '{alertname="GovernorQueueStuck",pool="evals",user="ann"}', value: 1}
+          - {labels: '{alertname="GovernorQueueStuck",pool="never opened"}', value: 1}
     alert_rule_test:
+      - alertname: GovernorAgentOutOfCpuTime
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {instance: a, user: ann, agent: spinner, outcome: cpu_time, severity: info}
+            exp_annotations:
+              summary: "a: user ann: spinner was killed at its CPU budget. See `governor history --outcome cpu_time`."
       - alertname: GovernorAgentOutOfMemory
         eval_time: 21m
         exp_alerts:

@@ -60,3 +60,15 @@ def serving(*options):
             yield Service(found[1], process)
         finally:
             process.kill()
+
+
+def serving_all(host):
+    """`governor serve --all-users` on a made-up host, which it ends with. Its `pid` is the one there."""
+    serve = [*GOVERNOR, "serve", "--listen", "0", "--all-users"]
+    process = host.start("root", "sh", "-c", 'echo $$; exec "$@" 2>&1', "-", *serve)
+    pid = int(process.stdout.readline())
+    while not (found := re.search(r"http://(\S+)/metrics", line := process.stdout.readline())):
+        assert line, "the service did not start"
+    service = Service(found[1], process)
+    service.pid = pid
+    return service

@@ -28,6 +28,7 @@ DASHBOARDS = CHECKOUT / "dashboards"
 HERE = Path(__file__).parent
 WINDOW_S = 600  # longer than the test, so a rate is the whole load over this
 VARIABLES = {"$instance": ".*", "$pool": ".*", "$agent": "worker", "$__range": "10m", "$__rate_interval": "10m"}
+VARIABLES["$user"] = ".*"
 
 
 class Prometheus:
@@ -58,10 +59,11 @@ def filled(expression):
 
 
 @contextlib.contextmanager
-def scraping(service, folder):
-    """The shipped configuration, but for the target's port and the interval."""
+def scraping(service, folder, *others):
+    """The shipped configuration, but for the targets' ports and the interval."""
     shipped = (DASHBOARDS / "prometheus/prometheus.yml").read_text()
-    (folder / "prometheus.yml").write_text(shipped.replace("127.0.0.1:9877", service.address).replace("15s", "1s"))
+    targets = '", "'.join(one.address for one in (service, *others))
+    (folder / "prometheus.yml").write_text(shipped.replace("127.0.0.1:9877", targets).replace("15s", "1s"))
     shutil.copy(DASHBOARDS / "prometheus/alerts.yml", folder)
     options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
     log = folder / "log"
@@ -88,6 +90,17 @@ def test_the_committed_dashboards_are_the_generators(tmp_path):
     for name in ("fleet", "agent"):
         assert board(name) == json.loads((tmp_path / f"{name}.json").read_text())
         assert set(re.findall(r'"uid": "(.*?)"', json.dumps(board(name)))) == {"${datasource}", f"governor-{name}"}
+
+
+def test_links_keep_the_variables_and_the_data_source_is_the_provisioned_one():
+    provisioned = (DASHBOARDS / "provisioning/datasources/governor.yml").read_text()
+    source, *shared = board("fleet")["templating"]["list"]
+    assert f"uid: {source['current']['value']}\n" in provisioned
+    assert [source, *shared] == board("agent")["templating"]["list"][:-1]
+    for name in ("fleet", "agent"):
+        assert [(link["includeVars"], link["keepTime"]) for link in board(name)["links"]] == [(True, True)]
+        (url,) = set(re.findall(r'"url": "(/d/.*?)"', json.dumps(board(name))))
+        assert all(f"${{{variable['name']}:queryparam}}" in url for variable in (source, *shared))
 
 
 def test_each_alert_fires_and_stays_quiet_for_its_control():
@@ -134,6 +147,7 @@ def test_every_dashboard_query_gives_the_right_values_for_a_known_load(run, star
         for variable in board("fleet")["templating"]["list"][1:] + board("agent")["templating"]["list"][1:]:
             series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             choices[variable["name"]] = prometheus.get(f"label/{label}/values", **{"match[]": filled(series)})
+        assert choices.pop("user") == []
         assert choices == {"instance": [service.address], "pool": ["evals"], "agent": [AWKWARD_SPELT, "worker"]}
         until(lambda: prometheus.query('ALERTS{alertname="GovernorAgentOutOfMemory",agent="worker"}'))
 
@@ -195,6 +209,14 @@ def right_answers(ended, sleeper, live_usage):
         ],
         "Pool memory": [{"evals": Between(32 / 512, 35 / 512)}],
         "Pool tasks": [{"evals": 0.01}],
+        "Exporters down": [{"": 0}],
+        "Exporters that are down": [{}],
+        "Live runs by host": [{"": 1}],
+        "Waiting now": [{"": 0}],
+        "Waiting": [{"evals": 0}],
+        "Time in the queue": [{}],
+        "Sandboxes": [{"worker": 0, odd: 0}],
+        "Connections refused": [{}],
         "Starts": [{"portable": a_minute(6), "systemd": a_minute(1), "cgroup": 0}, {"cgroup": a_minute(1)}],
         "Written": [{"worker": rate("write_bytes")} | of_sleeper("write_bytes")],
     }
@@ -204,6 +226,7 @@ def right_answers(ended, sleeper, live_usage):
         "Runs ended": [{"": 5}],
         "Runs killed": [{"": 1}],
         "Share of each limit": [shares],
+        "Sandboxes": [{"": 0}],
         "Memory": [{"": memory}, {"": 64 * MIB}],
         "Tasks": [{"": 1}, {"": 10}],
         "Killed, and why": [{"memory evals": 1}],
