@@ -20,6 +20,7 @@ ONCE = {
     "cold": launch.cold,
     "flood": launch.flood,
     "network": network.measure,
+    "all-users": scrape.all_users,
 }
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {

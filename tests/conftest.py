@@ -26,6 +26,7 @@ MARKERS = {
     "root": "runs only as root",
     "ordinary_user": "runs only as an ordinary user",
     "login_scope": "must start from the login's own cgroup, so never in a session with `delegated` tests",
+    "whole_host": "makes users and sweeps everyone's runs, so only in a guest, alone, and when -m names it",
     "swap": "needs a host with swap",
 }
 
@@ -64,6 +65,8 @@ def _applies(item, config):
         placed = bool(marks & {"kernel", "also_in_guest"}) and "native" not in marks
     else:
         placed = "kernel" not in marks or host.runs_kernel_tests()
+    if "whole_host" in marks:
+        placed &= config.getoption("guest") and "whole_host" in config.getoption("markexpr")
     if config.getoption("any_user"):
         return placed
     one_user_will_do = "slow_in_guest" in marks or "kernel" not in marks

@@ -22,6 +22,7 @@ from governor._service.errands import Errands
 from governor._service.folders import remembered
 from governor._service.folders.delegated import DelegatedFolder
 from governor._service.folders.discovery import Discovery
+from governor._service.folders.parent import Parent
 from governor._service.folders.site import Site
 from governor._service.ledger import Feed, Ledger
 from governor._service.totals import Totals, label
@@ -43,6 +44,7 @@ class HostExporter:
     def __init__(self, new_totals: Callable[[], Totals]) -> None:
         self._claim = Claim()
         self._new_totals = new_totals
+        self._parent = Parent()
         self._discovery = Discovery()
         self._discovering = threading.Lock()
         self._remembered = remembered.load()
@@ -58,6 +60,7 @@ class HostExporter:
     def close(self) -> None:
         for _, feed in self._feeds.values():
             feed.folder.close()
+        self._parent.close()
         self._claim.close()
 
     def sweep(self) -> None:
@@ -110,7 +113,7 @@ class HostExporter:
             self._remembered = remembered.update(self._remembered, sites)
 
     def _new_feed(self, site: Site) -> Feed:
-        feed = Feed(site.key, DelegatedFolder(site), site.has_history)
+        feed = Feed(site.key, DelegatedFolder(site, self._parent), site.has_history)
         for old_site, (_, old) in self._feeds.items():
             if (old_site.user, old_site.key) == (site.user, site.key):
                 feed.reading = old.reading  # It is a new way to the same history, whose records must count once.

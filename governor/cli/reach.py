@@ -15,6 +15,7 @@ from governor._service.folders.base import Folder, Page, Survey
 from governor._service.folders.delegated import DelegatedFolder
 from governor._service.folders.discovery import Discovery
 from governor._service.folders.own import OwnFolder
+from governor._service.folders.parent import Parent
 from governor._service.folders.site import Site, pointed_at
 from governor._service.readings import Reading, Status, with_commands
 from governor._state.folder import state_dir
@@ -25,7 +26,6 @@ from governor.cli import complain
 from governor.errors import SandboxNotAvailable
 
 _PATIENCE_S = 4  # more than a survey waits for a stopped keeper
-_START_S = 60
 _MOST_HISTORY_BYTES = 128 << 20  # of each folder, with --all-users
 
 
@@ -68,11 +68,12 @@ class Reach:
         self.complain: Callable[[str], None] = complain
         self.damaged = 0  # lines of history that were skipped
         self._folders: dict[Site | None, Folder] = {}
+        self._parent = Parent()
         self._discovery = Discovery()
         self._surveys: Errands[Site | None, Survey] = Errands(_PATIENCE_S)
         if not self.all_users:
             site = pointed_at()
-            self._folders[site] = DelegatedFolder(site) if site else OwnFolder()
+            self._folders[site] = DelegatedFolder(site, self._parent) if site else OwnFolder()
 
     def __enter__(self) -> Reach:
         self.look_for_folders()
@@ -81,6 +82,7 @@ class Reach:
     def __exit__(self, *_: object) -> None:
         for folder in self._folders.values():
             folder.close()
+        self._parent.close()
 
     def look_for_folders(self) -> None:
         if not self.all_users:
@@ -89,13 +91,12 @@ class Reach:
         found = self._discovery.find(known)
         for trouble in found.troubles.values():
             self._report(trouble)
-        new = {site: DelegatedFolder(site) for site in found.sites if site not in self._folders}
+        new = {site: DelegatedFolder(site, self._parent) for site in found.sites if site not in self._folders}
         for gone in self._folders.keys() - set(found.sites):
             self._folders.pop(gone).close()
         for site, folder in new.items():
             self._folders[site] = folder
-        # Python's start is not a folder's slowness. If it fails, the first call says why.
-        Errands[Site, None](_START_S).run({site: folder.start for site, folder in new.items()})
+            folder.start()  # Python's start must not count as a folder's slowness.
 
     def where(self) -> str:
         if self.all_users:

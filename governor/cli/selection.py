@@ -65,6 +65,7 @@ def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
     if args.run is None and args.agent is None and args.pool is None:
         raise SandboxPolicyError(f"Say which runs to {args.command}: RUN, --agent NAME or --pool NAME.")
     found = [target for target in reach.present()[0] if passes_filters(target.status, args)]
+    entries = [target.status for target in found]
     if args.run is not None:
         found = [Target(status, target.folder) for target in found for status in with_commands([target.status])]
         status = with_prefix(args.run, (target.status for target in found))
@@ -76,7 +77,7 @@ def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
             f"{named(found[0].status)} has yet to start: it waits in the queue of the pool "
             f"{quoted(found[0].status['pool'])}. To take it out, end its caller, pid {found[0].status['caller_pid']}."
         )
-    raise ProcessLookupError(_why_none(reach, args))
+    raise ProcessLookupError(_why_none(reach, args, entries))
 
 
 def is_whole(reach: Reach, args: argparse.Namespace) -> bool:
@@ -108,7 +109,7 @@ def ask_each(runs: list[Target], ask: Callable[[Target], _Answer]) -> tuple[list
         try:
             done.append((run, answer.result()))
         except EXPECTED as error:
-            complain(f"{named(run.status)}: {error}")
+            complain(f"{named(run.status)}: {getattr(error, 'strerror', None) or error}")
             # One of many that ends by itself meanwhile is no failure.
             all_well &= isinstance(error, ProcessLookupError) and len(runs) > 1
     return done, all_well
@@ -119,9 +120,15 @@ def named(run: Status) -> str:
     return printable(f"{run['run_id'] or 'A run'} ({whose})")
 
 
-def _why_none(reach: Reach, args: argparse.Namespace) -> str:
+def _why_none(reach: Reach, args: argparse.Namespace, entries: list[Status]) -> str:
     if args.run is not None:
         start = start_of_id(args.run)
+        for entry in entries:
+            if pids := [str(one["pid"]) for one in entry.get("background", ()) if one["run_id"].startswith(start)]:
+                return (
+                    f"That command has ended, and left pid {', '.join(pids[:10])} in the background. Signal that, or "
+                    f"{args.command} its whole sandbox, {named(entry)}."
+                )
         past = [run for run in reach.records() if any((run.get(key) or "").startswith(start) for key in _IDS)]
         if len(past) == 1 and past[0]["run_id"].startswith(start):
             return f"Run {named(past[0])} has ended already. `governor show {start}` says how."

@@ -140,8 +140,8 @@ def use_cell(limit: str, reading: Reading) -> Cell:
 
 def age(seconds: float) -> str:
     """In one whole unit, to keep the column narrow."""
-    unit_s = 3600 if seconds >= 7200 else 60 if seconds >= 60 else 1
-    return format_time(max(0, seconds) // unit_s * unit_s)
+    unit, unit_s = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 60 else ("s", 1)
+    return f"{max(0, seconds) // unit_s:.0f} {unit}"
 
 
 def local_time(epoch_s: float, layout: str = "%Y-%m-%d %H:%M:%S") -> str:

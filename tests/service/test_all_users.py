@@ -13,7 +13,7 @@ from support.made_up_host import USERS_PYTHON, MadeUpHost
 from support.waiting import until
 
 from service.records import record
-from service.scraping import Service
+from service.scraping import serving_all
 
 pytestmark = pytest.mark.root
 RUN_TRUE = (USERS_PYTHON, "-c", "import governor; governor.run_sandboxed(['true'], agent='brief', backend='portable')")
@@ -23,18 +23,6 @@ RUN_TRUE = (USERS_PYTHON, "-c", "import governor; governor.run_sandboxed(['true'
 def host():
     with contextlib.closing(MadeUpHost(["ann", "bob", "eve"])) as made:
         yield made
-
-
-def serve(host, *options):
-    process = host.start(
-        "root", "sh", "-c", 'echo $$; exec "$@" 2>&1', "-", *GOVERNOR, "serve", "--listen", "0", *options
-    )
-    pid = int(process.stdout.readline())
-    while not (found := re.search(r"http://(\S+)/metrics", line := process.stdout.readline())):
-        assert line, "the service did not start"
-    service = Service(found[1], process)
-    service.pid = pid
-    return service
 
 
 def plant(host, user, name, content=None, state=None):
@@ -107,7 +95,7 @@ def test_an_ordinary_user_is_refused(cli, monkeypatch):
 def test_a_service_with_no_home_and_a_private_tmp_is_found(host):
     private = 'mount -t tmpfs tmpfs /var/tmp; exec setpriv --reuid=61999 --regid=61999 --clear-groups "$@"'
     through = ("unshare", "--mount", "sh", "-ec", private, "-")
-    service = serve(host, "--all-users")
+    service = serving_all(host)
     caller, (run_id, _) = host.sleepers("root", count=2, through=through, PYTHONPATH=host.folder / "lib")
     assert not os.path.exists("/var/tmp/governor-61999")
     assert host.json("kill", "--all-users", run_id)[0]["user"] == "61999"
@@ -124,7 +112,7 @@ def test_one_service_counts_and_sweeps_for_all_and_a_restart_counts_nothing_twic
     host.sleepers("ann", count=2)
     _, (left,) = host.sleepers("bob", "left", GOVERNOR_STATE_DIR=moved)
     assert host.call("bob", *RUN_TRUE).returncode == 0
-    service = serve(host, "--all-users")
+    service = serving_all(host)
     metrics = until(lambda: (m := service.settled())("runs_active") == 3 and m("runs_total") == 1 and m)
     assert [metrics("runs_active", user=user) for user in ("ann", "bob")] == [2, 1]
     assert all("user" in sample.labels for sample in metrics.samples)
@@ -136,7 +124,7 @@ def test_one_service_counts_and_sweeps_for_all_and_a_restart_counts_nothing_twic
     kill_helpers(host, "bob")
     assert host.call("root", "pgrep", "-u", host.uids["bob"], "sleep").stdout
     assert [run["state"] for run in host.json("ps", "--all-users", "--agent", "left")] == ["lost"]
-    service = serve(host, "--all-users")
+    service = serving_all(host)
     until(lambda: service.scrape()("runs_total", user="bob", outcome="lost") == 1)
     assert not host.call("root", "pgrep", "-r", "S", "-u", host.uids["bob"], "sleep").stdout
     metrics = until(lambda: (m := service.settled())("runs_active") == 2 and m)
@@ -171,7 +159,7 @@ def test_a_bad_folder_hides_and_delays_no_other(host, spoil):
     _, (anns,) = host.sleepers("ann")
     assert host.call("ann", *RUN_TRUE).returncode == 0
     spoil(host)
-    service = serve(host, "--all-users")
+    service = serving_all(host)
     asked = [host.start("root", *GOVERNOR, command, "--all-users", "--json") for command in ("ps", "history")]
     live, past = (json.loads(process.stdout.read()) for process in asked)
     assert ([run["run_id"] for run in live], [run["agent"] for run in past]) == ([anns], ["brief"])
@@ -185,7 +173,7 @@ def test_a_bad_folder_hides_and_delays_no_other(host, spoil):
 def test_a_folder_whose_reader_is_stopped_is_named_and_then_read_again(host):
     host.sleepers("ann")
     host.sleepers("eve")
-    service = serve(host, "--all-users")
+    service = serving_all(host)
     until(lambda: service.scrape()("runs_active") == 2)
     assert host.call("eve", "pkill", "-STOP", "-u", "eve", "-f", "folders.delegate").returncode == 0
     until(lambda: service.scrape()("runs_active", user="ann") == 1 and "eve's state folder" in health(service), 60)
@@ -222,3 +210,29 @@ def test_root_pointed_at_a_users_folder_has_only_that_users_rights_there(host):
     assert host.json("kill", victim["run_id"], **pointed) and not copy.exists()
     assert [run["state"] for run in host.json("ps")] == ["running"]
     assert host.json("kill", anns, **pointed)
+
+
+def test_root_steers_a_users_sandbox_and_sweeps_it_when_it_is_lost(host):
+    code = """if True:
+        from governor import Sandbox, SandboxPolicy
+        box = Sandbox(SandboxPolicy(), backend="portable")
+        box.run("sleep 200 &")
+        first, second = (box.start(["sleep", "200"]) for _ in range(2))
+        print(box.id, first.run_id, second.run_id, box.workdir, flush=True)
+        print(first.wait().outcome.value, flush=True)
+        input()
+    """
+    caller = host.start("ann", USERS_PYTHON, "-c", code)
+    box, first, second, workdir = caller.stdout.readline().split()
+    assert host.json("kill", "--all-users", first)
+    assert caller.stdout.readline() == "cancelled\n"
+    (entry,) = host.json("ps", "--all-users")
+    assert (entry["run_id"], [(run["run_id"], run["user"]) for run in entry["commands"]]) == (box, [(second, "ann")])
+
+    kill_helpers(host, "ann")
+    assert host.json("show", "--all-users", second)["outcome"] == "lost"
+    assert host.call("root", "test", "-d", workdir).returncode == 0
+    assert host.json("kill", "--all-users", box)
+    assert not host.call("root", "pgrep", "-r", "S", "-u", "ann", "sleep").stdout
+    assert host.call("root", "test", "-d", workdir).returncode == 1
+    assert [run["outcome"] for run in host.json("history", "--all-users")] == ["exited", "cancelled", "lost"]

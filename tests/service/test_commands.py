@@ -7,7 +7,7 @@ import termios
 import time
 
 import pytest
-from support.callers import GOVERNOR
+from support.callers import GOVERNOR, script
 from support.programs import MIB, misbehave
 from support.waiting import until
 
@@ -15,6 +15,7 @@ from governor import Pool
 from governor.cli import main
 from service.agents import AWKWARD, AWKWARD_SPELT, fail_to_start, is_gone, keeper_of, orphans, waiting
 from service.records import append, hit, record
+from service.scraping import serving
 
 portable = pytest.mark.backends("portable")
 
@@ -266,3 +267,39 @@ def test_a_units_name_stands_for_its_run(start, cli):
         assert cli("show", word, "--json").json["run_id"] == process.run_id
     assert cli("kill", unit).status == 0
     assert (cli("show", unit, "--json").json["outcome"], other.poll()) == ("cancelled", None)
+
+
+@portable
+def test_ps_top_and_the_metrics_show_who_waits_in_a_pools_queue(start, cli, spawn):
+    code = """
+        from governor import Pool
+        with Pool("evals", max_running=1, shared_queue=True) as pool:
+            SandboxedProcess(misbehave("say ready sleep 120"), SandboxPolicy(), pool=pool, stdout=sys.stdout).wait()
+    """
+    with serving() as service:
+        first = spawn(script(code), "portable")
+        assert first.stdout.readline() == "ready\n"
+        assert service.scrape()("pool_waiting", pool="evals") == 0
+        second = spawn(script(code), "portable")
+        running, waiter = until(lambda: len(runs := cli("ps", "--json").json) == 2 and runs)
+        assert (waiter["state"], waiter["pool"], waiter["caller_pid"]) == ("waiting", "evals", second.pid)
+        assert {"run_id", "agent", "backend", "started_at", "command", "limits"} <= waiter.keys() & running.keys()
+        assert re.search(r"evals +waiting \d+ s", cli("ps").out)
+        top = cli("top", "--interval", "50ms").out
+        assert "1 live run, 1 waiting" in top and re.search(r"evals +1 .* 1 for up to \d+ s", top), top
+        metrics = service.scrape()
+        assert (metrics("pool_waiting", pool="evals"), metrics("runs_active")) == (1, 1)
+
+        assert [run["run_id"] for run in cli("kill", "--pool", "evals", "--json").json] == [running["run_id"]]
+        assert second.stdout.readline() == "ready\n"
+        assert [run["state"] for run in cli("ps", "--json").json] == ["running"]
+        assert service.scrape()("pool_waiting", pool="evals") == 0
+
+
+@portable
+def test_a_tilde_in_the_state_folders_variable_is_the_home(run, cli, monkeypatch, state):
+    monkeypatch.chdir(state.parent)
+    monkeypatch.setenv("HOME", str(state.parent))
+    monkeypatch.setenv("GOVERNOR_STATE_DIR", "~/kept")
+    run(misbehave("exit 0"))
+    assert (len(cli("history", "--json").json), os.listdir()) == (1, ["kept"])

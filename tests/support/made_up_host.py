@@ -19,13 +19,14 @@ _SET_UP = """
     mount --bind "$1/passwd" /etc/passwd
     mount -t tmpfs tmpfs /dev/shm
     mount -t tmpfs tmpfs /var/lib
-    for folder in /var/tmp/governor-*[0-9]; do [ ! -d "$folder" ] || mount -t tmpfs tmpfs "$folder"; done
+    for folder in /var/tmp/governor-[0-9]*; do [ ! -d "$folder" ] || mount -t tmpfs tmpfs "$folder"; done
     echo ready
     read -r _
 """
 _CALLER = """
-import subprocess, sys
+import resource, subprocess, sys
 from governor import SandboxedProcess, SandboxPolicy
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 count, agent = int(sys.argv[1]), sys.argv[2]
 quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 policy = SandboxPolicy(memory_bytes=64 << 20, wall_seconds=900)

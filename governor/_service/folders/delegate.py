@@ -1,47 +1,89 @@
-"""The process that reads and acts on one state folder for root, with only the rights of the folder's user.
+"""The processes that read and act on state folders for root, each with only the rights of one folder's user.
 
-1. Root starts it with a socket as its stdin. It imports all that it needs, since that user may be unable to read
-   Python or Governor, and then sends one byte.
-2. It enters the mount tree in which the folder is, if that is not root's, and gives up root for good.
-3. For each call, root passes it a new socket. That carries one JSON request, and then one JSON answer.
-4. It exits when root closes the first socket.
+1. Root starts their parent, with a socket as its stdin. That imports all that they will need, since a user may be
+   unable to read Python or Governor. It stays root, and never touches a folder.
+2. For each folder, root passes the parent a control socket. The parent forks a delegate, and answers with its pid.
+3. The delegate enters the mount tree in which the folder is, if that is not root's, and gives up root for good.
+4. For each call, root passes the delegate a new socket. That carries one JSON request, and then one JSON answer.
+5. The parent kills and reaps a delegate only when root says so, or has gone. Until then no other process has its pid.
 """
 
 from __future__ import annotations
 
 import codecs
+import gc
 import importlib
 import json
 import os
 import pkgutil
 import resource
+import signal
 import socket
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 from governor import _limits, _state, errors
+from governor._kernel.waiting import wait_until
 from governor._service.folders.own import OwnFolder
 from governor._state.history import Cursor
 
 _MOST_DATA_BYTES = 512 << 20  # A huge or crafted file then raises MemoryError here, and costs no one else.
 _STACK_BYTES = 1 << 20
+_END_WAIT_S = 0.2
 
 
-def main(uid: int, groups: list[int], view_pid: int | None) -> None:
-    control = socket.socket(fileno=0)
+def main() -> NoReturn:
+    root = socket.socket(fileno=0)
     _import_ahead()
-    control.send(b".")
-    refusal = None
+    gc.freeze()  # The delegates then go on sharing these pages.
+    delegates = set()
     try:
-        _become(uid, groups, view_pid)
-    except OSError as error:
-        refusal = OSError(f"Root could not take on that user's rights and view: {error.strerror}")
-    threading.stack_size(_STACK_BYTES)
-    folder = OwnFolder()
-    while fds := socket.recv_fds(control, 1, 1)[1]:
-        os.set_inheritable(fds[0], False)
-        threading.Thread(target=_answer, args=(socket.socket(fileno=fds[0]), folder, refusal), daemon=True).start()
-    os._exit(0)
+        while (request := socket.recv_fds(root, 1 << 20, 1))[0]:
+            text, fds = request[:2]
+            while not text.endswith(b"\n") and (more := root.recv(1 << 20)):
+                text += more
+            if fds:
+                if not (answer := os.fork()):
+                    _serve(root, fds[0], text)
+                os.close(fds[0])
+                delegates.add(answer)
+            elif answer := (pid := int(text)) not in delegates or _end(pid):
+                delegates.discard(pid)
+            root.sendall(answer.to_bytes(4))
+    finally:
+        for pid in delegates:
+            os.kill(pid, signal.SIGKILL)
+        for pid in delegates:
+            _end(pid)
+        os._exit(0)
+
+
+def _end(pid: int) -> bool:
+    """False while it outlives its SIGKILL, as on a dead network file system."""
+    os.kill(pid, signal.SIGKILL)
+    return wait_until(lambda: bool(os.waitpid(pid, os.WNOHANG)[0]), _END_WAIT_S)
+
+
+def _serve(parents: socket.socket, control_fd: int, request: bytes) -> NoReturn:
+    try:
+        # Whoever holds the parent's socket could ask for any user's rights.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), parents.detach())
+        os.set_inheritable(control_fd, False)
+        control = socket.socket(fileno=control_fd)
+        path, uid, groups, view_pid = json.loads(request)
+        os.environ |= {"GOVERNOR_STATE_DIR": path, "XDG_RUNTIME_DIR": f"/run/user/{uid}"}
+        refusal = None
+        try:
+            _become(uid, groups, view_pid)
+        except OSError as error:
+            refusal = OSError(f"Root could not take on that user's rights and view: {error.strerror}")
+        threading.stack_size(_STACK_BYTES)
+        folder = OwnFolder()
+        while fds := socket.recv_fds(control, 1, 1)[1]:
+            os.set_inheritable(fds[0], False)
+            threading.Thread(target=_answer, args=(socket.socket(fileno=fds[0]), folder, refusal), daemon=True).start()
+    finally:
+        os._exit(0)
 
 
 def _import_ahead() -> None:
@@ -77,7 +119,7 @@ def _answer(connection: socket.socket, folder: OwnFolder, refusal: OSError | Non
                 raise refusal
             answer = json.dumps({"value": _call(folder, method, arguments)})
         except (ProcessLookupError, TimeoutError) as error:
-            answer = json.dumps({"error": [type(error).__name__, str(error)]})
+            answer = json.dumps({"error": [type(error).__name__, error.strerror or str(error)]})
         except errors.EXPECTED as error:
             answer = json.dumps({"error": ["OSError", str(error)]})
         except Exception as error:

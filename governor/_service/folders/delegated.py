@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,15 +11,11 @@ from typing import Any, TypeVar
 
 from governor._service.folders import shapes
 from governor._service.folders.base import Lost, Page, Survey
+from governor._service.folders.parent import Parent
 from governor._service.folders.site import Site
 from governor._state.history import Cursor
 
 _Value = TypeVar("_Value")
-_BOOT = (
-    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv[1]); "
-    "from governor._service.folders.delegate import main; main(*arguments)"
-)
-_START_S = 60
 _PATIENCE_S = 10
 _SWEEP_S = 120
 _MOST_ANSWER_BYTES = 16 << 20
@@ -32,15 +25,16 @@ _ERRORS = {kind.__name__: kind for kind in (ProcessLookupError, TimeoutError)}
 class DelegatedFolder:
     """Safe to call from several threads. A delegate that dies or hangs is replaced at the next call."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, parent: Parent) -> None:
         self.site = site
-        self._process: subprocess.Popen[bytes] | None = None
+        self._parent = parent
+        self._pid: int | None = None
         self._control: socket.socket | None = None
         self._is_closed = False
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Return when the delegate is ready. Up to then, it has touched nothing of the user's."""
+        """Return when there is a delegate. That waits for Python's start, and for nothing of the user's."""
         with self._lock:
             self._started()
 
@@ -97,53 +91,32 @@ class DelegatedFolder:
     def _started(self) -> socket.socket:
         if self._is_closed:
             raise ConnectionError("It is no longer watched")
-        if self._control is not None and self._process is not None and self._process.poll() is None:
+        if self._control is not None and not _is_closed(self._control):
             return self._control
         if not self._stop():
             raise TimeoutError("The process that reads it is stuck in the kernel")
         self._control, theirs = socket.socketpair()
-        try:
-            with theirs:
-                self._process = _spawn(self.site, theirs)
-            self._control.settimeout(_START_S)
-            if not self._control.recv(1):
-                raise ConnectionError(f"{sys.executable} did not start the process that reads it")
-        except BaseException:
-            self._stop()
-            raise
         self._control.setblocking(False)
+        with theirs:
+            self._pid = self._parent.fork(self.site, theirs)
         return self._control
 
     def _stop(self) -> bool:
-        """False while the delegate outlives its SIGKILL, as on a dead network file system."""
         if self._control is not None:
             self._control.close()
             self._control = None
-        if self._process is not None:
-            self._process.kill()
-            try:
-                self._process.wait(0.5)
-            except subprocess.TimeoutExpired:
-                return False
-            self._process = None
-        return True
+        if self._pid is not None and self._parent.end(self._pid):
+            self._pid = None
+        return self._pid is None
 
 
-def _spawn(site: Site, control: socket.socket) -> subprocess.Popen[bytes]:
-    """It gets none of root's variables, and no way to root's terminal."""
-    package_home = __file__.removesuffix(os.path.join(*__name__.split(".")) + ".py")
-    search_path = [*filter(os.path.isabs, sys.path), package_home]
-    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
-    env |= {"GOVERNOR_STATE_DIR": site.path, "XDG_RUNTIME_DIR": f"/run/user/{site.uid}", "PATH": os.defpath}
-    arguments = json.dumps([search_path, site.uid, site.groups, site.view and site.view.pid])
-    return subprocess.Popen(
-        [sys.executable, "-S", "-P", "-X", "utf8", "-c", _BOOT, arguments],
-        env=env,
-        stdin=control.fileno(),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+def _is_closed(control: socket.socket) -> bool:
+    """A delegate says nothing on its control socket, so anything to read is its end."""
+    try:
+        control.recv(1)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _exchange(connection: socket.socket, request: bytes, patience_s: float) -> bytearray:

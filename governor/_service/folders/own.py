@@ -12,7 +12,7 @@ from typing import Any
 from governor import _sweep
 from governor._service.folders.base import PAGE_RECORDS, Lost, Page, Survey
 from governor._service.readings import Reading, Status, pool_readings, with_commands
-from governor._state import journal, live, pools
+from governor._state import journal, live, pools, queues, steering
 from governor._state.folder import subfolder
 from governor._state.history import Cursor, Reader
 from governor._values.quantities import format_size
@@ -27,17 +27,22 @@ class OwnFolder:
         self._pool_files = threading.Lock()  # Reading one drops the locks that this process's sweep holds on it.
 
     def survey(self, with_pools: bool) -> Survey:
+        waiters = queues.waiting()  # First, so that one who is admitted in between is in both lists and not in neither.
         runs = live.live_runs()
+        entries = [_with_state(run.status) for run in runs]
         self._reachable = {status["run_id"]: (run, status) for run in runs for status in with_commands([run.status])}
-        entries = [run.status for run in runs]
-        return Survey(entries, [], self._pool_readings(entries) if with_pools else {}, [])
+        waiters = [waiter for waiter in waiters if waiter["run_id"] not in self._reachable]
+        if not with_pools:
+            return Survey(entries, waiters, {}, [])
+        return Survey(entries, waiters, self._pool_readings(entries), steering.drained())
 
     def lost(self) -> list[Lost]:
         found = []
         for stem in live.stems():
             if _is_unlocked(stem + ".run") and (description := live.read_description(stem)):
-                record = journal.run_record(description, _sweep.lost_report(description))
-                found.append(Lost(description | {"state": "lost", "duration_s": record["duration_s"]}, [record]))
+                runs = description.get("commands", [description])  # A sandbox is no run itself.
+                records = [journal.run_record(run, _sweep.lost_report(run)) for run in runs]
+                found.append(Lost(_with_state(description | {"state": "lost"}), records))
         return found
 
     def page(self, cursor: Cursor) -> Page:
@@ -88,6 +93,13 @@ class OwnFolder:
             ceiling["name"]: pool_readings(ceiling, places, members.get(ceiling["name"], []))
             for ceiling, places in self._pools
         }
+
+
+def _with_state(entry: Status) -> Status:
+    """When a sandbox's keeper is silent or dead, its commands are known only from its file, and share its state."""
+    for command in entry.get("commands", ()):
+        command.setdefault("state", entry["state"])
+    return entry
 
 
 def _is_unlocked(path: str) -> bool:

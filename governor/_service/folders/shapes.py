@@ -66,7 +66,7 @@ _is_status: _Check = _fields(
         "hits": _list_of(_fields({"limit": _is_text, "owner": _is_text, "count": _is_figure, "at_s": _is_figure})),
         "commands": _list_of(lambda command: _is_status(command) and "commands" not in command),
         "background": _list_of(
-            _fields({"run_id": _TEXT_OR_NONE, "pid": _is_figure, "name": _is_text, "memory_bytes": _FIGURE_OR_NONE})
+            _fields({"run_id": _is_text, "pid": _is_figure, "name": _is_text, "memory_bytes": _FIGURE_OR_NONE})
         ),
     },
 )

@@ -1,0 +1,85 @@
+"""Root's hold on the process that delegates are forked from. `delegate` describes the steps."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import governor
+from governor._service.folders.site import Site
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from governor._service.folders.delegate import main; main()"
+_PATIENCE_S = 60
+
+
+class Parent:
+    """Safe to call from several threads. It starts when it is first needed, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._lock = threading.Lock()
+
+    def fork(self, site: Site, control: socket.socket) -> int:
+        with self._lock:
+            if self._running is None or self._running[0].poll() is not None:
+                self._stop()
+                self._running = _spawn()
+            return self._ask(json.dumps([site.path, site.uid, site.groups, site.view and site.view.pid]), control)
+
+    def end(self, pid: int) -> bool:
+        """False if the delegate has yet to die. One whose parent is gone exits when its control socket closes."""
+        with self._lock:
+            try:
+                return self._running is None or bool(self._ask(str(pid)))
+            except OSError:
+                return True
+
+    def close(self) -> None:
+        """This ends every delegate."""
+        with self._lock:
+            self._stop()
+
+    def _ask(self, request: str, *sockets: socket.socket) -> int:
+        assert self._running is not None
+        channel, data = self._running[1], request.encode() + b"\n"
+        try:
+            sent = socket.send_fds(channel, [data], [one.fileno() for one in sockets]) if sockets else 0
+            channel.sendall(data[sent:])
+            if len(answer := channel.recv(4)) < 4:
+                raise ConnectionError(f"{sys.executable} did not start the process that reads it")
+        except BaseException:
+            self._stop()
+            raise
+        return int.from_bytes(answer)
+
+    def _stop(self) -> None:
+        if self._running is not None:
+            (process, channel), self._running = self._running, None
+            channel.close()
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """It gets none of root's variables but those that Python needs, and no way to root's terminal."""
+    search_path = [*filter(os.path.isabs, sys.path), os.path.dirname(governor.__path__[0])]
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
+    ours, theirs = socket.socketpair()
+    ours.settimeout(_PATIENCE_S)
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-S", "-P", "-X", "utf8", "-c", _BOOT, *search_path],
+            env=env | {"PATH": os.defpath},
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return process, ours
