@@ -10,7 +10,7 @@ import batch_speed
 import crowd
 import enforcement
 import launch
-import network
+import proxy
 import scrape
 from harness import BACKENDS, IS_EMULATED, in_context
 
@@ -19,7 +19,7 @@ ONCE = {
     "large-caller": launch.large_caller,
     "cold": launch.cold,
     "flood": launch.flood,
-    "network": network.measure,
+    "network": proxy.measure,
     "all-users": scrape.all_users,
 }
 # part: (what to call, on which backends)

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import os
+import time
 
 import pytest
 
 from network.inside import printed
 from network.internet import BLOCK
+
+QUIET_S = int(os.environ.get("QUIET_SECONDS", 0))
 
 
 @pytest.fixture
@@ -47,12 +51,15 @@ def test_a_reply_that_comes_before_the_end_of_an_upload_is_delivered(box):
     assert b"allow_hosts" in box.run("curl -s -H Expect: -T data http://other.test/").stdout
 
 
-@pytest.mark.parametrize("scheme", ["http", "https"])
-def test_events_come_as_they_are_sent(box, internet, scheme):
-    with box.start(f"curl -sSN {scheme}://allowed.test/events") as command:
-        assert command.stdout.readline() == b"data: first\n"
+@pytest.mark.timeout(QUIET_S + 300)
+def test_events_come_as_they_are_sent_however_long_the_stream_is_quiet(box, internet):
+    command = "curl -sSN {}://allowed.test/events"
+    with box.start(command.format("http")) as plain, box.start(command.format("https")) as secure:
+        assert plain.stdout.readline() == secure.stdout.readline() == b"data: first\n"
+        time.sleep(QUIET_S)
         internet.go_on.set()
-        assert command.stdout.read() == b"\ndata: second\n\n" and command.wait().ok
+        for client in (plain, secure):
+            assert client.stdout.read() == b"\ndata: second\n\n" and client.wait().ok
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

@@ -177,3 +177,34 @@ def test_a_flood_holds_up_neither_a_deadline_nor_another_agent(sandbox, url):
         assert flood.wait().outcome == "wall_time"
     until(lambda: proxy_process().num_fds() <= before)
     assert other.run(HELLO).ok  # The server has now taken all of the flood's connections.
+
+
+def test_after_the_templates_death_a_new_run_gets_a_new_proxy(internet):
+    code = """
+    import time
+    run_sandboxed(["true"], SANDBOX_STRICT)
+    [template] = psutil.Process().children()
+    [keeper] = template.children()
+    template.kill()
+    while keeper.is_running() and keeper.status() != "zombie":
+        time.sleep(0.01)
+    print(run_sandboxed(["curl", "-s", "http://allowed.test/hello"], opened).stdout.decode())
+    """
+    assert callers.words(callers.script(CALLER + code)) == ["hello"]
+
+
+def test_if_the_listeners_cant_be_made_the_program_never_runs(tmp_path):
+    """A keeper that is short of descriptors fails at the last moment, when bubblewrap is all set."""
+    code = f"""
+    import resource
+    resource.setrlimit(resource.RLIMIT_NOFILE, (150, 150))
+    policy = SANDBOX_STRICT.replace(nofile=None, bind_rw=[{str(tmp_path)!r}])
+    for count in (100, 1):
+        try:
+            run_sandboxed(["touch", str(count)], policy.replace(host_ports=range(8000, 8000 + count)))
+        except SandboxNotAvailable as error:
+            print(error)
+    """
+    done = callers.call(callers.script(CALLER + code))
+    assert "need a listener" in done.stdout and "Too many open files" in done.stdout, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
