@@ -130,12 +130,15 @@ class SandboxResult:
             for stream, dropped in (("stdout", self.stdout_dropped), ("stderr", self.stderr_dropped))
             if dropped
         ]
-        only_the_code = f"Exited with code {self.exit_code} after {format_time(self.duration_s)}."
-        if self.message not in ("", only_the_code):
+        if self._has_news():
             notes.append(f"[exit code {self.exit_code}] {self.message}")
         elif not self.ok:
             notes.append(f"[exit code {self.exit_code}]")
         return tool_reply(self.stdout, self.stderr, "\n".join(notes), max_chars)
+
+    def _has_news(self) -> bool:
+        """Whether the message says more than the exit code does."""
+        return self.message not in ("", f"Exited with code {self.exit_code} after {format_time(self.duration_s)}.")
 
     def raise_if_killed(self) -> None:
         """Raise SandboxKilled unless the run ended by itself, with whatever code."""

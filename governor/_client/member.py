@@ -20,12 +20,15 @@ from governor.errors import SandboxGone
 
 
 class MemberSession(Session):
-    def __init__(self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None) -> None:
+    def __init__(
+        self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None, is_waited_for: bool
+    ) -> None:
         output_bytes = arguments.limits.get("output_bytes", lease.opened.policy.output_bytes)
         super().__init__(os.urandom(8).hex(), arguments.argv, streams, output_bytes)
         self._lease = lease
         self._arguments = arguments
         self._shown_as = shown_as
+        self._is_waited_for = is_waited_for
         self._started_at = 0.0
         self._was_unread = False
 
@@ -58,7 +61,7 @@ class MemberSession(Session):
                 arguments.cwd,
                 arguments.limits,
                 own_rlimits(),
-                self._captures,
+                self._is_waited_for,
                 self._shown_as,
             )
             self._started_at = time.time()

@@ -109,7 +109,7 @@ class SandboxCore:
         check_callable("on_output", on_output, "a stream's name and some bytes")
         data = checked_input(stdin, "stdin")
         streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
-        session = MemberSession(self._lease, arguments, streams, shown_as or arguments.text)
+        session = MemberSession(self._lease, arguments, streams, shown_as or arguments.text, is_waited_for=True)
         session.on_event = on_event
         return session.run_to_end(data, on_output)
 
@@ -127,7 +127,7 @@ class SandboxCore:
         limits = dict(limits)
         arguments = CommandArguments(command, self._opened, cwd, extra_env, limits.pop("timeout", None), limits)
         streams = Streams(DEVNULL if stdin is None and not pty else stdin, stdout, stderr, (), pty)
-        return MemberSession(self._lease, arguments, streams, arguments.text)
+        return MemberSession(self._lease, arguments, streams, arguments.text, is_waited_for=False)
 
     def _asking(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
         return self._lease.ask(kind(self.id, argument))

@@ -193,6 +193,7 @@ class Member(Command):
             plan.rlimits | box.enclosure.backstops() | part.backstops(),
             self.oom_score,
             cgroup_fd is not None,
+            spec.is_waited_for and streams.terminal_number is not None,
         )
         try:
             spawned = yield from box.spawner.spawn(
@@ -209,11 +210,7 @@ class Member(Command):
             box.loop.watch(fd, self._stir, mask)
         self.begin(spawned.pid, spawned.released_at)
         box.note_start(self)
-        if (
-            (warnings := part.unenforced | plan.unenforced)
-            or not spec.is_waited_for
-            or streams.terminal_number is not None
-        ):
+        if (warnings := part.unenforced | plan.unenforced) or not streams.captures:
             place = (part.unit, part.cgroup, box.isolation.name)
             self.peer.tell(Started(spawned.pid, *place, self.enforced(), warnings, None))
 

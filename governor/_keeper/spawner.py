@@ -124,6 +124,7 @@ class Spawner:
         child.fds, child.terminal_fd = dict(zip(request.numbers, fds, strict=False)), request.terminal_number
         child.cwd_fd, child.umask = folder_fd, self._isolation.spec.umask
         child.rlimits, child.oom_score = request.rlimits, request.oom_score
+        child.ignores_hangup = request.ignores_hangup
         try:
             pid = child.start_in(cgroup_fd, None if cgroup_fd is None else lambda pid: _admit(pid, cgroup_fd))
         except FileNotFoundError as error:

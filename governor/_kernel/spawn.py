@@ -19,10 +19,13 @@ from governor.errors import SandboxNotAvailable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import ctypes
+    import signal
     from collections.abc import Callable
     from typing import NoReturn
 
     Rlimits = dict[int, tuple[int, int]]
+else:
+    import _signal as signal
 
 RLIMIT_KINDS: tuple[int, ...] = tuple(getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name))
 FIRST_VICTIM = 1000  # The highest oom_score_adj.
@@ -51,6 +54,7 @@ class Child:
         self.oom_score: int | None = FIRST_VICTIM  # None leaves it as ours.
         self.process_group: int | None = None  # None is a session of its own.
         self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
+        self.ignores_hangup = False  # It applies only to one with a terminal.
         self.before_exec: Callable[[], None] | None = None  # Called in the child, just before its rlimits are set.
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
@@ -160,6 +164,8 @@ class Child:
                 os.dup2(fd, number)
             if self.terminal_fd is not None:
                 fcntl.ioctl(self.terminal_fd, termios.TIOCSCTTY, 0)
+                if self.ignores_hangup:
+                    signal.signal(signal.SIGHUP, signal.SIG_IGN)
             for which, bounds in self.rlimits.items():
                 resource.setrlimit(which, bounds)
             os.write(failure_fd, b"%d" % calls.execve(self.path, *self._arrays))

@@ -14,6 +14,8 @@ from governor.errors import EXPECTED
 # name: (module, what it does)
 COMMANDS = {
     "run": ("run", "run a command inside limits"),
+    "open": ("open", "open a sandbox that lasts for many commands, and print its id"),
+    "exec": ("exec", "run a command in an open sandbox"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
     "ps": ("ps", "list the live runs"),
@@ -28,7 +30,7 @@ COMMANDS = {
     "serve": ("serve", "serve metrics for Prometheus"),
     "install": ("install", "put the systemd units in place"),
 }
-OWN_FAILURE = 125  # of `run`, whose other statuses belong to the agent
+OWN_FAILURE = 125  # of `run` and `exec`, whose other statuses belong to the agent
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -37,7 +39,10 @@ def main(argv: list[str] | None = None) -> int:
         return _without_command(words)
     command = words[0]
     module_name, summary = COMMANDS[command]
-    failure = OWN_FAILURE if command == "run" else 1
+    failure = OWN_FAILURE if command in ("run", "exec") else 1
+    if sys.platform != "linux" and command in ("open", "exec"):
+        complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
+        return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):
         complain(f"{command} needs Linux or macOS: on Windows, runs leave no state for it to read.")
         return failure
@@ -60,7 +65,7 @@ def main(argv: list[str] | None = None) -> int:
         try:
             args = parser.parse_args(words[1:], argparse.Namespace(command=command))
         except SystemExit as stop:
-            return 0 if not stop.code else OWN_FAILURE if command == "run" else 2
+            return 0 if not stop.code else OWN_FAILURE if failure == OWN_FAILURE else 2
         status = int(module.run(args))
         if sys.stdout is not None:
             sys.stdout.flush()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
 import termios
 import tty
+from collections.abc import Callable
 
-from governor._client.streams import Streams
+from governor._client.pump import waiting_in
+from governor._client.streams import Stream, Streams
 from governor._kernel import files
 
 
-class Relay:
+class TerminalRelay:
     def __init__(self) -> None:
         self._master, self._slave = os.openpty()
         self._modes = termios.tcgetattr(0)
@@ -24,21 +27,21 @@ class Relay:
         self._is_raw = False
         self._main_pid = 0
 
-    def streams(self, pass_fds: list[int]) -> Streams:
-        streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else None, pass_fds)
+    def streams(self, pass_fds: list[int], redirected_stderr: Stream) -> Streams:
+        streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else redirected_stderr, pass_fds)
         streams.terminal_fd = 0
         return streams
 
     def begin(self, main_pid: int) -> None:
         self._main_pid = main_pid
-        self.take_terminal()
+        self.take()
 
-    def take_terminal(self) -> None:
+    def take(self) -> None:
         tty.setraw(0, termios.TCSADRAIN)
         self._is_raw = True
         self.resize()
 
-    def give_back_terminal(self) -> None:
+    def give_back(self) -> None:
         try:
             if self._is_raw:
                 termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
@@ -53,37 +56,34 @@ class Relay:
             pass
 
     def wishes(self) -> tuple[list[int], list[int]]:
-        """What to wait for: to read, and to write."""
         return [self._master] + [0] * (self._has_input and not self._typed), [self._master] * bool(self._typed)
 
     def step(self, readable: list[int], writable: list[int]) -> None:
         if self._master in readable:
-            self._show()
+            with contextlib.suppress(OSError):
+                self._show(os.read(self._master, 65536))
         try:
             if 0 in readable:
                 self._typed = os.read(0, 4096)
                 self._has_input = bool(self._typed)
                 self._catch_suspend()
-            elif writable:
+            elif self._master in writable:
                 self._typed = self._typed[os.write(self._master, self._typed) :]
         except BlockingIOError:
             pass
         except OSError:
             self._has_input, self._typed = False, b""
 
-    def close(self) -> None:
+    def close(self, hand_over: Callable[[list[int]], None] | None = None) -> None:
+        """Show what was printed until now. Background processes may print on, so `hand_over` finds it a reader."""
         os.close(self._slave)
-        while self._show():
-            pass
-        self.give_back_terminal()
+        self._show(waiting_in(self._master))
+        self.give_back()
+        if hand_over:
+            hand_over([self._master])
         os.close(self._master)
 
-    def _show(self) -> bool:
-        try:
-            data = os.read(self._master, 65536)
-        except OSError:
-            return False
-        rest = data
+    def _show(self, rest: bytes) -> None:
         while rest and self._has_output:
             try:
                 rest = rest[os.write(1, rest) :]
@@ -91,7 +91,6 @@ class Relay:
                 select.select([], [1], [])
             except OSError:
                 self._has_output = False
-        return bool(data)
 
     def _catch_suspend(self) -> None:
         """No shell stands over the agent to take its Ctrl-Z, so we do, unless it is a shell itself or wants the key."""

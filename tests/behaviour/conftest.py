@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from support.policies import strict
 from support.programs import survivors
+from support.terminals import Terminal
+from support.waiting import until
 
 from governor import Sandbox, SandboxPolicy
 
@@ -58,3 +60,14 @@ def roomy_layer(request):
     """As `layer`, but with none of the strict profile's low limits."""
     unlimited = dict.fromkeys(("nproc", "cpu_cores", "cpu_seconds", "fsize_bytes"))
     return strict().replace(**unlimited) if request.param == "bwrap" else None
+
+
+@pytest.fixture
+def terminal():
+    terminal = Terminal()
+    yield terminal
+    os.close(terminal.master)
+    os.close(terminal.slave)
+    terminal.process.kill()
+    terminal.process.communicate()
+    until(lambda: not survivors())

@@ -1,50 +1,14 @@
 """`governor run` on a terminal, which it relays to a pty of the agent's own."""
 
-import os
-import select
 import signal
 import subprocess
 import termios
 
 import pytest
-from support.callers import GOVERNOR, environment
-from support.programs import misbehave, sh, survivors
-from support.waiting import until
+from support.callers import GOVERNOR
+from support.programs import misbehave, sh
 
 pytestmark = [pytest.mark.backends("portable", "systemd"), pytest.mark.slow_in_guest]
-
-
-class Terminal:
-    def __init__(self):
-        self.master, self.slave = os.openpty()
-        termios.tcsetwinsize(self.master, (24, 80))
-        self.seen = b""
-        self.process = None
-
-    def start(self, argv, backend, **streams):
-        streams = {"stdin": self.slave, "stdout": self.slave, "stderr": self.slave} | streams
-        env = environment(backend, PS1="prompt> ", HISTFILE=os.devnull, TERM="dumb")
-        self.process = subprocess.Popen(["setsid", "--ctty", *argv], env=env, **streams)
-
-    def type(self, text):
-        os.write(self.master, text.encode())
-
-    def expect(self, text):
-        while text.encode() not in self.seen:
-            assert select.select([self.master], [], [], 60)[0], f"no {text!r} in {self.seen!r}"
-            self.seen += os.read(self.master, 4096)
-        self.seen = self.seen.partition(text.encode())[2]
-
-
-@pytest.fixture
-def terminal():
-    terminal = Terminal()
-    yield terminal
-    os.close(terminal.master)
-    os.close(terminal.slave)
-    terminal.process.kill()
-    terminal.process.communicate()
-    until(lambda: not survivors())
 
 
 @pytest.mark.parametrize("flags", [[], ["--profile", "strict"]], ids=["plain", "bwrap"])

@@ -1,0 +1,81 @@
+"""How `run` and `exec` end: the message, the file of `--result`, and the exit status."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from governor.cli import OWN_FAILURE, complain
+from governor.errors import OutsideViewError, SandboxPolicyError
+
+if TYPE_CHECKING:
+    from governor.result import SandboxResult
+
+EXIT_STATUSES = (
+    "It exits with the command's code, 128+N for signal N, 124 for a timeout, 125 for a failure of its own, "
+    "126 for a command that can't be run and 127 for one that isn't found."
+)
+_TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
+_SIGINT, _SIGPIPE = 2, 13
+
+
+def conclude(attend: Callable[[], tuple[SandboxResult, int | None]], program: str, result_path: str | None) -> int:
+    """`attend` runs the program, and gives its result and the signal that told us to stop, if one did."""
+    if result_path is not None:
+        _check_writable(result_path)
+        if os.path.isfile(result_path):
+            os.truncate(result_path, 0)  # Otherwise an earlier run's verdict would pass for that of one that has none.
+    try:
+        result, stop_signal = attend()
+    except OSError as error:
+        if error.filename != program and not isinstance(error, OutsideViewError):
+            raise
+        complain(error)
+        return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
+    if _is_worth_telling(result):
+        complain(result.message)
+    if result_path is not None:
+        _write_result(result_path, result)
+    return _exit_status(result, stop_signal)
+
+
+def _is_worth_telling(result: SandboxResult) -> bool:
+    if result.outcome not in ("exited", "signaled") or (result.denied and not result.ok):
+        return True
+    # A sandbox gives its news, as of a server that a limit killed, only once. Shells are silent on these two signals.
+    return result.sandbox is not None and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)
+
+
+def _exit_status(result: SandboxResult, stop_signal: int | None) -> int:
+    if result.outcome == "wall_time":
+        return _TIMED_OUT
+    if result.outcome == "lost":
+        return OWN_FAILURE
+    if result.outcome == "cancelled" and stop_signal:
+        return 128 + stop_signal
+    return result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
+
+
+def _check_writable(path: str) -> None:
+    if os.path.exists(path):
+        is_writable = os.access(path, os.W_OK) and not os.path.isdir(path)
+    else:
+        folder = os.path.dirname(path) or "."
+        is_writable = bool(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)
+    if not is_writable:
+        raise SandboxPolicyError(
+            f"--result: {path!r} can't be written. Name a file in a folder that exists and is yours."
+        )
+
+
+def _write_result(path: str, result: SandboxResult) -> None:
+    import json
+
+    try:
+        with open(path, "w") as file:
+            file.write(json.dumps(result.to_dict()) + "\n")
+    except OSError as error:
+        error.filename = path
+        raise

@@ -1,0 +1,100 @@
+"""`governor exec`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from governor._client.arguments import CommandArguments
+from governor._client.lease import Lease
+from governor._client.member import MemberSession
+from governor._client.steps import drive
+from governor._client.streams import PIPE, STDOUT, Streams
+from governor._client.warnings import redirect
+from governor._state import live
+from governor._values.limits import Limits
+from governor._values.names import quoted
+from governor.cli import complain, descriptors, flags, foreground
+from governor.cli.conclusion import EXIT_STATUSES, conclude
+from governor.cli.pipes import PipeRelay
+from governor.errors import SandboxGone, SandboxPolicyError
+from governor.result import SandboxResult
+
+_STALLED_AFTER_S = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.usage = "governor exec SANDBOX [OPTIONS] -- COMMAND..."
+    parser.epilog = f"What the command leaves in the background goes on. {EXIT_STATUSES}"
+    parser.add_argument("sandbox", metavar="SANDBOX", help="its id, a prefix that no other has, or its unit's name")
+    parser.add_argument(
+        "--timeout", dest="wall_seconds", metavar="TIME", help="running time, or none (default: the sandbox's)"
+    )
+    parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
+    # Unlike REMAINDER, this leaves the options between SANDBOX and the program's name to us.
+    parser.add_argument("argv", nargs=argparse.PARSER, metavar="COMMAND", help="the program and its arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    argv = args.argv[1:] if args.argv[0] == "--" else args.argv
+    limits = flags.limits_from(args)
+    descriptors.fill_closed_streams()
+    redirect(complain)
+    return conclude(lambda: _run_inside(args.sandbox, argv, limits), argv[0], args.result)
+
+
+def _run_inside(sandbox: str, argv: list[str], limits: Limits) -> tuple[SandboxResult, int | None]:
+    lease = Lease()
+    drive(lease.attach(_id_of(sandbox)))
+    arguments = CommandArguments(argv, lease.opened, None, None, None, limits)
+    terminal, fds = foreground.own_terminal(), descriptors.named_in(arguments.argv)
+    # After `2>&1` one pipe carries both streams, which keeps their lines in order.
+    stderr = STDOUT if os.path.sameopenfile(1, 2) else PIPE
+    streams = terminal.streams(fds, PIPE) if terminal else Streams(None, PIPE, stderr, fds)
+    session = MemberSession(lease, arguments, streams, None, is_waited_for=True)
+    drive(session.launch())  # Before our handlers are set, so that a signal ends the wait for a paused sandbox.
+    pipes = [PipeRelay(streams.ours.pop(number), number) for number in list(streams.ours)]
+    signals_fd = foreground.catch_signals()
+    try:
+        stop_signal = foreground.attend(session, "governor exec", signals_fd, terminal, *pipes)
+    finally:
+        session.close()
+        for pipe in pipes:
+            pipe.close(session.let_go_of_output)
+        if terminal:
+            terminal.close(session.let_go_of_output)
+    _flush(pipes, signals_fd, is_hurried=stop_signal is not None)
+    return session.result(), stop_signal
+
+
+def _id_of(word: str) -> str:
+    runs = [run for stem in live.stems() if (run := live.read_description(stem))]
+    sandboxes = [run for run in runs if run.get("sandbox")]
+    if any(run["run_id"] == word for run in sandboxes):
+        return word
+    from governor.cli.selection import start_of_id, with_prefix  # It is slow to import, and a whole id is usual.
+
+    if found := with_prefix(word, sandboxes):
+        return str(found["run_id"])
+    others = (*runs, *(command for run in sandboxes for command in run.get("commands", ())))
+    if any(run["run_id"].startswith(start_of_id(word)) for run in others):
+        raise SandboxPolicyError(f"{quoted(word)} is a run, not a sandbox. Give the id that `governor open` printed.")
+    raise SandboxGone(
+        f"No open sandbox has the id {quoted(word)}: it has ended, or was never this user's. "
+        "`governor ps` lists the open ones."
+    )
+
+
+def _flush(pipes: list[PipeRelay], signals_fd: int, is_hurried: bool) -> None:
+    """Once we have been told to stop, a reader that has stalled doesn't keep us."""
+    while any(pipe.unsent for pipe in pipes):
+        readable, writable = foreground.wait_for(pipes, signals_fd, timeout_s=_STALLED_AFTER_S if is_hurried else None)
+        if not readable and not writable:
+            return
+        if readable:
+            is_hurried |= any(number in foreground.STOP_SIGNALS for number in os.read(signals_fd, 100))
+        for pipe in pipes:
+            pipe.step([], writable)
+    for error in (pipe.error for pipe in pipes):
+        if error and not isinstance(error, BrokenPipeError):
+            raise OSError(error.errno, f"The command ran, but its output could not be written: {error.strerror}")
