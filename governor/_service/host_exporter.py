@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +31,7 @@ from governor._values.names import escaped, printable
 _SCRAPE_PATIENCE_S = 1
 _CHORE_PATIENCE_S = 0.5
 _STALE_S = 15  # A folder whose reading has been overdue for this long has no gauges.
+_DISCOVERY_SHARE = 0.05  # of a core. On a host with very many processes or accounts, folders are looked for less often.
 _TOTALS_KEPT_S = 30 * 86400  # for a user who is gone, as most that DynamicUser= makes soon are
 _log = logging.getLogger("governor")
 
@@ -46,7 +46,7 @@ class HostExporter:
         self._new_totals = new_totals
         self._parent = Parent()
         self._discovery = Discovery()
-        self._discovering = threading.Lock()
+        self._discover_at = 0.0
         self._remembered = remembered.load()
         self._ledgers: dict[str, Ledger] = {}  # by user
         self._feeds: dict[Site, tuple[Ledger, Feed]] = {}
@@ -67,7 +67,10 @@ class HostExporter:
         self._report("swept", self._sweeps.run({site: feed.folder.sweep for site, (_, feed) in self._feeds.items()}))
 
     def catch_up(self) -> None:
-        self._discover()
+        if time.monotonic() >= self._discover_at:
+            began_s = time.thread_time()
+            self._discover()
+            self._discover_at = time.monotonic() + (time.thread_time() - began_s) / _DISCOVERY_SHARE
         calls = {site: partial(ledger.catch_up, feed) for site, (ledger, feed) in self._feeds.items()}
         self._report("read for its history", self._catch_ups.run(calls))
 
@@ -92,25 +95,24 @@ class HostExporter:
 
     def _discover(self) -> None:
         """The dictionaries are replaced whole, so that other threads can go on using the old ones."""
-        with self._discovering:
-            found = self._discovery.find(self._remembered)
-            self._note("found", list(found.troubles.values()))
-            # A user whose folders could not be looked for keeps those of last time.
-            unsure = found.troubles.keys() - {site.uid for site in found.sites}
-            sites = [*found.sites, *(site for site in self._feeds if site.uid in unsure)]
-            ledgers = {user: ledger for user, ledger in self._ledgers.items() if ledger.totals.has_agents}
-            feeds = {}
-            for site in sites:
-                if site.user not in ledgers:
-                    ledgers[site.user] = self._ledgers.get(site.user) or self._open_ledger(site.user)
-                feeds[site] = self._feeds.get(site) or (ledgers[site.user], self._new_feed(site))
-            for user, ledger in ledgers.items():
-                ledger.feeds = [feed for site, (_, feed) in feeds.items() if site.user == user]
-            gone = [feed for site, (_, feed) in self._feeds.items() if site not in feeds]
-            self._ledgers, self._feeds = ledgers, feeds
-            for feed in gone:
-                feed.folder.close()
-            self._remembered = remembered.update(self._remembered, sites)
+        found = self._discovery.find(self._remembered)
+        self._note("found", list(found.troubles.values()))
+        # A user whose folders could not be looked for keeps those of last time.
+        unsure = found.troubles.keys() - {site.uid for site in found.sites}
+        sites = [*found.sites, *(site for site in self._feeds if site.uid in unsure)]
+        ledgers = {user: ledger for user, ledger in self._ledgers.items() if ledger.totals.has_agents}
+        feeds = {}
+        for site in sites:
+            if site.user not in ledgers:
+                ledgers[site.user] = self._ledgers.get(site.user) or self._open_ledger(site.user)
+            feeds[site] = self._feeds.get(site) or (ledgers[site.user], self._new_feed(site))
+        for user, ledger in ledgers.items():
+            ledger.feeds = [feed for site, (_, feed) in feeds.items() if site.user == user]
+        gone = [feed for site, (_, feed) in self._feeds.items() if site not in feeds]
+        self._ledgers, self._feeds = ledgers, feeds
+        for feed in gone:
+            feed.folder.close()
+        self._remembered = remembered.update(self._remembered, sites)
 
     def _new_feed(self, site: Site) -> Feed:
         feed = Feed(site.key, DelegatedFolder(site, self._parent), site.has_history)

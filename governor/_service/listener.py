@@ -73,8 +73,11 @@ class Acceptor:
         try:
             connection, address = self._listener.accept()
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE) and self._waiting:
-                self._release(next(iter(self._waiting))).close()
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                if self._waiting:
+                    self._release(next(iter(self._waiting))).close()
+                else:
+                    time.sleep(0.1)  # The listener stays readable until a descriptor is free.
             return
         connection.setblocking(False)
         self._waiting[connection] = (address, time.monotonic() + _REQUEST_WAIT_S, bytearray())
@@ -94,11 +97,18 @@ class Acceptor:
         elif len(request) > _MOST_REQUEST_BYTES:
             _refuse(self._release(connection), b"431 Request Header Fields Too Large")
         elif _END_OF_REQUEST.search(request):
-            self._release(connection)
-            if self._threads.acquire(blocking=False):
-                threading.Thread(target=self._serve, args=(connection, address, bytes(request)), daemon=True).start()
-            else:
+            if not self._hand_over(self._release(connection), address, bytes(request)):
                 _refuse(connection, b"503 Too Many Requests At Once")
+
+    def _hand_over(self, connection: socket.socket, address: Any, request: bytes) -> bool:
+        if not self._threads.acquire(blocking=False):
+            return False
+        try:
+            threading.Thread(target=self._serve, args=(connection, address, request), daemon=True).start()
+        except RuntimeError:  # The service is at its limit of tasks.
+            self._threads.release()
+            return False
+        return True
 
     def _release(self, connection: socket.socket) -> socket.socket:
         del self._waiting[connection]

@@ -49,6 +49,15 @@ def subfolder(name: str, create: bool = False) -> str:
     return path
 
 
+def other_owner() -> int | None:
+    """The uid of the state folder's owner, if that is another user."""
+    try:
+        path = state_dir()
+        return None if _is_ours(path) else os.stat(path).st_uid
+    except OSError:
+        return None
+
+
 def _home_of(uid: int) -> str:
     if sys.platform == "win32":
         return ""

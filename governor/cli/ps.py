@@ -47,7 +47,7 @@ def inner_rows(sandbox: Status, branch: str = "", most_background: int | None = 
     common = _whose(sandbox) | {"STATE": "background"}
     for process in shown:
         memory = tables.use_cell("memory", Reading(process["memory_bytes"], None))
-        name = f"{branch}{process['name']} (pid {process['pid']})"
+        name = f"{branch}pid {process['pid']} {process['name']}"
         found.append(common | {"RUN": process["run_id"], "MEMORY": memory, "COMMAND": name})
     if len(background) > len(shown):
         found.append(common | {"COMMAND": f"{branch}{len(background) - len(shown)} more"})

@@ -7,23 +7,22 @@ import heapq
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from governor._service.errands import Errands
-from governor._service.folders import remembered
 from governor._service.folders.base import Folder, Page, Survey
-from governor._service.folders.delegated import DelegatedFolder
-from governor._service.folders.discovery import Discovery
 from governor._service.folders.own import OwnFolder
-from governor._service.folders.parent import Parent
-from governor._service.folders.site import Site, pointed_at
 from governor._service.readings import Reading, Status, with_commands
-from governor._state.folder import state_dir
+from governor._state.folder import other_owner, state_dir
 from governor._state.history import Cursor, Record
 from governor._values.names import printable
 from governor._values.quantities import format_size
 from governor.cli import complain
 from governor.errors import SandboxNotAvailable
+
+if TYPE_CHECKING:
+    from governor._service.folders.others import OtherFolders
+    from governor._service.folders.site import Site
 
 _PATIENCE_S = 4  # more than a survey waits for a stopped keeper
 _MOST_HISTORY_BYTES = 128 << 20  # of each folder, with --all-users
@@ -67,36 +66,27 @@ class Reach:
         self.troubles: list[str] = []
         self.complain: Callable[[str], None] = complain
         self.damaged = 0  # lines of history that were skipped
-        self._folders: dict[Site | None, Folder] = {}
-        self._parent = Parent()
-        self._discovery = Discovery()
         self._surveys: Errands[Site | None, Survey] = Errands(_PATIENCE_S)
-        if not self.all_users:
-            site = pointed_at()
-            self._folders[site] = DelegatedFolder(site, self._parent) if site else OwnFolder()
+        self._folders: dict[Site | None, Folder] = {None: OwnFolder()}
+        self._others: OtherFolders | None = None
+        if self.all_users or (os.geteuid() == 0 and other_owner() is not None):
+            from governor._service.folders import others  # Loaded late, since it would slow every `governor ps`.
+
+            self._others = others.OtherFolders(self.all_users)
 
     def __enter__(self) -> Reach:
         self.look_for_folders()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for folder in self._folders.values():
-            folder.close()
-        self._parent.close()
+        if self._others:
+            self._others.close()
 
     def look_for_folders(self) -> None:
-        if not self.all_users:
-            return
-        known = [*remembered.load(), *((site.uid, site.path) for site in (pointed_at(), *self._folders) if site)]
-        found = self._discovery.find(known)
-        for trouble in found.troubles.values():
-            self._report(trouble)
-        new = {site: DelegatedFolder(site, self._parent) for site in found.sites if site not in self._folders}
-        for gone in self._folders.keys() - set(found.sites):
-            self._folders.pop(gone).close()
-        for site, folder in new.items():
-            self._folders[site] = folder
-            folder.start()  # Python's start must not count as a folder's slowness.
+        if self._others:
+            for trouble in self._others.update():
+                self._report(trouble)
+            self._folders = dict(self._others.by_site.items())
 
     def where(self) -> str:
         if self.all_users:

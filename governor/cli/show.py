@@ -15,6 +15,7 @@ _FACTS = ("user", "agent", "pool", "command", "state", "outcome", "message", "er
 _PLACES = ("backend", "isolation", "pid", "caller_pid", "unit", "cgroup")
 _TIMES = {"idle_s": "idle for", "waited_s": "queued for"}
 _OF_ITS_SANDBOX = ("sandbox", "user", "agent", "pool", "backend", "isolation", "started_at")
+_BUDGETS = ("wall_seconds", "cpu_seconds", "write_bytes", "output_bytes")
 _LATEST_COMMANDS = 20
 _WAITS = {"throttled_s": "throttled", "cpu_stall_s": "waited for CPU", "memory_stall_s": "waited for memory"}
 
@@ -103,4 +104,6 @@ def _limit_rows(run: Status) -> Iterator[list[tables.Cell]]:
     for field in used | run["limits"]:
         enforcer = str(run.get("enforced", {}).get(field, ""))
         limit = tables.limit_text(field, run["limits"].get(field))
+        if is_sandbox(run) and field in _BUDGETS and field in run["limits"]:
+            limit += " a command"
         yield [field, used.get(field, ""), limit, (enforcer, "red" if enforcer == "none" else "")]

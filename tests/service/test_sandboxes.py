@@ -48,7 +48,7 @@ def test_a_sandbox_is_one_entry_and_its_commands_are_steered_alone(box, cli):
     assert "2 live runs, 1 sandbox" in top
     for text in (cli("ps").out, top, cli("show", box.unit or box.id).out):
         assert re.search(rf"{victim.run_id} .* running .*hog 10", text), text
-        assert re.search(rf"{server.run_id} .* background .*misbehave \(pid {background['pid']}\)", text), text
+        assert re.search(rf"{server.run_id} .* background .*pid {background['pid']} misbehave", text), text
 
     assert cli("pause", victim.run_id).status == 0
     assert [run["state"] for run in cli("show", box.id, "--json").json["commands"]] == ["paused", "running"]

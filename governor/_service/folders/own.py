@@ -9,7 +9,6 @@ import threading
 from itertools import islice
 from typing import Any
 
-from governor import _sweep
 from governor._service.folders.base import PAGE_RECORDS, Lost, Page, Survey
 from governor._service.readings import Reading, Status, pool_readings, with_commands
 from governor._state import journal, live, pools, queues, steering
@@ -40,8 +39,10 @@ class OwnFolder:
         found = []
         for stem in live.stems():
             if _is_unlocked(stem + ".run") and (description := live.read_description(stem)):
+                from governor._sweep import lost_report
+
                 runs = description.get("commands", [description])  # A sandbox is no run itself.
-                records = [journal.run_record(run, _sweep.lost_report(run)) for run in runs]
+                records = [journal.run_record(run, lost_report(run)) for run in runs]
                 found.append(Lost(_with_state(description | {"state": "lost"}), records))
         return found
 
@@ -73,8 +74,10 @@ class OwnFolder:
         return run.ask(verb, argument, timeout_s)
 
     def sweep(self) -> None:
+        from governor._sweep import sweep
+
         with self._pool_files:
-            _sweep.sweep()
+            sweep()
 
     def close(self) -> None:
         pass

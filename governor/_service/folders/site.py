@@ -7,7 +7,7 @@ import pwd
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from governor._state.folder import state_dir
+from governor._state.folder import other_owner, state_dir
 
 _NO_GROUP = 65534
 
@@ -54,12 +54,7 @@ def _dynamic_name(uid: int) -> str:
 
 def pointed_at() -> Site | None:
     """For root: the state folder that its variables name, if that is another user's."""
-    path = state_dir()
-    try:
-        uid = os.stat(path).st_uid
-    except OSError:
-        return None
-    if os.geteuid() != 0 or uid == 0:
+    if (uid := other_owner()) is None:
         return None
     user, groups = account(uid)
-    return Site(uid, user, path, path, groups)
+    return Site(uid, user, state_dir(), state_dir(), groups)

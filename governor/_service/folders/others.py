@@ -1,0 +1,37 @@
+"""The folders that root reaches through delegates for the length of one command."""
+
+from __future__ import annotations
+
+from governor._service.folders import remembered
+from governor._service.folders.delegated import DelegatedFolder
+from governor._service.folders.discovery import Discovery
+from governor._service.folders.parent import Parent
+from governor._service.folders.site import Site, pointed_at
+
+
+class OtherFolders:
+    def __init__(self, all_users: bool) -> None:
+        """Without `all_users`, there is only the one that root's variables point at."""
+        self.by_site: dict[Site, DelegatedFolder] = {}
+        self._discovery = Discovery() if all_users else None
+        self._parent = Parent()
+
+    def update(self) -> list[str]:
+        """Take up the folders that are there now, and return what went wrong in looking for them."""
+        sites, troubles = [site] if (site := pointed_at()) else [], []
+        if self._discovery:
+            known = [(site.uid, site.path) for site in (*sites, *self.by_site) if not site.view]
+            found = self._discovery.find([*remembered.load(), *known])
+            sites, troubles = found.sites, list(found.troubles.values())
+        for gone in self.by_site.keys() - set(sites):
+            self.by_site.pop(gone).close()
+        for site in sites:
+            if site not in self.by_site:
+                self.by_site[site] = DelegatedFolder(site, self._parent)
+                self.by_site[site].start()  # Python's start must not count as a folder's slowness.
+        return troubles
+
+    def close(self) -> None:
+        for folder in self.by_site.values():
+            folder.close()
+        self._parent.close()
