@@ -32,7 +32,7 @@ class Errands(Generic[_Key, _Value]):
     """Safe to call from several threads, whose rounds take turns."""
 
     def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
+        self.patience_s = patience_s
         self._unfinished: dict[_Key, _Errand[_Value]] = {}
         self._lock = threading.Lock()
 
@@ -52,12 +52,12 @@ class Errands(Generic[_Key, _Value]):
                     continue
                 errand = self._unfinished[key] = _Errand(call)
                 errand.start()
-                if last is not None and (last.took_s or 0) >= self._patience_s:
+                if last is not None and (last.took_s or 0) >= self.patience_s:
                     results[key] = last.result
                 else:
                     awaited[key] = errand
             for key, errand in awaited.items():
-                errand.join(errand.began_at + self._patience_s - time.monotonic())
+                errand.join(errand.began_at + self.patience_s - time.monotonic())
                 if errand.took_s is not None:
                     results[key] = self._unfinished.pop(key).result
             return {key: results[key] for key in calls if key in results}

@@ -97,7 +97,8 @@ class Acceptor:
         elif len(request) > _MOST_REQUEST_BYTES:
             _refuse(self._release(connection), b"431 Request Header Fields Too Large")
         elif _END_OF_REQUEST.search(request):
-            if not self._hand_over(self._release(connection), address, bytes(request)):
+            self._release(connection)
+            if not self._hand_over(connection, address, bytes(request)):
                 _refuse(connection, b"503 Too Many Requests At Once")
 
     def _hand_over(self, connection: socket.socket, address: Any, request: bytes) -> bool:

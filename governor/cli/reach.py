@@ -87,6 +87,7 @@ class Reach:
             for trouble in self._others.update():
                 self._report(trouble)
             self._folders = dict(self._others.by_site.items())
+            self._surveys.patience_s = _PATIENCE_S * self._others.slowness
 
     def where(self) -> str:
         if self.all_users:
@@ -128,7 +129,7 @@ class Reach:
 
         streams = []
         calls = {site: partial(begin, site) for site in self._folders}
-        for site, (lost, is_cut, page) in self._ask_all(Errands(_PATIENCE_S), calls):
+        for site, (lost, is_cut, page) in self._ask_all(Errands(self._surveys.patience_s), calls):
             if site and is_cut:
                 self._report(
                     f"{_named(site)} is read only for the newest {format_size(_MOST_HISTORY_BYTES)} of history."
@@ -156,7 +157,7 @@ class Reach:
     ) -> Iterator[tuple[Site | None, Any]]:
         results = errands.run(calls) if self.all_users else {site: call() for site, call in calls.items()}
         for site in calls:
-            result = results.get(site, TimeoutError(f"It gave no answer in {_PATIENCE_S} s"))
+            result = results.get(site, TimeoutError(f"It gave no answer in {errands.patience_s:.0f} s"))
             if isinstance(result, Exception):
                 self._fail(site, result)
             else:

@@ -176,7 +176,7 @@ def test_a_folder_whose_reader_is_stopped_is_named_and_then_read_again(host):
     service = serving_all(host)
     until(lambda: service.scrape()("runs_active") == 2)
     assert host.call("eve", "pkill", "-STOP", "-u", "eve", "-f", "folders.delegate").returncode == 0
-    until(lambda: service.scrape()("runs_active", user="ann") == 1 and "eve's state folder" in health(service), 60)
+    until(lambda: service.scrape()("runs_active", user="ann") == 1 and "eve's state folder" in health(service), 150)
     until(lambda: service.scrape()("runs_active") == 2 and health(service) == "ok\n", 60)
 
 

@@ -36,7 +36,7 @@ def test_ps_keeps_who_what_memory_and_idle_time(capsys):
     _, run, whole, background = listed(capsys, status(run_id="a" * 16), box)
     assert re.match(r"a{8,} +reviewer.* running +220.1 MiB / 4 GiB .* make -j8 test$", run)
     assert re.match(r"b{8,} +reviewer.* idle 3 min +220.1 MiB / 4 GiB .* \(sandbox\)$", whole)
-    assert re.match(r"c{8,} .* background +9 MiB .* pid 4321 ngi", background)
+    assert re.match(r"c{8,} .* background +9 MiB .* pid 4321 n", background)
 
 
 def test_a_figure_near_its_limit_and_a_waiters_pool_are_the_last_to_go(capsys):

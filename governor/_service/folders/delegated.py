@@ -70,13 +70,14 @@ class DelegatedFolder:
             with theirs, self._lock:
                 control = self._started()
                 socket.send_fds(control, [b"."], [theirs.fileno()])
+            patience_s *= self._parent.slowness
             try:
                 text = _exchange(ours, json.dumps([method, arguments]).encode(), patience_s)
             except TimeoutError:
                 with self._lock:
                     if self._control is control:
                         self._stop()
-                raise TimeoutError(f"It gave no answer in {patience_s:g} s") from None
+                raise TimeoutError(f"It gave no answer in {patience_s:.0f} s") from None
         if not text:
             raise ConnectionError("The process that reads it was ended")
         try:

@@ -16,6 +16,10 @@ class OtherFolders:
         self._discovery = Discovery() if all_users else None
         self._parent = Parent()
 
+    @property
+    def slowness(self) -> float:
+        return self._parent.slowness
+
     def update(self) -> list[str]:
         """Take up the folders that are there now, and return what went wrong in looking for them."""
         sites, troubles = [site] if (site := pointed_at()) else [], []

@@ -8,27 +8,35 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import governor
 from governor._service.folders.site import Site
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from governor._service.folders.delegate import main; main()"
-_PATIENCE_S = 60
+_PATIENCE_S = 120
+_USUAL_START_S = 0.75
+_MOST_SLOWNESS = 10
 
 
 class Parent:
     """Safe to call from several threads. It starts when it is first needed, and again if it has died."""
 
     def __init__(self) -> None:
+        # An operator needs every folder most when the host is overloaded, so waits grow with the time of our start.
+        self.slowness = 1.0
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._lock = threading.Lock()
 
     def fork(self, site: Site, control: socket.socket) -> int:
         with self._lock:
+            began = time.monotonic()
             if self._running is None or self._running[0].poll() is not None:
                 self._stop()
                 self._running = _spawn()
-            return self._ask(json.dumps([site.path, site.uid, site.groups, site.view and site.view.pid]), control)
+            pid = self._ask(json.dumps([site.path, site.uid, site.groups, site.view and site.view.pid]), control)
+            self.slowness = max(self.slowness, min((time.monotonic() - began) / _USUAL_START_S, _MOST_SLOWNESS))
+            return pid
 
     def end(self, pid: int) -> bool:
         """False if the delegate has yet to die. One whose parent is gone exits when its control socket closes."""
