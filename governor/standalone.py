@@ -70,14 +70,20 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
     bwrap = find_bwrap()
+    from governor._isolation.bubblewrap.abilities import abilities_of
     from governor._isolation.bubblewrap.command import Command
+    from governor._protocol.specs import Policy
 
     check_paths(policy)
-    command = Command(vars(policy), environment(), home_is_given=False)
-    for path in command.own_files():  # those need descriptors, which a command line can't bring
-        command.view.add_if_present(path)
+    everything, kept = environment(), inherited_env(policy.keep_env)
+    given = kept | {name: value for name, value in everything.items() if name == b"HOME"}
+    command = Command(Policy(**vars(policy)), given, home_is_given=False, abilities=abilities_of(bwrap))
+    for path in command.own_files():  # Those need descriptors, which a command line can't bring.
+        command.view.add_setting(path)
     command.start_in(policy.workdir, os.getcwd())
-    withheld = sorted(environment().keys() - inherited_env(policy.keep_env).keys())
-    variables = [word for name in withheld for word in ("--unsetenv", os.fsdecode(name))]
-    variables += ["--setenv", "HOME", command.home]
-    return [bwrap, *command.arguments(policy.new_session), *variables, "--", *words]
+    warn_of(command.enforced()[1])
+    variables = [word for name in sorted(everything.keys() - command.env.keys()) for word in (b"--unsetenv", name)]
+    for name, value in command.env.items():
+        variables += [b"--setenv", name, value] * (name == b"HOME" or value != everything.get(name))
+    options = [*command.arguments(policy.new_session), *map(os.fsdecode, variables)]
+    return [bwrap, *options, "--", *command.identity.prefix(), *words]

@@ -64,7 +64,7 @@ class BoxArguments:
         self.agent = agent.encode(errors="backslashreplace").decode()
         self.backend = backend_name(backend)
         check_paths(policy, with_workdir=cwd is None)
-        if self.cwd is not None and not os.path.isdir(self.cwd):
+        if self.cwd is not None and not policy.bind_at and not os.path.isdir(self.cwd):
             os.stat(self.cwd)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
 
@@ -159,8 +159,11 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
                 raise SandboxPolicyError(
                     f"{name}: {path} does not exist or can't be reached. Create it, or leave it out."
                 )
-    if with_workdir and policy.workdir is not None and not os.path.isdir(policy.workdir):
-        hint = " Binds appear at the same path as on the host." if policy.use_bubblewrap else ""
+    # With bind_at, a folder may exist only in the sandbox, and the view checks it.
+    if with_workdir and policy.workdir is not None and not policy.bind_at and not os.path.isdir(policy.workdir):
+        hint = (
+            " Binds appear at the same path as on the host, unless bind_at moves them." if policy.use_bubblewrap else ""
+        )
         raise SandboxPolicyError(
             f"workdir: {policy.workdir} is not an existing folder. Create it, or name another.{hint}"
         )

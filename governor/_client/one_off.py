@@ -49,7 +49,7 @@ class OneOffSession(Session):
         self._close_theirs()
         self._channel = None
         streams, fds = self._open_streams()
-        self._folder_fd = _open_folder(self.box.arguments.folder)
+        self._folder_fd = None if self.box.arguments.policy.bind_at else _open_folder(self.box.arguments.folder)
         if self._folder_fd is not None:
             fds.append(self._folder_fd)
         command = CommandSpec(

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
+from governor._isolation.owner import hand_over_pipes
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -21,6 +25,7 @@ class Isolation:
     name: str  # As results give it.
     helper_tasks = 0  # Its own processes in a one-off run's tree.
     explains_errors = False  # `explain` may have something to say.
+    owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
 
     def __init__(self, spec: BoxSpec) -> None:
         self.spec = spec
@@ -34,6 +39,17 @@ class Isolation:
 
     def check_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> None:
         """After a failed start in a lasting box: raise a better error, if the view is to blame."""
+
+    def warnings_for(self, argv: list[bytes]) -> dict[str, str]:
+        """For a command of a lasting box, as `unenforced` is for the box."""
+        return {}
+
+    def hand_over(self, fds: dict[int, int], terminal_number: int | None) -> None:
+        """Let a command that isn't root open its streams by name."""
+        if self.owner:
+            hand_over_pipes(fds.values(), self.owner)
+            if terminal_number is not None:
+                os.fchown(fds[terminal_number], *self.owner)
 
     def explain(self, output_tail: bytes, folder: str) -> list[str]:
         """Sentences for the message of a command that failed, where what it printed shows that the view was why."""

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import pwd
 import stat
+import sys
+
+from governor._kernel import calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,3 +37,17 @@ def hand_over_pipes(fds: Iterable[int], owner: tuple[int, int]) -> None:
     for fd in fds:
         if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
             os.fchown(fd, *owner)
+
+
+def give_up_rights(owner: tuple[int, int] | None) -> None:
+    """For a spawner: drop every capability, and act as the owner if there is one.
+
+    Root's uid stays as the saved one, since the cgroups are root's. It brings no capability back, and exec discards it.
+    """
+    if owner and sys.platform == "linux":
+        os.setgroups([])
+        os.setresgid(owner[1], owner[1], owner[1])
+        os.setresuid(owner[0], 0, 0)
+    calls.drop_capabilities()
+    if owner:
+        os.seteuid(owner[0])

@@ -16,7 +16,7 @@ _FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _HARDWARE = ("/sys/devices/system/cpu",)
 _IN_ETC = (
     # The loader, the clock, and what says which system this is.
-    "ld.so.cache alternatives localtime timezone locale.alias shells "
+    "ld.so.cache alternatives localtime timezone locale.alias shells hostname "
     "os-release lsb-release debian_version redhat-release system-release fedora-release arch-release "
     # Certificates, and the tables of the network.
     "ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates/extracted crypto-policies "
@@ -28,11 +28,9 @@ _IN_ETC = (
     "java java-* java[0-9]* maven/m2.conf maven/logging m2.conf python3*/sitecustomize.py chromium.d "
     "R/Renviron R/Makeconf R/ldpaths R/repositories php/*/mods-available php/*/cli/conf.d ocamlfind.conf"
 )
-_SECRET_NAMES = (
-    *("*password*", "*secret*", "*credential*", "*token*", "*apikey*"),
-    *("*.key", "*.keytab", "*.keystore", "*.jks", "*.p12", "*.pfx"),
-)
-_FRESH_S = 2
+_SECRET_WORDS = ("password", "secret", "credential", "token", "apikey")
+_SECRET_ENDINGS = (".key", ".keytab", ".keystore", ".jks", ".p12", ".pfx")
+_FRESH_S = 5
 
 _found: tuple[float, int, list[str], dict[str, str]] = (0.0, 0, [], {})
 
@@ -40,7 +38,7 @@ _found: tuple[float, int, list[str], dict[str, str]] = (0.0, 0, [], {})
 def system_files() -> tuple[list[str], dict[str, str]]:
     """The files and folders to show whole, and the symlinks of a folder that can be shown only in part.
 
-    The search takes a millisecond or two, so runs that start close together share one.
+    The search takes a few milliseconds, so runs that start close together share one.
     """
     global _found
     now, changed_ns = time.monotonic(), os.stat("/etc").st_mtime_ns if os.path.isdir("/etc") else 0
@@ -58,7 +56,9 @@ def _expand(pattern: str) -> list[str]:
     paths = ["/etc"]
     for part in pattern.split("/"):
         if "*" in part:
-            paths = [f"{path}/{entry.name}" for path in paths for entry in _entries(path) if matches(part, entry.name)]
+            start = part.partition("*")[0].partition("[")[0]  # A cheap test first, which few names pass.
+            entries = [entry for path in paths for entry in _entries(path) if entry.name.startswith(start)]
+            paths = [entry.path for entry in entries if matches(part, entry.name)]
         else:
             paths = [f"{path}/{part}" for path in paths]
     return paths
@@ -73,7 +73,8 @@ def _public_parts(path: str, links: dict[str, str]) -> list[str]:
         mode = os.stat(path).st_mode
     except OSError:
         return []
-    if not mode & stat.S_IROTH or any(matches(name, os.path.basename(path).lower()) for name in _SECRET_NAMES):
+    name = path.rpartition("/")[2].lower()
+    if not mode & stat.S_IROTH or name.endswith(_SECRET_ENDINGS) or any(map(name.__contains__, _SECRET_WORDS)):
         return []
     if not stat.S_ISDIR(mode):
         return [path] if stat.S_ISREG(mode) else []

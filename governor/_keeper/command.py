@@ -7,6 +7,7 @@ import time
 from governor import errors
 from governor._keeper.budgets import budgets
 from governor._keeper.plan import CANNOT_COUNT_WRITES
+from governor._kernel.procfs import has_files_open
 from governor._kernel.tree import kill
 from governor._kernel.waiting import NEVER, until
 from governor._limits import rlimits
@@ -87,6 +88,7 @@ class Command:
         self.full_tmpfs: tuple[str, int] | None = None
         self.denied: dict[tuple[str, int], int] = {}  # How often the proxy refused each host and port.
         self.survivors = 0
+        self.had_every_file_open = False  # One of its processes was seen at `nofile`.
         self.dropped = (0, 0)
         self.output_tail: bytes | None = None
         self.awaits_output_count = spec.streams.is_near_limit
@@ -134,6 +136,8 @@ class Command:
         if self.must_look or now >= self._look_at:
             if self.must_look or not self.enclosure.can_skip_look():
                 self.look()
+                if not self.enclosure.cgroup:
+                    self._count_open_files()
             self._schedule_look(now)
         due = self._look_at
         for budget in self._budgets:
@@ -320,6 +324,8 @@ class Command:
         stands_still = self._clock_stopped_at and (budget.limit == "wall_time" or not self.main_has_ended)
         if budget.field not in self.limits or stands_still or (used := budget.read()) is None:
             return
+        if budget.limit == "disk":
+            self._count_open_files()
         if not self._weigh(budget, used):
             budget.schedule(now, used, self.limits[budget.field])
             return
@@ -333,6 +339,12 @@ class Command:
             self.stopped_for = self.stopped_for or "wall_time"
         self.note_hit(budget.limit)
         self.end(budget.limit, self.limits["grace_seconds"] if budget.limit == "wall_time" else 0)
+
+    def _count_open_files(self) -> None:
+        """Only just after a sample, which has listed the processes anyway."""
+        if "nofile" in self.limits and not self.had_every_file_open:
+            members = self.tree.last_members()
+            self.had_every_file_open = any(has_files_open(member.pid, self.limits["nofile"]) for member in members)
 
     def _weigh(self, budget: Budget, used: float) -> bool:
         allowed = self.limits[budget.field]

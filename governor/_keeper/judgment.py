@@ -9,6 +9,7 @@ from governor._kernel import procfs
 from governor._kernel.waiting import until
 from governor._protocol.messages import Ended
 from governor._state import journal
+from governor._verdict import advice
 from governor._verdict.evidence import Evidence
 from governor._verdict.judge import judge
 
@@ -74,7 +75,8 @@ def gather(command: Command, returncode: int) -> Steps[Evidence]:
 def conclude(command: Command, evidence: Evidence, has_background: bool = False) -> Steps[dict[str, Any]]:
     """Add what the caller saw of the output, then judge and record. Returns the report."""
     isolation, peer = command.box.isolation, command.peer
-    wants_tail = isolation.explains_errors and evidence.returncode != 0 and not evidence.stopped_for
+    has_failed = evidence.returncode != 0 and not evidence.stopped_for
+    wants_tail = has_failed and (isolation.explains_errors or "nofile" in evidence.limits)
     # Word that the limit is near was sent before the command could end, but it may have yet to be read.
     peer.attend()
     if command.box.site.peers.inbox:
@@ -94,6 +96,8 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
         network.catch_up()
         counts["new_denials"] = network.take_new_denials()
         evidence = evidence._replace(denied=tuple((*place, count) for place, count in command.denied.items()))
+    if note := has_failed and advice.on_open_files(evidence, command.had_every_file_open, command.output_tail):
+        evidence = evidence._replace(notes=(note, *evidence.notes))
     report = judge(evidence)
     yield from command.box.site.history.appending(journal.run_record(command.description, report) | counts)
     return report

@@ -167,6 +167,9 @@ class Member(Command):
         yield from box.admit()
         self.plan = plan = Plan(self.limits, spec.rlimits or box.spec.rlimits, self.tree.mark)
         plan.note_output(self.limits, streams, self.kill_on)
+        fds = dict(zip(streams.numbers, self._fds, strict=True))
+        plan.check_logs(self.limits, streams, fds)
+        box.isolation.hand_over(fds, streams.terminal_number)
         self.folder = os.path.join(box.isolation.workdir, spec.folder) if spec.folder else box.isolation.workdir
         order = box.enclosure.order
         self.enclosure = part = box.enclosure.part(
@@ -203,14 +206,15 @@ class Member(Command):
             if error.filename != self.folder:
                 box.isolation.check_program(spec.argv[0], box.isolation.env | (spec.extra_env or {}), self.folder)
             raise
-        self.files = {n: fd for n, fd in zip(streams.numbers, self._fds, strict=True) if n in streams.file_numbers}
+        self.files = {n: fd for n, fd in fds.items() if n in streams.file_numbers}
         self._close_fds(keep=list(self.files.values()))  # So that the other ends of its pipes see it close them.
         self._events = part.events()
         for fd, mask in self._events.items():
             box.loop.watch(fd, self._stir, mask)
         self.begin(spawned.pid, spawned.released_at)
         box.note_start(self)
-        if (warnings := part.unenforced | plan.unenforced) or not streams.captures:
+        warnings = part.unenforced | plan.unenforced | box.isolation.warnings_for(spec.argv)
+        if warnings or not streams.captures:
             place = (part.unit, part.cgroup, box.isolation.name)
             self.peer.tell(Started(spawned.pid, *place, self.enforced(), warnings, None))
 

@@ -79,6 +79,8 @@ class OneOffBox(Box):
         command.folder = isolation.workdir
         command.plan = plan = Plan(self.limits, spec.rlimits, mark.mark_of(spec.id))
         plan.note_output(self.limits, streams, command.kill_on)
+        plan.check_logs(self.limits, streams, fds)
+        isolation.hand_over(fds, streams.terminal_number)
         child.umask, child.rlimits = spec.umask, plan.rlimits
         if not spec.policy.new_session and streams.terminal_number is None:
             child.process_group = spec.process_group

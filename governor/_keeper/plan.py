@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
 import resource
 
 from governor._kernel import mark, procfs
 from governor._limits import rlimits
+from governor._values.quantities import format_size
+from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +55,21 @@ class Plan:
             self.enforced["output_bytes"] = "watchdog"
         elif "output_bytes" in limits and "output" in kill_on and not streams.has_output_pipe:
             self._cannot("output_bytes", "output_bytes bounds only what is captured. Leave stdout or stderr as PIPE.")
+
+    def check_logs(self, limits: Limits, streams: StreamSpec, fds: dict[int, int]) -> None:
+        """RLIMIT_FSIZE bounds where in a file a write may land, so a long log ends a command at its first line."""
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            if "fsize_bytes" in limits and number in streams.file_numbers:
+                appends = fcntl.fcntl(fds[number], fcntl.F_GETFL) & os.O_APPEND
+                at_bytes = os.fstat(fds[number]).st_size if appends else os.lseek(fds[number], 0, os.SEEK_CUR)
+                if at_bytes and at_bytes >= limits["fsize_bytes"]:
+                    why = (
+                        f"{name} is a file that is already past fsize_bytes ({format_size(limits['fsize_bytes'])}), "
+                        "so the command can't add to it. Use a new file or a pipe, or raise the limit."
+                    )
+                    if number == 1:
+                        raise SandboxPolicyError(why)
+                    self.unenforced[name] = why  # Most commands never write there.
 
     def _cannot(self, name: str, why: str) -> None:
         self.enforced[name], self.unenforced[name] = "none", why

@@ -23,9 +23,13 @@ from governor._values.names import SPAWNER_NAME
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from collections.abc import Callable
+    from typing import TypeVar
 
     from governor._isolation.base import Isolation
     from governor._protocol.connection import Message
+
+    Result = TypeVar("Result")
 else:
     import _signal as signal
 
@@ -93,7 +97,8 @@ class Spawner:
                 fds = self._keeper.take_fds(request.has_cgroup_fd)
                 fds.append(_open_regular(request.path, request.size_to_write is not None))
                 if request.has_cgroup_fd and request.size_to_write and calls.is_in_memory(fds[-1]):
-                    _charge(fds[-1], request.size_to_write, fds[0])
+                    size_bytes = request.size_to_write
+                    self._as_cgroups_owner(lambda: _charge(fds[-1], size_bytes, fds[0]))
                 self._keeper.tell_whole(Value(), fds[-1:])
             elif isinstance(request, Enter):
                 self._keeper.tell_whole(self._enter(request))
@@ -126,10 +131,24 @@ class Spawner:
         child.rlimits, child.oom_score = request.rlimits, request.oom_score
         child.ignores_hangup = request.ignores_hangup
         try:
-            pid = child.start_in(cgroup_fd, None if cgroup_fd is None else lambda pid: _admit(pid, cgroup_fd))
+            if cgroup_fd is None:
+                pid = child.start_in(None)
+            else:
+                child.user_id = self._isolation.owner and self._isolation.owner[0]
+                pid = self._as_cgroups_owner(lambda: child.start_in(cgroup_fd, lambda pid: _admit(pid, cgroup_fd)))
         except FileNotFoundError as error:
             raise program.explained(error, child.path, folder_fd) from None
         return Spawned(pid, child.released_at)
+
+    def _as_cgroups_owner(self, action: Callable[[], Result]) -> Result:
+        """Under `as_owner` we act as a user, who may not put a process in root's cgroups."""
+        if not (owner := self._isolation.owner):
+            return action()
+        os.seteuid(0)
+        try:
+            return action()
+        finally:
+            os.seteuid(owner[0])
 
     def _reap(self) -> None:
         try:

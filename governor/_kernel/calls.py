@@ -82,8 +82,13 @@ def drop_capabilities() -> None:
     for capability in range(64):
         if _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
             break  # That was past the last one, or we have none to drop.
-    _checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
+    forbid_new_privileges()
     _checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+
+
+def forbid_new_privileges() -> None:
+    """From now on a setuid program runs as an ordinary one."""
+    _checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
 
 
 def hide_from_peers() -> None:

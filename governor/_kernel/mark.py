@@ -10,6 +10,8 @@ import os
 import resource
 import sys
 
+from governor._kernel.files import read
+
 RLIMIT_LOCKS = 10
 _SIGNATURE = 0x676F
 _ID_BITS = 48
@@ -27,10 +29,15 @@ def mark_in(box_id: str, slot: int) -> int:
 
 
 def mark_on(pid: int) -> int | None:
-    """None if the process is gone, or is another user's."""
+    """None if the process is gone, or is another user's and we aren't root."""
     try:
         if sys.platform == "linux":
             return resource.prlimit(pid, RLIMIT_LOCKS)[0]
+    except PermissionError:
+        # Root in a container lacks CAP_SYS_RESOURCE, and with as_owner its commands are another user's.
+        limits = (read(f"/proc/{pid}/limits") or b"") if os.geteuid() == 0 else b""
+        soft = limits.partition(b"Max file locks")[2].split()[:1]
+        return int(soft[0]) if soft and soft[0].isdigit() else None
     except OSError:
         pass
     return None

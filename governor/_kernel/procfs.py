@@ -194,3 +194,11 @@ def _children(pid: int, threads: int) -> list[Process]:
             if child := process(int(child_pid)):
                 children.append(child)
     return children
+
+
+def has_files_open(pid: int, count: int) -> bool:
+    """Whether it holds every descriptor below `count`. The last one is tried first, which is nearly always enough."""
+    try:
+        return os.path.lexists(f"/proc/{pid}/fd/{count - 1}") and len(os.listdir(f"/proc/{pid}/fd")) >= count
+    except OSError:
+        return False

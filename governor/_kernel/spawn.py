@@ -55,6 +55,7 @@ class Child:
         self.process_group: int | None = None  # None is a session of its own.
         self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
         self.ignores_hangup = False  # It applies only to one with a terminal.
+        self.user_id: int | None = None  # For a child that is forked into a cgroup: the effective uid that it runs as.
         self.before_exec: Callable[[], None] | None = None  # Called in the child, just before its rlimits are set.
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
@@ -141,6 +142,8 @@ class Child:
 
     def _become_agent(self, failure_fd: int, gate_read: int, gate_write: int) -> NoReturn:
         try:
+            if self.user_id is not None:
+                os.seteuid(self.user_id)
             calls.die_with_parent()
             if self.process_group is None:
                 os.setsid()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from governor._verdict import messages
+from governor._verdict import advice, messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         "rlimit_hit": _RLIMIT_NAMES.get(outcome),
         "killed": exit_code < 0 or evidence.stopped_for is not None,
         "outcome": outcome,
-        "message": " ".join((message, *evidence.notes)),
+        "message": " ".join((message, *(advice.on_profile(evidence) if exit_code else ()), *evidence.notes)),
         "retryable": retryable,
         "hits": evidence.hits.listed(),
         "usage": dict(evidence.usage),

@@ -47,7 +47,9 @@ def test_the_callers_secrets_are_in_no_environment_in_view(run, monkeypatch):
 
 
 def test_nothing_else_of_etc_or_run_is_in_view(run):
-    look = sh("ls -d /etc/fstab /etc/shadow /etc/ssh /etc/ssl/private /run/* /var/* /root; grep ^daemon: /etc/passwd")
+    look = sh(
+        "ls -d /etc/fstab /etc/shadow /etc/ssh /etc/ssl/private /run/* /var/[!t]* /root; grep ^daemon: /etc/passwd"
+    )
     assert run(look, SANDBOX_STRICT).stdout == b""
     assert b"/etc/shadow" in run(look).stdout
 

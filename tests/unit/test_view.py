@@ -7,7 +7,7 @@ import tempfile
 import pytest
 from hypothesis import strategies as st
 
-from governor._isolation.bubblewrap.view import trace
+from governor._isolation.bubblewrap.mounts import trace
 from unit.seeded import for_all
 
 routes = st.lists(st.sampled_from(["a", "b", "dir", "dir", "..", ".", ""]), min_size=1, max_size=3).map("/".join)

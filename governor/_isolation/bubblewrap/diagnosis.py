@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._isolation.bubblewrap.abilities import Abilities
 from governor._kernel.files import read
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable
 
-_OLDEST = (0, 7)  # the first with --size
 _NO_SUCH_PROGRAM = "/proc/governor-probe"
 
 
@@ -27,15 +27,18 @@ def find_bwrap() -> str:
     return os.path.abspath(path)
 
 
-def diagnose(bwrap: str, arguments: list[str], program: str) -> SandboxNotAvailable:
+def diagnose(bwrap: str, arguments: list[str], program: str, has_shed_setuid: bool = False) -> SandboxNotAvailable:
     """bwrap's complaint went to the agent's stderr, so set up the same sandbox again, with no program, to hear it."""
-    version = _output_of([bwrap, "--version"]).rpartition(" ")[2]
-    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if len(numbers) == 2 and numbers < _OLDEST:
-        return SandboxNotAvailable(
-            f"bubblewrap {version} is too old: it can't bound a private /tmp. Install 0.7 or newer, first on PATH."
-        )
     complaint = _output_of([bwrap, *arguments, "--", _NO_SUCH_PROGRAM])
+    version = Abilities(_output_of([bwrap, "--version"]).removeprefix("bubblewrap "))
+    if version.is_too_old or "Unknown option" in complaint:
+        return SandboxNotAvailable(
+            f"bubblewrap {version.version} is too old for Governor. Install 0.7 or newer, first on PATH."
+        )
+    if _NO_SUCH_PROGRAM in complaint and has_shed_setuid:
+        return SandboxNotAvailable(
+            f"A setuid bubblewrap can hold one run, but a Sandbox needs user namespaces too. {_fix('namespace')}"
+        )
     if _NO_SUCH_PROGRAM in complaint:
         return SandboxNotAvailable(
             f"bubblewrap could not start {program!r}, though the sandbox itself works. "

@@ -17,8 +17,11 @@ import select
 import time
 
 from governor._isolation.base import Isolation
+from governor._isolation.bubblewrap.abilities import Abilities, abilities_of
 from governor._isolation.bubblewrap.command import Command
 from governor._isolation.bubblewrap.diagnosis import diagnose
+from governor._isolation.owner import give_up_rights
+from governor._isolation.python import may_start_python
 from governor._isolation.unisolated import SYSTEM_TEMPORARY
 from governor._kernel import calls, files, namespaces
 from governor._kernel.spawn import Child
@@ -55,21 +58,24 @@ class Bubblewrap(Isolation):
     name = "bubblewrap"
     helper_tasks = 2
     hides_signals = True
+    explains_errors = True
 
     def __init__(self, spec: BoxSpec, scratch: Callable[[], str]) -> None:
         super().__init__(spec)
         assert spec.bwrap
         self._bwrap = spec.bwrap
+        abilities = abilities_of(spec.bwrap)
+        # A setuid bwrap makes namespaces that belong to root, which the spawner could not join.
+        self._sheds_setuid = abilities.is_setuid and spec.is_lasting
+        abilities = Abilities(abilities.version) if self._sheds_setuid else abilities
         self._command = Command(
-            spec.policy._asdict(), spec.env, spec.home_is_given, scratch=scratch() if spec.is_lasting else None
+            spec.policy, spec.env, spec.home_is_given, scratch() if spec.is_lasting else None, abilities
         )
         self._command.start_in(spec.folder, spec.callers_folder)
         self.env, self.workdir = self._command.env, self._command.folder
-        for name in ("bind_ro", "bind_rw", "tmp_bytes", "deny_network"):
-            if getattr(spec.policy, name):
-                self.enforced[name] = "namespace"
+        self.enforced, self.unenforced = self._command.enforced()
+        self.owner = self._command.identity.switch_to
         self._program = b""
-        self._arguments: list[str] = []
         self._passed: dict[int, int] = {}  # Our descriptors, by their number in bwrap.
         self._next_fd = 3
         self._status_fd = self._gate_fd = -1
@@ -90,6 +96,13 @@ class Bubblewrap(Isolation):
         finally:
             command.env, command.folder = before
 
+    def warnings_for(self, argv: list[bytes]) -> dict[str, str]:
+        warning = may_start_python(argv) and self._command.python_warning()
+        return {"python": warning} if warning else {}
+
+    def explain(self, output_tail: bytes, folder: str) -> list[str]:
+        return self._command.explain(output_tail, folder)
+
     def tmpfs_bytes(self) -> int:
         return sum(
             (use.f_blocks - use.f_bfree) * use.f_frsize + (use.f_files - use.f_ffree) * _INODE_BYTES
@@ -105,7 +118,7 @@ class Bubblewrap(Isolation):
 
     def writable_folders(self, argv: list[bytes], folder: str) -> tuple[dict[str, str], list[str]]:
         private = {f"/proc/self/fd/{fd}": path for path, fd in self._tmpfs_fds.items()}
-        return private | {path: path for path in self._command.view.writable}, list(SYSTEM_TEMPORARY)
+        return private | self._command.view.writable, list(SYSTEM_TEMPORARY)
 
     def close(self) -> None:
         _close_all(self._passed)
@@ -117,6 +130,8 @@ class Bubblewrap(Isolation):
 
     def child(self, command: CommandSpec, fds: dict[int, int], folder_fd: int | None) -> Child:
         self._command.check_program(command.argv[0])
+        self.unenforced |= self.warnings_for(command.argv)
+        self._show_cgroup(at=self.commands_cgroup)  # Under systemd, the limits are on the folder above the run's own.
         terminal = command.streams.terminal_number
         # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
         takes_terminal = terminal == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
@@ -126,6 +141,7 @@ class Bubblewrap(Isolation):
         words = self._set_up(self.spec.policy.new_session and terminal is None, self._command.env)
         gate_fd, self._gate_fd = os.pipe()
         words += ["--file", self._pass(gate_fd), "/dev/null", "--", *[_SETSID, "--ctty", "--"] * takes_terminal]
+        words += self._command.identity.prefix()
         fcntl.fcntl(self._gate_fd, _F_SETPIPE_SZ, 1)  # With one slot, it is writable again just when bwrap has read it.
         os.write(self._gate_fd, b".")
         child = self._bwrap_child(words, command.argv, fds)
@@ -143,7 +159,7 @@ class Bubblewrap(Isolation):
         if not at_gate or not init_pid:
             return False
         tree.helpers = (tree.root, init_pid)
-        self._open_each_tmpfs(f"/proc/{init_pid}/root/newroot")
+        self._take_over(f"/proc/{init_pid}/root/newroot")
         before_start(init_pid)
         init_ended_fd = calls.open_pidfd(init_pid)
         self._is_holding = init_ended_fd is not None
@@ -178,11 +194,13 @@ class Bubblewrap(Isolation):
         return 128 - code if 128 < code <= 128 + 64 and code - 128 not in _NEVER_FATAL else code
 
     def failure(self) -> Exception:
-        return diagnose(self._bwrap, self._arguments, os.fsdecode(self._program))
+        arguments = self._command.arguments(False, is_holder=self.spec.is_lasting)
+        return diagnose(self._bwrap, arguments, os.fsdecode(self._program), self._sheds_setuid)
 
     def open(self, tree: Tree) -> None:
         for program in (_HOLDER[0], _HOLDER[-1]):
             self._command.view.require(os.fsdecode(program), "A lasting sandbox is kept open by env and cat, and")
+        self._show_cgroup(at=self.cgroup)
         self._next_fd = _LEAST_PASSED_FD
         words = [*self._set_up(True, {}), "--as-pid-1", "--"]
         # A socket, unlike a pipe, can't be opened again through /proc/1/fd.
@@ -190,6 +208,7 @@ class Bubblewrap(Isolation):
         self._passed[0] = theirs
         child = self._bwrap_child(words, list(_HOLDER), {1: theirs})
         child.oom_score = None
+        child.before_exec = calls.forbid_new_privileges if self._sheds_setuid else None
         os.write(self.lost_fd, b".")
         tree.helpers += (child.start_in(None),)
         _close_all(self._passed)
@@ -201,21 +220,19 @@ class Bubblewrap(Isolation):
         if not has_echoed or not self.holder_pid:
             raise self.failure()
         tree.helpers += (self.holder_pid,)
-        self._open_each_tmpfs(f"/proc/{self.holder_pid}/root")
+        self._take_over(f"/proc/{self.holder_pid}/root")
 
     def enter(self, holder_pid: int | None) -> None:
         assert holder_pid
         namespaces.join(holder_pid)
-        calls.drop_capabilities()
+        give_up_rights(self.owner)
 
     def _set_up(self, new_session: bool, env: dict[bytes, bytes]) -> list[str]:
         """bwrap's command line, as far as both kinds of box share it."""
-        self._arguments = self._command.arguments(new_session)
+        arguments = self._command.arguments(new_session, self._pass, is_holder=self.spec.is_lasting)
         # bwrap itself gets no environment, or LD_PRELOAD would run code outside the sandbox. Nor may `ps` show it.
         settings = b"".join([b"--setenv\0%s\0%s\0" % variable for variable in env.items()])
-        words = [self._bwrap, *self._arguments, "--args", self._pass_data(settings)]
-        for path, content in self._command.own_files().items():
-            words += ["--perms", "0644", "--file", self._pass_data(content), path]
+        words = [self._bwrap, *arguments, "--args", self._pass_data(settings)]
         self._status_fd, status_fd = os.pipe()
         os.set_blocking(self._status_fd, False)
         return [*words, "--json-status-fd", self._pass(status_fd)]
@@ -226,7 +243,15 @@ class Bubblewrap(Isolation):
         child.fds = fds | self._passed
         return child
 
-    def _open_each_tmpfs(self, root: str) -> None:
+    def _show_cgroup(self, at: str | None) -> None:
+        if self.cgroup and at:
+            self._command.view.show_cgroup(self.cgroup, at)
+
+    def _take_over(self, root: str) -> None:
+        """The view is built, and nothing of the agent's has run in it yet."""
+        if self.owner:
+            for folder in self._command.own_folders():
+                os.chown(root + folder, *self.owner, follow_symlinks=False)
         for path in self._command.view.tmpfs_paths:
             try:
                 self._tmpfs_fds[path] = os.open(root + path, os.O_RDONLY | os.O_DIRECTORY)

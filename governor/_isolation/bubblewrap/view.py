@@ -2,134 +2,247 @@
 
 from __future__ import annotations
 
-import errno
 import os
+import stat
 
-from governor.errors import OutsideViewError
+from governor._isolation.bubblewrap import hiding, repositories
+from governor._isolation.bubblewrap.mounts import (
+    BINDS,
+    DEV,
+    DEVICES,
+    ON_DISK,
+    PROC,
+    READ_ONLY,
+    SEALED,
+    TMPFS,
+    WRITABLE,
+    Mounts,
+    is_within,
+    parents_of,
+    trace,
+)
+from governor._isolation.system_files import system_files
+from governor.errors import OutsideViewError, SandboxPolicyError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-_DEFAULT_TMPFS_BYTES = 1 << 30  # where the policy gives neither tmp_bytes nor memory_bytes
-_SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-# What programs under /usr can't do without, on the Debian, Red Hat and Arch families. None of it is private.
-_SYSTEM_SETTINGS = (
-    *("/etc/ld.so.cache", "/etc/alternatives", "/etc/localtime", "/etc/timezone"),
-    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/ca-certificates/extracted"),
-    *("/etc/pki/tls/certs", "/etc/pki/tls/cert.pem", "/etc/pki/tls/openssl.cnf", "/etc/pki/ca-trust/extracted"),
-    "/etc/crypto-policies",
-)
-_MOST_LINKS = 40
+    from governor._protocol.specs import Policy
+# bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.
+MOST_MOUNTS = 500
+_DEFAULT_TMPFS_BYTES = 1 << 30  # For a policy that gives neither tmp_bytes nor memory_bytes.
+_CGROUPS = "/sys/fs/cgroup"
 
 
 class View:
-    """Mounts and symlinks by their path in the sandbox. The deepest mount over a path decides what is there."""
+    """A policy's binds, with the system's public files beside them. Paths are the sandbox's unless said otherwise."""
 
-    def __init__(self, policy: dict[str, Any]) -> None:
-        memory_bytes = policy["memory_bytes"]
-        size_bytes = policy["tmp_bytes"] or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
+    def __init__(self, policy: Policy) -> None:
+        memory_bytes = policy.memory_bytes
+        size_bytes = policy.tmp_bytes or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
         self.tmpfs_bytes: int = size_bytes
-        # path: (how, source)
-        self._mounts = {"/": ("tmpfs", ""), "/proc": ("proc", ""), "/dev": ("dev", "")}
-        self._mounts |= {"/dev/shm": ("tmpfs", ""), "/tmp": ("tmpfs", "")}
-        self._links: dict[str, str] = {}
-        self.on_disk: list[str] = []
-        for path in policy["bind_ro"]:
-            self._bind(path, "ro-bind")
-        for path in policy["bind_rw"]:  # after those, so that a path in both lists is writable
-            self._bind(path, "bind")
+        self.is_root_read_only: bool = policy.readonly_root
+        self.mounts = mounts = Mounts()
+        self.folders: list[str] = []  # Empty private folders that are not mounts.
+        self.settings: set[str] = set()  # The system's files that are in view only because programs need them.
+        self.warnings: list[str] = []
+        for point, kind in (("/proc", PROC), ("/dev", DEV), ("/dev/shm", TMPFS), ("/tmp", TMPFS)):
+            mounts.add(point, kind)
+
+        # The writable ones come last, so that a path in both lists is writable.
+        binds = dict.fromkeys(policy.bind_ro, READ_ONLY) | dict.fromkeys(policy.bind_rw, WRITABLE)
+        moved = {os.path.normpath(path): place for path, place in policy.bind_at}
+        self.unmoved_binds = [path for path in binds if os.path.normpath(path) not in moved]
+        for path in sorted(self.unmoved_binds, key=lambda path: binds[path] == WRITABLE):
+            self._bind(path, binds[path])
         self.has_system = self.shows("/usr")
         if self.has_system:
-            network = () if policy["deny_network"] else ("/etc/resolv.conf",)
-            for path in (*_SYSTEM_FOLDERS, *_SYSTEM_SETTINGS, *network):
-                self.add_if_present(path)
-        self.writable = [path for path, (how, _) in self._mounts.items() if how == "bind"]
-        self.tmpfs_paths = [path for path, (how, _) in self._mounts.items() if how == "tmpfs"]
+            self._add_system(with_resolver=not policy.deny_network)
+        if moved:
+            kinds = {os.path.normpath(path): kind for path, kind in sorted(binds.items(), key=_is_writable)}
+            self._move([(path, kinds[path], place) for path, place in moved.items()])
 
-    def add_if_present(self, path: str) -> None:
-        if path not in self._mounts and os.path.exists(path) and self.hidden_part(path):
-            self._bind(path, "ro-bind")
+        checkouts = [os.path.realpath(path) for path in policy.bind_rw] if policy.protect_git else []
+        repositories.bring_git_folders(mounts, checkouts)
+        mounts.drop_needless_binds()
+        # Each writable place, by its path on the host.
+        self.writable = {source: point for point, (kind, source) in mounts.table.items() if kind == WRITABLE}
+        self._warn_of_devices(policy.bind_ro)
+        self.protected = repositories.protect(mounts, checkouts)
+        self.hidden = self._hide(policy.hide) if policy.hide else set()
+        self._check_size()
 
-    def put_on_disk(self, path: str, source: str) -> None:
-        self._mounts[path] = ("scratch", source)
-        self.on_disk.append(path)
-        self.writable.append(source)
+    @property
+    def tmpfs_paths(self) -> list[str]:
+        return [point for point, (kind, _) in self.mounts.table.items() if kind == TMPFS]
 
     def shows(self, path: str) -> bool:
-        """Whether the host's file at this path, which has no symlink among its folders, is there in the sandbox."""
-        return self._mount_over(path) in ("ro-bind", "bind", "dev-bind")
+        """Whether a file of the host's is at this path, which has no symlink among its folders."""
+        return self.mounts.kind_at(path) in BINDS
 
     def is_private(self, path: str) -> bool:
-        return self._mount_over(path) in ("tmpfs", "scratch")
+        return self.mounts.kind_at(path) in (TMPFS, ON_DISK)
+
+    def is_writable(self, path: str) -> bool:
+        point = self.mounts.point_over(self.real(path))
+        kind = self.mounts.table[point][0]
+        is_read_only_root = point == "/" and kind == TMPFS and self.is_root_read_only
+        return kind in (WRITABLE, TMPFS, ON_DISK) and not is_read_only_root
+
+    def real(self, path: str) -> str:
+        return self.mounts.follow(path)[1]
+
+    def on_host(self, path: str) -> str:
+        """The host's path for one of the sandbox. A path that is out of view is given back as it is."""
+        try:
+            return self.mounts.host_path(self.real(path)) or path
+        except OSError:  # A loop of symlinks, which whoever opens the path will find too.
+            return path
 
     def hidden_part(self, path: str) -> str | None:
         """The first symlink or target on the way to this absolute path that the sandbox lacks."""
-        if self._mounts.get(path, ("", path))[1] not in ("", path):
-            return None  # a setting, mounted from wherever its symlink leads
-        links, real = trace(path)
+        links, real = self.mounts.follow(path)
         for link in links:
-            if link not in self._links and not self.shows(link):
+            if link not in self.mounts.links and not self.shows(link):
                 return link
         return None if self.shows(real) else real
 
     def require(self, path: str, what: str, hint: str = "") -> None:
-        if hidden := self.hidden_part(path):
-            # A folder that is a symlink comes along with what is bound through it; a program comes with its folder.
-            to_bind = path if (path + "/").startswith(hidden + "/") else hidden
-            to_bind = to_bind if os.path.isdir(to_bind) else os.path.dirname(to_bind)
-            through = "" if (path + "/").startswith(hidden + "/") else f" leads to {hidden}, which"
-            raise OutsideViewError(
-                f"{what} {path}{through} is outside the sandbox's view. "
-                f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
-            )
+        if not (missing := self.hidden_part(path)):
+            return
+        if self.mounts.point_over(missing) in self.hidden:
+            raise OutsideViewError(f"{what} {path} is hidden by the policy. Take it out of hide (--hide).")
+        if places := self.mounts.places_of(os.path.realpath(path)):
+            raise OutsideViewError(f"{what} {path} is outside the sandbox's view. It is bound at {places[0]}.")
+        # A folder that is a symlink comes along with what is bound through it; a program comes with its folder.
+        to_bind = path if is_within(path, missing) else missing
+        to_bind = to_bind if os.path.isdir(to_bind) else os.path.dirname(to_bind)
+        through = "" if is_within(path, missing) else f" leads to {missing}, which"
+        raise OutsideViewError(
+            f"{what} {path}{through} is outside the sandbox's view. "
+            f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
+        )
 
-    def mount_arguments(self) -> list[str]:
-        """Parents first, so that a nested bind wins whatever the order given."""
-        arguments = []
-        for path, (how, source) in sorted(self._mounts.items(), key=lambda mount: mount[0].rstrip("/").count("/")):
-            if how == "tmpfs":  # the root also holds the few files that Governor puts in /etc
-                arguments += ["--size", str(max(self.tmpfs_bytes, 64 << 10) if path == "/" else self.tmpfs_bytes)]
-            how = "bind" if how == "scratch" else how
-            arguments += [f"--{how}", source, path] if source else [f"--{how}", path]
-        for link, target in self._links.items():
-            if self.is_private(link):
-                arguments += ["--symlink", target, link]
-        if self._mounts["/dev"][0] == "dev":
-            arguments += ["--remount-ro", "/dev"]  # it is a tmpfs too, and can't be given a size
-        return arguments
+    def add_setting(self, path: str) -> None:
+        if path not in self.mounts.table and self.hidden_part(path):
+            point = self._bind(path, READ_ONLY)
+            self.settings.add(point)
 
-    def _bind(self, path: str, how: str) -> None:
+    def provide(self, folder: str, on_disk: str | None = None) -> bool:
+        """Make a private, writable folder. False if something of the host's is in the way."""
+        folder = os.path.normpath("/" + folder.lstrip("/"))
+        if not self.is_private(folder) or not self.is_private(self.real(folder)):
+            return False
+        if not self.mounts.links.keys().isdisjoint((folder, *parents_of(folder))):
+            folder = self.real(folder)
+        if folder in self.mounts.table:
+            return self.is_writable(folder)
+        if on_disk:
+            self.mounts.add(folder, ON_DISK, on_disk)
+            self.writable[on_disk] = folder
+        elif self.is_root_read_only and self.mounts.point_over(folder) == "/":
+            self.mounts.add(folder, TMPFS)
+        else:
+            self.folders.append(folder)
+            self.mounts.parents.update((folder, *parents_of(folder)))
+        return True
+
+    def seal_beside_binds(self) -> None:
+        """What is written beside a bind is lost, and in /tmp or /var/tmp a read-only root doesn't prevent that."""
+        mounts = self.mounts
+        in_use = {path for folder in self.folders for path in (folder, *parents_of(folder))}
+        for point, (kind, _) in list(mounts.table.items()):
+            parent = os.path.dirname(point)
+            is_scratch = self.is_private(parent) and self.is_writable(parent)
+            if kind == WRITABLE and is_scratch and parent not in mounts.table and parent not in in_use:
+                mounts.add(parent, SEALED)
+
+    def show_cgroup(self, folder: str, at: str) -> None:
+        """Let a runtime read its limits, which it finds by joining /proc/self/cgroup to the first cgroup2 mount.
+
+        So the whole tree is mounted, to be listed in mountinfo, and then covered but for the run's own folder.
+        """
+        if is_within(folder, _CGROUPS) and self.has_system and self.is_private(_CGROUPS):
+            self.mounts.add(_CGROUPS, SEALED, _CGROUPS)
+            self.mounts.add(at, READ_ONLY, folder)
+
+    def _bind(self, path: str, kind: str) -> str:
         links, real = trace(path)
         if links and path.startswith("/etc/") and not real.startswith(("/etc/", "/usr/")) and self.is_private(path):
-            self._mounts[path] = (how, real)  # as resolv.conf, which must not bring a piece of /run with it
-            return
-        self._links |= links
-        is_device = how == "bind" and (real + "/").startswith("/dev/") and not real.startswith("/dev/shm")
-        self._mounts[real] = ("dev-bind" if is_device else how, real)
+            self.mounts.add(path, kind, real)  # As for resolv.conf, which must not bring a piece of /run with it.
+            return path
+        self.mounts.add_links(links)
+        self.mounts.add(real, _for_source(kind, real), real)
+        return real
 
-    def _mount_over(self, path: str) -> str:
-        while path not in self._mounts:
-            path = path.rpartition("/")[0] or "/"
-        return self._mounts[path][0]
+    def _add_system(self, with_resolver: bool) -> None:
+        paths, links = system_files()
+        for path in paths:
+            self.add_setting(path)
+        if with_resolver and os.path.exists("/etc/resolv.conf"):
+            self.add_setting("/etc/resolv.conf")
+        self.mounts.add_links(links)
+
+    def _move(self, moves: list[tuple[str, str, str]]) -> None:
+        taken: dict[str, str] = {}
+        for path, kind, place in sorted(moves, key=lambda move: os.path.normpath(move[2]).count("/")):
+            source = os.path.realpath(path)
+            point = trace(place, self._read_link_in_view)[1]
+            if taken.setdefault(point, source) != source:
+                raise SandboxPolicyError(f"bind_at puts both {taken[point]} and {source} at {point}. Move one of them.")
+            self._check_mount_point(point, source)
+            for setting in [setting for setting in self.settings if is_within(setting, point)]:
+                self.settings.remove(setting)
+                self.mounts.table.pop(setting, None)
+            self.mounts.add(point, _for_source(kind, source), source)
+
+    def _read_link_in_view(self, path: str) -> str:
+        return self.mounts.links.get(path) or os.readlink(self.mounts.host_path(path) or "")
+
+    def _check_mount_point(self, point: str, source: str) -> None:
+        """bwrap would make a missing one, and so leave it on the host, or fail to."""
+        if self.mounts.kind_at(point) == PROC or point == "/":
+            raise SandboxPolicyError(f"bind_at can't put {source} at {point}. Choose a path such as /workspace.")
+        under, is_folder = self.mounts.host_path(point), os.path.isdir(source)
+        if under and (not os.path.exists(under) or os.path.isdir(under) != is_folder):
+            raise SandboxPolicyError(
+                f"bind_at: {point} is inside another bind, so {under} must be an existing "
+                f"{'folder' if is_folder else 'file'} for {source} to cover. Create it, or choose another path."
+            )
+
+    def _hide(self, patterns: tuple[str, ...]) -> set[str]:
+        hidden, astray = hiding.hide(self.mounts, patterns)
+        self.warnings += [
+            f"hide: {pattern} is in none of the binds, so it hides nothing. Write the path as it is on the host."
+            for pattern in astray
+        ]
+        return hidden
+
+    def _warn_of_devices(self, paths: tuple[str, ...]) -> None:
+        for path in paths:
+            if path.startswith("/dev") and self.mounts.kind_at(self.real(path)) == READ_ONLY and _has_devices(path):
+                self.warnings.append(
+                    f"A device can't be opened through a read-only bind, even to read. Move {path} to bind_rw (--rw)."
+                )
+
+    def _check_size(self) -> None:
+        mounts = (kind for point, (kind, _) in self.mounts.table.items() if point not in self.settings)
+        count = sum(kind not in (TMPFS, PROC, DEV) for kind in mounts)
+        if count > MOST_MOUNTS:
+            raise SandboxPolicyError(
+                f"The policy's binds and hidden paths take {count} mounts, and a sandbox may have {MOST_MOUNTS}. "
+                "Bind or hide the folders that hold them instead."
+            )
 
 
-def trace(path: str) -> tuple[dict[str, str], str]:
-    """Each symlink on the way to an absolute path, with its target, and where they lead."""
-    links: dict[str, str] = {}
-    real, pending, followed = "", path.split("/")[::-1], 0
-    while pending:
-        part = pending.pop()
-        if part == "..":
-            real = real.rpartition("/")[0]
-        elif part not in ("", "."):
-            try:
-                target = links[f"{real}/{part}"] = os.readlink(f"{real}/{part}")
-            except OSError:
-                real = f"{real}/{part}"
-                continue
-            if (followed := followed + 1) > _MOST_LINKS:
-                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-            real = "" if target.startswith("/") else real
-            pending += target.split("/")[::-1]
-    return links, real or "/"
+def _is_writable(bind: tuple[str, str]) -> bool:
+    return bind[1] == WRITABLE
+
+
+def _for_source(kind: str, source: str) -> str:
+    return DEVICES if kind == WRITABLE and is_within(source, "/dev") and not source.startswith("/dev/shm") else kind
+
+
+def _has_devices(path: str) -> bool:
+    mode = os.stat(path).st_mode
+    is_folder_of_them = stat.S_ISDIR(mode) and _for_source(WRITABLE, os.path.realpath(path)) == DEVICES
+    return stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or is_folder_of_them

@@ -1,0 +1,82 @@
+"""Making the agent's variables and its private HOME agree with the view."""
+
+from __future__ import annotations
+
+import os
+import pwd
+
+from governor._isolation.bubblewrap.mounts import is_within, parents_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from governor._isolation.bubblewrap.view import View
+
+_TEMPORARY = (b"TMPDIR", b"TMP", b"TEMP", b"TEMPDIR")
+# Folders that programs write to, and find below HOME when the variable is unset.
+_WRITTEN = (b"XDG_CACHE_HOME", b"XDG_CONFIG_HOME", b"XDG_DATA_HOME", b"XDG_STATE_HOME", b"XDG_RUNTIME_DIR")
+# Paths that programs read, and fail on if they are missing, though they have a default that works.
+_READ = (
+    *(b"SSL_CERT_FILE", b"SSL_CERT_DIR", b"REQUESTS_CA_BUNDLE", b"CURL_CA_BUNDLE", b"NODE_EXTRA_CA_CERTS"),
+    *(b"GIT_SSL_CAINFO", b"PIP_CERT", b"JAVA_HOME", b"GOROOT", b"PYTHONHOME", b"VIRTUAL_ENV", b"CONDA_PREFIX"),
+    *(b"SHELL", b"LOCPATH", b"TZDIR"),
+)
+_SOCKETS = (b"SSH_AUTH_SOCK", b"DBUS_SESSION_BUS_ADDRESS", b"DOCKER_HOST")
+_UNDOTTED_SETTINGS = ("go", "nltk_data")
+
+
+def mend_paths(env: dict[bytes, bytes], view: View) -> None:
+    """Give each well-known variable that names a path something to point at, or else take it away."""
+    for name in (*_TEMPORARY, *_WRITTEN):
+        path = os.fsdecode(env.get(name, b""))
+        if not path.startswith("/") or _is_usable(path, view, must_be_writable=name != b"XDG_CONFIG_HOME"):
+            continue
+        if name in _TEMPORARY:
+            env[name] = b"/tmp"
+        else:
+            del env[name]
+    for name in _READ:
+        path = os.fsdecode(env.get(name, b""))
+        if path.startswith("/") and os.path.exists(path) and view.hidden_part(path):
+            del env[name]
+            if name not in (b"VIRTUAL_ENV", b"CONDA_PREFIX", b"SHELL"):  # The first two have a warning of their own.
+                view.warnings.append(
+                    f"{name.decode()} is not passed on, since {path} is outside the sandbox's view. "
+                    "Bind it with bind_ro (--ro)."
+                )
+    for name in _SOCKETS:
+        path = os.fsdecode(env.get(name, b"")).removeprefix("unix://").removeprefix("unix:path=").partition(",")[0]
+        if path.startswith("/") and os.path.exists(path) and view.hidden_part(path):
+            del env[name]
+
+
+def link_into_home(view: View, home: str, callers_home: str) -> None:
+    """Settings that are bound from the caller's home also appear in the private one, where tools look for them.
+
+    They are symlinks and not mounts, so that `rm -rf ~` takes only the links.
+    """
+    callers_home = os.path.normpath(callers_home)
+    if callers_home in ("/", home):
+        return
+    linked: set[str] = set()
+    for path in sorted(map(os.path.normpath, view.unmoved_binds)):
+        below = path[len(callers_home) + 1 :]
+        if is_within(path, callers_home) and (below.startswith(".") or below.partition("/")[0] in _UNDOTTED_SETTINGS):
+            link = f"{home.rstrip('/')}/{below}"
+            is_free = view.is_private(link) and link not in view.mounts.parents
+            if is_free and linked.isdisjoint(parents_of(link)):
+                view.mounts.add_links({link: path})
+                linked.add(link)
+
+
+def home_of_user() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return "/"
+
+
+def _is_usable(folder: str, view: View, must_be_writable: bool) -> bool:
+    if not view.hidden_part(folder):
+        return os.path.isdir(view.on_host(folder)) and (view.is_writable(folder) or not must_be_writable)
+    # With a read-only root, a folder of its own would be one more place to write than the policy allows.
+    return view.is_writable(folder) and view.provide(folder)

@@ -1,0 +1,73 @@
+"""A view, spelled as bwrap's options."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from governor._isolation.bubblewrap.mounts import BLANK, DEV, MADE_BY_BWRAP, ON_DISK, READ_ONLY, SEALED, TMPFS, WRITABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from governor._isolation.bubblewrap.abilities import Abilities
+    from governor._isolation.bubblewrap.view import View
+
+    # Takes a descriptor of ours, to close in due course, and gives the number that bwrap will know it by.
+    PassFd = Callable[[int], str]
+
+_LEAST_ROOT_BYTES = 64 << 10  # The root also holds the few files that Governor writes in /etc.
+MOST_PASSED_FILES = 64
+MOST_COPIED_BYTES = 256 << 10
+
+
+def mount_options(view: View, abilities: Abilities, pass_fd: PassFd | None) -> tuple[list[str], list[str]]:
+    """The options that build the view, and those that then make parts of it read-only, which must come last.
+
+    With `pass_fd`, small settings are copied, at a tenth of a mount's cost, and a hidden file is an empty one.
+    """
+    options: list[str] = []
+    read_only = ["/"] if view.is_root_read_only and view.mounts.table["/"][0] == TMPFS else []
+    passed = 0
+    for point, (kind, source) in view.mounts.in_order():
+        can_pass = pass_fd if passed < MOST_PASSED_FILES else None
+        if kind == TMPFS:
+            size_bytes = max(view.tmpfs_bytes, _LEAST_ROOT_BYTES) if point == "/" else view.tmpfs_bytes
+            options += ["--size", str(size_bytes)] * abilities.can_bound_tmpfs + ["--tmpfs", point]
+        elif kind == SEALED:
+            options += ["--ro-bind", source, point] * bool(source) + ["--tmpfs", point]
+            read_only.append(point)
+        elif kind == BLANK and can_pass:
+            passed += 1
+            options += [*file_mode(abilities), "--ro-bind-data", can_pass(os.open(os.devnull, os.O_RDONLY)), point]
+        elif kind == BLANK:  # Binds are mounted nodev, so this one can't even be opened.
+            options += ["--ro-bind", os.devnull, point]
+        elif can_pass and kind == READ_ONLY and (fd := _open_to_copy(view, point, source)) is not None:
+            passed += 1
+            options += [*file_mode(abilities), "--file", can_pass(fd), point]
+        elif source:
+            options += [f"--{WRITABLE if kind == ON_DISK else kind}", source, point]
+        else:
+            options += [f"--{kind}", point]
+            read_only += [point] * (kind == DEV)  # It is a tmpfs too, and can't be given a size.
+    for link, target in view.mounts.links.items():
+        if view.mounts.kind_at(link) in MADE_BY_BWRAP:
+            options += ["--symlink", target, link]
+    return options, [word for point in read_only for word in ("--remount-ro", point)]
+
+
+def file_mode(abilities: Abilities) -> list[str]:
+    return ["--perms", "0644"] * abilities.can_set_modes
+
+
+def _open_to_copy(view: View, point: str, source: str) -> int | None:
+    # The resolver's settings change while a sandbox lasts, so they stay a mount.
+    if point not in view.settings or point == "/etc/resolv.conf" or not view.is_private(os.path.dirname(point)):
+        return None
+    try:
+        status = os.stat(source)
+        is_small_file = stat.S_ISREG(status.st_mode) and status.st_size <= MOST_COPIED_BYTES
+        return os.open(source, os.O_RDONLY) if is_small_file else None
+    except OSError:
+        return None
