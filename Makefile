@@ -23,6 +23,16 @@ bench: dev fixtures
 soak: dev fixtures
 	tests/soak/run $(SOAK)
 
+.PHONY: toolchains toolchains-quick old-bubblewrap
+toolchains: dev fixtures
+	tests/toolchains/run
+
+toolchains-quick: dev fixtures
+	tests/toolchains/run quick
+
+old-bubblewrap: dev fixtures
+	tests/old-bubblewrap
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
