@@ -47,7 +47,7 @@ class Network:
         self._commands = commands
         self._control: Connection | None = None
         self._answer: Message | None = None
-        self._is_connecting = False
+        self._is_connecting = self._is_closed = False
         self._inner_pid = 0
         self._inside: list[_socket.socket] = []
         self._published: dict[int, _socket.socket] = {}
@@ -80,12 +80,14 @@ class Network:
         host_ports = self._spec.policy.host_ports
         try:
             ports = (proxy_port(host_ports), *host_ports)
-            self._inside = yield from sockets.listeners_inside(inner_pid, ports, self._tree)
+            made = yield from sockets.listeners_inside(inner_pid, ports, self._tree)
         except OSError as error:
             raise errors.SandboxNotAvailable(
                 f"allow_hosts and host_ports need a listener in the sandbox's network, and none could be made: "
-                f"{error.strerror}. Run `governor doctor`."
+                f"{error.strerror}. They need a bwrap that is not setuid, and room for more processes and open files."
             ) from None
+        yield from self.connect()  # The proxy may have died meanwhile.
+        self._inside = made
         self._hand_over(self._inside, {})
 
     def publish(self, port: int, inner_pid: int) -> Steps[int]:
@@ -110,6 +112,7 @@ class Network:
         return count
 
     def close(self) -> None:
+        self._is_closed = True
         self.catch_up()
         self._hang_up()
         self._close_listeners()
@@ -157,13 +160,13 @@ class Network:
         for message in messages:
             if isinstance(message, Refused):
                 self._charge(message.host, message.port)
-            elif isinstance(message, NeedSockets):
-                self._loop.add(self._send_sockets())
-            else:
+            elif not isinstance(message, NeedSockets):
                 self._answer = message
+            elif not self._is_closed:
+                self._loop.add(self._send_sockets())
         if not control.is_open:
             self._hang_up()
-            if not self._is_connecting:
+            if not self._is_connecting and not self._is_closed:
                 self._loop.add(self._reconnect())
         elif control.backlog_bytes:
             try:

@@ -80,6 +80,18 @@ def test_a_client_may_send_ahead_and_finish_before_the_reply(box):
     assert printed(box, code) == [hashlib.sha256(BLOCK * 2).hexdigest()] * 2
 
 
+def test_a_request_may_come_in_pieces_and_lack_its_host_header(box):
+    code = """
+        sock = send(b"")
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for byte in b"CONNECT allowed.test:80 HTTP/1.1\\r\\n\\r\\n":
+            sock.send(bytes([byte]))
+        print(response(sock, "CONNECT").status)
+        print(response(send(b"GET http://allowed.test/hello HTTP/1.1\\n\\n")).read().decode())
+    """
+    assert printed(box, code) == ["200", "hello"]
+
+
 def test_a_plain_request_can_switch_to_websocket(sandbox):
     code = """
         upgrade = ["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"]

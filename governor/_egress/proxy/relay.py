@@ -11,6 +11,7 @@ import sys
 from governor._egress.proxy.streams import READ_BYTES, Stream
 
 _SPLICE_BYTES = 256 << 10
+_SPLICES_PER_TURN = 4
 _MOST_HELD_BYTES = 4 << 20  # Past this, a box's connections move only READ_BYTES at a time.
 
 
@@ -20,21 +21,26 @@ class PeerGone(ConnectionError):
 
 async def copy(source: Stream, sink: Stream, most_bytes: int = sys.maxsize) -> int:
     """Copy until the source ends or `most_bytes` have passed, and return how many did."""
-    left = most_bytes
+    left, splices = most_bytes, 0
     while left:
-        await source.readable()
+        if not splices:
+            await source.readable()
+        splices = (splices + 1) % _SPLICES_PER_TURN
         step = _SPLICE_BYTES if source.share.held_bytes < _MOST_HELD_BYTES else READ_BYTES
         try:
             count = os.splice(source.fd, _pipe()[1], min(step, left), flags=os.SPLICE_F_NONBLOCK)
         except BlockingIOError:
+            splices = 0
             continue
         if not count:
             break
         left -= count
-        try:
-            await sink.write(_empty_pipe_into(sink, count))
-        except OSError as error:
-            raise PeerGone from error
+        if rest := _empty_pipe_into(sink, count):
+            try:
+                await sink.write(rest)
+            except OSError as error:
+                raise PeerGone from error
+            await sink.writable()  # Without room for it, the next piece would have to be copied too.
     return most_bytes - left
 
 

@@ -11,7 +11,7 @@ from typing import Self
 
 READ_BYTES = 16 << 10
 _EVENTS_PER_TURN = 4
-_UNSENT_BYTES = 256 << 10  # Without this bound the kernel queues megabytes for each peer that doesn't read.
+_UNSENT_BYTES = 512 << 10  # Without this bound the kernel queues megabytes for each peer that doesn't read.
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 _OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
