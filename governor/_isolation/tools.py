@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
+from governor.errors import SandboxNotAvailable
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor.policy import SandboxPolicy
@@ -17,4 +21,9 @@ def bwrap_for(policy: SandboxPolicy) -> str | None:
         return None
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
-    return find_bwrap()
+    try:
+        return find_bwrap()
+    except SandboxNotAvailable:
+        if policy.use_landlock and sys.platform == "linux":
+            return None
+        raise

@@ -170,7 +170,11 @@ class Spawner:
 
 
 def _admit(pid: int, cgroup_fd: int) -> None:
-    files.write("cgroup.procs", b"%d" % pid, cgroup_fd)
+    """The descriptor is the cgroup's folder, or else its cgroup.procs."""
+    if stat.S_ISDIR(os.fstat(cgroup_fd).st_mode):
+        files.write("cgroup.procs", b"%d" % pid, cgroup_fd)
+    else:
+        os.write(cgroup_fd, b"%d" % pid)
 
 
 def _open_regular(path: bytes, is_for_writing: bool) -> int:

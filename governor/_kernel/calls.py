@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import sys
 
@@ -38,6 +39,12 @@ def clone(cgroup_fd: int | None) -> int | None:
         _clone_args[10] = cgroup_fd or 0
         pid = _syscall(*_clone_call)
     return None if pid < 0 else pid
+
+
+def is_clone3_refused() -> bool:
+    """As by Docker's stock filter. A kernel that takes the call finds these arguments invalid."""
+    _libc.syscall(ctypes.c_long(_SYS_CLONE3), None, ctypes.c_size_t(0))
+    return ctypes.get_errno() != errno.EINVAL
 
 
 def string_array(strings: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:

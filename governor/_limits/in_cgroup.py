@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 
+from governor._kernel import calls
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs import memory
@@ -263,6 +264,7 @@ class Part(InCgroup):
     def __init__(self, order: Order, tree: Tree, box: InCgroup) -> None:
         super().__init__(order, tree, box.backend)
         self._box = box
+        self._procs_fd: int | None = None
         self.unit = box.unit
         self.cgroup = self.commands_cgroup = f"{box.leaf.path}/{order.run_id}"
         self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
@@ -276,7 +278,18 @@ class Part(InCgroup):
             raise
 
     def cgroup_fd(self) -> int:
-        return self.leaf.fd
+        """Without clone3 the spawner writes to cgroup.procs, which Landlock would not let it open."""
+        if not calls.is_clone3_refused():
+            return self.leaf.fd
+        if self._procs_fd is None:
+            self._procs_fd = os.open("cgroup.procs", os.O_WRONLY, dir_fd=self.leaf.fd)
+        return self._procs_fd
+
+    def remove(self) -> None:
+        if self._procs_fd is not None:
+            os.close(self._procs_fd)
+        self._procs_fd = None
+        super().remove()
 
     def carriers(self) -> dict[str, set[str]]:
         above = self._box.carriers()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
-from governor._isolation.bubblewrap import environment, options
+from governor._isolation import variables
+from governor._isolation.bubblewrap import options
 from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity
@@ -52,7 +53,7 @@ class Command:
         if scratch and not policy.bind_rw:
             self._fresh_folder = next(filter(view.is_private, _FRESH_FOLDERS), "/dev/shm/workspace")
             view.provide(self._fresh_folder, f"{scratch}/work")
-        environment.mend_paths(self.env, view)
+        variables.mend_paths(self.env, view)
         if policy.readonly_root:
             view.seal_beside_binds()
         self.identity = Identity(view, policy.as_owner, policy.bind_rw)
@@ -153,15 +154,22 @@ class Command:
 
     def _make_home(self, is_given: bool, on_disk: str | None) -> str:
         home = os.fsdecode(self.env.get(b"HOME", b""))
-        callers_home = home if home.startswith("/") and not is_given else environment.home_of_user()
+        callers_home = home if home.startswith("/") and not is_given else variables.home_of_user()
         # A HOME that the caller gave or bound is kept. An inherited one is not, as binds below it would fill it.
         if not home.startswith("/") or not (is_given or self._is_bound(home)):
             place = self._place_of(home) if home.startswith("/") else None
             home = place or next(filter(self.view.is_private, _HOMES), "/dev/shm/agent")
         self.env[b"HOME"] = os.fsencode(home)
         if self.view.provide(home, on_disk):
-            environment.link_into_home(self.view, self.view.real(home), callers_home)
+            self._link_settings(self.view.real(home), callers_home)
         return home
+
+    def _link_settings(self, home: str, callers_home: str) -> None:
+        view = self.view
+        for below, path in variables.settings_below(callers_home, view.unmoved_binds):
+            link = f"{home.rstrip('/')}/{below}"
+            if link != path and view.is_private(link) and link not in view.mounts.parents:
+                view.mounts.add_links({link: path})
 
     def _candidates(self, name: str) -> list[str]:
         """As `candidates`, by the paths of the sandbox."""

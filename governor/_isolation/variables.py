@@ -1,15 +1,23 @@
-"""Making the agent's variables and its private HOME agree with the view."""
+"""Making the agent's variables and its private HOME agree with the view, under either kind of isolation."""
 
 from __future__ import annotations
 
 import os
 import pwd
 
-from governor._isolation.bubblewrap.mounts import is_within, parents_of
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from governor._isolation.bubblewrap.view import View
+    from collections.abc import Iterable
+    from typing import Protocol
+
+    class View(Protocol):
+        warnings: list[str]
+
+        def hidden_part(self, path: str, /) -> str | None: ...
+        def on_host(self, path: str, /) -> str: ...
+        def is_writable(self, path: str, /) -> bool: ...
+        def provide(self, folder: str, /) -> bool: ...
+
 
 _TEMPORARY = (b"TMPDIR", b"TMP", b"TEMP", b"TEMPDIR")
 # Folders that programs write to, and find below HOME when the variable is unset.
@@ -24,14 +32,14 @@ _SOCKETS = (b"SSH_AUTH_SOCK", b"DBUS_SESSION_BUS_ADDRESS", b"DOCKER_HOST")
 _UNDOTTED_SETTINGS = ("go", "nltk_data")
 
 
-def mend_paths(env: dict[bytes, bytes], view: View) -> None:
+def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") -> None:
     """Give each well-known variable that names a path something to point at, or else take it away."""
     for name in (*_TEMPORARY, *_WRITTEN):
         path = os.fsdecode(env.get(name, b""))
         if not path.startswith("/") or _is_usable(path, view, must_be_writable=name != b"XDG_CONFIG_HOME"):
             continue
         if name in _TEMPORARY:
-            env[name] = b"/tmp"
+            env[name] = temporary
         else:
             del env[name]
     for name in _READ:
@@ -49,23 +57,18 @@ def mend_paths(env: dict[bytes, bytes], view: View) -> None:
             del env[name]
 
 
-def link_into_home(view: View, home: str, callers_home: str) -> None:
-    """Settings that are bound from the caller's home also appear in the private one, where tools look for them.
+def settings_below(callers_home: str, binds: Iterable[str]) -> list[tuple[str, str]]:
+    """The binds that are settings in the caller's home, each by its path below that and its whole path.
 
-    They are symlinks and not mounts, so that `rm -rf ~` takes only the links.
+    They get symlinks in the private HOME, where tools look for them, so that `rm -rf ~` takes only the links.
     """
-    callers_home = os.path.normpath(callers_home)
-    if callers_home in ("/", home):
-        return
-    linked: set[str] = set()
-    for path in sorted(map(os.path.normpath, view.unmoved_binds)):
-        below = path[len(callers_home) + 1 :]
-        if is_within(path, callers_home) and (below.startswith(".") or below.partition("/")[0] in _UNDOTTED_SETTINGS):
-            link = f"{home.rstrip('/')}/{below}"
-            is_free = view.is_private(link) and link not in view.mounts.parents
-            if is_free and linked.isdisjoint(parents_of(link)):
-                view.mounts.add_links({link: path})
-                linked.add(link)
+    prefix, found = os.path.normpath(callers_home) + "/", dict[str, str]()
+    for path in sorted(set(map(os.path.normpath, binds))):
+        parts = path.removeprefix(prefix).split("/")
+        is_setting = path.startswith(prefix) and (parts[0].startswith(".") or parts[0] in _UNDOTTED_SETTINGS)
+        if is_setting and not any("/".join(parts[:end]) in found for end in range(1, len(parts))):
+            found["/".join(parts)] = path
+    return list(found.items())
 
 
 def home_of_user() -> str:

@@ -1,0 +1,145 @@
+"""Which of the host's files an agent may use. They keep their paths, and all others are refused."""
+
+from __future__ import annotations
+
+import os
+
+from governor._isolation.git import linked_worktree
+from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
+from governor._isolation.system_files import system_files
+from governor._kernel.program import candidates, interpreter_of, missing_interpreter
+from governor.errors import OutsideViewError, SandboxNotAvailable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+    from governor._protocol.specs import Policy
+
+_SHARED_MEMORY = "/dev/shm"
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
+# A runtime sizes its heap and its threads from the cgroup files.
+_KERNEL_FILES = ("/proc", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage")
+# bubblewrap makes these up. Here the host's are there in any case, and a refusal would be an error to their readers.
+_NAME_FILES = ("passwd", "group", "hosts", "nsswitch.conf", "host.conf", "gai.conf", "profile", "bash.bashrc")
+_NEED_NAMESPACES = ("hide", "bind_at", "allow_hosts", "host_ports")
+_MOST_INTERPRETERS = 5
+
+
+class View:
+    """Raises for a policy that Landlock can't hold."""
+
+    def __init__(self, policy: Policy) -> None:
+        for name in _NEED_NAMESPACES:
+            if getattr(policy, name):
+                raise SandboxNotAvailable(
+                    f"{name} needs bubblewrap, and the isolation here is Landlock. "
+                    f"Leave {name} out, or set use_bubblewrap=True on a host where that works."
+                )
+        self.warnings: list[str] = []
+        self._is_online = not policy.deny_network
+        self.writable = dict.fromkeys(map(_real_bind, policy.bind_rw))
+        self._read_only = dict.fromkeys(path for path in map(_real_bind, policy.bind_ro) if path not in self.writable)
+        for path in self._read_only:
+            if above := _holder(path, self.writable) or _holder(path, (_SHARED_MEMORY,)):
+                raise SandboxNotAvailable(
+                    f"Landlock can't keep {path} read-only inside {above}, which is writable. Leave it out of "
+                    "bind_ro, since it is in view anyway, or use bubblewrap."
+                )
+        if policy.protect_git:
+            worktrees = filter(None, map(linked_worktree, list(self.writable)))
+            self.writable |= dict.fromkeys(git_folder for git_folder, _ in worktrees)
+        self._bound = {*self.writable, *self._read_only}
+        self._system = system_files()[0] if _holder("/usr", self._bound) else []
+        self._readable = {*self._bound, *self._system, _SHARED_MEMORY, *_KERNEL_FILES}
+
+    def add_private(self, folder: str) -> None:
+        self.writable[folder] = None
+        self._readable.add(folder)
+
+    def add_rules(self, ruleset: Ruleset) -> None:
+        for path in self._read_only:
+            ruleset.allow(path, READ)
+        for path in self.writable:
+            ruleset.allow(path, WRITE | CONNECT)
+        ruleset.allow_if_present(_SHARED_MEMORY, WRITE)
+        for name in _DEVICES:
+            ruleset.allow_if_present(f"/dev/{name}", USE_DEVICE)
+        names = (*_NAME_FILES, *["resolv.conf"] * self._is_online) if self._system else ()
+        for path in (*_KERNEL_FILES, *self._system, *(f"/etc/{name}" for name in names)):
+            ruleset.allow_if_present(path, READ)
+
+    def hidden_part(self, path: str) -> str | None:
+        """Where the path leads, if that is outside the view. The symlinks on the way need not be in it."""
+        real = os.path.realpath(path)
+        return None if _holder(real, self._readable) else real
+
+    def is_bound(self, path: str) -> bool:
+        return _holder(os.path.realpath(path), self._bound) is not None
+
+    def is_writable(self, path: str) -> bool:
+        return _holder(os.path.realpath(path), {*self.writable, _SHARED_MEMORY}) is not None
+
+    def shows_python(self, python: str) -> bool:
+        """A venv's interpreter may be the system's, and is of no use without the venv's own folder."""
+        return not (self.hidden_part(python) or self.hidden_part(os.path.dirname(python)))
+
+    def on_host(self, path: str) -> str:
+        return path
+
+    def provide(self, folder: str) -> bool:
+        """No folder can be made to appear at a path of the host's."""
+        return False
+
+    def require(self, path: str, what: str, hint: str = "") -> None:
+        if real := self.hidden_part(path):
+            through = "" if real == path else f" leads to {real}, which"
+            to_bind = real if os.path.isdir(real) else os.path.dirname(real)
+            raise OutsideViewError(
+                f"{what} {path}{through} is outside the sandbox's view. "
+                f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
+            )
+
+    def check_reachable_by(self, owner: tuple[int, int]) -> None:
+        """Commands use the host's paths, so their user must be able to enter every folder above a writable bind."""
+        for path in self.writable:
+            folder = path
+            while (folder := os.path.dirname(folder)) != "/":
+                status = os.stat(folder)
+                shift = 6 if status.st_uid == owner[0] else 3 if status.st_gid == owner[1] else 0
+                if not status.st_mode >> shift & 1:
+                    raise SandboxNotAvailable(
+                        f"With as_owner, commands act as uid {owner[0]}, who may not enter {folder} on the way to "
+                        f"{path}, and Landlock keeps the host's paths. Run `chmod o+x {folder}`, or move the bind."
+                    )
+
+    def find_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> bytes:
+        """Raises unless the program and its interpreter are in view, since exec would say only "Permission denied"."""
+        folder_fd = os.open(folder, getattr(os, "O_PATH", 0))
+        try:
+            found = next(candidates(name, env, folder_fd))
+        finally:
+            os.close(folder_fd)
+        path, what = os.path.join(folder, os.fsdecode(found)), "The program"
+        for _ in range(_MOST_INTERPRETERS):
+            is_python = os.path.basename(path).startswith("python")
+            self.require(path, what, ", or use policy.with_python()" if is_python else "")
+            if not (words := interpreter_of(path)):
+                break
+            path, what = os.path.join(folder, words[0]), "The interpreter"
+            if not os.path.exists(path):
+                raise missing_interpreter(words[0], os.fsdecode(name))
+        return found
+
+
+def _real_bind(path: str) -> str:
+    return os.path.realpath(path, strict=True)
+
+
+def _holder(path: str, folders: Container[str]) -> str | None:
+    """The nearest of the folders that is this real path, or is above it."""
+    while path not in folders:
+        if path == "/":
+            return None
+        path = path.rpartition("/")[0] or "/"
+    return path
