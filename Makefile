@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
 # The rest is the keeper and what talks to it, which Windows never calls.
-RUNS_ON_WINDOWS := $(addprefix governor/,_verdict _values batch _isolation/bubblewrap/diagnosis.py \
-	$(addsuffix .py,__init__ config _doctor errors _named_pool policy pool result run run_async standalone _windows \
+RUNS_ON_WINDOWS := $(addprefix governor/,_doctor _verdict _values batch _isolation/bubblewrap/diagnosis.py \
+	$(addsuffix .py,__init__ config errors _named_pool policy pool result run run_async standalone _windows \
 		$(addprefix cli/,__init__ batch doctor flags paths run) \
 		$(addprefix _client/,admission arguments handle output settings warnings)))
 

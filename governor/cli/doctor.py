@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"Runs here use the {backend} backend." if backend else "No run can start here.", reason, end="\n\n")
         for finding in doctor.findings():
-            print(f"{'ok' if finding.ok else 'missing':<9}{finding.name:<23}{finding.detail}", flush=True)
+            detail = finding.detail.replace("\n", "\n" + _INDENT)
+            print(f"{'ok' if finding.ok else 'missing':<9}{finding.name:<23}{detail}", flush=True)
             if finding.fix:
                 print(textwrap.indent(f"{'Tip' if finding.ok else 'Fix'}: {finding.fix}", _INDENT))
     return 0 if backend else 1

@@ -1,6 +1,7 @@
 """Landlock as a kind of isolation, the promises that it shares with bubblewrap, and the fall-back to it."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -252,3 +253,15 @@ def test_with_neither_kind_nothing_runs_and_both_causes_are_named(tmp_path):
 def test_what_is_not_enforced_is_owned_up_to(run):
     enforced = run(["true"], WORKSPACE, tmp_bytes="1M").enforced
     assert [enforced[name] for name in ("protect_git", "tmp_bytes", "deny_network")] == ["none", "none", "landlock"]
+
+
+def test_doctor_says_which_kind_the_workspace_gets_and_how_to_get_the_better_one(poor_host):
+    prefix, env = poor_host
+    checks = json.loads(call([*prefix, *GOVERNOR, "doctor", "--json"], env=env).stdout)["checks"]
+    bubblewrap, landlock, workspace = (
+        next(check for check in checks if check["name"] == name)
+        for name in ("bubblewrap", "landlock", "workspace profile")
+    )
+    assert (bubblewrap["ok"], landlock["ok"], workspace["detail"]) == (False, True, "It gets Landlock.")
+    assert f"ABI {abi_version()}" in landlock["detail"] and "modes" in landlock["detail"]
+    assert bubblewrap["fix"] in workspace["fix"]

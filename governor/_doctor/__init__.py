@@ -11,27 +11,16 @@ from dataclasses import dataclass
 from governor._client.exchange import Exchange
 from governor._client.settings import backend_name
 from governor._client.steps import drive
+from governor._doctor.finding import DELEGATE, Finding, failed, try_out
+from governor._doctor.isolation import isolation_findings
 from governor._limits.bus import load_pystemd
 from governor._state.folder import state_dir, subfolder
 from governor.errors import EXPECTED
-from governor.policy import SANDBOX_STRICT, SandboxPolicy
+from governor.policy import SandboxPolicy
 from governor.result import SandboxResult
-from governor.run import run_sandboxed
 
 _MIB = 1 << 20
 _PATIENT = SandboxPolicy(wall_seconds=60, grace_seconds=0)
-_DELEGATE = """As root, then log out and in again:
-mkdir -p /etc/systemd/system/user@.service.d
-printf '[Service]\\nDelegate=cpu memory pids\\n' >/etc/systemd/system/user@.service.d/governor-delegate.conf
-systemctl daemon-reload"""
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    ok: bool
-    detail: str
-    fix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +49,7 @@ _TRIALS = (
 def chosen_backend() -> tuple[str | None, str]:
     """The backend that a run would get, and why; None and the error if the one asked for is not to be had."""
     try:
-        backend = _run(["true"] if sys.platform != "win32" else ["cmd", "/c", "exit"], _PATIENT).backend
+        backend = try_out(["true"] if sys.platform != "win32" else ["cmd", "/c", "exit"], _PATIENT).backend
     except EXPECTED as error:
         return None, str(error)
     if sys.platform == "win32":
@@ -81,27 +70,15 @@ def findings() -> Iterator[Finding]:
         yield from _backend_findings(backend)
     yield _wall_finding()
     yield _write_finding()
-    yield _bubblewrap_finding()
+    yield from isolation_findings()
     yield _state_finding()
-
-
-def _run(argv: list[str], policy: SandboxPolicy, backend: str | None = None, cwd: str | None = None) -> SandboxResult:
-    return run_sandboxed(argv, policy, backend=backend, cwd=cwd, agent="governor doctor")
-
-
-def _failed(name: str, error: Exception) -> Finding:
-    """Governor's errors give the cause, then the fix."""
-    cause, _, fix = str(error).removeprefix(f"The {name} backend is not available. ").partition(". ")
-    if "controller" in cause and "manager" in cause:
-        fix = _DELEGATE
-    return Finding(name, False, cause.rstrip(".") + ".", fix or None)
 
 
 def _backend_findings(backend: str) -> Iterator[Finding]:
     try:
-        _run(["true"], _PATIENT, backend)
+        try_out(["true"], _PATIENT, backend)
     except EXPECTED as error:
-        yield _failed(backend, error)
+        yield failed(backend, error)
         return
     if backend == "systemd" and not load_pystemd():
         fix = "For quicker launches, install the `systemd` extra. It needs a compiler, pkg-config and libsystemd-dev."
@@ -119,19 +96,19 @@ def _try(trial: Trial, backend: str) -> Finding:
     if trial.field == "cpu_cores":
         policy = policy.replace(wall_seconds=0.5)
     try:
-        result = _run(["sh", "-c", trial.script], policy, backend)
+        result = try_out(["sh", "-c", trial.script], policy, backend)
     except EXPECTED as error:
-        return _failed(name, error)
+        return failed(name, error)
     if result.enforced[trial.field] == "none":
         fix = "Add it to Delegate= in the unit, or to cgroup.subtree_control in the parent of the delegated cgroup."
-        return Finding(name, False, "Its controller is not delegated.", _DELEGATE if backend == "systemd" else fix)
+        return Finding(name, False, "Its controller is not delegated.", DELEGATE if backend == "systemd" else fix)
     if not trial.was_held(result):
         return Finding(name, False, f"A test program was not held to it. {result.message}")
     return Finding(name, True, f"A test program was held to it by the {result.enforced[trial.field]}.")
 
 
 def _wall_finding() -> Finding:
-    result = _run(["sleep", "30"], _PATIENT.replace(wall_seconds=0.05), "portable")
+    result = try_out(["sleep", "30"], _PATIENT.replace(wall_seconds=0.05), "portable")
     return Finding("wall_seconds", result.timed_out, "A sleeper was ended." if result.timed_out else result.message)
 
 
@@ -140,23 +117,13 @@ def _write_finding() -> Finding:
         # /tmp is often in memory, and that doesn't count.
         with tempfile.TemporaryDirectory(dir="/var/tmp" if os.access("/var/tmp", os.W_OK) else None) as folder:
             writer = ["dd", "if=/dev/zero", "of=file", f"bs={_MIB}", "count=2"]
-            result = _run(writer, _PATIENT.replace(write_bytes=_MIB), "portable", folder)
+            result = try_out(writer, _PATIENT.replace(write_bytes=_MIB), "portable", folder)
     except OSError as error:
-        return _failed("write_bytes", error)
+        return failed("write_bytes", error)
     if result.outcome == "disk":
         return Finding("write_bytes", True, "A test program's writes were counted.")
     fix = "It needs Linux with CONFIG_TASK_IO_ACCOUNTING, and counts no tmpfs. Until then, rely on fsize_bytes."
     return Finding("write_bytes", False, f"Writes to {os.path.dirname(folder)} were not counted.", fix)
-
-
-def _bubblewrap_finding() -> Finding:
-    try:
-        result = _run(["sh", "-c", "test ! -e /var && readlink /proc/self/ns/net"], SANDBOX_STRICT, "portable")
-    except EXPECTED as error:
-        return _failed("bubblewrap", error)
-    if result.ok and result.stdout.decode().strip() != os.readlink("/proc/self/ns/net"):
-        return Finding("bubblewrap", True, "The strict profile hid the host's files and network.")
-    return Finding("bubblewrap", False, f"The strict profile did not isolate a test program. {result.message}")
 
 
 def _state_finding() -> Finding:

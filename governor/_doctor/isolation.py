@@ -1,0 +1,93 @@
+"""Trying each kind of isolation, and saying which one the workspace profile gets."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from governor._doctor.finding import Finding, failed, try_out
+from governor._isolation.landlock import abi
+from governor.errors import EXPECTED
+from governor.policy import SANDBOX_STRICT, SANDBOX_WORKSPACE
+
+# Each attempt that must be refused comes after one that shows the means to work.
+_TRIAL = """
+echo mine >own && cat own || exit
+cat "$1"; echo changed >"$1"; rm -f "$1"
+[ -z "$2" ] || { (: <>"/dev/tcp/127.0.0.1/$2") && echo connected; }
+exit 0
+"""
+
+
+def isolation_findings() -> Iterator[Finding]:
+    yield (bubblewrap := _bubblewrap_finding())
+    yield _landlock_finding()
+    yield _workspace_finding(bubblewrap)
+
+
+def _bubblewrap_finding() -> Finding:
+    try:
+        result = try_out(["sh", "-c", "test ! -e /var/lib && readlink /proc/self/ns/net"], SANDBOX_STRICT, "portable")
+    except EXPECTED as error:
+        return failed("bubblewrap", error)
+    if not result.ok or result.stdout.decode().strip() == os.readlink("/proc/self/ns/net"):
+        return Finding("bubblewrap", False, f"The strict profile did not isolate a test program. {result.message}")
+    detail = "The strict profile hid the host's files and network."
+    if result.enforced.get("tmp_bytes") == "none":
+        fix = "Install bubblewrap 0.7 or newer, not setuid, first on PATH."
+        return Finding("bubblewrap", True, f"{detail} This bwrap can't enforce tmp_bytes.", fix)
+    return Finding("bubblewrap", True, detail)
+
+
+def _landlock_finding() -> Finding:
+    from governor._isolation.landlock.host import abi_and_machine
+
+    try:
+        version = abi_and_machine()[0]
+        with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
+            (work := Path(folder, "work")).mkdir()
+            (secret := Path(folder, "secret")).write_text("secret")
+            policy = SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True, bind_rw=[work])
+            bash = shutil.which("bash", path="/usr/bin:/bin")  # Only bash can dial by itself.
+            port = _listen(listener) if bash else ""
+            result = try_out([bash or "sh", "-c", _TRIAL, "sh", str(secret), port], policy, "portable", str(work))
+            was_held = result.stdout == b"mine\n" and secret.exists() and secret.read_text() == "secret"
+    except EXPECTED as error:
+        return failed("landlock", error)
+    if not was_held:
+        return Finding("landlock", False, f"It did not isolate a test program. {result.message}", "Use bubblewrap.")
+    return Finding(
+        "landlock",
+        True,
+        f"ABI {version} kept a test program from the host's files{' and network' if port else ''}.\n"
+        f"An agent can still: {'; '.join(abi.left_open(version))}.\n"
+        f"These don't work: {'; '.join(abi.broken(version))}.",
+    )
+
+
+def _listen(listener: socket.socket) -> str:
+    """Its port. Empty where loopback is down."""
+    try:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+    except OSError:
+        return ""
+    return str(listener.getsockname()[1])
+
+
+def _workspace_finding(bubblewrap: Finding) -> Finding:
+    name = "workspace profile"
+    try:
+        kind = try_out(["true"], SANDBOX_WORKSPACE, "portable").isolation
+    except EXPECTED:
+        return Finding(
+            name, False, "It can't start, as neither kind of isolation works.", bubblewrap.fix or "See above."
+        )
+    if kind == "bubblewrap":
+        return Finding(name, True, "It gets bubblewrap.")
+    fix = f"bubblewrap adds a private /tmp and loopback, allow_hosts, hide and protect_git. {bubblewrap.fix or ''}"
+    return Finding(name, True, "It gets Landlock.", fix.strip())
