@@ -117,13 +117,13 @@ class InCgroup(Enclosure):
         return memory.in_use_bytes(self.leaf), self._without_helpers(self.carrier.number("pids.current"), least=0)
 
     def starved_s(self, duration_s: float) -> float | None:
-        stalled_s = self.leaf.stall_s("cpu.pressure", b"full")
-        if stalled_s is None:
-            return super().starved_s(duration_s)
         for ancestor in self._ancestors():
             cores = kernel_limits.read(ancestor, "cpu_cores")
             if cores and (self.cpu_s() or 0) > _NEARLY_ALL * cores * duration_s:
                 return 0.0  # it used its pool's or container's whole quota by itself
+        stalled_s = self.leaf.stall_s("cpu.pressure", b"full")
+        if stalled_s is None:
+            return super().starved_s(duration_s)
         # Pressure is averaged over the CPUs, so it shows only a part of the wait of a process that moves between them.
         stalled_s = max(stalled_s, super().starved_s(duration_s) or 0)
         return max(0.0, stalled_s - (self.carrier.counter("cpu.stat", b"throttled_usec") or 0) / 1e6)
