@@ -33,6 +33,10 @@ toolchains-quick: dev fixtures
 old-bubblewrap: dev fixtures
 	tests/old-bubblewrap
 
+.PHONY: hosts
+hosts: dev fixtures
+	tests/hosts/run $(PARTS)
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -9,6 +9,7 @@ import tempfile
 import batch_speed
 import crowd
 import enforcement
+import landlock
 import launch
 import proxy
 import scrape
@@ -16,6 +17,7 @@ from harness import BACKENDS, IS_EMULATED, in_context
 
 ONCE = {
     "launch": launch.warm,
+    "landlock": landlock.measure,
     "large-caller": launch.large_caller,
     "cold": launch.cold,
     "flood": launch.flood,

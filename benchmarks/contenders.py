@@ -65,6 +65,21 @@ def runexec():
     return turn
 
 
+def sandlock():
+    """The strict profile's view, memory and tasks. It closes the network unless told otherwise."""
+    from sandlock import Sandbox
+
+    readable = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", "/dev") if os.path.exists(path)]
+    kept.append(folder := tempfile.TemporaryDirectory(dir="/var/tmp"))
+
+    def turn():
+        sandbox = Sandbox(fs_readable=readable, fs_writable=[folder.name], max_memory="512M", max_processes=16)
+        result = sandbox.run(["true"], timeout=300)
+        assert result.success, result
+
+    return turn
+
+
 def plain_pipe():
     with subprocess.Popen(FLOOD, stdout=subprocess.PIPE, bufsize=0) as process:
         while process.stdout.read(65536):
@@ -87,6 +102,10 @@ CONTENDERS = {
     "governor": governed,
     "governor-large": lambda backend: from_a_large_caller(governed(backend)),
     "governor-strict": lambda backend: governed(backend, SANDBOX_STRICT),
+    "governor-landlock": lambda backend: governed(
+        backend, SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True)
+    ),
+    "sandlock": lambda _: sandlock(),
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,
     "pipe": lambda _: plain_pipe,
