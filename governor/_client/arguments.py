@@ -14,7 +14,7 @@ from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
 from governor._values import limits
 from governor._values.limits import Limits
-from governor._values.names import MOST_AGENT_CHARACTERS, quoted
+from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 
@@ -157,7 +157,7 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
         for path in paths:
             if not os.path.exists(path):
                 raise SandboxPolicyError(
-                    f"{name}: {path} does not exist or can't be reached. Create it, or leave it out."
+                    f"{name}: {printable(path)} does not exist or can't be reached. Create it, or leave it out."
                 )
     # With bind_at, a folder may exist only in the sandbox, and the view checks it.
     if with_workdir and policy.workdir is not None and not policy.bind_at and not os.path.isdir(policy.workdir):
@@ -165,7 +165,7 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
             " Binds appear at the same path as on the host, unless bind_at moves them." if policy.use_bubblewrap else ""
         )
         raise SandboxPolicyError(
-            f"workdir: {policy.workdir} is not an existing folder. Create it, or name another.{hint}"
+            f"workdir: {printable(policy.workdir)} is not an existing folder. Create it, or name another.{hint}"
         )
 
 

@@ -64,7 +64,8 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
 
 
 def check_paths(policy: SandboxPolicy) -> None:
-    for path in (*policy.bind_ro, *policy.bind_rw, policy.workdir):
+    workdir = None if policy.bind_at else policy.workdir  # It may exist only inside.
+    for path in (*policy.bind_ro, *policy.bind_rw, workdir):
         if path is not None and not os.path.exists(path):
             raise SandboxPolicyError(
                 f"The batch's policy names {printable(path)}, which does not exist on {socket.gethostname()}. "
@@ -91,13 +92,15 @@ async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxRe
 
 def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
     """The user and group that `as_owner` will make the job, which must be able to write its own folder."""
-    if sys.platform == "win32" or not (policy.as_owner and policy.bind_rw and os.geteuid() == 0):
+    if sys.platform == "win32" or not policy.as_owner:
         return None
+    from governor._isolation.owner import owner_of
+
     try:
-        status = os.stat(policy.bind_rw[0])
+        owner = owner_of(policy.bind_rw)
     except OSError:
         return None  # The run will say that the bind is missing.
-    return status.st_uid, status.st_gid
+    return None if owner == (0, 0) else owner
 
 
 def _placed_in(folder: JobFolder, job: Job) -> Job:

@@ -16,6 +16,7 @@ from support.waiting import until
 from governor import (
     SANDBOX_DEFAULT,
     SANDBOX_STRICT,
+    SANDBOX_WORKSPACE,
     Pool,
     SandboxNotAvailable,
     SandboxPolicyError,
@@ -83,6 +84,27 @@ def test_a_tmpdir_that_is_given_and_a_limit_on_tmp_still_hold(tmp_path):
     job = {"id": 1, "argv": sh("head -c 4000000 /dev/zero > $(mktemp)")}
     assert by_id([job], SANDBOX_STRICT.replace(tmp_bytes=MIB))[1]["outcome"] == "disk"
     assert by_id([job], SANDBOX_STRICT)[1]["ok"]
+
+
+@pytest.mark.root
+def test_a_job_that_acts_as_a_binds_owner_can_write_its_own_folders(tmp_path, scratch):
+    (checkout := tmp_path / "checkout").mkdir()
+    os.chown(checkout, 4321, 4321)
+    job = {
+        "id": 1,
+        "argv": sh(f'echo more >> sub/file && touch new "$TMPDIR"/new {checkout}/new'),
+        "files": {"sub/file": ""},
+    }
+    record = by_id([job], SANDBOX_WORKSPACE.replace(memory_bytes=64 * MIB).with_binds(rw=[checkout]))[1]
+    assert record["ok"], record
+    assert ((checkout / "new").stat().st_uid, os.listdir(scratch)) == (4321, [])
+
+
+def test_jobs_start_in_a_workdir_that_exists_only_inside(tmp_path):
+    (checkout := tmp_path / "checkout").mkdir()
+    policy = SANDBOX_STRICT.replace(bind_rw=[checkout], bind_at={checkout: "/only-inside"}, workdir="/only-inside")
+    assert by_id([{"id": 1, "argv": sh("touch new; pwd")}], policy)[1]["stdout"] == "/only-inside\n"
+    assert (checkout / "new").exists()
 
 
 @pytest.mark.parametrize("wrap", [list, iter])

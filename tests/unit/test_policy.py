@@ -20,6 +20,7 @@ from governor import (
     Pool,
     SandboxPolicy,
     SandboxPolicyError,
+    run_sandboxed,
 )
 from governor._values.limits import checked_changes
 from unit.seeded import for_all
@@ -196,6 +197,12 @@ def test_an_error_quotes_a_value_briefly_and_without_its_escapes():
         with pytest.raises(SandboxPolicyError) as caught:
             SANDBOX_DEFAULT.replace(**fields)
         assert str(caught.value).isprintable() and len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize("fields", [{"bind_ro": ["/\x1b[2J"]}, {"workdir": "/\x1b[2J"}])
+def test_the_error_for_a_missing_path_spells_out_its_escapes(fields):
+    with pytest.raises(SandboxPolicyError, match=r"/\\x1b\[2J"):
+        run_sandboxed(["true"], SandboxPolicy(**fields))
 
 
 def test_bind_at_is_stored_as_pairs():
