@@ -11,6 +11,7 @@ import crowd
 import enforcement
 import landlock
 import launch
+import pool_queue
 import proxy
 import scrape
 from harness import BACKENDS, IS_EMULATED, in_context
@@ -28,6 +29,7 @@ ONCE = {
 FOR_EACH_BACKEND = {
     "batch": (batch_speed.measure, BACKENDS[:1]),
     "crowd": (crowd.measure, BACKENDS),
+    "queue": (pool_queue.measure, BACKENDS[:1]),
     "scrape": (scrape.measure, BACKENDS[:1]),
     "lateness": (enforcement.lateness, BACKENDS),
     "overshoot": (enforcement.overshoot, BACKENDS[-1:]),

@@ -52,7 +52,22 @@ def sweep_after(keeper_name: str, box_id: str | None = None) -> None:
         pass
 
 
+def note_seen(keeper_name: str) -> None:
+    """For a keeper that has only just died, so its run was there until now."""
+    try:
+        for shelf in shelves("live"):
+            if os.path.exists(path := f"{shelf}{keeper_name}.run"):
+                os.utime(path)
+    except OSError:
+        pass
+
+
 def lost_report(description: Description) -> dict[str, Any]:
+    """For a run whose keeper died. If that had left word of a stop, the run was cancelled and not lost."""
+    # A caller can come to ask long after the sweep, and must hear the same.
+    duration_s = None if "seen_at" in description else journal.recorded_duration_s(description["run_id"])
+    if duration_s is None:
+        duration_s = max(0.0, description.get("seen_at", time.time()) - description["started_at"])
     evidence = Evidence(
         description["run_id"],
         description["agent"],
@@ -61,8 +76,9 @@ def lost_report(description: Description) -> dict[str, Any]:
         enforced=description.get("enforced"),
         sandbox=description.get("sandbox"),
         isolation=description.get("isolation", "none"),
-        stopped_for="lost",
-        duration_s=max(0.0, time.time() - description["started_at"]),
+        stopped_for="cancelled" if description.get("stopped_by") else "lost",
+        stopped_by=description.get("stopped_by") or "",
+        duration_s=duration_s,
     )
     return judge(evidence)
 

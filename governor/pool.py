@@ -109,15 +109,14 @@ class Pool:
         nproc: int | None,
         run_id: str | None = None,
         agent: str | None = None,
-        command: str | None = None,
+        argv: list[bytes] | None = None,
     ) -> Ticket:
         need = self._need(memory_bytes, nproc)
         if _is_inside(self.name):
             # The run around us has a place already, and would wait for us for ever if we waited for it.
             capacity = (UNBOUNDED,) * 3 if self.shared_queue else capacity_of(self._settings())
             return Ticket(_queue_of(self.name, is_private=True), need, tuple(map(max, capacity, need)))
-        who = {"run_id": run_id, "agent": agent, "command": command}
-        return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), who)
+        return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), run_id, agent, argv)
 
     def _hold(self) -> Steps[None]:
         exchange = Exchange(backend_name(None))

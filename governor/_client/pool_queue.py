@@ -68,7 +68,6 @@ class PoolQueue(Admission):
             self._files = queues.files_of(self._name)
             self._changes = steering.changes_in(self._files)
             self._turn_away()
-            self._publish(self._used())
             super()._settle()
             self._publish(self._used())
             if self._owes_ring:

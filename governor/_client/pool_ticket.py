@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from governor._client.admission import Admission, Amounts, Ticket
+from governor._values.names import command_line
 from governor._values.quantities import format_size
 from governor.errors import SandboxPolicyError
 
@@ -15,15 +16,33 @@ UNBOUNDED = float("inf")
 
 
 class PoolTicket(Ticket):
-    def __init__(self, queue: Admission, need: Amounts, settings: Settings, who: dict[str, str | None]) -> None:
+    def __init__(
+        self,
+        queue: Admission,
+        need: Amounts,
+        settings: Settings,
+        run_id: str | None,
+        agent: str | None,
+        argv: list[bytes] | None,
+    ) -> None:
         super().__init__(queue, need, capacity_of(settings))
         self.settings = settings
-        self._who = who
+        self._who = {"run_id": run_id, "agent": agent}
+        self._argv = argv
+        self._description: dict[str, Any] | None = None
 
     def description(self) -> dict[str, Any]:
         """For operators, while it waits."""
-        limits = {name: amount for name, amount in zip(("memory_bytes", "nproc"), self.need, strict=False) if amount}
-        return self._who | {"limits": limits, "waiting_since": time.time() - (time.monotonic() - self.entered_at)}
+        from governor._state.journal import records_commands
+
+        if self._description is None:
+            command = command_line(self._argv) if self._argv and records_commands() else None
+            limits = {
+                name: amount for name, amount in zip(("memory_bytes", "nproc"), self.need, strict=False) if amount
+            }
+            since = time.time() - (time.monotonic() - self.entered_at)
+            self._description = self._who | {"command": command, "limits": limits, "waiting_since": since}
+        return self._description
 
 
 def capacity_of(settings: Settings) -> Amounts:

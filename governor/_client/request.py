@@ -7,7 +7,7 @@ import sys
 from typing import Any, Protocol
 
 from governor._client.admission import Admission, Amounts, Ticket
-from governor._client.arguments import BoxArguments
+from governor._client.arguments import Arguments, BoxArguments
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
@@ -31,7 +31,9 @@ class SharedCeiling(Protocol):
     _ceiling: dict[str, Any]
 
     def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts: ...
-    def _ticket(self, memory_bytes: int | None, nproc: int | None, run_id: str | None, agent: str | None) -> Ticket: ...
+    def _ticket(
+        self, memory_bytes: int | None, nproc: int | None, run_id: str, agent: str, argv: list[bytes]
+    ) -> Ticket: ...
 
 
 class BoxRequest:
@@ -42,7 +44,8 @@ class BoxRequest:
         self._bwrap = bwrap_for(policy)
         self._pool = pool
         self.is_admitted = False  # For a caller that has waited for the ticket itself.
-        self.ticket = pool._ticket(policy.memory_bytes, policy.nproc, self.id, arguments.agent) if pool else None
+        who = (self.id, arguments.agent, arguments.argv if isinstance(arguments, Arguments) else [])
+        self.ticket = pool._ticket(policy.memory_bytes, policy.nproc, *who) if pool else None
 
     def admitted(self, launch: Steps[None]) -> Steps[None]:
         """Wait for the box's turn, and then launch it."""
@@ -76,6 +79,7 @@ class BoxRequest:
             is_lasting,
             idle_seconds,
             arguments.callers_proxies,
+            self.ticket.waited_s if self.ticket else None,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from governor._client.exchange import Exchange
 from governor._client.settings import backend_name
 from governor._client.steps import drive
+from governor._doctor.container import container_findings
 from governor._doctor.finding import DELEGATE, Finding, failed, try_out
 from governor._doctor.isolation import isolation_findings
 from governor._limits.bus import load_pystemd
@@ -68,6 +69,7 @@ def findings() -> Iterator[Finding]:
         return
     for backend in ("systemd", "cgroup", "portable"):
         yield from _backend_findings(backend)
+    yield from container_findings()
     yield _wall_finding()
     yield _write_finding()
     yield from isolation_findings()

@@ -11,7 +11,9 @@ import time
 
 from governor import errors
 from governor._isolation.choice import isolation_for
+from governor._keeper.crowding import ContainerWatch
 from governor._keeper.network import Network
+from governor._keeper.stops import Stops
 from governor._kernel.tree import new_tree, note_reaped_writes
 from governor._kernel.waiting import NEVER, pause
 from governor._limits.base import Order
@@ -59,6 +61,8 @@ class Box:
     backend: Backend
     isolation: Isolation
     enclosure: Enclosure
+    container: ContainerWatch
+    stops: Stops
 
     def __init__(self, spec: BoxSpec, site: Site, command_text: str | None) -> None:
         self.spec = spec
@@ -84,9 +88,11 @@ class Box:
             "keeper_pid": os.getpid(),
             "sandbox": spec.id if spec.is_lasting else None,
             "isolation": "none",
+            "waited_s": spec.waited_s,
         }
         self._undo: list[Callable[[], object]] = []
         self._awaiting_end: list[tuple[Peer, str]] = []
+        self.membership: Membership | None = None
         self._is_stirred = False
 
     def publish(self) -> None:
@@ -101,7 +107,7 @@ class Box:
 
     def interruption(self, final: bool) -> Steps[tuple[str, str] | None]:
         """The outcome that something outside Governor calls for, and who that is."""
-        outcome = yield from self.enclosure.interruption(final)
+        outcome = "cancelled" if self.stops.is_stopping() else (yield from self.enclosure.interruption(final))
         return (outcome, "systemd") if outcome else None
 
     def _plan(self, backend: Backend | Exception, kill_all_on_oom: bool) -> None:
@@ -118,6 +124,8 @@ class Box:
             spec.id, title, self.limits, self._join_pool(), helper_tasks, kill_all_on_oom, spec.policy.require_cgroup
         )
         self.enclosure = enclosure = backend.enclose(order, self.tree)
+        self.stops = Stops(self.site, enclosure, self._note_stop)
+        self.container = ContainerWatch(backend.guards(), enclosure)
         enclosure.tmpfs_bytes = isolation.tmpfs_bytes
         isolation.cgroup, isolation.commands_cgroup = enclosure.cgroup, enclosure.commands_cgroup
         description.update(unit=enclosure.unit, cgroup=enclosure.cgroup, isolation=isolation.name)
@@ -148,10 +156,10 @@ class Box:
         backend, ceiling = self.backend, self.spec.pool
         if not ceiling:
             return None
-        membership = Membership.join(ceiling, remove_pool)
+        self.membership = membership = Membership.join(ceiling, remove_pool)
         self._undo.append(membership.leave)
         if place := backend.pool_place(ceiling["name"]):
-            membership.provide(place, lambda: backend.build_pool(ceiling))
+            membership.provide(place, lambda: backend.build_pool(membership.ceiling))
         whys = (backend.unenforceable(name) for name in CGROUP_LIMITS if ceiling.get(name) is not None)
         if why := next(filter(None, whys), None):
             self.unenforced["pool"] = f"A pool queues its runs, but its {why}"
@@ -176,6 +184,9 @@ class Box:
             self.loop.watch(fd, self._stir, mask)
         self.loop.on_signal[signal.SIGIO] = lambda: self.loop.add(self._republish())
         self.loop.add(self._attend())
+        self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd")))
+        for task in self.container.tasks(self._with_processes):
+            self.loop.add(task)
         if self.enclosure.unit:
             self.loop.add(self._watch_unit(events))
         try:
@@ -186,6 +197,14 @@ class Box:
             self.loop.on_signal.clear()
             for fd in events:
                 self.loop.forget(fd)
+
+    def _with_processes(self) -> list[Command]:
+        return [command for command in self.commands.values() if command.is_live]
+
+    def _note_stop(self, who: str) -> None:
+        """If the keeper is killed from here on, a sweep records its runs as cancelled and not as lost."""
+        self.description.setdefault("stopped_by", who)
+        self.publish()
 
     def _stir(self) -> None:
         """One of the place's event files has changed."""
@@ -199,6 +218,8 @@ class Box:
             if self._is_stirred:
                 self._is_stirred = False
                 if interruption := (yield from Box.interruption(self, final=False)):
+                    if interruption[0] == "cancelled":
+                        self._note_stop("systemd")
                     self._interrupt(*interruption)
                     if interruption[0] == "lost":  # A dead anchor's socket stays readable.
                         self.loop.forget(list(events)[-1])

@@ -23,18 +23,22 @@ if TYPE_CHECKING:
 
     from governor._isolation.base import Isolation
     from governor._keeper.budgets import Budget
+    from governor._keeper.crowding import ContainerWatch
     from governor._keeper.loop import Loop
     from governor._keeper.network import Network
     from governor._keeper.peers import Peer
     from governor._keeper.plan import Plan
     from governor._keeper.site import Site
+    from governor._keeper.stops import Stops
     from governor._kernel.tree import Tree
     from governor._kernel.waiting import Steps
     from governor._limits.base import Enclosure
     from governor._protocol.messages import Control, OutputSeen
     from governor._protocol.specs import BoxSpec, CommandSpec
     from governor._state.live import Description
+    from governor._state.pools import Membership
     from governor._values.limits import Limits
+    from governor._verdict.evidence import Crowding
 
     class Place(Protocol):
         """What a command needs of its box."""
@@ -45,6 +49,9 @@ if TYPE_CHECKING:
         isolation: Isolation
         enclosure: Enclosure
         network: Network | None
+        container: ContainerWatch
+        stops: Stops
+        membership: Membership | None
         is_paused: bool
 
         def publish(self) -> None: ...
@@ -87,6 +94,8 @@ class Command:
         self.starved_s: float | None = None
         self.full_tmpfs: tuple[str, int] | None = None
         self.denied: dict[tuple[str, int], int] = {}  # How often the proxy refused each host and port.
+        self.container_times: list[int] = []  # How often the container's limits had been enforced at its start.
+        self.crowding: Crowding | None = None  # Set if it was ended to save its container.
         self.survivors = 0
         self.had_every_file_open = False  # One of its processes was seen at `nofile`.
         self.dropped = (0, 0)
@@ -103,6 +112,10 @@ class Command:
     @property
     def is_ending(self) -> bool:
         return self._kill_at != NEVER
+
+    @property
+    def is_being_killed(self) -> bool:
+        return self._kill_at <= time.monotonic()
 
     def begin(self, main_pid: int, released_at: float) -> None:
         self.main_pid, self._started_at, self.is_live = main_pid, released_at, True
@@ -237,6 +250,13 @@ class Command:
         if kill_at < self._kill_at:
             self._kill_at = kill_at
             self.box.loop.stir()
+
+    def give_way(self, crowding: Crowding) -> None:
+        """Its container is nearly full."""
+        self.crowding = crowding
+        self.end("crowded_out", grace_s=0)
+        self.enclosure.kill()  # Now, and not at its next step, since it may be growing by megabytes a millisecond.
+        self.note_hit(crowding.limit, "host")
 
     def cancel(self, who: str, has_grace: bool) -> None:
         if self.stopped_for is None:

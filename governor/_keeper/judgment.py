@@ -9,6 +9,7 @@ from governor._kernel import procfs
 from governor._kernel.waiting import until
 from governor._protocol.messages import Ended
 from governor._state import journal
+from governor._state.system_journal import log_if_limited
 from governor._verdict import advice
 from governor._verdict.evidence import Evidence
 from governor._verdict.judge import judge
@@ -24,6 +25,7 @@ else:
     import _signal as signal
 
 _OUTPUT_WAIT_S = 1
+_AS_IF_STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGHUP, -signal.SIGKILL)
 
 
 def returncode_of(status: int | None) -> int:
@@ -39,15 +41,20 @@ def gather(command: Command, returncode: int) -> Steps[Evidence]:
         command.note_hit(*hit)
     if command.hits.touches or command.stopped_for or enclosure.unit:
         enclosure.refresh_limits()
+    crowdings = box.container.explain(command, returncode, usage)
     command.note_spent_budgets(usage)
     full_file = _full_file(command, returncode) if "fsize_bytes" in command.limits else None
     stopped_for, stopped_by = command.stopped_for, command.stopped_by
     if not stopped_for and not any(touch.limit == "memory" for touch in command.hits.touches):
+        if returncode_of(command.tree.root_status) in _AS_IF_STOPPED:
+            yield from box.stops.await_signal()
         if interruption := (yield from box.interruption(final=True)):
             stopped_for, stopped_by = interruption
         elif returncode == -signal.SIGPIPE and _is_caller_dying(command):
             stopped_for, stopped_by = "cancelled", "its caller, which died"
     description, pool = command.description, box.spec.pool
+    if box.membership and command.hits.touches:
+        pool = box.membership.ceiling  # An operator may have changed it.
     return Evidence(
         description["run_id"],
         description["agent"],
@@ -69,6 +76,7 @@ def gather(command: Command, returncode: int) -> Steps[Evidence]:
         full_file=full_file,
         full_tmpfs=command.full_tmpfs,
         survivors=command.survivors,
+        crowdings=crowdings,
     )
 
 
@@ -99,6 +107,7 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
     if note := has_failed and advice.on_open_files(evidence, command.had_every_file_open, command.output_tail):
         evidence = evidence._replace(notes=(note, *evidence.notes))
     report = judge(evidence)
+    log_if_limited(command.description | report, command.description["unit"])
     yield from command.box.site.history.appending(journal.run_record(command.description, report) | counts)
     return report
 

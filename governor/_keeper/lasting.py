@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     import signal
     from typing import Any
 
+    from governor._keeper.command import Command
     from governor._keeper.peers import Peer
     from governor._keeper.site import Site
     from governor._kernel.waiting import Steps
@@ -156,9 +157,10 @@ class LastingBox(Box):
         return notes
 
     def interruption(self, final: bool) -> Steps[tuple[str, str] | None]:
-        if self._is_lost():
-            return "lost", LOST
-        return (yield from super().interruption(final))
+        if was_lost := self._is_lost():  # The SIGTERM of a stop ends bwrap too.
+            yield from self.stops.await_signal()
+        found = yield from super().interruption(final or was_lost)
+        return found or (("lost", LOST) if self._is_lost() else None)
 
     def _open(self, backend: Backend | Exception) -> None:
         self._plan(backend, kill_all_on_oom=False)
@@ -195,7 +197,7 @@ class LastingBox(Box):
         while not self._ending:
             idle_at = NEVER if self.commands or self._with_a_file else self._idle_since + idle_s
             if self._is_lost():
-                self._end("lost", LOST, False, LOST)
+                self._interrupt(*(yield from self.interruption(final=True)) or ("lost", LOST))
             elif not self.site.peers.caller.is_there:
                 self._end("cancelled", "the end of its sandbox's maker", False, "the process that made it has ended")
             elif time.monotonic() >= idle_at:
@@ -204,6 +206,9 @@ class LastingBox(Box):
                 yield idle_at
         yield from until(lambda: not self.members and not self._is_steered)
         self.loop.forget(lost_fd or -1)
+
+    def _with_processes(self) -> list[Command]:
+        return [member for member in self.members if member.is_live or member.is_in_background]
 
     def _is_lost(self) -> bool:
         return not self.spawner.is_alive or (self.isolation.holder_pid is not None and not self.census.discarder)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from governor._protocol.specs import CommandSpec
     from governor._state.live import Description
     from governor._values.limits import Limits
-    from governor._verdict.evidence import Evidence, Neighbours
+    from governor._verdict.evidence import Crowding, Evidence, Neighbours
 
     class SharedPlace(Place, Protocol):
         """What a command needs of a box that it shares with others."""
@@ -76,6 +76,7 @@ class Member(Command):
         description = box.description | {
             "run_id": spec.run_id,
             "started_at": time.time(),
+            "waited_s": None,  # It was the sandbox that waited.
             "command": shown if RECORDS_COMMANDS else None,
             "limits": in_force({"swap_bytes": box.swap_bytes} | box.limits | unbudgeted | (spec.limits or {})),
         }
@@ -141,6 +142,11 @@ class Member(Command):
         else:
             super().end(outcome, grace_s, send_sigterm)
 
+    def give_way(self, crowding: Crowding) -> None:
+        if self.is_in_background:
+            self.lose_background(crowding.limit, "container", is_whole=True)
+        super().give_way(crowding)
+
     def lose_background(self, limit: str, owner: str, is_whole: bool) -> None:
         """A limit has killed one of its background processes, or calls for the end of them all."""
         if not self.is_ending:
@@ -185,6 +191,7 @@ class Member(Command):
             self.tree,
         )
         self.description["cgroup"] = part.cgroup
+        self.container_times = box.container.times_enforced()
         box.publish()  # First, so that the run is recorded even if the keeper dies.
         cgroup_fd = part.cgroup_fd()
         request = Spawn(

@@ -86,6 +86,7 @@ class OneOffBox(Box):
             child.process_group = spec.process_group
         if request.may_keep_rlimits and not self.enclosure.cgroup:
             spawn.keep_rlimits(plan.rlimits, _LEAST_FILE_BYTES)
+        command.container_times = self.container.times_enforced()
         self._commit()
         try:
             self.tree.plant(self.enclosure.start(child))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from governor._keeper.loop import Loop
 from governor._keeper.peers import Peers
+from governor._kernel.stop_signal import StopSignal
 from governor._protocol.connection import Connection
 from governor._state import journal, live
 
@@ -14,6 +15,7 @@ class Site:
         self.peers = Peers(self.loop, callers, caller_ended_fd)
         self.entry = live.Entry(keeper_name, self._listen)
         self.history = journal.Journal()
+        self.stop_signal = StopSignal()
         self.door = door  # The way to the proxy.
         self.loop.watch(door.fd, self._note_door_closed)
 

@@ -127,6 +127,8 @@ class Template:
 
     def _reap(self) -> None:
         ended = self._collect()
+        for pid in (pid for pid, status in ended.items() if status):
+            sweep.note_seen(self._keepers[pid][0])
         if any(status for status in ended.values()):
             wait_until(lambda: not self._kill_orphans(ended), KILL_WAIT_S)
         for pid, status in ended.items():

@@ -76,6 +76,13 @@ def open_pidfd(pid: int) -> int | None:
     return None if fd < 0 else fd
 
 
+def signal_fd(number: int) -> int | None:
+    """A descriptor from which that signal can be read while it is blocked. None if the host has none."""
+    mask = (ctypes.c_ulong * 32)(1 << number - 1)
+    fd: int = _libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK) if IS_LINUX else -1
+    return None if fd < 0 else fd
+
+
 def memory_file() -> int:
     return _checked(_libc.memfd_create(b"governor", 1))  # 1 is MFD_CLOEXEC.
 

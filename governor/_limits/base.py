@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from governor._limits.container import Guard, Sampler
 from governor._values.limits import CGROUP_LIMITS
 from governor._values.record import Record
 from governor.errors import SandboxNotAvailable
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from governor._kernel.container import Gauge
     from governor._kernel.spawn import Child, Rlimits
     from governor._kernel.tree import Tree
     from governor._kernel.waiting import Steps
@@ -38,10 +40,15 @@ class Backend:
     name: str
     reason = ""  # why it was chosen
     is_fallback = False  # `auto` took it for want of a better one
+    container: tuple[Gauge, ...] = ()  # The limits that its runs share with their caller.
 
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
         """Changes nothing on the host until `start`."""
         raise NotImplementedError
+
+    def guards(self) -> list[Guard]:
+        """What keeps one box under those limits."""
+        return [Sampler(gauge) for gauge in self.container]
 
     def pool_place(self, name: str) -> Place | None:
         """None if the kernel holds no ceiling here."""

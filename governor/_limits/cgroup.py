@@ -7,6 +7,7 @@ import os
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
 from governor._limits.base import KILL_WAIT_S
+from governor._limits.container import Guard, RunsLimit, Sampler
 from governor._limits.in_cgroup import InCgroup, KernelBackend
 from governor._values.names import escaped
 from governor.errors import SandboxNotAvailable
@@ -24,6 +25,12 @@ class CgroupBackend(KernelBackend):
 
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
         return RawCgroup(order, tree, self)
+
+    def guards(self) -> list[Guard]:
+        return [
+            RunsLimit(gauge, self.root) if gauge.resource in self.controllers else Sampler(gauge)
+            for gauge in self.container
+        ]
 
     def pool_place(self, name: str) -> Place:
         return self.name, f"{self.root}/governor-pool-{escaped(name)}"

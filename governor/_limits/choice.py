@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._kernel.container import limits_over
 from governor._kernel.files import read
 from governor._kernel.mark import inside_a_run
 from governor._limits.portable import PortableBackend
@@ -50,6 +51,8 @@ class _NoneLeft(Exception):
 def _portable(reason: str) -> Backend:
     backend = PortableBackend()
     backend.reason = reason
+    if not inside_a_run():  # There the limit is the outer run's, whose verdict it must stay.
+        backend.container = limits_over()
     return backend
 
 

@@ -9,8 +9,10 @@ import sys
 from governor._kernel import procfs
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.mount import find_mount
+from governor._kernel.container import limits_over
 from governor._limits.bus import Bus, BusError
 from governor._limits.cgroup import CgroupBackend
+from governor._limits.container import make_runs_folder
 from governor._values.names import KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
 from governor.errors import SandboxNotAvailable
 
@@ -45,7 +47,9 @@ def delegated_backend(mount: Mount, caller_pid: int, needs_both: bool) -> Cgroup
         _check_access(mount, root)
         if group.controllers("cgroup.subtree_control") != controllers:
             _hand_down(group, controllers, caller_pid)
-    backend = CgroupBackend(mount, root, controllers)
+    container = limits_over(root)
+    backend = CgroupBackend(mount, make_runs_folder(root, controllers) if container else root, controllers)
+    backend.container = container
     backend.reason = reason
     return backend
 

@@ -14,6 +14,7 @@ import os
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
+from governor._kernel.container import limits_over
 from governor._kernel.tree import kill
 from governor._kernel.waiting import polled, until, wait_until
 from governor._limits.anchor import Anchor
@@ -77,6 +78,7 @@ def systemd_backend(mount: Mount) -> SystemdBackend:
         )
     backend = SystemdBackend(mount, root, controllers)
     backend.reason = f"{whose} answers."
+    backend.container = limits_over(f"{root}/{_SLICE}")
     return backend
 
 
@@ -205,9 +207,14 @@ class Scope(InCgroup):
         self.is_asking = True
         try:
             if (yield from self._anchor.took_sigterm(final and not self.is_frozen())) and not self._is_stopping:
-                # It may have been only `systemctl kill`, or a stray signal.
-                self._is_stopping = (yield from self._ask(lambda bus: bus.active_state(self.unit))) == "deactivating"
-        except (SandboxNotAvailable, OSError):
+                # It may have been only `systemctl kill`, or a stray signal. But a manager that is going down stops
+                # its bus too, so no answer means a stop.
+                try:
+                    state = yield from self._ask(lambda bus: bus.active_state(self.unit))
+                except SandboxNotAvailable:
+                    state = "deactivating"
+                self._is_stopping = state == "deactivating"
+        except OSError:
             pass
         finally:
             self.is_asking = False

@@ -68,6 +68,7 @@ class BoxSpec(Record):
     is_lasting: bool = False
     idle_seconds: float | None = None
     callers_proxies: dict[str, str] | None = None  # Its own variables, which `env` must not hold.
+    waited_s: float | None = None  # In its pool's queue.
 
 
 class StreamSpec(Record):

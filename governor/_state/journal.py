@@ -51,6 +51,8 @@ def segments(folder: str) -> list[tuple[int, str]]:
 
 def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:
     kept = {key: description[key] for key in ("started_at", "pool", "command", "limits")}
+    if description.get("waited_s") is not None:
+        kept["waited_s"] = description["waited_s"]
     return {"v": VERSION, "kind": "run", **report, **kept}
 
 
@@ -135,12 +137,24 @@ class Journal:
 
 def has_record(run_id: str) -> bool:
     """Whether a run that ended lately got its record written."""
+    return _line_of(run_id) is not None
+
+
+def recorded_duration_s(run_id: str) -> float | None:
+    try:
+        return float((_line_of(run_id) or b"").partition(b'"duration_s":')[2].partition(b",")[0])
+    except ValueError:
+        return None
+
+
+def _line_of(run_id: str) -> bytes | None:
     key = b'"run_id":"%s"' % run_id.encode()
     try:
         for _, path in segments(subfolder("history"))[::-1]:
             with open(path, "rb") as segment:
-                if any(key in line and line.endswith(b"}\n") for line in segment):
-                    return True
+                for line in segment:
+                    if key in line and line.endswith(b"}\n"):
+                        return line
     except OSError:
         pass
-    return False
+    return None

@@ -57,6 +57,14 @@ class Entry:
                 pass
             self.close()
 
+    def touch(self) -> None:
+        """Show that the run was still seen now."""
+        try:
+            if self._fd >= 0:
+                os.utime(self._fd)
+        except OSError:
+            pass
+
     def clear(self) -> None:
         try:
             if self._fd >= 0:
@@ -117,10 +125,14 @@ def stems() -> list[str]:
 
 
 def read_description(stem: str) -> Description | None:
-    """None for an idle keeper, and for a file that is gone or damaged."""
+    """None for an idle keeper, and for a file that is gone or damaged. It adds `seen_at`, the last sign of life."""
     try:
         with open(stem + ".run", "rb") as file:
             description = wire.decode(file.read())[0]
+            if isinstance(description, dict):
+                shared = {"seen_at": os.fstat(file.fileno()).st_mtime, "stopped_by": description.get("stopped_by")}
+                for run in (description, *description.get("commands", ())):
+                    run |= shared
     except (OSError, ValueError, EOFError, TypeError):
         return None
     return description if isinstance(description, dict) and "run_id" in description else None

@@ -20,18 +20,22 @@ from io import FileIO
 
 from governor._protocol import wire
 from governor._state import shelves
+from governor._state.folder import state_dir
 from governor._values.names import escaped
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PART = "queues"
+_PART = "queues"
 _SUMMARY_BYTES = 256
 _MOST_DETAILS_BYTES = 64 << 20
 _PRIME = 2**61 - 1
 _READS = 5  # A read can overlap a write, which the checksum shows.
 _STALLED_AFTER_S = 5
+_SHELVES_KEPT_S = 0.1
+
+_known: dict[tuple[object, ...], list[str]] = {}
 
 
 class Summary:
@@ -70,9 +74,9 @@ class Share:
     def open(self) -> None:
         """Raises OSError if neither the state folder nor its spare takes the file."""
         try:
-            self._open_on(shelves.main_shelf(PART, create=True))
+            self._open_on(shelf_to_write(is_spare=False))
         except OSError:
-            self._open_on(shelves.spare_shelf(PART, create=True))
+            self._open_on(shelf_to_write(is_spare=True))
 
     def summarize(self, used: tuple[float, ...], first_at: float | None) -> None:
         self._write(_sealed((used, first_at, time.monotonic())), 0)
@@ -130,14 +134,34 @@ class Share:
 
 def files_of(pool: str | None = None) -> list[str]:
     """The paths of all that is kept for one pool's queue, or for every pool's."""
-    try:
-        paths = shelves.files(PART, "")
-    except OSError:
-        return []
-    if pool is None:
-        return paths
-    start = escaped(pool) + "."  # An escaped name has no dot, and no dash, with which the spare shelf's prefix ends.
-    return [path for path in paths if path.rpartition("/")[2].rpartition("-")[2].startswith(start)]
+    paths, wanted = [], "" if pool is None else escaped(pool) + "."
+    for shelf in _known_shelves():
+        folder, _, start = shelf.rpartition("/")
+        try:
+            paths += [f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(start + wanted)]
+        except OSError:
+            pass
+    return paths
+
+
+def shelf_to_write(is_spare: bool) -> str:
+    """Raises OSError."""
+    if is_spare:
+        _known.clear()
+    return (shelves.spare_shelf if is_spare else shelves.main_shelf)(_PART, create=True)
+
+
+def _known_shelves() -> list[str]:
+    """Checking whose the folders are takes longer than all else that a run does here, so it is done only so often."""
+    key = (state_dir(), os.geteuid(), time.monotonic() // _SHELVES_KEPT_S)
+    if (found := _known.get(key)) is None:
+        try:
+            found = shelves.shelves(_PART)
+        except OSError:
+            found = []
+        _known.clear()
+        _known[key] = found
+    return found
 
 
 def summary_of(path: str) -> Summary | None:

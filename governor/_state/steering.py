@@ -10,7 +10,7 @@ import os
 
 from governor._kernel import files
 from governor._protocol import wire
-from governor._state import queues, shelves
+from governor._state import queues
 from governor._values.names import escaped
 
 TYPE_CHECKING = False
@@ -47,9 +47,9 @@ def _replace(pool: str, suffix: str, value: object) -> None:
     kept = None
     if value is not None:
         try:
-            kept = _store(shelves.main_shelf(queues.PART, create=True) + escaped(pool) + suffix, value)
+            kept = _store(queues.shelf_to_write(is_spare=False) + escaped(pool) + suffix, value)
         except OSError:  # A full disk is a good reason to drain a pool.
-            kept = _store(shelves.spare_shelf(queues.PART, create=True) + escaped(pool) + suffix, value)
+            kept = _store(queues.shelf_to_write(is_spare=True) + escaped(pool) + suffix, value)
     paths = queues.files_of(pool)
     for path in paths:
         if path.endswith(suffix) and path != kept:

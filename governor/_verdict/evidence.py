@@ -65,6 +65,15 @@ class Neighbours(Record):
     tmpfs_bytes: int = 0
 
 
+class Crowding(Record):
+    """A limit of the caller's container that a run has met."""
+
+    limit: str  # `memory` or `pids`.
+    size: int
+    room: int  # How much of that was there for runs.
+    is_alone: bool  # This run took nearly all of the room.
+
+
 class Evidence(Record):
     run_id: str
     agent: str
@@ -90,6 +99,7 @@ class Evidence(Record):
     dropped: tuple[int, int] = (0, 0)
     orphans_killed: int = 0
     survivors: int = 0
+    crowdings: tuple[Crowding, ...] = ()
     neighbours: Neighbours = Neighbours()
     denied: tuple[tuple[str, int, int], ...] = ()  # Host, port and count.
     notes: tuple[str, ...] = ()  # Sentences that the message ends with.
@@ -104,6 +114,10 @@ class Evidence(Record):
 
     def last_owner(self, limit: str) -> str | None:
         return dict(self.hits.last_owners).get(limit)
+
+    def container_hit(self, limit: str) -> Crowding | None:
+        found = (crowding for crowding in self.crowdings if crowding.limit == limit)
+        return next(found, None) if self.crowded_by(limit) == "host" else None
 
     def crowded_by(self, limit: str) -> str | None:
         """`pool` or `host`, if that one's limit was hit."""

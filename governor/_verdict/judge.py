@@ -23,7 +23,8 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         retryable, message = False, messages.exited(evidence)
     elif outcome == "crowded_out":
         limit = "memory" if evidence.crowded_by("memory") else "pids"
-        retryable = not _filled_pool_alone(evidence, limit)
+        container = evidence.container_hit(limit)
+        retryable = not (container.is_alone if container else _filled_pool_alone(evidence, limit))
         message = messages.crowded_out(evidence, limit, alone=not retryable)
     elif outcome == "wall_time":
         retryable = (evidence.starved_s or 0) > evidence.duration_s / 2

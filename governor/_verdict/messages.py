@@ -159,6 +159,9 @@ def crowded_out(evidence: Evidence, limit: str, alone: bool) -> str:
         whose = f"its pool {evidence.pool['name']!r}"
         pool = evidence.pool
         ceiling = _size_limit(pool["memory_bytes"]) if limit == "memory" else _task_limit(pool["nproc"])
+    elif container := evidence.container_hit(limit):
+        size, room = map(format_size if limit == "memory" else "{:,}".format, (container.size, container.room))
+        whose, ceiling = "its container", f" (limit {size}, of which runs had {room})"
     if alone:
         return f"{_ending(evidence)}: {whose} {lack}{ceiling}, filled by this run alone. Use less or raise that."
     return f"{_ending(evidence)}: {whose} {lack}{ceiling}. The run was within its own limits, so retry it."
@@ -181,7 +184,7 @@ def background_killed(description: dict[str, Any], limit: str, owner: str, limit
     command = description["command"] or ""
     cut = "..." * (len(command) > _MOST_COMMAND_CHARACTERS)
     source = f"`{command[:_MOST_COMMAND_CHARACTERS]}{cut}`" if command else f"run {description['run_id']}"
-    whose = {"agent": "it", "sandbox": "the sandbox", "pool": "the sandbox's pool", "host": "the host"}[owner]
+    whose = {"agent": "it", "pool": "the sandbox's pool"}.get(owner, f"the {owner}")
     limits = limits if owner in ("agent", "sandbox") else {}
     why = {
         "memory": f"{whose} ran out of memory{_size_limit(limits.get('memory_bytes'))}",

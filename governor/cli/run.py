@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if not argv:
         raise SandboxPolicyError("Name a command to run, as in: governor run --memory 256M -- python3 train.py")
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    pool = pool and pool._with_shared_queue()  # A queue of our own would hold nothing back.
     arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
 
     def attend() -> tuple[SandboxResult, int | None]:

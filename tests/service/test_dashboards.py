@@ -214,7 +214,7 @@ def right_answers(ended, sleeper, live_usage):
         "Live runs by host": [{"": 1}],
         "Waiting now": [{"": 0}],
         "Waiting": [{"evals": 0}],
-        "Time in the queue": [{}],
+        "Time in the queue": [{"evals": Between(0, 1)}],
         "Sandboxes": [{"worker": 0, odd: 0}],
         "Connections refused": [{}],
         "Starts": [{"portable": a_minute(6), "systemd": a_minute(1), "cgroup": 0}, {"cgroup": a_minute(1)}],

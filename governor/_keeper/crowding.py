@@ -1,0 +1,98 @@
+"""A box's part in keeping under its container's limits: it takes the looks, and ends the command that must give way."""
+
+from __future__ import annotations
+
+import time
+
+from governor import errors
+from governor._kernel.aside import aside
+from governor._kernel.waiting import NEVER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, Protocol
+
+    from governor._kernel.waiting import Steps
+    from governor._limits.base import Enclosure
+    from governor._limits.container import Guard
+    from governor._verdict.evidence import Crowding, Hits
+
+    class Suspect(Protocol):
+        """What this needs of a command."""
+
+        enclosure: Enclosure
+        hits: Hits
+        stopped_for: str | None
+        container_times: list[int]
+        crowding: Crowding | None
+
+        @property
+        def is_being_killed(self) -> bool: ...
+        def note_hit(self, limit: str, owner: str) -> bool: ...
+        def give_way(self, crowding: Crowding) -> None: ...
+
+
+_KILLED = (-9, 128 + 9)  # The second is from a shell whose child was.
+_PEAKS = {"memory": "memory_peak_bytes", "pids": "tasks_peak"}
+
+
+class ContainerWatch:
+    def __init__(self, guards: list[Guard], enclosure: Enclosure) -> None:
+        """Make it before the box's first process starts."""
+        self._guards = guards
+        self._enclosure = enclosure
+        for guard in guards:
+            guard.prepare()
+
+    def times_enforced(self) -> list[int]:
+        """Where the counters stand, for a command that is about to start."""
+        return [guard.times_enforced() for guard in self._guards]
+
+    def tasks(self, with_processes: Callable[[], Sequence[Suspect]]) -> list[Steps[None]]:
+        return [self._watch(guard, with_processes) for guard in self._guards]
+
+    def explain(self, command: Suspect, returncode: int, usage: dict[str, Any]) -> tuple[Crowding, ...]:
+        """The container's limits that a command which has ended ran into. It notes a hit that only this can infer."""
+        if command.crowding:
+            return (command.crowding,)
+        found = []
+        for guard, times_before in zip(self._guards, command.container_times, strict=True):
+            limit = guard.container.resource
+            is_known = command.hits.find(limit, "host") is not None
+            # Without a cgroup of its own, all that shows is that it failed while the container's limit was enforced.
+            has_failed = returncode in _KILLED if limit == "memory" else returncode != 0
+            is_suspect = has_failed and not (command.enclosure.cgroup or command.stopped_for or command.hits.touches)
+            if (is_known or is_suspect) and (crowding := guard.explain(usage[_PEAKS[limit]], times_before)):
+                command.note_hit(limit, "host")
+                found.append(crowding)
+        return tuple(found)
+
+    def _watch(self, guard: Guard, with_processes: Callable[[], Sequence[Suspect]]) -> Steps[None]:
+        uses: list[int] = []
+
+        def own_use() -> int:
+            uses[:] = [_use(command.enclosure, guard.container.resource) for command in commands]
+            return sum(uses)
+
+        while True:
+            due = time.monotonic() + guard.next_look_s
+            while time.monotonic() < due:
+                yield due
+            while not (commands := with_processes()):
+                yield NEVER
+                guard.note_idle()
+            if any(command.is_being_killed for command in commands):
+                continue  # What it holds is about to be free.
+            if crowding := guard.look(own_use):
+                commands[uses.index(max(uses))].give_way(crowding)
+            if write := guard.overdue_write():
+                try:
+                    yield from aside(write, self._enclosure.tree)
+                except errors.EXPECTED:
+                    pass  # The next look tries again.
+
+
+def _use(enclosure: Enclosure, limit: str) -> int:
+    memory_bytes, tasks = enclosure.current()
+    return (memory_bytes if limit == "memory" else tasks) or 0

@@ -1,0 +1,139 @@
+"""The limits of the cgroup that this process is in: a container's, a service's or a slice's. It only reads.
+
+Cgroup v1 is read too, since many containers that lend Governor no cgroup still have it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from governor._kernel.files import field, read
+
+_NO_V1_LIMIT = 1 << 62  # Cgroup v1 spells "no limit" as a number near 2**63.
+
+
+class Gauge:
+    """One cgroup's use of one resource, beside its limit. Each figure is None where the kernel gives none."""
+
+    resource: str  # `memory` or `pids`, as hits spell it.
+    limit_file: str
+    least_margin: int
+    most_margin: int
+
+    def __init__(self, folder: str, path: str = "") -> None:
+        self.folder = folder
+        self._path = path  # As /proc/PID/cgroup spells it.
+
+    def holds(self, pid: int) -> bool:
+        return _path_of(pid, self.resource)[0].startswith(self._path + "/")
+
+    def limit(self) -> int | None:
+        return self._number(self.limit_file)
+
+    def used(self) -> int | None:
+        raise NotImplementedError
+
+    def times_enforced(self) -> int:
+        """OOM kills or refused forks, so far."""
+        raise NotImplementedError
+
+    def margin(self, limit: int) -> int:
+        """What runs must leave free, for their caller to grow into."""
+        return min(max(limit // 8, self.least_margin), self.most_margin)
+
+    def _number(self, name: str) -> int | None:
+        text = (read(f"{self.folder}/{name}") or b"").strip()
+        return int(text) if text.isdigit() and int(text) < _NO_V1_LIMIT else None
+
+
+class Memory(Gauge):
+    resource, limit_file = "memory", "memory.max"
+    least_margin, most_margin = 16 << 20, 256 << 20
+    shared_bytes = 0  # The part of the last `used` that was in tmpfs files and shared memory.
+
+    def used(self) -> int | None:
+        """Less what the kernel would drop before it killed anything."""
+        stat, current = read(self.folder + "/memory.stat"), self._number("memory.current")
+        if stat is None or current is None:
+            return None
+        self.shared_bytes = field(stat, b"shmem ") or 0
+        caches = sum(field(stat, key) or 0 for key in (b"active_file ", b"inactive_file ", b"slab_reclaimable "))
+        return max(0, current - caches)
+
+    def times_enforced(self) -> int:
+        return field(read(self.folder + "/memory.events.local"), b"oom ") or 0
+
+
+class MemoryV1(Memory):
+    limit_file = "memory.limit_in_bytes"
+
+    def used(self) -> int | None:
+        """Without the kernel's own memory, since v1 doesn't say how much of that is cache."""
+        stat = read(self.folder + "/memory.stat")
+        anonymous, self.shared_bytes = field(stat, b"total_rss "), field(stat, b"total_shmem ") or 0
+        return None if anonymous is None else anonymous + self.shared_bytes
+
+    def times_enforced(self) -> int:
+        return field(read(self.folder + "/memory.oom_control"), b"oom_kill ") or 0
+
+
+class Tasks(Gauge):
+    resource, limit_file = "pids", "pids.max"
+    least_margin, most_margin = 4, 64
+
+    def used(self) -> int | None:
+        return self._number("pids.current")
+
+    def times_enforced(self) -> int:
+        return field(read(self.folder + "/pids.events"), b"max ") or 0
+
+
+def limits_over(runs_folder: str | None = None) -> tuple[Gauge, ...]:
+    """The smallest limit on memory, and on tasks, that this process is under. With a folder, that is under it too."""
+    found = []
+    for gauges in (own_gauges("memory"), own_gauges("pids")):
+        limited = [
+            (limit, gauge)
+            for gauge in gauges
+            if (runs_folder is None or (runs_folder + "/").startswith(gauge.folder + "/"))
+            # systemd gives each user's slice a third of the host's tasks, which is no container.
+            and not (gauge.resource == "pids" and gauge.folder.endswith(".slice"))
+            and (limit := gauge.limit()) is not None
+        ]
+        if limited:
+            found.append(min(limited, key=lambda each: each[0])[1])
+    return tuple(found)
+
+
+def own_gauges(controller: str) -> list[Gauge]:
+    """One for this process's cgroup, and for each above it that is mounted."""
+    path, is_v1 = _path_of("self", controller)
+    kind = Tasks if controller == "pids" else MemoryV1 if is_v1 else Memory
+    for root, point in _mounts(controller if is_v1 else None):
+        if path.startswith(root + "/"):
+            parts = path[len(root) :].split("/")
+            below = ("/".join(parts[:count]) for count in range(len(parts) - 1, 0, -1))
+            return [kind(point + each, root + each) for each in below]
+    return []
+
+
+def _path_of(pid: int | str, controller: str) -> tuple[str, bool]:
+    """A process's cgroup, ending in a slash, or "" if it is out of sight; and whether the controller is on v1."""
+    paths = {}
+    for line in os.fsdecode(read(f"/proc/{pid}/cgroup") or b"").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        paths.update(dict.fromkeys(controllers.split(","), path.rstrip("/") + "/"))
+    path = paths.get(controller) or paths.get("", "")
+    return "" if "/../" in path else path, controller in paths
+
+
+def _mounts(v1_controller: str | None) -> list[tuple[str, str]]:
+    """The root and the mount point of each mount of one hierarchy. A later one covers an earlier at the same point."""
+    roots = {}
+    for line in os.fsdecode(read("/proc/self/mountinfo") or b"").splitlines():
+        where, _, what = line.partition(" - ")
+        kind, options = what.partition(" ")[0], what.rpartition(" ")[2].split(",")
+        if (kind == "cgroup" and v1_controller in options) if v1_controller else kind == "cgroup2":
+            root, point = (path.replace("\\040", " ") for path in where.split(" ")[3:5])
+            roots[point] = root.rstrip("/")
+    return [(root, point) for point, root in roots.items()]
