@@ -3,7 +3,7 @@
 import pytest
 from support.views import workspace
 
-pytestmark = pytest.mark.backends("cgroup", "systemd")
+pytestmark = [pytest.mark.backends("cgroup", "systemd"), pytest.mark.slow_in_guest]
 # As the JVM does it: the first cgroup2 mount, and below that the process's own path.
 OWN = "$(awk '/ - cgroup2 / { print $5; exit }' /proc/self/mountinfo)$(sed -n s/^0:://p /proc/self/cgroup)"
 

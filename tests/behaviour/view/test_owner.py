@@ -46,13 +46,13 @@ def test_nothing_of_root_is_left_to_the_command(shell, checkout, is_roots):
 
 
 @pytest.mark.root
-def test_root_unpacks_a_tarball_with_owners(way, backend, work):
+def test_root_unpacks_a_tarball_with_owners(shell, work):
     with tarfile.open(work / "all.tar", "w") as tar:
         member = tarfile.TarInfo("theirs")
         member.uid, member.gid = USER
         tar.addfile(member)
-    assert not way("tar -xf all.tar", workspace(work, as_owner=False), backend=backend).ok
-    assert way("tar -xf all.tar", workspace(work), backend=backend).ok
+    assert not shell("tar -xf all.tar", workspace(work, as_owner=False)).ok
+    assert shell("tar -xf all.tar", workspace(work)).ok
     assert owner(work / "theirs") == (0, 0)
 
 
