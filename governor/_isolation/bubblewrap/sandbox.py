@@ -68,6 +68,7 @@ class Bubblewrap(Isolation):
         # A setuid bwrap makes namespaces that belong to root, which the spawner could not join.
         self._sheds_setuid = abilities.is_setuid and spec.is_lasting
         abilities = Abilities(abilities.version) if self._sheds_setuid else abilities
+        self._is_setuid = abilities.is_setuid
         self._command = Command(
             spec.policy, spec.env, spec.home_is_given, scratch() if spec.is_lasting else None, abilities
         )
@@ -279,12 +280,18 @@ class Bubblewrap(Isolation):
     def _find_main(self, tree: Tree, init_pid: int) -> bool:
         """True once there is no more to wait for: it is found, or it has come and gone."""
         members = tree.members()
-        children = [member.pid for member in members if member.parent == init_pid]
-        for pid in children:
-            pids = (files.read(f"/proc/{pid}/status") or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0]
-            if pids.endswith(b"\t2"):
-                self.main_pid = pid
+        children = {_pid_inside(member.pid): member.pid for member in members if member.parent == init_pid}
+        if self._is_setuid:  # It sets up in an unprivileged child, which takes the number 2.
+            children.pop(2, None)
+            children.pop(None, None)
+        self.main_pid = children.get(3 if self._is_setuid else 2)
         return bool(children) or not any(member.pid == init_pid and member.is_alive for member in members)
+
+
+def _pid_inside(pid: int) -> int | None:
+    """Its number in the innermost PID namespace. None if it has gone."""
+    numbers = (files.read(f"/proc/{pid}/status") or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+    return int(numbers[-1]) if numbers else None
 
 
 def _is_readable(fd: int, timeout_ms: int) -> bool:
