@@ -19,6 +19,7 @@ from harness import BACKENDS, IS_EMULATED, in_context
 ONCE = {
     "launch": launch.warm,
     "landlock": landlock.measure,
+    "workspace": launch.workspace,
     "large-caller": launch.large_caller,
     "cold": launch.cold,
     "flood": launch.flood,

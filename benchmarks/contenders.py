@@ -45,12 +45,18 @@ def set_rlimits():
 
 
 def bare_bwrap():
-    """The strict profile's arguments, less the three files that a governed run writes where this would bind them."""
+    """The strict profile's arguments, less the files in /etc that a governed run writes where this binds them."""
     argv = governor.wrap_with_bubblewrap(["true"], SANDBOX_STRICT)
-    for path in ("/etc/passwd", "/etc/group", "/etc/hosts"):
-        at = argv.index(path)
-        del argv[at - 1 : at + 2]
+    for at in reversed([at for at, word in enumerate(argv) if word == "--ro-bind"]):
+        if os.path.isfile(argv[at + 1]) and argv[at + 2] != "/etc/resolv.conf":
+            del argv[at : at + 3]
     return command(argv)
+
+
+def on_a_checkout(backend):
+    kept.append(checkout := tempfile.TemporaryDirectory())
+    subprocess.run(["git", "init", "-q", checkout.name], check=True)
+    return governed(backend, governor.SANDBOX_WORKSPACE.with_binds(rw=[checkout.name]))
 
 
 def runexec():
@@ -106,6 +112,7 @@ CONTENDERS = {
         backend, SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True)
     ),
     "sandlock": lambda _: sandlock(),
+    "governor-workspace": on_a_checkout,
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,
     "pipe": lambda _: plain_pipe,

@@ -34,6 +34,13 @@ def warm():
     ratio_row(f"strict, {BACKENDS[0]} / bare bwrap", times[strict], times["bare bwrap"], at_most=1.3).report()
 
 
+def workspace():
+    backend = BACKENDS[0]
+    with workers({name: (f"governor-{name}", backend) for name in ("strict", "workspace")}) as contenders:
+        times = alternate(contenders, ROUNDS, BLOCK_S)
+    ratio_row(f"workspace on a checkout / strict, {backend}", times["workspace"], times["strict"]).report()
+
+
 def large_caller():
     backend = BACKENDS[0]
     names = ("governor", "governor-large", "preexec", "preexec-large")
