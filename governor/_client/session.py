@@ -211,6 +211,8 @@ class Session:
             self._note(reply)
             if isinstance(reply, messages.Finished):
                 self._report, self.has_background, self.is_over = reply.report, reply.has_background, True
+                if reply.history_failure:
+                    warn_of({"history": reply.history_failure})
             elif isinstance(reply, messages.Started):
                 self.started = reply
                 if reply.unenforced or reply.fallback:

@@ -132,6 +132,10 @@ def _state_finding() -> Finding:
     try:
         with tempfile.TemporaryFile(dir=subfolder("live", create=True), buffering=0) as file:
             file.write(b"x")
+        with tempfile.TemporaryFile(dir=(history := subfolder("history", create=True)), buffering=0) as file:
+            file.write(b"x")
+        with open(history + "/lock", "a"):
+            pass
     except OSError as error:
         detail = f"{state_dir()} can't be written ({error.strerror}), so runs leave no history and are not counted."
         return Finding("state folder", False, detail, "Make room there, or set GOVERNOR_STATE_DIR to another folder.")

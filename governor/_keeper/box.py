@@ -13,6 +13,7 @@ from governor import errors
 from governor._isolation.choice import isolation_for
 from governor._keeper.crowding import ContainerWatch
 from governor._keeper.network import Network
+from governor._keeper.night_watch import WAKE_SIGNAL
 from governor._keeper.stops import Stops
 from governor._kernel.tree import new_tree, note_reaped_writes
 from governor._kernel.waiting import NEVER, pause
@@ -187,6 +188,8 @@ class Box:
         self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd")))
         for task in self.container.tasks(self._with_processes):
             self.loop.add(task)
+        self.loop.on_signal[WAKE_SIGNAL] = self._wake
+        self.loop.add(self._settle_down())
         if self.enclosure.unit:
             self.loop.add(self._watch_unit(events))
         try:
@@ -195,6 +198,7 @@ class Box:
             raise RuntimeError("The keeper failed in mid-run.") from error
         finally:
             self.loop.on_signal.clear()
+            self.loop.lend_watch = None
             for fd in events:
                 self.loop.forget(fd)
 
@@ -213,7 +217,6 @@ class Box:
             command.must_look = True
 
     def _watch_unit(self, events: dict[int, int]) -> Steps[None]:
-        rest_at = time.monotonic() + _REST_AFTER_S
         while True:
             if self._is_stirred:
                 self._is_stirred = False
@@ -224,10 +227,18 @@ class Box:
                     if interruption[0] == "lost":  # A dead anchor's socket stays readable.
                         self.loop.forget(list(events)[-1])
                 self.loop.stir()
-            elif time.monotonic() >= rest_at:
-                rest_at = NEVER
-                self.backend.rest()
-            yield rest_at
+            yield NEVER
+
+    def _settle_down(self) -> Steps[None]:
+        """For a box that is no mere flash: let go of what only a launch needs, and sleep while its processes do."""
+        yield from pause(_REST_AFTER_S)
+        self.backend.rest()
+        self.site.sleeper.note_wake()
+        self.loop.lend_watch = lambda pause_s, sampled_at: self.site.sleeper.lend_watch(self.tree, pause_s, sampled_at)
+
+    def _wake(self) -> None:
+        self.site.sleeper.note_wake()
+        self._stir()
 
     def _interrupt(self, outcome: str, who: str) -> None:
         for command in self.commands.values():

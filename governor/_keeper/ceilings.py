@@ -27,6 +27,7 @@ class Ceilings:
         self._box = box
         self.must_look = False
         self._look_at = NEVER
+        self._looked_at = 0.0
         self._counts = {"memory": 0, "pids": 0}
         self._was_refused = False
         self._patient_until = NEVER
@@ -38,14 +39,16 @@ class Ceilings:
             if self.must_look or now >= self._look_at:
                 if self.must_look or not enclosure.can_skip_look():
                     self._look()
-                self._look_at = NEVER
+                self._look_at, self._looked_at = NEVER, now
                 if self._box.members or (enclosure.next_look_s and self._box.census.strays.members()):
                     self.expect_growth()
             if self._was_refused or now >= self._patient_until:
                 self._was_refused, is_overdue = False, now >= self._patient_until
                 self._patient_until = NEVER if is_overdue else self._patient_until
                 self._relieve_tasks(is_urgent=is_overdue or "pids" in enclosure.always_fatal)
-            yield min(self._look_at, self._patient_until)
+            if self._look_at != NEVER:
+                self._box.loop.sample_by(self._look_at, self._looked_at)
+            yield self._patient_until
 
     def expect_growth(self) -> None:
         """Schedule the next sample, where there are any. A box that holds no process takes none."""

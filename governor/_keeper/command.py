@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from governor import errors
 from governor._keeper.budgets import budgets
 from governor._keeper.plan import CANNOT_COUNT_WRITES
+from governor._kernel import open_files
 from governor._kernel.procfs import has_files_open
 from governor._kernel.tree import kill
 from governor._kernel.waiting import NEVER, until
@@ -108,6 +110,9 @@ class Command:
         self._told_of_pids_at = -NEVER
         self._is_steered = False
         self._budgets: list[Budget] = []
+        self._scanned: object = None
+        self._allocated: dict[tuple[int, int], int] = {}
+        self._looked_at = self._weighed_at = 0.0
 
     @property
     def is_ending(self) -> bool:
@@ -145,18 +150,23 @@ class Command:
         self.stop_clock(True)
 
     def keep_up(self, now: float) -> float:
-        """Take the looks and check the budgets that are due. Returns when the next one is."""
+        """Take the looks and check the budgets that are due. Returns when the next deadline is."""
         if self.must_look or now >= self._look_at:
             if self.must_look or not self.enclosure.can_skip_look():
                 self.look()
-                if not self.enclosure.cgroup:
-                    self._count_open_files()
             self._schedule_look(now)
-        due = self._look_at
+            self._looked_at = now
+        if self._look_at != NEVER:
+            self.box.loop.sample_by(self._look_at, self._looked_at)
+        due = NEVER
         for budget in self._budgets:
             if now >= budget.due:
                 self._check(budget, now)
-            due = min(due, budget.due)
+                self._weighed_at = now if budget.limit == "disk" else self._weighed_at
+            if budget.limit != "disk":
+                due = min(due, budget.due)
+            elif budget.due != NEVER:
+                self.box.loop.sample_by(budget.due, self._weighed_at)
         return due
 
     def kill_all(self) -> Steps[None]:
@@ -189,7 +199,8 @@ class Command:
         if full := self._newly_full_tmpfs():
             self.full_tmpfs = full
             self.note_hit("disk")
-        return self.tree.written_bytes()
+        written_bytes = self.tree.written_bytes()
+        return None if written_bytes is None else max(written_bytes, self._allocated_bytes())
 
     def note_hit(self, limit: str, owner: str = "agent", count: int = 1) -> bool:
         """Note a limit's count so far. True if that is news."""
@@ -320,6 +331,18 @@ class Command:
         finally:
             self._is_steered = False
             self.box.loop.stir()
+
+    def _allocated_bytes(self) -> int:
+        """fallocate fills a disk without writing to it. It shows in the files that are open at a sample."""
+        members = self.tree.members_as_seen()
+        if members and members is not self._scanned and "write_bytes" in self.limits:
+            self._scanned = members
+            given = {(status.st_dev, status.st_ino) for status in map(os.fstat, self.files.values())}
+            pids = [member.live_task for member in members if member.pid not in self.tree.helpers]
+            for key, file in open_files.made_since(pids, self.description["started_at"], given).items():
+                if not file.is_in_memory:
+                    self._allocated[key] = max(file.size_bytes, self._allocated.get(key, 0))
+        return sum(self._allocated.values())
 
     def _has_main_ended(self) -> bool:
         return self.tree.root_status is not None

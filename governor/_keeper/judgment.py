@@ -121,16 +121,18 @@ def _is_caller_dying(command: Command) -> bool:
 def _full_file(command: Command, returncode: int) -> str | None:
     """Note a hit if a file reached `fsize_bytes`, and say which one, if that is known."""
     size_bytes, since, tree = command.limits["fsize_bytes"], command.description["started_at"], command.tree
-    was_signalled = returncode == -signal.SIGXFSZ or signal.SIGXFSZ in tree.fatal_signals
+    was_fatal = size_bytes in tree.fatal_file_limits
+    # SIGXFSZ alone proves nothing: it may be for a lower limit of the program's own, or stand for exit code 153.
+    is_suspect = was_fatal or returncode in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
     found = None
     # Failures are common, so look for the file only after one that wrote enough to fill it.
-    if returncode != 0 and (was_signalled or tree.passed_to_write_bytes >= size_bytes):
+    if returncode != 0 and (is_suspect or tree.passed_to_write_bytes >= size_bytes):
         full_streams = [number for number, fd in command.files.items() if is_full(os.fstat(fd), size_bytes, since)]
         if full_streams:
             found = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
         else:
             folders, shared = command.box.isolation.writable_folders(command.spec.argv, command.folder)
             found = find_full_file(folders, shared, size_bytes, since)
-    if was_signalled or found:
+    if was_fatal or found:
         command.note_hit("file_size")
     return found

@@ -77,7 +77,7 @@ class LastingBox(Box):
         self._files_part: Enclosure | None = None
         self._opened_at = self._idle_since = time.monotonic()
         self._used = {"cpu_s": 0.0, "write_bytes": 0}  # By the members that have gone.
-        self._is_steered = False
+        self.is_steered = False
         self._ending: tuple[str, str, bool] | None = None  # The commands' outcome, who asked, and whether with grace.
         self._why_gone = ""
 
@@ -204,7 +204,7 @@ class LastingBox(Box):
                 self._end("cancelled", "the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
             else:
                 yield idle_at
-        yield from until(lambda: not self.members and not self._is_steered)
+        yield from until(lambda: not self.members and not self.is_steered)
         self.loop.forget(lost_fd or -1)
 
     def _with_processes(self) -> list[Command]:
@@ -332,7 +332,7 @@ class LastingBox(Box):
     def _status(self, run_id: str) -> dict[str, Any]:
         if run_id != self.spec.id:
             return super()._status(run_id)
-        if not self._is_steered:
+        if not self.is_steered:
             self._refresh_limits()
         now, (memory_bytes, tasks) = time.monotonic(), self.enclosure.current()
         is_frozen = self.is_paused or self.enclosure.is_frozen()
@@ -381,9 +381,9 @@ class LastingBox(Box):
         if request.run_id != self.spec.id:
             yield from super()._steer(request)
             return
-        yield from until(lambda: not self._is_steered)
+        yield from until(lambda: not self.is_steered)
         self.check_open()
-        self._is_steered = True
+        self.is_steered = True
         try:
             if isinstance(request, Pause):
                 yield from self._pause()
@@ -393,7 +393,7 @@ class LastingBox(Box):
             else:
                 yield from self._update(checked_changes(request.argument))
         finally:
-            self._is_steered = False
+            self.is_steered = False
             self.loop.stir()
 
     def _pause(self) -> Steps[None]:

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         census: Census
         spawner: SpawnerLink
         members: list[Member]
+        is_steered: bool
         full_tmpfs: tuple[str, int] | None
 
         def admit(self) -> Steps[None]: ...
@@ -105,7 +106,7 @@ class Member(Command):
             report = yield from judgment.conclude(self, evidence, has_background)
             self._is_concluded = True
             box.note_verdict(self)
-            self.peer.tell(Finished(report, has_background, None))
+            self.peer.tell(Finished(report, has_background, None, box.site.history.failure))
             box.answer_those_awaiting(run_id)
             self._close_fds()
             if has_background:
@@ -117,6 +118,11 @@ class Member(Command):
         if hasattr(self, "enclosure"):
             yield from self.enclosure.remove_part()
         box.members.remove(self)
+
+    def until_unsteered(self) -> Steps[None]:
+        """A ceiling that is being lowered can be what ended it, and its verdict must quote the new one."""
+        while self._is_steered or self.box.is_steered:
+            yield NEVER
 
     def look(self) -> None:
         before = self.hits
@@ -323,3 +329,4 @@ class Member(Command):
         for fd in set(self._fds).difference(keep or ()):
             os.close(fd)
         self._fds = keep or []
+        self.files = self.files if keep else {}

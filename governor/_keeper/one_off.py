@@ -67,7 +67,7 @@ class OneOffBox(Box):
         self.loop.add(self._attend())
         report = self.loop.run(judgment.conclude(self._only, evidence))
         self._vacate()
-        return Finished(report, False, self._keepers_swept)
+        return Finished(report, False, self._keepers_swept, self.site.history.failure)
 
     def _launch(self) -> bool:
         """False if the isolation gave up before the program's start."""

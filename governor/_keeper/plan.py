@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from governor._values.limits import Limits
 
 CANNOT_COUNT_WRITES = "write_bytes needs /proc/PID/io, which this host lacks."
-_CAN_MARK = mark.can_mark()
+MARK_CARRIERS = mark.usable_carriers()
 _AS_RLIMITS = ("fsize_bytes", "nofile", "core_size", "address_space_bytes", "stack_bytes")
 
 
@@ -38,8 +38,8 @@ class Plan:
             limits |= lowered
         if "cpu_seconds" in limits:
             which, self.rlimits[which] = rlimits.cpu_backstop(limits["cpu_seconds"])
-        if _CAN_MARK:
-            self.rlimits[mark.RLIMIT_LOCKS] = (number, resource.RLIM_INFINITY)
+        for which in MARK_CARRIERS:
+            self.rlimits[which] = (number, resource.RLIM_INFINITY)
         self.note_watched(limits)
 
     def note_watched(self, limits: Limits) -> None:

@@ -21,7 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor._kernel.waiting import Steps
     from governor._limits.base import Backend
-    from governor._protocol.connection import Connection, Message
+    from governor._protocol.connection import Message
     from governor._state.pools import Ceiling
 
 _REST_AFTER_S = 0.25
@@ -29,16 +29,9 @@ _RETIRE_AFTER_S = 30
 
 
 class Keeper:
-    def __init__(
-        self,
-        name: str,
-        callers: Connection,
-        caller_ended_fd: int | None,
-        backend: Backend | Exception,
-        door: Connection,
-    ) -> None:
+    def __init__(self, site: Site, backend: Backend | Exception) -> None:
         calls.become_subreaper(KEEPER_NAME)
-        self._site = Site(name, callers, caller_ended_fd, door)
+        self._site = site
         self._backend = backend
         self._is_spent = False
         self._pool: Membership | None = None

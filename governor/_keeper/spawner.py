@@ -13,8 +13,9 @@ import select
 import stat
 
 from governor import errors
+from governor._keeper.plan import MARK_CARRIERS
 from governor._kernel import calls, files, mark, procfs, program, signals, spawn
-from governor._kernel.tree import kill_all, rss_bytes
+from governor._kernel.tree import kill_all, reap
 from governor._protocol.connection import Connection
 from governor._protocol.messages import Error, Value
 from governor._protocol.spawning import Enter, OpenInView, Reaped, Spawn, Spawned
@@ -109,8 +110,8 @@ class Spawner:
                 os.close(fd)
 
     def _enter(self, request: Enter) -> Value:
-        if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
-            resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
+        for which in MARK_CARRIERS:
+            resource.setrlimit(which, request.rlimits[which])
         spawn.keep_rlimits(request.rlimits, least_file_bytes=0)
         self._isolation.enter(request.holder_pid)
         self._has_holder = request.holder_pid is not None
@@ -152,11 +153,9 @@ class Spawner:
 
     def _reap(self) -> None:
         try:
-            while pid := calls.ended_child():
-                number = mark.mark_on(pid)  # Only a process that has yet to be reaped can be asked.
-                _, status, usage = os.wait4(pid, 0)
-                cpu_s = usage.ru_utime + usage.ru_stime
-                self._keeper.tell_whole(Reaped(pid, number, status, cpu_s, rss_bytes(usage), *self._new_writes()))
+            while ended := calls.ended_child():
+                number = mark.mark_on(ended[0])  # Only a process that has yet to be reaped can be asked.
+                self._keeper.tell_whole(Reaped(number, *reap(*ended), *self._new_writes()))
         except ChildProcessError:
             pass
 

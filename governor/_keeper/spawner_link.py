@@ -102,7 +102,9 @@ class SpawnerLink:
                 if not isinstance(message, Reaped):
                     self._takers.pop(0)(message)
                 elif branch := self._census.owner_of(message.pid, message.mark):
-                    branch.note_end(message.pid, message.status, message.cpu_s, message.rss_bytes)
+                    branch.note_end(
+                        message.pid, message.status, message.cpu_s, message.rss_bytes, message.file_limit_bytes
+                    )
                     branch.note_writes(message.written_bytes, message.passed_to_write_bytes)
             if self._is_flushing and connection.flush():
                 self._watch(is_flushing=False)

@@ -1,4 +1,6 @@
-"""The process that keepers are forked from. It also cleans up after one that dies."""
+"""The process that keepers are forked from. It watches over those that sleep or are stopped, and cleans up after one
+that dies.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +12,13 @@ import time
 
 from governor import _sweep as sweep
 from governor._egress.door import Door
+from governor._keeper.night_watch import NightWatch, Sleeper
 from governor._keeper.serve import Keeper
+from governor._keeper.site import Site
+from governor._keeper.stopped import StoppedKeepers
 from governor._kernel import calls, files, procfs, signals
 from governor._kernel.tree import kill_all
-from governor._kernel.waiting import wait_until
+from governor._kernel.waiting import NEVER, wait_until
 from governor._limits.base import KILL_WAIT_S
 from governor._limits.choice import choose, remove_pool
 from governor._protocol.connection import Connection
@@ -62,6 +67,8 @@ class Template:
         self._wakeup_fd = signals.wakeup_fd()
         self._poller = select.poll()
         self._door = Door(self._poller)
+        self._night_watch = NightWatch()
+        self._stopped = StoppedKeepers()
         self._keepers: dict[int, tuple[str, int]] = {}  # pid: (name, its end of the caller's socket)
 
     def serve(self) -> None:
@@ -69,12 +76,16 @@ class Template:
         if os.getppid() != self._caller_pid:
             return
         poller = self._poller
-        for fd in (self._channel.fd, self._caller_ended_fd, self._wakeup_fd):
+        for fd in (self._channel.fd, self._caller_ended_fd, self._wakeup_fd, self._night_watch.fd):
             if fd is not None:
                 poller.register(fd, select.POLLIN)
         is_wanted = True
         while is_wanted or self._keepers:
-            for fd, _ in poller.poll():
+            due = min(self._night_watch.make_rounds(self._keepers), self._stopped.check())
+            for fd, _ in poller.poll(None if due == NEVER else max(0, due - time.monotonic()) * 1000):
+                if fd == self._night_watch.fd:
+                    self._night_watch.take_request()
+                    continue
                 if fd == self._wakeup_fd:
                     signals.drain(fd)
                     self._reap()
@@ -121,7 +132,9 @@ class Template:
                 os.close(fd)
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)
-            status = Keeper(name, Connection.adopt(low_fd), self._caller_ended_fd, backend, self._door.outside).serve()
+            sleeper = Sleeper(self._night_watch.hand_over())
+            site = Site(name, Connection.adopt(low_fd), self._caller_ended_fd, self._door.outside, sleeper)
+            status = Keeper(site, backend).serve()
         finally:
             os._exit(status)
 
@@ -130,9 +143,12 @@ class Template:
         for pid in (pid for pid, status in ended.items() if status):
             sweep.note_seen(self._keepers[pid][0])
         if any(status for status in ended.values()):
+            self._night_watch.wake_all(self._keepers)  # What follows can take long.
             wait_until(lambda: not self._kill_orphans(ended), KILL_WAIT_S)
         for pid, status in ended.items():
             name, socket_fd = self._keepers.pop(pid)
+            self._night_watch.forget(pid)
+            self._stopped.forget(pid)
             if status:
                 sweep.sweep_after(name)
                 try:
@@ -145,7 +161,11 @@ class Template:
         """Reap all that has ended, and give the status of each keeper among it."""
         ended = {}
         try:
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if os.WIFSTOPPED(reaped[1]):
+                    if reaped[0] in self._keepers:
+                        self._stopped.add(reaped[0], *self._keepers[reaped[0]])
+                    continue
                 self._door.note_end(reaped[0])
                 if reaped[0] in self._keepers:
                     ended[reaped[0]] = reaped[1]

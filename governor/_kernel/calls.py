@@ -16,6 +16,7 @@ _CLONE_INTO_CGROUP = 0x200000000
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
 _CAPABILITY_VERSION_3 = 0x20080522
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
 _TMPFS_MAGIC = 0x01021994
 _SIGKILL, _SIGCHLD = 9, 17
 
@@ -110,10 +111,10 @@ def hide_from_peers() -> None:
     _checked(_prctl_with(_PR_SET_DUMPABLE, 0))
 
 
-def is_in_memory(fd: int) -> bool:
+def is_in_memory(file: int | str) -> bool:
     """Whether the file is on a tmpfs."""
     status = (ctypes.c_long * 32)()
-    _checked(_libc.fstatfs(fd, status))
+    _checked(_libc.fstatfs(file, status) if isinstance(file, int) else _libc.statfs(os.fsencode(file), status))
     return bool(status[0] == _TMPFS_MAGIC)
 
 
@@ -122,12 +123,28 @@ def allocate(fd: int, size_bytes: int) -> int:
     return int(_libc.posix_fallocate(fd, ctypes.c_int64(0), ctypes.c_int64(size_bytes)))
 
 
-def ended_child() -> int | None:
-    """The pid of a child that has ended, which is left unreaped. Raises ChildProcessError if there is no child."""
+def ended_child() -> tuple[int, int | None] | None:
+    """A child that has ended, which is left unreaped, and the signal that it died of, if any.
+
+    Raises ChildProcessError if there is no child.
+    """
     if sys.platform != "linux":
-        raise NotImplementedError
+        return -1, None  # There is no looking without reaping, so this stands for any child.
     ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    return ended.si_pid if ended else None
+    return ended and (ended.si_pid, None if ended.si_code == os.CLD_EXITED else ended.si_status)
+
+
+def birth_time(path: str) -> float | None:
+    """None where the file system, the kernel or the C library doesn't say."""
+    status = (ctypes.c_uint32 * 64)()
+    if not hasattr(_libc, "statx") or _libc.statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, status) < 0:
+        return None
+    return float(status[20] + status[22] / 1e9) if status[0] & _STATX_BTIME else None
+
+
+def signal_on_parents_death(number: int) -> None:
+    if sys.platform == "linux":
+        _prctl_with(_PR_SET_PDEATHSIG, number)
 
 
 def _prctl_with(option: int, value: int) -> int:

@@ -1,7 +1,8 @@
 """A mark that every process of a run inherits, whatever it does to its session, parent or environment.
 
 It is the soft RLIMIT_LOCKS, which Linux has not enforced since 2.4. It tells a caller that it is inside a run, and it
-lets a sweep find the processes of a run whose helpers have all died.
+lets a sweep find the processes of a run whose helpers have all died. Scripts do reset that limit, so the soft
+RLIMIT_RTTIME, which at this size never binds, holds a copy.
 """
 
 from __future__ import annotations
@@ -10,9 +11,7 @@ import os
 import resource
 import sys
 
-from governor._kernel.files import read
-
-RLIMIT_LOCKS = 10
+_CARRIERS = (10, 15)  # RLIMIT_LOCKS and RLIMIT_RTTIME
 _SIGNATURE = 0x676F
 _ID_BITS = 48
 _SLOT_BITS = 16
@@ -28,40 +27,39 @@ def mark_in(box_id: str, slot: int) -> int:
     return mark_of(box_id) & ~MOST_SLOTS | slot
 
 
+def is_of(number: int | None, box_id: str, is_lasting: bool) -> bool:
+    any_slot = MOST_SLOTS if is_lasting else 0
+    return (number or 0) | any_slot == mark_of(box_id) | any_slot
+
+
 def mark_on(pid: int) -> int | None:
-    """None if the process is gone, or is another user's and we aren't root."""
+    """None if the process has none, is gone, or is another user's. 0 is this process."""
     try:
-        if sys.platform == "linux":
-            return resource.prlimit(pid, RLIMIT_LOCKS)[0]
-    except PermissionError:
-        # Root in a container lacks CAP_SYS_RESOURCE, and with as_owner its commands are another user's.
-        limits = (read(f"/proc/{pid}/limits") or b"") if os.geteuid() == 0 else b""
-        soft = limits.partition(b"Max file locks")[2].split()[:1]
-        return int(soft[0]) if soft and soft[0].isdigit() else None
+        for which in _CARRIERS:
+            if sys.platform == "linux" and (number := resource.prlimit(pid, which)[0]) >> _ID_BITS == _SIGNATURE:
+                return number
     except OSError:
         pass
     return None
 
 
-def can_mark() -> bool:
-    if sys.platform != "linux":
-        return False
+def usable_carriers() -> tuple[int, ...]:
+    """The rlimits that can hold a mark here."""
+    return tuple(filter(_can_carry, _CARRIERS)) if sys.platform == "linux" else ()
+
+
+def _can_carry(which: int) -> bool:
     try:
-        resource.setrlimit(RLIMIT_LOCKS, bounds := resource.getrlimit(RLIMIT_LOCKS))
-    except (OSError, ValueError):  # gVisor shows this limit, but refuses to set it.
+        resource.setrlimit(which, bounds := resource.getrlimit(which))
+    except (OSError, ValueError):  # gVisor shows these limits, but refuses to set them.
         return False
     return bounds[1] == resource.RLIM_INFINITY
 
 
 def inside_a_run() -> bool:
-    return sys.platform == "linux" and resource.getrlimit(RLIMIT_LOCKS)[0] >> _ID_BITS == _SIGNATURE
+    return mark_on(0) is not None
 
 
 def marked_pids(box_id: str, is_lasting: bool = False) -> list[int]:
-    if sys.platform != "linux":
-        return []
-    any_slot = MOST_SLOTS if is_lasting else 0
-    wanted = mark_of(box_id) | any_slot
-    return [
-        pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if (mark_on(pid) or 0) | any_slot == wanted
-    ]
+    pids = map(int, filter(str.isdigit, os.listdir("/proc"))) if sys.platform == "linux" else ()
+    return [pid for pid in pids if is_of(mark_on(pid), box_id, is_lasting)]

@@ -32,6 +32,7 @@ class Process:
     cpu_s = 0.0  # its own, and that of the children that it has reaped
     discards_children = False  # it ignores SIGCHLD, so their figures die with them
     fresh_fork = False  # it has not called exec
+    page_faults = 0
     size = (b"", b"")  # virtual and resident
 
     def __init__(self, pid: int) -> None:
@@ -54,6 +55,7 @@ def process(pid: int) -> Process | None:
     found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
     found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)
     found.fresh_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+    found.page_faults = int(fields[7])
     found.size = (fields[20], fields[21])
     return found
 
@@ -92,12 +94,15 @@ def resident_bytes(pid: int) -> tuple[int, int, int]:
     return anonymous << 10, (field(status, b"RssShmem:") or 0) << 10, (field(status, b"VmSwap:") or 0) << 10
 
 
-def proportional_bytes(pid: int) -> tuple[int, int, int]:
-    """Like `resident_bytes`, with each page divided among those who share it. It walks the page tables."""
+def proportional_bytes(pid: int) -> tuple[int, int, int] | None:
+    """Like `resident_bytes`, with each page divided among those who share it. It walks the page tables.
+
+    None for a process that is not dumpable, and where the kernel doesn't say.
+    """
     rollup = read(f"/proc/{pid}/smaps_rollup")
     anonymous = field(rollup, b"Pss_Anon:")
     if anonymous is None:
-        return resident_bytes(pid)
+        return None
     return anonymous << 10, (field(rollup, b"Pss_Shmem:") or 0) << 10, (field(rollup, b"SwapPss:") or 0) << 10
 
 
@@ -141,9 +146,10 @@ def _threads(pid: int) -> list[str]:
 
 
 class Descendants:
-    """Finds all that descends from this process. Parents come before their children."""
+    """Finds all that descends from one process, which is usually this one. Parents come before their children."""
 
-    def __init__(self, born_after: int = 0) -> None:
+    def __init__(self, born_after: int = 0, root: int | None = None) -> None:
+        self._root = root or os.getpid()
         self._known: list[int] = []
         # A pid is handed out a moment before /proc shows it, so each scan also covers the one before it.
         self._scanned_to = (born_after, born_after)
@@ -153,7 +159,7 @@ class Descendants:
         by_parent = None if HAS_CHILDREN_FILES else self._scan(thorough)
         found: list[Process] = []
         seen: set[int] = set()
-        pending = [(os.getpid(), 1)]
+        pending = [(self._root, 1)]
         for pid, threads in pending:
             for child in _children(pid, threads) if by_parent is None else by_parent.get(pid, ()):
                 if child.pid not in skip and child.pid not in seen:
@@ -180,10 +186,10 @@ class Descendants:
             if (candidate := process(pid)) and not candidate.is_thread:
                 by_parent.setdefault(candidate.parent, []).append(candidate)
         # A member whose parent died during the scan still names that parent, and has been adopted since.
-        listed_pids = {member.pid for members in by_parent.values() for member in members} | {os.getpid()}
+        listed_pids = {member.pid for members in by_parent.values() for member in members} | {self._root}
         known = set(self._known)
         for parent in known.difference(listed_pids).intersection(by_parent):
-            by_parent.setdefault(os.getpid(), []).extend(by_parent.pop(parent))
+            by_parent.setdefault(self._root, []).extend(by_parent.pop(parent))
         return by_parent
 
 

@@ -19,7 +19,7 @@ class PsutilTree(Tree):
             return 0, 0, 0
 
     @staticmethod
-    def proportional_bytes(pid: int) -> tuple[int, int, int]:
+    def proportional_bytes(pid: int) -> tuple[int, int, int] | None:
         return PsutilTree.resident_bytes(pid)
 
     def is_empty(self) -> bool:

@@ -6,13 +6,13 @@ import os
 import resource
 import sys
 
-from governor._kernel import procfs
+from governor._kernel import calls, procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor._kernel.procfs import Process
 
-_SIGKILL = 9
+_SIGKILL, _SIGXFSZ = 9, 25
 _reaped_io = (0, 0)  # This process's `children_io`, as it was last read.
 
 
@@ -33,7 +33,7 @@ class Tree:
         self.root_status: int | None = None
         self.helpers: tuple[int, ...] = ()  # in the tree, but Governor's
         self.outsiders: set[int] = set()  # our children that are no part of it
-        self.fatal_signals: set[int] = set()  # what the processes that we reaped died of
+        self.fatal_file_limits: set[int] = set()  # The RLIMIT_FSIZE of each reaped process that died of it.
         self.largest_rss_bytes = 0  # of any one that we reaped
         self.passed_to_write_bytes = 0  # known at the end
         self._descendants = procfs.Descendants()
@@ -54,25 +54,24 @@ class Tree:
 
     def reap(self) -> None:
         """Collect the dead. Until then they count against pids.max."""
-        while True:
-            try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                self._has_children = False
-                return
-            if not pid:
-                return
-            if pid in self.outsiders:
-                self.outsiders.remove(pid)
-                continue
-            self.note_end(pid, status, usage.ru_utime + usage.ru_stime, rss_bytes(usage))
+        try:
+            while ended := calls.ended_child():
+                reaped = reap(*ended)
+                if not (pid := reaped[0]):
+                    break
+                if pid in self.outsiders:
+                    self.outsiders.remove(pid)
+                else:
+                    self.note_end(*reaped)
+        except ChildProcessError:
+            self._has_children = False
 
-    def note_end(self, pid: int, status: int, cpu_s: float, peak_rss_bytes: int) -> None:
+    def note_end(self, pid: int, status: int, cpu_s: float, peak_rss_bytes: int, file_limit_bytes: int | None) -> None:
         self._is_settled = False
         self._reaped_cpu_s += cpu_s
         self.largest_rss_bytes = max(self.largest_rss_bytes, peak_rss_bytes)
-        if os.WIFSIGNALED(status):
-            self.fatal_signals.add(os.WTERMSIG(status))
+        if file_limit_bytes is not None:
+            self.fatal_file_limits.add(file_limit_bytes)
         if pid == self.root and self.root_status is None:
             self.root_status = status
 
@@ -167,6 +166,18 @@ class Tree:
                 self._discarded_written += self._written_by.pop(member.pid, 0)
 
 
+def reap(pid: int, fatal_signal: int | None) -> tuple[int, int, float, int, int | None]:
+    """Collect what `ended_child` found. Returns the arguments of `Tree.note_end`."""
+    file_limit_bytes = None
+    if sys.platform == "linux" and fatal_signal == _SIGXFSZ:
+        try:  # The signal is the same for a limit that the program set for itself.
+            file_limit_bytes = resource.prlimit(pid, resource.RLIMIT_FSIZE)[0]
+        except OSError:
+            pass
+    pid, status, usage = os.wait4(pid, os.WNOHANG)
+    return pid, status, usage.ru_utime + usage.ru_stime, _rss_bytes(usage), file_limit_bytes
+
+
 def note_reaped_writes() -> tuple[int, int] | None:
     """Read the figures of all the children that this process has reaped. The next tree counts from there."""
     global _reaped_io
@@ -195,8 +206,8 @@ def kill_all(processes: list[Process]) -> int:
 
 
 def own_peak_rss_bytes() -> int:
-    return rss_bytes(resource.getrusage(resource.RUSAGE_SELF))
+    return _rss_bytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def rss_bytes(usage: resource.struct_rusage) -> int:
+def _rss_bytes(usage: resource.struct_rusage) -> int:
     return usage.ru_maxrss if sys.platform == "darwin" else usage.ru_maxrss << 10

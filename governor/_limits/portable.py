@@ -6,7 +6,8 @@ import resource
 import sys
 import time
 
-from governor._kernel import procfs
+from governor._kernel import open_files, procfs
+from governor._kernel.files import field, read
 from governor._kernel.tree import kill, own_peak_rss_bytes
 from governor._kernel.waiting import pause
 from governor._limits import rlimits
@@ -35,6 +36,7 @@ _LONGEST_ASLEEP_S = 0.25
 _LONGEST_UNLIMITED_S = 1.0
 _SKIPS_PER_LOOK = 16  # the task backstop has to follow the host even while the tree sleeps
 _MOST_OF_A_CORE = 0.1
+_FILES_WORTH_A_LOOK = 1 << 20
 _SHARED_WORTH_A_LOOK = 16 << 20
 # RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
 _SPARE_TASKS = 4096
@@ -63,6 +65,9 @@ class Watchdog(Enclosure):
         self._first_interval_s = min(max(room_s / 2, _SHORTEST_S), 4 * _SHORTEST_S)
         self.next_look_s = self._interval_s = self._first_interval_s
         self._by_pid: dict[int, int] = {}
+        self._files_by_pid: dict[int, int] = {}  # Memory in the files that each has made and holds open.
+        self._host_shared_bytes = -2 * _FILES_WORTH_A_LOOK
+        self._started_at = time.time()
         self._memory_bytes = self._tasks = self._tasks_peak = self._host_tasks = 0
         self._memory_peak_bytes: int | None = None
         self._exact_due = 0.0
@@ -227,28 +232,56 @@ class Watchdog(Enclosure):
             and member.live_task not in self._victims
             and not (member.fresh_fork and member.size == sizes.get(member.parent))
         ]
+        self._find_files_in_memory(pids)
         total_bytes, by_pid = self._sum({pid: self.tree.resident_bytes(pid) for pid in pids})
         limit_bytes = self.order.limits.get("memory_bytes", total_bytes)
         maybe_shared_bytes = sum(by_pid.values()) - max(by_pid.values(), default=0)
         if maybe_shared_bytes and total_bytes > limit_bytes:
             for _ in range(2):  # twice, since shares shift as processes come and go
                 if total_bytes > limit_bytes:
-                    total_bytes, by_pid = self._sum({pid: self.tree.proportional_bytes(pid) for pid in pids})
+                    total_bytes, by_pid = self._sum(self._shares(agents, pids))
         elif maybe_shared_bytes > _SHARED_WORTH_A_LOOK:
             if time.monotonic() < self._exact_due:
                 self._memory_bytes = max(min(self._memory_bytes, total_bytes), total_bytes - maybe_shared_bytes)
                 self._looked_at = None
                 return by_pid
             self._exact_due = time.monotonic() + _LONGEST_BUSY_S
-            total_bytes, by_pid = self._sum({pid: self.tree.proportional_bytes(pid) for pid in pids})
+            total_bytes, by_pid = self._sum(self._shares(agents, pids))
         self._memory_bytes = total_bytes
         if pids:
             self._memory_peak_bytes = max(self._memory_peak_bytes or 0, total_bytes)
         return by_pid
 
+    def _shares(self, agents: list[Process], pids: list[int]) -> dict[int, tuple[int, int, int]]:
+        """Each process's memory, with a page that several share counted once."""
+        exact = {pid: self.tree.proportional_bytes(pid) for pid in pids}
+        shares = {pid: figure or self.tree.resident_bytes(pid) for pid, figure in exact.items()}
+        hidden = [one for one in agents if exact.get(one.live_task, ()) is None]
+        smallest_bytes = min((shares[one.live_task][0] for one in hidden), default=0)
+        for one in hidden[1:]:  # The first stands for what they all share.
+            if one.fresh_fork:
+                # A fork's own pages are those that it has touched since. One fault can bring a huge page, though.
+                anonymous, shared, swapped = shares[one.live_task]
+                own_bytes = max(one.page_faults * resource.getpagesize(), anonymous - smallest_bytes)
+                shares[one.live_task] = (min(anonymous, own_bytes), shared, swapped)
+        return shares
+
+    def _find_files_in_memory(self, pids: list[int]) -> None:
+        """Reading every descriptor is slow, so it is done only when the host's memory in such files has changed."""
+        if "memory_bytes" in self.order.limits and pids:
+            host_bytes = (field(read("/proc/meminfo"), b"Shmem:") or 0) << 10
+            if self._files_by_pid or abs(host_bytes - self._host_shared_bytes) > _FILES_WORTH_A_LOOK:
+                self._host_shared_bytes, self._files_by_pid = host_bytes, {}
+                for file in open_files.made_since(pids, self._started_at, set()).values():
+                    if file.is_in_memory:
+                        self._files_by_pid[file.pid] = self._files_by_pid.get(file.pid, 0) + file.size_bytes
+
     def _sum(self, figures: dict[int, tuple[int, int, int]]) -> tuple[int, dict[int, int]]:
         anonymous, shared, swapped = map(sum, zip((0, 0, 0), *figures.values(), strict=True))
-        if self.tmpfs_bytes:
-            shared = max(shared, self.tmpfs_bytes())  # a mapped tmpfs file is in both
+        # One file can be in all three: mapped, in a private tmpfs, and open.
+        shared = max(shared, self.tmpfs_bytes() if self.tmpfs_bytes else 0, sum(self._files_by_pid.values()))
         beyond_swap = max(0, swapped - self.order.limits.get("swap_bytes", swapped))
-        return anonymous + shared + beyond_swap, {pid: sum(figure) for pid, figure in figures.items()}
+        return anonymous + shared + beyond_swap, {
+            pid: own + max(mapped, self._files_by_pid.get(pid, 0)) + swap
+            for pid, (own, mapped, swap) in figures.items()
+        }

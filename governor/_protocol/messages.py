@@ -45,6 +45,15 @@ class Unborn(Message):
     why: str
 
 
+class Asleep(Message):
+    """From a keeper to the template: wake me when one of these processes has run."""
+
+    keeper_pid: int
+    pids: list[int]
+    clocks_ns: list[int | None]
+    interval_s: float
+
+
 class Ready(Message):
     version: int
     backend: str | None  # None if the one that was asked for is not to be had.
@@ -194,6 +203,7 @@ class Finished(Message):
     report: dict[str, Any]  # As `SandboxResult.to_dict` has it.
     has_background: bool
     keepers_swept: int | None  # How many live keepers a sweep looked at, if the run began with one.
+    history_failure: str | None  # A warning, if it could not be recorded.
 
 
 class Control(Message):

@@ -43,10 +43,11 @@ class OpenInView(Message):
 class Reaped(Message):
     """Unasked: one of the spawner's children has ended. The figures include those of the children that it reaped."""
 
-    pid: int
     mark: int | None
+    pid: int
     status: int
     cpu_s: float
     rss_bytes: int
+    file_limit_bytes: int | None  # Its RLIMIT_FSIZE, if it died of that.
     written_bytes: int
     passed_to_write_bytes: int

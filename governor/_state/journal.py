@@ -6,12 +6,14 @@ late knows how many records it missed. A full segment is made read-only, which t
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 
 from governor._kernel.waiting import finish, polled
-from governor._state.folder import subfolder
+from governor._state.folder import state_dir, subfolder
 from governor._state.jsonline import encode_line
+from governor._values.names import printable
 from governor._values.quantities import parse_size
 from governor.errors import SandboxPolicyError
 
@@ -68,6 +70,7 @@ class Journal:
     def __init__(self) -> None:
         self._segment_bytes = history_bytes() // _SEGMENTS
         self._lock_fd = self._fd = -1
+        self.failure: str | None = None  # A warning, if the last record could not be written.
 
     def append(self, record: dict[str, Any]) -> None:
         finish(self.appending(record))
@@ -76,18 +79,23 @@ class Journal:
         """Never raises: a full or read-only state folder costs the record, not the run."""
         if not self._segment_bytes:
             return
-        line = encode_line(record)
+        line, self.failure = encode_line(record), None
         try:
             locked = self._try_lock() or (yield from polled(self._try_lock, _LOCK_WAIT_S))
             try:
                 size = self._open_newest(len(line) if locked else None)
                 if size and os.pread(self._fd, 1, size - 1) != b"\n":
                     line = b"\n" + line  # end the line that a crash or a full disk cut short
-                os.write(self._fd, line)
+                if os.write(self._fd, line) < len(line):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             finally:
                 fcntl.flock(self._lock_fd, fcntl.LOCK_UN)
-        except OSError:
+        except OSError as error:
             self.close()
+            self.failure = (
+                f"The history in {printable(state_dir())} can't be written ({error.strerror}), so runs are neither "
+                "recorded nor counted. Make room there, or set GOVERNOR_STATE_DIR to another folder."
+            )
 
     def close(self) -> None:
         for fd in (self._lock_fd, self._fd):

@@ -15,6 +15,7 @@ import select
 import sys
 import time
 
+from governor._kernel.tree import kill
 from governor._protocol import wire
 from governor._protocol.connection import Connection
 from governor._protocol.messages import CONTROLS, Error, Value
@@ -23,11 +24,14 @@ from governor._state.folder import state_dir
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
     from typing import Any
 
     # run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid, sandbox, isolation
     Description = dict[str, Any]
+else:
+    import _signal as signal
 
 _NO_RUN = wire.encode(())
 _ASKED_AT_ONCE = 100
@@ -156,6 +160,8 @@ class LiveRun:
         """
         channel = self._send(verb, argument)
         try:
+            if channel is not None and verb != "status":
+                _let_go_on(channel)
             if channel is not None and not _answered([channel], timeout_s):
                 raise TimeoutError(f"The keeper of run {self.status['run_id']} does not answer. Is it stopped?")
             return answer_on(channel, self.status["run_id"])
@@ -175,6 +181,14 @@ class LiveRun:
                 return None
             raise
         return channel
+
+
+def _let_go_on(channel: Connection) -> None:
+    """A command may have stopped its keeper. The kernel, unlike the keeper's file, gives its pid as we see it."""
+    if sys.platform == "linux":
+        credentials = channel.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        if pid := int.from_bytes(credentials[:4], sys.byteorder):
+            kill(pid, signal.SIGCONT)
 
 
 def connect(stem: str) -> Connection | None:

@@ -12,11 +12,10 @@ def enclosing_pools() -> set[str]:
     """The pools of the run whose mark we carry, of the run whose mark its keeper carries, and so on outwards."""
     found: set[str] = set()
     if sys.platform == "linux" and mark.inside_a_run():
-        described = filter(None, map(live.read_description, live.stems()))
-        # The marks of a sandbox's commands differ from its own in their last bits.
-        runs = {mark.mark_of(run["run_id"]) | mark.MOST_SLOTS: run for run in described}
-        pid = 0
-        while run := runs.pop((mark.mark_on(pid) or 0) | mark.MOST_SLOTS, None):
-            found.add(run["pool"])
-            pid = run["keeper_pid"]
+        boxes = [box for stem in live.stems() if (box := live.read_description(stem))]
+        number = mark.mark_on(0)
+        while box := next((box for box in boxes if mark.is_of(number, box["run_id"], bool(box.get("sandbox")))), None):
+            boxes.remove(box)
+            found.add(box["pool"])
+            number = mark.mark_on(box["keeper_pid"])
     return found

@@ -31,6 +31,10 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         message = messages.wall_time(evidence, starved=retryable)
     else:
         retryable, message = outcome == "lost", messages.BY_OUTCOME[outcome](evidence)
+    if outcome in ("wall_time", "cpu_time") and any(evidence.dropped):
+        message += messages.flood(evidence)
+    if outcome in ("exited", "signaled") and evidence.orphans_killed and not evidence.sandbox:
+        message += messages.orphans(evidence)
     if evidence.survivors:
         message += messages.survivors(evidence)
     if evidence.denied and exit_code:

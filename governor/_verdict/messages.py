@@ -22,6 +22,7 @@ _SURVIVED = {
     "disk": "a private temporary folder filled up",
     "output": "the middle of its output was cut",
 }
+_OWN_PID_NAMESPACE = ("bubblewrap",)
 _MUCH = 0.2  # Of a sandbox's ceiling.
 _MOST_COMMAND_CHARACTERS = 80
 _MOST_HOST_CHARACTERS = 100
@@ -172,7 +173,24 @@ def cancelled(evidence: Evidence) -> str:
 
 
 def lost(evidence: Evidence) -> str:
-    return "The run was ended without a verdict, because a helper process of Governor's died. Retry it."
+    message = "The run was ended without a verdict, because a helper process of Governor's died. Retry it."
+    if evidence.isolation in _OWN_PID_NAMESPACE:
+        return message
+    return f"{message} The command could have caused that itself, as by killing its parent; use_bubblewrap prevents it."
+
+
+def flood(evidence: Evidence) -> str:
+    printed = format_size(sum(evidence.dropped) + (evidence.limits.get("output_bytes") or 0))
+    return f" It printed a flood of over {printed} meanwhile, so look for a loop that never ends."
+
+
+def orphans(evidence: Evidence) -> str:
+    what = (
+        "1 background process was"
+        if evidence.orphans_killed == 1
+        else f"{evidence.orphans_killed} background processes were"
+    )
+    return f" {what} killed as it ended. To keep a server between commands, use a Sandbox."
 
 
 def survivors(evidence: Evidence) -> str:
