@@ -87,11 +87,14 @@ def test_a_parallel_build_is_ended_and_not_the_larger_server(open_box, roomy_lay
 @pytest.mark.verdict
 def test_of_sixteen_commands_at_once_only_the_hog_fails(open_box, roomy_layer):
     box = open_box(roomy_layer, memory_bytes=96 * MIB)
-    waiters = [f"echo {n}; until [ -e go ]; do sleep 0.5; done; echo {n} >&2" for n in range(15)]
+    box.run("mkfifo gate")
+    waiters = [f"exec 3<>gate; echo {n}; echo >>waiting; read -r <&3; echo {n} >&2" for n in range(15)]
+    box.write("waiting", b"")
     with ThreadPoolExecutor(15) as threads:
         results = threads.map(box.run, waiters)
-        assert box.run(misbehave("sleep 0.5 hog 200 sleep 60")).outcome is Outcome.MEMORY
-        box.write("go", b"")
+        until(lambda: len(box.read("waiting")) == 15, 80)
+        assert box.run(misbehave("hog 200 sleep 60")).outcome is Outcome.MEMORY
+        box.run("cat waiting >gate")
         seen = [(result.ok, result.stdout, result.stderr) for result in results]
     assert seen == [(True, b"%d\n" % n, b"%d\n" % n) for n in range(15)]
 
