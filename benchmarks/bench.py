@@ -13,11 +13,15 @@ import landlock
 import launch
 import pool_queue
 import proxy
+import release
+import sandboxes
 import scrape
 from harness import BACKENDS, IS_EMULATED, in_context
 
 ONCE = {
     "launch": launch.warm,
+    "sandbox": sandboxes.commands,
+    "release": release.compare,
     "landlock": landlock.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,
@@ -29,6 +33,7 @@ ONCE = {
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {
     "batch": (batch_speed.measure, BACKENDS[:1]),
+    "idle": (sandboxes.idle, BACKENDS),
     "crowd": (crowd.measure, BACKENDS),
     "queue": (pool_queue.measure, BACKENDS[:1]),
     "scrape": (scrape.measure, BACKENDS[:1]),

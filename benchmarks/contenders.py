@@ -86,6 +86,23 @@ def sandlock():
     return turn
 
 
+def sandbox_command(backend):
+    kept.append(box := governor.Sandbox(backend=backend))
+    return lambda: box.run(["true"]).check_returncode()
+
+
+def swerex():
+    """Its local runtime's lasting bash session, with no isolation and no server in between."""
+    import asyncio
+
+    from swerex.runtime.abstract import BashAction, CreateBashSessionRequest
+    from swerex.runtime.local import LocalRuntime
+
+    loop, runtime = asyncio.new_event_loop(), LocalRuntime()
+    loop.run_until_complete(runtime.create_session(CreateBashSessionRequest()))
+    return lambda: loop.run_until_complete(runtime.run_in_session(BashAction(command="/bin/true")))
+
+
 def plain_pipe():
     with subprocess.Popen(FLOOD, stdout=subprocess.PIPE, bufsize=0) as process:
         while process.stdout.read(65536):
@@ -113,6 +130,9 @@ CONTENDERS = {
     ),
     "sandlock": lambda _: sandlock(),
     "governor-workspace": on_a_checkout,
+    "sandbox-command": sandbox_command,
+    "sandbox-open": lambda backend: lambda: governor.Sandbox(backend=backend).close(),
+    "swerex": lambda _: swerex(),
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,
     "pipe": lambda _: plain_pipe,

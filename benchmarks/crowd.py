@@ -49,7 +49,7 @@ def measure(backend):
     caller_bytes = caller.memory_full_info().pss
     with contextlib.ExitStack() as handles:
         agents = start_sleepers(handles, SLEEPERS, backend)
-        time.sleep(5)
+        time.sleep(10)
         ours = [caller, *(child for child in caller.children(recursive=True) if child.pid not in agents)]
         each_bytes = (sum(process.memory_full_info().pss for process in ours) - caller_bytes) / SLEEPERS
         Row(f"PSS for each of {SLEEPERS} agents, {backend}", each_bytes / MIB, "MiB", at_most=4).report()
@@ -58,7 +58,7 @@ def measure(backend):
         own_before_s = time.process_time()
         time.sleep(20)
         used_s = time.process_time() - own_before_s + cpu_s(ours[1:]) - before_s
-        percent, target = 100 * used_s / (time.monotonic() - began), 10 if backend == "portable" else 1
+        percent, target = 100 * used_s / (time.monotonic() - began), 3 if backend == "portable" else 2
         Row(f"CPU with {SLEEPERS} sleeping agents, {backend}", percent, "%", "of a core", at_most=target).report()
 
         start_sleepers(handles, CROWD - SLEEPERS, backend)

@@ -55,9 +55,10 @@ def in_context(backend, argv):
 class Worker:
     """One contender in a process of its own, so that no other's imports, memory or cgroup weigh on it."""
 
-    def __init__(self, name, backend=None):
+    def __init__(self, name, backend=None, package_folder=None):
         argv = in_context(backend, [sys.executable, str(HERE / "contenders.py"), name, backend or ""])
-        self._process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        env = os.environ | ({"PYTHONPATH": package_folder} if package_folder else {})
+        self._process = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __call__(self, count):
         """The mean seconds of `count` turns."""

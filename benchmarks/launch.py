@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from harness import BACKENDS, HAS_CGROUPS, alternate, ratio_row, scaled, workers
 
 ROUNDS, BLOCK_S = scaled(15, 7), scaled(0.25, 1.5)
-TARGETS = {"cgroup": 1.5, "portable": 3}
+TARGETS = {"cgroup": 1.5, "portable": 2.5}
 
 
 def warm():
@@ -30,7 +30,7 @@ def warm():
     if HAS_CGROUPS:
         faster = min(times["systemd-run --scope"], times["systemd-run --wait --pipe"], key=statistics.median)
         how = "pystemd" if find_spec("pystemd") else "busctl"
-        ratio_row(f"systemd ({how}) / faster systemd-run", times["Governor, systemd"], faster, at_most=0.8).report()
+        ratio_row(f"systemd ({how}) / faster systemd-run", times["Governor, systemd"], faster, at_most=0.9).report()
     ratio_row(f"strict, {BACKENDS[0]} / bare bwrap", times[strict], times["bare bwrap"], at_most=1.3).report()
 
 

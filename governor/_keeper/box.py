@@ -182,7 +182,7 @@ class Box:
         """Run the loop for as long as the box's place exists."""
         events = self.enclosure.events()
         for fd, mask in events.items():
-            self.loop.watch(fd, self._stir, mask)
+            self.loop.watch(fd, lambda fd=fd: self._take_event(fd), mask)  # type: ignore[misc]
         self.loop.on_signal[signal.SIGIO] = lambda: self.loop.add(self._republish())
         self.loop.add(self._attend())
         self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd")))
@@ -209,6 +209,10 @@ class Box:
         """If the keeper is killed from here on, a sweep records its runs as cancelled and not as lost."""
         self.description.setdefault("stopped_by", who)
         self.publish()
+
+    def _take_event(self, fd: int) -> None:
+        self.enclosure.rearm(fd)
+        self._stir()
 
     def _stir(self) -> None:
         """One of the place's event files has changed."""

@@ -223,7 +223,7 @@ class Member(Command):
         self._close_fds(keep=list(self.files.values()))  # So that the other ends of its pipes see it close them.
         self._events = part.events()
         for fd, mask in self._events.items():
-            box.loop.watch(fd, self._stir, mask)
+            box.loop.watch(fd, lambda fd=fd: self._take_event(fd), mask)  # type: ignore[misc]
         self.begin(spawned.pid, spawned.released_at)
         box.note_start(self)
         warnings = part.unenforced | plan.unenforced | box.isolation.warnings_for(spec.argv)
@@ -289,7 +289,8 @@ class Member(Command):
         self.look()  # The last of them may have died of a limit.
         yield from self._clear_away()
 
-    def _stir(self) -> None:
+    def _take_event(self, fd: int) -> None:
+        self.enclosure.rearm(fd)
         self.must_look = True
 
     def _tell_event(self, event: Hit | Warned) -> None:

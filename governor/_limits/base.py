@@ -110,6 +110,9 @@ class Enclosure:
         """Descriptors to poll, each with its mask. When one fires, call `hits`, `is_frozen` and `interruption`."""
         return {}
 
+    def rearm(self, fd: int) -> None:
+        """One of those has fired, and would go on firing until it is read."""
+
     def hits(self, failed: bool = False) -> list[Hit]:
         """`failed` says that the run has ended badly, which lets in causes that can only be inferred."""
         raise NotImplementedError

@@ -76,6 +76,11 @@ class InCgroup(Enclosure):
     def events(self) -> dict[int, int]:
         return dict.fromkeys(self._event_fds.values(), select.POLLPRI)
 
+    def rearm(self, fd: int) -> None:
+        for name, event_fd in self._event_fds.items():
+            if event_fd == fd:
+                self._event(name)
+
     def hits(self, failed: bool = False) -> list[Hit]:
         kills = self._kills.by_owner(self._event("memory.events"))
         if failed and (by_oomd := sum(map(memory.kills_by_oomd, {self.leaf, self.carrier}))):

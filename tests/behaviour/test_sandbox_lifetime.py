@@ -159,10 +159,10 @@ def test_many_sandboxes_and_many_commands_leave_nothing(backend, roomy_layer):
     until(lambda: not growth(baseline) and nothing_is_left(backend, box.id))
 
 
-@pytest.mark.backends("portable", "cgroup")
+@pytest.mark.slow_in_guest
 def test_a_sandbox_with_no_process_never_wakes(open_box):
     def wakes():
-        return sum(sum(one.num_ctx_switches()) for one in (keeper, *keeper.children(recursive=True)))
+        return [(one.num_ctx_switches(), one.cpu_times()) for one in (keeper, *keeper.children(recursive=True))]
 
     def sleeps_for(duration_s):
         before = wakes()

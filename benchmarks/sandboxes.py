@@ -1,0 +1,44 @@
+"""What a lasting sandbox costs: a command in it, opening and closing it, and leaving it idle."""
+
+import time
+from importlib.util import find_spec
+
+import psutil
+from harness import BACKENDS, MIB, Row, alternate, ratio_row, scaled, workers
+from launch import BLOCK_S, ROUNDS
+
+from governor import Sandbox
+
+IDLE = scaled(50, 10)
+
+
+def commands():
+    peers = {"subprocess.run": ("subprocess",), "bare bwrap": ("bwrap",)}
+    if find_spec("swerex"):
+        peers["SWE-ReX"] = ("swerex",)
+    ours = {backend: ("sandbox-command", backend) for backend in BACKENDS}
+    with workers(peers | ours | {"open": ("sandbox-open", BACKENDS[0])}) as contenders:
+        times = alternate(contenders, ROUNDS, BLOCK_S)
+    for backend in BACKENDS:
+        figure, target = f"a command in a sandbox, {backend} / subprocess.run", 1.5 if backend == "portable" else 2
+        ratio_row(figure, times[backend], times["subprocess.run"], at_most=target).report()
+    if "SWE-ReX" in times:
+        ratio_row("a command in SWE-ReX's session / subprocess.run", times["SWE-ReX"], times["subprocess.run"]).report()
+    ratio_row(f"open and close, {BACKENDS[0]} / bare bwrap", times["open"], times["bare bwrap"], at_most=2).report()
+
+
+def idle(backend):
+    boxes = [Sandbox(backend=backend) for _ in range(IDLE)]
+    try:
+        assert all(box.run("true").ok for box in boxes)
+        time.sleep(2)
+        helpers = psutil.Process().children(recursive=True)
+        each_bytes = sum(helper.memory_full_info().pss for helper in helpers) / IDLE
+        Row(f"PSS for each of {IDLE} idle sandboxes, {backend}", each_bytes / MIB, "MiB", at_most=6).report()
+        before = sum(sum(helper.num_ctx_switches()) for helper in helpers)
+        time.sleep(5)
+        wakes = sum(sum(helper.num_ctx_switches()) for helper in helpers) - before
+        Row(f"wake-ups of {IDLE} idle sandboxes in 5 s, {backend}", wakes, "", at_most=0).report()
+    finally:
+        for box in boxes:
+            box.close()
