@@ -185,7 +185,7 @@ class Box:
             self.loop.watch(fd, lambda fd=fd: self._take_event(fd), mask)  # type: ignore[misc]
         self.loop.on_signal[signal.SIGIO] = lambda: self.loop.add(self._republish())
         self.loop.add(self._attend())
-        self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd")))
+        self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd"), lambda: self.commands))
         for task in self.container.tasks(self._with_processes):
             self.loop.add(task)
         self.loop.on_signal[WAKE_SIGNAL] = self._wake

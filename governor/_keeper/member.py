@@ -234,7 +234,7 @@ class Member(Command):
     def _wind_up(self) -> Steps[tuple[Evidence, bool]]:
         """The evidence, and whether any process goes on. A command that was ended takes its whole tree."""
         box, tree, orphans = self.box, self.tree, 0
-        if self.is_ending:
+        if not tree.is_empty() and self.is_ending:  # Once it is known to be empty, no reading has to search for it.
             orphans = yield from self._clear_away()
         if tree.root_status and not self.stopped_for:
             box.check_view()

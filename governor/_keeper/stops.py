@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from governor._kernel.stop_signal import is_manager_busy
-from governor._kernel.waiting import polled
+from governor._kernel.waiting import NEVER, polled
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class Stops:
         if place := self._enclosure.cgroup or self._signal.unit_path:
             yield from polled(lambda: self._has_come or not is_manager_busy(place), _MANAGER_WAIT_S)
 
-    def watch(self, on_stop: Callable[[], None]) -> Steps[None]:
+    def watch(self, on_stop: Callable[[], None], has_runs: Callable[[], object]) -> Steps[None]:
         site, fd = self._site, self._signal.fd
         began = time.monotonic()
-        due, had_caller = began + _SHORTEST_GAP_S, True
+        due, touched_at, had_caller = began + _SHORTEST_GAP_S, 0.0, True
         try:
             if fd is not None:
                 self._signal.listen(True)
@@ -54,10 +54,13 @@ class Stops:
                     # Under KillMode=mixed, systemd kills the keeper as soon as it hears of that.
                     had_caller = False
                     self._note_stop("its caller, which gave up on it or died")
-                if (now := time.monotonic()) >= due:
-                    site.entry.touch()
-                    due = now + min(max((now - began) / _SIGNS_PER_LIFE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
-                yield due
+                if has_runs():
+                    if (now := time.monotonic()) >= due:
+                        site.entry.touch()
+                        due, touched_at = now + max((now - began) / _SIGNS_PER_LIFE, _SHORTEST_GAP_S), now
+                        due = min(due, now + _LONGEST_GAP_S)
+                    site.loop.sample_by(due, touched_at)  # While the tree sleeps, the loop wakes once a minute.
+                yield NEVER
         finally:
             if fd is not None:
                 site.loop.forget(fd)
