@@ -7,7 +7,10 @@ import tempfile
 import pytest
 from hypothesis import strategies as st
 
+from governor import SANDBOX_STRICT
+from governor._isolation.bubblewrap import view
 from governor._isolation.bubblewrap.mounts import trace
+from governor._protocol.specs import Policy
 from unit.seeded import for_all
 
 routes = st.lists(st.sampled_from(["a", "b", "dir", "dir", "..", ".", ""]), min_size=1, max_size=3).map("/".join)
@@ -47,3 +50,16 @@ def test_a_loop_is_the_kernels_error(tmp_path):
     build(tmp_path, {"a": "b", "b": "a"})
     with pytest.raises(OSError, match=os.strerror(errno.ELOOP)):
         trace(f"{tmp_path}/a")
+
+
+def test_the_remembered_system_mounts_are_those_that_would_be_worked_out(tmp_path, monkeypatch):
+    def table(policy):
+        found = view.View(Policy(**vars(policy)))
+        return found.mounts.table, found.mounts.links, found.mounts.parents, found.settings
+
+    policies = [SANDBOX_STRICT.with_binds(ro=paths) for paths in ([], [], [tmp_path], ["/etc"], [], ["/"], [])]
+    remembered = list(map(table, policies))
+    for policy, before in zip(policies, remembered, strict=True):
+        monkeypatch.setattr(view, "_SYSTEM_LAYER", view.SystemLayer())
+        assert table(policy) == before
+    assert remembered[0] == remembered[1] != remembered[3]

@@ -46,7 +46,7 @@ _SETSID = "/usr/bin/setsid"
 # As pid 1, no signal from inside can reach it. With SIGCHLD ignored the kernel reaps orphans for it, and it ends with
 # its input, which the keeper holds.
 _HOLDER = (b"/usr/bin/env", b"--ignore-signal=CHLD", b"/bin/cat")
-_LEAST_PASSED_FD = 64  # Well above the keeper's own, so that posix_spawn can put each in place with one dup2.
+_LEAST_PASSED_FD = 128  # Well above the keeper's own, so that posix_spawn can put each in place with one dup2.
 _INODE_BYTES = 1024  # What the kernel itself reckons an empty tmpfs file to cost.
 _NEARLY_FULL = 0.99
 _NEVER_FATAL = {
@@ -137,7 +137,7 @@ class Bubblewrap(Isolation):
         # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
         takes_terminal = terminal == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
         self._next_fd = max([2, *fds]) + 1
-        if (self.spec.policy.nofile or 4 * _LEAST_PASSED_FD) >= 4 * _LEAST_PASSED_FD:
+        if (self.spec.policy.nofile or 2 * _LEAST_PASSED_FD) >= 2 * _LEAST_PASSED_FD:
             self._next_fd = max(self._next_fd, _LEAST_PASSED_FD)
         words = self._set_up(self.spec.policy.new_session and terminal is None, self._command.env)
         gate_fd, self._gate_fd = os.pipe()
@@ -240,7 +240,7 @@ class Bubblewrap(Isolation):
 
     def _bwrap_child(self, words: list[str], argv: list[bytes], fds: dict[int, int]) -> Child:
         self._program = argv[0]
-        child = Child(os.fsencode(self._bwrap), [*map(os.fsencode, words), *argv], {})
+        child = Child(os.fsencode(self._bwrap), [*os.fsencode("\0".join(words)).split(b"\0"), *argv], {})
         child.fds = fds | self._passed
         return child
 

@@ -21,6 +21,7 @@ from governor._isolation.bubblewrap.mounts import (
     parents_of,
     trace,
 )
+from governor._isolation.bubblewrap.system_layer import SystemLayer
 from governor._isolation.system_files import system_files
 from governor.errors import OutsideViewError, SandboxPolicyError
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 MOST_MOUNTS = 500
 _DEFAULT_TMPFS_BYTES = 1 << 30  # For a policy that gives neither tmp_bytes nor memory_bytes.
 _CGROUPS = "/sys/fs/cgroup"
+_SYSTEM_LAYER = SystemLayer()
 
 
 class View:
@@ -152,8 +154,8 @@ class View:
         in_use = {path for folder in self.folders for path in (folder, *parents_of(folder))}
         for point, (kind, _) in list(mounts.table.items()):
             parent = os.path.dirname(point)
-            is_scratch = self.is_private(parent) and self.is_writable(parent)
-            if kind == WRITABLE and is_scratch and parent not in mounts.table and parent not in in_use:
+            is_scratch = kind == WRITABLE and self.is_private(parent) and self.is_writable(parent)
+            if is_scratch and parent not in mounts.table and parent not in in_use:
                 mounts.add(parent, SEALED)
 
     def show_cgroup(self, folder: str, at: str) -> None:
@@ -176,8 +178,7 @@ class View:
 
     def _add_system(self, with_resolver: bool) -> None:
         paths, links = system_files()
-        for path in paths:
-            self.add_setting(path)
+        _SYSTEM_LAYER.lay(paths, self.mounts, self.settings, self.add_setting)
         if with_resolver and os.path.exists("/etc/resolv.conf"):
             self.add_setting("/etc/resolv.conf")
         self.mounts.add_links(links)
