@@ -24,9 +24,11 @@ def _nothing_survives():
     assert not left, "processes outlived the test"
 
 
-@pytest.fixture(params=["plain", "bwrap"])
+@pytest.fixture(params=["plain", "bwrap", pytest.param("landlock", marks=pytest.mark.native)])
 def layer(request):
-    """A base policy without bubblewrap, then one with it."""
+    """A base policy without isolation, then one with each kind."""
+    if request.param == "landlock":
+        return strict().replace(use_bubblewrap=False, use_landlock=True)
     return strict() if request.param == "bwrap" else None
 
 

@@ -36,8 +36,10 @@ def create_ruleset(file_rights: int, scopes: int) -> int:
 
 
 def add_rule(ruleset_fd: int, path_fd: int, rights: int) -> None:
-    rule = rights.to_bytes(8, sys.byteorder) + path_fd.to_bytes(4, sys.byteorder)
-    _call(_ADD_RULE, ruleset_fd, _PATH_BENEATH, rule, 0)
+    """It is called some fifty times for each launch, so it converts no argument that the kernel takes as an int."""
+    if sys.platform == "linux":
+        rule = (path_fd << 64 | rights).to_bytes(12, "little")
+        _checked(_syscall(_ADD_RULE, ruleset_fd, _PATH_BENEATH, rule, 0))
 
 
 class _FilterProgram(ctypes.Structure):

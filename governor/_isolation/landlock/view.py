@@ -71,14 +71,14 @@ class View:
 
     def hidden_part(self, path: str) -> str | None:
         """Where the path leads, if that is outside the view. The symlinks on the way need not be in it."""
-        real = os.path.realpath(path)
+        real = _real(path)
         return None if _holder(real, self._readable) else real
 
     def is_bound(self, path: str) -> bool:
-        return _holder(os.path.realpath(path), self._bound) is not None
+        return _holder(_real(path), self._bound) is not None
 
     def is_writable(self, path: str) -> bool:
-        return _holder(os.path.realpath(path), {*self.writable, _SHARED_MEMORY}) is not None
+        return _holder(_real(path), {*self.writable, _SHARED_MEMORY}) is not None
 
     def shows_python(self, python: str) -> bool:
         """A venv's interpreter may be the system's, and is of no use without the venv's own folder."""
@@ -133,7 +133,19 @@ class View:
 
 
 def _real_bind(path: str) -> str:
-    return os.path.realpath(path, strict=True)
+    """Where the path leads. The kernel answers several times as fast as os.path.realpath."""
+    fd = os.open(path, getattr(os, "O_PATH", 0))
+    try:
+        return os.readlink(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
+
+
+def _real(path: str) -> str:
+    try:
+        return _real_bind(path)
+    except OSError:
+        return os.path.realpath(path)
 
 
 def _holder(path: str, folders: Container[str]) -> str | None:
