@@ -314,6 +314,18 @@ class Box:
             self.site.history.append(journal.start_failure_record(self.description, error))
         self._vacate()
 
+    def _give_up_unexpectedly(self, error: Exception) -> errors.SandboxNotAvailable:
+        """A retry would meet the same failure, so the caller gets an error and not a lost run."""
+        trace, where = error.__traceback__, ""
+        while trace:
+            where, trace = f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}", trace.tb_next
+        failure = errors.SandboxNotAvailable(
+            f"Governor itself failed before the start: {error!r} at {where}. "
+            "Run `governor doctor`, and report this with its output."
+        )
+        self._give_up(failure)
+        return failure
+
     def _vacate(self) -> None:
         self.site.entry.clear()
         self.answer_those_awaiting(self.spec.id)

@@ -88,6 +88,8 @@ class LastingBox(Box):
         except errors.EXPECTED as error:
             self._give_up(error)
             raise
+        except Exception as error:
+            raise self._give_up_unexpectedly(error) from None
         self.site.peers.caller.tell(self._opened()._replace(unenforced=self._warnings(), fallback=self._fallback()))
         self._run(self._follow())
         self._remove()

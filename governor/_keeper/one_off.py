@@ -57,6 +57,10 @@ class OneOffBox(Box):
         except EXPECTED as error:
             self._give_up(error)
             raise
+        except Exception as error:
+            if self.tree.root:  # The program may be running, so this is for the template to clean up.
+                raise
+            raise self._give_up_unexpectedly(error) from None
         evidence: Evidence | None = self._run(self._follow(has_started))
         self.has_survivors = bool(self._only.survivors)
         if evidence is None:

@@ -81,22 +81,39 @@ def test_a_frozen_caller_raises_and_never_starts_itself(tmp_path, use):
     assert "frozen" in done.stderr.splitlines()[-1] and not (tmp_path / "started").exists()
 
 
-def test_a_python_built_for_an_old_libc_runs_everything(tmp_path):
-    """As conda's and uv's are. `make hosts` tries conda's own."""
-    lacking = "import os; [vars(os).pop(n, 0) for n in ('memfd_create', 'pidfd_open', 'P_PIDFD', 'setns', 'splice')]"
+def script_lacking(names, folder, code):
+    """A caller in whose Python, and in whose helpers', `os` lacks these functions."""
+    removal = f"import os; [vars(os).pop(name, None) for name in {names!r}]"
     # The helpers start with -S, so no sitecustomize would reach them.
-    python = tmp_path / "python"
+    python = folder / "python"
     python.write_text(
         f"#!{sys.executable}\nimport os, sys\nat = sys.argv.index('-c') + 1\n"
-        f"sys.argv[at] = {lacking!r} + '; ' + sys.argv[at]\nos.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
+        f"sys.argv[at] = {removal!r} + '; ' + sys.argv[at]\nos.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
     )
     python.chmod(0o755)
-    caller = script(f"""
-        {lacking}
-        sys.executable = {str(python)!r}
+    return script(f"{removal}\nsys.executable = {str(python)!r}\n{textwrap.dedent(code)}")
+
+
+def test_a_python_built_for_an_old_libc_runs_everything(tmp_path):
+    """As conda's and uv's are. `make hosts` tries conda's own."""
+    code = """
         from governor import SANDBOX_STRICT, Sandbox
         print(run_sandboxed(["sh", "-c", "sleep 60 & exit 3"], SANDBOX_STRICT).exit_code)
         with Sandbox() as box:
             print(box.shell().run("exit 4").exit_code)
-    """)
-    assert words(caller, "portable") == ["3", "4"]
+    """
+    lacking = ("memfd_create", "pidfd_open", "P_PIDFD", "setns", "splice")
+    assert words(script_lacking(lacking, tmp_path, code), "portable") == ["3", "4"]
+
+
+def test_a_failure_of_governors_own_at_the_start_raises_with_its_cause(tmp_path):
+    code = """
+        from governor import SANDBOX_STRICT, Sandbox
+        policy = SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True)
+        for begin in (lambda: run_sandboxed(["true"], policy), lambda: Sandbox(policy)):
+            try:
+                begin()
+            except SandboxNotAvailable as error:
+                print("AttributeError" in str(error) and "scandir" in str(error))
+    """
+    assert words(script_lacking(("scandir",), tmp_path, code), "portable") == ["True", "True"]
