@@ -25,6 +25,9 @@ from governor import (
 )
 from governor.batch.summary import Summary
 
+LANDLOCKED = SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True)
+EACH_ISOLATION = [SANDBOX_DEFAULT, SANDBOX_STRICT, LANDLOCKED]
+
 
 def by_id(jobs, policy=SANDBOX_DEFAULT, **options):
     return {record["id"]: record for record in run_batch(jobs, policy, **options)}
@@ -53,7 +56,7 @@ def test_each_job_gets_its_own_verdict(backend, scratch):
     assert (os.listdir(scratch), survivors()) == ([], [])
 
 
-@pytest.mark.parametrize("policy", [SANDBOX_DEFAULT, SANDBOX_STRICT], ids=["default", "strict"])
+@pytest.mark.parametrize("policy", EACH_ISOLATION, ids=["default", "strict", "landlock"])
 def test_a_job_has_a_fresh_writable_folder_with_its_files(policy, scratch):
     files = {"grade": "#!/bin/sh\nls; cat data/in.txt - > out; echo $MARK >> out; cat out", "data/in.txt": "é\r\n"}
     jobs = [{"id": n, "argv": ["./grade"], "files": files, "stdin": "in\n", "env": {"MARK": n}} for n in range(3)]
@@ -62,7 +65,7 @@ def test_a_job_has_a_fresh_writable_folder_with_its_files(policy, scratch):
     assert os.listdir(scratch) == []
 
 
-@pytest.mark.parametrize("policy", [SANDBOX_DEFAULT, SANDBOX_STRICT], ids=["default", "strict"])
+@pytest.mark.parametrize("policy", EACH_ISOLATION, ids=["default", "strict", "landlock"])
 @pytest.mark.parametrize("has_cwd", [False, True])
 def test_a_job_that_empties_its_tmpdir_harms_no_other(policy, has_cwd, tmp_path, scratch):
     wait = "until [ -e %s ]; do sleep 0.02; done"
