@@ -121,9 +121,12 @@ class LastingBox(Box):
             self._note_lost_view()
             self.loop.stir()
 
+    def gone(self) -> errors.SandboxGone | None:
+        return errors.SandboxGone(self._why_gone) if self._ending else None
+
     def check_open(self) -> None:
-        if self._ending:
-            raise errors.SandboxGone(self._why_gone)
+        if error := self.gone():
+            raise error
 
     def note_start(self, member: Member) -> None:
         self.ceilings.expect_growth()

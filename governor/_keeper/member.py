@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 
         def admit(self) -> Steps[None]: ...
         def note_start(self, member: Member) -> None: ...
+        def gone(self) -> errors.SandboxGone | None: ...
         def check_view(self) -> None: ...
         def note_refusal(self) -> None: ...
         def neighbours_of(self, member: Member) -> Neighbours: ...
@@ -95,8 +96,10 @@ class Member(Command):
         try:
             yield from self._launch()
         except errors.EXPECTED as error:
+            box.check_view()  # A fork into a PID namespace that is dying fails as if for lack of memory.
+            yield 0
             box.note_verdict(self)
-            self.peer.tell(Error.of(error))
+            self.peer.tell(Error.of(box.gone() or error))
         else:
             yield from self.watch()
             evidence, has_background = yield from self._wind_up()

@@ -30,6 +30,25 @@ def test_a_short_soak_finds_no_fault(backend):
     assert summary["runs"] == runs and summary["endings"]["exited"] and sum(summary["blows"].values()) >= 3
 
 
+@pytest.mark.slow_in_guest
+def test_a_short_soak_of_sandboxes_finds_no_fault(backend):
+    runs = host.scaled(800, in_guest=60)
+    argv = [
+        sys.executable,
+        "-m",
+        "soak.sandboxes",
+        backend,
+        "--runs",
+        runs,
+        "--runs-per-blow",
+        runs // host.scaled(12, 4),
+    ]
+    done = callers.call(argv, env={"PYTHONPATH": f"{host.CHECKOUT}/tests:{host.CHECKOUT}"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = json.loads(done.stdout)
+    assert summary["runs"] >= runs and any(key.startswith("killed") for key in summary["counts"])
+
+
 CALLER = 100
 HOGS = [job for number in range(100) if (job := Job(1, number, "soak")).name == "hog"]
 

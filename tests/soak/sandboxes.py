@@ -1,0 +1,261 @@
+"""Soak lasting sandboxes: PYTHONPATH=tests python -m soak.sandboxes portable. It prints a summary as JSON.
+
+A few threads open one sandbox after another and use each in every way, while Governor's helpers are killed at random
+and the main thread is interrupted.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import logging
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+from support import callers, host, leftovers
+from support.policies import strict
+from support.programs import KIB, MIB, misbehave
+from support.sandboxes import folders_of, line
+
+from governor import AsyncSandbox, Pool, Sandbox, SandboxNotAvailable, SandboxPolicy
+from governor._state.history import Reader
+from soak import processes
+
+LANES = 3
+VICTIMS = ("governor-keeper", "governor-spawn", "governor-tmpl", "governor-proxy", "bwrap", "cat")
+DYING_S = 5  # A helper that was killed just before a sandbox opened can still be handed out for it.
+FOREVER = "sleep 230"
+# name: (weight, script, limits, outcome, exit code)
+KINDS = {
+    "success": (70, "say hello", {}, "exited", 0),
+    "failure": (12, "exit 137", {}, "exited", 137),
+    "crash": (6, "raise 11", {}, "signaled", -11),
+    "daemon": (2, f"daemon {FOREVER}", {}, "exited", 0),
+    "hog": (1, f"hog 96 {FOREVER}", {}, "memory", None),
+    "own hog": (1, f"hog 24 {FOREVER}", {"memory_bytes": 12 * MIB}, "memory", None),
+    "storm": (1, f"storm 12 {FOREVER}", {"nproc": 8}, "pids", None),
+    "sleeper": (2, FOREVER, {"wall_seconds": 0.02}, "wall_time", None),
+    "big file": (2, "files . 1 32", {"fsize_bytes": 16 * KIB}, "file_size", None),
+}
+WAYS = {"run": 80, "start": 6, "shell": 6, "attached": 4, "async": 4}
+
+
+class Soak(logging.Handler):
+    def __init__(self, name, commands, commands_per_blow, port):
+        super().__init__()
+        self.name, self._port = name, port
+        self._commands, self._commands_per_blow = commands, commands_per_blow
+        self._pool = Pool(name, max_running=LANES - 1, shared_queue=True)
+        self._killed_at = []
+        self._may_interrupt = False
+        self.outcomes = {}  # By run id.
+        self.boxes, self.faults = [], []
+        self.counts = collections.Counter()
+
+    def emit(self, record):
+        if record.levelno >= logging.ERROR or "crashed" in record.getMessage():
+            self.faults.append(f"logged: {self.format(record)}")
+
+    def is_done(self):
+        return len(self.outcomes) >= self._commands or len(self.faults) > 10
+
+    def lane(self, seed):
+        chance = random.Random(seed)
+        while not self.is_done():
+            opened_at = time.monotonic()
+            try:
+                self._use_a_sandbox(chance, opened_at)
+            except SandboxNotAvailable as error:
+                self._expect_a_blow(opened_at, f"raised {error!r}")
+            except Exception:
+                self.faults.append(f"raised {traceback.format_exc()}")
+
+    def strike(self, seed):
+        chance, blows = random.Random(seed), 0
+        while not self.is_done():
+            time.sleep(chance.random() * 0.05)
+            if len(self.outcomes) > (blows + 1) * self._commands_per_blow:
+                blows += 1
+                with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+                    processes.reap(spare={child.pid for child in psutil.Process().children() if _is_callers(child)})
+                    victim = chance.choice([one for one in psutil.Process().children(True) if one.name() in VICTIMS])
+                    self.counts[f"killed {victim.name()}"] += 1
+                    self._killed_at.append(time.monotonic())
+                    victim.kill()
+
+    def interrupt(self, number, frame):
+        if self._may_interrupt:
+            raise KeyboardInterrupt
+
+    def _use_a_sandbox(self, chance, opened_at):
+        kind = chance.choice(["none", "bubblewrap", "proxy", "landlock"])
+        policy = {
+            "none": SandboxPolicy(),
+            "bubblewrap": strict(),
+            "proxy": strict().replace(host_ports=[self._port], allow_hosts=["example.invalid"]),
+            "landlock": strict().replace(use_bubblewrap=False, use_landlock=True),
+        }[kind].replace(memory_bytes=64 * MIB, nproc=256, cpu_cores=None, wall_seconds=120)
+        with Sandbox(policy, agent=self.name, pool=self._pool if chance.random() < 0.3 else None) as box:
+            self.boxes.append(box.id)
+            self.counts[f"sandboxes, {kind}"] += 1
+            shell = box.shell()
+            if kind == "proxy":
+                box.publish(8000)
+                reached = box.run(misbehave(f"tcp {self._port}"))
+                self._judge(reached, "exited", None, opened_at)
+                if not reached.ok:
+                    self._expect_a_blow(opened_at, f"a port of the host was out of reach: {reached}")
+            for _ in range(chance.randrange(host.scaled(120, 40))):
+                if self.is_done():
+                    return
+                self._one_command(box, shell, chance, opened_at)
+
+    def _one_command(self, box, shell, chance, opened_at):
+        [(_, script, limits, outcome, exit_code)] = chance.choices(list(KINDS.values()), [k[0] for k in KINDS.values()])
+        [way] = chance.choices(list(WAYS), list(WAYS.values()))
+        if threading.current_thread() is threading.main_thread() and chance.random() < 0.02:
+            return self._interrupted_command(box, chance)
+        if chance.random() < 0.01:
+            box.write("/dev/shm/note" if box.isolation == "bubblewrap" else "note", script)
+        if chance.random() < host.scaled(0.001, 0.002):
+            done = callers.call([*callers.GOVERNOR, "exec", box.id, "--", *misbehave("exit 3")])
+            if done.returncode != 3:
+                self._expect_a_blow(opened_at, f"exec gave {done}")
+        self.counts[way] += 1
+        if way == "start":
+            with box.start(misbehave(script), **limits) as handle:
+                result = handle.communicate()
+        elif way == "shell":
+            result = shell.run(f"exec {line(script)}", **limits)
+        elif way == "attached":
+            with Sandbox.attach(box.id) as attached:
+                result = attached.run(misbehave(script), **limits)
+        elif way == "async":
+            result = asyncio.run(_run_async(box.id, misbehave(script), limits))
+        else:
+            result = box.run(misbehave(script), **limits)
+        return self._judge(result, outcome, exit_code, opened_at)
+
+    def _interrupted_command(self, box, chance):
+        try:
+            self._may_interrupt = True
+            signal.setitimer(signal.ITIMER_REAL, 0.00001 + chance.random() ** 3 * 0.02)
+            box.run(misbehave(FOREVER), timeout=5)
+            self._may_interrupt = False
+        except KeyboardInterrupt:
+            self.counts["interrupted"] += 1
+        finally:
+            self._may_interrupt = False
+
+    def _judge(self, result, outcome, exit_code, opened_at):
+        self.outcomes[result.run_id] = result.outcome
+        if result.outcome == "lost":
+            self._expect_a_blow(opened_at, f"lost: {result}")
+        elif result.outcome != outcome or exit_code not in (None, result.exit_code):
+            self.faults.append(f"should be {outcome}, but is {result!r:.1500}")
+
+    def _expect_a_blow(self, since, what):
+        if not self._killed_at or self._killed_at[-1] < since - DYING_S:
+            self.faults.append(f"no helper was killed, and yet it {what}")
+
+    def audit_history(self):
+        records = [record for record in Reader() if record["kind"] == "run"]
+        counts = collections.Counter(record["run_id"] for record in records)
+        recorded = {record["run_id"]: record["outcome"] for record in records}
+        self.faults += [f"{run_id} is in the history {count} times" for run_id, count in counts.items() if count > 1]
+        # A keeper can die before it hears of a command, or between recording it and telling its caller.
+        self.faults += [
+            f"{run_id} is {outcome}, but recorded as {recorded.get(run_id)}"
+            for run_id, outcome in self.outcomes.items()
+            if outcome not in ("lost", recorded.get(run_id))
+        ]
+
+
+async def _run_async(box_id, argv, limits):
+    async with await AsyncSandbox.attach(box_id) as box:
+        return await box.run(argv, **limits)
+
+
+def _is_callers(child):
+    """Governor reaps its template, and `subprocess` its child. Any other is an orphan that has fallen to us."""
+    return child.name() == "governor-tmpl" or child.name().startswith("python")
+
+
+def _serve(listener):
+    while True:
+        listener.accept()[0].close()
+
+
+def _things_left(soak, backend, state):
+    Sandbox(SandboxPolicy(), agent="last").close()  # It sweeps up after helpers that died together.
+    mine = {"governor-tmpl", "governor-keeper", "governor-proxy"}
+    alive = [one for one in psutil.Process().children(True) if not leftovers.is_dead(one)]
+    left = [one for one in alive if one.name() not in mine]
+    left += [port for one in alive for port in one.net_connections("tcp") if port.status == "LISTEN"]
+    left += [path for box_id in soak.boxes for path in folders_of(box_id)]
+    left += list(state.glob("pools/*")) + list(state.glob("queues/*/*"))
+    left += leftovers.runs_left(backend, soak.name) + leftovers.cgroups(soak.name)
+    return left + [f"{threading.active_count()} threads"] * (threading.active_count() > 3)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="soak.sandboxes", description=__doc__)
+    parser.add_argument("backend", choices=["portable", "cgroup", "systemd"])
+    parser.add_argument("--runs", type=int, default=100_000, help="how many commands")
+    parser.add_argument("--runs-per-blow", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    args, _ = parser.parse_known_args()
+    if args.backend == "cgroup":
+        os.environ["GOVERNOR_CGROUP_ROOT"] = str(host.enter_delegated_scope())
+    processes.adopt_orphans()
+    listener, began_at = socket.create_server(("127.0.0.1", 0)), time.monotonic()
+    threading.Thread(target=_serve, args=[listener], daemon=True).start()
+    with tempfile.TemporaryDirectory(prefix="governor-soak-") as state:
+        history_bytes = str(4 * KIB * max(args.runs, 1000))
+        os.environ.update(
+            HOME=state, GOVERNOR_BACKEND=args.backend, GOVERNOR_STATE_DIR=state, GOVERNOR_HISTORY_BYTES=history_bytes
+        )
+        soak = Soak(f"soak{os.urandom(4).hex()}", args.runs, args.runs_per_blow, listener.getsockname()[1])
+        logging.getLogger().addHandler(soak)
+        signal.signal(signal.SIGALRM, soak.interrupt)
+        fds_before = len(os.listdir("/proc/self/fd"))
+        threads = [threading.Thread(target=soak.lane, args=[f"{args.seed}/{lane}"]) for lane in range(1, LANES)]
+        threads.append(threading.Thread(target=soak.strike, args=[args.seed]))
+        for thread in threads:
+            thread.start()
+        soak.lane(args.seed)
+        for thread in threads:
+            thread.join()
+        deadline = time.monotonic() + 30
+        while (left := _things_left(soak, args.backend, Path(state))) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        soak.faults += [f"left behind: {thing}" for thing in left]
+        if (kept := len(os.listdir("/proc/self/fd")) - fds_before) > 2:  # One for the template, and one for a keeper.
+            soak.faults.append(f"the caller was left with {kept} descriptors")
+        soak.audit_history()
+    for fault in soak.faults:
+        print("FAULT:", fault, file=sys.stderr)
+    summary = {
+        "backend": args.backend,
+        "runs": len(soak.outcomes),
+        "seconds": round(time.monotonic() - began_at),
+        "endings": collections.Counter(soak.outcomes.values()),
+        "counts": dict(sorted(soak.counts.items())),
+        "faults": len(soak.faults),
+    }
+    print(json.dumps(summary))
+    return bool(soak.faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
