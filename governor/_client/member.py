@@ -83,7 +83,8 @@ class MemberSession(Session):
         from governor._sweep import lost_report
 
         gone, opened = self._lease.gone(), self._lease.opened
-        if self.started is None and (self._was_unread or self.channel.was_reset):
+        # A reset shows that something was left unread, which is the request only if nothing followed it.
+        if self.started is None and (self._was_unread or (self.channel.was_reset and not self._has_said_more)):
             self._error = gone
             raise gone
         place = {"agent": opened.agent, "backend": opened.backend, "sandbox": opened.id, "isolation": opened.isolation}

@@ -41,6 +41,7 @@ class Session:
         self._report: dict[str, Any] | None = None
         self._error: Exception | None = None
         self._is_abandoned = False
+        self._has_said_more = False  # Whether anything has followed the request.
 
     @property
     def channel(self) -> Connection:
@@ -200,6 +201,7 @@ class Session:
             try:
                 if self._channel and not self.is_over:
                     self._channel.tell_whole(message, fds)
+                    self._has_said_more = True
             except OSError:
                 pass  # The keeper has died, which the reader will find.
 

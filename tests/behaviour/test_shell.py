@@ -7,6 +7,7 @@ import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from support.programs import FIXTURES, MIB, misbehave, survivors
 from support.waiting import until
@@ -240,6 +241,25 @@ def test_without_bash_the_folder_and_exported_variables_last(sh):
     assert sh.run("exec 8>/dev/null 9>&8; cd bin; exit 7").exit_code == 7
     assert sh.run("if then").exit_code == 2
     assert said(sh, "pwd") == "/usr/bin"
+
+
+def test_a_call_that_ran_is_lost_and_not_refused_when_its_keeper_dies_with_news_unread(open_box):
+    """SandboxGone would say that it never started, and a caller would run it again."""
+    shell = open_box(ISOLATED.replace(output_bytes=16)).shell()
+    keepers = []
+
+    def stop_then_kill(_, data):
+        if not keepers:
+            above = psutil.Process(until(survivors)[0]).parents()
+            keepers.append([each for each in above if each.name() == "governor-keeper"][-1])
+            keepers[0].suspend()
+            psutil.Process(survivors()[0]).kill()
+        elif b"last" in data and keepers[0].is_running():
+            keepers[0].kill()
+
+    # The cut in its output is reported to a keeper that is stopped.
+    result = shell.run(f"echo first; {HANG}; head -c 200000 /dev/zero; echo last", on_output=stop_then_kill)
+    assert result.outcome is Outcome.LOST
 
 
 def test_a_sandbox_with_no_shell_says_so(open_box):
