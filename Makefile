@@ -54,6 +54,16 @@ build/fixtures/%: tests/fixtures/%.c
 	mkdir -p $(@D)
 	$(CC) -O1 -Wall -Wextra -Werror -static -s -pthread -o $@.$$$$ $< && mv $@.$$$$ $@
 
+# A venv of their own: they take 800 MB, and the other tests show that Governor needs none of them.
+.PHONY: frameworks
+frameworks: build/frameworks/installed
+
+build/frameworks/installed: pyproject.toml tests/frameworks/requirements.txt | .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/frameworks/requirements.txt \
+		-e '.[inspect,pydantic-ai,deepagents,mini-swe-agent,mcp]'
+	touch $@
+
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tests/apt-install python3-venv
 	$(PYTHON) -m venv .venv

@@ -9,6 +9,7 @@ import tempfile
 import batch_speed
 import crowd
 import enforcement
+import evals
 import landlock
 import launch
 import pool_queue
@@ -16,6 +17,7 @@ import proxy
 import release
 import sandboxes
 import scrape
+import shells
 from harness import BACKENDS, IS_EMULATED, in_context
 
 ONCE = {
@@ -29,6 +31,8 @@ ONCE = {
     "flood": launch.flood,
     "network": proxy.measure,
     "all-users": scrape.all_users,
+    "inspect": evals.inspect_task,
+    "shell": shells.measure,
 }
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {

@@ -54,6 +54,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     given = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    given |= hasattr(metafunc.cls, "backend")  # pydantic-ai's suite has a fixture of that name.
     if "backend" in metafunc.fixturenames and not given:
         chosen = metafunc.definition.get_closest_marker("backends")
         metafunc.parametrize("backend", chosen.args if chosen else BACKENDS)

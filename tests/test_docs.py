@@ -7,17 +7,14 @@ import sys
 
 import pytest
 from support.host import CHECKOUT
+from support.manual import blocks
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
 
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
+    if page.name != "frameworks.md"  # tests/frameworks/test_manual.py runs those.
     for number, code in enumerate(blocks(page, "python"))
     if "from governor import" in code
 ]

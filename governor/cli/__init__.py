@@ -17,6 +17,7 @@ COMMANDS = {
     "open": ("open", "open a sandbox that lasts for many commands, and print its id"),
     "exec": ("exec", "run a command in an open sandbox"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
+    "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
     "ps": ("ps", "list the live runs"),
     "top": ("top", "watch the live runs"),

@@ -1,0 +1,189 @@
+"""The `governor` sandbox of Inspect, which finds this module through an entry point."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+from governor._values.quantities import format_size
+from governor.adapters import _replies
+from governor.adapters._extras import needs_extra
+from governor.adapters._settings import policy_named, with_agent, within_wall_limit
+from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.pool import Pool
+from governor.sandbox_async import AsyncSandbox
+
+with needs_extra("inspect"):
+    import anyio
+    from inspect_ai.util import (
+        ExecResult,
+        OutputLimitExceededError,
+        SandboxConnection,
+        SandboxEnvironment,
+        SandboxEnvironmentLimits,
+        SandboxTimeoutError,
+        SandboxUserUnsupportedError,
+        sandboxenv,
+    )
+    from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator
+
+__all__ = ["GovernorConfig"]
+
+
+class GovernorConfig(BaseModel):
+    """`Sandbox`'s arguments, for `SandboxEnvironmentSpec("governor", config)`. Inspect writes them to its log."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    policy: Any = SANDBOX_WORKSPACE
+    env: dict[str, str] | None = None
+    cwd: str | os.PathLike[str] | None = None
+    extra_env: dict[str, str] | None = None
+    agent: str | None = None
+    pool: Pool | str | None = None
+    backend: str | None = None
+    on_event: Callable[[Any], object] | None = Field(default=None, exclude=True)
+    idle_seconds: float | str | None = None
+
+    @field_validator("policy")
+    @classmethod
+    def _as_policy(cls, value: Any) -> SandboxPolicy:
+        return SANDBOX_WORKSPACE.replace(**value) if isinstance(value, dict) else policy_named(value)
+
+    @field_serializer("pool")
+    def _pool_name(self, pool: Pool | str | None) -> str | None:
+        return pool.name if isinstance(pool, Pool) else pool
+
+    def __hash__(self) -> int:
+        """Inspect keeps configs in sets, and pydantic's own hash fails on a dict."""
+        return hash(self.policy)
+
+
+def _config(config: BaseModel | str | None) -> GovernorConfig:
+    if config is None:
+        return GovernorConfig()
+    if isinstance(config, str):
+        # Inspect turns the name into a whole path if the task's folder holds something called so, such as `workspace`.
+        return GovernorConfig(policy=policy_named(os.path.basename(config) if os.path.isabs(config) else config))
+    if not isinstance(config, GovernorConfig):
+        raise TypeError(
+            f"The governor sandbox takes a profile's name or a GovernorConfig, not {type(config).__name__}."
+        )
+    return config
+
+
+def _refuse(user: str | None) -> None:
+    if user is not None:
+        raise SandboxUserUnsupportedError(f"A Governor sandbox has one user, and can't act as {user!r}. Give no user.")
+
+
+@sandboxenv(name="governor")
+class GovernorSandboxEnvironment(SandboxEnvironment):
+    """One sandbox for each sample. `sandbox` is the open `AsyncSandbox`."""
+
+    def __init__(self, sandbox: AsyncSandbox, policy: SandboxPolicy) -> None:
+        super().__init__()
+        self.sandbox = sandbox
+        self._policy = policy
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return GovernorConfig(**config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
+        _config(config)  # A wrong name fails the task once, and not each of its samples.
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        options = with_agent(dict(_config(config)), task_name)
+        sandbox = AsyncSandbox(**options)
+        await sandbox.open()
+        return {"default": cls(sandbox, options["policy"])}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: BaseModel | str | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        with anyio.CancelScope(shield=True):
+            for environment in environments.values():
+                await environment.as_type(cls).sandbox.close()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        _refuse(user)
+        if any("\0" in word for word in cmd):
+            raise ValueError("embedded null byte")  # By these words Inspect knows it for the model's mistake.
+        output_bytes = min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, self._policy.output_bytes or 1 << 62)
+        try:
+            result = await self.sandbox.run(
+                cmd,
+                stdin=input,
+                cwd=cwd,
+                extra_env=env,
+                timeout=within_wall_limit(timeout, self._policy.wall_seconds),
+                output_bytes=output_bytes,
+            )
+        except PermissionError:
+            raise
+        except OSError as error:
+            status, complaint = _replies.failed_start(error)
+            return ExecResult(success=False, returncode=status, stdout="", stderr=complaint)
+        # Inspect would show its own SandboxUnavailableError to the model, and go on to score the sample.
+        _replies.raise_unless_agents_doing(result)
+        # The verdict comes first, as stderr does in Inspect's tools, since they cut a long reply in the middle.
+        stdout, stderr = _replies.text(result.stdout), _replies.verdict(result) + _replies.text(result.stderr)
+        if result.timed_out:
+            raise SandboxTimeoutError(result.message, _replies.followed_by(stderr, stdout), reason="command")
+        if result.stdout_dropped or result.stderr_dropped:
+            raise OutputLimitExceededError(format_size(output_bytes), _replies.followed_by(stderr, stdout))
+        return ExecResult(success=result.ok, returncode=_replies.exit_status(result), stdout=stdout, stderr=stderr)
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        _refuse(user)
+        try:
+            await self.sandbox.write(file, contents)
+        except OSError as error:
+            if error.errno == errno.EROFS:  # Inspect shows a PermissionError to the model. Any other ends the sample.
+                raise PermissionError(errno.EACCES, error.strerror, file) from error
+            raise
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        _refuse(user)
+        try:
+            data = await self.sandbox.read(file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from error
+            raise
+        return data.decode() if text else data
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        _refuse(user)
+        return SandboxConnection(type="governor", command=f"governor exec {self.sandbox.id} -- bash -l")
+
+    def default_polling_interval(self) -> float:
+        return 0.2

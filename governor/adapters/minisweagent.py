@@ -1,0 +1,85 @@
+"""An environment for mini-swe-agent."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+from subprocess import STDOUT
+from typing import Any, Self
+
+from governor.adapters import _replies
+from governor.adapters._extras import needs_extra
+from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
+from governor.errors import SandboxPolicyError
+from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.sandbox import Sandbox
+
+with needs_extra("mini-swe-agent"):
+    from minisweagent.environments.local import LocalEnvironment
+
+__all__ = ["GovernorEnvironment"]
+
+_NO_STATUS = -1  # what mini-swe-agent's environments give for a timeout, or a command that never started
+
+
+class GovernorEnvironment(LocalEnvironment):
+    """One sandbox, in which each action is a new shell. It ends on `cleanup()`, or on leaving the `with` block.
+
+    `env` adds to the variables, as in mini-swe-agent's other environments. `timeout` lowers the policy's wall time.
+    """
+
+    def __init__(
+        self,
+        policy: SandboxPolicy | str = SANDBOX_WORKSPACE,
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: dict[str, str] | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        check_options(options)
+        self._policy = policy_named(policy)
+        self._timeout_s = within_wall_limit(timeout, self._policy.wall_seconds)
+        super().__init__(env=env or {})
+        options["extra_env"] = {**self.config.env, **(options.get("extra_env") or {})}
+        self.sandbox = Sandbox(self._policy, cwd=cwd or None, **with_agent(options, "mini-swe-agent"))
+        self.config.cwd = self.sandbox.workdir
+
+    def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
+        timeout_s = within_wall_limit(timeout or self._timeout_s, self._policy.wall_seconds)
+        try:
+            result = self.sandbox.run(action.get("command", ""), cwd=cwd or None, stderr=STDOUT, timeout=timeout_s)
+        except OSError as error:
+            return {"output": "", "returncode": _NO_STATUS, "exception_info": _replies.failed_start(error)[1].strip()}
+        except SandboxPolicyError as error:  # The model wrote what no shell can be given, such as a NUL.
+            return {"output": "", "returncode": _NO_STATUS, "exception_info": str(error)}
+        _replies.raise_unless_agents_doing(result)
+        output = {
+            "output": _replies.text(result.stdout),
+            "returncode": _NO_STATUS if result.timed_out else _replies.exit_status(result),
+            "exception_info": _replies.verdict(result).strip(),
+            "extra": {"outcome": result.outcome.value, "run_id": result.run_id},
+        }
+        self._check_finished(output)
+        return output
+
+    def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
+        """The caller's own variables are left out, since the sandbox may keep them from the agent."""
+        return self._settings() | platform.uname()._asdict() | kwargs
+
+    def serialize(self) -> dict[str, Any]:
+        kind = f"{type(self).__module__}.{type(self).__name__}"
+        return {"info": {"config": {"environment": self._settings(), "environment_type": kind}}}
+
+    def cleanup(self) -> None:
+        self.sandbox.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup()
+
+    def _settings(self) -> dict[str, Any]:
+        return {**self.config.model_dump(), "timeout": self._timeout_s, "policy": dataclasses.asdict(self._policy)}
