@@ -6,20 +6,21 @@ import errno
 import io
 import os
 import queue
-import select
 import subprocess
 import threading
 import time
 from collections.abc import Iterable
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from governor._client import green
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import Handle, guarded
+from governor._client.handle_streams import SharedSource, Sink, Source, take_buffered
+from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession
 from governor._client.pump import Pump, typed_in
 from governor._client.session import Event, OnEvent, Session
-from governor._client.steps import READABLE, WRITABLE, drive
+from governor._client.steps import READABLE, drive
 from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
 from governor._protocol.messages import Pause, Resume
@@ -61,51 +62,62 @@ class SandboxedProcess(Handle):
     def _start(self, session: Session, on_event: OnEvent | None) -> None:
         self._adopt(session, on_event)
         self._owner_pid = os.getpid()
-        self._ended = threading.Event()
+        self._waiters: list[threading.Lock] = []
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._dispatcher = threading.Thread(target=self._dispatch, name="governor-events", daemon=True)
+        self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
         self._pump: Pump | None = None
+        self._streams_lock = threading.RLock()
+        self._shared_sources: list[SharedSource] = []
+        self.stdin: IO[bytes] | None = None
+        self.stdout: IO[bytes] | None = None
+        self.stderr: IO[bytes] | None = None
         session.on_event = self._events.put if on_event else None
-        drive(session.launch())
         try:
-            if on_event:
-                self._dispatcher.start()
-            self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
-            self._listener.start()
+            with Deferred():
+                drive(session.launch())
+                self._take_streams(session.streams.ours)
+                if on_event:
+                    self._dispatcher.start()
+                self._listener.start()
         except BaseException:
-            drive(session.abandon())
-            session.close()
+            if self._listener.ident:
+                self.kill()
+                self._listener.join()
+            else:
+                drive(session.abandon())
+                session.close()
+                self._events.put(None)
             session.streams.close()
-            self._events.put(None)
+            self._close_streams()
             raise
-        ours, session.streams.ours = session.streams.ours, {}
-        self.stdin: IO[bytes] | None = io.BufferedWriter(_Sink(ours[0], "w")) if 0 in ours else None
-        self.stdout: IO[bytes] | None = io.BufferedReader(_Source(ours[1], session)) if 1 in ours else None
-        self.stderr: IO[bytes] | None = io.BufferedReader(_Source(ours[2], session)) if 2 in ours else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if os.getpid() != self._owner_pid:
-            return  # a fork of the caller: the run is its parent's
         try:
-            self.terminate()
-            self._listener.join()
-            if self._pump:  # a communicate() timed out, and may be called again for the rest
-                self._pump_for(memoryview(b"")).drain()
-        except BaseException:  # a second Ctrl-C
-            self.kill()
+            if os.getpid() != self._owner_pid:
+                return  # This is a fork of the caller, and the run is its parent's.
+            with Deferred():
+                self.terminate()
+                self._await_end(None)
+                self._listener.join()
+                if self._pump:  # A communicate() timed out, and may be called again for the rest.
+                    self._pump_for(memoryview(b"")).drain()
+                self._close_streams()
+        except BaseException:  # Ctrl-C skips the grace.
+            if os.getpid() == self._owner_pid:
+                self.kill()
+                self._close_streams()
             raise
-        finally:
-            self._close_streams()
         if self._on_event and threading.current_thread() is not self._dispatcher:
             self._dispatcher.join()
 
     def wait(self, timeout: float | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, and leaves the run alone, if time is up first."""
         self._check_owner()
-        if not self._ended.wait(timeout):
+        if not self._await_end(timeout):
             raise subprocess.TimeoutExpired(self._argv, timeout or 0)
         return self._ended_result()
 
@@ -113,28 +125,16 @@ class SandboxedProcess(Handle):
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._check_owner()
         deadline = None if timeout is None else time.monotonic() + timeout
-        pump = self._pump_for(self._input_for(input, 0 in self._open_streams()))
-        poller = green.new_poller()
-        for fd in pump.numbers:
-            poller.register(fd, pump.wish(fd))
-        try:
-            while pump.numbers and not self._has_ended:
-                left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
-                if left_s < 0:
+        with Deferred():
+            try:
+                with self._streams_lock:
+                    pump = self._pump_for(self._input_for(input, 0 in self._open_streams()))
+                if not self._pump_until_end(pump, deadline):
                     raise subprocess.TimeoutExpired(self._argv, timeout or 0)
-                for fd, _ in poller.poll(min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
-                    is_input = not pump.numbers[fd]
-                    if pump.step(fd):
-                        poller.unregister(fd)
-                        if is_input:
-                            _close(self.stdin)
-            if not self._ended.wait(None if deadline is None else max(0, deadline - time.monotonic())):
-                raise subprocess.TimeoutExpired(self._argv, timeout or 0)
-            pump.drain()
-        finally:
-            for stream in self._open_streams().values():  # the caller may go back to readline
-                os.set_blocking(stream.fileno(), True)
-        self._close_streams()
+                pump.drain()
+            finally:
+                self._restore_blocking()
+            self._close_streams()
         return self._result_with_output()
 
     def pause(self) -> None:
@@ -156,15 +156,69 @@ class SandboxedProcess(Handle):
         if os.getpid() != self._owner_pid:
             raise ChildProcessError(errno.ECHILD, "Only the process that started a run can wait for it, not its fork")
 
+    def _take_streams(self, ours: dict[int, int]) -> None:
+        self.stdin = io.BufferedWriter(Sink(ours.pop(0), "w")) if 0 in ours else None
+        self.stdout = io.BufferedReader(self._source(ours.pop(1))) if 1 in ours else None
+        self.stderr = io.BufferedReader(self._source(ours.pop(2))) if 2 in ours else None
+
+    def _source(self, fd: int) -> Source:
+        if not self._session.may_leave_background:
+            return Source(fd)
+        self._shared_sources.append(source := SharedSource(fd, self._session, self._streams_lock))
+        return source
+
+    def _await_end(self, timeout_s: float | None) -> bool:
+        """Not with an Event, since Ctrl-C at the wrong moment leaves one locked, and the listener could not set it."""
+        woken = threading.Lock()
+        woken.acquire()
+        self._waiters.append(woken)
+        try:
+            return self._has_ended or allowing(woken.acquire, True, -1 if timeout_s is None else max(timeout_s, 0))
+        finally:
+            self._waiters.remove(woken)
+
+    def _pump_until_end(self, pump: Pump, deadline: float | None) -> bool:
+        """False if time is up first."""
+        poller = green.new_poller()
+        for fd in pump.numbers:
+            poller.register(fd, pump.wish(fd))
+        for source in self._shared_sources:
+            if not source.closed:
+                poller.register(source.ended_fd, READABLE)
+        while pump.numbers and not self._has_ended and not self._session.has_background:
+            left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
+            if left_s < 0:
+                return False
+            for fd, _ in allowing(poller.poll, min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
+                with self._streams_lock:
+                    if (number := pump.numbers.get(fd)) is not None and pump.step(fd):
+                        poller.unregister(fd)
+                        if number == 0:
+                            _close(self.stdin)
+        return self._await_end(None if deadline is None else deadline - time.monotonic())
+
+    def _restore_blocking(self) -> None:
+        """The caller may go back to readline. But a terminal that the keeper now reads too must never block."""
+        with self._streams_lock:
+            if not self._session.has_background:
+                for stream in self._open_streams().values():
+                    os.set_blocking(stream.fileno(), True)
+
     def _listen(self) -> None:
         session = self._session
         try:
-            drive(session.until_over())
+            try:
+                drive(session.until_over())
+            finally:
+                session.close()
+            if session.has_background:
+                for source in self._shared_sources:
+                    source.end()
         finally:
-            session.close()
             self._events.put(None)
             self._has_ended = True
-            self._ended.set()
+            for woken in self._waiters.copy():
+                woken.release()
 
     def _dispatch(self) -> None:
         assert self._on_event
@@ -188,7 +242,7 @@ class SandboxedProcess(Handle):
         if self._pump:
             data = self._pump.unsent
         elif 0 in streams:
-            if buffered := _take_buffered(streams[0]):
+            if buffered := take_buffered(streams[0]):
                 data = memoryview(buffered + data)
             data = typed_in(data) if self._session.streams.is_terminal else data
         self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
@@ -197,59 +251,6 @@ class SandboxedProcess(Handle):
             if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):
                 self._session.output.add(number, buffered)
         return self._pump
-
-
-class _Sink(io.FileIO):
-    diverted: bytearray | None = None
-
-    def write(self, data: Any) -> int:
-        if self.diverted is None:
-            if green.is_green() and os.get_blocking(self.fileno()):
-                green.wait_for(self.fileno(), WRITABLE)
-                data = memoryview(data)[: select.PIPE_BUF]  # A pipe that is writable takes this much without blocking.
-            return super().write(data)
-        self.diverted += data
-        return len(data)
-
-
-def _take_buffered(stream: IO[bytes]) -> bytes:
-    """What a flush would send. That could block, past a timeout or for good, if the agent waits for us to read."""
-    sink = getattr(stream, "raw", None)
-    if not isinstance(sink, _Sink):  # the caller has put a stream of its own there
-        stream.flush()
-        return b""
-    sink.diverted = bytearray()
-    try:
-        stream.flush()
-        return bytes(sink.diverted)
-    finally:
-        sink.diverted = None
-
-
-class _Source(io.FileIO):
-    """A terminal with no one left on it fails with EIO, where a pipe just ends."""
-
-    def __init__(self, fd: int, session: Session) -> None:
-        super().__init__(fd)
-        self._session = session
-
-    def close(self) -> None:
-        if not self.closed:
-            self._session.let_go_of_output([self.fileno()])
-        super().close()
-
-    def readinto(self, buffer: Any) -> int | None:
-        if green.is_green() and os.get_blocking(self.fileno()):
-            green.wait_for(self.fileno(), READABLE)
-        try:
-            return super().readinto(buffer)
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
-            return 0
-
-    read = io.RawIOBase.read  # type: ignore[assignment]
-    readall = io.RawIOBase.readall
 
 
 def _close(stream: IO[bytes] | None) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Self
 
-from governor._client import files
 from governor._client.arguments import BoxArguments, Command, Env, Path
 from governor._client.handle import guarded
 from governor._client.output import OnOutput
@@ -44,7 +43,11 @@ class Sandbox(SandboxCore):
     ) -> None:
         arguments = BoxArguments(policy, env, cwd, extra_env, "sandbox" if agent is None else agent, backend)
         self._prepare(arguments, pool_named(pool), on_event, idle_seconds)
-        drive(self._opening())
+        try:
+            drive(self._opening())
+        except BaseException:  # Ctrl-C can come when it has just opened, and nobody would have it to close.
+            self._lease.drop()
+            raise
 
     @classmethod
     def attach(cls, id: str) -> Self:
@@ -57,7 +60,11 @@ class Sandbox(SandboxCore):
         return self
 
     def __exit__(self, *error: object) -> None:
-        drive(self._leaving())
+        try:
+            drive(self._leaving())
+        except BaseException:  # Ctrl-C can come before those steps have begun.
+            self._lease.drop()
+            raise
 
     def run(
         self,
@@ -98,18 +105,17 @@ class Sandbox(SandboxCore):
     ) -> SandboxedProcess:
         """Start a command, and give its handle. It has no wall or CPU budget unless `limits` gives it one."""
         process = SandboxedProcess.__new__(SandboxedProcess)
-        process._start(
-            self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits), self._on_event
-        )
+        session = self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits)
+        process._start(session, self._on_event)
         return process
 
     def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
         """A regular file's content, with a command's view and rights."""
-        return drive(files.read(self._lease, path, max_bytes))
+        return drive(self._reading(path, max_bytes))
 
     def write(self, path: Path, data: bytes | str) -> None:
         """Make or replace a regular file, and the folders above it, with a command's view and rights."""
-        drive(files.write(self._lease, path, data))
+        drive(self._writing(path, data))
 
     def publish(self, port: int) -> int:
         """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""

@@ -6,7 +6,6 @@ import asyncio
 from functools import partial
 from typing import Self
 
-from governor._client import files
 from governor._client.arguments import BoxArguments, Command, Env, Path
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
@@ -116,10 +115,10 @@ class AsyncSandbox(SandboxCore):
         return process
 
     async def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
-        return await drive_async(files.read(self._lease, path, max_bytes))
+        return await drive_async(self._reading(path, max_bytes))
 
     async def write(self, path: Path, data: bytes | str) -> None:
-        await drive_async(files.write(self._lease, path, data))
+        await drive_async(self._writing(path, data))
 
     async def publish(self, port: int) -> int:
         return await drive_async(self._publishing(port))

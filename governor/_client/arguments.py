@@ -107,6 +107,8 @@ class CommandArguments:
         timeout: float | str | None,
         changes: Limits,
     ) -> None:
+        if isinstance(command, (bytes, os.PathLike)) or not hasattr(command, "__iter__"):
+            raise SandboxPolicyError(f"command must be a string for the shell, or a list, not {quoted(command)}.")
         self.text = command if isinstance(command, str) else None
         self.argv = checked_argv(command) if self.text is None else _for_shell(self.text, sandbox.shell)
         self.cwd = None if cwd is None else os.fsdecode(checked_path("cwd", cwd))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import io
 import os
 from collections.abc import Callable
 
@@ -54,10 +56,10 @@ def write(lease: Lease, path: Path, data: bytes | str) -> Steps[None]:
 
 def _with_file(lease: Lease, request: OpenFile, use: Callable[[int], T]) -> Steps[T]:
     connection, is_sound = (yield from lease.connect()), False
+    owned: list[io.FileIO] = []  # Whoever takes the file out closes it. A thread goes on if its task is cancelled.
     try:
         yield from lease.ask_on(connection, request)
-        # The call owns the descriptor, since its thread goes on if the task is cancelled.
-        owned = [open(connection.take_fds(1)[0], "rb" if request.size_to_write is None else "wb", 0)]  # noqa: SIM115
+        owned.append(io.FileIO(connection.take_fds(1)[0], "r" if request.size_to_write is None else "w"))
 
         def use_and_close() -> T:
             with owned.pop() as file:
@@ -72,4 +74,6 @@ def _with_file(lease: Lease, request: OpenFile, use: Callable[[int], T]) -> Step
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fsdecode(request.path)) from None
     finally:
+        with contextlib.suppress(IndexError):
+            owned.pop().close()
         lease.release(connection, is_sound)

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 
+from governor._client.interrupts import allowing
 from governor._client.pump import checked_input
 from governor._client.session import Event, OnEvent, Session
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -94,7 +95,7 @@ def guarded(on_event: OnEvent) -> OnEvent:
 
     def call(event: Event) -> object:
         try:
-            return on_event(event)
+            return allowing(on_event, event)
         except Exception:
             _log_failed_callback()
             return None

@@ -60,9 +60,7 @@ class Lease:
         self.release((yield from self._connect_by_id(sandbox_id)), is_sound=True)
 
     def connect(self) -> Steps[Connection]:
-        if self._pid != os.getpid():  # This is a fork, and those connections are its parent's.
-            self._pid, self._lock, self.request, self._exchange = os.getpid(), threading.RLock(), None, None
-            self.drop_spares()
+        self._note_fork()
         with self._lock:
             if self.why_gone:
                 raise SandboxGone(self.why_gone)
@@ -80,6 +78,7 @@ class Lease:
         connection.close()
 
     def drop_spares(self) -> None:
+        self._note_fork()
         with self._lock:
             while self._spares:
                 self._spares.pop().close()
@@ -122,9 +121,7 @@ class Lease:
                 if not is_told:
                     yield Call(self.gone)
         finally:
-            self.drop_spares()
-            if self.is_makers:
-                self._let_go_of_keeper(reusable=False)
+            self.drop()
 
     def note(self, reply: Message) -> None:
         if isinstance(reply, messages.Gone):
@@ -146,6 +143,19 @@ class Lease:
             if keeper:
                 self._let_go_of_keeper(reusable=is_told)
             return SandboxGone(self.why_gone)
+
+    def drop(self) -> None:
+        """Let go without waiting. If we are its maker, the keeper takes that for our death."""
+        if self.is_makers:
+            if hasattr(self, "opened"):
+                self.why_gone = self.why_gone or self._ended_by("it was closed")
+            self._let_go_of_keeper(reusable=False)
+        self.drop_spares()
+
+    def _note_fork(self) -> None:
+        if self._pid != os.getpid():  # Those connections, and perhaps the lock, are our parent's.
+            self._pid, self._lock, self.request, self._exchange = os.getpid(), threading.RLock(), None, None
+            self.drop_spares()
 
     def _ended_by(self, cause: str) -> str:
         return f"The sandbox {self.opened.id} has ended: {cause}. Open another."

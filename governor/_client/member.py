@@ -20,6 +20,8 @@ from governor.errors import SandboxGone
 
 
 class MemberSession(Session):
+    may_leave_background = True
+
     def __init__(
         self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None, is_waited_for: bool
     ) -> None:
@@ -82,6 +84,8 @@ class MemberSession(Session):
     def _settle(self) -> dict[str, Any]:
         from governor._sweep import lost_report
 
+        if self._is_abandoned:  # The keeper also hangs up on half a request, and then the sandbox goes on.
+            return {}
         gone, opened = self._lease.gone(), self._lease.opened
         # A reset shows that something was left unread, which is the request only if nothing followed it.
         if self.started is None and (self._was_unread or (self.channel.was_reset and not self._has_said_more)):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from governor._client import files
 from governor._client.arguments import BoxArguments, Command, CommandArguments, Env, Path
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
@@ -85,9 +86,13 @@ class SandboxCore:
 
     @property
     def _opened(self) -> messages.Opened:
+        return self._open_lease.opened
+
+    @property
+    def _open_lease(self) -> Lease:
         if not hasattr(self._lease, "opened"):
             raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
-        return self._lease.opened
+        return self._lease
 
     def _running(
         self,
@@ -128,6 +133,12 @@ class SandboxCore:
         arguments = CommandArguments(command, self._opened, cwd, extra_env, limits.pop("timeout", None), limits)
         streams = Streams(DEVNULL if stdin is None and not pty else stdin, stdout, stderr, (), pty)
         return MemberSession(self._lease, arguments, streams, arguments.text, is_waited_for=False)
+
+    def _reading(self, path: Path, max_bytes: int | str | None) -> Steps[bytes]:
+        return files.read(self._open_lease, path, max_bytes)
+
+    def _writing(self, path: Path, data: bytes | str) -> Steps[None]:
+        return files.write(self._open_lease, path, data)
 
     def _asking(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
         return self._lease.ask(kind(self.id, argument))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import _socket
 import _thread
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from types import CoroutineType
 from typing import Any, TypeAlias
 
 from governor._client.exchange import replies_on
+from governor._client.interrupts import allowing
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
 from governor._client.steps import READABLE, Call, Steps
@@ -18,6 +20,7 @@ from governor._protocol import messages
 from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
 from governor._values.limits import Limits, checked_changes
+from governor.errors import SandboxPolicyError
 from governor.result import BudgetWarning, LimitHit, SandboxResult, Usage, result_from
 
 Event: TypeAlias = LimitHit | BudgetWarning
@@ -25,6 +28,8 @@ OnEvent: TypeAlias = Callable[[Event], object]
 
 
 class Session:
+    may_leave_background = False
+
     def __init__(self, run_id: str, argv: list[bytes], streams: Streams, output_bytes: int | None) -> None:
         self.run_id = run_id
         self.argv = argv
@@ -42,6 +47,8 @@ class Session:
         self._error: Exception | None = None
         self._is_abandoned = False
         self._has_said_more = False  # Whether anything has followed the request.
+        self._unread: list[Message] = []  # Kept here, so that an interrupt inside `on_event` loses none.
+        self._unshown: list[tuple[str, bytes]] = []  # For `on_output`.
 
     @property
     def channel(self) -> Connection:
@@ -50,10 +57,12 @@ class Session:
 
     def run_to_end(self, data: memoryview, on_output: OnOutput | None = None) -> Steps[SandboxResult]:
         """Launch it, feed it, capture its output, and give its result. Whatever goes wrong here ends it first."""
-        self._captures, self.output.on_output = True, on_output
+        self._captures = True
+        if on_output:
+            self.output.on_output = lambda stream, chunk: self._unshown.append((stream, chunk))
         try:
             yield from self._request()
-            yield from self._pump_until_over(data)
+            yield from self._pump_until_over(data, on_output)
         except GeneratorExit:
             raise
         except BaseException:
@@ -93,8 +102,9 @@ class Session:
 
     def abandon(self) -> Steps[None]:
         """End the run, however far its launch has got, and wait until it is gone."""
-        self._is_abandoned, self._pump = True, None
+        self._is_abandoned, self._pump, self.on_event = True, None, None
         if self._channel:
+            self._take([])
             try:
                 if not self.is_over:
                     self._channel.socket.shutdown(_socket.SHUT_WR)  # To a keeper, this is its caller's death.
@@ -181,7 +191,7 @@ class Session:
         spec = StreamSpec(numbers, streams.file_numbers, streams.terminal_fd, has_output_pipe, captures, is_near)
         return spec, list(streams.theirs.values())
 
-    def _pump_until_over(self, data: memoryview) -> Steps[None]:
+    def _pump_until_over(self, data: memoryview, on_output: OnOutput | None) -> Steps[None]:
         ours, channel_fd = self.streams.ours, self.channel.fd
         pump = self._pump = Pump(ours, data, self.output)
         wishes = {fd: pump.wish(fd) for fd in pump.numbers} | {channel_fd: READABLE}
@@ -192,8 +202,17 @@ class Session:
                 elif (number := pump.numbers.get(fd)) is not None and pump.step(fd):
                     del wishes[fd]
                     os.close(ours.pop(number))
+            if on_output:
+                yield from self._show_output(on_output)
         pump.drain()
         yield from self.until_over()
+        if on_output:
+            yield from self._show_output(on_output)
+
+    def _show_output(self, on_output: OnOutput) -> Steps[None]:
+        while self._unshown:
+            if isinstance(outcome := allowing(on_output, *self._unshown.pop(0)), CoroutineType):
+                yield _awaiting(outcome)
 
     def _tell(self, message: Message, fds: Sequence[int] = ()) -> None:
         """Does nothing once the run is over."""
@@ -209,8 +228,9 @@ class Session:
         self._tell(messages.OutputSeen(self.run_id, dropped, is_final, self.output.tail() if is_final else None))
 
     def _take(self, replies: list[Message]) -> None:
-        for reply in replies:
-            self._note(reply)
+        self._unread += replies
+        while self._unread:
+            self._note(reply := self._unread.pop(0))
             if isinstance(reply, messages.Finished):
                 self._report, self.has_background, self.is_over = reply.report, reply.has_background, True
                 if reply.history_failure:
@@ -233,6 +253,14 @@ class Session:
                 self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
         if not self.channel.is_open:
             self.is_over = True
+
+
+def _awaiting(coroutine: Coroutine[Any, Any, object]) -> Call:
+    def refuse() -> None:
+        coroutine.close()
+        raise SandboxPolicyError("on_output is a coroutine function, which only the async calls can await.")
+
+    return Call(refuse, lambda: coroutine)
 
 
 def warn_of_crash(crash: messages.Crashed) -> None:

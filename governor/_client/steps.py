@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from governor._client.green import new_poller
+from governor._client.interrupts import Deferred, allowing
 from governor.errors import SandboxNotAvailable
 
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
@@ -28,12 +29,17 @@ Steps: TypeAlias = Generator[dict[int, int] | Call, Any, T]
 
 
 def drive(steps: Steps[T]) -> T:
-    """Take the steps on this thread."""
+    """Take the steps on this thread. Ctrl-C reaches them only where they wait."""
+    with Deferred():
+        return _drive(steps)
+
+
+def _drive(steps: Steps[T]) -> T:
     try:
         wish = next(steps)
         while True:
             try:
-                answer = wish.blocking() if isinstance(wish, Call) else _ready(wish, None)
+                answer = allowing(wish.blocking) if isinstance(wish, Call) else allowing(_ready, wish, None)
             except BaseException as error:
                 wish = steps.throw(error)
             else:

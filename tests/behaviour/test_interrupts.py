@@ -1,0 +1,153 @@
+"""Ctrl-C at any moment of a call leaves nothing behind: no place in a pool, descriptor, thread, keeper or process."""
+
+import os
+import signal
+import sys
+import threading
+from subprocess import PIPE
+
+import pytest
+from support import leftovers
+from support.programs import misbehave, sh, survivors
+from support.waiting import until
+
+from governor import Pool, Sandbox, SandboxedProcess, SandboxPolicy, run_sandboxed
+from governor._client import keepers
+
+POLICY = SandboxPolicy(wall_seconds=90, output_bytes=1000)
+# Each call has some thousands of moments. GOVERNOR_TEST_MOMENTS=100000 tries them all.
+MOMENTS = int(os.environ.get("GOVERNOR_TEST_MOMENTS", "60"))
+ECHO = sh("cat; echo err >&2; : {tag}", tag="")
+
+
+class CtrlC:
+    """Sends us a real SIGINT at the nth of the points where Python runs handlers: into a function, or out of C."""
+
+    def __init__(self, moment):
+        self.moment, self.count, self.where = moment, 0, None
+
+    def __call__(self, frame, event, argument):
+        code = frame.f_code
+        # No code can guard a context manager's first instruction, nor ours here. A finalizer swallows an interrupt.
+        is_entry = event == "call" and code.co_name in ("__enter__", "__exit__")
+        is_unguardable = (frame.f_back if is_entry else frame).f_code.co_filename == __file__
+        if event in ("call", "c_return") and not is_unguardable and "weakref" not in code.co_filename:
+            self.count += 1
+            if self.count == self.moment:
+                self.where = f"{code.co_filename}:{frame.f_lineno}"
+                signal.raise_signal(signal.SIGINT)
+
+    def during(self, call):
+        was_raised = False
+        sys.setprofile(self)
+        try:
+            call()
+        except KeyboardInterrupt:
+            was_raised = True
+        finally:
+            sys.setprofile(None)
+        assert was_raised == bool(self.where), f"the interrupt at {self.where} was lost"
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, self.where
+
+
+def held(box):
+    """What this process holds, but for its spare keepers and connections, which an interrupt uses up."""
+    spares = sum(len(template.idle) for template in keepers._templates.values())
+    spares += len(box._lease._spares) if box else 0
+    return len(os.listdir("/proc/self/fd")) - spares, threading.active_count(), len(keepers._busy)
+
+
+def interrupt_everywhere(call, box=None):
+    call()
+    (whole := CtrlC(0)).during(call)
+    before, places = held(box), set()
+    for moment in range(1, whole.count, max(1, whole.count // MOMENTS)):
+        (interrupt := CtrlC(moment)).during(call)
+        places.add(interrupt.where)
+        try:
+            until(lambda: all(now <= then for now, then in zip(held(box), before, strict=True)), 20)
+        except AssertionError:
+            pytest.fail(f"{before} grew to {held(box)} after an interrupt at {interrupt.where}")
+    assert len(places) > 20
+    call()  # A pool of one would keep this waiting if a place had leaked.
+    until(lambda: not survivors())
+
+
+@pytest.fixture(params=[False, True], ids=["own queue", "shared queue"])
+def pool(request, name):
+    return Pool(name, max_running=1, shared_queue=request.param)
+
+
+def test_a_run(pool):
+    def call():
+        assert run_sandboxed(ECHO, POLICY, stdin="in", pool=pool, on_output=print, backend="portable").stdout == b"in"
+
+    interrupt_everywhere(call)
+    until(lambda: len(leftovers.helpers("governor-keeper")) <= len(keepers._templates))
+
+
+def test_a_handle(name):
+    options = {"stdin": PIPE, "pool": Pool(name, max_running=1), "on_event": print, "backend": "portable"}
+
+    def call():
+        with SandboxedProcess(ECHO, POLICY, **options) as process:
+            process.usage()
+            assert process.communicate("in").stdout == b"in"
+
+    interrupt_everywhere(call)
+
+
+def test_opening_and_closing_a_sandbox(name):
+    def call():
+        with Sandbox(POLICY, pool=Pool(name, max_running=1), backend="portable"):
+            pass
+
+    interrupt_everywhere(call)
+
+
+def use_run(box):
+    assert box.run(ECHO, stdin="in", on_output=print).stdout == b"in"
+
+
+def use_start(box):
+    with box.start(misbehave("say up sleep 200")) as process:
+        assert process.stdout.readline() == b"up\n"
+
+
+def use_files(box):
+    box.write("file", "in")
+    assert box.read("file") == b"in"
+
+
+def use_shell(box):
+    assert box.shell().run("cd /").ok
+
+
+@pytest.mark.parametrize("use", [use_run, use_start, use_files, use_shell])
+def test_the_use_of_a_sandbox(use):
+    with Sandbox(POLICY, backend="portable") as box:
+        interrupt_everywhere(lambda: use(box), box)
+
+
+def test_a_callback_that_never_returns_can_be_interrupted():
+    def hang(stream, data):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the interrupt was held back")
+
+    with pytest.raises(KeyboardInterrupt):
+        run_sandboxed(misbehave("say up sleep 200"), POLICY, on_output=hang, backend="portable")
+
+
+def test_a_handler_of_the_callers_is_left_in_place():
+    def own(number, frame):
+        pass
+
+    def set_own(stream, data):
+        signal.signal(signal.SIGINT, own)
+
+    try:
+        assert run_sandboxed(["echo"], on_output=set_own, backend="portable").ok
+        assert signal.getsignal(signal.SIGINT) is own
+        assert run_sandboxed(["echo"], on_output=lambda *_: signal.raise_signal(signal.SIGINT), backend="portable").ok
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
