@@ -54,6 +54,23 @@ def test_a_message_larger_than_the_socket_never_blocks_and_brings_its_descriptor
         assert all(os.path.sameopenfile(fd, file.fileno()) and not os.get_inheritable(fd) for fd in theirs.fds)
 
 
+@pytest.mark.parametrize("padding_bytes", [0, 1 << 20], ids=["in the socket", "in the backlog"])
+def test_each_of_two_queued_messages_brings_its_own_descriptor(tmp_path, padding_bytes):
+    received = []
+    with channels() as (ours, theirs):
+        ours.post(("padding", bytes(padding_bytes)))
+        for name in ("first", "second"):
+            with open(tmp_path / name, "w") as file:
+                ours.post((name,), [file.fileno()])
+        assert bool(ours.backlog_bytes) == bool(padding_bytes)
+        while len(received) < 3:
+            ours.flush()
+            received += theirs.receive(wait=True)
+        assert received[1:] == [("first",), ("second",)]
+        inodes = [(tmp_path / name).stat().st_ino for name in ("first", "second")]
+        assert [os.fstat(fd).st_ino for fd in theirs.fds] == inodes
+
+
 def test_closing_a_channel_closes_the_descriptors_that_nobody_took():
     before = os.listdir("/proc/self/fd")
     with channels() as (ours, theirs):
