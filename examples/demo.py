@@ -1,8 +1,11 @@
-"""Contain four misbehaving programs, and print the verdict on each. Every one is bounded even without its limit."""
+"""Contain four misbehaving programs, first each alone and then all in one sandbox, beside a server that lives on.
+
+Every one is bounded even without its limit.
+"""
 
 import sys
 
-from governor import SANDBOX_DEFAULT, run_sandboxed
+from governor import SANDBOX_DEFAULT, Sandbox, run_sandboxed
 
 MISBEHAVIOUR = [
     (
@@ -15,7 +18,19 @@ MISBEHAVIOUR = [
     ("sleeper", ["sleep", "30"], {"wall_seconds": 1}),
 ]
 
+# It counts the questions that it has answered, so its answer shows that it is still the same process.
+SERVER = "mkfifo ask answer; for n in $(seq 9); do read _ <ask; echo $n >answer; done &"
+
 for name, argv, limits in MISBEHAVIOUR:
     result = run_sandboxed(argv, SANDBOX_DEFAULT.replace(**limits), agent=name)
     [field] = limits
     print(f"{name:<11} {result.outcome:<10} held by: {result.enforced[field]:<9} {result.message}")
+
+if sys.platform == "linux":
+    print("\nThe same in one sandbox, with a server in the background:")
+    with Sandbox(SANDBOX_DEFAULT, agent="demo") as box:
+        box.run(SERVER)
+        for name, argv, limits in MISBEHAVIOUR:
+            result = box.run(argv, **limits)
+            answer = box.run("echo >ask; cat answer", timeout=30).stdout.decode().strip()
+            print(f"{name:<11} {result.outcome:<10} the server gives answer {answer}")

@@ -26,7 +26,25 @@ def test_demo():
         r"fork storm +pids +held by: (cgroup|watchdog) .*\(limit 16\)",
         r"busy loop +cpu_time +held by: (cgroup|watchdog) .*\(limit 1 s\)",
         r"sleeper +wall_time +held by: watchdog .*timed out \(limit 1 s\)",
+        r"$",
+        r"The same in one sandbox",
+        r"memory hog +memory +the server gives answer 1$",
+        r"fork storm +pids +the server gives answer 2$",
+        r"busy loop +cpu_time +the server gives answer 3$",
+        r"sleeper +wall_time +the server gives answer 4$",
     )
+
+
+def test_coding_agent():
+    text = "\n".join(printed_by("coding_agent.py"))
+    in_order = [
+        r"Successfully installed cents-1\.0",
+        r"unittest\n  FAILED \(failures=1\)\n  \[exit code 1\]",
+        r"unittest\n  \[exit code [^\n]*out of memory[^\n]*256 MiB",
+        r"unittest\n  Ran 1 test[^\n]*\n  OK\n",
+        r"has closed:\n  Count an item each time it is bought\n  Open the shop$",
+    ]
+    assert re.search(".*".join(in_order), text, re.DOTALL) and text.count("[exit code") == 2, text
 
 
 def test_tool_loop():
