@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from support.waiting import until
 from service.agents import is_gone
 from service.scraping import Service
 
-pytestmark = [pytest.mark.kernel, pytest.mark.root, pytest.mark.whole_host]
+pytestmark = [pytest.mark.kernel, pytest.mark.root, pytest.mark.whole_host, pytest.mark.timeout(600)]
 AGENT = f"worker{os.getpid()}"  # A guest may hold the history of an earlier try.
 CALLER = f"""
 import sys
@@ -53,8 +54,13 @@ def service(cli, stack):
     for file in re.findall(r"^wrote (.*)", said.out, re.MULTILINE):
         stack.callback(os.unlink, file)
     stack.callback(systemctl, "stop", "governor.service")
-    systemctl("start", "--no-block", "governor.service")
+    systemctl("start", "governor.service")
     return Service(address)
+
+
+def scraped(service, condition):
+    """The first metrics that meet it. Under emulation, scrapes with no pause would take all of the processor."""
+    return until(lambda: (condition(metrics := service.scrape()) and metrics) or time.sleep(1), 180)
 
 
 @pytest.fixture
@@ -82,8 +88,7 @@ def callers(stack):
 # One test for all, since each start of Python takes seconds under emulation.
 def test_root_sees_stops_counts_and_sweeps_the_runs_of_every_user(service, callers, cli):
     assert [caller.stdout.readline() for caller in callers.values()] == ["ready\n"] * 3
-    until(lambda: systemctl("show", "--value", "-p", "SubState", "governor.service") == "running\n", 120)
-    metrics = until(lambda: ((found := service.scrape())("memory_bytes") or 0) >= 59.5 * MIB and found, 60)
+    metrics = scraped(service, lambda found: (found("memory_bytes") or 0) >= 59.5 * MIB)
     assert {user: metrics("memory_bytes", user=user) / MIB for user in callers} == dict.fromkeys(
         callers, pytest.approx(24, abs=5)
     )
@@ -107,7 +112,7 @@ def test_root_sees_stops_counts_and_sweeps_the_runs_of_every_user(service, calle
         until(lambda helpers=helpers: all(helper.status() == psutil.STATUS_STOPPED for helper in helpers))
         for helper in helpers[1:]:
             helper.kill()
-    until(lambda: service.scrape()("runs_total", agent=AGENT, outcome="lost") == 2, 120)
+    scraped(service, lambda found: found("runs_total", agent=AGENT, outcome="lost") == 2)
     assert is_gone(runs["second"]["pid"]) and not Path(runs["dynamic"]["cgroup"]).exists()
     assert service.settled()("runs_total", agent=AGENT, user="tester", outcome="cancelled") == 1
     assert service.get("/healthz") == "ok\n"
