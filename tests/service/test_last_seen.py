@@ -21,6 +21,7 @@ def test_a_lost_runs_duration_ends_when_it_was_last_seen(cli, backend):
     died_s = time.time() - left["started_at"]
     time.sleep(0.5)
     [shown] = cli("history", "--json").json
+    assert [(run["state"], run["duration_s"]) for run in cli("ps", "--json").json] == [("lost", shown["duration_s"])]
     _sweep.sweep()
     assert cli("history", "--json").json == [shown]
     assert shown["outcome"] == "lost" and shown["duration_s"] <= died_s

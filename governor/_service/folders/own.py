@@ -43,6 +43,8 @@ class OwnFolder:
 
                 runs = description.get("commands", [description])  # A sandbox is no run itself.
                 records = [journal.run_record(run, lost_report(run)) for run in runs]
+                for run, record in zip(runs, records, strict=True):
+                    run["duration_s"] = record["duration_s"]
                 found.append(Lost(_with_state(description | {"state": "lost"}), records))
         return found
 
