@@ -171,6 +171,8 @@ class Sampler(Guard):
         self._last_figures, began = (used, own), time.monotonic()
         others, is_one_dying = use_by_other_keepers(container)
         self._search_due = began + _PAUSE_PER_SEARCH * (time.monotonic() - began)
+        if (container.used() or 0) < used - margin // 16:
+            return None  # Another run has given way during the search, which may therefore have missed it.
         all_runs = own + sum(others)
         # Where the caller itself has eaten into the margin, the runs may still have half of what it leaves.
         if max(all_runs, shared) <= free:
