@@ -15,8 +15,9 @@ from support.waiting import until
 from governor._kernel.container import own_gauges
 
 BOTH = pytest.mark.parametrize("wanted", ["cgroup", "portable"])
+AT_FULL_SIZE = host.scaled(pytest.mark.slow_in_guest, pytest.mark.native)
 REPORT = """
-        import json
+        import json, time
         from governor import Sandbox
         def report(result):
             hits = [[hit.limit, hit.owner] for hit in result.hits]
@@ -71,12 +72,15 @@ def test_a_hog_is_crowded_out_and_its_caller_lives(container, wanted):
 
 
 @BOTH
-@pytest.mark.slow_in_guest
+@AT_FULL_SIZE
 def test_a_run_that_gives_way_beside_another_may_be_retried(container, wanted):
     caller = script(f"""{REPORT}
         with SandboxedProcess(misbehave("hog 80 say up read"), roomy, stdin=PIPE, stdout=PIPE) as large:
             large.stdout.readline()
-            report(run_sandboxed(misbehave("hog 75 sleep 1"), roomy))
+            with SandboxedProcess(misbehave("hog 75 read"), roomy, stdin=PIPE) as small:
+                while large.poll() is None and small.poll() is None:
+                    time.sleep(0.1)
+                report(small.communicate())
             report(large.communicate())
     """)
     small, large = reports(container(caller, wanted, memory_mib=180))
@@ -87,7 +91,7 @@ def test_a_run_that_gives_way_beside_another_may_be_retried(container, wanted):
 
 
 @BOTH
-@pytest.mark.slow_in_guest
+@AT_FULL_SIZE
 def test_a_fork_storm_is_crowded_out_at_the_containers_task_limit(container, wanted):
     caller = script(f"""{REPORT}
         report(run_sandboxed(misbehave("storm 80 sleep 60"), roomy))
@@ -98,10 +102,10 @@ def test_a_fork_storm_is_crowded_out_at_the_containers_task_limit(container, wan
     assert control[:3] == ["exited", False, []]
 
 
-@pytest.mark.slow_in_guest
+@AT_FULL_SIZE
 def test_the_room_for_runs_follows_the_caller_and_leaves_it_tasks(container):
     caller = script(f"""{REPORT}
-        import subprocess, time
+        import subprocess
         def room(): return int(open("/sys/fs/cgroup/governor-runs/memory.max").read()) >> 20
         with SandboxedProcess(misbehave("bomb"), roomy.replace(kill_on=())):
             before, ballast = room(), b"x" * (60 << 20)
@@ -119,7 +123,7 @@ def test_without_governor_that_hog_takes_the_container(container):
     assert (done.returncode, done.stdout) == (-9, "")
 
 
-@pytest.mark.slow_in_guest
+@AT_FULL_SIZE
 def test_doctor_shows_the_limit_and_the_profiles_that_are_larger(container):
     caller = script("""
         from governor._doctor.container import container_findings

@@ -33,6 +33,7 @@ def threads(cli, name):
         cli("pool", "open", name)  # so that a test that failed still ends
 
 
+@PORTABLE
 def test_a_drained_pool_lets_running_work_end_and_holds_new_work_until_it_is_opened(cli, run, start, name, threads):
     running = start(misbehave("read"), pool=Pool(name))
     assert "1 still running" in cli("pool", "drain", name).out
@@ -71,6 +72,7 @@ def test_max_running_is_changed_live_and_the_change_goes_with_the_pool(cli, run,
 
 
 @pytest.mark.backends("cgroup", "systemd")
+@pytest.mark.slow_in_guest
 def test_a_ceiling_is_changed_in_the_kernel_and_callers_still_join(cli, run, start, name):
     pool = Pool(name, memory_bytes=64 * MIB, nproc=40, overcommit=4)
     with start(misbehave("read"), pool=pool) as agent:

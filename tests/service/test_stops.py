@@ -91,7 +91,7 @@ def login(account):
     systemctl("stop", f"user-{account.pw_uid}.slice")
 
 
-@pytest.mark.parametrize("kill_mode", ["as shipped", "the default"])
+@pytest.mark.parametrize("kill_mode", host.scaled(["as shipped", "the default"], ["as shipped"]))
 def test_restarting_a_supervisor_cancels_its_runs(unit, tmp_path, kill_mode):
     caller = Caller(tmp_path)
     text = (host.CHECKOUT / "units/examples/supervisor.service").read_text()
