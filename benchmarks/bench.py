@@ -14,16 +14,16 @@ import landlock
 import launch
 import pool_queue
 import proxy
-import release
 import sandboxes
 import scrape
 import shells
+import since_release
 from harness import BACKENDS, IS_EMULATED, in_context
 
 ONCE = {
     "launch": launch.warm,
     "sandbox": sandboxes.commands,
-    "release": release.compare,
+    "release": since_release.compare,
     "landlock": landlock.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,
