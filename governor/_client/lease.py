@@ -7,10 +7,12 @@ import os
 import threading
 from typing import Any
 
+from governor._client import green
 from governor._client.exchange import Exchange, explained, replies_on, told
+from governor._client.interrupts import Deferred, allowing
 from governor._client.request import BoxRequest
 from governor._client.session import warn_of_crash
-from governor._client.steps import Call, Steps, drive
+from governor._client.steps import READABLE, Call, Steps, drive
 from governor._client.warnings import warn_of
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message
@@ -129,11 +131,12 @@ class Lease:
 
     def gone(self) -> SandboxGone:
         """A connection has ended, so the sandbox has. Wait until nothing of it is left, and say why it ended."""
-        with self._lock:
+        with self._lock, Deferred():
             is_told = False
             keeper = self._exchange.keeper if self._exchange and self.is_makers else None
             while keeper and keeper.channel.is_open and not is_told:
-                is_told = any(isinstance(reply, messages.Gone) for reply in self._hear(keeper.channel, wait=True))
+                allowing(green.wait_for, keeper.channel.fd, READABLE)
+                is_told = any(isinstance(reply, messages.Gone) for reply in self._hear(keeper.channel))
             if not is_told and (keeper or not self.why_gone):
                 from governor import _sweep as sweep
 
@@ -160,8 +163,8 @@ class Lease:
     def _ended_by(self, cause: str) -> str:
         return f"The sandbox {self.opened.id} has ended: {cause}. Open another."
 
-    def _hear(self, channel: Connection, wait: bool = False) -> list[Message]:
-        replies = channel.hear(wait)
+    def _hear(self, channel: Connection) -> list[Message]:
+        replies = channel.hear()
         for reply in replies:
             self.note(reply)
             if isinstance(reply, messages.Crashed):

@@ -1,5 +1,6 @@
 """Ctrl-C at any moment of a call leaves nothing behind: no place in a pool, descriptor, thread, keeper or process."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ from support import leftovers
 from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
-from governor import Pool, Sandbox, SandboxedProcess, SandboxPolicy, run_sandboxed
+from governor import Pool, Sandbox, SandboxedProcess, SandboxGone, SandboxPolicy, run_sandboxed
 from governor._client import keepers
 
 POLICY = SandboxPolicy(wall_seconds=90, output_bytes=1000)
@@ -101,6 +102,19 @@ def test_opening_and_closing_a_sandbox(name):
     def call():
         with Sandbox(POLICY, pool=Pool(name, max_running=1), backend="portable"):
             pass
+
+    interrupt_everywhere(call)
+
+
+def test_finding_that_a_sandbox_has_ended():
+    def call():
+        with Sandbox(POLICY, backend="portable") as box:
+            profile = sys.getprofile()
+            sys.setprofile(None)
+            Sandbox.attach(box.id).close()
+            sys.setprofile(profile)
+            with contextlib.suppress(SandboxGone):
+                box.usage()
 
     interrupt_everywhere(call)
 
