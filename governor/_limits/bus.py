@@ -30,6 +30,7 @@ _PATIENCE_S = 60
 _PASSING = (
     *("maximum number of active connections", "disconnected from message bus", "Remote peer disconnected"),
     *("Connection reset by peer", "Transport endpoint is not connected", "Broken pipe"),
+    "timed out",  # On a busy host, systemd can be away for longer than a call waits.
 )
 _pystemd: list[Any] = []
 

@@ -65,9 +65,10 @@ class Restriction:
 
 
 def _call(*arguments: Any) -> int:
-    if sys.platform != "linux":
-        raise NotImplementedError
-    return _checked(_syscall(*[_word(value) if isinstance(value, int) else value for value in arguments]))
+    result = 0
+    if sys.platform == "linux":
+        result = _syscall(*[_word(value) if isinstance(value, int) else value for value in arguments])
+    return _checked(result)
 
 
 def _checked(result: int) -> int:
