@@ -70,7 +70,7 @@ class BoxRequest:
             arguments.env,
             arguments.home_is_given,
             folder and os.path.abspath(folder),
-            _current_folder(),
+            _current_folder(among=self.policy.bind_rw if is_lasting else None),
             _umask(),
             own_rlimits(),
             os.getpid(),
@@ -118,8 +118,13 @@ def _umask() -> int:
     return umask
 
 
-def _current_folder() -> str | None:
+def _current_folder(among: tuple[str, ...] | None) -> str | None:
+    """A sandbox is a place to work in, so it starts where we are only if that is among its writable binds."""
     try:
-        return os.getcwd()
+        folder = os.getcwd()
     except OSError:
         return None
+    is_among = among is None or any(
+        (folder + "/").startswith(os.path.realpath(path).rstrip("/") + "/") for path in among
+    )
+    return folder if is_among else None

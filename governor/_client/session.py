@@ -69,9 +69,14 @@ class Session:
             yield from self.abandon()
             raise
         finally:
-            self.close()
-            self.let_go_of_output([fd for number, fd in self.streams.ours.items() if number])
-            self.streams.close()
+            try:
+                self.close()
+                self.let_go_of_output([fd for number, fd in self.streams.ours.items() if number])
+            except BaseException:  # A signal handler of the caller's has raised, and a pool's slot must not stay taken.
+                self.close()
+                raise
+            finally:
+                self.streams.close()
         return self.result()
 
     def launch(self) -> Steps[None]:

@@ -187,3 +187,13 @@ def test_a_held_history_lock_delays_no_deadline(open_box):
         assert first.poll() is None  # Its record is still waiting for the lock.
     assert first.communicate().ok and second.communicate().timed_out
     assert answers(box)
+
+
+@pytest.mark.backends("portable")
+def test_a_sandbox_starts_in_the_callers_folder_only_where_it_can_write(open_box, on_disk, monkeypatch):
+    for name in ("tools", "checkout/src"):
+        (on_disk / name).mkdir(parents=True)
+    policy = strict(on_disk / "checkout").with_binds(ro=[on_disk / "tools"])
+    for callers, workdir in (("tools", "checkout"), ("checkout/src", "checkout/src")):
+        monkeypatch.chdir(on_disk / callers)
+        assert open_box(policy).workdir == str(on_disk / workdir)
