@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 from service.agents import is_gone
-from support.callers import GOVERNOR, call, script, words
+from support.callers import GOVERNOR, call, container, script, words
 from support.leftovers import keeper_of
 from support.policies import strict
 from support.programs import MIB, misbehave, sh, survivors
@@ -19,7 +19,7 @@ from governor._state.live import live_runs
 PORTABLE = pytest.mark.backends("portable")
 PYTHON = ["/usr/bin/python3", "-S", "-c"]
 # Whatever a command does to its parent in there can reach nothing outside.
-OWN_PID_NAMESPACE = ["bwrap", "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc", "--die-with-parent"]
+OWN_PID_NAMESPACE = container("--unshare-pid", "--proc", "/proc", "--die-with-parent")
 
 
 @pytest.fixture(params=["one-off", "sandbox"])
