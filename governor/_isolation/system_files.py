@@ -10,6 +10,7 @@ import os
 import stat
 import time
 
+from governor._kernel.files import entries_of
 from governor._kernel.patterns import matches
 
 _FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -57,7 +58,7 @@ def _expand(pattern: str) -> list[str]:
     for part in pattern.split("/"):
         if "*" in part:
             start = part.partition("*")[0].partition("[")[0]  # A cheap test first, which few names pass.
-            entries = [entry for path in paths for entry in _entries(path) if entry.name.startswith(start)]
+            entries = [entry for path in paths for entry in entries_of(path) if entry.name.startswith(start)]
             paths = [entry.path for entry in entries if matches(part, entry.name)]
         else:
             paths = [f"{path}/{part}" for path in paths]
@@ -80,7 +81,7 @@ def _public_parts(path: str, links: dict[str, str]) -> list[str]:
         return [path] if stat.S_ISREG(mode) else []
     if not mode & stat.S_IXOTH:
         return []
-    entries = _entries(path)
+    entries = entries_of(path)
     children = [entry.path for entry in entries if not entry.is_symlink()]
     parts = [part for child in children for part in _public_parts(child, links)]
     if parts == children:
@@ -88,11 +89,3 @@ def _public_parts(path: str, links: dict[str, str]) -> list[str]:
     # A symlink gives nothing away: it leads only to what is in view for another reason.
     links |= {entry.path: os.readlink(entry.path) for entry in entries if entry.is_symlink()}
     return parts
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []

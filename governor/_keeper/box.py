@@ -7,6 +7,7 @@ pool's lock, since no command is alive then.
 from __future__ import annotations
 
 import os
+import sys
 import time
 
 from governor import errors
@@ -15,7 +16,7 @@ from governor._keeper.crowding import ContainerWatch
 from governor._keeper.network import Network
 from governor._keeper.night_watch import WAKE_SIGNAL
 from governor._keeper.stops import Stops
-from governor._kernel.tree import new_tree, note_reaped_writes
+from governor._kernel.tree import Tree, note_reaped_writes
 from governor._kernel.waiting import NEVER, pause
 from governor._limits.base import Order
 from governor._limits.choice import remove_pool
@@ -69,7 +70,7 @@ class Box:
         self.spec = spec
         self.site = site
         self.loop = site.loop
-        self.tree = new_tree()
+        self.tree = _new_tree()
         self.limits = in_force(spec.policy._asdict())
         self.commands: dict[str, Command] = {}  # Those that have yet to get their verdict.
         self.network: Network | None = None  # Only a box with an opening has one.
@@ -330,3 +331,11 @@ class Box:
         self.site.entry.clear()
         self.answer_those_awaiting(self.spec.id)
         self.site.peers.close_others()
+
+
+def _new_tree() -> Tree:
+    if sys.platform == "linux":
+        return Tree()
+    from governor._kernel.psutil_tree import PsutilTree
+
+    return PsutilTree()

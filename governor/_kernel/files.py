@@ -31,6 +31,15 @@ def write(path: str, data: bytes, folder_fd: int | None = None) -> None:
         os.close(fd)
 
 
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
+    """None at all for a folder that is absent or forbidden."""
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
+
+
 def close_all_above(highest: int, keep: int = -1) -> None:
     for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")):
         if fd > highest and fd != keep:

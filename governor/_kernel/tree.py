@@ -16,14 +16,6 @@ _SIGKILL, _SIGXFSZ = 9, 25
 _reaped_io = (0, 0)  # This process's `children_io`, as it was last read.
 
 
-def new_tree() -> Tree:
-    if sys.platform == "linux":
-        return Tree()
-    from governor._kernel.psutil_tree import PsutilTree
-
-    return PsutilTree()
-
-
 class Tree:
     resident_bytes = staticmethod(procfs.resident_bytes)
     proportional_bytes = staticmethod(procfs.proportional_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, Mounts, parents_of
+from governor._kernel.files import entries_of
 from governor._kernel.patterns import matches
 
 TYPE_CHECKING = False
@@ -57,22 +58,14 @@ class _Search:
                 continue
             part, is_worth_listing = parts[depth], is_in_view or path in self._approaches
             if part == "**":
-                below = _entries(path) if is_worth_listing else []
+                below = entries_of(path) if is_worth_listing else []
                 pending += [(entry.path, depth) for entry in below if entry.is_dir(follow_symlinks=False)]
                 pending.append((path, depth + 1))
                 continue
             names = [part]  # Taken as typed too, since `[id]` is a common name for a folder.
             if is_worth_listing and any(sign in part for sign in "*?["):
-                names += [entry.name for entry in _entries(path) if matches(part, entry.name)]
+                names += [entry.name for entry in entries_of(path) if matches(part, entry.name)]
             for name in names:
                 if os.path.exists(child := os.path.join(path, name)):
                     is_plain = name not in (".", "..") and not os.path.islink(child)
                     pending.append((child if is_plain else os.path.realpath(child), depth + 1))
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
