@@ -67,7 +67,7 @@ def _made_inside(pid: int, make: Callable[[], list[_socket.socket]], tree: Tree)
     theirs = Connection.adopt(their_fd)
 
     def make_and_send() -> None:
-        namespaces.join(pid, ("net",))
+        namespaces.join(pid, ("net",), stays_owner=True)
         made = make()
         theirs.tell_whole(InnerSockets(len(made)), [sock.fileno() for sock in made])
 

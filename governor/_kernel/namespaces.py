@@ -11,10 +11,11 @@ ALL_KINDS = ("mnt", "pid", "net", "ipc", "uts")
 _NS_GET_USERNS = 0xB701
 
 
-def join(pid: int, kinds: tuple[str, ...] = ALL_KINDS) -> None:
+def join(pid: int, kinds: tuple[str, ...] = ALL_KINDS, stays_owner: bool = False) -> None:
     """Enter those of a process's namespaces that differ from ours. The caller must have one thread.
 
     Only the caller's children are born into the PID namespace. After joining a mount namespace it can import nothing.
+    With `stays_owner` it keeps its rights over them, such as to listen on a low port, which the process itself lacks.
     """
     fds = {kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in dict.fromkeys((*kinds, "mnt", "user"))}
     try:
@@ -23,7 +24,7 @@ def join(pid: int, kinds: tuple[str, ...] = ALL_KINDS) -> None:
         order = [kind for kind in kinds if not _is_ours(fds[kind], kind)]
         if not _is_ours(fds["owner"], "user"):
             order.insert(0, "owner")
-        if not os.path.sameopenfile(fds["user"], fds["owner"]):
+        if not stays_owner and not os.path.sameopenfile(fds["user"], fds["owner"]):
             order.append("user")
         for kind in order:
             calls.setns(fds[kind])

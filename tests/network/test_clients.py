@@ -112,7 +112,6 @@ def box(policy, trust, files):
         uv.find_uv_bin(),
         Path(shutil.which("java")).resolve().parents[1],
     ]
-    tools += Path("/etc").glob("java-*")
     opened = policy("allowed.test", f"allowed.test:{WS_PORT}", f"allowed.test:{WSS_PORT}")
     with governor.Sandbox(opened.with_python().with_binds(ro=tools), extra_env=trust | {"FILES": str(files)}) as box:
         yield box
