@@ -83,7 +83,7 @@ def lost_report(description: Description) -> dict[str, Any]:
     return judge(evidence)
 
 
-def end_run(description: Description) -> None:
+def end_run(description: Description, keeper_name: str | None = None) -> None:
     """Kill all that is left of a box, and remove its cgroup and its folders."""
     run_id, folder = description["run_id"], description["cgroup"]
     if folder and os.path.basename(folder) in (f"governor-{run_id}", f"governor-{run_id}.scope"):
@@ -97,7 +97,10 @@ def end_run(description: Description) -> None:
         if description["unit"]:
             remove_pool(("systemd", folder))  # the same for a scope: stop it, if it is empty or has yet to start
     is_lasting = bool(description.get("sandbox"))
-    wait_until(lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id, is_lasting) if _is_alive(pid)), KILL_WAIT_S)
+    wait_until(
+        lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id, is_lasting, keeper_name) if _is_alive(pid)),
+        KILL_WAIT_S,
+    )
     scratch.remove(run_id)
 
 
@@ -119,7 +122,7 @@ def _sweep_file(stem: str) -> bool:
             return False
         if os.fstat(fd).st_nlink:
             if description := live.read_description(stem):
-                end_run(description)
+                end_run(description, live.keeper_name(stem))
                 for run in description.get("commands", [description]):  # A sandbox is no run itself.
                     _record_as_lost(run)
             live.remove(stem)

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from operator import le
 
 Amounts = tuple[float, ...]
+# A signal that comes just before a wait begins doesn't end it, and Python runs the handler only afterwards.
+SIGNAL_LOOK_S = 1
 
 
 class Ticket:
@@ -35,7 +37,8 @@ class Ticket:
         self.wake = lambda: woken.release() if woken.locked() else None
         try:
             if not self._queue.enter(self):
-                woken.acquire()
+                while not woken.acquire(timeout=SIGNAL_LOOK_S):
+                    pass
                 self._end_wait()
         except BaseException:
             self.leave()

@@ -62,9 +62,14 @@ class Deferred:
             raise KeyboardInterrupt
 
 
+def is_in_force() -> bool:
+    """Whether this is the thread that Ctrl-C would interrupt, inside a `Deferred` block."""
+    return _State.thread == _thread.get_ident()
+
+
 def allowing(function: Callable[..., T], *arguments: Any) -> T:
     """Make a call that may take long, which is a wait or the user's own code, with Ctrl-C as it usually is."""
-    if _State.thread != _thread.get_ident() or not _State.is_deferring:
+    if not is_in_force() or not _State.is_deferring:
         return function(*arguments)
     try:
         _State.is_deferring = False

@@ -227,7 +227,7 @@ class Lease:
         connection = live.connect(stem) if (stem := next(stems, None)) else None
         try:
             if connection and stem:
-                self._keeper_name = stem[-12:]
+                self._keeper_name = live.keeper_name(stem)
                 yield from told(connection, messages.Attach(messages.VERSION, sandbox_id))
                 for reply in (yield from replies_on(connection)):
                     if isinstance(reply, Opened):

@@ -79,7 +79,7 @@ class OneOffSession(Session):
             "started_at": self._started_at,
         }
         sweep.sweep_after(keeper.name)
-        sweep.end_run(description)
+        sweep.end_run(description, keeper.name)
         return sweep.lost_report(description)
 
     def _release(self, channel: Connection | None, is_sound: bool) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from governor._client.admission import SIGNAL_LOOK_S
 from governor._client.green import new_poller
-from governor._client.interrupts import Deferred, allowing
+from governor._client.interrupts import Deferred, allowing, is_in_force
 from governor.errors import SandboxNotAvailable
 
 READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
@@ -39,7 +40,7 @@ def _drive(steps: Steps[T]) -> T:
         wish = next(steps)
         while True:
             try:
-                answer = allowing(wish.blocking) if isinstance(wish, Call) else allowing(_ready, wish, None)
+                answer = allowing(wish.blocking) if isinstance(wish, Call) else allowing(_wait, wish)
             except BaseException as error:
                 wish = steps.throw(error)
             else:
@@ -77,6 +78,13 @@ async def drive_async(steps: Steps[T]) -> T:
         return stop.value  # type: ignore[no-any-return]
     finally:
         steps.close()
+
+
+def _wait(wishes: dict[int, int]) -> list[int]:
+    timeout_ms = SIGNAL_LOOK_S * 1000 if is_in_force() else None
+    while not (ready := _ready(wishes, timeout_ms)):
+        pass
+    return ready
 
 
 def _ready(wishes: dict[int, int], timeout_ms: int | None) -> list[int]:

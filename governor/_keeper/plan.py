@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import resource
 
 from governor._kernel import mark, procfs
 from governor._limits import rlimits
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from governor._values.limits import Limits
 
 CANNOT_COUNT_WRITES = "write_bytes needs /proc/PID/io, which this host lacks."
-MARK_CARRIERS = mark.usable_carriers()
 _AS_RLIMITS = ("fsize_bytes", "nofile", "core_size", "address_space_bytes", "stack_bytes")
 
 
@@ -38,8 +36,7 @@ class Plan:
             limits |= lowered
         if "cpu_seconds" in limits:
             which, self.rlimits[which] = rlimits.cpu_backstop(limits["cpu_seconds"])
-        for which in MARK_CARRIERS:
-            self.rlimits[which] = (number, resource.RLIM_INFINITY)
+        self.rlimits |= mark.as_rlimit(number)
         self.note_watched(limits)
 
     def note_watched(self, limits: Limits) -> None:

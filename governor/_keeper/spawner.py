@@ -13,7 +13,6 @@ import select
 import stat
 
 from governor import errors
-from governor._keeper.plan import MARK_CARRIERS
 from governor._kernel import calls, files, mark, procfs, program, signals, spawn
 from governor._kernel.tree import kill_all, reap
 from governor._protocol.connection import Connection
@@ -110,8 +109,8 @@ class Spawner:
                 os.close(fd)
 
     def _enter(self, request: Enter) -> Value:
-        for which in MARK_CARRIERS:
-            resource.setrlimit(which, request.rlimits[which])
+        if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
+            resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
         spawn.keep_rlimits(request.rlimits, least_file_bytes=0)
         self._isolation.enter(request.holder_pid)
         self._has_holder = request.holder_pid is not None

@@ -1,6 +1,6 @@
 """Keepers that have been stopped, as by a command's `kill -STOP $PPID`.
 
-The template lets one go on as soon as it has work: its tree has run, its caller has spoken, or a wall limit is due.
+The template lets one go on as soon as it has work: its tree has run, a wall limit is due, or its caller has waited.
 Until then it stays as it is, since whoever stopped it may be about to look at it.
 """
 
@@ -22,6 +22,7 @@ else:
     import _signal as signal
 
 _LOOK_S = 0.02
+_CALLERS_WAIT_S = 2
 _LONGEST_STOP_S = 10  # For what the tree did just before we first looked.
 
 
@@ -44,7 +45,10 @@ class StoppedKeepers:
             poller.register(socket_fd, select.POLLIN)
             has_run = list(map(procfs.cpu_clock_ns, clocks)) != list(clocks.values())
             has_ended = not all(found and found.is_alive for found in map(procfs.process, clocks))
-            if has_run or has_ended or now >= deadline or poller.poll(0):
+            if poller.poll(0):
+                deadline = min(deadline, now + _CALLERS_WAIT_S)
+                self._stopped[pid] = (socket_fd, deadline, clocks)
+            if has_run or has_ended or now >= deadline:
                 kill(pid, signal.SIGCONT)
                 self.forget(pid)
         return now + _LOOK_S if self._stopped else NEVER

@@ -16,7 +16,7 @@ from governor._keeper.night_watch import NightWatch, Sleeper
 from governor._keeper.serve import Keeper
 from governor._keeper.site import Site
 from governor._keeper.stopped import StoppedKeepers
-from governor._kernel import calls, files, procfs, signals
+from governor._kernel import calls, files, mark, procfs, signals
 from governor._kernel.tree import kill_all
 from governor._kernel.waiting import NEVER, wait_until
 from governor._limits.base import KILL_WAIT_S
@@ -132,6 +132,7 @@ class Template:
                 os.close(fd)
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)
+            mark.mark_keeper(name)
             sleeper = Sleeper(self._night_watch.hand_over())
             site = Site(name, Connection.adopt(low_fd), self._caller_ended_fd, self._door.outside, sleeper)
             status = Keeper(site, backend).serve()

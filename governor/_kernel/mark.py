@@ -1,8 +1,8 @@
 """A mark that every process of a run inherits, whatever it does to its session, parent or environment.
 
-It is the soft RLIMIT_LOCKS, which Linux has not enforced since 2.4. It tells a caller that it is inside a run, and it
-lets a sweep find the processes of a run whose helpers have all died. Scripts do reset that limit, so the soft
-RLIMIT_RTTIME, which at this size never binds, holds a copy.
+It is RLIMIT_LOCKS, which Linux has not enforced since 2.4. The soft limit holds the run's id. That tells a caller that
+it is inside a run, tells a sandbox's commands apart, and lets a sweep find the processes of a run whose helpers have
+all died. A script can reset a soft limit, so the hard one, which only root can raise, holds the keeper's name.
 """
 
 from __future__ import annotations
@@ -11,15 +11,18 @@ import os
 import resource
 import sys
 
-_CARRIERS = (10, 15)  # RLIMIT_LOCKS and RLIMIT_RTTIME
+from governor._kernel.files import read
+
+RLIMIT_LOCKS = 10
 _SIGNATURE = 0x676F
+_KEEPERS_SIGNATURE = _SIGNATURE + 1  # A hard limit has to be above every soft one.
 _ID_BITS = 48
 _SLOT_BITS = 16
 MOST_SLOTS = (1 << _SLOT_BITS) - 1
 
 
-def mark_of(run_id: str) -> int:
-    return _SIGNATURE << _ID_BITS | int(run_id, 16) & ((1 << _ID_BITS) - 1)
+def mark_of(run_id: str, signature: int = _SIGNATURE) -> int:
+    return signature << _ID_BITS | int(run_id, 16) & ((1 << _ID_BITS) - 1)
 
 
 def mark_in(box_id: str, slot: int) -> int:
@@ -33,33 +36,53 @@ def is_of(number: int | None, box_id: str, is_lasting: bool) -> bool:
 
 
 def mark_on(pid: int) -> int | None:
-    """None if the process has none, is gone, or is another user's. 0 is this process."""
-    try:
-        for which in _CARRIERS:
-            if sys.platform == "linux" and (number := resource.prlimit(pid, which)[0]) >> _ID_BITS == _SIGNATURE:
-                return number
-    except OSError:
-        pass
-    return None
+    """None if the process has none, is gone, or is out of our reach. 0 is this process."""
+    soft = _bounds(pid)[0]
+    return soft if soft >> _ID_BITS == _SIGNATURE else None
 
 
-def usable_carriers() -> tuple[int, ...]:
-    """The rlimits that can hold a mark here."""
-    return tuple(filter(_can_carry, _CARRIERS)) if sys.platform == "linux" else ()
+def mark_keeper(name: str) -> None:
+    """Put this keeper's name in the hard limit, unless that holds the name of a keeper whose run we are inside."""
+    soft, hard = _bounds(0)
+    if hard == resource.RLIM_INFINITY:
+        hard = mark_of(name, _KEEPERS_SIGNATURE)
+        try:
+            resource.setrlimit(RLIMIT_LOCKS, (soft if mark_on(0) else hard, hard))
+        except (OSError, ValueError):  # gVisor shows this limit, but refuses to set it.
+            pass
 
 
-def _can_carry(which: int) -> bool:
-    try:
-        resource.setrlimit(which, bounds := resource.getrlimit(which))
-    except (OSError, ValueError):  # gVisor shows these limits, but refuses to set them.
-        return False
-    return bounds[1] == resource.RLIM_INFINITY
+def as_rlimit(number: int) -> dict[int, tuple[int, int]]:
+    """What gives a child of this keeper that mark. It is empty where there can be none."""
+    hard = _bounds(0)[1]
+    return {RLIMIT_LOCKS: (number, hard)} if hard >> _ID_BITS == _KEEPERS_SIGNATURE else {}
 
 
 def inside_a_run() -> bool:
-    return mark_on(0) is not None
+    soft, hard = _bounds(0)
+    return soft >> _ID_BITS == _SIGNATURE or hard >> _ID_BITS == _KEEPERS_SIGNATURE
 
 
-def marked_pids(box_id: str, is_lasting: bool = False) -> list[int]:
+def marked_pids(box_id: str, is_lasting: bool = False, dead_keeper: str | None = None) -> list[int]:
+    """The processes of a box and, given its name, whatever else its keeper left."""
     pids = map(int, filter(str.isdigit, os.listdir("/proc"))) if sys.platform == "linux" else ()
-    return [pid for pid in pids if is_of(mark_on(pid), box_id, is_lasting)]
+    is_named = dead_keeper and not dead_keeper.strip("0123456789abcdef")
+    keepers = mark_of(dead_keeper, _KEEPERS_SIGNATURE) if dead_keeper and is_named else None
+    return [pid for pid in pids if is_of((bounds := _bounds(pid))[0], box_id, is_lasting) or bounds[1] == keepers]
+
+
+def _bounds(pid: int) -> tuple[int, int]:
+    """Both are 0 where they can't be read."""
+    try:
+        if sys.platform == "linux":
+            return resource.prlimit(pid, RLIMIT_LOCKS)
+    except PermissionError:
+        # Root in a container lacks CAP_SYS_RESOURCE, and with as_owner its commands are another user's.
+        limits = (read(f"/proc/{pid}/limits") or b"") if os.geteuid() == 0 else b""
+        words = limits.partition(b"Max file locks")[2].split()[:2]
+        if len(words) == 2:
+            soft, hard = (int(word) if word.isdigit() else 0 for word in words)
+            return soft, hard
+    except OSError:
+        pass
+    return 0, 0

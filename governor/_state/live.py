@@ -128,6 +128,10 @@ def stems() -> list[str]:
     return [path.removesuffix(".run") for path in shelves.files("live", ".run")]
 
 
+def keeper_name(stem: str) -> str:
+    return os.path.basename(stem).rpartition("-")[2]
+
+
 def read_description(stem: str) -> Description | None:
     """None for an idle keeper, and for a file that is gone or damaged. It adds `seen_at`, the last sign of life."""
     try:

@@ -82,7 +82,7 @@ def test_the_limits_hold_for_a_command_that_stops_its_parent(backend):
 @PORTABLE
 def test_a_sweep_finds_a_process_that_reset_its_limit_on_locks(run, spawn, backend):
     code = """
-        line = 'ulimit -Sx unlimited && { setsid "$@" & wait; }'
+        line = 'ulimit -Sx unlimited; ulimit -Sx hard && { setsid "$@" & wait; }'
         agent = SandboxedProcess(["bash", "-c", line, "sh", *misbehave("pid sleep 200")], SandboxPolicy())
         input(agent.stdout.readline().decode())
     """

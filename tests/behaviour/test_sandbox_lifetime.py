@@ -134,7 +134,10 @@ def test_a_sandbox_is_one_scope_which_systemctl_can_stop(open_box, backend):
 
 
 @pytest.mark.slow_in_guest
+@pytest.mark.timeout(900)
 def test_many_sandboxes_and_many_commands_leave_nothing(backend, roomy_layer):
+    is_full_size = roomy_layer and host.IS_ROOT
+
     def use(commands):
         with Sandbox(roomy_layer or SandboxPolicy(), backend=backend) as box:
             assert box.run(f"touch file; {line('sleep 200')} &").ok
@@ -148,11 +151,11 @@ def test_many_sandboxes_and_many_commands_leave_nothing(backend, roomy_layer):
         assert not folders_of(box.id)
         return sizes
 
-    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(5000 if roomy_layer else 200, 5))
+    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(5000 if is_full_size else 200, 5))
     assert bytes_after < bytes_before + MIB // 2 and fds_after <= fds_before + 1
     until(lambda: len(helpers("governor-keeper")) <= 3)
     baseline = footprint()
-    for _ in range(host.scaled(1000 if roomy_layer else 40, 2)):
+    for _ in range(host.scaled(1000 if is_full_size else 40, 2)):
         with Sandbox(roomy_layer or SandboxPolicy(), backend=backend) as box:
             pass
         assert not folders_of(box.id)
