@@ -113,7 +113,8 @@ class View:
             return
         if self.mounts.point_over(missing) in self.hidden:
             raise OutsideViewError(f"{what} {path} is hidden by the policy. Take it out of hide (--hide).")
-        if places := self.mounts.places_of(os.path.realpath(path)):
+        real = os.path.realpath(path)
+        if (places := self.mounts.places_of(real)) and real not in places:  # Otherwise only a link to it is missing.
             raise OutsideViewError(f"{what} {path} is outside the sandbox's view. It is bound at {places[0]}.")
         # A folder that is a symlink comes along with what is bound through it; a program comes with its folder.
         to_bind = path if is_within(path, missing) else missing
