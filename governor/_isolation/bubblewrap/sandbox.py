@@ -13,6 +13,7 @@ from __future__ import annotations
 import _socket
 import fcntl
 import os
+import resource
 import select
 import time
 
@@ -24,7 +25,7 @@ from governor._isolation.owner import give_up_rights
 from governor._isolation.python import may_start_python
 from governor._isolation.unisolated import SYSTEM_TEMPORARY
 from governor._kernel import calls, files, namespaces
-from governor._kernel.spawn import Child
+from governor._kernel.spawn import Child, own_rlimit
 from governor._kernel.tree import kill
 from governor._kernel.waiting import wait_until
 from governor.errors import SandboxPolicyError
@@ -46,7 +47,8 @@ _SETSID = "/usr/bin/setsid"
 # As pid 1, no signal from inside can reach it. With SIGCHLD ignored the kernel reaps orphans for it, and it ends with
 # its input, which the keeper holds.
 _HOLDER = (b"/usr/bin/env", b"--ignore-signal=CHLD", b"/bin/cat")
-_LEAST_PASSED_FD = 128  # Well above the keeper's own, so that posix_spawn can put each in place with one dup2.
+_LEAST_PASSED_FD = 96  # Well above the keeper's own, so that posix_spawn can put each in place with one dup2.
+_ROOMY_FILE_LIMIT = 256
 _INODE_BYTES = 1024  # What the kernel itself reckons an empty tmpfs file to cost.
 _NEARLY_FULL = 0.99
 _NEVER_FATAL = {
@@ -136,9 +138,7 @@ class Bubblewrap(Isolation):
         terminal = command.streams.terminal_number
         # Ctrl-C on a terminal that bwrap shares would kill bwrap, and the sandbox with it.
         takes_terminal = terminal == 0 and os.path.exists(_SETSID) and not self._command.view.hidden_part(_SETSID)
-        self._next_fd = max([2, *fds]) + 1
-        if (self.spec.policy.nofile or 2 * _LEAST_PASSED_FD) >= 2 * _LEAST_PASSED_FD:
-            self._next_fd = max(self._next_fd, _LEAST_PASSED_FD)
+        self._next_fd = max([2, *fds, _highest_own_fd()]) + 1
         words = self._set_up(self.spec.policy.new_session and terminal is None, self._command.env)
         gate_fd, self._gate_fd = os.pipe()
         words += ["--file", self._pass(gate_fd), "/dev/null", "--", *[_SETSID, "--ctty", "--"] * takes_terminal]
@@ -202,7 +202,7 @@ class Bubblewrap(Isolation):
         for program in (_HOLDER[0], _HOLDER[-1]):
             self._command.view.require(os.fsdecode(program), "A lasting sandbox is kept open by env and cat, and")
         self._show_cgroup(at=self.cgroup)
-        self._next_fd = _LEAST_PASSED_FD
+        self._next_fd = _highest_own_fd() + 1
         words = [*self._set_up(True, {}), "--as-pid-1", "--"]
         # A socket, unlike a pipe, can't be opened again through /proc/1/fd.
         self.lost_fd, theirs = (end.detach() for end in _socket.socketpair())
@@ -292,6 +292,12 @@ def _pid_inside(pid: int) -> int | None:
     """Its number in the innermost PID namespace. None if it has gone."""
     numbers = (files.read(f"/proc/{pid}/status") or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
     return int(numbers[-1]) if numbers else None
+
+
+def _highest_own_fd() -> int:
+    """A guess. Under a low limit there is no room to step clear, and the child is forked instead."""
+    soft = own_rlimit(resource.RLIMIT_NOFILE)[0]
+    return _LEAST_PASSED_FD - 1 if soft >= _ROOMY_FILE_LIMIT else 2
 
 
 def _is_readable(fd: int, timeout_ms: int) -> bool:
