@@ -196,12 +196,17 @@ def _serve(listener):
         listener.accept()[0].close()
 
 
+def _name_if_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return None if leftovers.is_dead(process) else process.name()
+
+
 def _things_left(soak, backend, state):
     Sandbox(SandboxPolicy(), agent="last").close()  # It sweeps up after helpers that died together.
     mine = {"governor-tmpl", "governor-keeper", "governor-proxy"}
-    alive = [one for one in psutil.Process().children(True) if not leftovers.is_dead(one)]
-    left = [one for one in alive if one.name() not in mine]
-    left += [port for one in alive for port in one.net_connections("tcp") if port.status == "LISTEN"]
+    alive = {one.pid: name for one in psutil.Process().children(True) if (name := _name_if_alive(one))}
+    left = [f"{name} ({pid})" for pid, name in alive.items() if name not in mine]
+    left += [port for port in psutil.net_connections("tcp") if port.status == "LISTEN" and port.pid in alive]
     left += [path for box_id in soak.boxes for path in folders_of(box_id)]
     left += list(state.glob("pools/*")) + list(state.glob("queues/*/*"))
     left += leftovers.runs_left(backend, soak.name) + leftovers.cgroups(soak.name)
