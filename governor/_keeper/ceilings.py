@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _NEARLY_FULL = 0.75  # With fewer tasks than this, whoever was refused a fork has gone already.
 _PATIENCE_S = 1.0  # For a command that may cope with a refused fork, as it could in a run of its own.
 _ROOM_WAIT_S = 10
+_ROOM_TO_CLEAR_BYTES = 8 << 20  # For a shell and `rm`, when files have taken the whole ceiling.
 _SIGKILL = 9
 
 
@@ -63,7 +64,7 @@ class Ceilings:
         """Before a command starts: if every task is taken, the tree with the most goes."""
 
         def has_room() -> bool:
-            if self._tasks() < self._box.limits["nproc"]:
+            if self._tasks() < self._box.limits.get("nproc", NEVER):  # It can be lifted meanwhile.
                 return True
             self._relieve_tasks(is_urgent=True, may_end_waited=False)
             return False
@@ -114,6 +115,8 @@ class Ceilings:
         member = owners.get(victim)
         if member and not (member.is_live or member.is_in_background):
             return  # It has only just started, and the next look will find it.
+        if member and sum(by_pid.values()) < _ROOM_TO_CLEAR_BYTES and _finds_it_filled(member, ceiling_bytes):
+            return
         if member and member.is_ending and "memory" in member.kill_on:
             member.end("memory", grace_s=0)
         elif member:
@@ -147,6 +150,11 @@ class Ceilings:
             member.end("pids", grace_s=0)
         else:
             self._patient_until = min(self._patient_until, time.monotonic() + _PATIENCE_S)
+
+
+def _finds_it_filled(member: Member, ceiling_bytes: int) -> bool:
+    """Files that were there before it, and that it hasn't added to, hold the memory."""
+    return _NEARLY_FULL * ceiling_bytes <= member.box.isolation.tmpfs_bytes() <= member.tmpfs_bytes_at_start
 
 
 def _is_waited_for(member: Member) -> bool:

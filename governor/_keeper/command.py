@@ -196,10 +196,10 @@ class Command:
         return self.box.enclosure.enforced | self.enclosure.enforced | self.box.isolation.enforced | self.plan.enforced
 
     def written_bytes(self) -> int | None:
+        written_bytes = self.tree.written_bytes()
         if full := self._newly_full_tmpfs():
             self.full_tmpfs = full
             self.note_hit("disk")
-        written_bytes = self.tree.written_bytes()
         return None if written_bytes is None else max(written_bytes, self._allocated_bytes())
 
     def note_hit(self, limit: str, owner: str = "agent", count: int = 1) -> bool:

@@ -66,6 +66,7 @@ if TYPE_CHECKING:
 # first only if it is larger by half of the ceiling.
 LATER_VICTIM = FIRST_VICTIM // 2
 _MOST_SHOWN_CHARACTERS = 1000
+_TRIFLING_BYTES = 4096  # A line of output, or what the spawner itself writes to start a command.
 
 
 class Member(Command):
@@ -85,7 +86,8 @@ class Member(Command):
         super().__init__(box, spec, peer, description)
         self._fds = fds
         self._own_ceilings = {name for name in CGROUP_LIMITS if (spec.limits or {}).get(name) is not None}
-        self._was_full = box.full_tmpfs
+        self._was_full = box.full_tmpfs = box.isolation.full_tmpfs()
+        self.tmpfs_bytes_at_start = box.isolation.tmpfs_bytes()
         self._events: dict[int, int] = {}
         self.tree = box.census.new_branch()
         self.oom_score = FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM
@@ -174,12 +176,8 @@ class Member(Command):
 
     def _launch(self) -> Steps[None]:
         box, spec, streams = self.box, self.spec, self.spec.streams
-        if box.is_paused:  # A child that is born frozen would hold up the spawner.
-            yield from until(lambda: not box.is_paused or not self.peer.is_there)
-        if not self.peer.is_there:
-            raise ConnectionResetError
         check_below(spec.limits or {}, box.limits)
-        yield from box.admit()
+        yield from self._await_turn()
         self.plan = plan = Plan(self.limits, spec.rlimits or box.spec.rlimits, self.tree.mark)
         plan.note_output(self.limits, streams, self.kill_on)
         fds = dict(zip(streams.numbers, self._fds, strict=True))
@@ -234,6 +232,17 @@ class Member(Command):
             place = (part.unit, part.cgroup, box.isolation.name)
             self.peer.tell(Started(spawned.pid, *place, self.enforced(), warnings, None))
 
+    def _await_turn(self) -> Steps[None]:
+        box = self.box
+        while self.peer.is_there:
+            if box.is_paused:  # A child that is born frozen would hold up the spawner.
+                yield from until(lambda: not box.is_paused or not self.peer.is_there)
+                continue
+            yield from box.admit()
+            if self.peer.is_there and not box.is_paused:  # Either can change during the wait for room.
+                return
+        raise ConnectionResetError
+
     def _wind_up(self) -> Steps[tuple[Evidence, bool]]:
         """The evidence, and whether any process goes on. A command that was ended takes its whole tree."""
         box, tree, orphans = self.box, self.tree, 0
@@ -248,8 +257,8 @@ class Member(Command):
         )
         if was_ended and not self.is_ending:
             orphans = yield from self._clear_away()
-        notes = box.take_notes()
-        if self._was_full and box.full_tmpfs and evidence.returncode != 0:
+        notes = box.take_notes() if self.spec.is_waited_for and self.peer.is_there else ()  # Others may go unread.
+        if box.full_tmpfs and not self.full_tmpfs and evidence.returncode != 0:
             notes += (messages.still_full(*box.full_tmpfs),)
         if orphans or notes or was_ended:
             neighbours = box.neighbours_of(self)
@@ -306,9 +315,11 @@ class Member(Command):
         return self.tree.root_status is not None
 
     def _newly_full_tmpfs(self) -> tuple[str, int] | None:
+        may_be_anothers = self.box.full_tmpfs or len(self.box.members) > 1
         self.box.full_tmpfs = full = self.box.isolation.full_tmpfs()
         self._was_full = self._was_full and full
-        return None if self._was_full else full
+        is_bystander = may_be_anothers and self.tree.passed_to_write_bytes < _TRIFLING_BYTES
+        return None if self._was_full or is_bystander else full
 
     def _enclose_anew(self, limits: Limits, changes: Limits) -> Steps[None]:
         check_below(changes, self.box.limits)

@@ -183,7 +183,7 @@ def _open_regular(path: bytes, is_for_writing: bool) -> int:
     except FileNotFoundError:
         if not is_for_writing:
             raise
-        os.makedirs(os.path.dirname(name), exist_ok=True)
+        _make_parents(name)
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if is_for_writing else os.O_RDONLY
     fd = os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
     try:
@@ -192,6 +192,15 @@ def _open_regular(path: bytes, is_for_writing: bool) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def _make_parents(name: str) -> None:
+    """os.makedirs recurses, and a path can be deeper than Python's stack."""
+    missing = []
+    while (name := os.path.dirname(name)) and not os.path.exists(name):
+        missing.append(name)
+    for folder in reversed(missing):
+        os.makedirs(folder, exist_ok=True)
 
 
 def _check_regular(status: os.stat_result, name: str) -> None:

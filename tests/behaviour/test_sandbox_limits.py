@@ -1,8 +1,9 @@
 """In a lasting sandbox, a limit ends the command that is to blame and nothing else."""
 
+import os
 import select
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from support.policies import hit_names, strict
@@ -115,7 +116,7 @@ def test_a_background_process_that_outgrows_the_ceiling_is_named_in_the_next_res
 
 def test_a_background_process_is_held_to_its_commands_write_budget_but_not_to_its_time(open_box, roomy_layer):
     box = open_box(roomy_layer, write_bytes=4 * MIB)
-    spinner = box.run(f"{line('spin 2.2 files . 1 1 sleep 200')} & echo $!", cpu_seconds=1, timeout=1.5).stdout
+    spinner = box.run(f"{line('spin 2.3 files . 1 1 sleep 200')} & echo $!", cpu_seconds=1, timeout=1.5).stdout
     box.run(f"mkfifo go; {line('read files . 8 1024 sleep 200')} <go &")
     until(lambda: "wrote too much to disk (limit 4 MiB)" in box.run(": 1<>go; sleep 0.1").message)
     until(lambda: box.usage().cpu_s > 2.2)
@@ -148,6 +149,51 @@ def test_a_full_tmp_is_named_and_can_be_cleared(open_box):
     later = box.run("false")
     assert later.outcome is Outcome.EXITED and "/tmp is full" in later.message
     assert box.run("rm /tmp/*").ok and box.run(misbehave("files /tmp 8 64")).ok
+
+
+def test_a_command_that_wrote_nothing_is_not_blamed_for_a_full_tmp(open_box):
+    box = open_box(strict(), tmp_bytes=2 * MIB)
+    bystander = box.start("until [ -e /dev/shm/done ]; do sleep 0.05; done; exit 3")
+    assert box.run(misbehave("files /tmp 64 64")).outcome is Outcome.DISK
+    box.write("/dev/shm/done", b"")
+    result = bystander.wait()
+    assert result.outcome is Outcome.EXITED and "/tmp is full" in result.message
+    assert box.run("rm /tmp/*").ok
+    box.write("/tmp/large", bytes(2 * MIB))
+    assert box.run("false").outcome is Outcome.EXITED
+
+
+def test_a_small_command_runs_when_files_hold_all_the_memory(open_box):
+    box = open_box(strict(), memory_bytes=32 * MIB, tmp_bytes=64 * MIB)
+    if box.cgroup:  # The kernel lets no file past the ceiling.
+        with pytest.raises(OSError, match="memory"):
+            box.write("/tmp/large", bytes(40 * MIB))
+    else:
+        box.write("/tmp/large", bytes(40 * MIB))
+        assert box.run(misbehave("hog 30 sleep 60")).outcome is Outcome.MEMORY
+    assert box.run("sleep 0.6; rm /tmp/large").ok
+
+
+def test_a_file_can_be_written_far_down(open_box):
+    box = open_box(strict())
+    box.write(path := "d/" * 1500 + "file", b"deep")
+    assert box.read(path) == b"deep" and box.run("true").ok
+    box.close()
+    assert not os.path.exists(box.workdir)
+
+
+def test_a_command_that_waits_for_a_task_starts_when_the_ceiling_is_lifted(open_box):
+    box = open_box(nproc=2)
+    with ThreadPoolExecutor() as threads:
+        holders = [threads.submit(box.run, ["sleep", "60"]) for _ in range(2)]
+        until(lambda: box.usage().tasks_peak == 2)
+        third = threads.submit(box.run, ["true"])
+        assert not wait([third], timeout=0.5).done
+        box.update(nproc=None)
+        try:
+            assert third.result().ok and not any(holder.done() for holder in holders)
+        finally:
+            box.close()
 
 
 def test_what_is_written_to_a_tmpfs_is_the_sandboxs_memory(open_box):
