@@ -1,5 +1,6 @@
 """What a lasting sandbox costs: a command in it, opening and closing it, and leaving it idle."""
 
+import os
 import time
 from importlib.util import find_spec
 
@@ -28,6 +29,9 @@ def commands():
 
 
 def idle(backend):
+    if os.geteuid():
+        print("Idle sandboxes are measured as root, since a spawner hides its memory from its own user.")
+        return
     boxes = [Sandbox(backend=backend) for _ in range(IDLE)]
     try:
         assert all(box.run("true").ok for box in boxes)
