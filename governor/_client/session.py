@@ -85,6 +85,8 @@ class Session:
             yield from self._request()
             while self.started is None and not self.is_over:
                 self._take((yield from replies_on(self.channel)))
+            if self.started is None:  # The keeper may have died with the request unread.
+                yield from self.until_over()
             if self._error:
                 raise self._error
         except BaseException as error:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -78,6 +79,20 @@ def test_a_planted_symlink_leads_nowhere_outside_the_view(open_box, on_disk):
         assert secret.read_text() == "key"
     shown.write("/tmp/link", shown.read("/tmp/folder/secret") + b"s")
     assert secret.read_text() == "keys"
+
+
+@pytest.mark.native
+def test_start_raises_if_the_keeper_dies_before_it_reads_the_request(open_box):
+    box = open_box()
+    assert box.run("true").ok
+    keeper = keeper_of(box)
+    template = keeper.parent()
+    template.suspend()  # It would resume the keeper.
+    keeper.suspend()
+    until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    threading.Timer(0.3, lambda: (keeper.kill(), template.resume())).start()
+    with pytest.raises(SandboxGone, match="helper process"):
+        box.start("true")
 
 
 @pytest.mark.slow_in_guest

@@ -252,10 +252,13 @@ def test_a_call_that_ran_is_lost_and_not_refused_when_its_keeper_dies_with_news_
         if not keepers:
             above = psutil.Process(until(survivors)[0]).parents()
             keepers.append([each for each in above if each.name() == "governor-keeper"][-1])
+            keepers.append(keepers[0].parent())  # The template, which would resume it.
+            keepers[1].suspend()
             keepers[0].suspend()
             psutil.Process(survivors()[0]).kill()
         elif b"last" in data and keepers[0].is_running():
             keepers[0].kill()
+            keepers[1].resume()
 
     # The cut in its output is reported to a keeper that is stopped.
     result = shell.run(f"echo first; {HANG}; head -c 200000 /dev/zero; echo last", on_output=stop_then_kill)

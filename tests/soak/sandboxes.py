@@ -246,7 +246,8 @@ def main():
             time.sleep(0.5)
         soak.faults += [f"left behind: {thing}" for thing in left]
         if (kept := len(os.listdir("/proc/self/fd")) - fds_before) > 2:  # One for the template, and one for a keeper.
-            soak.faults.append(f"the caller was left with {kept} descriptors")
+            targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+            soak.faults.append(f"the caller was left with {kept} descriptors more, among {targets}")
         soak.audit_history()
     for fault in soak.faults:
         print("FAULT:", fault, file=sys.stderr)

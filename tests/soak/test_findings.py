@@ -44,19 +44,22 @@ def test_sigpipe_from_the_callers_death_is_not_blamed_on_the_agent(state, caller
         with SandboxedProcess(misbehave("flood 8"), SandboxPolicy()) as run:
             agent = psutil.Process(run.pid)
             keeper = agent.parent()
+            template = keeper.parent()
+            template.suspend()  # It would resume the keeper as soon as the agent ends.
             keeper.suspend()
-            print(keeper.pid, flush=True)
+            print(keeper.pid, template.pid, flush=True)
             run.stdout.close()
             while agent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.01)
             if {caller_dies}:
                 os.kill(os.getpid(), signal.SIGKILL)
             keeper.resume()
+            template.resume()
             run.wait()
     """)
-    keeper_pid = int(callers.call(script, "portable").stdout)
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(keeper_pid, signal.SIGCONT)
+    for pid in callers.call(script, "portable").stdout.split():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGCONT)
     [record] = until(lambda: records(state))
     assert (record["outcome"], record["exit_code"]) == (outcome, -signal.SIGPIPE)
 
