@@ -88,14 +88,14 @@ class Soak(logging.Handler):
                 blows += 1
                 with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                     processes.reap(spare={child.pid for child in psutil.Process().children() if _is_callers(child)})
-                    victim = chance.choice([one for one in psutil.Process().children(True) if one.name() in VICTIMS])
+                    victim = chance.choice([one for one in psutil.Process().children(True) if _is_helper(one)])
                     self.counts[f"killed {victim.name()}"] += 1
                     self._killed_at.append(time.monotonic())
                     victim.kill()
 
     def interrupt(self, number, frame):
         if self._may_interrupt:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     def _use_a_sandbox(self, chance, opened_at):
         kind = chance.choice(["none", "bubblewrap", "proxy", "landlock"])
@@ -186,6 +186,11 @@ async def _run_async(box_id, argv, limits):
         return await box.run(argv, **limits)
 
 
+def _is_helper(process):
+    """Until its exec, a command has the name of the helper that starts it."""
+    return (name := process.name()) in VICTIMS and name != psutil.Process(process.ppid()).name()
+
+
 def _is_callers(child):
     """Governor reaps its template, and `subprocess` its child. Any other is an orphan that has fallen to us."""
     return child.name() == "governor-tmpl" or child.name().startswith("python")
@@ -232,6 +237,7 @@ def main():
         )
         soak = Soak(f"soak{os.urandom(4).hex()}", args.runs, args.runs_per_blow, listener.getsockname()[1])
         logging.getLogger().addHandler(soak)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
         signal.signal(signal.SIGALRM, soak.interrupt)
         fds_before = len(os.listdir("/proc/self/fd"))
         threads = [threading.Thread(target=soak.lane, args=[f"{args.seed}/{lane}"]) for lane in range(1, LANES)]
