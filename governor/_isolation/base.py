@@ -92,6 +92,10 @@ class Isolation:
         """For a main process that is not the child itself."""
         return False
 
+    def is_deserted(self) -> bool:
+        """True proves, without a look at the tree, that none of the program's processes is left."""
+        return False
+
     def holds_exit_status(self) -> bool:
         """Whether the child ends only after `release`, once the main process has."""
         return False

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from governor._keeper.member import Member, SharedPlace
     from governor._kernel.waiting import Steps
 
-_NEARLY_FULL = 0.75  # With fewer tasks than this, whoever was refused a fork has gone already.
+_NEARLY_ALL_TASKS = 0.75  # With fewer than this, whoever was refused a fork has gone already.
+_FEW_FILES, _MOSTLY_FILES = 0.25, 0.75  # Shares of the ceiling on memory.
 _PATIENCE_S = 1.0  # For a command that may cope with a refused fork, as it could in a run of its own.
 _ROOM_WAIT_S = 10
 _ROOM_TO_CLEAR_BYTES = 8 << 20  # For a shell and `rm`, when files have taken the whole ceiling.
@@ -55,6 +56,12 @@ class Ceilings:
         """Schedule the next sample, where there are any. A box that holds no process takes none."""
         if (pause_s := self._box.enclosure.next_look_s) is not None:
             self._look_at = min(self._look_at, time.monotonic() + pause_s)
+
+    def note_gone(self, member: Member) -> None:
+        """A series of quick commands that leave nothing needs no sample, unless files may be filling the memory."""
+        box = self._box
+        if box.census.is_deserted and member.tmpfs_bytes_at_start < _FEW_FILES * box.limits.get("memory_bytes", NEVER):
+            self._look_at = NEVER
 
     def note_refusal(self) -> None:
         self._was_refused = True
@@ -132,7 +139,7 @@ class Ceilings:
         # All from one look. Otherwise a bomb that dies between two readings would leave the blame to a bystander.
         shares = box.census.shares(box.census.tree.last_members())
         tasks = {branch: sum(one.threads for one in share) for branch, share in shares.items()}
-        if sum(tasks.values()) < _NEARLY_FULL * box.limits.get("nproc", NEVER):
+        if sum(tasks.values()) < _NEARLY_ALL_TASKS * box.limits.get("nproc", NEVER):
             return
         most = max(tasks, key=tasks.__getitem__)
         if most is box.census.strays:
@@ -154,7 +161,7 @@ class Ceilings:
 
 def _finds_it_filled(member: Member, ceiling_bytes: int) -> bool:
     """Files that were there before it, and that it hasn't added to, hold the memory."""
-    return _NEARLY_FULL * ceiling_bytes <= member.box.isolation.tmpfs_bytes() <= member.tmpfs_bytes_at_start
+    return _MOSTLY_FILES * ceiling_bytes <= member.box.isolation.tmpfs_bytes() <= member.tmpfs_bytes_at_start
 
 
 def _is_waited_for(member: Member) -> bool:

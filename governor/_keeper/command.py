@@ -63,8 +63,8 @@ else:
     import _signal as signal
 
 _GRACE_LOOK_S = 0.02  # In a PID namespace, no signal tells us that the last process has gone.
-_KILL_AGAIN_S = 0.02
-_OUT_OF_REACH_S = 1
+KILL_AGAIN_S = 0.02
+OUT_OF_REACH_S = 1
 _REPEAT_EVENT_S = 1.0  # A fork bomb hits its limit thousands of times a second.
 _MOST_BACKLOG_BYTES = 1 << 16
 
@@ -172,10 +172,10 @@ class Command:
     def kill_all(self) -> Steps[None]:
         tree, began = self.tree, time.monotonic()
         self.enclosure.kill()
-        while not (yield from until(tree.is_empty, _KILL_AGAIN_S)):
+        while not (yield from until(tree.is_empty, KILL_AGAIN_S)):
             waited_s = time.monotonic() - began
             in_reach = tree.kill(thorough=waited_s > 0.2)  # It also finds one that wrote itself out of its cgroup.
-            if waited_s > (KILL_WAIT_S if in_reach else _OUT_OF_REACH_S):
+            if waited_s > (KILL_WAIT_S if in_reach else OUT_OF_REACH_S):
                 self.survivors = len(tree.agent_members())
                 if self.survivors or waited_s > KILL_WAIT_S:
                     return

@@ -8,7 +8,7 @@ import time
 from governor import errors
 from governor._keeper.box import Box
 from governor._keeper.ceilings import Ceilings
-from governor._keeper.command import check_thawable
+from governor._keeper.command import KILL_AGAIN_S, OUT_OF_REACH_S, check_thawable
 from governor._keeper.discard import Discarder
 from governor._keeper.member import Member
 from governor._keeper.plan import Plan
@@ -16,7 +16,7 @@ from governor._keeper.spawner_link import LOST, SpawnerLink
 from governor._kernel import procfs
 from governor._kernel.branches import Branch, Census
 from governor._kernel.tree import kill, note_reaped_writes
-from governor._kernel.waiting import NEVER, finish, until, wait_until
+from governor._kernel.waiting import NEVER, finish, until
 from governor._limits.base import KILL_WAIT_S, Order
 from governor._protocol import messages
 from governor._protocol.messages import (
@@ -56,7 +56,6 @@ else:
 
 _MOST_NOTES = 5
 _MOST_LISTED = 200  # Background processes in a status.
-_OUT_OF_REACH_S = 1
 
 
 class LastingBox(Box):
@@ -148,6 +147,7 @@ class LastingBox(Box):
             self._used["write_bytes"] += member.tree.written_bytes() or 0
         member.is_in_background = False
         self.census.drop(member.tree)
+        self.ceilings.note_gone(member)
 
     def leave_note(self, note: str) -> None:
         """For the next result's message."""
@@ -243,19 +243,20 @@ class LastingBox(Box):
 
     def _kill_helpers(self) -> None:
         """And any process that no command could be found for."""
-        tree, began = self.tree, time.monotonic()
-
-        def has_gone() -> bool:
-            if tree.is_empty():
-                return True
-            waited_s = time.monotonic() - began
-            return not tree.kill(thorough=waited_s > 0.2) and waited_s > _OUT_OF_REACH_S
-
-        wait_until(has_gone, KILL_WAIT_S)
-        self.has_survivors = not tree.is_empty()
+        self.loop.run(self._until_empty())
+        self.has_survivors = not self.tree.is_empty()
         note_reaped_writes()
         if self._files_part:
             finish(self._files_part.remove_part())
+
+    def _until_empty(self) -> Steps[None]:
+        tree, began = self.tree, time.monotonic()
+        while not tree.is_empty():
+            waited_s = time.monotonic() - began
+            in_reach = tree.kill(thorough=waited_s > 0.2)
+            if waited_s > (KILL_WAIT_S if in_reach else OUT_OF_REACH_S):
+                return
+            yield from until(tree.is_empty, KILL_AGAIN_S)
 
     def _stir(self) -> None:
         super()._stir()

@@ -11,7 +11,7 @@ from governor._keeper.box import RECORDS_COMMANDS
 from governor._keeper.command import Command
 from governor._keeper.plan import Plan
 from governor._kernel import procfs
-from governor._kernel.spawn import FIRST_VICTIM
+from governor._kernel.spawn import FIRST_VICTIM, ROOM_TO_SPAWN_BYTES
 from governor._kernel.waiting import NEVER, until
 from governor._limits import rlimits
 from governor._limits.base import Order
@@ -210,6 +210,7 @@ class Member(Command):
             plan.rlimits | box.enclosure.backstops() | part.backstops(),
             self.oom_score,
             cgroup_fd is not None,
+            self._room_bytes() < ROOM_TO_SPAWN_BYTES,
             spec.is_waited_for and streams.terminal_number is not None,
         )
         try:
@@ -231,6 +232,11 @@ class Member(Command):
         if warnings or not streams.captures:
             place = (part.unit, part.cgroup, box.isolation.name)
             self.peer.tell(Started(spawned.pid, *place, self.enforced(), warnings, None))
+
+    def _room_bytes(self) -> float:
+        """The memory that it can have, if every other process gives way. Files can't, and cost more than they hold."""
+        shared_bytes: float = self.box.limits.get("memory_bytes", NEVER) - 1.25 * self.tmpfs_bytes_at_start
+        return min(shared_bytes, self.limits.get("memory_bytes") or NEVER)
 
     def _await_turn(self) -> Steps[None]:
         box = self.box

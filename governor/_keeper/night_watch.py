@@ -31,14 +31,48 @@ _MOST_PROCESSES = 2000  # They have to fit in one datagram.
 _NEW_TASKS_TO_WAKE_FOR = 512  # The backstop on a run's tasks has to follow the host's count.
 
 
+class Round:
+    """The sleepers whose clocks are read together."""
+
+    def __init__(self, due: float) -> None:
+        self.due = due
+        self.sleepers: dict[int, Asleep] = {}  # By keeper.
+        self._clocks: tuple[list[int], list[int | None]] | None = None  # The ids and the readings of them all.
+
+    def add(self, request: Asleep) -> None:
+        self.sleepers[request.keeper_pid], self._clocks = request, None
+
+    def forget(self, keeper_pid: int) -> None:
+        if self.sleepers.pop(keeper_pid, None):
+            self._clocks = None
+
+    def take_awake(self) -> list[int]:
+        """The keepers whose trees have run."""
+        if self._is_still():
+            return []
+        awake = [pid for pid, one in self.sleepers.items() if list(map(procfs.cpu_clock_ns, one.pids)) != one.clocks_ns]
+        for pid in awake:
+            self.forget(pid)
+        return awake
+
+    def _is_still(self) -> bool:
+        """The usual answer, with no Python run for each process."""
+        if self._clocks is None:
+            ids = [procfs.cpu_clock_id(pid) for one in self.sleepers.values() for pid in one.pids]
+            self._clocks = ids, [reading for one in self.sleepers.values() for reading in one.clocks_ns]
+        try:
+            return list(map(time.clock_gettime_ns, self._clocks[0])) == self._clocks[1]
+        except OSError:  # One has gone.
+            return False
+
+
 class NightWatch:
     """The template's side."""
 
     def __init__(self) -> None:
         self._ours, self.theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         self.fd = self._ours.fileno()
-        self._rounds: dict[float, dict[int, Asleep]] = {}  # By interval, and then by keeper.
-        self._due: dict[float, float] = {}
+        self._rounds: dict[float, Round] = {}  # By interval.
         self._host_tasks = procfs.host_tasks_and_last_pid()[0]
 
     def take_request(self) -> None:
@@ -47,37 +81,33 @@ class NightWatch:
         interval_s = 0.25
         while 2 * interval_s <= request.interval_s:  # With few different intervals, many share each round.
             interval_s *= 2
-        self._rounds.setdefault(interval_s, {})[request.keeper_pid] = request
-        self._due.setdefault(interval_s, time.monotonic() + interval_s)
+        self._rounds.setdefault(interval_s, Round(time.monotonic() + interval_s)).add(request)
 
     def forget(self, keeper_pid: int) -> None:
-        for sleepers in self._rounds.values():
-            sleepers.pop(keeper_pid, None)
+        for one in self._rounds.values():
+            one.forget(keeper_pid)
 
     def make_rounds(self, keepers: Container[int]) -> float:
         """Wake those of `keepers` whose trees have run. Returns when the next round is due."""
         now = time.monotonic()
-        for interval_s in [interval_s for interval_s, due in self._due.items() if due <= now]:
+        for interval_s, one in [item for item in self._rounds.items() if item[1].due <= now]:
             tasks = procfs.host_tasks_and_last_pid()[0]
             if tasks > self._host_tasks + _NEW_TASKS_TO_WAKE_FOR:
                 self._host_tasks = tasks
                 self.wake_all(keepers)
                 break
             self._host_tasks = min(self._host_tasks, tasks)
-            sleepers = self._rounds[interval_s]
-            for request in list(sleepers.values()):
-                if list(map(procfs.cpu_clock_ns, request.pids)) != request.clocks_ns:
-                    _wake(sleepers.pop(request.keeper_pid).keeper_pid, keepers)
-            self._due[interval_s] = now + interval_s
-            if not sleepers:
-                del self._due[interval_s], self._rounds[interval_s]
-        return min(self._due.values(), default=NEVER)
+            for pid in one.take_awake():
+                _wake(pid, keepers)
+            one.due = now + interval_s
+            if not one.sleepers:
+                del self._rounds[interval_s]
+        return min([one.due for one in self._rounds.values()], default=NEVER)
 
     def wake_all(self, keepers: Container[int]) -> None:
-        for sleepers in self._rounds.values():
-            for pid in sleepers:
+        while self._rounds:
+            for pid in self._rounds.popitem()[1].sleepers:
                 _wake(pid, keepers)
-        self._rounds, self._due = {}, {}
 
     def hand_over(self) -> _socket.socket:
         """In a keeper, just after its fork."""

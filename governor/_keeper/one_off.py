@@ -88,7 +88,7 @@ class OneOffBox(Box):
         child.umask, child.rlimits = spec.umask, plan.rlimits
         if not spec.policy.new_session and streams.terminal_number is None:
             child.process_group = spec.process_group
-        if request.may_keep_rlimits and not self.enclosure.cgroup:
+        if request.may_keep_rlimits and not self.enclosure.needs_fork:
             spawn.keep_rlimits(plan.rlimits, _LEAST_FILE_BYTES)
         command.container_times = self.container.times_enforced()
         self._commit()
@@ -140,10 +140,12 @@ class OneOffBox(Box):
         tree, orphans = self.tree, 0
         if tree.is_empty():
             return 0
-        tree.written_bytes()  # Now, since a PID namespace that is torn down takes its figures with it.
-        self.enclosure.cpu_s()
+        is_deserted = self.isolation.is_deserted()
+        if not is_deserted:
+            tree.written_bytes()  # Now, since a PID namespace that is torn down takes its figures with it.
+            self.enclosure.cpu_s()
         if self._only.main_has_ended:
-            orphans = len(tree.agent_members())
+            orphans = 0 if is_deserted else len(tree.agent_members())
             if self.isolation.holds_exit_status() and tree.root_status is None:
                 if orphans:
                     tree.signal(signal.SIGKILL)

@@ -134,7 +134,7 @@ class Spawner:
             if cgroup_fd is None:
                 pid = child.start_in(None)
             else:
-                child.user_id = self._isolation.owner and self._isolation.owner[0]
+                child.as_real_user, child.is_short_of_memory = bool(self._isolation.owner), request.is_short_of_memory
                 pid = self._as_cgroups_owner(lambda: child.start_in(cgroup_fd, lambda pid: _admit(pid, cgroup_fd)))
         except FileNotFoundError as error:
             raise program.explained(error, child.path, folder_fd) from None

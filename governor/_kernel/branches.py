@@ -19,6 +19,7 @@ class Census:
         self.adopters: tuple[int, ...] = ()  # The helpers whose children are the commands and their orphans.
         self.discarder: int | None = None  # The one among them that keeps no figures of the dead.
         self.strays = Branch(self, mark.mark_in(box_id, 0))  # Orphans that changed both their mark and their session.
+        self.is_deserted = False  # True proves that the box holds no process but the helpers.
         self._box_id = box_id
         self._by_mark: dict[int, Branch] = {}
         self._owners: dict[int, Branch] = {}
@@ -58,11 +59,9 @@ class Census:
         """True proves, without a look at every process, that the branch has none."""
         if not procfs.HAS_CHILDREN_FILES:
             return False
-        for adopter in self.adopters:
-            for pid in map(int, (read(f"/proc/{adopter}/task/{adopter}/children") or b"").split()):
-                if self._by_mark.get(mark.mark_on(pid) or 0, branch) is branch:
-                    return False
-        return True
+        listed = b" ".join([read(f"/proc/{pid}/task/{pid}/children") or b"" for pid in self.adopters]).split()
+        self.is_deserted = not listed
+        return all(self._by_mark.get(mark.mark_on(int(pid)) or 0, branch) is not branch for pid in listed)
 
     def _divide(self, members: list[Process]) -> None:
         by_session = {branch.root: branch for branch in self._by_mark.values()}
@@ -86,7 +85,7 @@ class Branch(Tree):
         self._reaped_io = (0, 0)
 
     def plant(self, pid: int) -> None:
-        self.root, self._is_settled = pid, False
+        self.root, self._is_settled, self._census.is_deserted = pid, False, False
 
     def note_writes(self, written_bytes: int, passed_bytes: int) -> None:
         self._reaped_io = (self._reaped_io[0] + written_bytes, self._reaped_io[1] + passed_bytes)

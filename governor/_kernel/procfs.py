@@ -77,10 +77,14 @@ def set_oom_score(pid: int, score: int) -> None:
         pass  # It has gone, or is out of our reach.
 
 
+def cpu_clock_id(pid: int) -> int:
+    return (~pid << 3) | 2
+
+
 def cpu_clock_ns(pid: int) -> int | None:
     """A process's own CPU time, exactly, in one system call."""
     try:
-        return time.clock_gettime_ns((~pid << 3) | 2)
+        return time.clock_gettime_ns(cpu_clock_id(pid))
     except OSError:
         return None
 

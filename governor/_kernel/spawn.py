@@ -6,13 +6,14 @@ take that on for a moment and call posix_spawn, which copies nothing. Any other 
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import resource
 import termios
 import time
 
-from governor._kernel import calls
+from governor._kernel import calls, posix_spawn
 from governor._values.limits import RLIMIT_NAMES
 from governor.errors import SandboxNotAvailable
 
@@ -31,6 +32,8 @@ RLIMIT_KINDS: tuple[int, ...] = tuple(getattr(resource, name) for name in RLIMIT
 FIRST_VICTIM = 1000  # The highest oom_score_adj.
 _UNSAFE_FOR_US = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 _FILES_THAT_WE_NEED = 256
+# Until its exec, a child of posix_spawn shares our memory. So the OOM killer passes it over, and we can't go on.
+ROOM_TO_SPAWN_BYTES = 4 << 20
 
 _oom_score: tuple[int, bytes] | None = None  # The open file, and our own value.
 _own_rlimits: Rlimits = {}
@@ -55,14 +58,21 @@ class Child:
         self.process_group: int | None = None  # None is a session of its own.
         self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
         self.ignores_hangup = False  # It applies only to one with a terminal.
-        self.user_id: int | None = None  # For a child that is forked into a cgroup: the effective uid that it runs as.
+        self.as_real_user = False  # We act as root only to put it in a cgroup.
+        self.is_short_of_memory = False  # Its cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
         self.before_exec: Callable[[], None] | None = None  # Called in the child, just before its rlimits are set.
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
         """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
         self.rlimits = {which: bounds for which, bounds in self.rlimits.items() if bounds != own_rlimit(which)}
         if cgroup_fd is None and self._can_inherit():
-            return self._spawn()
+            return self._spawn(None)
+        if posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
+            try:
+                return self._spawn(cgroup_fd)
+            except OSError as error:  # It may be the cgroup's or the program's. A fork tells the two apart.
+                if error.errno == errno.EAGAIN:  # A second clone3 would be counted as a second refused fork.
+                    return self.start_after(admit)
         return self._fork(cgroup_fd, None) or self.start_after(admit)
 
     def start_after(self, admit: Callable[[int], None] | None) -> int:
@@ -78,8 +88,8 @@ class Child:
         most_files = self.rlimits.get(resource.RLIMIT_NOFILE, own_rlimit(resource.RLIMIT_NOFILE))[0]
         return calls.IS_LINUX and max((2, *self.fds, *self.fds.values())) < most_files
 
-    def _spawn(self) -> int:
-        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in self.fds.items()]
+    def _spawn(self, cgroup_fd: int | None) -> int:
+        argv, env = calls.string_array(self._argv), _env_array(self._env)
         umask = os.umask(self.umask)
         set_oom_score(self.oom_score)
         try:
@@ -88,11 +98,7 @@ class Child:
             if self.cwd_fd is not None:
                 os.fchdir(self.cwd_fd)
             self.released_at = time.monotonic()
-            if self.process_group is None:
-                return os.posix_spawn(self.path, self._argv, self._env, file_actions=actions, setsid=True)
-            return os.posix_spawn(self.path, self._argv, self._env, file_actions=actions, setpgroup=self.process_group)
-        except NotImplementedError:  # This Python was built against a libc that has no POSIX_SPAWN_SETSID.
-            pass
+            return posix_spawn.spawn(self.path, argv, env, self.fds, self.process_group, cgroup_fd, self.as_real_user)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name) from None
         finally:
@@ -101,7 +107,6 @@ class Child:
             set_oom_score(None)
             os.umask(umask)
             os.chdir("/")
-        return self._fork(None, None) or self.start_after(None)
 
     def _fork(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
         """The pid, once the exec has succeeded. 0 if, with no `admit`, clone3 was refused."""
@@ -142,8 +147,8 @@ class Child:
 
     def _become_agent(self, failure_fd: int, gate_read: int, gate_write: int) -> NoReturn:
         try:
-            if self.user_id is not None:
-                os.seteuid(self.user_id)
+            if self.as_real_user:
+                os.seteuid(os.getuid())
             calls.die_with_parent()
             if self.process_group is None:
                 os.setsid()

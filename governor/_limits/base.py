@@ -76,6 +76,7 @@ class Enclosure:
     always_fatal: tuple[str, ...] = ()  # limits that it can hold only by ending the run
     next_look_s: float | None = None  # when to call `hits` again, with no event to say so
     tmpfs_bytes: Callable[[], int] | None = None
+    needs_fork = False  # To start a one-off run's child.
     is_asking = False  # `interruption` awaits an answer.
     commands_cgroup: str | None = None  # The folder that a one-off run's processes are in, or a lasting box's parts.
 

@@ -6,6 +6,8 @@ import os
 
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
+from governor._kernel.posix_spawn import CAN_ENTER_CGROUP
+from governor._kernel.spawn import ROOM_TO_SPAWN_BYTES
 from governor._limits.base import KILL_WAIT_S
 from governor._limits.container import Guard, RunsLimit, Sampler
 from governor._limits.in_cgroup import InCgroup, KernelBackend
@@ -64,6 +66,7 @@ def remove_pool(path: str) -> None:
 
 class RawCgroup(InCgroup):
     cgroup: str
+    needs_fork = not CAN_ENTER_CGROUP
 
     def __init__(self, order: Order, tree: Tree, backend: CgroupBackend) -> None:
         super().__init__(order, tree, backend)
@@ -71,6 +74,7 @@ class RawCgroup(InCgroup):
 
     def start(self, child: Child) -> int:
         self._make(())
+        child.is_short_of_memory = self.order.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
         return child.start_in(self.leaf.fd, self._admit)
 
     def open(self, spawner_pid: int) -> None:

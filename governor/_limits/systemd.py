@@ -167,6 +167,7 @@ class Scope(InCgroup):
     unit: str
     cgroup: str
     backend: SystemdBackend
+    needs_fork = True
 
     def __init__(self, order: Order, tree: Tree, backend: SystemdBackend) -> None:
         super().__init__(order, tree, backend)

@@ -85,7 +85,7 @@ class Bubblewrap(Isolation):
         self._status = b""
         self._tmpfs_fds: dict[str, int] = {}
         self._outer_pid = 0
-        self._is_holding = False
+        self._init_ended_fd: int | None = None  # With it, the outer process is held.
 
     def check_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> None:
         command = self._command
@@ -126,10 +126,11 @@ class Bubblewrap(Isolation):
     def close(self) -> None:
         _close_all(self._passed)
         _close_all(self._tmpfs_fds)
-        for fd in (self._status_fd, self._gate_fd, self.main_ended_fd, self.lost_fd):
+        for fd in (self._status_fd, self._gate_fd, self._init_ended_fd, self.main_ended_fd, self.lost_fd):
             if fd is not None and fd >= 0:
                 os.close(fd)
-        self._status_fd, self._gate_fd, self.main_ended_fd, self.lost_fd = -1, -1, None, None
+        self._status_fd = self._gate_fd = -1
+        self._init_ended_fd = self.main_ended_fd = self.lost_fd = None
 
     def child(self, command: CommandSpec, fds: dict[int, int], folder_fd: int | None) -> Child:
         self._command.check_program(command.argv[0])
@@ -162,25 +163,24 @@ class Bubblewrap(Isolation):
         tree.helpers = (tree.root, init_pid)
         self._take_over(f"/proc/{init_pid}/root/newroot")
         before_start(init_pid)
-        init_ended_fd = calls.open_pidfd(init_pid)
-        self._is_holding = init_ended_fd is not None
-        if self._is_holding:
+        self._init_ended_fd = calls.open_pidfd(init_pid)
+        if self._init_ended_fd is not None:
             kill(self._outer_pid, signal.SIGSTOP)
         self.released_at = time.monotonic()
         os.close(self._gate_fd)
         self._gate_fd = -1
-        if init_ended_fd is not None:  # The quickest programs are over before a search for them would be.
-            has_ended = _is_readable(init_ended_fd, _FIRST_LOOK_MS)
-            os.close(init_ended_fd)
-            if has_ended:
-                return True
+        if self.is_deserted(_FIRST_LOOK_MS):  # The quickest programs are over before a search for them would be.
+            return True
         wait_until(lambda: self._find_main(tree, init_pid), _SET_UP_WAIT_S)
         self.main_ended_fd = calls.open_pidfd(self.main_pid) if self.main_pid else None
         return True
 
     def has_main_ended(self) -> bool:
         """Always False on a kernel without pidfds: there, bwrap's own exit says so."""
-        return self._is_holding if self.main_ended_fd is None else _is_readable(self.main_ended_fd, 0)
+        return self._init_ended_fd is not None if self.main_ended_fd is None else _is_readable(self.main_ended_fd, 0)
+
+    def is_deserted(self, timeout_ms: int = 0) -> bool:
+        return self._init_ended_fd is not None and _is_readable(self._init_ended_fd, timeout_ms)
 
     def holds_exit_status(self) -> bool:
         return True
