@@ -201,6 +201,8 @@ class Session:
     def _pump_until_over(self, data: memoryview, on_output: OnOutput | None) -> Steps[None]:
         ours, channel_fd = self.streams.ours, self.channel.fd
         pump = self._pump = Pump(ours, data, self.output)
+        if self._unread:
+            self._take([])
         wishes = {fd: pump.wish(fd) for fd in pump.numbers} | {channel_fd: READABLE}
         while not self.is_over:
             for fd in (yield wishes):
@@ -237,6 +239,8 @@ class Session:
     def _take(self, replies: list[Message]) -> None:
         self._unread += replies
         while self._unread:
+            if isinstance(self._unread[0], messages.Ended) and not (self._pump or self._is_abandoned):
+                return  # It came with the first reply, and the answer has to wait for the output to be read.
             self._note(reply := self._unread.pop(0))
             if isinstance(reply, messages.Finished):
                 self._report, self.has_background, self.is_over = reply.report, reply.has_background, True

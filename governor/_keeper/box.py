@@ -239,7 +239,7 @@ class Box:
         yield from pause(_REST_AFTER_S)
         self.backend.rest()
         self.site.sleeper.note_wake()
-        self.loop.lend_watch = lambda pause_s, sampled_at: self.site.sleeper.lend_watch(self.tree, pause_s, sampled_at)
+        self.loop.lend_watch = lambda every_s, sampled_at: self.site.sleeper.lend_watch(self.tree, every_s, sampled_at)
 
     def _wake(self) -> None:
         self.site.sleeper.note_wake()

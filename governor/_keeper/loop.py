@@ -33,7 +33,7 @@ class Loop:
         self._has_news = False
         self.on_signal: dict[int, Callable[[], object]] = {}
         self.lend_watch: Callable[[float, float], bool] | None = None  # See `night_watch`.
-        self._sample_at = self._sampled_at = NEVER
+        self._sample_at = self._sampled_at = self._interval_s = NEVER
         self._wakeup_fd = signals.wakeup_fd()
         self.watch(self._wakeup_fd, self._take_signals)
 
@@ -57,6 +57,7 @@ class Loop:
     def sample_by(self, due: float, last_taken_at: float) -> None:
         """For this round: a task has a sample due, which can find nothing new unless some process has run."""
         self._sample_at, self._sampled_at = min(self._sample_at, due), min(self._sampled_at, last_taken_at)
+        self._interval_s = min(self._interval_s, due - last_taken_at)
 
     def run(self, main: Steps[T]) -> T:
         """Until `main` ends. In each round it goes last, after the other tasks in the order that they were added."""
@@ -64,7 +65,7 @@ class Loop:
         try:
             while True:
                 self._has_news, due, index = False, NEVER, 0
-                self._sample_at = self._sampled_at = NEVER
+                self._sample_at = self._sampled_at = self._interval_s = NEVER
                 while index < len(tasks):
                     if (wish := next(tasks[index], None)) is None:
                         del tasks[index]
@@ -87,7 +88,8 @@ class Loop:
         now = time.monotonic()
         if self._sample_at < due:
             pause_s = self._sample_at - now
-            is_lent = pause_s >= _LEAST_LENT_S and self.lend_watch and self.lend_watch(pause_s, self._sampled_at)
+            lend = self.lend_watch
+            is_lent = pause_s >= _LEAST_LENT_S and lend and lend(round(self._interval_s, 3), self._sampled_at)
             due = min(due, now + max(pause_s, _LONGEST_LENT_S)) if is_lent else self._sample_at
         return min(max(due - now, 0), _LONGEST_POLL_S)
 

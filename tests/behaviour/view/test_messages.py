@@ -1,9 +1,12 @@
 """`message` says when the sandbox is why a command failed, and only then."""
 
+import asyncio
+import time
+
 import pytest
 from support.views import SYSTEM_PATH, make_files, workspace
 
-from governor import SANDBOX_STRICT
+from governor import SANDBOX_STRICT, run_sandboxed_async
 
 
 @pytest.mark.parametrize("line", ["cat '{}'", "/usr/bin/python3 -c \"open('{}')\"", "cat '../my data/file'"])
@@ -67,3 +70,15 @@ def test_the_strict_profiles_task_limit_names_the_workspace_profile(shell):
     policy = SANDBOX_STRICT.replace(kill_on=["pids"])
     assert "workspace" in shell(line, policy).message
     assert "workspace" not in shell(line, policy.replace(nproc=20)).message
+
+
+def test_a_caller_that_wakes_only_after_the_end_still_gets_the_hint(backend, work):
+    async def beside_a_busy_task():
+        policy = workspace(ro=[work])
+        run = asyncio.ensure_future(run_sandboxed_async(["touch", "file"], policy, cwd=work, backend=backend))
+        while not run.done():
+            time.sleep(0.1)
+            await asyncio.sleep(0)
+        return run.result()
+
+    assert f"{work} is bound read-only" in asyncio.run(beside_a_busy_task()).message
