@@ -163,6 +163,7 @@ def test_a_command_that_wrote_nothing_is_not_blamed_for_a_full_tmp(open_box):
     assert box.run("false").outcome is Outcome.EXITED
 
 
+@pytest.mark.verdict
 def test_a_small_command_runs_when_files_hold_all_the_memory(open_box):
     box = open_box(strict(), memory_bytes=32 * MIB, tmp_bytes=64 * MIB)
     if box.cgroup:  # The kernel lets no file past the ceiling.
@@ -172,6 +173,25 @@ def test_a_small_command_runs_when_files_hold_all_the_memory(open_box):
         box.write("/tmp/large", bytes(40 * MIB))
         assert box.run(misbehave("hog 30 sleep 60")).outcome is Outcome.MEMORY
     assert box.run("sleep 0.6; rm /tmp/large").ok
+
+
+@pytest.mark.verdict
+@pytest.mark.parametrize("mebibytes", [1, 5])
+def test_a_command_with_little_memory_costs_the_sandbox_no_helper(open_box, mebibytes):
+    box = open_box()
+    assert box.run(misbehave("hog 16 sleep 60"), memory_bytes=mebibytes * MIB).outcome is Outcome.MEMORY
+    assert box.run(misbehave("hog 16")).ok
+
+
+def test_what_a_quick_command_hides_is_still_held_by_the_ceiling(open_box):
+    box = open_box(strict(), memory_bytes=48 * MIB)
+    for mebibytes, is_killed in ((96, True), (8, False)):
+        assert all(box.run(["true"]).ok for _ in range(3))
+        script = line(f"sleep 0.3 hog {mebibytes} sleep 1")
+        box.run(f"rm -f /tmp/status; (ulimit -Sx 5; setsid -f sh -c '\"$@\"; echo $? >/tmp/status' sh {script})")
+        assert box.run(["true"]).ok
+        until(lambda: not survivors())
+        assert (box.run(["cat", "/tmp/status"]).stdout != b"0\n") is is_killed
 
 
 def test_a_file_can_be_written_far_down(open_box):
