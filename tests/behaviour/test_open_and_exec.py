@@ -6,7 +6,6 @@ import re
 import shlex
 import signal
 import subprocess
-import termios
 from subprocess import PIPE
 
 import psutil
@@ -248,23 +247,8 @@ def test_a_command_that_runs_when_the_sandbox_closes_says_so(box):
 @pytest.mark.slow_in_guest
 @pytest.mark.parametrize("policy", [ISOLATED, SandboxPolicy(wall_seconds=90)], ids=["bwrap", "plain"])
 def test_typing_resizing_and_ctrl_c_reach_the_command(terminal, backend, policy):
-    line = """
-        trap 'stty size' WINCH; trap 'echo interrupted; exit 7' INT
-        stty size </dev/tty; read word; echo "got $word"
-        while :; do sleep 0.1; done
-    """
-    settings = termios.tcgetattr(terminal.slave)
     with Sandbox(policy, backend=backend) as box:
-        terminal.start([*EXEC, box.id, "--", *sh(line)], None)
-        terminal.expect("24 80")
-        terminal.type("it\r")
-        terminal.expect("got it")
-        termios.tcsetwinsize(terminal.master, (50, 132))
-        terminal.expect("50 132")
-        terminal.type("\x03")
-        terminal.expect("interrupted")
-        assert terminal.process.wait(60) == 7
-    assert termios.tcgetattr(terminal.slave) == settings
+        terminal.check_typing_resizing_and_ctrl_c([*EXEC, box.id], None)
 
 
 @pytest.mark.parametrize("redirected", [{}, {"stderr": PIPE}], ids=["terminal", "stderr"])

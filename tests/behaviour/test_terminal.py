@@ -13,22 +13,7 @@ pytestmark = [pytest.mark.backends("portable", "systemd"), pytest.mark.slow_in_g
 
 @pytest.mark.parametrize("flags", [[], ["--profile", "strict"]], ids=["plain", "bwrap"])
 def test_typing_resizing_and_ctrl_c_reach_the_agent(terminal, backend, flags):
-    line = """
-        trap 'stty size' WINCH; trap 'echo interrupted; exit 7' INT
-        stty size </dev/tty; read word; echo "got $word"
-        while :; do sleep 0.1; done
-    """
-    settings = termios.tcgetattr(terminal.slave)
-    terminal.start([*GOVERNOR, "run", *flags, "--timeout", "90s", "--", *sh(line)], backend)
-    terminal.expect("24 80")
-    terminal.type("it\r")
-    terminal.expect("got it")
-    termios.tcsetwinsize(terminal.master, (50, 132))
-    terminal.expect("50 132")
-    terminal.type("\x03")
-    terminal.expect("interrupted")
-    assert terminal.process.wait(60) == 7
-    assert termios.tcgetattr(terminal.slave) == settings
+    terminal.check_typing_resizing_and_ctrl_c([*GOVERNOR, "run", *flags, "--timeout", "90s"], backend)
 
 
 @pytest.mark.backends("portable")

@@ -20,6 +20,24 @@ class Terminal:
         env = environment(backend, PS1="prompt> ", HISTFILE=os.devnull, TERM="dumb")
         self.process = subprocess.Popen(["setsid", "--ctty", *argv], env=env, **streams)
 
+    def check_typing_resizing_and_ctrl_c(self, before_command, backend):
+        line = """
+            trap 'stty size' WINCH; trap 'echo interrupted; exit 7' INT
+            stty size </dev/tty; read word; echo "got $word"
+            while :; do sleep 0.1; done
+        """
+        settings = termios.tcgetattr(self.slave)
+        self.start([*before_command, "--", "sh", "-c", line], backend)
+        self.expect("24 80")
+        self.type("it\r")
+        self.expect("got it")
+        termios.tcsetwinsize(self.master, (50, 132))
+        self.expect("50 132")
+        self.type("\x03")
+        self.expect("interrupted")
+        assert self.process.wait(60) == 7
+        assert termios.tcgetattr(self.slave) == settings
+
     def type(self, text):
         os.write(self.master, text.encode())
 

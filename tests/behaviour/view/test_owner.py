@@ -46,6 +46,15 @@ def test_nothing_of_root_is_left_to_the_command(shell, checkout, is_roots):
 
 
 @pytest.mark.root
+@pytest.mark.verdict
+def test_a_command_that_root_puts_in_a_cgroup_keeps_none_of_roots_ids(backend, work):
+    os.chown(work, *USER)
+    with Sandbox(workspace(work), backend=backend) as box:
+        lines = box.run(["grep", "-E", "^([UG]id|CapPrm)", "/proc/self/status"]).stdout.decode().splitlines()
+    assert [set(line.split()[1:]) for line in lines] == [{str(USER[0])}, {str(USER[1])}, {"0" * 16}]
+
+
+@pytest.mark.root
 def test_root_unpacks_a_tarball_with_owners(shell, work):
     with tarfile.open(work / "all.tar", "w") as tar:
         member = tarfile.TarInfo("theirs")
