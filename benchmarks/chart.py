@@ -10,7 +10,8 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 panels = {}
 for row in map(json.loads, (CHECKOUT / "build/bench.jsonl").read_text().splitlines()):
     if row["figure"].startswith("launch: "):
-        title = f"{'Emulated guest' if row['emulated'] else 'Native'}, as {'root' if row['root'] else 'a user'}"
+        where = f"Emulated guest with {row['libc']}" if row["emulated"] else "Native"
+        title = f"{where}, as {'root' if row['root'] else 'a user'}"
         panels.setdefault(title, {})[row["figure"].removeprefix("launch: ")] = row["value"]
 
 plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -43,7 +44,8 @@ class Row:
         print(f"{self.figure:<58}{self.value:>9.2f} {self.unit:<5}{verdict:<16}{self.detail}", flush=True)
         if path := os.environ.get("BENCH_ROWS"):
             with open(path, "a") as rows:
-                print(json.dumps(asdict(self) | {"emulated": IS_EMULATED, "root": host.IS_ROOT}), file=rows)
+                where = {"emulated": IS_EMULATED, "root": host.IS_ROOT, "libc": " ".join(platform.libc_ver())}
+                print(json.dumps(asdict(self) | where), file=rows)
 
 
 def in_context(backend, argv):

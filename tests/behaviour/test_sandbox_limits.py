@@ -114,6 +114,17 @@ def test_a_background_process_that_outgrows_the_ceiling_is_named_in_the_next_res
     assert answers(box)
 
 
+@pytest.mark.backends("portable")
+def test_a_handle_whose_result_may_go_unread_takes_no_such_note(open_box):
+    box = open_box(strict(), memory_bytes=48 * MIB)
+    assert box.run(f"mkfifo go; {line('read hog 96 sleep 200')} <go &").ok
+    with box.start(": >go; read word", stdin=-1) as handle:
+        until(lambda: not survivors())
+        handle.stdin.close()
+        assert "background" not in handle.wait().message
+    assert "background" in box.run("true").message
+
+
 def test_a_background_process_is_held_to_its_commands_write_budget_but_not_to_its_time(open_box, roomy_layer):
     box = open_box(roomy_layer, write_bytes=4 * MIB)
     spinner = box.run(f"{line('spin 2.3 files . 1 1 sleep 200')} & echo $!", cpu_seconds=1, timeout=1.5).stdout
@@ -214,6 +225,22 @@ def test_a_command_that_waits_for_a_task_starts_when_the_ceiling_is_lifted(open_
             assert third.result().ok and not any(holder.done() for holder in holders)
         finally:
             box.close()
+
+
+@pytest.mark.backends("portable")
+def test_a_command_that_waits_for_a_task_does_not_start_during_a_pause(open_box):
+    box = open_box(nproc=2)
+    with ThreadPoolExecutor() as threads, box:
+        for _ in range(2):
+            threads.submit(box.run, ["sleep", "60"])
+        until(lambda: box.usage().tasks_peak == 2)
+        third = threads.submit(box.run, ["true"])
+        assert not wait([third], timeout=0.3).done
+        box.pause()
+        box.update(nproc=None)
+        assert not wait([third], timeout=0.5).done
+        box.resume()
+        assert third.result().ok
 
 
 def test_what_is_written_to_a_tmpfs_is_the_sandboxs_memory(open_box):
