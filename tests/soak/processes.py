@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import traceback
@@ -29,6 +30,7 @@ def fork(main, keep_fd):
         return pid
     try:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        gc.freeze()  # Our garbage, if collected there, would close descriptors whose numbers the child has used again.
         os.closerange(3, keep_fd)
         os.closerange(keep_fd + 1, 4096)
         os._exit(main() or 0)
