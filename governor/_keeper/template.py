@@ -128,7 +128,8 @@ class Template:
         try:
             self._channel.close()
             self._door.inside.close()
-            for fd in (self._wakeup_fd, *(fd for _, fd in self._keepers.values())):
+            signals.close_wakeup_fd(self._wakeup_fd)
+            for _, fd in self._keepers.values():
                 os.close(fd)
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)

@@ -24,9 +24,14 @@ def wakeup_fd() -> int:
     read_fd, write_fd = os.pipe()
     os.set_blocking(read_fd, False)
     os.set_blocking(write_fd, False)
-    if (inherited_fd := signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)) >= 0:
-        os.close(inherited_fd)
+    signal.set_wakeup_fd(write_fd, warn_on_full_buffer=False)
     return read_fd
+
+
+def close_wakeup_fd(read_fd: int) -> None:
+    """The writing end goes first. With no reader, each signal would raise a SIGPIPE, and that the next, for ever."""
+    os.close(signal.set_wakeup_fd(-1))
+    os.close(read_fd)
 
 
 def drain(fd: int) -> bytes:

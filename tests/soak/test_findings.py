@@ -141,3 +141,29 @@ def test_a_unit_that_cannot_be_looked_into_is_not_stopped(start, monkeypatch):
         patch.setattr(os, "open", Mock(side_effect=OSError(errno.EMFILE, "")))
         remove_pool(("systemd", agent.cgroup))
     assert agent.communicate().ok
+
+
+@pytest.mark.native
+def test_a_keeper_whose_template_dies_as_it_is_born_still_serves_its_run(state):
+    script = callers.script("""
+        import psutil, threading, time
+        from governor._client import keepers
+
+        slow_birth = (
+            "import time; from governor._keeper import template; site = template.Site; "
+            "template.Site = lambda *arguments: time.sleep(1) or site(*arguments); main("
+        )
+        keepers._BOOT = keepers._BOOT.replace("main(", slow_birth)
+        run = threading.Thread(target=lambda: print(run_sandboxed(["true"]).outcome), daemon=True)
+        run.start()
+        while len(helpers := psutil.Process().children(recursive=True)) < 2:
+            time.sleep(0.01)
+        template, keeper = helpers
+        time.sleep(0.2)
+        template.kill()
+        run.join(10)
+        if run.is_alive():
+            print("hung")
+            keeper.kill()
+    """)
+    assert callers.call(script, "portable").stdout == "exited\n"
