@@ -65,9 +65,10 @@ class Child:
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
         """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
         self.rlimits = {which: bounds for which, bounds in self.rlimits.items() if bounds != own_rlimit(which)}
-        if cgroup_fd is None and self._can_inherit():
-            return self._spawn(None)
-        if posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
+        if cgroup_fd is None:
+            if self._can_inherit():
+                return self._spawn(None)
+        elif posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
             try:
                 return self._spawn(cgroup_fd)
             except OSError as error:  # It may be the cgroup's or the program's. A fork tells the two apart.
