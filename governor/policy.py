@@ -90,10 +90,6 @@ class SandboxPolicy:
             if stored[name] and not self.deny_network:
                 raise SandboxPolicyError(f"{name} is an opening in a closed network. Set deny_network=True as well.")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A policy that an earlier release pickled lacks the newer fields."""
-        vars(self).update({field.name: field.default for field in dataclasses.fields(self)}, **state)
-
     def replace(self, **changes: Any) -> SandboxPolicy:
         """A copy with these fields changed, validated like a new policy."""
         for name in changes:

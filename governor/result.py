@@ -10,8 +10,6 @@ from governor._values.limits import checked_number
 from governor._values.quantities import format_time
 from governor.errors import SandboxKilled
 
-_ADDED_FIELDS = {"sandbox": None, "isolation": "none", "denied": ()}
-
 
 class Outcome(StrEnum):
     """Why a run ended."""
@@ -99,10 +97,6 @@ class SandboxResult:
     sandbox: str | None = None
     isolation: str = "none"
     denied: tuple[Denial, ...] = ()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A result that an earlier release pickled lacks the newer fields."""
-        vars(self).update(_ADDED_FIELDS, **state)
 
     @property
     def ok(self) -> bool:

@@ -10,7 +10,7 @@ from governor._client import keepers
 from governor._client.keepers import Keeper
 from governor._client.steps import READABLE, WRITABLE, Steps
 from governor._protocol import messages
-from governor._protocol.connection import Connection, Message
+from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
 from governor.errors import SandboxNotAvailable
 
@@ -103,7 +103,7 @@ def _greeting(keeper: Keeper) -> Steps[bool]:
                 f"Governor's helper could not fork: {reply.why}. Raise this user's or service's limit on processes."
             )
         if not isinstance(reply, Ready) or reply.version != messages.VERSION:
-            raise messages.other_version()
+            raise other_version()
         keeper.is_ready, keeper.backend, keeper.reason = True, reply.backend, reply.reason
     return keeper.is_ready
 

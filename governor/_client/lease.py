@@ -15,7 +15,7 @@ from governor._client.session import warn_of_crash
 from governor._client.steps import READABLE, Call, Steps, drive
 from governor._client.warnings import warn_of
 from governor._protocol import messages
-from governor._protocol.connection import Connection, Message
+from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Opened
 from governor._values.names import quoted
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
@@ -128,6 +128,7 @@ class Lease:
     def note(self, reply: Message) -> None:
         if isinstance(reply, messages.Gone):
             self.why_gone = reply.why
+            warn_of({warning: warning for warning in reply.warnings})
 
     def gone(self) -> SandboxGone:
         """A connection has ended, so the sandbox has. Wait until nothing of it is left, and say why it ended."""
@@ -224,11 +225,13 @@ class Lease:
         from governor._state import live
 
         stems = (stem for stem in live.stems() if (live.read_description(stem) or {}).get("sandbox") == sandbox_id)
-        connection = live.connect(stem) if (stem := next(stems, None)) else None
+        if (stem := next(stems, None)) and live.is_of_another_version(live.read_description(stem)):
+            raise other_version()
+        connection = live.connect(stem) if stem else None
         try:
             if connection and stem:
                 self._keeper_name = live.keeper_name(stem)
-                yield from told(connection, messages.Attach(messages.VERSION, sandbox_id))
+                yield from told(connection, messages.Attach(sandbox_id))
                 for reply in (yield from replies_on(connection)):
                     if isinstance(reply, Opened):
                         self.opened, attached, connection = reply, connection, None

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from governor._kernel.spawn import Child
     from governor._kernel.tree import Tree
+    from governor._kernel.waiting import Steps
     from governor._protocol.specs import BoxSpec, CommandSpec
 
 
@@ -118,6 +119,10 @@ class Isolation:
 
     def open(self, tree: Tree) -> None:
         """Start whatever keeps the view alive, and add it to the tree's helpers."""
+
+    def mend_view(self, tree: Tree) -> Steps[None]:
+        """Before each command: put back whatever a change on the host has taken from the view."""
+        yield from ()
 
     def enter(self, holder_pid: int | None) -> None:
         """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""

@@ -13,6 +13,7 @@ import time
 from governor import errors
 from governor._isolation.choice import isolation_for
 from governor._keeper.crowding import ContainerWatch
+from governor._keeper.git_watch import GitWatch
 from governor._keeper.network import Network
 from governor._keeper.night_watch import WAKE_SIGNAL
 from governor._keeper.stops import Stops
@@ -20,7 +21,6 @@ from governor._kernel.tree import Tree, note_reaped_writes
 from governor._kernel.waiting import NEVER, pause
 from governor._limits.base import Order
 from governor._limits.choice import remove_pool
-from governor._protocol.connection import Foreign
 from governor._protocol.messages import (
     Control,
     Error,
@@ -65,6 +65,7 @@ class Box:
     enclosure: Enclosure
     container: ContainerWatch
     stops: Stops
+    git: GitWatch
 
     def __init__(self, spec: BoxSpec, site: Site, command_text: str | None) -> None:
         self.spec = spec
@@ -152,7 +153,8 @@ class Box:
     def _commit(self) -> None:
         """Call it just before the place is made, so that a sweep can find whatever we go on to make."""
         self.publish()
-        self._undo.append(self.enclosure.remove)
+        self.git = GitWatch(self.isolation, self.tree)
+        self._undo += [self.git.close, self.enclosure.remove]
 
     def _join_pool(self) -> tuple[str, str] | None:
         backend, ceiling = self.backend, self.spec.pool
@@ -269,12 +271,8 @@ class Box:
     def _handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Control):
             self.loop.add(self._answer(peer, message))
-        elif isinstance(message, (Stop, Signal, OutputSeen)):
-            if command := self.commands.get(message.run_id):
-                command.hear(message)
-        elif isinstance(message, Foreign):
-            why = f"This run's keeper is of a release that doesn't know {message.kind!r}."
-            peer.tell(Error.of(errors.SandboxNotAvailable(why)))
+        elif isinstance(message, (Stop, Signal, OutputSeen)) and (command := self.commands.get(message.run_id)):
+            command.hear(message)
 
     def _answer(self, peer: Peer, request: Control) -> Steps[None]:
         try:

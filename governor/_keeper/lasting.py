@@ -79,6 +79,7 @@ class LastingBox(Box):
         self.is_steered = False
         self._ending: tuple[str, str, bool] | None = None  # The commands' outcome, who asked, and whether with grace.
         self._why_gone = ""
+        self._last_words: tuple[str, ...] = ()
 
     def carry_out(self, backend: Backend | Exception) -> Gone:
         """Raises one of EXPECTED only if it never opened."""
@@ -92,7 +93,7 @@ class LastingBox(Box):
         self.site.peers.caller.tell(self._opened()._replace(unenforced=self._warnings(), fallback=self._fallback()))
         self._run(self._follow())
         self._remove()
-        gone = Gone(self._why_gone)
+        gone = Gone(self._why_gone, self._last_words)
         self.answer_those_awaiting(self.spec.id)
         for peer in self.site.peers.others:
             peer.tell(gone)
@@ -211,6 +212,7 @@ class LastingBox(Box):
                 yield idle_at
         yield from until(lambda: not self.members and not self.is_steered)
         self.loop.forget(lost_fd or -1)
+        self._last_words = yield from self.git.check(is_last=True)
 
     def _with_processes(self) -> list[Command]:
         return [member for member in self.members if member.is_live or member.is_in_background]
@@ -291,7 +293,7 @@ class LastingBox(Box):
         elif isinstance(message, messages.Publish):
             self.loop.add(self._publish_port(peer, message.argument))
         elif isinstance(message, Attach) and message.sandbox == self.spec.id:
-            peer.tell(self._opened() if message.version == messages.VERSION else Error.of(messages.other_version()))
+            peer.tell(self._opened())
         else:
             super()._handle(peer, message)
 

@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from governor._keeper.command import Place
+    from governor._keeper.git_watch import GitWatch
     from governor._keeper.peers import Peer
     from governor._keeper.spawner_link import SpawnerLink
     from governor._kernel.branches import Branch, Census
+    from governor._kernel.tree import Tree
     from governor._kernel.waiting import Steps
     from governor._protocol.messages import Hit, Warned
     from governor._protocol.specs import CommandSpec
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
         description: Description
         census: Census
         spawner: SpawnerLink
+        git: GitWatch
+        tree: Tree
         members: list[Member]
         is_steered: bool
         full_tmpfs: tuple[str, int] | None
@@ -178,6 +182,7 @@ class Member(Command):
         box, spec, streams = self.box, self.spec, self.spec.streams
         check_below(spec.limits or {}, box.limits)
         yield from self._await_turn()
+        yield from box.isolation.mend_view(box.tree)
         self.plan = plan = Plan(self.limits, spec.rlimits or box.spec.rlimits, self.tree.mark)
         plan.note_output(self.limits, streams, self.kill_on)
         fds = dict(zip(streams.numbers, self._fds, strict=True))
@@ -264,6 +269,7 @@ class Member(Command):
         if was_ended and not self.is_ending:
             orphans = yield from self._clear_away()
         notes = box.take_notes() if self.spec.is_waited_for and self.peer.is_there else ()  # Others may go unread.
+        notes += yield from box.git.check(is_last=False)
         if box.full_tmpfs and not self.full_tmpfs and evidence.returncode != 0:
             notes += (messages.still_full(*box.full_tmpfs),)
         if orphans or notes or was_ended:

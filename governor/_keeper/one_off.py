@@ -130,6 +130,7 @@ class OneOffBox(Box):
         evidence = yield from judgment.gather(command, 1 if returncode is None else returncode)
         if (returncode is None or not has_started) and not (evidence.hits.touches or evidence.stopped_for):
             return None
+        evidence = evidence._replace(notes=(yield from self.git.check(is_last=True)))
         may_be_exit_code = isolation.hides_signals and childs > 128
         if orphans_killed or may_be_exit_code:
             return evidence._replace(orphans_killed=orphans_killed, may_be_exit_code=may_be_exit_code)

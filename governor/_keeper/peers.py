@@ -6,6 +6,7 @@ import select
 
 from governor._protocol.connection import Connection
 from governor._protocol.messages import Connect
+from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Peer:
             self._peers.inbox += [(self, message) for message in connection.hear()]
             if self._is_flushing and connection.flush():
                 self._watch()
-        except (OSError, ValueError, EOFError, TypeError):  # It has gone, or what it sent was no message.
+        except (OSError, ValueError, EOFError, TypeError, SandboxNotAvailable):  # It has gone, or sent nonsense.
             self.leave()
         if not connection.is_open:
             self.leave()

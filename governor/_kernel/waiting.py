@@ -7,14 +7,11 @@ monotonic clock, at which it must next run. The loop also runs it after every ev
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
-    from typing import TypeAlias, TypeVar
-
-    T = TypeVar("T")
-    Steps: TypeAlias = Generator[float, None, T]
+T = TypeVar("T")
+Steps: TypeAlias = Generator[float, None, T]
 
 NEVER = float("inf")
 _LONGEST_PAUSE_S = 0.05

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from governor._protocol.wire import Channel
 from governor._values.record import Record
+from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,10 +21,11 @@ class Message(Record):
         _BY_KIND[cls.__name__.lower()], _KINDS[cls] = cls, (cls.__name__.lower(),)
 
 
-class Foreign(Message):
-    """Stands for a message that this version doesn't have, or has in another shape."""
-
-    kind: str
+def other_version() -> SandboxNotAvailable:
+    return SandboxNotAvailable(
+        "This process and Governor's helper are of different versions, as after an upgrade in place. "
+        "Stop or restart whichever program was started before the upgrade. Its runs end with it."
+    )
 
 
 class Connection(Channel):
@@ -40,6 +42,7 @@ class Connection(Channel):
         messages = []
         for plain in self.receive(wait):
             kind = _BY_KIND.get(plain[0])
-            fits = kind is not None and len(plain) - 1 == len(kind._fields)
-            messages.append(kind._from_plain(plain[1:]) if kind and fits else Foreign(str(plain[0])))
+            if kind is None or len(plain) - 1 != len(kind._fields):
+                raise other_version()
+            messages.append(kind._from_plain(plain[1:]))
         return messages

@@ -21,16 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Raise it when a message changes between releases. Ready, Attach, Value, Error and the controls must keep their shape,
-# since they pass between the processes of different releases while a host is upgraded.
-VERSION = 2
-
-
-def other_version() -> errors.SandboxNotAvailable:
-    return errors.SandboxNotAvailable(
-        "This process and Governor's helper are of different versions, as after an upgrade in place. "
-        "Restart whichever program was started before the upgrade. Its live runs can still be listed and killed."
-    )
+VERSION = 3  # Raise it in each release that changes a message, or the file that describes a live run.
 
 
 class NewKeeper(Message):
@@ -101,7 +92,6 @@ class Open(Message):
 
 
 class Attach(Message):
-    version: int
     sandbox: str
 
 
@@ -121,6 +111,7 @@ class Opened(Message):
 
 class Gone(Message):
     why: str
+    warnings: tuple[str, ...] = ()  # What was found only after the last command had its result.
 
 
 class Connect(Message):

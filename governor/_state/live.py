@@ -17,10 +17,11 @@ import time
 
 from governor._kernel.tree import kill
 from governor._protocol import wire
-from governor._protocol.connection import Connection
-from governor._protocol.messages import CONTROLS, Error, Value
+from governor._protocol.connection import Connection, other_version
+from governor._protocol.messages import CONTROLS, VERSION, Error, Value
 from governor._state import shelves
 from governor._state.folder import state_dir
+from governor.errors import SandboxNotAvailable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Entry:
 
     def publish(self, description: Description) -> None:
         """Never raises: if no shelf takes it, the run goes on, unseen by operators."""
-        data = wire.encode(description)
+        data = wire.encode(description | {"version": VERSION})
         for shelf in (shelves.main_shelf, shelves.spare_shelf):
             try:
                 while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
@@ -146,6 +147,10 @@ def read_description(stem: str) -> Description | None:
     return description if isinstance(description, dict) and "run_id" in description else None
 
 
+def is_of_another_version(description: Description | None) -> bool:
+    return description is not None and description.get("version") != VERSION
+
+
 class LiveRun:
     """A run as an operator reaches it.
 
@@ -156,6 +161,7 @@ class LiveRun:
     def __init__(self, stem: str, description: Description) -> None:
         self._stem = stem
         self.status: dict[str, Any] = description | {"state": "unknown"}
+        self._is_of_another_version = is_of_another_version(description)
 
     def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
         """Send `status`, `pause`, `resume`, `update` (limits), `terminate` or `kill` (who asks), and await the answer.
@@ -174,7 +180,9 @@ class LiveRun:
                 channel.close()
 
     def _send(self, verb: str, argument: object) -> Connection | None:
-        channel = connect(self._stem)
+        if (channel := connect(self._stem)) and self._is_of_another_version:
+            channel.close()
+            raise other_version()
         try:
             if channel is not None:
                 channel.tell_whole(CONTROLS[verb](self.status["run_id"], argument))
@@ -232,7 +240,7 @@ def live_runs(timeout_s: float = 2) -> list[LiveRun]:
                 try:
                     if channel := run._send("status", None):
                         asked[channel] = run
-                except BlockingIOError:  # its backlog is full, so it lives but is stopped
+                except (BlockingIOError, SandboxNotAvailable):  # It lives, but is stopped or of another version.
                     alive.append(run)
             answered = _answered(list(asked), timeout_s)
             for channel, run in asked.items():

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from governor._verdict.evidence import Evidence
 
-# The strict and default profiles' values, which are released and so can't be raised.
+# The values of the strict and default profiles, which suit one small program and not a build.
 _TIGHT = {"pids": ("nproc", (16, 64)), "memory": ("memory_bytes", (512 << 20,))}
 _WORKSPACE = "Real toolchains need more: use the workspace profile (SANDBOX_WORKSPACE, or --profile workspace)."
 

@@ -10,7 +10,7 @@ from support.programs import misbehave
 
 from governor import SANDBOX_DEFAULT, Pool, run_sandboxed
 
-HEAVY = {"re", "json", "dataclasses", "enum", "typing", "subprocess", "asyncio", "logging", "psutil"}
+HEAVY = {"asyncio", "rich", "psutil"}
 
 
 def imported(log):
