@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+from governor._values.links import is_within as is_within
+from governor._values.links import trace
 
 # What a mount is. The first three show the host's files, and are named after bwrap's options.
 READ_ONLY, WRITABLE, DEVICES = "ro-bind", "bind", "dev-bind"
@@ -18,8 +18,6 @@ BLANK = "blank"  # An empty, read-only file.
 FOLDER = "dir"  # No mount, but a plain folder in a private one.
 BINDS = (READ_ONLY, WRITABLE, DEVICES)
 MADE_BY_BWRAP = (TMPFS, ON_DISK, SEALED)  # In these, bwrap may make folders and symlinks.
-
-_MOST_LINKS = 40
 
 
 class Mounts:
@@ -107,36 +105,11 @@ class Mounts:
         return os.readlink(path)
 
 
-def trace(path: str, read_link: Callable[[str], str] = os.readlink) -> tuple[dict[str, str], str]:
-    """Each symlink on the way to an absolute path, with its target, and where they lead."""
-    links: dict[str, str] = {}
-    real, pending, followed = "", path.split("/")[::-1], 0
-    while pending:
-        part = pending.pop()
-        if part == "..":
-            real = real.rpartition("/")[0]
-        elif part not in ("", "."):
-            try:
-                target = links[f"{real}/{part}"] = read_link(f"{real}/{part}")
-            except OSError:
-                real = f"{real}/{part}"
-                continue
-            if (followed := followed + 1) > _MOST_LINKS:
-                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-            real = "" if target.startswith("/") else real
-            pending += target.split("/")[::-1]
-    return links, real or "/"
-
-
 def parents_of(path: str) -> Iterator[str]:
     """From the nearest up to the root."""
     while path != "/":
         path = path.rpartition("/")[0] or "/"
         yield path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return (path + "/").startswith(folder.rstrip("/") + "/")
 
 
 def _moved(path: str, old_folder: str, new_folder: str) -> str:

@@ -17,12 +17,11 @@ from governor._isolation.bubblewrap.mounts import (
     TMPFS,
     WRITABLE,
     Mounts,
-    is_within,
     parents_of,
-    trace,
 )
 from governor._isolation.bubblewrap.system_layer import SystemLayer
 from governor._isolation.system_files import system_files
+from governor._values.links import is_within, trace
 from governor.errors import OutsideViewError, SandboxPolicyError
 
 TYPE_CHECKING = False
