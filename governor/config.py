@@ -97,7 +97,13 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
 
 def policy_with(policy: SandboxPolicy, fields: Mapping[str, Any]) -> SandboxPolicy:
     """The policy with these fields changed. A size or time may be text with a unit; `none` or None lifts a limit."""
-    return policy.replace(**_values(fields, _POLICY_KEYS))
+    return _laid_over(policy, _values(fields, _POLICY_KEYS))
+
+
+def _laid_over(base: SandboxPolicy, fields: dict[str, Any]) -> SandboxPolicy:
+    """A list replaces the base's, except that what the base hides stays hidden."""
+    policy = base.replace(**fields)
+    return policy.replace(hide=tuple(dict.fromkeys((*base.hide, *policy.hide)))) if base.hide else policy
 
 
 def _usual_paths() -> list[str]:
@@ -176,9 +182,9 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
         chain = chain or {next(iter(waiting)): None}
         name = next(reversed(chain))
         with _within(f"profile {quoted(name)}"):
-            if name in PROFILES and name != "workspace":  # Files of format 1 may use that name.
+            if name in PROFILES and name != "workspace":
                 raise SandboxPolicyError(f'That one is built in. Choose another name, and write extends = "{name}".')
-            base = waiting[name].get("extends", "default")
+            base = waiting[name].get("extends", "workspace" if name == "workspace" else "default")
             if not isinstance(base, str):
                 raise SandboxPolicyError(f"extends takes the name of one profile, not {quoted(base)}.")
             if base in waiting and not (base == name and name in profiles):  # its own name: the system's profile
@@ -195,7 +201,7 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
             fields.pop("extends", None)
             for key in fields.keys() & {"bind_ro", "bind_rw", "workdir", "hide", "bind_at"}:
                 fields[key] = _home_expanded(fields[key])
-            profiles[name] = profiles[base].replace(**fields)
+            profiles[name] = _laid_over(profiles[base], fields)
 
 
 def _home_expanded(value: object) -> object:
@@ -220,8 +226,10 @@ def _values(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
 
 
 def _from_text(key: str, text: str) -> object:
+    if key == "keep_env" and text.strip().lower() == "none":
+        return ()
     if text.strip().lower() in NO_LIMIT and (key in _NUMBER_KEYS or key in ("workdir", "keep_env")):
-        return None
+        return ("*",) if key == "keep_env" else None
     if key not in _NUMBER_KEYS or key in SIZES + TIMES:
         return text
     with _within(key):

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from governor._values import limits
+from governor._values.folders import ImportPath, refuse_home
 from governor._values.hosts import checked_hosts, checked_ports
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
@@ -72,6 +73,9 @@ class SandboxPolicy:
                 raise SandboxPolicyError(f"{name} must be True or False, not {quoted(stored[name])}.")
         for name in ("bind_ro", "bind_rw", "hide"):
             stored[name] = tuple(_absolute_path(name, path) for path in _items(name, stored[name]))
+        stored["bind_ro"] = tuple(
+            path for path in self.bind_ro if not (isinstance(path, ImportPath) and path.gives_way_to(self.bind_rw))
+        )
         if self.workdir is not None:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
         if self.keep_env is not None:
@@ -84,7 +88,7 @@ class SandboxPolicy:
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
         for name in ("deny_network", *_NEED_ISOLATION):
-            if stored[name] and not (self.use_bubblewrap or self.use_landlock):
+            if stored[name] and not isolates(self):
                 raise SandboxPolicyError(f"{name} needs isolation. Set use_bubblewrap=True as well.")
         for name in ("allow_hosts", "host_ports"):
             if stored[name] and not self.deny_network:
@@ -102,19 +106,47 @@ class SandboxPolicy:
         return dataclasses.replace(self, **changes)
 
     def with_binds(
-        self, *, ro: Iterable[str | os.PathLike[str]] = (), rw: Iterable[str | os.PathLike[str]] = ()
+        self,
+        *,
+        ro: Iterable[str | os.PathLike[str]] = (),
+        rw: Iterable[str | os.PathLike[str]] = (),
+        with_home: bool = False,
     ) -> SandboxPolicy:
-        """A copy that also binds these paths, which may be relative or start with `~`."""
+        """A copy that also binds these paths, which may be relative or start with `~`.
+
+        A path in `ro` that was writable becomes read-only. A path that is or holds the caller's home folder is
+        refused, unless `with_home` is true.
+        """
+        if not isinstance(with_home, bool):
+            raise SandboxPolicyError(f"with_home must be True or False, not {quoted(with_home)}.")
+        readable = [_whole_path("ro", path) for path in _items("ro", ro)]
+        writable = [_whole_path("rw", path) for path in _items("rw", rw)]
+        for name, paths in () if with_home else (("ro", readable), ("rw", writable)):
+            for path in paths:
+                refuse_home(name, path, "with_home=True")
+        real = set(map(os.path.realpath, readable))
+        demoted = [path for path in self.bind_rw if os.path.realpath(path) in real]
+        kept = [path for path in self.bind_ro if not (isinstance(path, ImportPath) and path in readable)]
         return self.replace(
-            bind_ro=tuple(dict.fromkeys((*self.bind_ro, *(_whole_path("ro", path) for path in _items("ro", ro))))),
-            bind_rw=tuple(dict.fromkeys((*self.bind_rw, *(_whole_path("rw", path) for path in _items("rw", rw))))),
+            bind_ro=tuple(dict.fromkeys((*kept, *demoted, *readable))),
+            bind_rw=tuple(dict.fromkeys((*(path for path in self.bind_rw if path not in demoted), *writable))),
         )
 
     def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
         """A copy that binds this interpreter, its standard library and its packages, read-only."""
         from governor._values.interpreter import paths_needed_by
 
-        return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *paths_needed_by(os.fspath(executable))))))
+        needed = paths_needed_by(os.fspath(executable), self.bind_rw)
+        return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *needed))))
+
+
+def isolates(policy: SandboxPolicy) -> bool:
+    return policy.use_bubblewrap or policy.use_landlock
+
+
+def kept_variables(policy: SandboxPolicy) -> tuple[str, ...] | None:
+    """The names and globs that a run inherits, or None for all."""
+    return SANDBOX_STRICT.keep_env if policy.keep_env is None and isolates(policy) else policy.keep_env
 
 
 def _items(name: str, value: Any) -> tuple[Any, ...]:
@@ -163,6 +195,8 @@ def _whole_path(name: str, value: object) -> str:
 
 
 def _absolute_path(name: str, value: object) -> str:
+    if isinstance(value, ImportPath) and name == "bind_ro":
+        return value
     path = _path(name, value)
     if not os.path.isabs(path):
         whole = os.path.abspath(os.path.expanduser(path))
@@ -197,6 +231,7 @@ SANDBOX_STRICT = SandboxPolicy(
         if sys.platform != "win32" and os.path.exists(path)
     ),
     deny_network=True,
+    readonly_root=True,
     cpu_cores=1,
     write_bytes=1 << 30,
     # No LC_* glob: ssh forwards those, so people carry tokens in them.
@@ -209,7 +244,6 @@ SANDBOX_STRICT = SandboxPolicy(
 SANDBOX_WORKSPACE = SANDBOX_STRICT.replace(
     use_landlock=True,
     protect_git=True,
-    readonly_root=True,
     as_owner=True,
     memory_bytes=4 << 30,
     nproc=1024,

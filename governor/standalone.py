@@ -58,13 +58,19 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
 
 
 def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
-    """The command line that runs `argv` in the policy's view; `argv` itself for a policy without bubblewrap."""
+    """The command line that runs `argv` in the policy's view; `argv` itself for a policy without isolation."""
     words = list(map(os.fsdecode, checked_argv(argv)))
     if policy.allow_hosts or policy.host_ports:
         raise SandboxPolicyError(
             "allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
+    if policy.use_landlock and not policy.use_bubblewrap:
+        raise SandboxPolicyError(
+            "A command line can't bring Landlock, so the command would not be isolated. "
+            "Set use_bubblewrap=True, or use run_sandboxed, SandboxedProcess or Sandbox."
+        )
+    check_paths(policy, with_workdir=policy.use_bubblewrap)
     if not policy.use_bubblewrap:
         return words
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
@@ -74,8 +80,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.command import Command
     from governor._protocol.specs import Policy
 
-    check_paths(policy)
-    everything, kept = environment(), inherited_env(policy.keep_env)
+    everything, kept = environment(), inherited_env(policy)
     given = kept | {name: value for name, value in everything.items() if name == b"HOME"}
     command = Command(Policy(**vars(policy)), given, home_is_given=False, abilities=abilities_of(bwrap))
     for path in command.own_files():  # Those need descriptors, which a command line can't bring.

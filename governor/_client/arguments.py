@@ -16,7 +16,7 @@ from governor._values import limits
 from governor._values.limits import Limits
 from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy, isolates, kept_variables
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
@@ -49,7 +49,7 @@ class BoxArguments:
         extra = _checked_env("extra_env", extra_env)
         given = ({} if env is None else _checked_env("env", env)) | extra
         self.home_is_given = b"HOME" in given
-        self.env = given if env is not None else inherited_env(policy.keep_env) | given
+        self.env = given if env is not None else inherited_env(policy) | given
         self.callers_proxies = callers_proxies(environment()) if policy.allow_hosts else None
         if policy.allow_hosts or policy.host_ports:
             self.env = with_proxy(self.env, policy.host_ports, extra)
@@ -156,6 +156,11 @@ def checked_argv(argv: Any) -> list[bytes]:
 
 def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
     for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw)):
+        if paths and not isolates(policy):
+            raise SandboxPolicyError(
+                f"{name} needs isolation: without it, all of your files stay in reach. "
+                "Start from SANDBOX_WORKSPACE (the workspace profile), or set use_bubblewrap=True."
+            )
         for path in paths:
             if not os.path.exists(path):
                 raise SandboxPolicyError(
@@ -197,8 +202,8 @@ def _checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
     return checked
 
 
-def inherited_env(keep_env: tuple[str, ...] | None) -> dict[bytes, bytes]:
-    inherited = environment().copy()
+def inherited_env(policy: SandboxPolicy) -> dict[bytes, bytes]:
+    inherited, keep_env = environment().copy(), kept_variables(policy)
     if keep_env is None:
         return inherited
     patterns = list(map(os.fsencode, keep_env))

@@ -106,7 +106,8 @@ def _as_record(policy: SandboxPolicy) -> Policy:
     global _last_policy
     source, record = _last_policy
     if source is not policy or record is None:
-        _last_policy = (policy, record := Policy(*map(vars(policy).__getitem__, Policy._fields)))
+        fields = vars(policy) | {"bind_ro": tuple(map(str, policy.bind_ro))}  # Only plain strings can be sent.
+        _last_policy = (policy, record := Policy(*map(fields.__getitem__, Policy._fields)))
     return record
 
 

@@ -15,11 +15,6 @@ if TYPE_CHECKING:
     from governor._protocol.specs import BoxSpec, CommandSpec
 
 SYSTEM_TEMPORARY = ("/tmp", "/var/tmp")
-_UNHELD = {
-    "bind_ro": "bind_ro does nothing without isolation, so its paths stay writable. Set use_bubblewrap=True.",
-    "bind_rw": "bind_rw does nothing without use_bubblewrap=True.",
-    "tmp_bytes": "tmp_bytes does nothing without use_bubblewrap=True.",
-}
 
 
 class Unisolated(Isolation):
@@ -27,11 +22,11 @@ class Unisolated(Isolation):
 
     def __init__(self, spec: BoxSpec, scratch: Callable[[], str]) -> None:
         super().__init__(spec)
-        for name, why in _UNHELD.items():
-            if getattr(spec.policy, name):
-                self.enforced[name], self.unenforced[name] = "none", why
+        if spec.policy.tmp_bytes:
+            self.enforced["tmp_bytes"] = "none"
+            self.unenforced["tmp_bytes"] = "tmp_bytes does nothing without use_bubblewrap=True."
         if spec.is_lasting and spec.folder is None:
-            self.workdir = next(filter(os.path.isdir, spec.policy.bind_rw), None) or scratch() + "/work"
+            self.workdir = scratch() + "/work"
 
     def child(self, command: CommandSpec, fds: dict[int, int], folder_fd: int | None) -> Child:
         child = Child(next(candidates(command.argv[0], self.env, folder_fd)), command.argv, self.env)

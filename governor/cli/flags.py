@@ -9,12 +9,13 @@ from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 from governor._client import warnings
+from governor._values.folders import refuse_home
 from governor._values.limits import NO_LIMIT, checked
 from governor._values.names import printable, quoted
 from governor._values.quantities import parse_size, parse_time
-from governor.cli import complain, paths
+from governor.cli import command_line, complain, paths
 from governor.errors import SandboxPolicyError
-from governor.policy import PROFILES, SandboxPolicy
+from governor.policy import PROFILES, SandboxPolicy, isolates, kept_variables
 
 if TYPE_CHECKING:
     from governor._values.limits import Limits
@@ -53,10 +54,6 @@ _SWITCHES = {
     "new_session": "start the command in a session of its own",
     "require_cgroup": "fail where no cgroup can hold the limits",
 }
-_SECRETS_ARE_PASSED = (
-    "The command is isolated, but it gets all of your environment variables, secrets included. "
-    "To pass only harmless ones, use --profile workspace."
-)
 
 
 def add_limit_flags(parser: argparse.ArgumentParser, fields: Container[str] = _LIMIT_FLAGS) -> None:
@@ -81,25 +78,27 @@ def limits_from(args: argparse.Namespace) -> Limits:
 
 
 def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "default") -> None:
-    """Without --profile, the built-in profile of that name is used, whatever a config file says."""
     parser.set_defaults(default_profile=default_profile)
     many: dict[str, Any] = {"action": "append", "default": []}
     add = parser.add_argument
     add("--profile", metavar="NAME", help=f"{', '.join(PROFILES)}, or one of yours (default: {default_profile})")
     add("--config", metavar="FILE", help="a TOML file of profiles and pools")
     add("--env", **many, metavar="NAME[=VALUE]", help="set a variable, or pass yours on")
-    add("--keep-env", **many, metavar="NAME,...", help="pass on only these names or globs, and the profile's")
+    add("--keep-env", **many, metavar="NAME,...", help="pass on only these names or globs, and the profile's; or none")
     add("--kill-on", **many, metavar="LIMIT,...", help="which of memory, pids and output end it at once, or none")
     add("--agent", metavar="NAME", help="who is running, for units, history and metrics")
     add("--pool", metavar="NAME", help="a pool from the config file")
     add("--backend", choices=("auto", "systemd", "cgroup", "portable"))
     add("--quiet", action="store_true", help="print no warnings")
     add_limit_flags(parser)
-    add = parser.add_argument_group("isolation", "A flag that needs isolation turns it on.").add_argument
+    add = parser.add_argument_group(
+        "isolation", "Without --profile, a flag that needs isolation starts from the workspace profile."
+    ).add_argument
     add("--isolate", action="store_true", help="show only the system's programs and what is bound, with bubblewrap")
     add("--landlock", action="store_true", help="isolate with Landlock instead; with --isolate, as its fallback")
     add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
     add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
+    add("--with-home", action="store_true", help="allow a bind that is or holds your home folder")
     add("--python", **many, nargs="?", metavar="EXE", help="bind a Python and its packages (default: your python3)")
     add("--hide", **many, metavar="PATH", help="hide a path or a glob inside a bind")
     add("--workdir", metavar="PATH", help="start in this folder")
@@ -114,20 +113,20 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     """The profile with the flags laid over it. From here on, warnings go to stderr, or with --quiet nowhere."""
     warn: Callable[[str], None] = (lambda text: None) if args.quiet else complain
     warnings.redirect(warn)
-    profile = _profile(args)
-    changes = limits_from(args) | _network(args, profile) | _isolation(args, profile)
+    profile = _isolated(args, _profile(args))
+    changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     if args.workdir is not None:
         changes["workdir"] = paths.whole("--workdir", args.workdir)
     if args.kill_on:
         changes["kill_on"] = [word for word in _words(args.kill_on) if word != "none"]
     if args.keep_env:
-        changes["keep_env"] = (*(profile.keep_env or ()), *_words(args.keep_env))
+        names = _words(args.keep_env)
+        inherited = () if "none" in names else kept_variables(profile) or ()
+        changes["keep_env"] = (*inherited, *(name for name in names if name != "none"))
     policy = profile.replace(**changes)
     for executable in args.python:
         policy = policy.with_python(_own_python() if executable is None else os.path.expanduser(executable))
-    if _isolates(policy) and not _isolates(profile) and policy.keep_env is None:
-        warn(_SECRETS_ARE_PASSED)
     return policy
 
 
@@ -140,6 +139,7 @@ def pool_from(args: argparse.Namespace) -> Pool | None:
 
 
 def extra_env_from(args: argparse.Namespace) -> dict[str, str]:
+    command_line.erase_values(args.env)
     extra_env = {}
     for setting in args.env:
         name, has_value, value = setting.partition("=")
@@ -151,18 +151,21 @@ def extra_env_from(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _profile(args: argparse.Namespace) -> SandboxPolicy:
+    name: str = args.profile
+    if args.profile is None:
+        name = "workspace" if _needs_isolation(args) else args.default_profile
     # Of the built-in names, a config file may take only `workspace`, so the others need no file to be read.
-    if args.config is not None or args.profile not in (None, "default", "strict", "off"):
-        from governor.config import load_config
+    if args.config is None and name in ("default", "strict", "off"):
+        return PROFILES[name]
+    from governor.config import load_config
 
-        config = load_config(args.config)
-        if args.profile is not None:
-            return config.profile(args.profile)
-    return PROFILES[args.profile or args.default_profile]
+    return load_config(args.config).profile(name)
 
 
-def _isolates(policy: SandboxPolicy) -> bool:
-    return policy.use_bubblewrap or policy.use_landlock
+def _needs_isolation(args: argparse.Namespace) -> bool:
+    shapes_view = args.ro or args.rw or args.python or args.hide or args.protect_git or args.readonly_root
+    closes_network = args.network is False or args.allow_host or args.host_port
+    return bool(args.isolate or args.landlock or shapes_view or closes_network)
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
@@ -186,23 +189,24 @@ def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]
     }
 
 
-def _isolation(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
-    shapes_view = args.ro or args.rw or args.python or args.hide or args.protect_git or args.readonly_root
-    closes_network = args.network is False or args.allow_host or args.host_port
-    if not (args.isolate or args.landlock or shapes_view or closes_network):
-        return {}
+def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy:
+    """The profile with the kind of isolation, the binds and the hidden paths that the flags ask for."""
+    if not _needs_isolation(args):
+        return profile
     ro, rw = [paths.bind("--ro", text) for text in args.ro], [paths.bind("--rw", text) for text in args.rw]
+    for flag, binds in () if args.with_home else (("--ro", ro), ("--rw", rw)):
+        for host, _ in binds:
+            refuse_home(flag, host, "--with-home")
     moved = [(host, inside) for host, inside in ro + rw if inside is not None]
     # A profile that doesn't isolate has no view of its own, and no program would run in an empty one.
-    system = () if _isolates(profile) else PROFILES["strict"].bind_ro
-    return {
-        "use_bubblewrap": args.isolate or (not args.landlock and (profile.use_bubblewrap or not profile.use_landlock)),
-        "use_landlock": args.landlock or profile.use_landlock,
-        "bind_ro": (*system, *profile.bind_ro, *(host for host, _ in ro)),
-        "bind_rw": (*profile.bind_rw, *(host for host, _ in rw)),
-        "bind_at": (*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved),
-        "hide": (*profile.hide, *(paths.pattern("--hide", text) for text in args.hide)),
-    }
+    system = () if isolates(profile) else PROFILES["strict"].bind_ro
+    policy = profile.replace(
+        use_bubblewrap=args.isolate or (not args.landlock and (profile.use_bubblewrap or not profile.use_landlock)),
+        use_landlock=args.landlock or profile.use_landlock,
+        bind_ro=(*system, *profile.bind_ro),
+        hide=(*profile.hide, *(paths.pattern("--hide", text) for text in args.hide)),
+    ).with_binds(ro=[host for host, _ in ro], rw=[host for host, _ in rw], with_home=True)
+    return policy.replace(bind_at=(*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved))
 
 
 def _words(values: list[str]) -> list[str]:

@@ -10,19 +10,11 @@ def governor_run(flags, argv, **options):
     return call([*GOVERNOR, "run", *flags.split(), "--", *argv], "portable", **options)
 
 
-@pytest.mark.parametrize(
-    ("flags", "is_passed", "is_warned_of"),
-    [
-        ("", True, True),
-        ("--quiet", True, False),
-        ("--profile workspace", False, False),
-        ("--keep-env PATH", False, False),
-    ],
-)
-def test_isolation_that_passes_secrets_on_says_so(on_disk, flags, is_passed, is_warned_of):
-    done = governor_run(f"--rw . --no-network {flags}", ["env"], cwd=on_disk, env={"MADE_UP_TOKEN": "1"})
-    assert done.returncode == 0
-    assert ("MADE_UP_TOKEN" in done.stdout, "--profile workspace" in done.stderr) == (is_passed, is_warned_of)
+@pytest.mark.parametrize(("flags", "is_passed"), [("", False), ("--profile default", False), ("--keep-env *", True)])
+def test_isolation_passes_secrets_on_only_when_asked_to(on_disk, flags, is_passed):
+    done = governor_run(f"--rw . {flags}", ["env"], cwd=on_disk, env={"MADE_UP_TOKEN": "1"})
+    assert done.returncode == 0 and "PATH=" in done.stdout
+    assert ("MADE_UP_TOKEN" in done.stdout) == is_passed
 
 
 def test_quiet_drops_warnings_but_not_the_verdict():

@@ -104,4 +104,4 @@ def test_isolation_tools_are_looked_up_at_each_call(monkeypatch, tmp_path):
 def test_a_wrapped_command_follows_keep_env(monkeypatch):
     monkeypatch.setenv("MADE_UP_KEY", "secret")
     assert b"secret" not in subprocess.check_output(wrap_with_bubblewrap(["env"], strict()))
-    assert b"secret" in subprocess.check_output(wrap_with_bubblewrap(["env"], strict().replace(keep_env=None)))
+    assert b"secret" in subprocess.check_output(wrap_with_bubblewrap(["env"], strict().replace(keep_env=["*"])))

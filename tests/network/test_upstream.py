@@ -41,7 +41,7 @@ def test_what_is_refused_never_reaches_it(run, internet):
 
 def test_its_password_stays_outside_even_when_the_whole_environment_is_passed(run, sandbox):
     look = "env; cat /proc/*/environ /proc/*/cmdline; curl -sv http://allowed.test/echo https://allowed.test/echo"
-    for result in (run(look, "allowed.test", keep_env=None), sandbox("allowed.test", keep_env=None).run(look)):
+    for result in (run(look, "allowed.test", keep_env=["*"]), sandbox("allowed.test", keep_env=["*"]).run(look)):
         seen = result.stdout + result.stderr
         assert b"PYTEST_CURRENT_TEST" in seen and b"sha256" in seen
         assert b"cret@" not in seen and b"Proxy-Authorization" not in seen

@@ -174,9 +174,18 @@ def test_every_newer_field_is_a_key(load, monkeypatch):
 
 
 def test_a_file_may_have_a_workspace_of_its_own(load):
-    assert load("profiles.workspace.nproc = 5").profile("workspace") == SANDBOX_DEFAULT.replace(nproc=5)
+    assert load("profiles.workspace.nproc = 5").profile("workspace") == SANDBOX_WORKSPACE.replace(nproc=5)
     adjusted = load("[profiles.workspace]\nextends = 'workspace'\nnproc = 5")
     assert adjusted.profile("workspace") == SANDBOX_WORKSPACE.replace(nproc=5)
+
+
+def test_hide_adds_up(load):
+    text = "[profiles.workspace]\nhide = ['/a']\n[profiles.b]\nextends = 'workspace'\nhide = ['/b']"
+    assert policy_with(load(text).profile("b"), {"hide": ["/c"]}).hide == ("/a", "/b", "/c")
+
+
+def test_keep_env_none_keeps_no_variable(load):
+    assert load("profiles.a.keep_env = 'none'").profile("a").keep_env == ()
 
 
 def test_fields_from_json_take_units_and_null():

@@ -82,12 +82,40 @@ def test_flags_add_to_a_profiles_lists_and_keep_its_kind_of_isolation(config):
     assert policy("--profile a --rw /b --keep-env CI") == SANDBOX_DEFAULT.replace(**fields)
 
 
-def test_a_files_own_workspace_wins_only_when_it_is_asked_for(config):
-    assert policy("") == SANDBOX_DEFAULT and policy("--profile workspace") == SANDBOX_WORKSPACE
-    config.write_text("profiles.workspace.nproc = 5")
+def test_a_files_own_workspace_serves_wherever_that_profile_does(config):
+    config.write_text("profiles.workspace.hide = ['/a/.env']")
+    own = SANDBOX_WORKSPACE.replace(hide=["/a/.env"])
     for line in ("", f"--config {config}"):
-        assert policy(line, default_profile="workspace") == SANDBOX_WORKSPACE
-        assert policy(f"{line} --profile workspace", default_profile="workspace") == SANDBOX_DEFAULT.replace(nproc=5)
+        assert policy(line) == SANDBOX_DEFAULT
+        assert policy(line, default_profile="workspace") == policy(f"{line} --profile workspace") == own
+        assert policy(f"{line} --rw /a --hide /a/key") == own.replace(bind_rw=["/a"], hide=["/a/.env", "/a/key"])
+
+
+@pytest.mark.parametrize("line", [line for line, fields in CHANGES.items() if "bind_ro" in fields] + ["--python"])
+def test_a_flag_that_needs_isolation_starts_from_the_workspace_profile(line):
+    assert policy(line) == policy(f"--profile workspace {line}")
+
+
+def test_ro_wins_over_a_profiles_writable_bind(config, tmp_path):
+    (tmp_path / "link").symlink_to(".")
+    config.write_text(f"[profiles.a]\nextends = 'strict'\nbind_rw = ['{tmp_path}/link', '/b']")
+    assert policy("--profile a --ro .").bind_rw == ("/b",)
+
+
+@pytest.mark.parametrize("flag", ["--ro", "--rw"])
+@pytest.mark.parametrize("path", ["home", "~", ".", "/", "link", "home/project/..", "home:/work"])
+def test_the_home_folder_is_bound_only_when_that_is_meant(tmp_path, monkeypatch, flag, path):
+    (tmp_path / "home/project").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("home")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with pytest.raises(SandboxPolicyError, match="--with-home"):
+        policy(f"{flag} {path}")
+    assert policy(f"{flag} {path} --with-home") != policy(f"{flag} home/project") != SANDBOX_WORKSPACE
+
+
+def test_keep_env_adds_to_what_would_be_kept_and_none_empties_that():
+    assert policy("--profile default --isolate --keep-env CI").keep_env == (*SANDBOX_STRICT.keep_env, "CI")
+    assert policy("--isolate --keep-env none").keep_env == ()
 
 
 def test_a_path_that_exists_as_typed_is_taken_whole(tmp_path):

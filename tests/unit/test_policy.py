@@ -92,13 +92,14 @@ def test_the_profiles():
         "write_bytes": GIB,
         "use_bubblewrap": True,
         "deny_network": True,
+        "readonly_root": True,
         "bind_ro": tuple(filter(os.path.exists, ["/usr", "/lib", "/lib64", "/etc/resolv.conf"])),
     }
 
 
 def test_the_workspace_profile():
     assert vars(SANDBOX_WORKSPACE) == vars(SANDBOX_STRICT) | {
-        **dict.fromkeys(["use_landlock", "protect_git", "readonly_root", "as_owner"], True),
+        **dict.fromkeys(["use_landlock", "protect_git", "as_owner"], True),
         "memory_bytes": 4 * GIB,
         "nproc": 1024,
         "cpu_cores": 4,
