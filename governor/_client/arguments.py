@@ -156,16 +156,16 @@ def checked_argv(argv: Any) -> list[bytes]:
 
 def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
     for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw)):
-        if paths and not isolates(policy):
-            raise SandboxPolicyError(
-                f"{name} needs isolation: without it, all of your files stay in reach. "
-                "Start from SANDBOX_WORKSPACE (the workspace profile), or set use_bubblewrap=True."
-            )
         for path in paths:
             if not os.path.exists(path):
                 raise SandboxPolicyError(
                     f"{name}: {printable(path)} does not exist or can't be reached. Create it, or leave it out."
                 )
+        if paths and not isolates(policy):
+            raise SandboxPolicyError(
+                f"{name} needs isolation: without it, all of your files stay in reach. "
+                "Start from SANDBOX_WORKSPACE (the workspace profile), or set use_bubblewrap=True."
+            )
     # With bind_at, a folder may exist only in the sandbox, and the view checks it.
     if with_workdir and policy.workdir is not None and not policy.bind_at and not os.path.isdir(policy.workdir):
         hint = (
