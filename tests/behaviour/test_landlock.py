@@ -211,6 +211,52 @@ def test_a_command_cannot_kill_its_helpers_or_every_process():
     assert words([*container("--unshare-pid", "--proc", "/proc"), *caller], "portable") == ["3", "3", "0"]
 
 
+SIGNALS_BY_EVERY_CALL = """
+import ctypes, fcntl, os, signal, subprocess, sys
+
+def reaches(send, *arguments):
+    try:
+        return send(*arguments) != -1
+    except OSError:
+        return False
+
+def by_pidfd(pid):
+    return ctypes.CDLL(None).syscall(424, os.open(f"/proc/{pid}", os.O_RDONLY), signal.SIGCONT, None, 0)
+
+def name_of(pid):
+    return open(f"/proc/{pid}/comm").read()
+
+caller = int(sys.argv[1])
+helpers = [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and name_of(pid).startswith("governor-")]
+assert len(helpers) >= 2
+for pid in (*map(int, os.listdir(f"/proc/{caller}/task")), *helpers):
+    ways = {"kill": (os.kill, pid, signal.SIGCONT), "pidfd": (by_pidfd, pid)}
+    ways["group"] = (os.killpg, os.getpgid(pid), signal.SIGCONT)
+    print(*(f"{way}:{name_of(pid)}" for way, call in ways.items() if reaches(*call)))
+child = subprocess.Popen(["sleep", "60"])
+child.terminate()
+leader = subprocess.Popen(["sleep", "60"], start_new_session=True)
+os.killpg(leader.pid, signal.SIGKILL)
+print(child.wait(), leader.wait(), subprocess.call(["timeout", "0.1", "sleep", "60"]))
+"""
+
+
+@pytest.mark.also_in_guest
+def test_no_signal_reaches_the_caller_or_a_helper_but_a_command_can_signal_its_children():
+    caller = script(f"""
+        import os, threading
+        from governor import SANDBOX_WORKSPACE, Sandbox
+        os.setsid()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        policy = SANDBOX_WORKSPACE.replace(use_bubblewrap=False)
+        argv = ["/usr/bin/python3", "-c", {SIGNALS_BY_EVERY_CALL!r}, str(os.getpid())]
+        print(run_sandboxed(argv, policy).stdout.decode())
+        with Sandbox(policy) as box:
+            print(box.run(argv).stdout.decode())
+    """)
+    assert words([*container("--unshare-pid", "--proc", "/proc"), *caller], "portable") == ["-15", "-9", "124"] * 2
+
+
 def test_a_batch_runs_under_landlock(on_disk):
     jobs = [{"id": "in", "argv": ["sh", "-c", "touch $TMPDIR/a"]}, {"id": "out", "argv": ["touch", f"{on_disk}/a"]}]
     results = {job["id"]: job for job in run_batch(jobs, landlock(), backend="portable")}

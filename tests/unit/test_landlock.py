@@ -55,6 +55,8 @@ def verdict(program, audit, number, *arguments):
             return operand
         if code == 0x20:
             loaded = struct.unpack_from("<I", data, operand)[0]
+        elif code == 0x05:
+            at += operand
         elif code == 0x54:
             loaded &= operand
         else:
@@ -75,3 +77,23 @@ def test_the_filter_refuses_the_same_calls_on_both_architectures(name, numbers):
     assert verdict(program, numbers["audit"], 425) == verdict(program, numbers["audit"], 437) == ENOSYS
     # The same call from a 32-bit program, and through x32.
     assert verdict(program, 0x40000003, 359, 2) == verdict(program, numbers["audit"], 0x40000000 | 41, 2) == ENOSYS
+
+
+@pytest.mark.parametrize(
+    ("name", "audit", "kills", "fcntl", "ioctl", "prlimit", "keyctl"),
+    [
+        ("aarch64", ARM64["audit"], (129, 130, 131, 138, 240), 25, 29, 261, 219),
+        ("x86_64", X86_64["audit"], (62, 200, 234, 129, 297), 72, 16, 302, 250),
+    ],
+)
+def test_no_call_can_signal_a_spared_process_or_group(name, audit, kills, fcntl, ioctl, prlimit, keyctl):
+    program = seccomp.build(seccomp.MACHINES[name], 2, True, (0, -4242, *range(5000, 6000)))
+
+    def call(*arguments):
+        return verdict(program, audit, *arguments)
+
+    for target, expected in ((5000, EPERM), (5999, EPERM), (-4242, EPERM), (6000, ALLOW), (-6000, ALLOW)):
+        assert {call(fcntl, 3, 8, target), *(call(number, target) for number in (*kills, prlimit))} == {expected}
+    assert call(kills[0], 0) == call(fcntl, 3, 15) == call(ioctl, 3, 0x8901) == call(ioctl, 3, 0x8902) == EPERM
+    assert call(fcntl, 3, 8, 0) == call(fcntl, 3, 0, 5000) == call(prlimit, 0) == call(ioctl, 3, 0x5401) == ALLOW
+    assert call(424) == call(keyctl) == ENOSYS

@@ -11,6 +11,7 @@ from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity
 from governor._isolation.bubblewrap.view import View
+from governor._isolation.links import check_path
 from governor._isolation.python import venv_warning
 from governor._kernel import calls
 from governor._kernel.files import read
@@ -78,6 +79,7 @@ class Command:
 
     def start_in(self, folder: str | None, callers_folder: str | None) -> None:
         """Without a folder: a fresh one if any, else the caller's if it is bound, the first writable bind, or HOME."""
+        check_path("The working folder", folder, self._policy.bind_rw)
         if folder is None:
             choices = filter(None, [callers_folder, *self._policy.bind_rw])
             self.folder = self._fresh_folder or next(filter(None, map(self._place_of, choices)), self.home)
@@ -154,6 +156,7 @@ class Command:
 
     def _make_home(self, is_given: bool, on_disk: str | None) -> str:
         home = os.fsdecode(self.env.get(b"HOME", b""))
+        check_path("HOME", home, self._policy.bind_rw)
         callers_home = home if home.startswith("/") and not is_given else variables.home_of_user()
         # A HOME that the caller gave or bound is kept. An inherited one is not, as binds below it would fill it.
         if not home.startswith("/") or not (is_given or self._is_bound(home)):

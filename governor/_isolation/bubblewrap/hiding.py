@@ -3,69 +3,93 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator, Sequence
 
 from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, Mounts, parents_of
+from governor._isolation.bubblewrap.tracked import refuse_tracked
+from governor._isolation.links import refusal
 from governor._kernel.files import entries_of
 from governor._kernel.patterns import matches
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+from governor._values.links import link_out_of
+from governor.errors import SandboxPolicyError
 
 
-def hide(mounts: Mounts, patterns: Iterable[str]) -> tuple[set[str], list[str]]:
-    """Returns the hidden paths of the sandbox, and the patterns that lie outside every bind."""
-    search = _Search(mounts)
+def hide(mounts: Mounts, patterns: Iterable[str], writable_binds: Sequence[str]) -> tuple[set[str], set[str]]:
+    """Returns the hidden paths of the sandbox, and the host's paths at which a new file must be hidden too."""
+    search = _Search(mounts, writable_binds)
     found: set[str] = set()
-    astray = []
     for pattern in patterns:
         search.has_entered_view = False
         found.update(search.matching(pattern))
         if not search.has_entered_view:
-            astray.append(pattern)
-    hidden = set()
+            raise SandboxPolicyError(
+                f"hide: {pattern} is in none of the binds, so it would hide nothing. "
+                "Write the path as it is on the host, or take it out of hide (--hide)."
+            )
+    hidden, covered = set(), []
     for path in sorted(found):  # A folder comes before what is in it, which is then no longer in view.
         for place in mounts.places_of(path):
             mounts.remove_below(place)
             mounts.cover(place, SEALED if os.path.isdir(path) else BLANK)
             hidden.add(place)
-    return hidden, astray
+            covered.append(path)
+    for path, link in search.redirected.items():
+        if mounts.places_of(path):  # Neither covering it nor leaving it readable would be safe.
+            raise refusal("hide", link, link)
+    refuse_tracked(mounts, covered)
+    return hidden, {*covered, *search.named}
 
 
 class _Search:
     """A walk over the host's files that goes only where the view is, or where it can still be reached."""
 
-    def __init__(self, mounts: Mounts) -> None:
+    def __init__(self, mounts: Mounts, writable_binds: Sequence[str]) -> None:
+        self._writable_binds = writable_binds
         self._sources = {source for kind, source in mounts.table.values() if kind in BINDS}
         self._approaches = {parent for source in self._sources for parent in parents_of(source)}
         self.has_entered_view = False
+        self.named: set[str] = set()  # The symlinks that matched, and the paths that a pattern spells out in full.
+        self.redirected: dict[str, str] = {}  # The matches behind a symlink out of a writable bind, with that link.
 
     def matching(self, pattern: str) -> Iterator[str]:
         """Real paths. `**` stands for any number of folders, and doesn't follow symlinks."""
         parts = [part for part in pattern.split("/") if part]
         while parts and parts[-1] == "**":  # To hide all in a folder is to hide the folder.
             parts.pop()
-        pending, seen = [("/", 0)], set()
+        if parts and not any(sign in part for part in parts if part != "**" for sign in "*?"):
+            folder, name = os.path.split("/" + "/".join(part for part in parts if part != "**"))
+            if not link_out_of(self._writable_binds, folder):
+                self.named.add(os.path.normpath(os.path.join(os.path.realpath(folder), name)))
+        pending, seen = [("/", 0, "")], set()
         while pending:
-            path, depth = step = pending.pop()
+            path, depth, link_out = step = pending.pop()
             if step in seen:
                 continue
             seen.add(step)
             is_in_view = not self._sources.isdisjoint((path, *parents_of(path)))
             self.has_entered_view |= is_in_view
             if depth == len(parts):
-                yield path
+                if link_out:
+                    self.redirected[path] = link_out
+                else:
+                    yield path
                 continue
             part, is_worth_listing = parts[depth], is_in_view or path in self._approaches
             if part == "**":
                 below = entries_of(path) if is_worth_listing else []
-                pending += [(entry.path, depth) for entry in below if entry.is_dir(follow_symlinks=False)]
-                pending.append((path, depth + 1))
+                pending += [(entry.path, depth, link_out) for entry in below if entry.is_dir(follow_symlinks=False)]
+                pending.append((path, depth + 1, link_out))
                 continue
             names = [part]  # Taken as typed too, since `[id]` is a common name for a folder.
             if is_worth_listing and any(sign in part for sign in "*?["):
                 names += [entry.name for entry in entries_of(path) if matches(part, entry.name)]
             for name in names:
-                if os.path.exists(child := os.path.join(path, name)):
-                    is_plain = name not in (".", "..") and not os.path.islink(child)
-                    pending.append((child if is_plain else os.path.realpath(child), depth + 1))
+                if not os.path.exists(child := os.path.join(path, name)):
+                    continue
+                if name not in (".", "..") and not os.path.islink(child):
+                    pending.append((child, depth + 1, link_out))
+                    continue
+                if depth + 1 == len(parts) and not link_out and os.path.islink(child):
+                    self.named.add(child)
+                link = link_out or link_out_of(self._writable_binds, child) or ""
+                pending.append((os.path.realpath(child), depth + 1, link))

@@ -34,6 +34,12 @@ class Mounts:
         self._points_of.setdefault(source, []).append(point)
         self.parents.update(parents_of(point))
 
+    def copy(self) -> Mounts:
+        other = Mounts()
+        other.table, other.links, other.parents = dict(self.table), dict(self.links), set(self.parents)
+        other._points_of = {source: list(points) for source, points in self._points_of.items()}
+        return other
+
     def add_links(self, links: dict[str, str]) -> None:
         self.links |= links
         for link in links:

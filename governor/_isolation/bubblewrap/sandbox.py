@@ -21,13 +21,14 @@ from governor._isolation.base import Isolation
 from governor._isolation.bubblewrap.abilities import Abilities, abilities_of
 from governor._isolation.bubblewrap.command import Command
 from governor._isolation.bubblewrap.diagnosis import diagnose
+from governor._isolation.bubblewrap.mending import Mender
 from governor._isolation.owner import give_up_rights
 from governor._isolation.python import may_start_python
 from governor._isolation.unisolated import SYSTEM_TEMPORARY
 from governor._kernel import calls, files, namespaces
 from governor._kernel.spawn import Child, own_rlimit
 from governor._kernel.tree import kill
-from governor._kernel.waiting import wait_until
+from governor._kernel.waiting import Steps, wait_until
 from governor.errors import SandboxPolicyError
 
 TYPE_CHECKING = False
@@ -78,6 +79,7 @@ class Bubblewrap(Isolation):
         self.env, self.workdir = self._command.env, self._command.folder
         self.enforced, self.unenforced = self._command.enforced()
         self.owner = self._command.identity.switch_to
+        self._mender: Mender | None = None
         self._program = b""
         self._passed: dict[int, int] = {}  # Our descriptors, by their number in bwrap.
         self._next_fd = 3
@@ -222,6 +224,12 @@ class Bubblewrap(Isolation):
             raise self.failure()
         tree.helpers += (self.holder_pid,)
         self._take_over(f"/proc/{self.holder_pid}/root")
+        view = self._command.view
+        self._mender = Mender(view.before_hiding, view.to_keep_hidden, self.spec.policy.bind_rw)
+
+    def mend_view(self, tree: Tree) -> Steps[None]:
+        if self._mender and self.holder_pid:
+            yield from self._mender.mend(self.holder_pid, tree)
 
     def enter(self, holder_pid: int | None) -> None:
         assert holder_pid

@@ -6,7 +6,8 @@ on the mounts in the top-level folders that those lead through.
 
 from __future__ import annotations
 
-from governor._isolation.bubblewrap.mounts import Mounts, trace
+from governor._isolation.bubblewrap.mounts import Mounts
+from governor._values.links import trace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

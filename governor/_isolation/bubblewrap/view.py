@@ -20,6 +20,7 @@ from governor._isolation.bubblewrap.mounts import (
     parents_of,
 )
 from governor._isolation.bubblewrap.system_layer import SystemLayer
+from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
 from governor._values.links import is_within, trace
 from governor.errors import OutsideViewError, SandboxPolicyError
@@ -38,6 +39,7 @@ class View:
     """A policy's binds, with the system's public files beside them. Paths are the sandbox's unless said otherwise."""
 
     def __init__(self, policy: Policy) -> None:
+        check_binds(policy)
         memory_bytes = policy.memory_bytes
         size_bytes = policy.tmp_bytes or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
         self.tmpfs_bytes: int = size_bytes
@@ -69,7 +71,10 @@ class View:
         self.writable = {source: point for point, (kind, source) in mounts.table.items() if kind == WRITABLE}
         self._warn_of_devices(policy.bind_ro)
         self.protected = repositories.protect(mounts, checkouts)
-        self.hidden = self._hide(policy.hide) if policy.hide else set()
+        self.before_hiding = mounts.copy() if policy.hide else mounts
+        self.hidden, self.to_keep_hidden = (
+            hiding.hide(mounts, policy.hide, policy.bind_rw) if policy.hide else (set(), set())
+        )
         self._check_size()
 
     @property
@@ -187,7 +192,13 @@ class View:
         taken: dict[str, str] = {}
         for path, kind, place in sorted(moves, key=lambda move: os.path.normpath(move[2]).count("/")):
             source = os.path.realpath(path)
-            point = trace(place, self._read_link_in_view)[1]
+            links, point = trace(place, self._read_link_in_view)
+            for link in links:
+                if self.mounts.kind_at(link) == WRITABLE and not is_within(point, self.mounts.point_over(link)):
+                    raise SandboxPolicyError(
+                        f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
+                        f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
+                    )
             if taken.setdefault(point, source) != source:
                 raise SandboxPolicyError(f"bind_at puts both {taken[point]} and {source} at {point}. Move one of them.")
             self._check_mount_point(point, source)
@@ -209,14 +220,6 @@ class View:
                 f"bind_at: {point} is inside another bind, so {under} must be an existing "
                 f"{'folder' if is_folder else 'file'} for {source} to cover. Create it, or choose another path."
             )
-
-    def _hide(self, patterns: tuple[str, ...]) -> set[str]:
-        hidden, astray = hiding.hide(self.mounts, patterns)
-        self.warnings += [
-            f"hide: {pattern} is in none of the binds, so it hides nothing. Write the path as it is on the host."
-            for pattern in astray
-        ]
-        return hidden
 
     def _warn_of_devices(self, paths: tuple[str, ...]) -> None:
         for path in paths:

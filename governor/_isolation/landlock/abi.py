@@ -24,7 +24,7 @@ def left_open(abi: int) -> list[str]:
 
 def broken(abi: int) -> list[str]:
     """What fails inside the view."""
-    losses = ["/tmp by that name", "io_uring", "loopback under deny_network"]
+    losses = ["/tmp by that name", "io_uring", "keyrings", "loopback under deny_network"]
     if abi < MOVES:
         losses.append("renaming or linking a file into another folder")
     if abi < TRUNCATION:

@@ -13,7 +13,9 @@ from governor._isolation.landlock.hints import hints_for
 from governor._isolation.landlock.home import Home
 from governor._isolation.landlock.host import abi_and_machine
 from governor._isolation.landlock.ruleset import Ruleset
+from governor._isolation.landlock.spared import caller_and_helpers
 from governor._isolation.landlock.view import View
+from governor._isolation.links import check_path
 from governor._isolation.owner import give_up_rights, owner_of
 from governor._isolation.python import may_start_python, venv_warning
 from governor._kernel import calls
@@ -46,6 +48,8 @@ class Landlock(Isolation):
         policy = spec.policy
         self._abi, self._machine = abi_and_machine()
         self._view = view = View(policy)
+        check_path("The working folder", spec.folder, policy.bind_rw)
+        check_path("HOME", os.fsdecode(spec.env.get(b"HOME", b"")), policy.bind_rw)
         self._ruleset: Ruleset | None = None
         owner = owner_of(policy.bind_rw) if policy.as_owner else None
         self.owner = owner if owner and owner[0] else None
@@ -85,7 +89,11 @@ class Landlock(Isolation):
         ruleset = self._make_ruleset()
         for number in command.streams.file_numbers:
             ruleset.allow_reopening(fds[number], fcntl.fcntl(fds[number], fcntl.F_GETFL))
-        restriction = self._restriction(() if self._abi >= abi.SCOPES else (os.getpid(), self.spec.caller_pid))
+        # In the caller's process group, the target 0 would reach the caller.
+        own_group = () if self.spec.policy.new_session or command.streams.terminal_number is not None else (0,)
+        restriction = self._restriction(
+            () if self._abi >= abi.SCOPES else (*own_group, *caller_and_helpers(self.spec.caller_pid, os.getpid()))
+        )
         owner, workdir = self.owner, self.workdir
 
         def confine() -> None:
@@ -103,7 +111,8 @@ class Landlock(Isolation):
     def enter(self, holder_pid: int | None) -> None:
         ruleset = self._make_ruleset()
         # Commands share the spawner's ruleset, so on any kernel only the filter keeps their signals from it.
-        restriction = self._restriction((os.getpid(), os.getppid(), self.spec.caller_pid))
+        outside = () if self._abi >= abi.SCOPES else caller_and_helpers(self.spec.caller_pid, os.getppid())
+        restriction = self._restriction((os.getpid(), -os.getpid(), *outside))
         give_up_rights(self.owner)
         try:
             restriction.apply(ruleset.fd)

@@ -6,6 +6,7 @@ import os
 
 from governor._isolation.git import linked_worktree
 from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
+from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
 from governor._kernel.program import candidates, interpreter_of, missing_interpreter
 from governor.errors import OutsideViewError, SandboxNotAvailable
@@ -36,6 +37,7 @@ class View:
                     f"{name} needs bubblewrap, and the isolation here is Landlock. "
                     f"Leave {name} out, or set use_bubblewrap=True on a host where that works."
                 )
+        check_binds(policy)
         self.warnings: list[str] = []
         self._is_online = not policy.deny_network
         self.writable = dict.fromkeys(map(_real_bind, policy.bind_rw))

@@ -1,7 +1,10 @@
+import os
+import shutil
+
 import pytest
 from support.views import git, make_files, workspace
 
-from governor import SandboxPolicyError
+from governor import Sandbox, SandboxPolicyError
 
 SECRETS = dict.fromkeys((".env", "a/b/.env", ".dot/.env", "[id]/.env", "keys/id", "keys/more/id"), "secret\n")
 
@@ -61,10 +64,78 @@ def test_tools_that_walk_the_checkout_still_work(shell, repo):
     assert shell("git add -A && tar -cf /tmp/all.tar . && cp -r . /tmp/copy", hiding(repo)).ok
 
 
-def test_a_pattern_outside_every_bind_draws_a_warning(shell, repo, warned):
-    assert shell("true", workspace(repo, hide=[f"{repo}/**/absent"])).ok and "hide" not in warned.text
-    assert shell("true", workspace(repo, bind_at={repo: "/app"}, hide=["/app/.env"])).ok
-    assert "/app/.env is in none of the binds" in warned.text
+def test_a_pattern_outside_every_bind_is_refused(shell, repo):
+    assert shell("true", workspace(repo, hide=[f"{repo}/**/absent"])).ok
+    with pytest.raises(SandboxPolicyError, match=r"/app/\.env is in none of the binds"):
+        shell("true", workspace(repo, bind_at={repo: "/app"}, hide=["/app/.env"]))
+
+
+@pytest.mark.parametrize("name", [".env", "keys/more/id"])
+def test_hiding_what_git_tracks_is_refused_without_running_its_config(shell, repo, on_disk, name):
+    git(repo, "init", "-q")
+    git(repo, "add", "a/b/code")
+    assert shell("true", hiding(repo)).ok
+    git(repo, "add", name)
+    git(repo, "config", "core.fsmonitor", f"touch {on_disk}/ran")
+    if os.geteuid() == 0:
+        os.chown(repo, 12345, 12345)
+    with pytest.raises(SandboxPolicyError, match=f"git tracks {repo}/{name}"):
+        shell("true", hiding(repo))
+    assert not (on_disk / "ran").exists()
+    assert shell("cat .env", workspace(repo, hide=[repo / ".env", repo / ".git"])).stdout == b""
+
+
+def save_by_renaming(path):
+    path.with_name("new").write_text("secret\n")
+    path.with_name("new").replace(path)
+
+
+def make_again(path):
+    path.unlink()
+    path.write_text("secret\n")
+
+
+def move_away_and_write(path):
+    path.rename(path.with_name("backup"))
+    path.write_text("secret\n")
+
+
+def replace_its_folder(path):
+    shutil.rmtree(path.parent)
+    make_files(path.parent, {path.name: "secret\n"})
+
+
+@pytest.mark.parametrize("save", [save_by_renaming, make_again, move_away_and_write, replace_its_folder])
+@pytest.mark.parametrize("name", ["a/b/.env", "keys/id"])
+def test_what_the_host_replaces_is_hidden_again(repo, save, name):
+    with Sandbox(hiding(repo, bind_at={repo: "/app"}), backend="portable") as box:
+        for _ in range(2):
+            save(repo / name)
+            result = box.run(f"cat {name}; echo x >{name}; rm {name}; mv {os.path.dirname(name)} moved; echo ran")
+            assert result.stdout == b"ran\n" and (repo / name).read_text() == "secret\n"
+        assert box.run("touch a/made").ok
+
+
+def test_box_read_does_not_see_what_the_host_has_replaced(repo):
+    with Sandbox(hiding(repo), backend="portable") as box:
+        save_by_renaming(repo / ".env")
+        assert box.read(".env") == b""
+
+
+def test_a_named_file_is_hidden_though_it_was_absent_or_a_link_at_the_start(work):
+    make_files(work, {"real": "secret\n"})
+    (work / "link").symlink_to("real")
+    with Sandbox(workspace(work, hide=[f"{work}/**/.env", f"{work}/l*"]), backend="portable") as box:
+        save_by_renaming(work / "link")
+        save_by_renaming(work / ".env")
+        result = box.run("cat .env link real")
+        assert result.ok and result.stdout == b""
+
+
+def test_a_read_only_file_that_the_host_replaces_is_read_only_again(repo):
+    with Sandbox(workspace(repo, ro=[repo / "a/b/code"]), backend="portable") as box:
+        save_by_renaming(repo / "a/b/code")
+        assert box.run("echo x >a/b/code; rm a/b/code; cat a/b/code").stdout == b"secret\n"
 
 
 def test_a_hidden_working_folder_is_an_error(shell, repo):

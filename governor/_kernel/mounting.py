@@ -1,0 +1,94 @@
+"""Adding mounts to another process's mount namespace. It needs Linux 5.2, and a fork that does nothing afterwards."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import stat
+
+from governor._kernel import calls, namespaces
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+_OPEN_TREE, _MOVE_MOUNT = 428, 429  # These are the same on every architecture but Alpha and MIPS.
+_CLONE_WITH_SUBMOUNTS = 1 | 0x1000 | 0x8000  # OPEN_TREE_CLONE, AT_EMPTY_PATH and AT_RECURSIVE.
+_BY_DESCRIPTORS = 0x04 | 0x40  # MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_EMPTY_PATH.
+_CLONE_NEWNS = 0x20000
+_RDONLY, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
+_NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # statvfs and mount use the same bits for these.
+_O_PATH = getattr(os, "O_PATH", 0)
+
+
+class Mounter:
+    """Making one moves this process into the namespace for good. Each method raises OSError."""
+
+    def __init__(self, pid: int) -> None:
+        self._own_proc_fd = os.open("/proc/self", _O_PATH)  # The /proc in there doesn't show this process.
+        self._namespace_fd = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+        namespaces.join(pid, ("mnt",), stays_owner=True)
+
+    def cover(self, path: str) -> None:
+        """Put an empty, read-only file or folder over the path."""
+        target = _open(path)
+        blank = self._blank(is_folder=stat.S_ISDIR(os.fstat(target).st_mode))
+        _attach(blank, target)
+        os.close(blank)
+        os.close(target)
+
+    def make_read_only(self, path: str) -> None:
+        target = _open(path)
+        _attach(copy := _copy(target), target)
+        os.fchdir(self._own_proc_fd)
+        kept = os.fstatvfs(copy).f_flag & _NOSUID_NODEV_NOEXEC  # The kernel may refuse to clear them.
+        _mount(b"fd/%d" % copy, _REMOUNT | _BIND | _RDONLY | kept)
+        os.close(copy)
+        os.close(target)
+
+    def pin(self, folder: str) -> None:
+        """Make the folder a mount, unless it is one, so that it can't be renamed."""
+        target, parent = _open(folder), _open(os.path.dirname(folder))
+        if self._mount_id(target) == self._mount_id(parent):
+            _attach(copy := _copy(target), target)
+            os.close(copy)
+        os.close(target)
+        os.close(parent)
+
+    def _blank(self, is_folder: bool) -> int:
+        """It is made in a namespace of our own, so that no command sees the tmpfs that it comes from."""
+        _checked(_libc.unshare(_CLONE_NEWNS))
+        _mount(b"/", _REC | _PRIVATE)
+        _mount(b"/proc", 0, b"tmpfs")
+        if is_folder:
+            os.mkdir("/proc/blank", 0o755)
+        else:
+            os.close(os.open("/proc/blank", os.O_CREAT | os.O_WRONLY, 0o644))
+        _mount(b"/proc", _REMOUNT | _BIND | _RDONLY)
+        copy = _copy(source := _open("/proc/blank"))
+        os.close(source)
+        calls.setns(self._namespace_fd)
+        return copy
+
+    def _mount_id(self, fd: int) -> bytes:
+        with open(os.open(f"fdinfo/{fd}", os.O_RDONLY, dir_fd=self._own_proc_fd), "rb") as file:
+            return file.read().partition(b"mnt_id:")[2].split()[0]
+
+
+def _open(path: str) -> int:
+    return os.open(path, _O_PATH | os.O_NOFOLLOW)
+
+
+def _copy(fd: int) -> int:
+    return _checked(_libc.syscall(ctypes.c_long(_OPEN_TREE), fd, b"", _CLONE_WITH_SUBMOUNTS))
+
+
+def _attach(mount_fd: int, target_fd: int) -> None:
+    _checked(_libc.syscall(ctypes.c_long(_MOVE_MOUNT), mount_fd, b"", target_fd, b"", _BY_DESCRIPTORS))
+
+
+def _mount(path: bytes, flags: int, kind: bytes | None = None) -> None:
+    _checked(_libc.mount(kind, path, kind, ctypes.c_ulong(flags), None))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
