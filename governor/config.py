@@ -16,6 +16,7 @@ from itertools import islice
 from typing import Any
 
 import governor  # Its names load on first use, so a file with no pools does not import what runs them.
+from governor._values.folders import ProfilePattern
 from governor._values.limits import NO_LIMIT, RANGES, SIZES, TIMES
 from governor._values.names import printable, quoted
 from governor.errors import SandboxPolicyError
@@ -201,7 +202,8 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
             fields.pop("extends", None)
             for key in fields.keys() & {"bind_ro", "bind_rw", "workdir", "hide", "bind_at"}:
                 fields[key] = _home_expanded(fields[key])
-            profiles[name] = _laid_over(profiles[base], fields)
+            policy = _laid_over(profiles[base], fields)
+            profiles[name] = policy.replace(hide=tuple(map(ProfilePattern, policy.hide))) if policy.hide else policy
 
 
 def _home_expanded(value: object) -> object:

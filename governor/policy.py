@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from governor._values import limits
-from governor._values.folders import ImportPath, refuse_home
+from governor._values.folders import ImportPath, ProfilePattern, refuse_home
 from governor._values.hosts import checked_hosts, checked_ports
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
@@ -195,7 +195,9 @@ def _whole_path(name: str, value: object) -> str:
 
 
 def _absolute_path(name: str, value: object) -> str:
-    if isinstance(value, ImportPath) and name == "bind_ro":
+    if name == "bind_ro" and isinstance(value, ImportPath):
+        return value
+    if name == "hide" and isinstance(value, ProfilePattern):
         return value
     path = _path(name, value)
     if not os.path.isabs(path):

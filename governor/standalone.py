@@ -76,13 +76,13 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
     bwrap = find_bwrap()
+    from governor._client.request import policy_record
     from governor._isolation.bubblewrap.abilities import abilities_of
     from governor._isolation.bubblewrap.command import Command
-    from governor._protocol.specs import Policy
 
     everything, kept = environment(), inherited_env(policy)
     given = kept | {name: value for name, value in everything.items() if name == b"HOME"}
-    command = Command(Policy(**vars(policy)), given, home_is_given=False, abilities=abilities_of(bwrap))
+    command = Command(policy_record(policy), given, home_is_given=False, abilities=abilities_of(bwrap))
     for path in command.own_files():  # Those need descriptors, which a command line can't bring.
         command.view.add_setting(path)
     command.start_in(policy.workdir, os.getcwd())

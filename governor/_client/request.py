@@ -12,6 +12,7 @@ from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
 from governor._protocol.specs import BoxSpec, Policy
+from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
 from governor.policy import SandboxPolicy
 
@@ -102,12 +103,21 @@ def own_rlimits() -> tuple[tuple[int, int], ...]:
     return tuple(map(resource.getrlimit, _RLIMIT_KINDS))
 
 
+def policy_record(policy: SandboxPolicy) -> Policy:
+    """Only plain strings can be sent to a keeper, so what a path remembers of its source gets a field of its own."""
+    plain = {
+        "bind_ro": tuple(map(str, policy.bind_ro)),
+        "hide": tuple(map(str, policy.hide)),
+        "hide_if_bound": tuple(str(pattern) for pattern in policy.hide if isinstance(pattern, ProfilePattern)),
+    }
+    return Policy(*map((vars(policy) | plain).__getitem__, Policy._fields))
+
+
 def _as_record(policy: SandboxPolicy) -> Policy:
     global _last_policy
     source, record = _last_policy
     if source is not policy or record is None:
-        fields = vars(policy) | {"bind_ro": tuple(map(str, policy.bind_ro))}  # Only plain strings can be sent.
-        _last_policy = (policy, record := Policy(*map(fields.__getitem__, Policy._fields)))
+        _last_policy = (policy, record := policy_record(policy))
     return record
 
 

@@ -46,6 +46,7 @@ class Policy(Record):
     use_landlock: bool
     allow_hosts: tuple[str, ...]
     host_ports: tuple[int, ...]
+    hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
 
 
 class BoxSpec(Record):

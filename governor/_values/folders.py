@@ -1,4 +1,4 @@
-"""Which folder holds which, and the check that keeps a home folder from being bound by accident."""
+"""Which folder holds which, the check for the home folder, and paths that remember where they came from."""
 
 from __future__ import annotations
 
@@ -59,6 +59,10 @@ def _is_same(path: str, other: str) -> bool:
 def _up_from(folder: str) -> list[str]:
     parent = os.path.dirname(folder)
     return [folder] if parent == folder else [folder, *_up_from(parent)]
+
+
+class ProfilePattern(str):
+    """A `hide` pattern from a config file. A profile serves many projects, so it may lie outside a run's binds."""
 
 
 class ImportPath(str):

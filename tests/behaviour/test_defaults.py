@@ -151,3 +151,12 @@ def test_a_venvs_link_to_anything_but_python_is_refused(project):
     with pytest.raises(SandboxPolicyError, match="does not lead to an installation"):
         SANDBOX_STRICT.with_python(python)
     assert os.listdir(tool.parent) == ["python3"]
+
+
+def test_a_profile_may_hide_what_this_run_does_not_bind(on_disk):
+    for name in ("a", "b"):
+        (on_disk / name).mkdir()
+        (on_disk / name / ".env").write_text("secret")
+    (config := on_disk / "config.toml").write_text(f"profiles.workspace.hide = ['{on_disk}/a/.env']")
+    run = [*GOVERNOR, "run", "--config", config, "--rw", ".", "--", "cat", ".env"]
+    assert [call(run, "portable", cwd=on_disk / name).stdout for name in ("a", "b")] == ["", "secret"]
