@@ -91,12 +91,12 @@ class Landlock(Isolation):
             ruleset.allow_reopening(fds[number], fcntl.fcntl(fds[number], fcntl.F_GETFL))
         # In the caller's process group, the target 0 would reach the caller.
         own_group = () if self.spec.policy.new_session or command.streams.terminal_number is not None else (0,)
-        restriction = self._restriction(
-            () if self._abi >= abi.SCOPES else (*own_group, *caller_and_helpers(self.spec.caller_pid, os.getpid()))
-        )
+        ready = self._restriction(()) if self._abi >= abi.SCOPES else None
         owner, workdir = self.owner, self.workdir
 
         def confine() -> None:
+            # The helpers are listed only now, since a scope's anchor starts just before this process.
+            restriction = ready or self._restriction((*own_group, *caller_and_helpers(self.spec.caller_pid)))
             os.chdir(workdir)
             if owner and sys.platform == "linux":
                 os.setgroups([])
@@ -111,7 +111,7 @@ class Landlock(Isolation):
     def enter(self, holder_pid: int | None) -> None:
         ruleset = self._make_ruleset()
         # Commands share the spawner's ruleset, so on any kernel only the filter keeps their signals from it.
-        outside = () if self._abi >= abi.SCOPES else caller_and_helpers(self.spec.caller_pid, os.getppid())
+        outside = () if self._abi >= abi.SCOPES else caller_and_helpers(self.spec.caller_pid)
         restriction = self._restriction((os.getpid(), -os.getpid(), *outside))
         give_up_rights(self.owner)
         try:

@@ -11,13 +11,14 @@ from governor._values.names import KEEPER_NAME, PROXY_NAME, SPAWNER_NAME, TEMPLA
 _MOST_OTHERS = 1000  # A filter has room for 4,096 instructions, and each target takes two.
 
 
-def caller_and_helpers(caller_pid: int, keeper_pid: int) -> tuple[int, ...]:
-    """Targets as `kill` takes them: pids, and process groups as negative numbers.
+def caller_and_helpers(caller_pid: int) -> tuple[int, ...]:
+    """For a child of the keeper. They are targets as `kill` takes them: pids, and process groups as negative numbers.
 
     A filter can't be changed later, so these are the ones that exist now. The caller's threads are among them,
     since a signal to any thread's id reaches its whole process.
     """
-    own = [caller_pid, keeper_pid, os.getpid(), *_children(keeper_pid)]
+    keeper_pid = os.getppid()
+    own = [caller_pid, keeper_pid, *(pid for pid in _children(keeper_pid) if pid != os.getpid())]
     others: list[int] = []
     if (keeper := procfs.process(keeper_pid)) and procfs.name(keeper.parent) == TEMPLATE_NAME:
         own.append(keeper.parent)
