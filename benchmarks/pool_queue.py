@@ -51,7 +51,7 @@ def _busy_share():
 
 
 def measure(backend):
-    with Pool("bench", max_running=4) as own:
+    with Pool("bench", max_running=4, shared_queue=False) as own:
         pools = {"none": None, "its own": own, "a shared": Pool("bench", max_running=4, shared_queue=True)}
         times = alternate({label: _launcher(backend, pool) for label, pool in pools.items()}, 5, scaled(0.2, 1))
     for label in ("its own", "a shared"):

@@ -18,7 +18,7 @@ from governor.errors import SandboxPolicyError
 
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
 
-# Pools of one name share one queue, since admission is per process and not per object.
+# Pools of one name share one queue, since a process has one share of a pool, however many objects name it.
 _queues: weakref.WeakValueDictionary[tuple[str, bool], Admission] = weakref.WeakValueDictionary()
 _queues_lock = threading.Lock()
 
@@ -27,7 +27,7 @@ class Pool:
     """A slice or a parent cgroup that all of one user's processes share by name, with a queue in front of it.
 
     A run waits, first come first served, until its `memory_bytes` and `nproc` fit beside those of the running ones.
-    Each process counts its own runs, or with `shared_queue` those of all the user's processes.
+    The runs of all the user's processes count, or with `shared_queue=False` only those of this one.
     The ceiling stands while a `with` block or a run uses it, and the last one out removes it.
     """
 
@@ -40,7 +40,7 @@ class Pool:
         cpu_cores: float | None = None,
         max_running: int | None = None,
         overcommit: float = 1.0,
-        shared_queue: bool = False,
+        shared_queue: bool = True,
     ) -> None:
         if not isinstance(name, str) or "\0" in name or not 0 < len(escaped(name)) <= _MOST_NAME_BYTES:
             raise SandboxPolicyError(
@@ -114,7 +114,7 @@ class Pool:
         need = self._need(memory_bytes, nproc)
         if _is_inside(self.name):
             # The run around us has a place already, and would wait for us for ever if we waited for it.
-            capacity = (UNBOUNDED,) * 3 if self.shared_queue else capacity_of(self._settings())
+            capacity = capacity_of(self._settings())
             return Ticket(_queue_of(self.name, is_private=True), need, tuple(map(max, capacity, need)))
         return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), run_id, agent, argv)
 

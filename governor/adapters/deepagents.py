@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
-from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.policy import SandboxPolicy
 from governor.result import Outcome
 from governor.sandbox import Sandbox
 
@@ -69,7 +69,7 @@ class GovernorSandbox(BaseSandbox):
     It opens on first use, and ends on `close()`, on leaving the `with` block, or with this process.
     """
 
-    def __init__(self, policy: SandboxPolicy | str = SANDBOX_WORKSPACE, **options: Any) -> None:
+    def __init__(self, policy: SandboxPolicy | str = "workspace", **options: Any) -> None:
         check_options(options)
         self._policy = policy_named(policy)
         self._options = options

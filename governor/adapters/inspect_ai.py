@@ -11,7 +11,8 @@ from governor._values.quantities import format_size
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent, within_wall_limit
-from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.errors import SandboxPolicyError
+from governor.policy import SandboxPolicy
 from governor.pool import Pool
 from governor.sandbox_async import AsyncSandbox
 
@@ -33,14 +34,17 @@ __all__ = ["GovernorConfig"]
 
 
 class GovernorConfig(BaseModel):
-    """`Sandbox`'s arguments, for `SandboxEnvironmentSpec("governor", config)`. Inspect writes them to its log."""
+    """`Sandbox`'s arguments, for `SandboxEnvironmentSpec("governor", config)`.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    Inspect writes them to its log. Of `env` and `extra_env` it gets only the names, each with None for its value.
+    """
 
-    policy: Any = SANDBOX_WORKSPACE
-    env: dict[str, str] | None = None
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True)
+
+    policy: Any = Field(default="workspace", validate_default=True)
+    env: dict[str, str | None] | None = Field(default=None, repr=False)
     cwd: str | os.PathLike[str] | None = None
-    extra_env: dict[str, str] | None = None
+    extra_env: dict[str, str | None] | None = Field(default=None, repr=False)
     agent: str | None = None
     pool: Pool | str | None = None
     backend: str | None = None
@@ -50,11 +54,15 @@ class GovernorConfig(BaseModel):
     @field_validator("policy")
     @classmethod
     def _as_policy(cls, value: Any) -> SandboxPolicy:
-        return SANDBOX_WORKSPACE.replace(**value) if isinstance(value, dict) else policy_named(value)
+        return policy_named("workspace").replace(**value) if isinstance(value, dict) else policy_named(value)
 
     @field_serializer("pool")
     def _pool_name(self, pool: Pool | str | None) -> str | None:
         return pool.name if isinstance(pool, Pool) else pool
+
+    @field_serializer("env", "extra_env")
+    def _names_only(self, variables: dict[str, str | None] | None) -> dict[str, None] | None:
+        return None if variables is None else dict.fromkeys(variables)
 
     def __hash__(self) -> int:
         """Inspect keeps configs in sets, and pydantic's own hash fails on a dict."""
@@ -70,6 +78,14 @@ def _config(config: BaseModel | str | None) -> GovernorConfig:
     if not isinstance(config, GovernorConfig):
         raise TypeError(
             f"The governor sandbox takes a profile's name or a GovernorConfig, not {type(config).__name__}."
+        )
+    # This process's own values are no stand-in: the task may have given a dummy in place of a real key.
+    if names := [
+        name for env in (config.env, config.extra_env) for name, value in (env or {}).items() if value is None
+    ]:
+        raise SandboxPolicyError(
+            f"The sandbox's config has no value for {', '.join(names)}, since a log keeps only the names. "
+            "Run the task itself again, as eval_set does, or pass the variables on by name, with the policy's keep_env."
         )
     return config
 

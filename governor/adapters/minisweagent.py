@@ -12,7 +12,7 @@ from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
 from governor.errors import SandboxPolicyError
-from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.policy import SandboxPolicy
 from governor.sandbox import Sandbox
 
 with needs_extra("mini-swe-agent"):
@@ -31,7 +31,7 @@ class GovernorEnvironment(LocalEnvironment):
 
     def __init__(
         self,
-        policy: SandboxPolicy | str = SANDBOX_WORKSPACE,
+        policy: SandboxPolicy | str = "workspace",
         *,
         cwd: str | os.PathLike[str] | None = None,
         env: dict[str, str] | None = None,
@@ -70,7 +70,8 @@ class GovernorEnvironment(LocalEnvironment):
 
     def serialize(self) -> dict[str, Any]:
         kind = f"{type(self).__module__}.{type(self).__name__}"
-        return {"info": {"config": {"environment": self._settings(), "environment_type": kind}}}
+        settings = self._settings() | {"env": sorted(self.config.env)}  # The values may be secrets.
+        return {"info": {"config": {"environment": settings, "environment_type": kind}}}
 
     def cleanup(self) -> None:
         self.sandbox.close()

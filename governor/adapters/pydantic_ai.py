@@ -11,7 +11,7 @@ from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
 from governor.errors import SandboxGone, SandboxNotAvailable
-from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
+from governor.policy import SandboxPolicy
 from governor.result import Outcome, SandboxResult
 from governor.sandbox_async import AsyncSandbox
 
@@ -42,7 +42,7 @@ class GovernorWorkspace:
     """
 
     def __init__(
-        self, policy: SandboxPolicy | str = SANDBOX_WORKSPACE, *, ref: WorkspaceRef | None = None, **options: Any
+        self, policy: SandboxPolicy | str = "workspace", *, ref: WorkspaceRef | None = None, **options: Any
     ) -> None:
         check_options(options)
         if ref is not None and ref.provider != _PROVIDER:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from typing import Any, Protocol
 
+from governor._state.named_files import place_of
 from governor._values.limits import checked_number
 from governor._values.names import quoted
 from governor.batch.attempts import Settings
@@ -14,12 +15,11 @@ from governor.batch.cluster import on_cluster
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, job_from
 from governor.batch.local import on_this_host
-from governor.batch.nulls import LiftedLimits
 from governor.batch.record import Record
 from governor.batch.resultsfile import ResultsFile, open_results
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
-from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
+from governor.policy import SandboxPolicy
 from governor.pool import Pool
 
 RETRIES = 2
@@ -40,7 +40,7 @@ class Runner(Protocol):
 
 def run_batch(
     jobs: Iterable[Mapping[str, Any]],
-    policy: SandboxPolicy = SANDBOX_DEFAULT,
+    policy: SandboxPolicy | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
     parallel: int | None = None,
@@ -53,23 +53,28 @@ def run_batch(
 
     A list is checked at the call. Any other iterable is read only as there is room, and a bad job in it raises
     SandboxPolicyError after the results of those before it. With `out`, results are appended to that file too, and
-    the jobs that have one there already are passed over.
+    the jobs that have one there already are passed over. With no policy, jobs run under the workspace profile.
     """
     if isinstance(jobs, (str, bytes, os.PathLike, Mapping)) or not isinstance(jobs, Iterable):
         raise SandboxPolicyError(f"jobs must be a list of dicts, or another iterable of them, not {quoted(jobs)}.")
+    if policy is None:
+        policy = load_config().profile("workspace")
     if not isinstance(policy, SandboxPolicy):
         raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_STRICT, not {quoted(policy)}.")
     runner = choose_runner(policy, parallel=parallel, retries=retries, pool=pool, backend=backend, ray=ray)
+    path = None if out is None else os.fspath(out)
     if isinstance(jobs, Collection):
-        for _ in _checked(jobs, policy, warns=True):
+        for _ in _checked(jobs, policy, path):
             pass
 
     def results() -> Generator[Record, None, None]:
-        with closing(_checked(jobs, policy, warns=not isinstance(jobs, Collection))) as checked:
-            if out is None:
+        with closing(_checked(jobs, policy, path)) as checked:
+            if path is None:
                 yield from stream(checked, runner)
             else:
-                with open_results(os.fspath(out)) as file:
+                with open_results(path, policy=policy) as file:
+                    if isinstance(jobs, Collection):
+                        file.refuse_edited(_checked(jobs, policy, path))
                     yield from stream_to(file, checked, runner)
 
     return results()
@@ -106,7 +111,15 @@ def stream_to(
     file: ResultsFile, jobs: Iterable[Job], place: AbstractContextManager[Runner]
 ) -> Generator[Record, None, None]:
     """Run the jobs that the file has no result for, and store each result before giving it."""
-    with closing(stream((job for job in jobs if not file.had(job.id)), place)) as records:
+
+    def new_jobs() -> Iterator[Job]:
+        for job in jobs:
+            if file.had(job.id):
+                file.refuse_edited([job])
+            else:
+                yield job
+
+    with closing(stream(new_jobs(), place)) as records:
         for record in records:
             file.append(record)
             yield record
@@ -119,13 +132,12 @@ def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Genera
     fault: Exception | None = None
     with place as runner:
         runner.start(job)
-        running, more = 1, True
+        running, more = {job.id: job.checksum}, True
         while more or running:
-            has_room = more and running < runner.width()
+            has_room = more and len(running) < runner.width()
             # Results first: the next job may be long in coming.
             if running and (record := runner.take(0 if has_room else _WAKE_EVERY_S)) is not None:
-                running -= 1
-                yield record
+                yield record | {"job_checksum": running.pop(record["id"])}
             elif has_room:
                 try:
                     job = next(jobs, None)
@@ -134,23 +146,21 @@ def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Genera
                 more = job is not None
                 if job is not None:
                     runner.start(job)
-                    running += 1
+                    running[job.id] = job.checksum
     if fault is not None:
         raise fault
 
 
-def _checked(jobs: Iterable[object], policy: SandboxPolicy, warns: bool) -> Generator[Job, None, None]:
-    defaults, lifted = Defaults(policy), LiftedLimits()
-    with ExitStack() as stack:
-        ids = stack.enter_context(closing(Ids()))
-        if warns:
-            stack.callback(lifted.warn)
+def _checked(jobs: Iterable[object], policy: SandboxPolicy, out: str | None) -> Generator[Job, None, None]:
+    defaults = Defaults(policy)
+    with closing(Ids()) as ids:
         for index, written in enumerate(jobs):
             try:
                 job = job_from(written, defaults)
                 if (first := ids.add(job.id, index)) is not None:
                     raise SandboxPolicyError(f"jobs[{first}] has the id {quoted(job.id)} too. Give each job its own.")
+                if out is not None and job.policy.bind_rw != policy.bind_rw:
+                    place_of(out, job.policy)
             except SandboxPolicyError as error:
                 raise SandboxPolicyError(f"jobs[{index}]: {error}") from None
-            lifted.count(job)
             yield job

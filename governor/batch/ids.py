@@ -15,13 +15,13 @@ class Ids:
         self._database = sqlite3.connect("", check_same_thread=False)
         self._execute("PRAGMA cache_size = -1024")
         self._execute("PRAGMA journal_mode = OFF")
-        self._execute("CREATE TABLE ids (id BLOB PRIMARY KEY, place INTEGER) WITHOUT ROWID")
+        self._execute("CREATE TABLE ids (id BLOB PRIMARY KEY, place INTEGER, checksum TEXT) WITHOUT ROWID")
         self._is_empty = True
 
-    def add(self, job_id: JobId, place: int) -> int | None:
+    def add(self, job_id: JobId, place: int, checksum: str | None = None) -> int | None:
         """None if the id is new, and otherwise the place where it stood first."""
         self._is_empty = False
-        added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", _key(job_id), place).rowcount
+        added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", _key(job_id), place, checksum).rowcount
         return None if added else self.place_of(job_id)
 
     def place_of(self, job_id: JobId) -> int | None:
@@ -29,6 +29,12 @@ class Ids:
             return None
         row = self._execute("SELECT place FROM ids WHERE id = ?", _key(job_id)).fetchone()
         return None if row is None else int(row[0])
+
+    def checksum_of(self, job_id: JobId) -> str | None:
+        if self._is_empty:
+            return None
+        row = self._execute("SELECT checksum FROM ids WHERE id = ?", _key(job_id)).fetchone()
+        return None if row is None else row[0]
 
     def close(self) -> None:
         self._database.close()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -10,10 +12,11 @@ from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
+from governor._values.limits import RANGES
 from governor._values.names import MOST_AGENT_CHARACTERS, quoted
 from governor.config import policy_with
 from governor.errors import SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.policy import SANDBOX_OFF, SandboxPolicy
 
 JobId = str | int | float
 
@@ -47,7 +50,7 @@ class Job:
     policy: SandboxPolicy
     cwd: str | None  # None for a fresh folder
     files: dict[str, bytes]
-    lifted_by_null: tuple[str, ...] = ()
+    checksum: str
 
 
 def job_from(written: object, defaults: Defaults) -> Job:
@@ -67,17 +70,46 @@ def job_from(written: object, defaults: Defaults) -> Job:
             raise SandboxPolicyError(f"the job has no {key}. Every job needs an id and an argv.")
     policy = _policy(given.get("policy", {}), defaults.policy)
     files = _files(given.get("files", {}))
+    job_id, argv, env = checked_id(given["id"]), _argv(given["argv"]), _env(given.get("env", {}))
+    stdin = _content("stdin", given["stdin"]) if "stdin" in given else None
+    agent = _agent(given.get("agent", ""))
+    cwd = _cwd(given["cwd"], files) if "cwd" in given else None if files else policy.workdir
+    own = {"argv": argv, "stdin": stdin, "env": env, "agent": agent, "files": files, "cwd": given.get("cwd")}
     return Job(
-        id=checked_id(given["id"]),
-        argv=_argv(given["argv"]),
-        stdin=_content("stdin", given["stdin"]) if "stdin" in given else None,
-        env={**defaults.env, **_env(given.get("env", {}))},
-        agent=_agent(given.get("agent", "")) or defaults.agent,
+        id=job_id,
+        argv=argv,
+        stdin=stdin,
+        env={**defaults.env, **env},
+        agent=agent or defaults.agent,
         policy=policy,
-        cwd=_cwd(given["cwd"], files) if "cwd" in given else None if files else policy.workdir,
+        cwd=cwd,
         files=files,
-        lifted_by_null=_lifted_by_null(given.get("policy"), defaults.policy),
+        checksum=_checksum(own | {"policy": _own_fields(given.get("policy", {}), policy)}),
     )
+
+
+def _checksum(parts: Mapping[str, object]) -> str:
+    """Results store it, so the same job must give the same one in every release. Empty parts are left out for that."""
+    text = json.dumps({key: part for key, part in parts.items() if part}, sort_keys=True, default=_as_json)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _as_json(value: Any) -> object:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    return os.fspath(value) if isinstance(value, os.PathLike) else sorted(map(str, value))
+
+
+def _own_fields(written: SandboxPolicy | Mapping[str, Any], policy: SandboxPolicy) -> dict[str, object]:
+    """What the job itself says of its policy. The batch's values are left out, since they may change on a resume."""
+    if isinstance(written, SandboxPolicy):
+        return {name: value for name, value in vars(written).items() if value != getattr(SANDBOX_OFF, name)}
+    checked = (*RANGES, "bind_at")  # These have several spellings.
+    return {
+        name: getattr(policy, name) if name in checked else value
+        for name, value in written.items()
+        if value is not None
+    }
 
 
 def checked_id(value: object) -> JobId:
@@ -155,13 +187,11 @@ def _policy(value: object, batch_policy: SandboxPolicy) -> SandboxPolicy:
     if isinstance(value, SandboxPolicy):
         return value
     fields = _mapping("policy", value, '{"memory_bytes": "256M"}')
+    # A null is an empty cell of a table, and keeps the batch's value. A misspelt key is still refused.
+    fields = {
+        name: setting for name, setting in fields.items() if setting is not None or name not in vars(batch_policy)
+    }
     return policy_with(batch_policy, fields) if fields else batch_policy
-
-
-def _lifted_by_null(fields: object, batch_policy: SandboxPolicy) -> tuple[str, ...]:
-    if not isinstance(fields, Mapping):
-        return ()
-    return tuple(name for name, value in fields.items() if value is None and getattr(batch_policy, name) is not None)
 
 
 def _cwd(value: object, files: Mapping[str, bytes]) -> str:

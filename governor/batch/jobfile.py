@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import IO, Any
 
+from governor._state.named_files import open_named, place_of
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, JobId, job_from
-from governor.batch.nulls import LiftedLimits
 from governor.errors import SandboxPolicyError
 
 MOST_LINE_BYTES = 16 << 20
@@ -34,10 +36,11 @@ _PADDING = " \t\n\f\xa0\ufeff\x1a"
 
 
 @contextmanager
-def open_jobs(path: str, defaults: Defaults) -> Iterator[JobFile]:
-    """A job file with no fault in it, or SandboxPolicyError. `-` is standard input."""
+def open_jobs(path: str, defaults: Defaults, out: str | None = None) -> Iterator[JobFile]:
+    """A job file with no fault in it, or SandboxPolicyError. `-` is standard input. `out` is the results file."""
     with ExitStack() as stack:
-        source: IO[bytes] = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))
+        opener = (lambda *_: os.dup(0)) if path == "-" else partial(open_named, grants=defaults.policy)
+        source: IO[bytes] = stack.enter_context(open(path, "rb", opener=opener))
         if path == "-" or not source.seekable():
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source, copy)
@@ -51,15 +54,17 @@ def open_jobs(path: str, defaults: Defaults) -> Iterator[JobFile]:
                     f"{name} is packed with {packer}. Unpack it, as in: {unpacker} FILE | governor batch - ..."
                 )
         text = io.TextIOWrapper(source, json.detect_encoding(start))
-        yield JobFile(name, stack.enter_context(text), defaults, stack.enter_context(closing(Ids())))
+        paths = [each for each in (path, out) if each and each != "-"]
+        yield JobFile(name, stack.enter_context(text), defaults, stack.enter_context(closing(Ids())), paths)
 
 
 class JobFile:
-    def __init__(self, name: str, text: IO[str], defaults: Defaults, ids: Ids) -> None:
+    def __init__(self, name: str, text: IO[str], defaults: Defaults, ids: Ids, paths: list[str]) -> None:
         self._name = name
         self._text = text
         self._defaults = defaults
         self._ids = ids
+        self._paths = paths
         self.count = self._check()
 
     def __contains__(self, job_id: JobId) -> bool:
@@ -79,15 +84,17 @@ class JobFile:
             yield job
 
     def _check(self) -> int:
-        count, lifted = 0, LiftedLimits()
+        count = 0
         faults: list[str] = []
         for number, line in self._lines():
             try:
                 job = job_from(_parsed(line), self._defaults)
                 if (first := self._ids.add(job.id, number)) is not None:
                     raise SandboxPolicyError(f"the id {quoted(job.id)} is on line {first} too. Give each job its own.")
+                if job.policy.bind_rw != self._defaults.policy.bind_rw:
+                    for path in self._paths:
+                        place_of(path, job.policy)
                 count += 1
-                lifted.count(job)
             except SandboxPolicyError as error:
                 if len(faults) == _MOST_FAULTS_SHOWN:
                     faults.append(f"There are more, from line {number} on.")
@@ -97,7 +104,6 @@ class JobFile:
                     break  # the lines that follow are parts of this one
         if faults:
             raise SandboxPolicyError("\n".join([*faults, "Nothing was run."]))
-        lifted.warn()
         return count
 
     def _lines(self) -> Iterator[tuple[int, str]]:

@@ -9,35 +9,40 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from io import FileIO
 
+from governor._state.named_files import open_named, open_place, place_of
 from governor._values.names import printable, quoted
 from governor.batch.ids import Ids
-from governor.batch.job import JobId, checked_id
+from governor.batch.job import Job, JobId, checked_id
 from governor.batch.lock import try_lock
 from governor.batch.record import Record
 from governor.errors import SandboxPolicyError
+from governor.policy import SANDBOX_OFF, SandboxPolicy
 
 _FIRST_KEY, _SECOND_KEY = b'{"id": ', b', "attempts": '
 _ID_SO_FAR = re.compile(rb'"(?:[^"\\]|\\.?)*+"?|[-+.e0-9]*')
 _PEEK_BYTES = 4096
+_MOST_IDS_SHOWN = 20
 
 
 @contextmanager
-def open_results(path: str, on_stored: Callable[[Record], None] = lambda record: None) -> Iterator[ResultsFile]:
+def open_results(
+    path: str, on_stored: Callable[[Record], None] = lambda record: None, policy: SandboxPolicy = SANDBOX_OFF
+) -> Iterator[ResultsFile]:
     """Take the file for this batch alone, and pass each result that it already holds to `on_stored`."""
     name = printable(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise SandboxPolicyError(f"{name} is not a regular file, which a batch needs to resume from. Name one.")
-    with FileIO(path, "a+") as file, closing(Ids()) as ids:
+    with FileIO(path, "a+", opener=lambda path, flags: open_named(path, flags, policy)) as file, closing(Ids()) as ids:
         locked = try_lock(file.fileno())
         if locked is False:
             raise SandboxPolicyError(f"Another batch is writing to {name}. Wait for it to end, or name another file.")
         if locked is None:
             logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", name)
-        results = ResultsFile(path, file, ids)
+        results = ResultsFile(path, place_of(path, policy) or os.path.realpath(path), file, ids)
         results.load(on_stored)
         try:
             yield results
@@ -52,7 +57,8 @@ def open_results(path: str, on_stored: Callable[[Record], None] = lambda record:
 
 
 class ResultsFile:
-    def __init__(self, path: str, file: FileIO, ids: Ids) -> None:
+    def __init__(self, path: str, place: str, file: FileIO, ids: Ids) -> None:
+        self._real_folder = os.path.dirname(place)
         self._path = path
         self._name = printable(path)
         self._file = file
@@ -64,6 +70,21 @@ class ResultsFile:
     def had(self, job_id: JobId) -> bool:
         """Whether the file held this job's result when it was opened."""
         return self._ids.place_of(job_id) is not None
+
+    def refuse_edited(self, jobs: Iterable[Job]) -> None:
+        """Raise if a stored result is that of another job with the same id. One with no checksum counts for any."""
+        count, shown = 0, []
+        for job in jobs:
+            if self._ids.checksum_of(job.id) not in (None, job.checksum):
+                count += 1
+                if count <= _MOST_IDS_SHOWN:
+                    shown.append(quoted(job.id))
+        if count:
+            more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+            raise SandboxPolicyError(
+                f"These jobs were edited after {self._name} got their results: {', '.join(shown)}{more}. "
+                "Remove their results to run them again, give them new ids, or name another file for the results."
+            )
 
     def append(self, record: Record) -> None:
         was_cut = self._file.seek(0, os.SEEK_END) < self._size_bytes
@@ -93,14 +114,15 @@ class ResultsFile:
             return False
 
     def _copy(self) -> str:
-        """Beside the path, or in the temporary folder if the path's own is gone or full."""
+        """Beside the path, or in the temporary folder if the path's own is gone, full or now a link."""
         try:
-            return self._copy_into(os.path.dirname(self._whole_path))
+            return self._copy_into(self._real_folder)
         except OSError:
-            return self._copy_into(tempfile.gettempdir())
+            return self._copy_into(os.path.realpath(tempfile.gettempdir()))
 
     def _copy_into(self, folder: str) -> str:
-        fd, path = tempfile.mkstemp(".jsonl", "kept-results-", folder)
+        path = os.path.join(folder, f"kept-results-{os.urandom(6).hex()}.jsonl")
+        fd = open_place(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
         try:
             with open(fd, "wb") as copy:
                 self._file.seek(0)
@@ -133,7 +155,8 @@ class ResultsFile:
                         )
                     self._size_bytes = self._file.truncate(reader.tell() - len(line))
                     return
-                if (first := self._ids.add(record["id"], number)) is not None:
+                checksum = record.get("job_checksum")
+                if (first := self._ids.add(record["id"], number, str(checksum) if checksum else None)) is not None:
                     raise SandboxPolicyError(
                         f"{self._name}, line {number}: the id {quoted(record['id'])} has a result on line {first} too. "
                         "Remove one of them."

@@ -32,10 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     )
     add("--ray", metavar="ADDRESS", help="run them on this Ray cluster: HOST:PORT, or auto")
     add("--json", action="store_true", help="print the closing summary as JSON")
-    flags.add_policy_flags(parser)
+    flags.add_policy_flags(parser, default_profile="workspace")
 
 
 def run(args: argparse.Namespace) -> int:
+    args.profile = args.profile or "workspace"
     if args.quiet:
         logging.getLogger("governor").setLevel(logging.ERROR)
     defaults = Defaults(flags.policy_from(args), flags.extra_env_from(args), args.agent)
@@ -55,8 +56,12 @@ def run(args: argparse.Namespace) -> int:
         if record["id"] in jobs:
             summary.add(record)
 
-    with open_jobs(args.job_file, defaults) as jobs, open_results(args.out, count_stored) as results:
+    with (
+        open_jobs(args.job_file, defaults, args.out) as jobs,
+        open_results(args.out, count_stored, defaults.policy) as results,
+    ):
         if summary.count:
+            results.refuse_edited(jobs)
             complain(f"{args.out} already has the results of {summary.count:,} of the {jobs.count:,} jobs.")
         try:
             with (

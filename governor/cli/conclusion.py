@@ -5,10 +5,13 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from governor._state.named_files import Grants, open_place, place_of
 from governor.cli import OWN_FAILURE, complain
 from governor.errors import OutsideViewError, SandboxPolicyError
+from governor.policy import SANDBOX_OFF
 
 if TYPE_CHECKING:
     from governor.result import SandboxResult
@@ -21,12 +24,27 @@ _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
 _SIGINT, _SIGPIPE = 2, 13
 
 
-def conclude(attend: Callable[[], tuple[SandboxResult, int | None]], program: str, result_path: str | None) -> int:
+def conclude(
+    attend: Callable[[], tuple[SandboxResult, int | None]],
+    program: str,
+    result_path: str | None,
+    find_policy: Callable[[], Grants] = lambda: SANDBOX_OFF,
+) -> int:
     """`attend` runs the program, and gives its result and the signal that told us to stop, if one did."""
     if result_path is not None:
         _check_writable(result_path)
-        if os.path.isfile(result_path):
-            os.truncate(result_path, 0)  # Otherwise an earlier run's verdict would pass for that of one that has none.
+    try:
+        policy = find_policy()
+    except Exception:
+        # Nothing tells which links an agent could have made, so none is followed.
+        if result_path is not None:
+            with suppress(OSError):
+                _empty(result_path, os.path.abspath(result_path))
+        raise
+    place = None
+    if result_path is not None:
+        place = place_of(result_path, policy)
+        _empty(result_path, place)
     try:
         result, stop_signal = attend()
     except OSError as error:
@@ -37,7 +55,7 @@ def conclude(attend: Callable[[], tuple[SandboxResult, int | None]], program: st
     if _is_worth_telling(result):
         complain(result.message)
     if result_path is not None:
-        _write_result(result_path, result)
+        _write_result(result_path, place, result)
     return _exit_status(result, stop_signal)
 
 
@@ -70,11 +88,21 @@ def _check_writable(path: str) -> None:
         )
 
 
-def _write_result(path: str, result: SandboxResult) -> None:
+def _empty(path: str, place: str | None) -> None:
+    """Otherwise an earlier run's verdict would pass for that of one that has none."""
+    if os.path.isfile(path):
+        flags = os.O_WRONLY | os.O_TRUNC
+        os.close(os.open(path, flags) if place is None else open_place(place, flags))
+
+
+def _write_result(path: str, place: str | None, result: SandboxResult) -> None:
     import json
 
+    def opener(path: str, flags: int) -> int:
+        return os.open(path, flags, 0o666) if place is None else open_place(place, flags, replaces=True)
+
     try:
-        with open(path, "w") as file:
+        with open(path, "w", opener=opener) as file:
             file.write(json.dumps(result.to_dict()) + "\n")
     except OSError as error:
         error.filename = path

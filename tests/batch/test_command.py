@@ -15,7 +15,8 @@ from support.host import CHECKOUT
 from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
-SMALL = ("--memory", "64M", "--jobs", 2)
+UNISOLATED = ("--profile", "default")  # For jobs that reach into the test's own folder.
+SMALL = (*UNISOLATED, "--memory", "64M", "--jobs", 2)
 
 
 def test_the_example_is_graded_under_the_strict_profile(batch):
@@ -120,27 +121,28 @@ def test_results_are_kept_when_their_file_is_taken_away(batch, tmp_path, line, c
     batch.write(
         {"id": n, "argv": sh(line if n == culprit else "true"), "env": {"OUT": str(batch.out)}} for n in range(5)
     )
-    done = batch.run("--jobs", 1)
+    done = batch.run(*UNISOLATED, "--jobs", 1)
     assert done.returncode == 1 and "deleted or replaced" in done.stderr
     assert not batch.out.exists() or batch.out.read_text() == "notes\n"
     batch.out.parent.mkdir(exist_ok=True)
     os.rename(re.search(r"kept in (\S+)\. ", done.stderr)[1], batch.out)
     assert set(batch.results()) == set(range(culprit + 1))
-    assert json.loads(batch.run("--jobs", 1, "--json", check=True).stdout)["ok"] == batch.stored() == 5
+    assert json.loads(batch.run(*UNISOLATED, "--jobs", 1, "--json", check=True).stdout)["ok"] == batch.stored() == 5
 
 
 def test_results_that_were_emptied_in_place_are_not_called_done(batch):
     batch.write({"id": n, "argv": sh(f": > {batch.out}" if n == 2 else "true")} for n in range(4))
-    done = batch.run("--jobs", 1)
+    done = batch.run(*UNISOLATED, "--jobs", 1)
     assert done.returncode == 1 and "short while the batch ran" in done.stderr
     batch.run(check=True)
     assert set(batch.results()) == {0, 1, 2, 3}
 
 
 def test_quiet_drops_a_batchs_warnings(batch):
-    batch.write([{"id": 1, "argv": ["true"], "policy": {"nproc": None}}])
-    assert batch.run("--quiet", check=True).stderr == ""
-    assert "null lifts nproc" in batch.run(check=True).stderr
+    batch.write([{"id": 1, "argv": ["true"]}])
+    assert batch.run("--memory", "1000T", "--quiet", check=True).stderr == ""
+    batch.out.unlink()
+    assert "one at a time" in batch.run("--memory", "1000T", check=True).stderr
 
 
 def test_a_second_driver_is_refused_the_file_and_leaves_the_firsts_folders(batch, tmp_path, scratch):
@@ -164,7 +166,7 @@ def test_the_same_command_finishes_after_a_full_disk(batch, tmp_path, scratch, f
     if full == "scratch":
         line = f"if [ $N = 3 ] && mkdir {tmp_path}/once; then head -c 300000 /dev/zero > {disk}/filler; fi && echo > f"
     batch.write({"id": n, "argv": sh(line), "env": {"N": n}} for n in range(6))
-    command = shlex.join(batch.argv("--jobs", 1))
+    command = shlex.join(batch.argv(*UNISOLATED, "--jobs", 1))
     script = f"""
         mount -t tmpfs -o size=256k tmpfs {disk} || exit
         {command} >/dev/null; echo $? $(wc -l < {batch.out})
@@ -180,7 +182,7 @@ def test_the_same_command_finishes_after_a_full_disk(batch, tmp_path, scratch, f
 
 def test_too_few_descriptors_slow_the_batch_and_fail_no_job(batch):
     batch.write({"id": n, "argv": ["sleep", "0.2"]} for n in range(40))
-    flags = ("--jobs", 40, "--memory", "16M", "--json")
+    flags = (*UNISOLATED, "--jobs", 40, "--memory", "16M", "--json")
     done = batch.run(*flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, 128)))
     assert json.loads(done.stdout)["ok"] == 40
     assert "ulimit -n" in done.stderr

@@ -117,23 +117,15 @@ def test_every_field_of_a_policy_can_be_written_in_a_job(read):
     policy = SANDBOX_WORKSPACE.replace(
         bind_rw=["/a"], bind_at={"/a": "/b"}, hide=["/a/.env"], allow_hosts=["example.com"], host_ports=[80]
     )
-    for fields in (vars(policy), vars(policy) | {"bind_at": {"/a": "/b"}}):
+    written = {name: "none" if value is None else value for name, value in vars(policy).items()}
+    for fields in (written, written | {"bind_at": {"/a": "/b"}}):
         assert read(json.dumps({"id": 1, "argv": ["true"], "policy": fields}).encode())[0].policy == policy
 
 
-def test_one_warning_counts_the_jobs_in_which_null_lifts_a_limit(read, caplog):
-    policies = [
-        {"memory_bytes": None},
-        {"memory_bytes": None, "nproc": None},
-        {"memory_bytes": "none"},
-        {"tmp_bytes": None},
-    ]
+def test_null_keeps_the_batchs_value_and_only_none_lifts_it(read):
+    policies = [{"memory_bytes": None, "use_bubblewrap": None}, {"memory_bytes": "none"}]
     lines = [json.dumps({"id": n, "argv": ["true"], "policy": fields}) for n, fields in enumerate(policies)]
-    assert [job.policy.memory_bytes for job in read("\n".join(lines[2:]).encode())] == [None, 2 << 30]
-    assert not caplog.messages
-    assert [job.policy.memory_bytes for job in read("\n".join(lines).encode())] == [None, None, None, 2 << 30]
-    (warning,) = caplog.messages
-    assert warning.startswith("In 2 of the jobs, null lifts memory_bytes or nproc.")
+    assert [job.policy.memory_bytes for job in read("\n".join(lines).encode())] == [2 << 30, None]
 
 
 def test_one_number_is_one_id_however_it_is_spelt(read):

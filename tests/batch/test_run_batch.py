@@ -110,13 +110,6 @@ def test_jobs_start_in_a_workdir_that_exists_only_inside(tmp_path):
     assert (checkout / "new").exists()
 
 
-@pytest.mark.parametrize("wrap", [list, iter])
-def test_null_limits_are_warned_of_once(wrap, caplog):
-    jobs = [{"id": n, "argv": ["true"], "policy": {"memory_bytes": None}} for n in range(3)]
-    assert "memory_bytes" not in by_id(wrap(jobs))[0]["enforced"]
-    assert [text[:17] for text in caplog.messages if "null" in text] == ["In 3 of the jobs,"]
-
-
 def test_a_strict_job_sees_no_other_jobs_folder(scratch):
     (scratch / "neighbour").mkdir()
     job = {"id": 1, "argv": ["ls", scratch]}
@@ -149,7 +142,7 @@ def test_a_folder_is_removed_whatever_the_job_did_to_it(tmp_path, scratch):
     jobs = [{"id": n, "argv": sh(only_there + line)} for n, line in enumerate(lines)]
     # Root would get in anywhere, so the driver gives that up.
     as_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
-    program = f"import governor; assert all(record['ok'] for record in list(governor.run_batch({jobs!r})))"
+    program = f"from governor import *; assert all(each['ok'] for each in list(run_batch({jobs!r}, SANDBOX_DEFAULT)))"
     subprocess.run([*as_user, sys.executable, "-c", program], check=True)
     assert os.listdir(scratch) == []
     assert (kept.read_text(), outside.stat().st_mode & 0o777) == ("kept", 0o550)

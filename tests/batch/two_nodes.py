@@ -60,7 +60,9 @@ def check_failover(ray, folder, worker):
     jobs.append({"id": "missing", "argv": ["no-such-program"]})
     batch = Command(folder)
     batch.write(jobs)
-    driver = batch.start("--ray", ADDRESS, "--cpus", 1, "--memory", "256M", "--json", stderr=None)
+    driver = batch.start(
+        "--profile", "default", "--ray", ADDRESS, "--cpus", 1, "--memory", "256M", "--json", stderr=None
+    )
     until(lambda: (folder / "stuck").exists() and (folder / "held").exists() and batch.stored(), PATIENCE_S)
 
     def free():
@@ -92,7 +94,7 @@ def check_interrupt(folder):
     batch = Command(folder)
     batch.out = folder / "interrupted.jsonl"
     batch.write({"id": n, "argv": misbehave("sleep 200")} for n in range(3))
-    driver = batch.start("--ray", ADDRESS, "--cpus", 0.5, "--memory", "64M", stderr=None)
+    driver = batch.start("--profile", "default", "--ray", ADDRESS, "--cpus", 0.5, "--memory", "64M", stderr=None)
     until(lambda: len(survivors()) == 2, PATIENCE_S)
     driver.terminate()
     assert (driver.wait(PATIENCE_S), batch.stored()) == (128 + signal.SIGTERM, 0)

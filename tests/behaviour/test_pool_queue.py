@@ -19,7 +19,7 @@ from governor._state import pools, queues, steering
 
 HOLDER = script("""
     from governor import Pool
-    ticket = Pool("p", max_running=1, shared_queue=True)._ticket(None, None, agent=os.environ["WHO"])
+    ticket = Pool("p", max_running=1)._ticket(None, None, agent=os.environ["WHO"])
     ticket.wait()
     if os.environ["WHO"] == "parent" and not os.fork():
         os.read(0, 1)
@@ -97,7 +97,7 @@ def test_a_waiter_that_is_stopped_is_passed_over_and_keeps_its_place(spawn):
 
 def test_each_waiter_is_admitted_by_its_own_values(spawn):
     holding(spawn)
-    for pool in (Pool("p", max_running=1), Pool("p", max_running=2, shared_queue=True), Pool("other", max_running=1)):
+    for pool in (Pool("p", max_running=1, shared_queue=False), Pool("p", max_running=2), Pool("other", max_running=1)):
         ticket = pool._ticket(None, None)
         ticket.wait()
         assert ticket.waited_s == 0
@@ -105,7 +105,7 @@ def test_each_waiter_is_admitted_by_its_own_values(spawn):
 
 
 def test_a_shared_queue_counts_the_runs_of_a_process_that_keeps_its_own(spawn):
-    ticket = Pool("p")._ticket(None, None)
+    ticket = Pool("p", shared_queue=False)._ticket(None, None)
     ticket.wait()
     waiter = queued(spawn, "waiter")
     ticket.leave()
@@ -166,7 +166,7 @@ def test_a_crowd_of_processes_threads_and_tasks_never_overfills_a_shared_queue(s
 
 
 def test_thousands_of_waiters_take_two_descriptors_and_are_all_listed():
-    pool = Pool("p", max_running=1, shared_queue=True)
+    pool = Pool("p", max_running=1)
 
     async def take_turn(ticket):
         await ticket.wait_async()
@@ -211,7 +211,7 @@ def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_go
 
 
 def test_a_queue_outlives_the_deletion_of_the_state_folder(state):
-    pool = Pool("p", max_running=1, shared_queue=True)
+    pool = Pool("p", max_running=1)
     holder, waiter = pool._ticket(None, None), pool._ticket(None, None, agent="waiter")
     holder.wait()
     admitted = in_background(waiter)
@@ -241,7 +241,7 @@ class InterruptAt:
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("step", ["wait", "resize", "leave"])
 def test_an_interrupt_at_any_moment_leaks_no_place(step):
-    pool = Pool("p", memory_bytes=100 << 20, max_running=1, shared_queue=True)
+    pool = Pool("p", memory_bytes=100 << 20, max_running=1)
     descriptors = psutil.Process().num_fds()
     for moment in itertools.count(2):  # The first is the call itself, before any of its code has run.
         ticket, behind = pool._ticket(1 << 20, None), pool._ticket(None, None)

@@ -20,8 +20,8 @@ from support.waiting import until
 from frameworks import inspect_task
 from frameworks.scripted import for_inspect
 from frameworks.troubles import FLOOD, HANG, ROOMY, SMALL, keeper_dies_during_hang, limits, recorded
-from governor import Sandbox, SandboxGone
-from governor.adapters.inspect_ai import GovernorConfig
+from governor import Sandbox, SandboxGone, SandboxPolicyError
+from governor.adapters.inspect_ai import GovernorConfig, GovernorSandboxEnvironment
 
 
 def spec(policy=SMALL, **options):
@@ -145,8 +145,21 @@ def test_a_profile_is_found_by_name_even_beside_a_folder_of_that_name(evaluate, 
 
 
 def test_a_config_gives_the_sandboxs_arguments_and_comes_back_from_the_log(evaluate):
-    given = spec(SMALL.replace(bind_at={SMALL.bind_ro[-1]: "/opt/tools"}), agent="named", extra_env={"WORD": "fine"})
-    log = evaluate("echo $WORD", sandbox=given)
+    given = spec(
+        SMALL.replace(bind_at={SMALL.bind_ro[-1]: "/opt/tools"}),
+        agent="named",
+    )
+    log = evaluate("echo fine", sandbox=given)
     assert replies(log)[0].text == "fine\n"
     assert recorded("named")
     assert read_eval_log(log.location).eval.sandbox == given
+
+
+def test_only_the_names_of_variables_go_into_the_log(evaluate):
+    given = spec(env={"PATH": "/usr/bin:/bin", "ONE": "hush-1"}, extra_env={"TWO": "hush-22"})
+    log = evaluate("echo ${#ONE} ${#TWO}", sandbox=given, log_format="json")
+    assert replies(log)[0].text == "6 7\n"
+    text = Path(log.location).read_text()
+    assert "TWO" in text and "hush-" not in text + repr(given)
+    with pytest.raises(SandboxPolicyError, match="no value for PATH, ONE, TWO"):
+        anyio.run(GovernorSandboxEnvironment.task_init, "retried", read_eval_log(log.location).eval.sandbox.config)

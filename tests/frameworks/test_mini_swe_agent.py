@@ -86,3 +86,10 @@ def test_it_is_made_from_a_config_file_whose_env_adds_to_the_variables(config):
     with get_environment(settings) as environment:
         done = environment.execute({"command": "ulimit -n; echo $PAGER ${HOME:+home} >&2"})
     assert done["output"] == "77\ncat home\n"
+
+
+def test_only_the_names_of_variables_go_into_the_trajectory():
+    with GovernorEnvironment(SMALL, env={"TOKEN": "hush"}) as environment:
+        assert environment.execute({"command": "echo $TOKEN"})["output"] == "hush\n"
+        saved = json.dumps(agent_in(environment).serialize())
+    assert "TOKEN" in saved and "hush" not in saved

@@ -5,20 +5,17 @@ cd tests && PYTHONPATH=CHECKOUT_OF_THE_RELEASE python -m release.record release/
 
 import json
 import os
-import pickle
+import re
 import shutil
-import socket
 import sys
 import tempfile
 from pathlib import Path
 
 from service.scraping import serving
 from support.callers import GOVERNOR, call
-from support.waiting import until
 
 import governor
 from release import promises
-from release.stand_in import framed, receive
 
 CONFIG = """\
 version = 1
@@ -35,12 +32,20 @@ keep_env = ["PATH"]
 extends = "workspace"
 wall_seconds = "none"
 kill_on = ["memory", "pids"]
+bind_rw = ["/srv/project"]
+bind_at = { "/srv/project" = "/project" }
+hide = ["/srv/project/.env"]
+protect_git = true
+deny_network = true
+allow_hosts = ["*.example.org"]
+host_ports = [11434]
 
 [pools.evals]
 memory_bytes = "64G"
 nproc = 4096
 max_running = 32
 overcommit = 1.5
+shared_queue = true
 """
 JOBS = [
     {"id": "done", "argv": ["cat", "-", "f"], "stdin": "é", "files": {"f": "!"}, "agent": "first"},
@@ -62,20 +67,17 @@ def record_config(folder, state):
     write_json(folder / "config.json", {"profiles": profiles, "pool": config.pool("evals")._settings()})
 
 
-def record_pickles(folder, state):
-    policy = governor.SandboxPolicy(wall_seconds=0.1, memory_bytes=1 << 28, bind_rw=["/tmp"], keep_env=["PATH"])
-    result = governor.run_sandboxed(["sh", "-c", "echo out; echo err >&2; sleep 60"], policy)
-    pool = governor.Pool("evals", memory_bytes=1 << 30, nproc=64, cpu_cores=1.5, max_running=3, overcommit=2.0)
-    values = {"policy": policy, "result": result, "pool": pool, "error": governor.SandboxKilled(result)}
-    (folder / "values.pickle").write_bytes(pickle.dumps(values | {"warning": governor.BudgetWarning("disk", 8, 10)}))
-    write_json(folder / "values.json", {"policy": vars(policy), "result": result.to_dict(), "pool": pool._settings()})
+def record_drain(folder, state):
+    promises.say("pool", "drain", "evals", "--config", str(folder / "config.toml"))
+    (path,) = state.rglob("*.drained")
+    write_json(folder / "drained.json", {str(path.relative_to(state)): path.read_bytes().hex()})
 
 
 def record_batch(folder, state):
     """Three jobs are done, and the driver was killed as it stored the fourth. The service has counted the runs."""
     jobs, results = folder / "jobs.jsonl", folder / "results.jsonl"
     jobs.write_text("".join(json.dumps(job) + "\n" for job in JOBS[:4]))
-    call([*GOVERNOR, "batch", jobs, "--out", results, "--jobs", 1], check=True)
+    call([*GOVERNOR, "batch", jobs, "--out", results, "--jobs", 1, "--profile", "default"], check=True)
     os.truncate(results, results.stat().st_size - 200)
     jobs.write_text("".join(json.dumps(job) + "\n" for job in JOBS))
     with serving() as service:
@@ -88,24 +90,13 @@ def record_batch(folder, state):
     (folder / "history.json").write_text(promises.say("history", "--json"))
 
 
-def record_live_run(folder, state):
-    """A keeper's file, and its answers to each request that the operator's commands send."""
-    answers = {}
-    with governor.SandboxedProcess(["sleep", "200"], governor.SANDBOX_DEFAULT, agent="veteran") as run:
-        (path,) = until(lambda: [path for path in state.glob("live/*.run") if b"veteran" in path.read_bytes()])
-        shutil.copy(path, folder / "live.run")
-        for verb in ("status", "pause", "resume", "update", "terminate"):
-            argument = {"update": {"nproc": 9}, "terminate": "an operator (governor kill)"}.get(verb)
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(str(path.with_suffix(".sock")))
-                connection.sendall(framed((verb, run.run_id, argument)))
-                answers[verb] = receive(connection.makefile("rb")).hex()
-    write_json(folder / "live.json", answers)
-
-
 def record_promises(kind):
     def record(folder, state):
-        lines = sorted(set(promises.KINDS[kind]()))
+        checkout = Path(governor.__file__).parents[1]
+        manual = " ".join(page.read_text() for page in (checkout / "README.md", *checkout.glob("docs/*.md")))
+        shown = set(re.findall(r"--[\w-]+|\w+", manual))
+        shown |= {f"governor_{word}" for word in shown}  # The table of metrics may leave their prefix out.
+        lines = sorted({line for line in promises.KINDS[kind]() if re.split(r"[ .]", line)[-1] in shown})
         (folder / f"{kind}.txt").write_text("".join(line + "\n" for line in lines))
 
     return record
@@ -113,7 +104,7 @@ def record_promises(kind):
 
 def main(folder):
     folder.mkdir()
-    for record in (record_config, record_pickles, record_batch, record_live_run, *map(record_promises, promises.KINDS)):
+    for record in (record_config, record_drain, record_batch, *map(record_promises, promises.KINDS)):
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             os.environ |= {"GOVERNOR_STATE_DIR": f"{scratch}/state", "GOVERNOR_BACKEND": "portable"}

@@ -1,15 +1,15 @@
 """Whatever a release stored opens whole."""
 
-import dataclasses
 import json
-import pickle
 import shutil
 import time
+from pathlib import Path
 
+import pytest
 from service.scraping import serving
 from support.callers import GOVERNOR, call
 
-from governor import BudgetWarning, Outcome, SandboxPolicy, load_config, run_sandboxed
+from governor import SandboxPolicy, load_config, run_sandboxed
 
 
 def read(path):
@@ -38,23 +38,20 @@ def test_a_config_file(samples):
     assert {name: getattr(config.pool("evals"), name) for name in then["pool"]} == then["pool"]
 
 
-def test_pickles(samples):
-    values, then = pickle.loads((samples / "values.pickle").read_bytes()), read(samples / "values.json")
-    policy, result, pool = values["policy"], values["result"], values["pool"]
-    assert {policy, policy.replace()} == {SandboxPolicy(**then["policy"])}
-    assert vars(policy).keys() == vars(SandboxPolicy()).keys()
-    assert holds(result.to_dict(), then["result"]) and result.to_dict()["denied"] == []
-    assert (result.stdout, result.stderr, result.outcome) == (b"out\n", b"err\n", Outcome.WALL_TIME)
-    assert {result, values["error"].result} == {dataclasses.replace(result)} and result.message in result.for_model()
-    assert [hit.run_id for hit in result.hits] == [""] and values["warning"] == BudgetWarning("disk", 8, 10)
-    assert {name: getattr(pool, name) for name in then["pool"]} == then["pool"]
-    assert run_sandboxed(["true"], policy.replace(wall_seconds=60), pool=pool, backend="portable").ok
+@pytest.mark.parametrize("sample", Path(__file__).parent.glob("*/drained.json"), ids=lambda path: path.parent.name)
+def test_a_drained_pool_stays_drained(sample, state, cli):
+    ((name, text),) = read(sample).items()
+    put(sample, state / name)
+    (state / name).write_bytes(bytes.fromhex(text))
+    assert [(row["pool"], row["drained"]) for row in cli("pool", "--json").json] == [("evals", True)]
 
 
 def test_a_half_done_batch_is_finished_and_no_job_is_run_twice(samples, tmp_path):
     before = (samples / "results.jsonl").read_bytes()
     (out := tmp_path / "results.jsonl").write_bytes(before)
-    done = call([*GOVERNOR, "batch", samples / "jobs.jsonl", "--out", out, "--json"], "portable")
+    done = call(
+        [*GOVERNOR, "batch", samples / "jobs.jsonl", "--out", out, "--json", "--profile", "default"], "portable"
+    )
     assert json.loads(done.stdout)["outcomes"] == {"exited": 3, "wall_time": 1, "not_started": 1}
     nothing, added = out.read_bytes().split(before[: before.rindex(b"\n") + 1])
     results = {record["id"]: record["stdout"] for record in map(json.loads, added.splitlines())}

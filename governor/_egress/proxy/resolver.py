@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import psutil
 
@@ -17,7 +17,12 @@ from governor._values.hosts import forbidden_kind, unwrapped
 _MOST_THREADS = 8
 _MOST_NAMES = 256
 _KEEP_S = 5.0
-_PRIVATE = tuple(map(ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7")))
+_PRIVATE = tuple(
+    map(ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7", "fec0::/10"))
+)
+_LOCAL_NAT64 = ip_network("64:ff9b:1::/48")
+_COMPATIBLE, _TRANSLATED = ip_network("::/96"), ip_network("::ffff:0:0:0/96")
+_ISATAP_MARKS = (b"\0\0\x5e\xfe", b"\2\0\x5e\xfe")
 
 
 @dataclass(frozen=True)
@@ -74,12 +79,30 @@ def _look_up(name: str) -> Answer:
     except OSError as error:
         return Answer(error=error.strerror or str(error))
     addresses = [unwrapped(ip_address(text)) for text in found]
+    addresses += [carried for address in addresses for carried in _carried_by(address)]
     inner = None
     if not own.isdisjoint(addresses):
         inner = "this host's own"
     elif any(address in network for address in addresses for network in _PRIVATE):
         inner = "a private"
-    return Answer(_families_in_turn(found), next(filter(None, map(forbidden_kind, found)), None), inner)
+    return Answer(_families_in_turn(found), next(filter(None, map(forbidden_kind, map(str, addresses))), None), inner)
+
+
+def _carried_by(address: IPv4Address | IPv6Address) -> list[IPv4Address]:
+    """The IPv4 addresses that a tunnel or a translator may deliver this one to."""
+    if isinstance(address, IPv4Address):
+        return []
+    packed = address.packed
+    if address in _LOCAL_NAT64:
+        # The network chooses a prefix of 48, 56, 64 or 96 bits, and the IPv4 address skips the ninth byte (RFC 6052).
+        rest = packed[:8] + packed[9:]
+        readings = [IPv4Address(rest[start : start + 4]) for start in (6, 7, 8, 11)]
+        # Read with another prefix than its own, an ordinary address starts with the zeros around it.
+        return [reading for reading in readings if reading.packed[0]] or readings
+    carried = [*(address.teredo or ()), *filter(None, [address.sixtofour])]
+    if address in _COMPATIBLE or address in _TRANSLATED or packed[8:12] in _ISATAP_MARKS:
+        carried.append(IPv4Address(packed[12:]))
+    return carried
 
 
 def _families_in_turn(addresses: list[str]) -> tuple[str, ...]:

@@ -1,0 +1,117 @@
+"""Opening a file that the user named, at a path where an agent may have put a link.
+
+Governor has more rights than the agent. So it follows a link in a writable bind only to a place that the agent could
+have written by itself.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Protocol
+
+from governor._values.names import printable
+from governor.errors import SandboxPolicyError
+
+_MOST_LINKS = 40
+
+
+class Grants(Protocol):
+    """The fields of a policy that decide what an agent can write."""
+
+    @property
+    def bind_rw(self) -> Iterable[str]: ...
+
+    @property
+    def bind_ro(self) -> Iterable[str]: ...
+
+    @property
+    def hide(self) -> Iterable[str]: ...
+
+
+def place_of(path: str, grants: Grants) -> str | None:
+    """The path without links, or None if no part of it is in a writable bind. Raises for a link that leads out."""
+    binds = [os.path.realpath(bind) for bind in grants.bind_rw]
+    if sys.platform == "win32" or not binds or "/" in binds:
+        return None
+    place, is_exposed, agents_link, links = "/", False, None, 0
+    names = (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)).split("/")
+    while names:
+        is_in_bind = any(_is_within(place, bind) for bind in binds)
+        is_exposed |= is_in_bind
+        step = os.path.normpath(os.path.join(place, names.pop(0)))
+        try:
+            target = os.readlink(step)
+        except OSError:
+            place = step
+            continue
+        if (links := links + 1) > _MOST_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        agents_link = agents_link or (step if is_in_bind else None)
+        names[:0] = target.split("/")
+        place = "/" if os.path.isabs(target) else place
+    if agents_link and not _agent_can_write(place, binds, grants):
+        raise SandboxPolicyError(
+            f"{printable(agents_link)} is a link in a writable bind, so an agent may have made it, and it leads to "
+            f"{printable(place)}, which the agent can't write. Remove the link, or name that file itself."
+        )
+    # A path such as /dev/stdout may end at a pipe, which has no place of its own.
+    return place if is_exposed and not place.startswith("/proc/") else None
+
+
+def open_named(path: str, flags: int, grants: Grants) -> int:
+    """Like `os.open`, for use as the `opener` of a file."""
+    place = place_of(path, grants)
+    return os.open(path, flags, 0o666) if place is None else open_place(place, flags)
+
+
+def open_place(place: str, flags: int, mode: int = 0o666, *, replaces: bool = False) -> int:
+    """Open a result of `place_of`, and fail if a part of it has become a link since.
+
+    With `replaces`, a link or a pipe that stands where the file should be is removed first.
+    """
+    if sys.platform == "win32":
+        return os.open(place, flags, mode)
+    else:  # noqa: RET505 - mypy skips a platform's code only by its branch
+        *folders, name = place.split("/")[1:]
+        passing = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+        folder_fd = os.open("/", passing)
+        try:
+            for folder in folders:
+                outer_fd, folder_fd = folder_fd, os.open(folder, passing, dir_fd=folder_fd)
+                os.close(outer_fd)
+            with suppress(FileNotFoundError):
+                if replaces and not stat.S_ISREG(os.lstat(name, dir_fd=folder_fd).st_mode):
+                    os.unlink(name, dir_fd=folder_fd)
+            # Opening a pipe that an agent left would otherwise wait for ever.
+            fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=folder_fd)
+            os.set_blocking(fd, True)
+            return fd
+        except OSError as error:
+            error.filename = place
+            raise
+        finally:
+            os.close(folder_fd)
+
+
+def _agent_can_write(place: str, binds: list[str], grants: Grants) -> bool:
+    bind = max((bind for bind in binds if _is_within(place, bind)), key=len, default=None)
+    if bind is None or ".git" in place[len(bind) :].split("/"):
+        return False
+    if any(_is_within(place, path) and _is_within(path, bind) for path in map(os.path.realpath, grants.bind_ro)):
+        return False
+    # Here a * matches slashes too, which errs towards refusing.
+    patterns = [os.path.realpath(pattern).replace("**/", "*") for pattern in grants.hide]
+    return not any(
+        _is_within(place, pattern) or fnmatchcase(place, pattern) or fnmatchcase(place, pattern + "/*")
+        for pattern in patterns
+    )
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + "/")
