@@ -38,7 +38,9 @@ def test_a_config_file(samples):
     assert {name: getattr(config.pool("evals"), name) for name in then["pool"]} == then["pool"]
 
 
-@pytest.mark.parametrize("sample", Path(__file__).parent.glob("*/drained.json"), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "sample", sorted(Path(__file__).parent.glob("*/drained.json")), ids=lambda path: path.parent.name
+)
 def test_a_drained_pool_stays_drained(sample, state, cli):
     ((name, text),) = read(sample).items()
     put(sample, state / name)
