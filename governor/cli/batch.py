@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.profile = args.profile or "workspace"
     if args.quiet:
         logging.getLogger("governor").setLevel(logging.ERROR)
     defaults = Defaults(flags.policy_from(args), flags.extra_env_from(args), args.agent)

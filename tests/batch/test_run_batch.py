@@ -77,7 +77,8 @@ def test_a_job_that_empties_its_tmpdir_harms_no_other(policy, has_cwd, tmp_path,
         {"id": "keeps", "argv": sh(keeps), "files": {"given": "too"}},
         {"id": "wipes", "argv": sh(wipes), "cwd": tmp_path if has_cwd else None},
     ]
-    results = by_id(jobs, policy.replace(memory_bytes=64 * MIB, bind_rw=[tmp_path]), parallel=2)
+    binds = [] if policy is SANDBOX_DEFAULT else [tmp_path]
+    results = by_id(jobs, policy.replace(memory_bytes=64 * MIB, bind_rw=binds), parallel=2)
     assert (results["keeps"]["stdout"], results["wipes"]["stdout"]) == ("kept\ntoo", "wiped\n")
     assert os.listdir(scratch) == []
 
