@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from governor._client.output import OnOutput
@@ -15,14 +17,14 @@ from governor.result import SandboxResult
 class Shell:
     """From `Sandbox.shell()`. No process is kept between calls, so nothing that a call does can hang or end it.
 
-    The folder, all variables, functions, aliases and the umask last. Options, traps and jobs last for one call.
-    Without bash, only the folder and exported variables last.
+    The folder, all variables, functions, aliases, `shopt` options and the umask last. The options of `set`, traps and
+    jobs last for one call. Without bash, only the folder and exported variables last.
     """
 
     def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], SandboxResult]) -> None:
-        self._calling = partial(calling, sandbox, State(sandbox._opened.shell))
+        self._calling = partial(calling, sandbox, State(sandbox._opened.shell, sandbox.workdir))
         self._run = run
-        self._turn = threading.Lock()
+        self._turns: dict[int, threading.Lock] = {}  # By pid, since a fork can inherit a lock that is taken.
 
     def run(
         self,
@@ -33,8 +35,8 @@ class Shell:
         on_output: OnOutput | None = None,
         **limits: float | str | None,
     ) -> SandboxResult:
-        """Calls take turns, and each is one run. One that is killed, or that `exec`s, leaves the state as it was."""
-        with self._turn:
+        """Calls take turns, and each is one run. One that is killed, or that `exec`s, changes only the folder."""
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
             return self._run(partial(self._calling, text, stdin, timeout, on_output, limits))
 
 
@@ -42,11 +44,9 @@ class AsyncShell:
     """As `Shell`, from `AsyncSandbox.shell()`."""
 
     def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], Awaitable[SandboxResult]]) -> None:
-        import asyncio
-
-        self._calling = partial(calling, sandbox, State(sandbox._opened.shell))
+        self._calling = partial(calling, sandbox, State(sandbox._opened.shell, sandbox.workdir))
         self._run = run
-        self._turn = asyncio.Lock()
+        self._turns: dict[int, AbstractAsyncContextManager[None]] = {}
 
     async def run(
         self,
@@ -57,5 +57,7 @@ class AsyncShell:
         on_output: OnOutput | None = None,
         **limits: float | str | None,
     ) -> SandboxResult:
-        async with self._turn:
+        import asyncio
+
+        async with self._turns.setdefault(os.getpid(), asyncio.Lock()):
             return await self._run(partial(self._calling, text, stdin, timeout, on_output, limits))

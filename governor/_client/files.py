@@ -46,12 +46,38 @@ def write(lease: Lease, path: Path, data: bytes | str) -> Steps[None]:
     if len(content) > (most_bytes := lease.opened.policy.fsize_bytes or len(content)):
         raise OSError(errno.EFBIG, f"File too large: fsize_bytes is {format_size(most_bytes)}", os.fsdecode(name))
 
-    def write_all(fd: int) -> None:
-        rest = content
-        while rest:
-            rest = rest[os.write(fd, rest) :]
+    return _with_file(lease, OpenFile(name, len(content)), lambda fd: _replace_content(fd, content))
 
-    return _with_file(lease, OpenFile(name, len(content)), write_all)
+
+def _replace_content(fd: int, content: memoryview) -> None:
+    """Write into the file itself, so that its mode, owner, links and mounts stay. A failure leaves the old content.
+
+    The part past the old end goes first, since that is what needs room. Overwriting can need room too, in a sparse file
+    or where the file system copies on write, so what it replaces is kept until the end.
+    """
+    old_bytes = os.fstat(fd).st_size
+    head, tail = content[:old_bytes], content[old_bytes:]
+    old_head = b""
+    with contextlib.suppress(OSError), open(fd, "rb", closefd=False) as file:  # We may have only the right to write.
+        old_head = file.read(len(head))
+    has_touched_head = False
+    try:
+        _write_at(fd, old_bytes, tail)
+        has_touched_head = True
+        _write_at(fd, 0, head)
+    except BaseException:
+        reached = os.lseek(fd, 0, os.SEEK_CUR) if has_touched_head else 0
+        with contextlib.suppress(OSError):
+            os.ftruncate(fd, old_bytes)
+            _write_at(fd, 0, memoryview(old_head)[:reached])
+        raise
+    os.ftruncate(fd, len(content))
+
+
+def _write_at(fd: int, offset: int, data: memoryview) -> None:
+    os.lseek(fd, offset, os.SEEK_SET)
+    while data:
+        data = data[os.write(fd, data) :]
 
 
 def _with_file(lease: Lease, request: OpenFile, use: Callable[[int], T]) -> Steps[T]:

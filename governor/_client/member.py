@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from governor._client import scripts
 from governor._client.arguments import CommandArguments
 from governor._client.exchange import explained, told
 from governor._client.lease import Lease
@@ -18,9 +19,12 @@ from governor._protocol.messages import Discard, Gone, Start
 from governor._protocol.specs import CommandSpec
 from governor.errors import SandboxGone
 
+_MOST_SHOWN_CHARACTERS = 1000
+
 
 class MemberSession(Session):
     may_leave_background = True
+    changes_folder = False  # See `Start`.
 
     def __init__(
         self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None, is_waited_for: bool
@@ -29,7 +33,7 @@ class MemberSession(Session):
         super().__init__(os.urandom(8).hex(), arguments.argv, streams, output_bytes)
         self._lease = lease
         self._arguments = arguments
-        self._shown_as = shown_as
+        self._shown_as = shown_as and shown_as[:_MOST_SHOWN_CHARACTERS]
         self._is_waited_for = is_waited_for
         self._started_at = 0.0
         self._was_unread = False
@@ -50,9 +54,13 @@ class MemberSession(Session):
             self._lease.release(connection, is_sound=True)
 
     def _request(self) -> Steps[None]:
-        arguments = self._arguments
+        arguments, shell, script_fd = self._arguments, self._lease.opened.shell, None
         try:
             streams, fds = self._open_streams()
+            if shell and len(text := os.fsencode(arguments.text or "")) > scripts.MOST_ARGUMENT_BYTES:
+                self.argv, script = scripts.for_long_text(shell, text)
+                fds.append(script_fd := scripts.file_with(script))
+                streams = streams._replace(numbers=[*streams.numbers, scripts.NUMBER])
             channel = self._channel = yield from self._lease.connect()
             command = CommandSpec(
                 self.run_id,
@@ -67,12 +75,15 @@ class MemberSession(Session):
                 self._shown_as,
             )
             self._started_at = time.time()
-            yield from told(channel, Start(command), fds)
+            yield from told(channel, Start(command, self.changes_folder), fds)
         except ConnectionError:
             self._take(self.channel.hear())
             self._error, self.is_over = (yield Call(self._lease.gone)), True
         except OSError as error:
             self._error, self.is_over = explained(error), True
+        finally:
+            if script_fd is not None:
+                os.close(script_fd)
         if self._error:
             raise self._error
         self.streams.close_theirs()

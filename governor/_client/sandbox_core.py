@@ -108,6 +108,7 @@ class SandboxCore:
         on_event: OnEvent | None,
         shown_as: str | None = None,
         pass_fds: Iterable[int] | Mapping[int, int] = (),
+        changes_folder: bool = False,
     ) -> Steps[SandboxResult]:
         """`pass_fds` may map the command's number for each descriptor to ours. History shows `shown_as`."""
         arguments = CommandArguments(command, self._opened, cwd, extra_env, timeout, limits)
@@ -115,7 +116,7 @@ class SandboxCore:
         data = checked_input(stdin, "stdin")
         streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
         session = MemberSession(self._lease, arguments, streams, shown_as or arguments.text, is_waited_for=True)
-        session.on_event = on_event
+        session.on_event, session.changes_folder = on_event, changes_folder
         return session.run_to_end(data, on_output)
 
     def _session_to_start(

@@ -1,12 +1,16 @@
 """Carrying a shell's state from one call to the next, with no shell alive in between.
 
-A call is a new shell with two extra descriptors. From the first it reads the lines that restore the state, and the
-user's text. To the second it writes its state as it exits, in sections that each end with a NUL:
+A call is a new shell with extra descriptors. From one it reads the lines that restore the state, and the user's
+text. To another it writes its state as it exits, in sections that each end with a NUL:
 
     the variables that it started with (only until one call has told us), then
-    the folder, the umask, the stack of `pushd`, the variables, the aliases, the functions
+    the folder, the umask, the stack of `pushd`, the `shopt` options, the variables, the aliases, the functions
 
 Only the variables that differ from those at the start are restored, which keeps a call cheap.
+
+A shell that is killed saves nothing, and the next call must still not run in a folder that the user has left. So in
+bash, `cd`, `pushd` and `popd` are functions that also write the new place to a pipe, as one line. Each then takes the
+line before it out of the pipe, which therefore never fills.
 """
 
 from __future__ import annotations
@@ -15,10 +19,11 @@ import dataclasses
 import os
 import re
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import SandboxCore
+from governor._client.scripts import SH_READER, file_with, is_bash, quoted, quoted_on_one_line
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import PIPE
@@ -28,8 +33,17 @@ from governor.result import SandboxResult
 
 _PIPE_BYTES = 1 << 20  # the most that an ordinary user's pipe can hold
 _MOST_STATE_BYTES = 64 << 20
-_SECTIONS = 7
-_NOT_SAVED = " The shell could not save its state, so this call's changes to the folder and variables are dropped."
+_SECTIONS = 8
+_NOT_SAVED = " The shell could not save its state, so this call's changes to variables and functions are dropped."
+_ONLY_FOLDER = " The shell stays in the folder that this call had reached. Any other changes to its state are dropped."
+_FOLDER_UNKNOWN = " The shell could not save its state, and may have lost track of its folder."
+
+# Text that may change the folder without a line in the pipe. sh has no such pipe.
+_UNSEEN_MOVE_IN_BASH = re.compile(rb"\b(builtin|command|unset\s+-f)\s+(cd|pushd|popd)\b")
+_UNSEEN_MOVE_IN_SH = re.compile(rb"\b(cd|chdir)\b|(^|[;&|\n])\s*\.\s")
+_OPTIONS = re.compile(rb'^declare -\S+ BASHOPTS="(.*)"$', re.MULTILINE)
+# As `declare -f` prints them. The user may have functions of the same names, which don't mention ours.
+_WRAPPER = re.compile(rb"^(?:cd|pushd|popd|__governor_\w+) \(\) \n\{ \n(?:.*\n)*?\}\n", re.MULTILINE)
 
 # One declaration, as `declare -p` or `export -p` prints it. A quoted value may span lines.
 _VARIABLE = re.compile(
@@ -54,19 +68,58 @@ def _one_line(script: str) -> str:
 # Errors go to /dev/null while the state is saved, since `set -x` would trace that too.
 # Saving removes the function, and a search for a missing command would cost a fork.
 _BASH_SAVE = '{ ${__governor_text+"__governor_save"}; } 2>/dev/null;'
+_BASH_PLACE = """builtin printf -v __governor_place '%q ' "${OLDPWD-}" "${PWD-}" "${DIRSTACK[@]:1}" &&
+    builtin printf '%s\\n' "$__governor_place" >&25"""
+# An error inside a function would name the function's line. So a move that fails is tried again in a subshell, and its
+# error is printed with the caller's line.
+_BASH_MOVES = " ".join(
+    f"""{name}() {{
+        {{ builtin {name} "$@" && __governor_moved && return 0; builtin local -; builtin set +x; }} 2>/dev/null;
+        __governor_failed {name} "$@";
+    }};"""
+    for name in ("cd", "pushd", "popd")
+)
+# Inside a function, `declare -p` shows its local variables. Unsetting one uncovers the next of that name, so a subshell
+# prints them all again from the innermost to the global one, and the last of each name counts.
+_BASH_GLOBALS = """
+    [[ ${FUNCNAME[*]:1} == "" || ${FUNCNAME[*]:1} == exit ]] || (
+        __governor_depth=("${FUNCNAME[@]}");
+        builtin mapfile -t __governor_names < <(builtin compgen -v);
+        for __governor_name in "${__governor_names[@]}"; do
+            [[ $__governor_name == __governor_* || -R $__governor_name ]] && continue;
+            builtin declare -g "$__governor_name";
+            for __governor_level in "${__governor_depth[@]}"; do
+                builtin declare -p "$__governor_name" && builtin unset -v "$__governor_name" || break;
+            done;
+        done
+    );
+"""
 _BASH = _one_line(rf"""
+    __governor_moved() {{
+        [[ $BASH_SUBSHELL == 0 ]] && {_BASH_PLACE} && builtin read -r -u 24 __governor_place;
+        return 0;
+    }};
+    __governor_failed() {{
+        builtin local why;
+        why=$(builtin "$@" 2>&1 >/dev/null) || why=${{why#*: line *: }};
+        builtin printf '%s: line %s: %s\n' "${{BASH_SOURCE[2]:-$0}}" "${{BASH_LINENO[1]}}" "$why" >&2;
+        return 1;
+    }};
+    {_BASH_MOVES}
     __governor_save() {{
         __governor_status=$?;
         [[ $BASH_SUBSHELL == 0 ]] || return 0;
+        __governor_options=$BASHOPTS;
         builtin set +euvx +o posix;
+        {_BASH_PLACE};
         builtin trap '' XFSZ;
         builtin unset -v __governor_text;
         builtin unset -f __governor_save exit;
         {{
-            builtin printf '\0'; builtin pwd;
+            builtin printf '\0'; builtin pwd -L;
             builtin printf '\0'; builtin umask;
             builtin printf '\0'; builtin printf '%q ' "${{DIRSTACK[@]}}";
-            builtin printf '\0'; builtin declare -p;
+            builtin printf '\0%s\0' "$__governor_options"; builtin declare -p; {_BASH_GLOBALS}
             builtin printf '\0'; builtin alias -p;
             builtin printf '\0'; builtin declare -f;
             builtin printf '\0';
@@ -77,12 +130,11 @@ _BASH = _one_line(rf"""
     IFS= read -r -d '' __governor_restore <&26;
     IFS= read -r -d '' __governor_text <&26;
     exec 26<&-;
-    trap '{_BASH_SAVE}' EXIT;
-    trap '{{ case $- in *e*) __governor_save;; *) ((0));; esac; }} 2>/dev/null &&
-        builtin exit "$__governor_status"' ERR;
     builtin eval "$__governor_restore";
     builtin unset -v __governor_restore BASH_EXECUTION_STRING;
-    builtin shopt -s expand_aliases;
+    builtin trap '{_BASH_SAVE}' EXIT;
+    builtin trap '{{ case $- in *e*) __governor_save;; *) ((0));; esac; }} 2>/dev/null &&
+        builtin exit "$__governor_status"' ERR;
     builtin eval "$__governor_text";
     {_BASH_SAVE}
     builtin trap - ERR;
@@ -99,64 +151,86 @@ _SH = _one_line(r"""
         unset __governor_text;
         {
             command printf '\0'; command pwd;
-            command printf '\0\0\0'; export -p;
+            command printf '\0\0\0\0'; export -p;
             command printf '\0\0\0';
         } >&9;
     };
-    __governor_restore=;
-    while IFS= read -r __governor_text; do __governor_restore=$__governor_restore$__governor_text'<newline>'; done <&8;
-    exec 8<&-;
+    <read>
     eval "$__governor_restore";
-    unset __governor_restore;
+    unset __governor_restore __governor_line __governor_newline;
     trap '{ __governor_save; } 2>/dev/null' EXIT;
     eval "$__governor_text" 9>&-;
     { __governor_save; } 2>/dev/null;
     exit "$__governor_status"
-""").replace("<newline>", "\n")
+""").replace("<read>", SH_READER)
+
+# The arguments are the stack of `pushd`, of which the first is the current folder.
+_PUSH_FOLDERS = b'while (($# > 1)); do builtin pushd -n -- "${!#}" >/dev/null; set -- "${@:1:$#-1}"; done; set --\n'
 
 
 class State:
     """What one call leaves for the next."""
 
-    def __init__(self, program: str | None) -> None:
+    def __init__(self, program: str | None, workdir: str) -> None:
         if program is None:
             raise SandboxNotAvailable("A shell needs bash or sh, and the sandbox has neither. Bind /usr.")
-        self.has_bash = has_bash = os.path.basename(program) == "bash"
+        self.has_bash = has_bash = is_bash(program)
         self.argv = [program, "-c", _BASH, "bash"] if has_bash else [program, "-c", _SH, "sh"]
         self.numbers = (26, 27) if has_bash else (8, 9)
         self._at_start: dict[bytes, bytes] | None = None
-        self._saved = b""
-        self._restore = b"%s -p >&%d\n" % (b"declare" if has_bash else b"export", self.numbers[1])
+        self._options_at_start: set[bytes] = set()
+        self._saved = self._functions = b""
+        self._is_astray = False  # A call may have changed the folder, and could not say so.
+        # The lines that restore the state are, in order: `_enter`, `_variables`, `_stack` and `_rest`.
+        self._enter = b"[ . -ef %s ] || %s" % (quoted(os.fsencode(workdir)), _enter(quoted(os.fsencode(workdir))))
+        self._variables = self._stack = b""
+        self._rest = b"shopt -s expand_aliases\n" if has_bash else b""
 
     def script(self, text: bytes) -> bytes:
+        restore = b""
+        if self._at_start is None:
+            restore = b"%s -p >&%d\n" % (b"declare" if self.has_bash else b"export", self.numbers[1])
+        restore += self._enter
+        if self._is_astray:
+            restore += _refusal(b"'The last call ended before the shell could note its folder'")
+        restore += b"{ :\n%s%s%s} 2>/dev/null\n" % (self._variables, self._stack, self._rest)
         if self.has_bash:
-            return b"%s\0%s\n" % (self._restore, text)
-        return b"%s__governor_text=%s\n" % (self._restore, _quoted(text))
+            return b"%s\0%s\n" % (restore, text)
+        return b"__governor_restore=%s __governor_text=%s\n" % (quoted_on_one_line(restore), quoted_on_one_line(text))
 
     def adopt(self, saved: bytes) -> bool:
         """Take over what a call saved. False if that is not whole."""
-        if saved == self._saved:
+        if saved and saved == self._saved:
             return True
         *sections, rest = saved.split(b"\0", _SECTIONS)
         if len(sections) != _SECTIONS or rest:
             return False
-        at_start, folder, umask, stack, variables, aliases, functions = sections
+        at_start, folder, umask, stack, options, variables, aliases, functions = sections
         if self._at_start is None:
             self._at_start = _declarations(at_start)
-        # The functions come last, since one of them may be named `cd` or `declare`.
-        lines = [_change_folder(folder.removesuffix(b"\n")), b"{ :\n"]
-        lines += _changes(self._at_start, _declarations(variables))
+            self._options_at_start = set(b"".join(_OPTIONS.findall(at_start)[:1]).split(b":"))
+        self._enter = _enter(quoted(folder.removesuffix(b"\n")))
+        self._variables = b"".join(_changes(self._at_start, _declarations(variables)))
         if self.has_bash:
-            lines += [b"umask ", umask, _push_folders(stack), aliases]
-        if functions:
-            # A function that was defined under extglob can't be parsed without it.
-            lines += [b"shopt -s extglob; eval ", _quoted(functions), b"; builtin shopt -u extglob\n"]
-        self._saved, self._restore = saved, b"".join(lines) + b"} 2>/dev/null\n"
+            self._stack = b"set -- %s; %s" % (stack, _PUSH_FOLDERS)
+            self._functions = _WRAPPER.sub(lambda found: b"" if b"__governor_" in found[0] else found[0], functions)
+            # The functions come late, since one of them may be named `declare`. Some can't be parsed without extglob.
+            lines = [b"umask ", umask, aliases]
+            if self._functions:
+                lines += [b"shopt -s extglob; eval ", quoted(self._functions), b"; builtin shopt -u extglob\n"]
+            self._rest = b"".join(lines + _option_changes(self._options_at_start, set(options.split(b":"))))
+        self._saved, self._is_astray = saved, False
         return True
 
-
-def _quoted(text: bytes) -> bytes:
-    return b"'%s'" % text.replace(b"'", b"'\\''")
+    def adopt_place(self, place: bytes, text: bytes, is_final: bool) -> bool:
+        """After a call whose state is dropped. `place` is its last line in the pipe. False if it may have moved on."""
+        if place:
+            self._enter = b"set -- %s; shift; %s" % (place, _enter(b'"$1"'))
+            self._stack = b'set -- %s; OLDPWD=$1; [ "$1" ] || unset OLDPWD; shift; %s' % (place, _PUSH_FOLDERS)
+        unseen_move = _UNSEEN_MOVE_IN_BASH if self.has_bash else _UNSEEN_MOVE_IN_SH
+        self._saved = b""
+        self._is_astray = not is_final and bool(unseen_move.search(text + b"\n" + self._functions))
+        return not self._is_astray
 
 
 def _declarations(listing: bytes) -> dict[bytes, bytes]:
@@ -170,16 +244,20 @@ def _changes(at_start: dict[bytes, bytes], now: dict[bytes, bytes]) -> list[byte
     return [b"unset -v OLDPWD %s\n" % b" ".join(stale), *fresh]
 
 
-def _change_folder(folder: bytes) -> bytes:
-    complaint = b"""printf 'governor: %%s is gone, so the shell is back in %%s.\\n' %s "$PWD" >&2"""
-    return b"cd %s 2>/dev/null || %s\n" % (_quoted(folder), complaint % _quoted(folder))
+def _option_changes(at_start: set[bytes], now: set[bytes]) -> list[bytes]:
+    changes = ((b"-u", at_start - now - {b""}), (b"-s", now - at_start - {b""}))
+    return [b"builtin shopt %s %s\n" % (flag, b" ".join(sorted(names))) for flag, names in changes if names]
 
 
-def _push_folders(stack: bytes) -> bytes:
-    """`stack` is a list of quoted words, of which the first is the current folder."""
-    return (
-        b'set -- %s; while (($# > 1)); do pushd -n -- "${!#}" >/dev/null; set -- "${@:1:$#-1}"; done; set --\n' % stack
-    )
+def _enter(word: bytes) -> bytes:
+    """`command` passes over the function `cd`, so that restoring the state is not taken for a move."""
+    return b"command cd %s 2>/dev/null || %s" % (word, _refusal(word + b"' is gone, or cannot be entered'"))
+
+
+def _refusal(why_word: bytes) -> bytes:
+    """A line that puts a failure in the place of the user's text, which was meant for another folder."""
+    complaint = b"""printf 'governor: %s, so this call was not run. The next one starts in %s.\\n'"""
+    return b"""{ %s %s "$PWD" >&2; __governor_text='\\exit 126'; }\n""" % (complaint, why_word)
 
 
 def calling(
@@ -194,7 +272,7 @@ def calling(
 ) -> Steps[SandboxResult]:
     fsize_bytes = checked("fsize_bytes", limits.get("fsize_bytes", sandbox._opened.policy.fsize_bytes))
     with closing(_Files(state, text, fsize_bytes)) as files:
-        result = yield from sandbox._running(
+        steps = sandbox._running(
             state.argv,
             stdin,
             None,
@@ -207,38 +285,56 @@ def calling(
             on_event,
             text or " ",
             files.by_number,
+            changes_folder=True,
         )
+        try:
+            result = yield from steps
+        except (SandboxPolicyError, SandboxNotAvailable):  # It never started.
+            raise
+        except BaseException:
+            files.keep_place(is_final=False)
+            raise
         return files.finish(result)
 
 
 class _Files:
-    """The two files of one call. `by_number` maps each number in the shell to a descriptor of ours."""
+    """The files of one call. `by_number` maps each number in the shell to a descriptor of ours."""
 
     def __init__(self, state: State, text: str, fsize_bytes: int | None) -> None:
-        script = state.script(_checked(text))
+        self._text = _checked(text)
         self._state = state
         self._opened: list[int] = []
         try:
-            source = self._memory_file()
-            with open(source, "wb", closefd=False) as file:
-                file.write(script)
-            os.lseek(source, 0, os.SEEK_SET)
+            self._opened.append(source := file_with(state.script(self._text)))
             # RLIMIT_FSIZE holds for a file in memory too, and not for a pipe.
             self._uses_pipe = fsize_bytes is not None and fsize_bytes < _PIPE_BYTES
-            self._saved, sink = self._pipe() if self._uses_pipe else (self._memory_file(),) * 2
+            self._saved, sink = self._wide_pipe() if self._uses_pipe else (self._memory_file(),) * 2
+            self.by_number = dict(zip(state.numbers, (source, sink), strict=True))
+            if state.has_bash:
+                self.by_number[24], self.by_number[25] = self._pipe()
+                os.write(self.by_number[25], b"\n")  # For the first move to take out.
         except BaseException:
             self.close()
             raise
-        self.by_number = dict(zip(state.numbers, (source, sink), strict=True))
 
     def finish(self, result: SandboxResult) -> SandboxResult:
-        """Keep the state that the call saved, unless it was killed. The result says so if the state was cut short."""
-        if result.killed:
-            return result
+        """Keep the state that the call saved. If it was killed or saved none, keep only its folder, and say so."""
         saved = self._read_saved()
-        if b"\0" not in saved or self._state.adopt(saved):  # After `exec`, no section has been written.
+        if not result.killed and self._state.adopt(saved):
             return result
-        return dataclasses.replace(result, message=result.message + _NOT_SAVED)
+        has_begun_to_save = b"\0" in saved
+        if not self.keep_place(is_final=has_begun_to_save and self._state.has_bash):
+            note = _FOLDER_UNKNOWN
+        else:
+            note = _NOT_SAVED if has_begun_to_save and not result.killed else _ONLY_FOLDER
+        return dataclasses.replace(result, message=result.message + note)
+
+    def keep_place(self, is_final: bool) -> bool:
+        lines = []
+        if self._state.has_bash:
+            with suppress(BlockingIOError):
+                lines = os.read(self.by_number[24], _PIPE_BYTES).split(b"\n")[:-1]
+        return self._state.adopt_place(lines[-1] if lines else b"", self._text, is_final)
 
     def close(self) -> None:
         while self._opened:
@@ -255,9 +351,7 @@ class _Files:
         return saved
 
     def _memory_file(self) -> int:
-        from governor._kernel.calls import memory_file  # It loads ctypes, which few callers need.
-
-        self._opened.append(memory_file())
+        self._opened.append(file_with(b""))
         return self._opened[-1]
 
     def _pipe(self) -> tuple[int, int]:
@@ -266,6 +360,10 @@ class _Files:
         self._opened += ends
         for end in ends:
             os.set_blocking(end, False)
+        return ends
+
+    def _wide_pipe(self) -> tuple[int, int]:
+        ends = self._pipe()
         if sys.platform == "linux":
             import fcntl
 

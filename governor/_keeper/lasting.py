@@ -10,6 +10,7 @@ from governor._keeper.box import Box
 from governor._keeper.ceilings import Ceilings
 from governor._keeper.command import KILL_AGAIN_S, OUT_OF_REACH_S, check_thawable
 from governor._keeper.discard import Discarder
+from governor._keeper.folders import Folders
 from governor._keeper.member import Member
 from governor._keeper.plan import Plan
 from governor._keeper.spawner_link import LOST, SpawnerLink
@@ -60,6 +61,7 @@ _MOST_LISTED = 200  # Background processes in a status.
 
 class LastingBox(Box):
     spawner: SpawnerLink
+    folders: Folders
 
     def __init__(self, spec: BoxSpec, site: Site) -> None:
         super().__init__(spec, site, None)
@@ -75,6 +77,8 @@ class LastingBox(Box):
         self._with_a_file: set[Peer] = set()
         self._files_part: Enclosure | None = None
         self._opened_at = self._idle_since = time.monotonic()
+        self._paused_at = 0.0
+        self._scratch: str | None = None
         self._used = {"cpu_s": 0.0, "write_bytes": 0}  # By the members that have gone.
         self.is_steered = False
         self._ending: tuple[str, str, bool] | None = None  # The commands' outcome, who asked, and whether with grace.
@@ -183,8 +187,13 @@ class LastingBox(Box):
         holder_pid = self.census.discarder = self.isolation.holder_pid
         self.census.adopters = (self.spawner.pid, holder_pid) if holder_pid else (self.spawner.pid,)
         self._shell = self.spawner.enter(holder_pid, plan.rlimits)
+        self.folders = Folders(self.isolation, self._shell, self._make_scratch)
         if holder_pid:
             self._listen_inside(holder_pid)
+
+    def _make_scratch(self) -> str:
+        self._scratch = self._scratch or super()._make_scratch()
+        return self._scratch
 
     def _opened(self) -> Opened:
         spec, place = self.spec, (self.enclosure.unit, self.enclosure.cgroup, self.isolation.name)
@@ -201,11 +210,13 @@ class LastingBox(Box):
         self.loop.add(self.ceilings.watch())
         idle_s = self.spec.idle_seconds or NEVER
         while not self._ending:
-            idle_at = NEVER if self.commands or self._with_a_file else self._idle_since + idle_s
+            idle_at = NEVER if self.commands or self._with_a_file or self.is_paused else self._idle_since + idle_s
             if self._is_lost():
                 self._interrupt(*(yield from self.interruption(final=True)) or ("lost", LOST))
             elif not self.site.peers.caller.is_there:
                 self._end("cancelled", "the end of its sandbox's maker", False, "the process that made it has ended")
+            elif time.monotonic() >= idle_at and self.enclosure.is_frozen():  # As by `systemctl freeze`.
+                self._idle_since = time.monotonic()
             elif time.monotonic() >= idle_at:
                 self._end("cancelled", "the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
             else:
@@ -278,7 +289,8 @@ class LastingBox(Box):
         if isinstance(message, Start):
             if self.network:
                 self.network.catch_up()
-            member = Member(self, message.command, peer, peer.connection.take_fds(len(message.command.streams.numbers)))
+            fds = peer.connection.take_fds(len(message.command.streams.numbers))
+            member = Member(self, message.command, peer, fds, message.changes_folder)
             self.commands[message.command.run_id] = member
             self.members.append(member)
             self.loop.add(member.carry_out())
@@ -314,12 +326,13 @@ class LastingBox(Box):
         try:
             needs_cgroup = bool(request.size_to_write and self.enclosure.cgroup)
             yield from until(lambda: not (needs_cgroup and self.is_paused))
+            yield from self.isolation.mend_view(self.tree)
             self.check_open()
             if needs_cgroup and not self._files_part:  # Its processes live for a moment, and are not watched.
                 order = Order("files", "", {}, self.enclosure.order.pool, 0, False, False)
                 self._files_part = self.enclosure.part(order, Branch(self.census, 0))
             cgroup_fd = self._files_part.cgroup_fd() if needs_cgroup and self._files_part else None
-            path = os.path.join(os.fsencode(self.isolation.workdir), request.path)
+            path = os.fsencode(self.folders.resolve(os.fsdecode(request.path)))
             fds = [] if cgroup_fd is None else [cgroup_fd]
             fd = yield from self.spawner.open_file(OpenInView(path, request.size_to_write, bool(fds)), fds)
         except errors.EXPECTED as error:
@@ -348,7 +361,7 @@ class LastingBox(Box):
             "state": "ending" if self._ending else "paused" if is_frozen else "running",
             "pid": None,
             "duration_s": now - self._opened_at,
-            "idle_s": None if self.commands else now - self._idle_since,
+            "idle_s": None if self.commands else self._idle_s(),
             "enforced": self.enclosure.enforced | self.isolation.enforced | self._plan_enforced,
             "usage": self._usage(),
             "hits": [],
@@ -357,6 +370,10 @@ class LastingBox(Box):
             "commands": [command.status() for command in self.commands.values() if command.is_live],
             "background": self._background(),
         }
+
+    def _idle_s(self) -> float:
+        """The idle clock stands still during a pause."""
+        return max((self._paused_at if self.is_paused else time.monotonic()) - self._idle_since, 0)
 
     def _usage(self) -> dict[str, Any]:
         trees = [member.tree for member in self.members if member.is_live or member.is_in_background]
@@ -405,6 +422,7 @@ class LastingBox(Box):
             self.loop.stir()
 
     def _pause(self) -> Steps[None]:
+        self._paused_at = self._paused_at if self.is_paused else time.monotonic()
         self.is_paused = True
         try:
             yield from until(lambda: not self.spawner.is_busy, KILL_WAIT_S)  # What it is starting must be paused too.
@@ -417,6 +435,7 @@ class LastingBox(Box):
                 command.stop_clock(self.is_paused)
 
     def _thaw(self) -> None:
+        self._idle_since = time.monotonic() - self._idle_s()
         was_paused, self.is_paused = self.is_paused, False
         if was_paused:
             self.enclosure.thaw()

@@ -6,7 +6,7 @@ import os
 import time
 
 from governor import errors
-from governor._keeper import judgment
+from governor._keeper import filters, judgment
 from governor._keeper.box import RECORDS_COMMANDS
 from governor._keeper.command import Command
 from governor._keeper.plan import Plan
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from governor._keeper.command import Place
+    from governor._keeper.folders import Folders
     from governor._keeper.git_watch import GitWatch
     from governor._keeper.peers import Peer
     from governor._keeper.spawner_link import SpawnerLink
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         description: Description
         census: Census
         spawner: SpawnerLink
+        folders: Folders
         git: GitWatch
         tree: Tree
         members: list[Member]
@@ -77,7 +79,7 @@ class Member(Command):
     box: SharedPlace
     tree: Branch
 
-    def __init__(self, box: SharedPlace, spec: CommandSpec, peer: Peer, fds: list[int]) -> None:
+    def __init__(self, box: SharedPlace, spec: CommandSpec, peer: Peer, fds: list[int], changes_folder: bool) -> None:
         shown = command_line(spec.argv) if spec.shown_as is None else printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])
         unbudgeted = {} if spec.is_waited_for else {"wall_seconds": None, "cpu_seconds": None}
         description = box.description | {
@@ -89,6 +91,9 @@ class Member(Command):
         }
         super().__init__(box, spec, peer, description)
         self._fds = fds
+        self._pipes = filters.pipes_among(fds)
+        self._changes_folder = changes_folder
+        self._notes: tuple[str, ...] = ()
         self._own_ceilings = {name for name in CGROUP_LIMITS if (spec.limits or {}).get(name) is not None}
         self._was_full = box.full_tmpfs = box.isolation.full_tmpfs()
         self.tmpfs_bytes_at_start = box.isolation.tmpfs_bytes()
@@ -188,7 +193,7 @@ class Member(Command):
         fds = dict(zip(streams.numbers, self._fds, strict=True))
         plan.check_logs(self.limits, streams, fds)
         box.isolation.hand_over(fds, streams.terminal_number)
-        self.folder = os.path.join(box.isolation.workdir, spec.folder) if spec.folder else box.isolation.workdir
+        self.folder = box.folders.resolve(spec.folder)
         order = box.enclosure.order
         self.enclosure = part = box.enclosure.part(
             Order(
@@ -218,9 +223,10 @@ class Member(Command):
             self._room_bytes() < ROOM_TO_SPAWN_BYTES,
             spec.is_waited_for and streams.terminal_number is not None,
         )
+        sent_fds = self._fds + [cgroup_fd or 0] * request.has_cgroup_fd
         try:
-            spawned = yield from box.spawner.spawn(
-                request, self._fds + [cgroup_fd or 0] * request.has_cgroup_fd, self.tree
+            spawned, self._notes = yield from box.folders.start(
+                request, lambda request: box.spawner.spawn(request, sent_fds, self.tree), self._changes_folder
             )
         except (FileNotFoundError, PermissionError) as error:
             if error.filename != self.folder:
@@ -257,6 +263,8 @@ class Member(Command):
     def _wind_up(self) -> Steps[tuple[Evidence, bool]]:
         """The evidence, and whether any process goes on. A command that was ended takes its whole tree."""
         box, tree, orphans = self.box, self.tree, 0
+        if not self.is_ending and not tree.is_empty():
+            yield from filters.until_drained(tree, self._pipes, self._must_not_wait)
         if not tree.is_empty() and self.is_ending:  # Once it is known to be empty, no reading has to search for it.
             orphans = yield from self._clear_away()
         if tree.root_status and not self.stopped_for:
@@ -269,6 +277,7 @@ class Member(Command):
         if was_ended and not self.is_ending:
             orphans = yield from self._clear_away()
         notes = box.take_notes() if self.spec.is_waited_for and self.peer.is_there else ()  # Others may go unread.
+        notes += self._notes
         notes += yield from box.git.check(is_last=False)
         if box.full_tmpfs and not self.full_tmpfs and evidence.returncode != 0:
             notes += (messages.still_full(*box.full_tmpfs),)
@@ -278,6 +287,10 @@ class Member(Command):
                 orphans_killed=orphans, survivors=self.survivors, neighbours=neighbours, notes=notes
             )
         return evidence, not was_ended and not self.is_ending and self._has_processes()
+
+    def _must_not_wait(self) -> bool:
+        self.keep_up(time.monotonic())  # Its limits still hold meanwhile.
+        return self.is_ending or self.box.is_paused or not self.peer.is_there
 
     def _has_processes(self) -> bool:
         return not self.tree.is_empty() or self.enclosure.is_populated()

@@ -6,13 +6,13 @@ commands can neither see nor signal it, and it gets the true wait status of each
 
 from __future__ import annotations
 
-import errno
 import os
 import resource
 import select
-import stat
+from functools import partial
 
 from governor import errors
+from governor._keeper import opening
 from governor._kernel import calls, files, mark, procfs, program, signals, spawn
 from governor._kernel.tree import kill_all, reap
 from governor._protocol.connection import Connection
@@ -95,10 +95,10 @@ class Spawner:
                 self._keeper.tell_whole(self._spawn(request, fds))
             elif isinstance(request, OpenInView):
                 fds = self._keeper.take_fds(request.has_cgroup_fd)
-                fds.append(_open_regular(request.path, request.size_to_write is not None))
+                fds.append(self._open(request))
                 if request.has_cgroup_fd and request.size_to_write and calls.is_in_memory(fds[-1]):
                     size_bytes = request.size_to_write
-                    self._as_cgroups_owner(lambda: _charge(fds[-1], size_bytes, fds[0]))
+                    self._as_cgroups_owner(lambda: opening.charge(fds[-1], size_bytes, fds[0]))
                 self._keeper.tell_whole(Value(), fds[-1:])
             elif isinstance(request, Enter):
                 self._keeper.tell_whole(self._enter(request))
@@ -107,6 +107,14 @@ class Spawner:
         finally:
             for fd in fds:
                 os.close(fd)
+
+    def _open(self, request: OpenInView) -> int:
+        try:
+            return opening.open_regular(request.path, request.size_to_write is not None)
+        except OSError as error:
+            if request.path.startswith((workdir := os.fsencode(self._isolation.workdir)) + b"/"):
+                opening.check_workdir(workdir, error)
+            raise
 
     def _enter(self, request: Enter) -> Value:
         if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
@@ -121,6 +129,8 @@ class Spawner:
         env = self._isolation.env | request.extra_env if request.extra_env else self._isolation.env
         cgroup_fd = fds[-1] if request.has_cgroup_fd else None
         try:
+            if request.makes_folder:
+                os.makedirs(request.folder, exist_ok=True)
             folder_fd = os.open(request.folder + "/.", getattr(os, "O_PATH", os.O_RDONLY))
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
@@ -135,7 +145,9 @@ class Spawner:
                 pid = child.start_in(None)
             else:
                 child.as_real_user, child.is_short_of_memory = bool(self._isolation.owner), request.is_short_of_memory
-                pid = self._as_cgroups_owner(lambda: child.start_in(cgroup_fd, lambda pid: _admit(pid, cgroup_fd)))
+                pid = self._as_cgroups_owner(
+                    lambda: child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
+                )
         except FileNotFoundError as error:
             raise program.explained(error, child.path, folder_fd) from None
         return Spawned(pid, child.released_at)
@@ -165,68 +177,3 @@ class Spawner:
         words, before = os.pread(self._io_fd, 512, 0).split(), self._io
         self._io = int(words[11]), int(words[3])
         return self._io[0] - before[0], self._io[1] - before[1]
-
-
-def _admit(pid: int, cgroup_fd: int) -> None:
-    """The descriptor is the cgroup's folder, or else its cgroup.procs."""
-    if stat.S_ISDIR(os.fstat(cgroup_fd).st_mode):
-        files.write("cgroup.procs", b"%d" % pid, cgroup_fd)
-    else:
-        os.write(cgroup_fd, b"%d" % pid)
-
-
-def _open_regular(path: bytes, is_for_writing: bool) -> int:
-    """Anything else is refused before it is opened, since a FIFO would block and a device could act on it."""
-    name = os.fsdecode(path)
-    try:
-        _check_regular(os.stat(name), name)
-    except FileNotFoundError:
-        if not is_for_writing:
-            raise
-        _make_parents(name)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if is_for_writing else os.O_RDONLY
-    fd = os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
-    try:
-        _check_regular(os.fstat(fd), name)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _make_parents(name: str) -> None:
-    """os.makedirs recurses, and a path can be deeper than Python's stack."""
-    missing = []
-    while (name := os.path.dirname(name)) and not os.path.exists(name):
-        missing.append(name)
-    for folder in reversed(missing):
-        os.makedirs(folder, exist_ok=True)
-
-
-def _check_regular(status: os.stat_result, name: str) -> None:
-    if stat.S_ISDIR(status.st_mode):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EINVAL, "Not a regular file. Use a command for a pipe, a socket or a device", name)
-
-
-def _charge(fd: int, size_bytes: int, cgroup_fd: int) -> None:
-    """A tmpfs page is charged to whoever first touches it, so a child in the box does that before the caller writes."""
-    spawn.set_oom_score(spawn.FIRST_VICTIM)
-    try:
-        pid = calls.clone(cgroup_fd)
-        if needs_moving := pid is None:
-            pid = os.fork()
-        if not pid:
-            number: int | None = errno.EIO
-            try:
-                if needs_moving:
-                    _admit(0, cgroup_fd)
-                number = calls.allocate(fd, size_bytes)
-            finally:
-                os._exit(number or 0)
-    finally:
-        spawn.set_oom_score(None)
-    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
-        number = code if code > 0 else errno.ENOMEM
-        raise OSError(number, os.strerror(number))

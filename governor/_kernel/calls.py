@@ -119,8 +119,9 @@ def is_in_memory(file: int | str) -> bool:
 
 
 def allocate(fd: int, size_bytes: int) -> int:
-    """Give a file its blocks. Returns the errno, or 0."""
-    return int(_libc.posix_fallocate(fd, ctypes.c_int64(0), ctypes.c_int64(size_bytes)))
+    """Give a file its blocks, and leave its size and content as they are. Returns the errno, or 0."""
+    keep_size = 1  # FALLOC_FL_KEEP_SIZE
+    return ctypes.get_errno() if _libc.fallocate(fd, keep_size, ctypes.c_int64(0), ctypes.c_int64(size_bytes)) else 0
 
 
 def ended_child() -> tuple[int, int | None] | None:

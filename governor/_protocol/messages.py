@@ -122,6 +122,7 @@ class Start(Message):
     """A command for a lasting box, with its descriptors."""
 
     command: CommandSpec
+    changes_folder: bool = False  # It is a shell's call, which goes to its own folder and so needs no `workdir`.
 
 
 class OpenFile(Message):

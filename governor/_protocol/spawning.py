@@ -26,6 +26,7 @@ class Spawn(Message):
     is_short_of_memory: bool
     # As under nohup. When a terminal's first process exits, the kernel sends SIGHUP to what it left in the background.
     ignores_hangup: bool
+    makes_folder: bool = False
 
 
 class Spawned(Message):

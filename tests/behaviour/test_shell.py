@@ -115,13 +115,13 @@ def test_the_state_lasts_however_a_call_ends(open_box, ending, exit_code, stdout
         assert said(shell, 'echo "$PWD $word"') == "/usr kept"
 
 
-def test_options_and_traps_last_for_one_call(shell):
-    traced = shell.run("set -eux -o pipefail; trap 'echo bye' EXIT; shopt -s nullglob")
+def test_the_options_of_set_and_traps_last_for_one_call(shell):
+    traced = shell.run("set -eux -o pipefail; trap 'echo bye' EXIT; set -f")
     assert b"governor" not in traced.stderr
-    assert said(shell, "false; false | true; echo $? $missing no*such") == "0 no*such"
+    assert said(shell, "false; false | true; echo $? $missing /us[r]") == "0 /usr"
 
 
-def test_a_call_that_is_killed_or_execs_leaves_the_state_as_it_was(backend, open_box):
+def test_a_call_that_is_killed_or_execs_changes_only_the_folder(backend, open_box):
     shell = open_box(ISOLATED.replace(memory_bytes=64 * MIB), backend=backend).shell()
     said(shell, "cd /usr; word=kept")
     change = "cd /; word=changed;"
@@ -129,7 +129,7 @@ def test_a_call_that_is_killed_or_execs_leaves_the_state_as_it_was(backend, open
     assert shell.run(f"{change} {shlex.join(misbehave('hog 200 sleep 60'))}").outcome is Outcome.MEMORY
     assert shell.run(f"{change} kill -TERM $$").outcome is Outcome.SIGNALED
     assert said(shell, f"{change} exec echo replaced") == "replaced"
-    assert said(shell, f"echo $PWD $word; {change}") == "/usr kept"
+    assert said(shell, f"echo $PWD $word; {change}") == "/ kept"
     assert said(shell, "echo $PWD $word") == "/ changed"
 
 
@@ -191,15 +191,6 @@ def test_a_state_that_cannot_be_saved_is_reported_and_the_old_one_stays(open_box
     assert said(shell, "echo $word") == "kept"
 
 
-def test_a_folder_that_is_gone_is_reported_once(open_box):
-    box = open_box()
-    shell = box.shell()
-    said(shell, "mkdir doomed; cd doomed; rmdir ../doomed; word=kept")
-    result = shell.run("echo $PWD $word")
-    assert result.stdout.decode() == f"{box.workdir} kept\n" and b"doomed is gone" in result.stderr
-    assert said(shell, "pwd") == box.workdir
-
-
 def test_each_call_is_one_run_that_shows_the_callers_text(open_box, name):
     chunks = []
     result = open_box(agent=name).shell().run("echo shown", on_output=lambda *chunk: chunks.append(chunk))
@@ -241,6 +232,19 @@ def test_without_bash_the_folder_and_exported_variables_last(sh):
     assert sh.run("exec 8>/dev/null 9>&8; cd bin; exit 7").exit_code == 7
     assert sh.run("if then").exit_code == 2
     assert said(sh, "pwd") == "/usr/bin"
+
+
+def test_without_bash_a_call_is_not_run_after_a_killed_one_that_may_have_moved(sh):
+    sh.run("kill -9 $$")
+    assert said(sh, "echo ran") == "ran"
+    sh.run("cd /usr; kill -9 $$")
+    assert (sh.run("echo ran").exit_code, said(sh, "echo ran")) == (126, "ran")
+
+
+def test_without_bash_a_long_text_runs(open_box):
+    box = open_box(ISOLATED.replace(bind_ro=["/bin/sh", *NO_SHELL]))
+    text = ": 'it'\\''s * long'\n" * 10_000 + "echo 'one\n*  two'"
+    assert said(box, text) == said(box.shell(), text) == "one\n*  two"
 
 
 def test_a_call_that_ran_is_lost_and_not_refused_when_its_keeper_dies_with_news_unread(open_box):
