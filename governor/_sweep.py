@@ -102,6 +102,9 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
         KILL_WAIT_S,
     )
     scratch.remove(run_id)
+    from governor._git.guard import finish_for  # Callers import this module too, and few ever meet a dead keeper.
+
+    finish_for(run_id)
 
 
 def _is_alive(pid: int) -> bool:

@@ -153,7 +153,7 @@ class Box:
     def _commit(self) -> None:
         """Call it just before the place is made, so that a sweep can find whatever we go on to make."""
         self.publish()
-        self.git = GitWatch(self.isolation, self.tree)
+        self.git = GitWatch(self.isolation, self.tree, self._has_agent_processes)
         self._undo += [self.git.close, self.enclosure.remove]
 
     def _join_pool(self) -> tuple[str, str] | None:
@@ -186,7 +186,7 @@ class Box:
         events = self.enclosure.events()
         for fd, mask in events.items():
             self.loop.watch(fd, lambda fd=fd: self._take_event(fd), mask)  # type: ignore[misc]
-        self.loop.on_signal[signal.SIGIO] = lambda: self.loop.add(self._republish())
+        self.loop.on_signal[signal.SIGIO] = self._take_sigio
         self.loop.add(self._attend())
         self.loop.add(self.stops.watch(lambda: self._interrupt("cancelled", "systemd"), lambda: self.commands))
         for task in self.container.tasks(self._with_processes):
@@ -207,6 +207,15 @@ class Box:
 
     def _with_processes(self) -> list[Command]:
         return [command for command in self.commands.values() if command.is_live]
+
+    def _has_agent_processes(self) -> bool:
+        """A command that is about to start counts too."""
+        commands = (*self.commands.values(), *self._with_processes())
+        return any(command.tree.root_status is None or not command.tree.is_empty() for command in commands)
+
+    def _take_sigio(self) -> None:
+        self.loop.add(self._republish())
+        self.loop.add(self.git.save_leased())
 
     def _note_stop(self, who: str) -> None:
         """If the keeper is killed from here on, a sweep records its runs as cancelled and not as lost."""

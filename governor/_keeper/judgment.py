@@ -85,6 +85,7 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
     isolation, peer = command.box.isolation, command.peer
     has_failed = evidence.returncode != 0 and not evidence.stopped_for
     wants_tail = has_failed and (isolation.explains_errors or "nofile" in evidence.limits)
+    wants_tail = wants_tail or command.box.git.may_explain(command.spec.argv, command.spec.shown_as)
     # Word that the limit is near was sent before the command could end, but it may have yet to be read.
     peer.attend()
     if command.box.site.peers.inbox:
@@ -98,7 +99,10 @@ def conclude(command: Command, evidence: Evidence, has_background: bool = False)
     if command.hits is not evidence.hits or any(command.dropped):
         evidence = evidence._replace(hits=command.hits, dropped=command.dropped)
     if wants_tail and command.output_tail:
-        evidence = evidence._replace(notes=(*isolation.explain(command.output_tail, command.folder), *evidence.notes))
+        hints = command.box.git.explain(command.output_tail, command.folder, has_failed)
+        if has_failed and not hints:
+            hints = isolation.explain(command.output_tail, command.folder)
+        evidence = evidence._replace(notes=(*hints, *evidence.notes))
     counts = {}
     if network := command.box.network:
         network.catch_up()

@@ -88,7 +88,8 @@ class OneOffBox(Box):
         child.umask, child.rlimits = spec.umask, plan.rlimits
         if not spec.policy.new_session and streams.terminal_number is None:
             child.process_group = spec.process_group
-        if request.may_keep_rlimits and not self.enclosure.needs_fork:
+        # The git guard copies packs of any size, so its keeper can't take on the command's limits.
+        if request.may_keep_rlimits and not self.enclosure.needs_fork and not spec.policy.protect_git:
             spawn.keep_rlimits(plan.rlimits, _LEAST_FILE_BYTES)
         command.container_times = self.container.times_enforced()
         self._commit()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 
 from governor import errors
 from governor._kernel import calls
@@ -16,18 +18,22 @@ if TYPE_CHECKING:
     from governor._kernel.tree import Tree
     from governor._kernel.waiting import Steps
 
+_PART_BYTES = 4096
+
 
 def aside(call: Callable[[], Any], tree: Tree) -> Steps[Any]:
     """Give the call's plain result, or raise its error. What it changes in memory is lost with the fork."""
     import marshal
 
     read_fd, write_fd = os.pipe()
+    os.set_blocking(read_fd, False)
+    answer = b""
     try:
         try:
             if not (pid := os.fork()):
                 try:
                     calls.die_with_parent()
-                    os.write(write_fd, marshal.dumps(_outcome(call)))
+                    _send(write_fd, marshal.dumps(_outcome(call)))
                 finally:
                     os._exit(0)
         finally:
@@ -36,7 +42,7 @@ def aside(call: Callable[[], Any], tree: Tree) -> Steps[Any]:
         while pid in tree.outsiders:  # Its death wakes the loop.
             yield NEVER
             tree.reap()
-        answer = os.read(read_fd, 65536)
+            answer += _available(read_fd)
     finally:
         os.close(read_fd)
     if not answer:
@@ -45,6 +51,20 @@ def aside(call: Callable[[], Any], tree: Tree) -> Steps[Any]:
     if error:
         raise errors.unpack(error)
     return value
+
+
+def _send(fd: int, data: bytes) -> None:
+    """An answer may be larger than the pipe, so the keeper is woken to read each part but the last."""
+    while data := data[os.write(fd, data[:_PART_BYTES]) :]:
+        os.kill(os.getppid(), signal.SIGCHLD)
+
+
+def _available(fd: int) -> bytes:
+    data = b""
+    with contextlib.suppress(BlockingIOError):
+        while part := os.read(fd, 65536):
+            data += part
+    return data
 
 
 def _outcome(call: Callable[[], Any]) -> tuple[Any, Any]:

@@ -1,0 +1,37 @@
+"""Running the host's git so that it runs no other program, reaches no network, and reads no setting unasked."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+
+# The caller's PATH is not searched, since it often holds a folder that the agent can write, such as a venv's.
+_SEARCH_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
+_NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "HOME": os.devnull}
+_ALWAYS = {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_ALLOW_PROTOCOL": "", "PATH": _SEARCH_PATH}
+
+
+class GitError(OSError):
+    """git ran, and failed."""
+
+
+def git(
+    *words: str,
+    git_folder: str = os.devnull,
+    given: bytes = b"",
+    env: dict[str, str] = _NO_SETTINGS,
+    timeout_s: float = 600,
+) -> bytes:
+    """git's output. Except to list settings, `git_folder` must be one whose config Governor wrote."""
+    program = shutil.which("git", path=_SEARCH_PATH)
+    if not program:
+        raise FileNotFoundError(f"git is not installed in {_SEARCH_PATH}")
+    env = env | _ALWAYS | {"GIT_DIR": git_folder}
+    try:
+        done = subprocess.run([program, *words], input=given, capture_output=True, env=env, cwd="/", timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"git {words[0]} took over {timeout_s:g} s") from None
+    if done.returncode:
+        raise GitError(f"git {words[0]} failed: {os.fsdecode(done.stderr).strip()[-200:]}")
+    return done.stdout

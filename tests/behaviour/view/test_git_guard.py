@@ -1,0 +1,169 @@
+"""No command loses the user a commit or a worktree, or leaves a program for the host's git to run."""
+
+import glob
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.views import git, make_files, workspace
+
+import governor
+from governor._kernel.waiting import wait_until
+from governor._state import live
+from governor._sweep import sweep
+
+pytestmark = pytest.mark.native
+MONITOR = "printf '[core]\\nfsmonitor = \"touch %s/ran; false\"\\n' $PWD"
+
+
+@pytest.fixture(params=["bubblewrap", "landlock"])
+def policy(request):
+    changes = {"use_bubblewrap": False, "use_landlock": True} if request.param == "landlock" else {}
+    return lambda *binds, **more: workspace(*binds, **changes, **more)
+
+
+@pytest.fixture
+def repo(work):
+    """It has a large pack, loose objects and two branches."""
+    git(work, "init", "-q", "-b", "main")
+    (work / "large").write_bytes(os.urandom(400_000))
+    git(work, "add", "-A")
+    git(work, "commit", "-qm", "first")
+    git(work, "gc", "-q")
+    git(work, "switch", "-qc", "side")
+    git(work, "commit", "-qm", "second", "--allow-empty")
+    git(work, "switch", "-q", "main")
+    return work
+
+
+def history(repo):
+    git(repo, "fsck", "--no-dangling", "--no-reflogs")
+    return sorted(git(repo, "log", "--all", "--format=%s").split())
+
+
+@pytest.mark.parametrize(
+    "accident",
+    [
+        "rm -rf .git",
+        "rm -rf .git; git init -q",
+        "git branch -D side && git reflog expire --expire=now --all && git gc -q --prune=now",
+        "chmod -R u+w .git/objects; find .git -type f -exec truncate -s 0 {} +",
+    ],
+)
+def test_every_commit_survives(shell, policy, repo, accident):
+    result = shell(accident, policy(repo))
+    assert history(repo) == ["first", "second"]
+    assert "protect_git" in result.message and "could not" not in result.message.replace("git could not read", "")
+    assert not glob.glob(f"/var/tmp/governor-git-{result.sandbox or result.run_id}")
+
+
+def test_without_the_guard_the_history_is_gone(shell, policy, repo):
+    assert shell("rm -rf .git", policy(repo, protect_git=False)).ok and not (repo / ".git").exists()
+
+
+def test_everyday_work_draws_no_word(shell, policy, repo):
+    result = shell(
+        "git merge -q side && git branch -d side && git commit -qm a --allow-empty && git gc -q", policy(repo)
+    )
+    assert result.ok and "protect_git" not in result.message
+    assert git(repo, "for-each-ref", "--format=%(refname)") == "refs/heads/main\n"
+
+
+def test_worktrees_and_their_repository_survive(shell, policy, repo, on_disk):
+    git(repo, "worktree", "add", "-q", linked := on_disk / "linked", "side")
+    shell("git worktree prune", policy(repo))
+    assert git(linked, "status", "-s") == ""
+    shell(f"rm -rf {repo}/.git .git", policy(linked))
+    assert git(linked, "status", "-s") == git(repo, "status", "-s") == "" and history(repo) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        f"cp -r .git other; {MONITOR} >>other/config; echo ../other >.git/commondir",
+        f"{MONITOR} >.git/config.worktree",
+        f"{MONITOR} >included",
+        f"git init -q in; git -C in commit -qm a --allow-empty; git add in; {MONITOR} >>in/.git/config",
+    ],
+    ids=["commondir", "config.worktree", "included", "nested"],
+)
+def test_a_planted_program_is_not_run(shell, policy, repo, plant):
+    git(repo, "config", "extensions.worktreeConfig", "true")
+    git(repo, "config", "include.path", "../included")
+    shutil.copytree(repo, control := repo.with_name("control"))
+    for folder, is_guarded in ((repo, True), (control, False)):
+        shell(plant, policy(folder, protect_git=is_guarded))
+        git(folder, "status")
+        assert (folder / "ran").exists() != is_guarded
+
+
+def test_the_users_own_work_stays_and_is_kept(policy, repo):
+    with governor.Sandbox(policy(repo), backend="portable") as box:
+        box.run("true")
+        git(repo, "config", "core.editor", "mine")
+        git(repo, "branch", "-D", "side")
+        git(repo, "commit", "-qm", "third", "--allow-empty")
+        assert "protect_git" not in box.run("true").message
+        assert "core.editor" in box.run("git config core.editor theirs; git config a.b c").message
+        assert git(repo, "config", "core.editor") + git(repo, "config", "a.b") == "mine\nc\n"
+        git(repo, "commit", "-qm", "fourth", "--allow-empty")
+        box.run("rm -rf .git")
+        assert history(repo) == ["first", "fourth", "third"]
+        assert "pre-commit" in box.run("echo exit >.git/hooks/pre-commit; chmod -R 0 .git/refs").message
+        assert not (repo / ".git/hooks/pre-commit").exists() and len(history(repo)) == 3
+
+
+def test_the_guards_writes_are_not_the_commands(shell, policy, repo):
+    result = shell("rm -rf .git/objects", policy(repo, write_bytes=200_000))
+    assert result.outcome == "exited" and history(repo) == ["first", "second"]
+
+
+@pytest.mark.root
+def test_root_leaves_no_file_of_its_own_and_follows_no_link(shell, policy, repo, on_disk):
+    on_disk.chmod(0o755)
+    (outside := on_disk / "outside").mkdir()
+    subprocess.run(["chown", "-R", "4321:4321", repo], check=True)
+    shell(f"rm -rf .git; ln -s {outside} .git/refs; ln -s {outside} .git/objects; ln -s {outside} .git", policy(repo))
+    assert history(repo) == ["first", "second"] and not list(outside.iterdir())
+    assert {path.lstat().st_uid for path in repo.rglob("*")} == {4321}
+
+
+def test_the_sweep_mends_what_a_dead_keeper_could_not(policy, repo):
+    with governor.Sandbox(policy(repo), backend="portable") as box:
+        box.start("rm -rf .git; touch done; sleep 30")
+        assert wait_until((repo / "done").exists, 30) and not (repo / ".git/HEAD").exists()
+        (keeper,) = [run.status["keeper_pid"] for run in live.live_runs() if run.status["run_id"] == box.id]
+        os.kill(keeper, signal.SIGKILL)
+        assert wait_until(lambda: (sweep(), not glob.glob(f"/var/tmp/governor-git-{box.id}"))[1], 30)
+    assert history(repo) == ["first", "second"]
+
+
+def test_a_commit_is_as_on_the_host(shell, policy, repo, on_disk, monkeypatch):
+    settings = '[user]\nname=Own\nemail=own@example.org\n[filter "lfs"]\nclean=tr a b\n[http]\nextraHeader=secret\n'
+    monkeypatch.setenv(
+        "HOME", str(make_files(on_disk / "home", {".gitconfig": settings, ".config/git/ignore": ".env"}))
+    )
+    make_files(repo, {".gitattributes": "data filter=lfs", "data": "a", ".env": ""})
+    result = shell("git add -A && git commit -qm third && git config -l", policy(repo))
+    assert result.ok and b"secret" not in result.stdout
+    assert git(repo, "log", "-1", "--format=%an %ae") + git(repo, "show", "HEAD:data") == "Own own@example.org\nb"
+    assert ".env" not in git(repo, "ls-files")
+
+
+def test_an_upstream_is_saved_or_the_message_says_why_not(shell, policy, repo, on_disk):
+    git(on_disk, "clone", "-q", repo, clone := on_disk / "clone")
+    result = shell("git checkout side", policy(clone))
+    assert ("branch.side.remote" in git(clone, "config", "-l")) != ("protect_git" in result.message)
+
+
+def test_the_message_names_what_to_bind(shell, policy, repo, on_disk):
+    make_files(repo, {"part/file": ""})
+    assert f"bind {repo} with" in shell("git status", policy(repo / "part")).message
+    (on_disk / "env/bin").mkdir(parents=True)
+    (on_disk / "env/bin/python").symlink_to(sys.executable)
+    hook = f"#!/bin/sh\nINSTALL_PYTHON={on_disk}/env/bin/python\necho '`pre-commit` not found' >&2; exit 1\n"
+    (make_files(repo, {".git/hooks/pre-commit": hook}) / ".git/hooks/pre-commit").chmod(0o755)
+    assert f"bind {on_disk}/env with" in shell("git commit -m a --allow-empty", policy(repo)).message
