@@ -10,6 +10,7 @@ import batch_speed
 import crowd
 import enforcement
 import evals
+import git_guard
 import landlock
 import launch
 import pool_queue
@@ -25,6 +26,7 @@ ONCE = {
     "sandbox": sandboxes.commands,
     "release": since_release.compare,
     "landlock": landlock.measure,
+    "git": git_guard.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,
     "cold": launch.cold,

@@ -19,12 +19,13 @@ _INTERPRETER = re.compile(rb"(?m)^(?:#! ?|INSTALL_PYTHON=['\"]?)(/[^\s'\"]+)")
 
 def unsaved_settings(tail: bytes) -> list[str]:
     """git reports this and often exits with 0 all the same."""
-    if not _UNSAVED.search(tail):
+    # The second is from deleting a branch, which only leaves its settings behind.
+    if not _UNSAVED.search(tail) or b"update of config-file failed" in tail:
         return []
     return [
-        "protect_git keeps .git/config as it is, so git saved no upstream, remote or submodule there. Name the remote "
-        "and the branch in each pull or push, and use `git -c submodule.active=. submodule update` without --init; "
-        "or run the command on the host, or set protect_git=False."
+        "protect_git keeps .git/config as it is, so git saved no setting, upstream or submodule there. Pass "
+        "settings with `git -c`, name the remote and the branch in each pull or push, and run `git submodule init` "
+        "on the host; or set protect_git=False."
     ]
 
 

@@ -50,9 +50,11 @@ def is_ref(name: str) -> bool:
 
 
 def is_sound(name: str, file: File) -> bool:
-    """False for a ref, or a list of them, that git can't read."""
+    """False for a ref, or a list of them, that git can't read, and for a config that was emptied."""
     if stat.S_ISLNK(file.mode):
         return True
+    if name in ("config", "packed-refs") and not file.content:
+        return False
     if name == "packed-refs":
         return bool(_PACKED_REFS.fullmatch(file.content))
     return not is_ref(name) or bool(_REF.fullmatch(file.content))

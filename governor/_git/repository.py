@@ -15,6 +15,8 @@ from governor._git.leases import Leases
 from governor._git.store import Stamps, Store, object_files
 
 _FOLDERS = ("", "objects", "objects/pack", "refs")
+# git can make these again, but fails on an empty one.
+_REBUILT = ("index", "objects/info/commit-graph", "objects/pack/multi-pack-index")
 _MOST_WATCHED_REFS = 50
 
 
@@ -103,7 +105,12 @@ class Repository:
                 if is_needed and not name.startswith("worktrees/"):
                     folder.write(name, *before[name])
                     yield f"restored the repository in {folder.path()}"
+        for name in _REBUILT:
+            if (status := folder.status(name)) and not status.st_size and stat.S_ISREG(status.st_mode):
+                yield f"moved the emptied {name} to {folder.move_aside(name, programs.ASIDE)}"
         if is_wrecked:
+            if not folder.status("hooks"):
+                folder.make("hooks")
             self._store.restore_index("index")
             yield f"restored the repository in {folder.path()}"
         yield from self._restore_worktrees(missing)

@@ -57,7 +57,7 @@ class GitWatch:
         while not self._is_copying and (links := self._leases.broken()):
             self._is_copying = True
             with contextlib.suppress(*errors.EXPECTED):
-                yield from aside(lambda: replace_with_copies(links), self._tree)  # noqa: B023
+                yield from aside(lambda: replace_with_copies(links), self._tree)
             self._leases.release(links)
             self._is_copying = False
 

@@ -187,6 +187,7 @@ class Member(Command):
         box, spec, streams = self.box, self.spec, self.spec.streams
         check_below(spec.limits or {}, box.limits)
         yield from self._await_turn()
+        yield from box.git.before_command()
         yield from box.isolation.mend_view(box.tree)
         self.plan = plan = Plan(self.limits, spec.rlimits or box.spec.rlimits, self.tree.mark)
         plan.note_output(self.limits, streams, self.kill_on)

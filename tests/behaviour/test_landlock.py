@@ -276,7 +276,7 @@ def test_a_project_builds_unchanged_with_one_warning(poor_host):
     done = call([*prefix, *PROJECT], "portable", env=env)
     assert done.stdout == "landlock portable\n", done.stderr
     (warning,) = [line for line in done.stderr.splitlines() if "cpu_cores" not in line]
-    assert "Landlock" in warning and "protect_git" in warning and "governor doctor" in warning
+    assert "Landlock" in warning and "protect_git" not in warning and "governor doctor" in warning
 
 
 def test_bubblewrap_is_preferred_where_it_works():
@@ -298,7 +298,7 @@ def test_with_neither_kind_nothing_runs_and_both_causes_are_named(tmp_path):
 @PORTABLE
 def test_what_is_not_enforced_is_owned_up_to(run):
     enforced = run(["true"], WORKSPACE, tmp_bytes="1M").enforced
-    assert [enforced[name] for name in ("protect_git", "tmp_bytes", "deny_network")] == ["none", "none", "landlock"]
+    assert [enforced[name] for name in ("protect_git", "tmp_bytes", "deny_network")] == ["guard", "none", "landlock"]
 
 
 def test_doctor_says_which_kind_the_workspace_gets_and_how_to_get_the_better_one(poor_host):

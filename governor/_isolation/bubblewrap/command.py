@@ -11,6 +11,7 @@ from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity
 from governor._isolation.bubblewrap.view import View
+from governor._isolation.git import git_files
 from governor._isolation.links import check_path
 from governor._isolation.python import venv_warning
 from governor._kernel import calls
@@ -47,6 +48,7 @@ class Command:
         self._abilities = abilities or Abilities()
         self.view = view = View(policy)
         self.env = dict(env)
+        self._git_files = git_files(policy, env, home_is_given, "/etc")
         self.folder = "/"
         self.home = self._make_home(home_is_given, scratch and f"{scratch}/home")
         view.provide("/var/tmp", scratch and f"{scratch}/var-tmp")
@@ -122,7 +124,7 @@ class Command:
         user, uid, gid, host = self.identity.name, self.identity.uid, self.identity.gid, os.uname().nodename
         # git makes up no address for a commit unless the host's name has a domain.
         hosts = f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {host}.localdomain {host}\n".encode()
-        files = {
+        files = self._git_files | {
             "/etc/passwd": os.fsencode(f"{user}:x:{uid}:{gid}:{user}:{self.home}:/bin/sh\n"),
             "/etc/group": os.fsencode(f"{user}:x:{gid}:\n"),
             "/etc/hosts": hosts if self._policy.deny_network else hosts + (read("/etc/hosts") or b""),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts
 from governor._git.layout import is_git_folder, linked_worktree
+from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts
 
 
 def bring_git_folders(mounts: Mounts, checkouts: list[str]) -> None:

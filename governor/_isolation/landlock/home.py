@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 
+from governor._isolation.git import git_files
 from governor._isolation.owner import name_of
 from governor._isolation.variables import home_of_user, mend_paths, settings_below
 
@@ -25,6 +26,7 @@ class Home:
         self.fresh_folder = f"{scratch}/work"
         self._owner = owner
         self._git_config: str | None = None
+        self._git_files = git_files(spec.policy, spec.env, spec.home_is_given, scratch)
         view.add_private(scratch)
         for path in (scratch, f"{scratch}/home", f"{scratch}/var-tmp", self.fresh_folder):
             self._hand_over(path)
@@ -72,6 +74,10 @@ class Home:
             with open(path, "xb") as file:
                 self._git_config = path
                 file.write(os.fsencode(f"[user]\nname = {user}\nemail = {user}@localhost\n".replace("\\", "\\\\")))
+                file.write(self._git_files.pop(path, b""))  # The user's own settings come last, and so they win.
+            for name, content in self._git_files.items():
+                with open(name, "xb") as file:
+                    file.write(content)
         self.env.setdefault(b"GIT_CONFIG_SYSTEM", os.fsencode(path or os.devnull))
 
     def _hand_over(self, path: str) -> None:

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _HELD = ("bind_ro", "bind_rw", "deny_network", "readonly_root")
 _UNHELD = {
-    "protect_git": "protect_git is not enforced, so a command can change .git's hooks and config",
     "tmp_bytes": "tmp_bytes is not enforced, as TMPDIR is on disk, where write_bytes bounds it",
 }
 
@@ -61,6 +60,7 @@ class Landlock(Isolation):
         is_fresh = spec.is_lasting and not policy.bind_rw and spec.folder is None
         self.workdir = home.fresh_folder if is_fresh else folder or os.fsdecode(home.env[b"HOME"])
         self.enforced = {name: "landlock" for name in _HELD if getattr(policy, name)}
+        self.enforced |= {"protect_git": "guard"} if policy.protect_git else {}
         self.enforced |= {name: "none" for name in _UNHELD if getattr(policy, name)}
         self.unenforced = {warning: warning for warning in view.warnings} | self._shortfall(instead_of_bubblewrap)
 

@@ -107,12 +107,13 @@ def test_the_users_own_work_stays_and_is_kept(policy, repo):
         git(repo, "branch", "-D", "side")
         git(repo, "commit", "-qm", "third", "--allow-empty")
         assert "protect_git" not in box.run("true").message
-        assert "core.editor" in box.run("git config core.editor theirs; git config a.b c").message
-        assert git(repo, "config", "core.editor") + git(repo, "config", "a.b") == "mine\nc\n"
+        result = box.run("git config core.editor theirs && git config a.b c")
+        assert "protect_git" in result.message and git(repo, "config", "core.editor") == "mine\n"
+        assert ("a.b=c" in git(repo, "config", "-l")) == result.ok
         git(repo, "commit", "-qm", "fourth", "--allow-empty")
         box.run("rm -rf .git")
         assert history(repo) == ["first", "fourth", "third"]
-        assert "pre-commit" in box.run("echo exit >.git/hooks/pre-commit; chmod -R 0 .git/refs").message
+        assert "protect_git" in box.run("echo exit >.git/hooks/pre-commit; chmod -R 0 .git/refs").message
         assert not (repo / ".git/hooks/pre-commit").exists() and len(history(repo)) == 3
 
 
