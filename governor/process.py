@@ -14,8 +14,8 @@ from typing import IO, Self
 
 from governor._client import green
 from governor._client.arguments import Arguments, Argv, Env, Path
-from governor._client.handle import Handle, guarded
-from governor._client.handle_streams import SharedSource, Sink, Source, take_buffered
+from governor._client.handle import Handle, guarded, seconds_to_wait
+from governor._client.handle_streams import Sink, Source, take_buffered
 from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession
 from governor._client.pump import Pump, typed_in
@@ -29,6 +29,7 @@ from governor.pool import Pool
 from governor.result import SandboxResult, Usage
 
 _LEAKED_PIPE_LOOK_S = 0.2
+_TERMINAL_LOOK_S = 0.1
 
 
 class SandboxedProcess(Handle):
@@ -68,7 +69,7 @@ class SandboxedProcess(Handle):
         self._listener = threading.Thread(target=self._listen, name="governor-run", daemon=True)
         self._pump: Pump | None = None
         self._streams_lock = threading.RLock()
-        self._shared_sources: list[SharedSource] = []
+        self._sources: dict[int, Source] = {}
         self.stdin: IO[bytes] | None = None
         self.stdout: IO[bytes] | None = None
         self.stderr: IO[bytes] | None = None
@@ -114,16 +115,17 @@ class SandboxedProcess(Handle):
         if self._on_event and threading.current_thread() is not self._dispatcher:
             self._dispatcher.join()
 
-    def wait(self, timeout: float | None = None) -> SandboxResult:
+    def wait(self, timeout: float | str | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, and leaves the run alone, if time is up first."""
         self._check_owner()
-        if not self._await_end(timeout):
+        if not self._await_end(timeout := seconds_to_wait(timeout)):
             raise subprocess.TimeoutExpired(self._argv, timeout or 0)
         return self._ended_result()
 
-    def communicate(self, input: bytes | str | None = None, timeout: float | None = None) -> SandboxResult:
+    def communicate(self, input: bytes | str | None = None, timeout: float | str | None = None) -> SandboxResult:
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._check_owner()
+        timeout = seconds_to_wait(timeout)
         deadline = None if timeout is None else time.monotonic() + timeout
         with Deferred():
             try:
@@ -158,14 +160,12 @@ class SandboxedProcess(Handle):
 
     def _take_streams(self, ours: dict[int, int]) -> None:
         self.stdin = io.BufferedWriter(Sink(ours.pop(0), "w")) if 0 in ours else None
-        self.stdout = io.BufferedReader(self._source(ours.pop(1))) if 1 in ours else None
-        self.stderr = io.BufferedReader(self._source(ours.pop(2))) if 2 in ours else None
+        self.stdout, self.stderr = (self._reader(number, ours) if number in ours else None for number in (1, 2))
 
-    def _source(self, fd: int) -> Source:
-        if not self._session.may_leave_background:
-            return Source(fd)
-        self._shared_sources.append(source := SharedSource(fd, self._session, self._streams_lock))
-        return source
+    def _reader(self, number: int, ours: dict[int, int]) -> IO[bytes]:
+        self._sources[number] = Source(ours[number], self._session, self._streams_lock)
+        del ours[number]
+        return io.BufferedReader(self._sources[number])
 
     def _await_end(self, timeout_s: float | None) -> bool:
         """Not with an Event, since Ctrl-C at the wrong moment leaves one locked, and the listener could not set it."""
@@ -182,8 +182,8 @@ class SandboxedProcess(Handle):
         poller = green.new_poller()
         for fd in pump.numbers:
             poller.register(fd, pump.wish(fd))
-        for source in self._shared_sources:
-            if not source.closed:
+        for source in self._sources.values():
+            if not source.closed and source.ended_fd >= 0:
                 poller.register(source.ended_fd, READABLE)
         while pump.numbers and not self._has_ended and not self._session.has_background:
             left_s = _LEAKED_PIPE_LOOK_S if deadline is None else deadline - time.monotonic()
@@ -208,17 +208,39 @@ class SandboxedProcess(Handle):
         session = self._session
         try:
             try:
+                self._keep_unread_output()
                 drive(session.until_over())
             finally:
                 session.close()
             if session.has_background:
-                for source in self._shared_sources:
+                for source in self._sources.values():
                     source.end()
         finally:
             self._events.put(None)
             self._has_ended = True
             for woken in self._waiters.copy():
                 woken.release()
+
+    def _keep_unread_output(self) -> None:
+        """Serve the streams that the caller has yet to read, until there is none or the run is over."""
+        session, resting = self._session, set[int]()
+        while not session.is_over:
+            unread = {
+                source.fd: source
+                for source in self._sources.values()
+                if source.unread and not source.is_at_end and not source.closed
+            }
+            if not unread:
+                return
+            poller = green.new_poller()
+            for fd in (session.channel.fd, *unread.keys() - resting):
+                poller.register(fd, READABLE)
+            ready, resting = poller.poll(_TERMINAL_LOOK_S * 1000 if resting else None), set()
+            for fd, _ in ready:
+                if fd not in unread:
+                    session.hear()
+                elif not unread[fd].keep_unread():
+                    resting.add(fd)
 
     def _dispatch(self) -> None:
         assert self._on_event
@@ -245,6 +267,9 @@ class SandboxedProcess(Handle):
             if buffered := take_buffered(streams[0]):
                 data = memoryview(buffered + data)
             data = typed_in(data) if self._session.streams.is_terminal else data
+        for number, source in self._sources.items():
+            if not source.closed and (unread := source.take_unread()):
+                self._session.output.adopt(number, unread)
         self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
         for number, stream in streams.items():
             # What an earlier readline left in the buffer.

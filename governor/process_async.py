@@ -6,11 +6,12 @@ import asyncio
 import errno
 import subprocess
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self, SupportsIndex
 
 from governor._client.arguments import Arguments, Argv, Env, Path
-from governor._client.handle import Handle, dispatch_async
+from governor._client.handle import Handle, dispatch_async, seconds_to_wait
 from governor._client.one_off import OneOffSession
+from governor._client.output import Kept
 from governor._client.pump import typed_in, waiting_in
 from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import drive_async
@@ -68,7 +69,7 @@ class AsyncSandboxedProcess(Handle):
         self.stdin: asyncio.StreamWriter | None = None
         self.stdout: asyncio.StreamReader | None = None
         self.stderr: asyncio.StreamReader | None = None
-        self._sources: dict[int, tuple[asyncio.ReadTransport, asyncio.StreamReader]] = {}
+        self._sources: dict[int, tuple[asyncio.ReadTransport, _Reader]] = {}
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._was_entered = False
         self._listener: asyncio.Task[None] | None = None
@@ -121,14 +122,15 @@ class AsyncSandboxedProcess(Handle):
             self._close_streams()
         await asyncio.sleep(0)  # a transport closes its descriptor on the loop's next turn
 
-    async def wait(self, timeout: float | None = None) -> SandboxResult:
+    async def wait(self, timeout: float | str | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, which is a TimeoutError too, and leaves the run alone, if time is up."""
-        await self._finished(self._started(), timeout)
+        await self._finished(self._started(), seconds_to_wait(timeout))
         return self._ended_result()
 
-    async def communicate(self, input: bytes | str | None = None, timeout: float | None = None) -> SandboxResult:
+    async def communicate(self, input: bytes | str | None = None, timeout: float | str | None = None) -> SandboxResult:
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._started()
+        timeout = seconds_to_wait(timeout)
         data = self._input_for(input, self.stdin is not None and not getattr(self.stdin, "was_closed", False))
         if self._capture is None:
             if self.stdin and not self.stdin.is_closing():
@@ -188,6 +190,8 @@ class AsyncSandboxedProcess(Handle):
         output = self._session.output
 
         async def read(number: int, stream: asyncio.StreamReader) -> None:
+            if isinstance(stream, _Reader) and (unread := stream.take_unread()):
+                output.adopt(number, unread)
             while chunk := await stream.read(1 << 18):
                 output.add(number, chunk)
 
@@ -212,8 +216,7 @@ class AsyncSandboxedProcess(Handle):
         self.stderr = await self._connect_source(ours.pop(2)) if 2 in ours else None
 
     async def _connect_source(self, fd: int) -> asyncio.StreamReader:
-        # The limit bounds `readline`, and agents' lines of JSON outgrow asyncio's default of 64 KiB.
-        reader = asyncio.StreamReader(limit=4 << 20)
+        reader = _Reader(self._session.output.limit_bytes)
         loop = asyncio.get_running_loop()
         source, _ = await loop.connect_read_pipe(lambda: _Protocol(reader), open(fd, "rb", 0))  # noqa: SIM115
         self._sources[fd] = (source, reader)
@@ -225,6 +228,50 @@ class AsyncSandboxedProcess(Handle):
             self.stdin.transport.abort()
         for source, _ in self._sources.values():
             source.close()
+
+
+class _Reader(asyncio.StreamReader):
+    """Until the caller begins to read, the output is kept aside, so that the command never blocks on a full pipe."""
+
+    def __init__(self, limit_bytes: int | None) -> None:
+        # This limit bounds `readline`, and agents' lines of JSON outgrow asyncio's default of 64 KiB.
+        super().__init__(limit=4 << 20)
+        self._unread: Kept | None = Kept(limit_bytes)
+        self._has_ended = False
+
+    def feed_data(self, data: Iterable[SupportsIndex]) -> None:
+        if self._unread:
+            self._unread.add(bytes(data))
+        else:
+            super().feed_data(data)
+
+    def feed_eof(self) -> None:
+        self._has_ended = True
+        if not (self._unread and self._unread.seen_bytes):
+            super().feed_eof()
+
+    def take_unread(self) -> Kept | None:
+        unread, self._unread = self._unread, None
+        if self._has_ended:
+            super().feed_eof()
+        return unread
+
+    async def read(self, n: int = -1) -> bytes:
+        self._begin()
+        return await super().read(n)
+
+    async def readexactly(self, n: int) -> bytes:
+        self._begin()
+        return await super().readexactly(n)
+
+    async def readuntil(self, separator: Any = b"\n") -> bytes:
+        self._begin()
+        return await super().readuntil(separator)
+
+    def _begin(self) -> None:
+        if self._unread and self._unread.seen_bytes:
+            super().feed_data(self._unread.value())
+        self.take_unread()
 
 
 class _Writer(asyncio.StreamWriter):

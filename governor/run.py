@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import governor
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import check_callable
+from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
@@ -40,13 +41,14 @@ def run_sandboxed(
     Whatever the agent does, a result comes back. An exception means that it never started: SandboxPolicyError,
     SandboxNotAvailable, or the OSError that `subprocess` raises for a missing program or `cwd`.
     """
-    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout)
-    check_callable("on_output", on_output, "a stream's name and some bytes")
-    data = checked_input(stdin, "stdin")
-    if sys.platform == "win32":
-        from governor._windows import run_on_windows
+    with Deferred():
+        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout)
+        check_callable("on_output", on_output, "a stream's name and some bytes")
+        data = checked_input(stdin, "stdin")
+        if sys.platform == "win32":
+            from governor._windows import run_on_windows
 
-        given = None if stdin is None else bytes(data)
-        return run_on_windows(arguments, given, stdout, stderr, pool_named(pool), on_output)
-    streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
-    return drive(OneOffSession(arguments, streams, pool_named(pool)).run_to_end(data, on_output))
+            given = None if stdin is None else bytes(data)
+            return allowing(run_on_windows, arguments, given, stdout, stderr, pool_named(pool), on_output)
+        streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
+        return drive(OneOffSession(arguments, streams, pool_named(pool)).run_to_end(data, on_output))

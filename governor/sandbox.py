@@ -7,6 +7,7 @@ from typing import Self
 
 from governor._client.arguments import BoxArguments, Command, Env, Path
 from governor._client.handle import guarded
+from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
 from governor._client.session import OnEvent
@@ -89,7 +90,8 @@ class Sandbox(SandboxCore):
         return Shell(self, self._run)
 
     def _run(self, steps_for: RunSteps) -> SandboxResult:
-        return drive(steps_for(self._on_event and guarded(self._on_event)))
+        with Deferred():
+            return drive(steps_for(self._on_event and guarded(self._on_event)))
 
     def start(
         self,

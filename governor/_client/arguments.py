@@ -29,7 +29,6 @@ _OTHER_POOLS = (
     *(b"GOMAXPROCS", b"RAYON_NUM_THREADS", b"TOKIO_WORKER_THREADS", b"POLARS_MAX_THREADS"),
     *(b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS", b"PYTHON_CPU_COUNT"),
 )
-_MOST_ARGUMENT_BYTES = (128 << 10) - 1  # The kernel's bound on any one argument.
 _NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes")
 
 
@@ -127,12 +126,7 @@ def _for_shell(text: str, shell: str | None) -> list[bytes]:
     if shell is None:
         raise SandboxNotAvailable("A string needs bash or sh, and the sandbox has neither. Pass a list, or bind /usr.")
     script = _as_bytes("command", text)
-    if len(script) <= _MOST_ARGUMENT_BYTES:
-        return [os.fsencode(shell), b"-c", *[b"--"] * script.startswith((b"-", b"+")), script]
-    # A long one, such as a heredoc that writes a file, goes in pieces, which the shell joins again.
-    pieces = [script[start : start + _MOST_ARGUMENT_BYTES] for start in range(0, len(script), _MOST_ARGUMENT_BYTES)]
-    joined = b"".join(b"${%d}" % number for number in range(1, len(pieces) + 1))
-    return [os.fsencode(shell), b"-c", b'eval "set --; %s"' % joined, os.fsencode(shell), *pieces]
+    return [os.fsencode(shell), b"-c", *[b"--"] * script.startswith((b"-", b"+")), script]
 
 
 def checked_path(name: str, path: Path) -> bytes:

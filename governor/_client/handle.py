@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 from collections.abc import Awaitable, Callable
 
-from governor._client.interrupts import allowing
+from governor._client.interrupts import calling_back
 from governor._client.pump import checked_input
 from governor._client.session import Event, OnEvent, Session
+from governor._values.limits import NO_LIMIT, checked_number
+from governor._values.quantities import parse_time
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
+
+_LONGEST_WAIT_S = 10**9
 
 
 class Handle:
@@ -80,9 +85,21 @@ class Handle:
     def _result_with_output(self) -> SandboxResult:
         self._result = None
         result = self._ended_result()
-        if self._session.output.is_bounded:
+        if self._session.output.limit_bytes is not None:
             result.enforced["output_bytes"] = "watchdog"  # only now: what a caller reads for itself is not bounded
         return result
+
+
+def seconds_to_wait(timeout: float | str | None) -> float | None:
+    """A number is taken as `subprocess` takes it, so 0 only looks. Text is a time such as `90s`."""
+    if isinstance(timeout, str):
+        try:
+            return None if timeout.strip().lower() in NO_LIMIT else parse_time(timeout)
+        except SandboxPolicyError as error:
+            raise SandboxPolicyError(f"timeout: {error}") from None
+    if timeout is None or timeout == math.inf:
+        return None
+    return max(checked_number("timeout", timeout, -math.inf, _LONGEST_WAIT_S, whole=False), 0)
 
 
 def check_callable(name: str, function: object, of_what: str) -> None:
@@ -95,7 +112,7 @@ def guarded(on_event: OnEvent) -> OnEvent:
 
     def call(event: Event) -> object:
         try:
-            return allowing(on_event, event)
+            return calling_back(on_event, event)
         except Exception:
             _log_failed_callback()
             return None

@@ -86,7 +86,7 @@ class Output:
         self.streams = {1: Kept(limit_bytes), 2: Kept(limit_bytes)}
         self._near_bytes = float("inf") if limit_bytes is None else limit_bytes - _NEAR_BYTES
         self._tell = tell
-        self.is_bounded = limit_bytes is not None
+        self.limit_bytes = limit_bytes
         self.on_output: OnOutput | None = None
         self.is_near = self._near_bytes <= 0
 
@@ -103,6 +103,13 @@ class Output:
             self._tell(self.dropped, False)
         if self.on_output:
             self.on_output(_NAMES[number], chunk)
+
+    def adopt(self, number: int, kept: Kept) -> None:
+        """Go on from what was kept of a stream that nobody had read."""
+        self.streams[number] = kept
+        if kept.seen_bytes > self._near_bytes:
+            self.is_near = True
+            self._tell(self.dropped, False)
 
     def tail(self) -> bytes:
         """The end of both streams, since many tools report their errors on the first."""

@@ -87,7 +87,7 @@ class Pump:
 
     def _write(self, fd: int) -> int | None:
         try:
-            count = _write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) if self.unsent else 0
+            count = write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) if self.unsent else 0
         except BlockingIOError:
             return None
         except OSError:  # Nobody reads the pipe any more.
@@ -136,7 +136,7 @@ def _read_into(fd: int, space: memoryview) -> int:
     return os.readv(fd, [space])
 
 
-def _write_without_sigpipe(fd: int, data: memoryview) -> int:
+def write_without_sigpipe(fd: int, data: memoryview) -> int:
     """The caller may have put SIGPIPE back to its default, and an agent that doesn't read must not kill it."""
     import signal
 

@@ -10,7 +10,7 @@ from types import CoroutineType
 from typing import Any, TypeAlias
 
 from governor._client.exchange import replies_on
-from governor._client.interrupts import allowing
+from governor._client.interrupts import calling_back
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
 from governor._client.steps import READABLE, Call, Steps
@@ -72,7 +72,7 @@ class Session:
             try:
                 self.close()
                 self.let_go_of_output([fd for number, fd in self.streams.ours.items() if number])
-            except BaseException:  # A signal handler of the caller's has raised, and a pool's slot must not stay taken.
+            except BaseException:  # After a second Ctrl-C, a pool's slot must not stay taken.
                 self.close()
                 raise
             finally:
@@ -220,7 +220,7 @@ class Session:
 
     def _show_output(self, on_output: OnOutput) -> Steps[None]:
         while self._unshown:
-            if isinstance(outcome := allowing(on_output, *self._unshown.pop(0)), CoroutineType):
+            if isinstance(outcome := calling_back(on_output, *self._unshown.pop(0)), CoroutineType):
                 yield _awaiting(outcome)
 
     def _tell(self, message: Message, fds: Sequence[int] = ()) -> None:

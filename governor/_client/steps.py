@@ -30,7 +30,7 @@ Steps: TypeAlias = Generator[dict[int, int] | Call, Any, T]
 
 
 def drive(steps: Steps[T]) -> T:
-    """Take the steps on this thread. Ctrl-C reaches them only where they wait."""
+    """Take the steps on this thread. What a signal handler raises reaches them only where they wait."""
     with Deferred():
         return _drive(steps)
 
@@ -63,7 +63,7 @@ async def drive_async(steps: Steps[T]) -> T:
             "await trio.to_thread.run_sync(run_sandboxed, argv)."
         ) from None
     try:
-        wish = next(steps)
+        wish = _step(steps.send, None)
         while True:
             try:
                 if isinstance(wish, Call):
@@ -71,13 +71,19 @@ async def drive_async(steps: Steps[T]) -> T:
                 else:
                     answer = await _ready_async(wish)
             except (Exception, asyncio.CancelledError) as error:
-                wish = steps.throw(error)
+                wish = _step(steps.throw, error)
             else:
-                wish = steps.send(answer)
+                wish = _step(steps.send, answer)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     finally:
         steps.close()
+
+
+def _step(resume: Callable[[Any], T], value: Any) -> T:
+    """A signal handler runs only between two steps, where no `except` of ours can swallow what it raises."""
+    with Deferred():
+        return resume(value)
 
 
 def _wait(wishes: dict[int, int]) -> list[int]:

@@ -134,12 +134,15 @@ class Store:
                 file.write(content)
 
     def _is_as_kept(self, name: str) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            with self._folder.open(name) as theirs, open(f"{self.path}/{name}", "rb") as ours:
-                while chunk := ours.read(_CHUNK_BYTES):
-                    if theirs.read(_CHUNK_BYTES) != chunk:
-                        return False
-                return not theirs.read(1)
+        with (
+            contextlib.suppress(FileNotFoundError),
+            self._folder.open(name) as theirs,
+            open(f"{self.path}/{name}", "rb") as ours,
+        ):
+            while chunk := ours.read(_CHUNK_BYTES):
+                if theirs.read(_CHUNK_BYTES) != chunk:
+                    return False
+            return not theirs.read(1)
         return True
 
     def _link(self, name: str, kept: str) -> bool:

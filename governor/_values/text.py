@@ -4,26 +4,14 @@ from __future__ import annotations
 
 import re
 
-# Every repeat stops at the next ESC, so no output can make the search quadratic.
-_TERMINAL_CODES = re.compile(
-    r"""
-      \x1b \[ [0-?]* [ -/]* [@-~]                       # colours and cursor movements
-    | \x1b [\]PX^_] [^\x07\x1b\n]* (?: \x07 | \x1b\\ )  # titles, links and images
-    | \x1b [ -/]* [0-~]?                                # the short ones, and one that was cut off
-    | [\x07\x0e\x0f]                                    # the bell, and shifts of character set
-    """,
-    re.VERBOSE,
-)
-_OVERSTRUCK = re.compile(r".\x08")  # This is how `man` prints bold letters.
+from governor._values.screen import shown_on_terminal
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain_text(data: bytes) -> str:
     """Text with no control character but tabs and newlines. What can't be shown becomes U+FFFD."""
-    text = _TERMINAL_CODES.sub("", data.decode(errors="replace"))
-    if "\b" in text:
-        text = _OVERSTRUCK.sub("", text)
-    return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _CONTROLS.sub("\ufffd", shown_on_terminal(data.decode(errors="replace")))
 
 
 def cut_in_middle(text: str, most_chars: int) -> str:

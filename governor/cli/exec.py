@@ -12,6 +12,7 @@ from governor._client.steps import drive
 from governor._client.streams import PIPE, STDOUT, Streams
 from governor._client.warnings import redirect
 from governor._state import live
+from governor._state.named_files import Grants
 from governor._values.limits import Limits
 from governor._values.names import quoted
 from governor.cli import complain, descriptors, flags, foreground
@@ -40,12 +41,16 @@ def run(args: argparse.Namespace) -> int:
     limits = flags.limits_from(args)
     descriptors.fill_closed_streams()
     redirect(complain)
-    return conclude(lambda: _run_inside(args.sandbox, argv, limits), argv[0], args.result)
-
-
-def _run_inside(sandbox: str, argv: list[str], limits: Limits) -> tuple[SandboxResult, int | None]:
     lease = Lease()
-    drive(lease.attach(_id_of(sandbox)))
+
+    def attach() -> Grants:
+        drive(lease.attach(_id_of(args.sandbox)))
+        return lease.opened.policy
+
+    return conclude(lambda: _run_inside(lease, argv, limits), argv[0], args.result, attach)
+
+
+def _run_inside(lease: Lease, argv: list[str], limits: Limits) -> tuple[SandboxResult, int | None]:
     arguments = CommandArguments(argv, lease.opened, None, None, None, limits)
     terminal, fds = foreground.own_terminal(), descriptors.named_in(arguments.argv)
     # After `2>&1` one pipe carries both streams, which keeps their lines in order.

@@ -41,4 +41,4 @@ def run(args: argparse.Namespace) -> int:
 
         return run_in_foreground(arguments, pool)
 
-    return conclude(attend, argv[0], args.result)
+    return conclude(attend, argv[0], args.result, lambda: policy)

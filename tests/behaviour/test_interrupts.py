@@ -9,6 +9,7 @@ from subprocess import PIPE
 
 import pytest
 from support import leftovers
+from support.callers import script, words
 from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
@@ -165,3 +166,40 @@ def test_a_handler_of_the_callers_is_left_in_place():
         assert run_sandboxed(["echo"], on_output=lambda *_: signal.raise_signal(signal.SIGINT), backend="portable").ok
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+RAISING_HANDLER = """
+    import random
+    from governor import Sandbox
+    class Late(TimeoutError): pass
+    raised = []
+    def on_alarm(*_):
+        raised.append(Late())
+        raise raised[-1]
+    signal.signal(signal.SIGALRM, on_alarm)
+    data, policy = os.urandom(1 << 20), SandboxPolicy()
+    with Sandbox(policy) as box:
+        calls = [
+            lambda: box.run(["cat"], stdin=data).stdout,
+            lambda: run_sandboxed(["cat"], policy, stdin=data).stdout,
+            lambda: box.run(["cat"], stdin=data, on_output=lambda *_: None).stdout,
+        ]
+        for call in calls: call()
+        random.seed(1)
+        for number in range(150):
+            count = len(raised)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.006))
+                output = calls[number % 3]()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                assert output == data and len(raised) == count
+            except Late as error:
+                assert error is raised[-1]
+        assert signal.getsignal(signal.SIGALRM) is on_alarm
+        print(len(raised), sum("pipe" in os.path.realpath(f"/proc/self/fd/{fd}") for fd in range(3, 500)))
+"""
+
+
+def test_what_a_signal_handler_raises_passes_on_unchanged():
+    times_raised, pipes_left = map(int, words(script(RAISING_HANDLER), "portable"))
+    assert times_raised > 10 and pipes_left == 0

@@ -35,7 +35,10 @@ def test_a_message_with_news_is_given_even_after_success():
         (b"\x1b[1;31mred\x1b[0m\x1b(B\x1b[?25l", "red"),
         (b"\x1b]0;title\x07a \x1b]8;;file:///x\x1b\\link\x1b]8;;\x1b\\", "a link"),
         (b"\x1b]0;never ended\nnext", "0;never ended\nnext"),
-        (b"one\r\ntwo\r10%\r99%", "one\ntwo\n10%\n99%"),
+        (b"one\r\ntwo\r10%\r99%", "one\n99%"),
+        (b"a long bar\r\x1b[Kdone\r", "done"),
+        (b"a 1%\nb 1%\n\x1b[2Aa 99%\nb 50%\n", "a 99%\nb 50%\n"),
+        (b"kept\n\x1b[H\x1b[2Jnew", "kept\nnew"),
         (b"N\bNA\bA_\bM\x07", "NAM"),
         (b"caf\xc3\xa9\t\xff\0\xc2\x9b\x1b", "café\t\ufffd\ufffd\ufffd"),
     ],
@@ -78,3 +81,8 @@ def test_it_is_never_longer_and_never_holds_a_control_character(stdout, stderr, 
 def test_a_bad_length_is_refused(max_chars):
     with pytest.raises(SandboxPolicyError, match="max_chars"):
         result().for_model(max_chars)
+
+
+def test_an_error_between_two_progress_bars_is_kept():
+    bar = b"".join(b"\rfetching %5d of 9999" % count for count in range(9999))
+    assert result(bar + b"\nerror: no space\n" + bar).for_model(100).splitlines()[1] == "error: no space"
