@@ -54,7 +54,7 @@ class _StandIn:
         self.handler: Handler = handler.handler if isinstance(handler, _StandIn) else handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        is_second_ctrl_c = number == signal.SIGINT and _State.pending.pop(number, None)
+        is_second_ctrl_c = number == signal.SIGINT and _State.pending.pop(number, None) is not None
         if _State.is_deferring and not is_second_ctrl_c:
             _State.pending[number] = self
             return
@@ -157,9 +157,10 @@ def _install_stand_ins() -> bool:
 def _remove_stand_ins() -> None:
     if _State.stand_ins:
         number, stand_in = _State.stand_ins.popitem()
+        handler = stand_in.handler
         try:
             if signal.getsignal(number) is stand_in:  # A callback may have set a handler of its own.
-                signal.signal(number, stand_in.handler)
+                signal.signal(number, handler)
         finally:
             _remove_stand_ins()
 

@@ -45,7 +45,10 @@ def exists(box, path):
     return box.run(["test", "-e", path]).ok
 
 
-@pytest.mark.parametrize("ending", ["kill -9 $$", "kill $$", "exec true", shlex.join(misbehave("hog 300 sleep 60"))])
+@pytest.mark.parametrize(
+    "ending",
+    ["kill -9 $$", "kill $$", "exec true", pytest.param(shlex.join(misbehave("hog 300 sleep 60")), id="hog")],
+)
 def test_a_shell_stays_in_the_folder_that_a_killed_call_had_reached(box, ending):
     shell = box.shell()
     said(shell, "mkdir -p build/deep; word=kept")
