@@ -110,7 +110,8 @@ def policy_record(policy: SandboxPolicy) -> Policy:
         "hide": tuple(map(str, policy.hide)),
         "hide_if_bound": tuple(str(pattern) for pattern in policy.hide if isinstance(pattern, ProfilePattern)),
     }
-    return Policy(*map((vars(policy) | plain).__getitem__, Policy._fields))
+    fields: dict[str, Any] = vars(policy) | plain
+    return Policy(**{name: fields[name] for name in Policy._fields})
 
 
 def _as_record(policy: SandboxPolicy) -> Policy:

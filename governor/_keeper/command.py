@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from governor._isolation.base import Isolation
     from governor._keeper.budgets import Budget
     from governor._keeper.crowding import ContainerWatch
+    from governor._keeper.git_watch import GitWatch
     from governor._keeper.loop import Loop
     from governor._keeper.network import Network
     from governor._keeper.peers import Peer
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
         site: Site
         loop: Loop
         isolation: Isolation
+        git: GitWatch
         enclosure: Enclosure
         network: Network | None
         container: ContainerWatch
