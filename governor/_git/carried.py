@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 from governor._git.folder import is_within
 from governor._git.layout import linked_worktree
@@ -21,13 +22,19 @@ _LOCATORS = (b"XDG_CONFIG_HOME", b"GIT_CONFIG_GLOBAL", b"GIT_CONFIG_SYSTEM", b"G
 _MOST_LIST_BYTES = 1 << 16
 
 
-def carried_files(env: dict[bytes, bytes], home: str, binds: tuple[str, ...], folder: str) -> dict[str, bytes]:
-    """By their paths in `folder`. One is `gitconfig`, to be the system's, so that the repository's settings win."""
+def carried_files(
+    env: dict[bytes, bytes], home: str, binds: tuple[str, ...], folder: str, hidden: Iterable[str] = ()
+) -> dict[str, bytes]:
+    """By their paths in `folder`. One is `gitconfig`, to be the system's, so that the repository's settings win.
+
+    `hidden` has the host's paths that the sandbox shows as empty. git is told to ignore them, or it would add them.
+    """
     writable = [os.path.realpath(path) for path in binds]
     locators = {name.decode(): os.fsdecode(env[name]) for name in _LOCATORS if name in env} | {"HOME": home}
     own = f"{locators.get('XDG_CONFIG_HOME') or home + '/.config'}/git"
     sources = (f"{home}/.gitconfig", own, "/etc/gitconfig", locators.get("GIT_CONFIG_GLOBAL", ""))
-    if not writable or not any(map(os.path.exists, sources)):
+    ignored = b"".join(map(_ignore_line, sorted(hidden)))
+    if not writable or not (ignored or any(map(os.path.exists, sources))):
         return {}
     # The git folder decides which of the conditional includes count.
     checkout = next((path for path in writable if os.path.exists(f"{path}/.git")), writable[0])
@@ -50,7 +57,18 @@ def carried_files(env: dict[bytes, bytes], home: str, binds: tuple[str, ...], fo
             with open(path, "rb") as file:
                 files[f"{folder}/git{name}"] = file.read(_MOST_LIST_BYTES)
             carried[f"core.{key}"] = f"{folder}/git{name}"
+    if ignored and carried.setdefault("core.excludesfile", f"{folder}/gitignore") == f"{folder}/gitignore":
+        files[f"{folder}/gitignore"] = files.get(f"{folder}/gitignore", b"") + ignored
     return files | {f"{folder}/gitconfig": os.fsencode("".join(map(_entry, carried.items())))} if carried else {}
+
+
+def _ignore_line(path: str) -> bytes:
+    """The pattern for exactly this path in its checkout. It is empty for a path outside any."""
+    checkout = path
+    while (checkout := os.path.dirname(checkout)) != "/":
+        if os.path.exists(f"{checkout}/.git"):
+            return os.fsencode("\n" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path[len(checkout) :]).replace("\n", "?"))
+    return b""
 
 
 def _entry(setting: tuple[str, str]) -> str:

@@ -20,7 +20,7 @@ _INTERPRETER = re.compile(rb"(?m)^(?:#! ?|INSTALL_PYTHON=['\"]?)(/[^\s'\"]+)")
 def unsaved_settings(tail: bytes) -> list[str]:
     """git reports this and often exits with 0 all the same."""
     # The second is from deleting a branch, which only leaves its settings behind.
-    if not _UNSAVED.search(tail) or b"update of config-file failed" in tail:
+    if not _UNSAVED.search(tail) or b"update of config-file failed" in tail.lower():
         return []
     return [
         "protect_git keeps .git/config as it is, so git saved no setting, upstream or submodule there. Pass "

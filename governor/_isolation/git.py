@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from governor._git.carried import carried_files
 from governor._git.layout import linked_worktree
@@ -12,8 +13,10 @@ from governor._protocol.specs import Policy
 __all__ = ["git_files", "linked_worktree"]
 
 
-def git_files(policy: Policy, env: dict[bytes, bytes], home_is_given: bool, folder: str) -> dict[str, bytes]:
+def git_files(
+    policy: Policy, env: dict[bytes, bytes], home_is_given: bool, folder: str, hidden: Iterable[str] = ()
+) -> dict[str, bytes]:
     """Files to make in that folder of the sandbox. `env` is the caller's, before the view has changed it."""
     home = os.fsdecode(env.get(b"HOME", b""))
     home = home if home.startswith("/") and not home_is_given else home_of_user()
-    return carried_files(env, home, policy.bind_rw, folder) if policy.protect_git else {}
+    return carried_files(env, home, policy.bind_rw, folder, hidden) if policy.protect_git else {}

@@ -47,9 +47,10 @@ def test_one_runs_writes_are_not_charged_to_the_next(run, on_disk):
 @pytest.mark.verdict
 @pytest.mark.parametrize("folder", ["/tmp", "/dev/shm", "/", "/home/agent"])
 def test_every_private_tmpfs_has_a_size(run, folder):
-    result = run(misbehave(f"files {folder} 64 64"), strict(), tmp_bytes=2 * MIB)
+    policy = strict().replace(readonly_root=False)
+    result = run(misbehave(f"files {folder} 64 64"), policy, tmp_bytes=2 * MIB)
     assert result.outcome is Outcome.DISK and b"No space left" in result.stderr
-    control = run(misbehave(f"files {folder} 64 64 exit 1"), strict(), tmp_bytes=8 * MIB)
+    control = run(misbehave(f"files {folder} 64 64 exit 1"), policy, tmp_bytes=8 * MIB)
     assert (control.outcome, control.stderr) == (Outcome.EXITED, b"")
 
 

@@ -120,7 +120,8 @@ def test_a_read_only_bind_inside_a_writable_one_raises(either, on_disk):
     (on_disk / "inner").mkdir()
     with pytest.raises(SandboxNotAvailable, match="read-only inside"):
         either(["true"], landlock(on_disk).with_binds(ro=[on_disk / "inner"]))
-    assert either(["touch", "inner/a"], landlock(on_disk, on_disk / "inner").with_binds(ro=[on_disk / "inner"])).ok
+    both = landlock(on_disk, on_disk / "inner")
+    assert either(["touch", "inner/a"], both.replace(bind_ro=[*both.bind_ro, on_disk / "inner"])).ok
 
 
 @PORTABLE

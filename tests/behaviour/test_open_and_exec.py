@@ -94,12 +94,12 @@ def test_the_maker_holds_nothing_of_the_shells(agent, tmp_path):
     assert {os.readlink(f"/proc/{maker.pid}/fd/{number}") for number in range(3)} == {os.devnull}
 
 
-def test_it_is_the_built_in_workspace_unless_a_profile_is_named(agent, tmp_path):
+def test_the_workspace_profile_is_the_same_whether_or_not_it_is_named(agent, tmp_path):
     (tmp_path / "config.toml").write_text("[profiles.workspace]\nnproc = 33\n")
     env = {"GOVERNOR_CONFIG": tmp_path / "config.toml", "SECRET": "x"}
     usual, own = opened(agent, "--env", "GIVEN=y", env=env), opened(agent, "--profile", "workspace", env=env)
     tasks = {run.status["run_id"]: run.status["limits"]["nproc"] for run in live.live_runs(30)}
-    assert (tasks[usual], tasks[own]) == (SANDBOX_WORKSPACE.nproc, 33)
+    assert (tasks[usual], tasks[own]) == (33, 33)
     assert inside(usual, sh("echo $SECRET$GIVEN"), env=env).stdout == "y\n"
 
 

@@ -114,6 +114,6 @@ def test_a_failure_of_governors_own_at_the_start_raises_with_its_cause(tmp_path)
             try:
                 begin()
             except SandboxNotAvailable as error:
-                print("AttributeError" in str(error) and "scandir" in str(error))
+                print("AttributeError" in str(error) and "uname" in str(error))
     """
-    assert words(script_lacking(("scandir",), tmp_path, code), "portable") == ["True", "True"]
+    assert words(script_lacking(("uname",), tmp_path, code), "portable") == ["True", "True"]

@@ -57,7 +57,9 @@ def test_the_remembered_system_mounts_are_those_that_would_be_worked_out(tmp_pat
         found = view.View(Policy(**vars(policy)))
         return found.mounts.table, found.mounts.links, found.mounts.parents, found.settings
 
-    policies = [SANDBOX_STRICT.with_binds(ro=paths) for paths in ([], [], [tmp_path], ["/etc"], [], ["/"], [])]
+    policies = [
+        SANDBOX_STRICT.with_binds(ro=paths, with_home=True) for paths in ([], [], [tmp_path], ["/etc"], [], ["/"], [])
+    ]
     remembered = list(map(table, policies))
     for policy, before in zip(policies, remembered, strict=True):
         monkeypatch.setattr(view, "_SYSTEM_LAYER", view.SystemLayer())

@@ -48,7 +48,7 @@ class Command:
         self._abilities = abilities or Abilities()
         self.view = view = View(policy)
         self.env = dict(env)
-        self._git_files = git_files(policy, env, home_is_given, "/etc")
+        self._git_files = git_files(policy, env, home_is_given, "/etc", view.to_keep_hidden)
         self.folder = "/"
         self.home = self._make_home(home_is_given, scratch and f"{scratch}/home")
         view.provide("/var/tmp", scratch and f"{scratch}/var-tmp")

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, Mounts, parents_of
 from governor._isolation.bubblewrap.tracked import refuse_tracked
 from governor._isolation.links import refusal
 from governor._kernel.files import entries_of
 from governor._kernel.patterns import matches
+from governor._protocol.specs import Policy
 from governor._values.links import link_out_of
 from governor.errors import SandboxPolicyError
 
 
-def hide(mounts: Mounts, patterns: Iterable[str], writable_binds: Sequence[str]) -> tuple[set[str], set[str]]:
+def hide(mounts: Mounts, policy: Policy) -> tuple[set[str], set[str]]:
     """Returns the hidden paths of the sandbox, and the host's paths at which a new file must be hidden too."""
-    search = _Search(mounts, writable_binds)
+    search = _Search(mounts, policy.bind_rw)
     found: set[str] = set()
-    for pattern in patterns:
+    for pattern in policy.hide:
         search.has_entered_view = False
         found.update(search.matching(pattern))
-        if not search.has_entered_view:
+        if not search.has_entered_view and pattern not in policy.hide_if_bound:
             raise SandboxPolicyError(
                 f"hide: {pattern} is in none of the binds, so it would hide nothing. "
                 "Write the path as it is on the host, or take it out of hide (--hide)."

@@ -72,9 +72,7 @@ class View:
         self._warn_of_devices(policy.bind_ro)
         self.protected = repositories.protect(mounts, checkouts)
         self.before_hiding = mounts.copy() if policy.hide else mounts
-        self.hidden, self.to_keep_hidden = (
-            hiding.hide(mounts, policy.hide, policy.bind_rw) if policy.hide else (set(), set())
-        )
+        self.hidden, self.to_keep_hidden = hiding.hide(mounts, policy) if policy.hide else (set(), set())
         self._check_size()
 
     @property

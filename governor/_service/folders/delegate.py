@@ -89,6 +89,7 @@ def _serve(parents: socket.socket, control_fd: int, request: bytes) -> NoReturn:
 def _import_ahead() -> None:
     codecs.lookup("unicode_escape")
     importlib.import_module("governor._sweep")
+    importlib.import_module("governor._git.guard")
     for package in (_limits, _state):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

@@ -68,8 +68,10 @@ def test_a_read_only_root_leaves_the_usual_places_writable(shell, work):
     assert shell(line, workspace(work)).stdout == b"yyyyynnnnnn"
 
 
-def test_the_strict_profile_can_still_write_all_over_its_private_root():
-    assert in_one_run("mkdir /opt /var/lib /etc/app && mktemp -p /var/tmp", SANDBOX_STRICT).ok
+def test_without_readonly_root_a_run_can_write_all_over_its_private_root():
+    line = "mkdir /opt /var/lib /etc/app && mktemp -p /var/tmp"
+    assert in_one_run(line, SANDBOX_STRICT.replace(readonly_root=False)).ok
+    assert not in_one_run(line, SANDBOX_STRICT).ok
 
 
 def test_a_bind_that_adds_nothing_is_not_a_border(shell, work):

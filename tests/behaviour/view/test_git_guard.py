@@ -168,3 +168,11 @@ def test_the_message_names_what_to_bind(shell, policy, repo, on_disk):
     hook = f"#!/bin/sh\nINSTALL_PYTHON={on_disk}/env/bin/python\necho '`pre-commit` not found' >&2; exit 1\n"
     (make_files(repo, {".git/hooks/pre-commit": hook}) / ".git/hooks/pre-commit").chmod(0o755)
     assert f"bind {on_disk}/env with" in shell("git commit -m a --allow-empty", policy(repo)).message
+
+
+def test_git_does_not_add_a_hidden_file_as_an_empty_one(repo):
+    for name in ("key [1].env", "notes"):
+        (repo / name).write_text("secret")
+    policy = governor.SANDBOX_WORKSPACE.with_binds(rw=[repo]).replace(hide=[f"{repo}/*.env"])
+    result = governor.run_sandboxed(["sh", "-c", "git add -A && git status --short"], policy, backend="portable")
+    assert result.stdout == b"A  notes\n"
