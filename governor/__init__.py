@@ -1,7 +1,8 @@
 """Run AI agents inside kernel limits, and learn truthfully why each run ended."""
 
-# Names load on first use: a keeper imports this package too, and must not pay for dataclasses or asyncio.
-TYPE_CHECKING = False
+from typing import TYPE_CHECKING
+
+# Each name is imported on its first use, so that a short command or a keeper doesn't pay for asyncio and the rest.
 if TYPE_CHECKING:
     from governor.batch import run_batch
     from governor.config import load_config

@@ -5,23 +5,19 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from typing import Any
 
 from governor._kernel import procfs
+from governor._kernel.children import kill
 from governor._kernel.mark import marked_pids
-from governor._kernel.tree import kill
+from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import wait_until
-from governor._limits.base import KILL_WAIT_S
 from governor._limits.choice import remove_pool
 from governor._state import journal, live, pools, scratch
+from governor._state.live import Description
 from governor._state.shelves import shelves
 from governor._verdict.evidence import Evidence
 from governor._verdict.judge import judge
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from governor._state.live import Description
 
 
 def sweep() -> int:

@@ -228,7 +228,7 @@ def _values(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
 
 
 def _from_text(key: str, text: str) -> object:
-    if key == "keep_env" and text.strip().lower() == "none":
+    if key in ("keep_env", "deny_syscalls") and text.strip().lower() == "none":
         return ()
     if text.strip().lower() in NO_LIMIT and (key in _NUMBER_KEYS or key in ("workdir", "keep_env")):
         return ("*",) if key == "keep_env" else None

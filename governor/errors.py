@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import governor  # Its names load on first use, so a hint can name the result without a keeper importing it.
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+import governor  # Its names load on first use, so a hint can name the result without a keeper importing it.
 
 
 class SandboxPolicyError(ValueError):

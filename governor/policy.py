@@ -63,6 +63,7 @@ class SandboxPolicy:
     use_landlock: bool = False
     allow_hosts: tuple[str, ...] = ()
     host_ports: tuple[int, ...] = ()
+    deny_syscalls: tuple[str, ...] = limits.USUALLY_DENIED
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -80,10 +81,11 @@ class SandboxPolicy:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
         if self.keep_env is not None:
             stored["keep_env"] = _words("keep_env", self.keep_env)
-        stored["kill_on"] = _words("kill_on", self.kill_on)
-        for word in self.kill_on:
-            if word not in _KILL_ON:
-                raise SandboxPolicyError(f"kill_on takes {', '.join(_KILL_ON)}, not {quoted(word)}.")
+        for name, choices in (("kill_on", _KILL_ON), ("deny_syscalls", limits.SYSCALL_GROUPS)):
+            stored[name] = _words(name, stored[name])
+            for word in stored[name]:
+                if word not in choices:
+                    raise SandboxPolicyError(f"{name} takes {', '.join(choices)}, not {quoted(word)}.")
         stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *self.bind_rw))
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))

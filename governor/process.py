@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import os
@@ -23,7 +24,6 @@ from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import READABLE, drive
 from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
-from governor._protocol.messages import Pause, Resume
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
 from governor.result import SandboxResult, Usage
@@ -141,10 +141,10 @@ class SandboxedProcess(Handle):
 
     def pause(self) -> None:
         """Freeze the tree. The wall clock stands still meanwhile."""
-        drive(self._session.ask(Pause))
+        drive(self._session.ask("pause"))
 
     def resume(self) -> None:
-        drive(self._session.ask(Resume))
+        drive(self._session.ask("resume"))
 
     def update(self, **limits: float | str | None) -> None:
         """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
@@ -223,24 +223,24 @@ class SandboxedProcess(Handle):
 
     def _keep_unread_output(self) -> None:
         """Serve the streams that the caller has yet to read, until there is none or the run is over."""
-        session, resting = self._session, set[int]()
+        session, resting = self._session, set[Source]()
         while not session.is_over:
-            unread = {
-                source.fd: source
-                for source in self._sources.values()
-                if source.unread and not source.is_at_end and not source.closed
-            }
-            if not unread:
-                return
-            poller = green.new_poller()
-            for fd in (session.channel.fd, *unread.keys() - resting):
-                poller.register(fd, READABLE)
-            ready, resting = poller.poll(_TERMINAL_LOOK_S * 1000 if resting else None), set()
+            with contextlib.ExitStack() as copies:
+                with self._streams_lock:
+                    unread = [one for one in self._sources.values() if one.unread and not (one.is_at_end or one.closed)]
+                    # The caller may begin to read meanwhile, and eventlet allows one waiter for each descriptor.
+                    watched = {_copy_of(source.fd, copies): source for source in unread if source not in resting}
+                if not unread:
+                    return
+                poller = green.new_poller()
+                for fd in (session.channel.fd, *watched):
+                    poller.register(fd, READABLE)
+                ready, resting = poller.poll(_TERMINAL_LOOK_S * 1000 if resting else None), set()
             for fd, _ in ready:
-                if fd not in unread:
+                if fd not in watched:
                     session.hear()
-                elif not unread[fd].keep_unread():
-                    resting.add(fd)
+                elif not watched[fd].keep_unread():
+                    resting.add(watched[fd])
 
     def _dispatch(self) -> None:
         assert self._on_event
@@ -276,6 +276,11 @@ class SandboxedProcess(Handle):
             if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):
                 self._session.output.add(number, buffered)
         return self._pump
+
+
+def _copy_of(fd: int, copies: contextlib.ExitStack) -> int:
+    """The descriptor itself, except among green threads."""
+    return copies.enter_context(io.FileIO(os.dup(fd))).fileno() if green.is_green() else fd
 
 
 def _close(stream: IO[bytes] | None) -> None:

@@ -17,7 +17,6 @@ from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_named
-from governor._protocol.messages import Pause, Resume
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
@@ -142,10 +141,10 @@ class AsyncSandboxedProcess(Handle):
 
     async def pause(self) -> None:
         """Freeze the tree. The wall clock stands still meanwhile."""
-        await drive_async(self._session.ask(Pause))
+        await drive_async(self._session.ask("pause"))
 
     async def resume(self) -> None:
-        await drive_async(self._session.ask(Resume))
+        await drive_async(self._session.ask("resume"))
 
     async def update(self, **limits: float | str | None) -> None:
         """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""

@@ -14,7 +14,6 @@ from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
 from governor._named_pool import pool_named
-from governor._protocol import messages
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process import SandboxedProcess
@@ -133,10 +132,10 @@ class Sandbox(SandboxCore):
 
     def pause(self) -> None:
         """Freeze every process. The commands' clocks stand still, and new commands wait."""
-        drive(self._asking(messages.Pause))
+        drive(self._asking("pause"))
 
     def resume(self) -> None:
-        drive(self._asking(messages.Resume))
+        drive(self._asking("resume"))
 
     def close(self) -> None:
         """End every process, after the grace, and remove the private folders. It may be called again."""

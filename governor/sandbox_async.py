@@ -14,7 +14,6 @@ from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
 from governor._named_pool import pool_named
-from governor._protocol import messages
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
@@ -130,10 +129,10 @@ class AsyncSandbox(SandboxCore):
         await drive_async(self._updating(limits))
 
     async def pause(self) -> None:
-        await drive_async(self._asking(messages.Pause))
+        await drive_async(self._asking("pause"))
 
     async def resume(self) -> None:
-        await drive_async(self._asking(messages.Resume))
+        await drive_async(self._asking("resume"))
 
     async def close(self) -> None:
         await drive_async(self._closing())

@@ -46,7 +46,7 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
     others = {resource.RLIMIT_CPU: math.ceil(policy.cpu_seconds)} if policy.cpu_seconds else {}
     if policy.nproc and policy.use_bubblewrap and sys.platform == "linux":
         others[resource.RLIMIT_NPROC] = procfs.tasks_of_user(os.getuid()) + policy.nproc + 2  # bwrap adds two
-    chosen |= {which: (rlimits.clamped(which, value),) * 2 for which, value in others.items()}
+    chosen = dict(chosen) | {which: (rlimits.clamped(which, value),) * 2 for which, value in others.items()}
 
     def apply() -> None:
         if policy.new_session and os.getsid(0) != os.getpid():
@@ -78,17 +78,17 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     bwrap = find_bwrap()
     from governor._client.request import policy_record
     from governor._isolation.bubblewrap.abilities import abilities_of
-    from governor._isolation.bubblewrap.command import Command
+    from governor._isolation.bubblewrap.command_line import words_before_program
+    from governor._isolation.bubblewrap.plan import plan_bubblewrap
+    from governor._isolation.bubblewrap.repositories import make_hooks_folders
+    from governor._isolation.host import Host, Places
+    from governor._protocol.specs import BoxSpec
 
-    everything, kept = environment(), inherited_env(policy)
-    given = kept | {name: value for name, value in everything.items() if name == b"HOME"}
-    command = Command(policy_record(policy), given, home_is_given=False, abilities=abilities_of(bwrap))
-    for path in command.own_files():  # Those need descriptors, which a command line can't bring.
-        command.view.add_setting(path)
-    command.start_in(policy.workdir, os.getcwd())
-    warn_of(command.enforced()[1])
-    variables = [word for name in sorted(everything.keys() - command.env.keys()) for word in (b"--unsetenv", name)]
-    for name, value in command.env.items():
-        variables += [b"--setenv", name, value] * (name == b"HOME" or value != everything.get(name))
-    options = [*command.arguments(policy.new_session), *map(os.fsdecode, variables)]
-    return [bwrap, *options, "--", *command.identity.prefix(), *words]
+    abilities, system, everything = abilities_of(bwrap), os.uname(), environment()
+    env = inherited_env(policy) | {name: value for name, value in everything.items() if name == b"HOME"}
+    spec = BoxSpec(policy=policy_record(policy), env=env, folder=policy.workdir, callers_folder=os.getcwd())
+    host = Host(os.getuid(), os.getgid(), system.nodename, system.machine, abilities)
+    plan = plan_bubblewrap(spec, host, Places(), can_make_files=False)
+    make_hooks_folders(plan.view)
+    warn_of(dict(plan.warnings))
+    return [bwrap, *words_before_program(plan, everything), *words]

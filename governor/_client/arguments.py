@@ -114,8 +114,8 @@ class CommandArguments:
         self.extra_env = _checked_env("extra_env", extra_env)
         if timeout is not None and "wall_seconds" in changes:
             raise SandboxPolicyError("timeout and wall_seconds are the same limit. Give only one of them.")
-        self.limits: Limits = {}
-        for name, value in (changes if timeout is None else changes | {"wall_seconds": timeout}).items():
+        self.limits: dict[str, Any] = {}
+        for name, value in (changes if timeout is None else {**changes, "wall_seconds": timeout}).items():
             if name not in limits.RANGES or name in _NOT_PER_COMMAND:
                 known = ", ".join(known for known in limits.RANGES if known not in _NOT_PER_COMMAND)
                 raise SandboxPolicyError(f"{quoted(name)} can't be given to one command. These can: {known}.")

@@ -154,12 +154,10 @@ class Source(io.RawIOBase):
             buffer[:count], self._backlog = self._backlog[:count], self._backlog[count:]
             return count
         if os.get_blocking(self.fd):
-            # The handle's thread may still be waiting on our descriptor, and eventlet allows only one waiter on each.
-            with io.FileIO(os.dup(self.fd)) as copy:
-                poller = green.new_poller()
-                for fd in {copy.fileno(), self.ended_fd} - {-1}:
-                    poller.register(fd, READABLE)
-                poller.poll()
+            poller = green.new_poller()
+            for fd in {self.fd, self.ended_fd} - {-1}:
+                poller.register(fd, READABLE)
+            poller.poll()
         with self._lock:
             return 0 if self.closed else self._read_pipe(buffer)
 

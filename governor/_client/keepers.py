@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import _thread
 import atexit
 import os
@@ -209,7 +208,7 @@ def _end_all() -> None:
     with _lock:
         for keeper in _busy:
             try:
-                keeper.channel.socket.shutdown(_socket.SHUT_WR)
+                keeper.channel.finish_sending()
             except OSError:
                 pass
         while _templates:

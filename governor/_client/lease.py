@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import threading
 from typing import Any
@@ -111,7 +110,7 @@ class Lease:
         """End the sandbox, and wait until it is gone."""
         try:
             try:
-                yield from self.ask(messages.Terminate(self.opened.id))
+                yield from self.ask(messages.Control("terminate", self.opened.id))
             except (SandboxGone, ProcessLookupError):
                 pass
             self.why_gone = self.why_gone or self._ended_by("it was closed")
@@ -199,7 +198,7 @@ class Lease:
         keeper = self._exchange.keeper if self._exchange else None
         if keeper and keeper.is_ready:
             try:
-                keeper.channel.socket.shutdown(_socket.SHUT_WR)  # To a keeper, this is its caller's death.
+                keeper.channel.finish_sending()
             except OSError:
                 return
             while (yield from replies_on(keeper.channel)):

@@ -63,16 +63,16 @@ class MemberSession(Session):
                 streams = streams._replace(numbers=[*streams.numbers, scripts.NUMBER])
             channel = self._channel = yield from self._lease.connect()
             command = CommandSpec(
-                self.run_id,
-                self.argv,
-                streams,
-                self.on_event is not None,
-                arguments.extra_env,
-                arguments.cwd,
-                arguments.limits,
-                own_rlimits(),
-                self._is_waited_for,
-                self._shown_as,
+                run_id=self.run_id,
+                argv=self.argv,
+                streams=streams,
+                wants_events=self.on_event is not None,
+                extra_env=arguments.extra_env,
+                folder=arguments.cwd,
+                limits=arguments.limits,
+                rlimits=own_rlimits(),
+                is_waited_for=self._is_waited_for,
+                shown_as=self._shown_as,
             )
             self._started_at = time.time()
             yield from told(channel, Start(command, self.changes_folder), fds)

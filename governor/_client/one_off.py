@@ -17,6 +17,7 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Finished, Run
 from governor._protocol.specs import CommandSpec
 from governor._values.limits import Limits, checked_changes, in_force
+from governor.policy import isolates
 
 _FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
 
@@ -26,7 +27,9 @@ class OneOffSession(Session):
         self.box = BoxRequest(arguments, pool)
         super().__init__(self.box.id, arguments.argv, streams, arguments.policy.output_bytes)
         policy = arguments.policy
-        self._hard_limits = (policy.fsize_bytes, policy.nofile, policy.core_size) if streams.passed < _FEW_FDS else None
+        # A keeper that has taken on a run's hard limits can start the next such run without a fork.
+        may_keep = streams.passed < _FEW_FDS and not isolates(policy)
+        self._hard_limits = (policy.fsize_bytes, policy.nofile, policy.core_size) if may_keep else None
         self._exchange = Exchange(arguments.backend, self._hard_limits)
         self._folder_fd: int | None = None
         self._started_at = 0.0
@@ -53,13 +56,19 @@ class OneOffSession(Session):
         if self._folder_fd is not None:
             fds.append(self._folder_fd)
         command = CommandSpec(
-            self.run_id, self.argv, streams, self.on_event is not None, None, None, None, None, True, None
+            run_id=self.run_id, argv=self.argv, streams=streams, wants_events=self.on_event is not None
         )
         box, should_sweep = self.box.spec(), keeper.template.should_sweep()
         if keeper.template.has_settled_on(self._hard_limits):
             keeper.rlimits = self._hard_limits
         self._channel, self._started_at = keeper.channel, time.time()
-        return Run(box, command, self._folder_fd is not None, should_sweep, keeper.rlimits is not None), fds
+        return Run(
+            box=box,
+            command=command,
+            has_folder_fd=self._folder_fd is not None,
+            should_sweep=should_sweep,
+            may_keep_rlimits=keeper.rlimits is not None,
+        ), fds
 
     def _note(self, message: Message) -> None:
         if isinstance(message, Finished) and message.keepers_swept is not None and self._exchange.keeper:

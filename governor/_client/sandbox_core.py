@@ -141,19 +141,19 @@ class SandboxCore:
     def _writing(self, path: Path, data: bytes | str) -> Steps[None]:
         return files.write(self._open_lease, path, data)
 
-    def _asking(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
-        return self._lease.ask(kind(self.id, argument))
+    def _asking(self, action: messages.Action, argument: object = None) -> Steps[Any]:
+        return self._lease.ask(messages.Control(action, self.id, argument))
 
     def _measuring(self) -> Steps[Usage]:
-        return Usage(**(yield from self._asking(messages.Status))["usage"])
+        return Usage(**(yield from self._asking("status"))["usage"])
 
     def _updating(self, limits: Limits) -> Steps[None]:
         changes = checked_changes(limits)
-        update, request = self._asking(messages.Update, changes), self._lease.request
+        update, request = self._asking("update", changes), self._lease.request
         yield from request.updated(changes, update) if request else update
 
     def _publishing(self, port: int) -> Steps[int]:
-        return self._asking(messages.Publish, checked_port("port", port))
+        return self._asking("publish", checked_port("port", port))
 
     def _closing(self) -> Steps[None]:
         if hasattr(self._lease, "opened"):

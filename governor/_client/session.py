@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _socket
 import _thread
 import os
 from collections.abc import Callable, Coroutine, Sequence
@@ -10,6 +9,7 @@ from types import CoroutineType
 from typing import Any, TypeAlias
 
 from governor._client.exchange import replies_on
+from governor._client.hints import hints_for
 from governor._client.interrupts import calling_back
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
@@ -36,6 +36,7 @@ class Session:
         self.streams = streams
         self.output = Output(output_bytes, self._tell_of_output)
         self.on_event: OnEvent | None = None
+        self.on_waiting: Callable[[], object] = lambda: None  # Its sandbox is paused.
         self.started: messages.Started | None = None
         self.is_over = False  # The keeper has no more to say.
         self.has_background = False
@@ -43,6 +44,7 @@ class Session:
         self._lock = _thread.RLock()
         self._captures = False
         self._pump: Pump | None = None
+        self._finished: messages.Finished | None = None
         self._report: dict[str, Any] | None = None
         self._error: Exception | None = None
         self._is_abandoned = False
@@ -114,23 +116,23 @@ class Session:
             self._take([])
             try:
                 if not self.is_over:
-                    self._channel.socket.shutdown(_socket.SHUT_WR)  # To a keeper, this is its caller's death.
+                    self._channel.finish_sending()
             except OSError:
                 return
             yield from self.until_over()
 
     def stop(self, has_grace: bool, who: str | None = None) -> None:
-        self._tell(messages.Stop(self.run_id, who, has_grace))
+        self._tell(messages.Stop(run_id=self.run_id, who=who, has_grace=has_grace))
 
     def send_signal(self, number: int) -> None:
         self._tell(messages.Signal(self.run_id, number))
 
-    def ask(self, kind: type[messages.Control], argument: object = None) -> Steps[Any]:
+    def ask(self, action: messages.Action, argument: object = None) -> Steps[Any]:
         """A request with an answer, on a connection of its own so that any thread or task may make one."""
         connection, their_fd = Connection.pair()
         try:
             try:
-                connection.tell_whole(kind(self.run_id, argument))
+                connection.tell_whole(messages.Control(action, self.run_id, argument))
                 self._tell(messages.Connect(), (their_fd,))
             finally:
                 os.close(their_fd)
@@ -144,12 +146,12 @@ class Session:
             connection.close()
 
     def update(self, changes: Limits) -> Steps[None]:
-        yield from self.ask(messages.Update, checked_changes(changes))
+        yield from self.ask("update", checked_changes(changes))
 
     def live_usage(self) -> Steps[Usage | None]:
         """None if the run has ended."""
         try:
-            return Usage(**(yield from self.ask(messages.Status))["usage"])
+            return Usage(**(yield from self.ask("status"))["usage"])
         except ProcessLookupError:
             return None
 
@@ -173,6 +175,8 @@ class Session:
         report = self._report
         if out.dropped_bytes or err.dropped_bytes:  # What was cut after the verdict changes only these.
             report = report | {"stdout_dropped": out.dropped_bytes, "stderr_dropped": err.dropped_bytes}
+        if self._finished and (out.seen_bytes or err.seen_bytes):
+            report = report | {"message": " ".join((report["message"], *hints_for(self._finished, self.output.tail())))}
         return result_from(report, out.value(), err.value())
 
     def _request(self) -> Steps[None]:
@@ -194,8 +198,14 @@ class Session:
         streams.open()
         has_output_pipe = any(streams.ours)
         captures = self._captures and has_output_pipe
-        numbers, is_near = list(streams.theirs), captures and self.output.is_near
-        spec = StreamSpec(numbers, streams.file_numbers, streams.terminal_fd, has_output_pipe, captures, is_near)
+        spec = StreamSpec(
+            numbers=list(streams.theirs),
+            file_numbers=streams.file_numbers,
+            terminal_number=streams.terminal_fd,
+            has_output_pipe=has_output_pipe,
+            captures=captures,
+            is_near_limit=captures and self.output.is_near,
+        )
         return spec, list(streams.theirs.values())
 
     def _pump_until_over(self, data: memoryview, on_output: OnOutput | None) -> Steps[None]:
@@ -234,7 +244,7 @@ class Session:
                 pass  # The keeper has died, which the reader will find.
 
     def _tell_of_output(self, dropped: tuple[int, int], is_final: bool) -> None:
-        self._tell(messages.OutputSeen(self.run_id, dropped, is_final, self.output.tail() if is_final else None))
+        self._tell(messages.OutputSeen(self.run_id, dropped, is_final))
 
     def _take(self, replies: list[Message]) -> None:
         self._unread += replies
@@ -243,7 +253,8 @@ class Session:
                 return  # It came with the first reply, and the answer has to wait for the output to be read.
             self._note(reply := self._unread.pop(0))
             if isinstance(reply, messages.Finished):
-                self._report, self.has_background, self.is_over = reply.report, reply.has_background, True
+                self._finished, self._report = reply, reply.report
+                self.has_background, self.is_over = reply.has_background, True
                 if reply.history_failure:
                     warn_of({"history": reply.history_failure})
             elif isinstance(reply, messages.Started):
@@ -256,10 +267,12 @@ class Session:
                 if self._pump:
                     self._pump.drain()
                 self._tell_of_output(self.output.dropped, is_final=True)
+            elif isinstance(reply, messages.Waiting):
+                self.on_waiting()
             elif isinstance(reply, messages.Crashed):
                 warn_of_crash(reply)
             elif self.on_event and isinstance(reply, messages.Hit):
-                self.on_event(LimitHit(reply.limit, reply.owner, reply.count, reply.at_s, run_id=self.run_id))
+                self.on_event(LimitHit(reply.limit, reply.owner, reply.times, reply.at_s, run_id=self.run_id))
             elif self.on_event and isinstance(reply, messages.Warned):
                 self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
         if not self.channel.is_open:

@@ -44,10 +44,10 @@ def _bubblewrap_finding() -> Finding:
 
 
 def _landlock_finding() -> Finding:
-    from governor._isolation.landlock.host import abi_and_machine
+    from governor._isolation.landlock.host import abi_of_host
 
     try:
-        version = abi_and_machine()[0]
+        version = abi_of_host()
         with tempfile.TemporaryDirectory() as folder, socket.socket() as listener:
             (work := Path(folder, "work")).mkdir()
             (secret := Path(folder, "secret")).write_text("secret")

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import os
 import select
+import signal
 import sys
 
 from governor._kernel import calls, files
-from governor._kernel.tree import kill
+from governor._kernel.children import kill
 from governor._kernel.waiting import wait_until
 from governor._protocol.connection import Connection
 from governor._protocol.messages import Error
 from governor._protocol.proxying import Knock
 from governor._values.names import PROXY_NAME
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-else:
-    import _signal as signal
 
 _EXIT_WAIT_S = 3
 
@@ -59,7 +54,7 @@ class Door:
 
     def _become_proxy(self) -> None:
         signal.set_wakeup_fd(-1)
-        files.close_all_above(2, keep=self.inside.fd)
+        files.close_all_above(2, keep=[self.inside.fd])
         calls.become_subreaper(PROXY_NAME)
         try:
             if sys.platform == "linux":

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import _socket
 import errno
+import socket
+from collections.abc import Callable
 
 from governor._kernel import namespaces
 from governor._kernel.aside import aside
+from governor._kernel.namespaces import Namespaces
+from governor._kernel.waiting import Steps
 from governor._protocol.connection import Connection
 from governor._protocol.proxying import InnerSockets
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
 
 _BACKLOG = 1024
 _BATCH = 64
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 
-def listener(port: int, family: int = _socket.AF_INET) -> _socket.socket:
+def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
     """On the loopback of the namespace that this process is in."""
-    sock = _socket.socket(family)
+    sock = socket.socket(family)
     try:
-        sock.bind(("127.0.0.1" if family == _socket.AF_INET else "::1", port))
+        sock.bind(("127.0.0.1" if family == socket.AF_INET else "::1", port))
         sock.listen(_BACKLOG)
     except OSError:
         sock.close()
@@ -34,47 +30,47 @@ def listener(port: int, family: int = _socket.AF_INET) -> _socket.socket:
     return sock
 
 
-def listeners_inside(pid: int, ports: tuple[int, ...], tree: Tree) -> Steps[list[_socket.socket]]:
-    """One for each port and each kind of loopback that the process `pid` has."""
+def listeners_inside(view: Namespaces, ports: tuple[int, ...]) -> Steps[list[socket.socket]]:
+    """One for each port and each kind of loopback that the box has."""
 
-    def make() -> list[_socket.socket]:
+    def make() -> list[socket.socket]:
         made = [listener(port) for port in ports]
         try:
-            return made + [listener(port, _socket.AF_INET6) for port in ports]
+            return made + [listener(port, socket.AF_INET6) for port in ports]
         except OSError as error:
             if error.errno not in _NO_IPV6:
                 raise
             return made
 
-    return _made_inside(pid, make, tree)
+    return _made_inside(view, make)
 
 
-def unconnected_inside(pid: int, tree: Tree) -> Steps[list[_socket.socket]]:
+def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
     """A batch. Where the kernel has IPv6, each can connect to either kind of loopback."""
 
-    def make() -> list[_socket.socket]:
+    def make() -> list[socket.socket]:
         try:
-            return [_socket.socket(_socket.AF_INET6) for _ in range(_BATCH)]
+            return [socket.socket(socket.AF_INET6) for _ in range(_BATCH)]
         except OSError:
-            return [_socket.socket(_socket.AF_INET) for _ in range(_BATCH)]
+            return [socket.socket(socket.AF_INET) for _ in range(_BATCH)]
 
-    return _made_inside(pid, make, tree)
+    return _made_inside(view, make)
 
 
-def _made_inside(pid: int, make: Callable[[], list[_socket.socket]], tree: Tree) -> Steps[list[_socket.socket]]:
+def _made_inside(view: Namespaces, make: Callable[[], list[socket.socket]]) -> Steps[list[socket.socket]]:
     """A process can't leave a user namespace that it has joined, so a short-lived fork goes in."""
     ours, their_fd = Connection.pair()
     theirs = Connection.adopt(their_fd)
 
     def make_and_send() -> None:
-        namespaces.join(pid, ("net",), stays_owner=True)
+        namespaces.join(view, ("net",))
         made = make()
         theirs.tell_whole(InnerSockets(len(made)), [sock.fileno() for sock in made])
 
     try:
-        yield from aside(make_and_send, tree)
+        yield from aside(make_and_send)
         ours.hear()
-        return [_socket.socket(fileno=fd) for fd in ours.take_fds(len(ours.fds))]
+        return [socket.socket(fileno=fd) for fd in ours.take_fds(len(ours.fds))]
     finally:
         ours.close()
         theirs.close()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping
 
 _FIRST_PORT = 61080  # It is above the ports that Linux gives out by itself, and no common server uses it.
 _URLS = (b"http_proxy", b"https_proxy", b"all_proxy")

@@ -1,128 +1,91 @@
-"""What a keeper needs from a kind of isolation."""
+"""What a keeper needs from a kind of isolation. The two classes here are also the kind that isolates nothing.
+
+A plan says what a box's commands will see. Making one checks the policy against the host, and changes nothing. An
+`Isolation` then carries the plan out: `open` runs in the keeper, and `enter` in the spawner that starts the commands.
+"""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-from governor._isolation.owner import hand_over_pipes
+from governor._kernel.namespaces import Namespaces
+from governor._kernel.waiting import Steps
+from governor._protocol.specs import Policy
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from governor._kernel.spawn import Child
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._protocol.specs import BoxSpec, CommandSpec
+SYSTEM_TEMPORARY = ("/tmp", "/var/tmp")
 
 
-class Isolation:
-    """One box's view. Making one checks the policy, and changes nothing on the host.
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    isolation: ClassVar[str] = "none"  # As results name it.
 
-    A one-off run then goes through `child`, `attach` and `returncode`. A lasting box goes through `open` in the keeper
-    and `enter` in the spawner, which starts each command from there.
-    """
-
-    name: str  # As results give it.
-    helper_tasks = 0  # Its own processes in a one-off run's tree.
-    explains_errors = False  # `explain` may have something to say.
+    policy: Policy
+    env: Mapping[bytes, bytes]
+    workdir: str  # As a command sees it.
+    enforced: Mapping[str, str] = field(default_factory=dict)
+    warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
 
-    def __init__(self, spec: BoxSpec) -> None:
-        self.spec = spec
-        self.env = spec.env  # What commands get.
-        self.workdir = spec.folder or "/"  # As a command sees it.
-        self.enforced: dict[str, str] = {}
-        self.unenforced: dict[str, str] = {}  # A warning for each field, or for anything else worth one.
-        # The keeper sets these two before `child` or `open`. The folders exist by the time that a program runs.
-        self.cgroup: str | None = None  # It carries the limits.
-        self.commands_cgroup: str | None = None  # A one-off run is in it, and a lasting box's commands just below.
-
-    def check_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> None:
-        """After a failed start in a lasting box: raise a better error, if the view is to blame."""
+    def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
+        """Raise if the view keeps this program from starting, with an error that says how."""
 
     def warnings_for(self, argv: list[bytes]) -> dict[str, str]:
-        """For a command of a lasting box, as `unenforced` is for the box."""
+        """For one command, as `warnings` is for the box."""
         return {}
-
-    def hand_over(self, fds: dict[int, int], terminal_number: int | None) -> None:
-        """Let a command that isn't root open its streams by name."""
-        if self.owner:
-            hand_over_pipes(fds.values(), self.owner)
-            if terminal_number is not None:
-                os.fchown(fds[terminal_number], *self.owner)
 
     def explain(self, output_tail: bytes, folder: str) -> list[str]:
         """Sentences for the message of a command that failed, where what it printed shows that the view was why."""
         return []
 
-    def tmpfs_bytes(self) -> int:
-        """The memory that files in its private folders hold."""
-        return 0
-
-    def full_tmpfs(self) -> tuple[str, int] | None:
-        """Which private folder is full, and its size."""
-        return None
-
     def writable_folders(self, argv: list[bytes], folder: str) -> tuple[dict[str, str], list[str]]:
-        """Where a command may have written, as our path and its own to each place; and the places that others share."""
-        raise NotImplementedError
+        """Where a command may have written, as our path and its own to each place; and the places that others share.
 
-    def close(self) -> None:
-        """Its processes have been killed already."""
-
-    # A one-off run.
-
-    main_pid: int | None = None  # Where that is not the child itself.
-    main_ended_fd: int | None = None  # It turns readable when such a main process ends.
-    released_at = 0.0  # When such a main process was let go, on the monotonic clock.
-    hides_signals = False  # Death by signal N looks the same as exit code 128+N.
-
-    def child(self, command: CommandSpec, fds: dict[int, int], folder_fd: int | None) -> Child:
-        """The process for the keeper to start. `folder_fd` is the folder that the caller chose, or is in."""
-        raise NotImplementedError
-
-    def attach(self, tree: Tree, before_start: Callable[[int], None]) -> bool:
-        """The child has started. False if it gave up before the program could.
-
-        A kind with namespaces calls `before_start` with a process in them, while it still holds the program back.
+        With no isolation it can write anywhere, so these are only the likely places.
         """
-        return True
+        temporary = os.fsdecode(self.env.get(b"TMPDIR", b""))
+        folders = {folder: ""}
+        for path in (*map(os.fsdecode, argv[1:20]), temporary, *SYSTEM_TEMPORARY):
+            if path.startswith("/"):
+                parent = path if os.path.isdir(path) else os.path.dirname(path)
+                folders[parent] = parent
+        is_own = os.path.realpath(temporary) == os.path.realpath(folder)
+        return folders, [*SYSTEM_TEMPORARY, *[temporary] * (not is_own)]
 
-    def has_main_ended(self) -> bool:
-        """For a main process that is not the child itself."""
-        return False
 
-    def is_deserted(self) -> bool:
-        """True proves, without a look at the tree, that none of the program's processes is left."""
-        return False
+class Isolation:
+    has_init = False  # Commands get a PID namespace, whose first process the spawner forks.
 
-    def holds_exit_status(self) -> bool:
-        """Whether the child ends only after `release`, once the main process has."""
-        return False
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.namespaces: dict[str, int] = {}
+        self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
 
-    def release(self) -> None:
-        pass
+    def prepare(self, streams: list[int]) -> list[int]:
+        """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
+        return []
 
-    def returncode(self, childs: int) -> int | None:
-        """The program's, given the child's. None if the program never ran."""
-        return childs
+    def open(self) -> None:
+        """Build the view. The box's cgroup exists by now."""
 
-    def failure(self) -> Exception:
-        """Why the program never ran."""
-        raise NotImplementedError
-
-    # A lasting box.
-
-    holder_pid: int | None = None  # A process that keeps the view alive, and adopts orphans without their figures.
-    lost_fd: int | None = None  # It turns readable when the view is gone.
-
-    def open(self, tree: Tree) -> None:
-        """Start whatever keeps the view alive, and add it to the tree's helpers."""
-
-    def mend_view(self, tree: Tree) -> Steps[None]:
+    def mend_view(self) -> Steps[None]:
         """Before each command: put back whatever a change on the host has taken from the view."""
         yield from ()
 
-    def enter(self, holder_pid: int | None) -> None:
-        """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""
+    def enter(self, namespaces: Namespaces, fork_init: Callable[[Callable[[], None]], None]) -> None:
+        """In the spawner, which was forked before `open`: take on a command's view and rights, for good.
+
+        `fork_init` starts the first process of a new PID namespace, and has it call the function that it is given.
+        """
+
+    def duties(self) -> dict[int, Callable[[], None]]:
+        """In the spawner: descriptors to watch after `enter`, and what to call when each is readable."""
+        return {}
+
+    def close(self) -> None:
+        """Its processes have been killed already."""
+        for fds in (self.tmpfs_fds, self.namespaces):
+            while fds:
+                os.close(fds.popitem()[1])

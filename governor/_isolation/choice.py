@@ -1,35 +1,75 @@
-"""Choosing a box's kind of isolation."""
+"""Choosing a box's kind of isolation, and planning its view."""
 
 from __future__ import annotations
 
+import os
+
+from governor._isolation.base import Isolation, Plan
+from governor._isolation.bubblewrap.abilities import abilities_of
+from governor._isolation.bubblewrap.plan import BubblewrapPlan, plan_bubblewrap
 from governor._isolation.bubblewrap.sandbox import Bubblewrap
 from governor._isolation.bubblewrap.trial import obstacle_to_bubblewrap
-from governor._isolation.unisolated import Unisolated
+from governor._isolation.host import Host, Places
+from governor._protocol.specs import BoxSpec
+from governor._values.limits import USUALLY_DENIED
 from governor.errors import SandboxNotAvailable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
-    from governor._isolation.base import Isolation
-    from governor._protocol.specs import BoxSpec
-
-
-def isolation_for(spec: BoxSpec, scratch: Callable[[], str]) -> Isolation:
-    """`scratch` makes the box's private folders, for a kind that needs them. The keeper removes them."""
-    policy = spec.policy
+def read_host(spec: BoxSpec) -> Host:
+    """Raises if the host has no isolation that the policy accepts."""
+    policy, system = spec.policy, os.uname()
+    host = Host(os.getuid(), os.getgid(), system.nodename, system.machine)
+    obstacle = obstacle_to_bubblewrap(spec) if policy.use_bubblewrap and policy.use_landlock else None
+    if spec.bwrap and not obstacle:
+        return host._replace(bwrap=abilities_of(spec.bwrap)._replace(is_setuid=False))  # See `start_bwrap`.
     if not policy.use_landlock:
-        return Bubblewrap(spec, scratch) if spec.bwrap else Unisolated(spec, scratch)
-    obstacle = obstacle_to_bubblewrap(spec) if policy.use_bubblewrap else None
-    if policy.use_bubblewrap and obstacle is None:
-        return Bubblewrap(spec, scratch)
-    from governor._isolation.landlock.sandbox import Landlock  # Most keepers never need it.
+        return host
+    from governor._isolation.landlock.host import abi_of_host  # Most keepers never need it.
 
     try:
-        return Landlock(spec, scratch, instead_of_bubblewrap=obstacle)
+        return host._replace(landlock_abi=abi_of_host(), obstacle=obstacle)
     except SandboxNotAvailable as error:
-        if obstacle is None:
-            raise
-        raise SandboxNotAvailable(
-            f"Landlock is needed, since {obstacle}. {error} `governor doctor` prints the fix for bubblewrap."
-        ) from None
+        raise _as_fallback(error, obstacle) from None
+
+
+def needs_scratch(spec: BoxSpec, host: Host) -> bool:
+    """Whether the box has private folders on disk. Under bubblewrap, a one-off run's are in memory."""
+    return bool(host.landlock_abi) or (spec.is_lasting and (host.bwrap is not None or spec.folder is None))
+
+
+def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
+    """It looks at the host's files, and changes none. Every check of the view is made here."""
+    if host.bwrap:
+        return plan_bubblewrap(spec, host, places)
+    if host.landlock_abi:
+        from governor._isolation.landlock.plan import plan_landlock
+
+        try:
+            return plan_landlock(spec, host, places)
+        except SandboxNotAvailable as error:
+            raise _as_fallback(error, host.obstacle) from None
+    policy = spec.policy
+    is_set = {"tmp_bytes": policy.tmp_bytes, "deny_syscalls": set(policy.deny_syscalls) - set(USUALLY_DENIED)}
+    warnings = {name: f"{name} does nothing without use_bubblewrap=True." for name in is_set if is_set[name]}
+    workdir = f"{places.scratch}/work" if places.scratch else spec.folder or "/"
+    enforced = dict.fromkeys(warnings, "none")
+    return Plan(policy=policy, env=spec.env, workdir=workdir, enforced=enforced, warnings=warnings)
+
+
+def isolation_for(plan: Plan, spec: BoxSpec) -> Isolation:
+    if isinstance(plan, BubblewrapPlan):
+        assert spec.bwrap
+        return Bubblewrap(plan, spec.bwrap)
+    if plan.isolation == "none":
+        return Isolation(plan)
+    from governor._isolation.landlock.sandbox import Landlock
+
+    return Landlock(plan, spec)
+
+
+def _as_fallback(error: SandboxNotAvailable, obstacle: str | None) -> SandboxNotAvailable:
+    if obstacle is None:
+        return error
+    return SandboxNotAvailable(
+        f"Landlock is needed, since {obstacle}. {error} `governor doctor` prints the fix for bubblewrap."
+    )

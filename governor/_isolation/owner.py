@@ -6,12 +6,9 @@ import os
 import pwd
 import stat
 import sys
+from collections.abc import Sequence
 
 from governor._kernel import calls
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
 
 
 def owner_of(writable_binds: Sequence[str]) -> tuple[int, int] | None:
@@ -32,10 +29,10 @@ def name_of(uid: int) -> str:
         return "agent"
 
 
-def hand_over_pipes(fds: Iterable[int], owner: tuple[int, int]) -> None:
+def hand_over_streams(fds: dict[int, int], terminal_number: int | None, owner: tuple[int, int] | None) -> None:
     """`echo > /dev/stderr` opens the pipe anew, which only its owner may do. Files and FIFOs stay as they are."""
-    for fd in fds:
-        if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
+    for number, fd in fds.items():
+        if owner and (number == terminal_number or os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:")):
             os.fchown(fd, *owner)
 
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 import sys
 
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy
 
 
 def is_isolated(policy: SandboxPolicy) -> bool:

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import os
 import pwd
+from collections.abc import Iterable
+from typing import Protocol
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Protocol
 
-    class View(Protocol):
-        warnings: list[str]
-
-        def hidden_part(self, path: str, /) -> str | None: ...
-        def on_host(self, path: str, /) -> str: ...
-        def is_writable(self, path: str, /) -> bool: ...
-        def provide(self, folder: str, /) -> bool: ...
+class View(Protocol):
+    def hidden_part(self, path: str, /) -> str | None: ...
+    def on_host(self, path: str, /) -> str: ...
+    def is_writable(self, path: str, /) -> bool: ...
+    def provide(self, folder: str, /) -> bool: ...
 
 
 _TEMPORARY = (b"TMPDIR", b"TMP", b"TEMP", b"TEMPDIR")
@@ -32,8 +28,9 @@ _SOCKETS = (b"SSH_AUTH_SOCK", b"DBUS_SESSION_BUS_ADDRESS", b"DOCKER_HOST")
 _UNDOTTED_SETTINGS = ("go", "nltk_data")
 
 
-def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") -> None:
-    """Give each well-known variable that names a path something to point at, or else take it away."""
+def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") -> list[str]:
+    """Give each well-known variable that names a path something to point at, or else take it away. Returns warnings."""
+    warnings = []
     for name in (*_TEMPORARY, *_WRITTEN):
         path = os.fsdecode(env.get(name, b""))
         if not path.startswith("/") or _is_usable(path, view, must_be_writable=name != b"XDG_CONFIG_HOME"):
@@ -47,7 +44,7 @@ def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") 
         if path.startswith("/") and os.path.exists(path) and view.hidden_part(path):
             del env[name]
             if name not in (b"VIRTUAL_ENV", b"CONDA_PREFIX", b"SHELL"):  # The first two have a warning of their own.
-                view.warnings.append(
+                warnings.append(
                     f"{name.decode()} is not passed on, since {path} is outside the sandbox's view. "
                     "Bind it with bind_ro (--ro)."
                 )
@@ -55,6 +52,7 @@ def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") 
         path = os.fsdecode(env.get(name, b"")).removeprefix("unix://").removeprefix("unix:path=").partition(",")[0]
         if path.startswith("/") and os.path.exists(path) and view.hidden_part(path):
             del env[name]
+    return warnings
 
 
 def settings_below(callers_home: str, binds: Iterable[str]) -> list[tuple[str, str]]:

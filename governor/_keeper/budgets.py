@@ -6,21 +6,19 @@ import os
 
 from governor._kernel.waiting import NEVER
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 _WARN_AT = 0.8
 _FASTEST_WRITE = 2 << 30  # bytes a second, into the page cache
 _CORES = os.cpu_count() or 1
 
 
 class Budget:
-    def __init__(self, limit: str, field: str, read: Callable[[], float | None], most_per_s: float, step_s: float):
+    def __init__(self, limit: str, field: str, most_per_s: float, step_s: float) -> None:
         self.limit = limit
         self.field = field
-        self.read = read
         self.due = NEVER
+        self.worth_reading_at = (
+            NEVER  # From here on it is read along with any sample, which saves a wake-up of its own.
+        )
         self._most_per_s = most_per_s
         self._step_s = step_s
         self._warned_of: float | None = None
@@ -37,14 +35,13 @@ class Budget:
 
     def schedule(self, now: float, used: float, allowed: float) -> None:
         mark = allowed if self._warned_of == allowed else _WARN_AT * allowed
-        self.due = now + max((mark - used) / self._most_per_s, self._step_s)
+        pause_s = max((mark - used) / self._most_per_s, self._step_s)
+        self.due, self.worth_reading_at = now + pause_s, now + pause_s / 2
 
 
-def budgets(
-    cpu_s: Callable[[], float | None], written_bytes: Callable[[], int | None], elapsed_s: Callable[[], float]
-) -> list[Budget]:
-    return [
-        Budget("cpu_time", "cpu_seconds", cpu_s, _CORES, 0.01),
-        Budget("disk", "write_bytes", written_bytes, _FASTEST_WRITE, 0.01),
-        Budget("wall_time", "wall_seconds", elapsed_s, 1, 0),
-    ]
+def new_budgets() -> tuple[Budget, Budget, Budget]:
+    return (
+        Budget("wall_time", "wall_seconds", 1, 0),
+        Budget("cpu_time", "cpu_seconds", _CORES, 0.01),
+        Budget("disk", "write_bytes", _FASTEST_WRITE, 0.01),
+    )

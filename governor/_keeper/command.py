@@ -1,120 +1,110 @@
-"""A live command: its clock, budgets and hits, and the requests about it, until it is time to kill what is left."""
+"""One command, from its start until its last process has gone: its clock, its budgets, its hits and why it was ended.
+
+A command has no task of its own while it runs. The box's sampler and the loop's events call it, and it reports back
+when it is over. So a thousand sleeping commands cost the loop nothing.
+"""
 
 from __future__ import annotations
 
 import os
+import signal
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from governor import errors
-from governor._keeper.budgets import budgets
-from governor._keeper.plan import CANNOT_COUNT_WRITES
-from governor._kernel import open_files
-from governor._kernel.procfs import has_files_open
-from governor._kernel.tree import kill
-from governor._kernel.waiting import NEVER, until
+from governor._keeper import filters
+from governor._keeper.budgets import Budget, new_budgets
+from governor._keeper.command_plan import CANNOT_COUNT_WRITES, CommandPlan, watched
+from governor._keeper.peers import Peer
+from governor._kernel import open_files, procfs
+from governor._kernel.children import kill
+from governor._kernel.spawn import FIRST_VICTIM
+from governor._kernel.waiting import NEVER, Steps
 from governor._limits import rlimits
-from governor._limits.base import KILL_WAIT_S
-from governor._protocol.messages import Hit, Pause, Resume, Signal, Stop, Warned
-from governor._values.limits import checked_changes, in_force
-from governor._verdict.evidence import UNKNOWN_USAGE, Hits
+from governor._limits.base import Enclosure
+from governor._protocol.messages import Hit, OutputSeen, Signal, Stop, Warned
+from governor._protocol.specs import CommandSpec
+from governor._state.live import Description
+from governor._values.limits import Limits, check_below, with_changes
+from governor._verdict import messages
+from governor._verdict.evidence import UNKNOWN_USAGE, Crowding, Hits
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any, Protocol
-
-    from governor._isolation.base import Isolation
-    from governor._keeper.budgets import Budget
-    from governor._keeper.crowding import ContainerWatch
-    from governor._keeper.git_watch import GitWatch
-    from governor._keeper.loop import Loop
-    from governor._keeper.network import Network
-    from governor._keeper.peers import Peer
-    from governor._keeper.plan import Plan
-    from governor._keeper.site import Site
-    from governor._keeper.stops import Stops
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Enclosure
-    from governor._protocol.messages import Control, OutputSeen
-    from governor._protocol.specs import BoxSpec, CommandSpec
-    from governor._state.live import Description
-    from governor._state.pools import Membership
-    from governor._values.limits import Limits
-    from governor._verdict.evidence import Crowding
-
-    class Place(Protocol):
-        """What a command needs of its box."""
-
-        spec: BoxSpec
-        site: Site
-        loop: Loop
-        isolation: Isolation
-        git: GitWatch
-        enclosure: Enclosure
-        network: Network | None
-        container: ContainerWatch
-        stops: Stops
-        membership: Membership | None
-        is_paused: bool
-
-        def publish(self) -> None: ...
-        def interruption(self, final: bool) -> Steps[tuple[str, str] | None]: ...
-
-else:
-    import _signal as signal
-
-_GRACE_LOOK_S = 0.02  # In a PID namespace, no signal tells us that the last process has gone.
-KILL_AGAIN_S = 0.02
-OUT_OF_REACH_S = 1
+# The OOM killer adds a thousandth of the ceiling to a process's size for each point. So a process in the background
+# goes first only if it is larger by half of the ceiling, which is also the rule of `who_gives_way`.
+LATER_VICTIM = FIRST_VICTIM // 2
+_GRACE_LOOK_S = 0.02  # No signal tells us when the last process of a tree has gone.
 _REPEAT_EVENT_S = 1.0  # A fork bomb hits its limit thousands of times a second.
 _MOST_BACKLOG_BYTES = 1 << 16
+_MOST_PLACES = 100
+_MOST_WRITERS = 64
+
+
+class Reports(NamedTuple):
+    """How a command tells its box what has happened."""
+
+    changed: Callable[[Command], None]  # It is over, or its deadlines or its processes have changed.
+    met_shared_ceiling: Callable[[Command, str], None]  # The kernel has counted a hit on its sandbox's limit.
+    leave_note: Callable[[str], None]  # For the next result in the sandbox.
 
 
 class Command:
-    """`one_off` and `member` each start one in their own way, and `judgment` reads it at the end."""
-
-    plan: Plan
-    enclosure: Enclosure
-    tree: Tree
-
-    def __init__(self, box: Place, spec: CommandSpec, peer: Peer, description: Description) -> None:
-        self.box = box
+    def __init__(
+        self,
+        spec: CommandSpec,
+        peer: Peer,
+        description: Description,
+        plan: CommandPlan,
+        enclosure: Enclosure,
+        kill_on: tuple[str, ...],
+        reports: Reports,
+    ) -> None:
         self.spec = spec
         self.peer = peer
         self.description = description
-        self.limits: Limits = description["limits"]  # Kept as they are in force.
-        self.kill_on = box.spec.policy.kill_on
+        self.plan = plan
+        self.enclosure = enclosure
+        self.tree = enclosure.tree
+        self.kill_on = kill_on
         self.folder = "/"
         self.files: dict[int, int] = {}  # Its streams that are regular files, by number.
-        self.is_live = False  # It has started, and there is still a tree to act on.
-        self.main_pid = 0
-        self.main_has_ended = False
-        self.must_look = False  # The kernel has news of it.
+        self.pipes: set[int] = set()  # The inodes of those that are pipes.
+        self.is_live = False  # It has started, and has yet to be judged.
+        self.is_in_background = False  # It has been judged, and some of its processes go on.
+        self.is_box_paused = False
+
+        # What the verdict is made from.
         self.hits = Hits()
         self.stopped_for: str | None = None
         self.stopped_by = "the caller"
         self.signals_sent: tuple[int, ...] = ()
         self.starved_s: float | None = None
+        self.was_unread = self.is_bystander = self.had_every_file_open = False
         self.full_tmpfs: tuple[str, int] | None = None
         self.denied: dict[tuple[str, int], int] = {}  # How often the proxy refused each host and port.
         self.container_times: list[int] = []  # How often the container's limits had been enforced at its start.
         self.crowding: Crowding | None = None  # Set if it was ended to save its container.
         self.survivors = 0
-        self.had_every_file_open = False  # One of its processes was seen at `nofile`.
         self.dropped = (0, 0)
-        self.output_tail: bytes | None = None
         self.awaits_output_count = spec.streams.is_near_limit
-        self._swap_bytes = box.spec.policy.swap_bytes  # It is among the limits only while there is one on memory.
+
+        self._reports = reports
         self._started_at = 0.0
         self._clock_stopped_at: float | None = None
-        self._kill_at = self._look_at = NEVER
+        self._kill_at = NEVER
         self._told_of_pids_at = -NEVER
-        self._is_steered = False
-        self._budgets: list[Budget] = []
+        self._wall, self._cpu, self._disk = new_budgets()
+        self._passed_when_blocked: int | None = None
         self._scanned: object = None
         self._allocated: dict[tuple[int, int], int] = {}
-        self._looked_at = self._weighed_at = 0.0
+
+    @property
+    def limits(self) -> Limits:
+        return self.enclosure.limits_in_force()
+
+    @property
+    def main_has_ended(self) -> bool:
+        return self.tree.root_status is not None
 
     @property
     def is_ending(self) -> bool:
@@ -124,190 +114,59 @@ class Command:
     def is_being_killed(self) -> bool:
         return self._kill_at <= time.monotonic()
 
-    def begin(self, main_pid: int, released_at: float) -> None:
-        self.main_pid, self._started_at, self.is_live = main_pid, released_at, True
-        self._budgets = budgets(self.enclosure.cpu_s, self.written_bytes, self.elapsed_s)
-        for budget in self._budgets:
-            if budget.field in self.limits:
-                budget.schedule(released_at, 0, self.limits[budget.field])
-        self._schedule_look(released_at)
+    @property
+    def deadline(self) -> float:
+        """When to call `check_clock`."""
+        return self._wall.due
 
-    def watch(self) -> Steps[None]:
-        """Until the main process has ended by itself, or the time for the kill has come."""
-        while True:
-            self.notice_end()
-            if not self.peer.is_there:
-                self.cancel("its caller, which gave up on it or died", has_grace=False)
-            if self.main_has_ended and not self.is_ending:
-                # If systemd is stopping the unit, what is left of the tree is due its grace.
-                yield from until(lambda: not self.box.enclosure.is_asking)
-                if not self.is_ending:
-                    break
-            now = time.monotonic()
-            due = self.keep_up(now)
-            # The grace is the whole tree's: a shell dies of SIGTERM at once, while its children still clean up.
-            if time.monotonic() >= self._kill_at or (self.main_has_ended and not self.tree.agent_members()):
+    @property
+    def budgets_due(self) -> float:
+        """When to call `check_budgets` at the latest."""
+        return min(self._cpu.due, self._disk.due)
+
+    def begin(self, released_at: float) -> None:
+        self._started_at, self.is_live = released_at, True
+        for budget in (self._wall, self._cpu, self._disk):
+            if budget.field in self.enclosure.limits:
+                budget.schedule(released_at, 0, self.enclosure.limits[budget.field])
+        self.tree.on_end = self._note_end
+        self._note_end()
+
+    def go_into_background(self) -> None:
+        """From here on only the ceilings and write_bytes hold its processes."""
+        self.is_in_background, done = True, set[int]()
+        for _ in range(3):  # Again, for what forked meanwhile.
+            if not (pids := [member.pid for member in self.tree.live_members() if member.pid not in done]):
                 break
-            yield min(due, self._kill_at, now + _GRACE_LOOK_S if self.main_has_ended else NEVER)
-        self.stop_clock(True)
+            done.update(pids)
+            for pid in pids:
+                procfs.set_oom_score(pid, LATER_VICTIM)
+            if "cpu_seconds" in self.enclosure.limits:
+                rlimits.apply_to(pids, rlimits.cpu_backstop(None))
 
-    def keep_up(self, now: float) -> float:
-        """Take the looks and check the budgets that are due. Returns when the next deadline is."""
-        if self.must_look or now >= self._look_at:
-            if self.must_look or not self.enclosure.can_skip_look():
-                self.look()
-            self._schedule_look(now)
-            self._looked_at = now
-        if self._look_at != NEVER:
-            self.box.loop.sample_by(self._look_at, self._looked_at)
-        due = NEVER
-        for budget in self._budgets:
-            if now >= budget.due:
-                self._check(budget, now)
-                self._weighed_at = now if budget.limit == "disk" else self._weighed_at
-            if budget.limit != "disk":
-                due = min(due, budget.due)
-            elif budget.due != NEVER:
-                self.box.loop.sample_by(budget.due, self._weighed_at)
-        return due
-
-    def kill_all(self) -> Steps[None]:
-        tree, began = self.tree, time.monotonic()
-        self.enclosure.kill()
-        while not (yield from until(tree.is_empty, KILL_AGAIN_S)):
-            waited_s = time.monotonic() - began
-            in_reach = tree.kill(thorough=waited_s > 0.2)  # It also finds one that wrote itself out of its cgroup.
-            if waited_s > (KILL_WAIT_S if in_reach else OUT_OF_REACH_S):
-                self.survivors = len(tree.agent_members())
-                if self.survivors or waited_s > KILL_WAIT_S:
-                    return
-
-    def until_unsteered(self) -> Steps[None]:
-        """A change that is under way must end before the evidence is read, or before the next change."""
-        while self._is_steered:
-            yield NEVER
+    # Readings.
 
     def elapsed_s(self) -> float:
         """Running time: it stands still during a pause, and once the main process has ended."""
         return (self._clock_stopped_at or time.monotonic()) - self._started_at
 
     def usage(self) -> dict[str, Any]:
-        return UNKNOWN_USAGE | self.enclosure.usage() | {"write_bytes": self.written_bytes()}
+        return UNKNOWN_USAGE | self.enclosure.usage() | {"write_bytes": self._written_bytes()}
 
     def enforced(self) -> dict[str, str]:
-        return self.box.enclosure.enforced | self.enclosure.enforced | self.box.isolation.enforced | self.plan.enforced
+        above = self.enclosure.box.enforced if self.enclosure.box else {}
+        return {**above, **self.enclosure.enforced, **watched(self.enclosure.limits), **self.plan.enforced}
 
-    def written_bytes(self) -> int | None:
-        written_bytes = self.tree.written_bytes()
-        if full := self._newly_full_tmpfs():
-            self.full_tmpfs = full
-            self.note_hit("disk")
-        return None if written_bytes is None else max(written_bytes, self._allocated_bytes())
-
-    def note_hit(self, limit: str, owner: str = "agent", count: int = 1) -> bool:
-        """Note a limit's count so far. True if that is news."""
-        at_s, before = self.elapsed_s(), self.hits
-        self.hits = before.with_count(limit, owner, count, at_s)
-        if self.hits is before:
-            return False
-        is_repeat = limit == "pids" and at_s < self._told_of_pids_at + _REPEAT_EVENT_S
-        if not is_repeat and (touch := self.hits.find(limit, owner)):
-            self._told_of_pids_at = at_s if limit == "pids" else self._told_of_pids_at
-            self._tell_event(Hit(limit, owner, touch.count, touch.at_s))
-        return True
-
-    def note_spent_budgets(self, usage: dict[str, Any]) -> None:
-        """At the end, for what ran out between two looks."""
-        for budget, used in zip(self._budgets, (usage["cpu_s"], usage["write_bytes"]), strict=False):
-            if used is not None and budget.field in self.limits and self._weigh(budget, used):
-                self.note_hit(budget.limit)
-
-    def notice_end(self) -> None:
-        self.tree.reap()
-        if not self.main_has_ended and self._has_main_ended():
-            self.main_has_ended = True
-            self.stop_clock(True)
-
-    def stop_clock(self, stopped: bool) -> None:
-        if stopped:
-            self._clock_stopped_at = self._clock_stopped_at or time.monotonic()
-        elif self._clock_stopped_at and not self.main_has_ended:
-            self._started_at += time.monotonic() - self._clock_stopped_at
-            self._clock_stopped_at = None
-            self._recheck_budgets()
-
-    def look(self) -> None:
-        self.must_look = False
-        for limit, owner, count in self.enclosure.hits():
-            self.take_hit(limit, owner, count)
-        self.stop_clock(self.box.is_paused or self.enclosure.is_frozen())  # `systemctl freeze` is a pause too.
-
-    def take_hit(self, limit: str, owner: str, count: int) -> None:
-        """Note a hit on memory or tasks, and end the run if that follows."""
-        self.note_hit(limit, owner, count)
-        if owner == "agent" and (limit in self.kill_on or limit in self.enclosure.always_fatal):
-            self.end(limit, grace_s=0)
-        elif limit == "memory" and limit in self.kill_on:
-            self.end("memory" if owner == "sandbox" else "crowded_out", grace_s=0)
-
-    def end(self, outcome: str, grace_s: float, send_sigterm: bool = True) -> None:
-        """The first reason stands, and a later one can only hurry the kill."""
-        self.notice_end()
-        if self.stopped_for is None and not self.main_has_ended:
-            self.stopped_for = outcome
-        if grace_s and not self.is_ending:
-            self.enclosure.thaw()
-            if send_sigterm:
-                self.tree.signal(signal.SIGTERM, signal.SIGCONT)  # A stopped process can't act on the first.
-        kill_at = time.monotonic() + grace_s
-        if kill_at < self._kill_at:
-            self._kill_at = kill_at
-            self.box.loop.stir()
-
-    def give_way(self, crowding: Crowding) -> None:
-        """Its container is nearly full."""
-        self.crowding = crowding
-        self.end("crowded_out", grace_s=0)
-        self.enclosure.kill()  # Now, and not at its next step, since it may be growing by megabytes a millisecond.
-        self.note_hit(crowding.limit, "host")
-
-    def cancel(self, who: str, has_grace: bool) -> None:
-        if self.stopped_for is None:
-            self.stopped_by = who
-        if not self.main_has_ended or self.is_ending:
-            self.end("cancelled", self.limits["grace_seconds"] if has_grace else 0)
-
-    def interrupt(self, outcome: str, who: str) -> None:
-        """Something outside Governor has ended the box. If that was systemd, it has sent the SIGTERM itself."""
-        if self.is_live:
-            self.look()  # An OOM kill comes first, since it can be what took a helper.
-            self.stopped_by = self.stopped_by if self.stopped_for else who
-            self.end(outcome, self.limits["grace_seconds"] if outcome == "cancelled" else 0, send_sigterm=False)
-
-    def hear(self, message: Stop | Signal | OutputSeen) -> None:
-        if isinstance(message, Stop):
-            if self.is_live:
-                self.cancel(message.who or "the caller", message.has_grace)
-        elif isinstance(message, Signal):
-            if self.is_live:
-                self.notice_end()
-            if self.is_live and not self.main_has_ended:
-                self.signals_sent = tuple({*self.signals_sent, message.number})
-                kill(self.main_pid, message.number)
-        else:
-            self.dropped, self.output_tail = message.dropped, message.tail
-            self.awaits_output_count = not message.is_final
-            if any(message.dropped):
-                self.note_hit("output", count=sum(map(bool, message.dropped)))
-                if "output" in self.kill_on and self.is_live:
-                    self.end("output", grace_s=0)
+    def has_processes(self) -> bool:
+        return not self.tree.is_empty() or self.enclosure.is_populated()
 
     def status(self) -> dict[str, Any]:
         self.enclosure.refresh_limits()
         memory_bytes, tasks = self.enclosure.current()
         return self.description | {
+            "limits": self.limits,
             "state": "ending" if self.is_ending else "paused" if self._clock_stopped_at else "running",
-            "pid": self.main_pid,
+            "pid": self.tree.root,
             "duration_s": self.elapsed_s(),
             "enforced": self.enforced(),
             "usage": self.usage(),
@@ -316,123 +175,225 @@ class Command:
             "tasks": tasks,
         }
 
-    def steer(self, request: Control) -> Steps[None]:
-        """Pause it, resume it or change its limits."""
-        yield from self.until_unsteered()
-        if self.is_ending or not self.is_live:
-            raise ProcessLookupError(3, f"Run {self.spec.run_id} is ending")
-        self._is_steered = True
-        try:
-            if isinstance(request, Pause):
-                yield from self.enclosure.freeze()
-                self.stop_clock(self.enclosure.is_frozen())
-            elif isinstance(request, Resume):
-                self._resume()
-            else:
-                yield from self._update(checked_changes(request.argument))
-        finally:
-            self._is_steered = False
-            self.box.loop.stir()
+    # Limits.
 
-    def _allocated_bytes(self) -> int:
-        """fallocate fills a disk without writing to it. It shows in the files that are open at a sample."""
-        members = self.tree.members_as_seen()
-        if members and members is not self._scanned and "write_bytes" in self.limits:
-            self._scanned = members
-            given = {(status.st_dev, status.st_ino) for status in map(os.fstat, self.files.values())}
-            pids = [member.live_task for member in members if member.pid not in self.tree.helpers]
-            for key, file in open_files.made_since(pids, self.description["started_at"], given).items():
-                if not file.is_in_memory:
-                    self._allocated[key] = max(file.size_bytes, self._allocated.get(key, 0))
-        return sum(self._allocated.values())
+    def look(self, failed: bool = False) -> None:
+        """Read the kernel's counters. `failed` says that the main process has, which lets in inferred causes."""
+        for limit, owner, count in self.enclosure.hits(failed):
+            known = self.hits.find(limit, owner)
+            if count > (known.times if known else 0):
+                if owner == "sandbox":
+                    self._reports.met_shared_ceiling(self, limit)
+                self.take_hit(limit, owner, count)
+        self.stop_clock(self.is_box_paused or self.enclosure.is_frozen())  # `systemctl freeze` is a pause too.
 
-    def _has_main_ended(self) -> bool:
-        return self.tree.root_status is not None
+    def take_hit(self, limit: str, owner: str, count: int | None = None, is_fatal: bool = False) -> None:
+        """Note a hit on memory or tasks, and end the command if that follows. No `count` means one more."""
+        known = self.hits.find(limit, owner)
+        self.note_hit(limit, owner, count or (known.times + 1 if known else 1))
+        is_fatal |= limit in self.kill_on and (limit == "memory" or owner == "agent")
+        # The shell of a fork bomb exits with 0 at once, so what is lost then counts as background work too.
+        is_behind = self.is_in_background or (limit == "pids" and self.tree.root_status == 0)
+        if is_behind and (is_fatal or limit == "memory"):
+            self._note_loss(limit, owner)
+        if is_fatal:
+            is_own = owner == "agent" or (owner == "sandbox" and not (limit == "memory" and self.is_bystander))
+            self.end(limit if is_own else "crowded_out", grace_s=0)
 
-    def _newly_full_tmpfs(self) -> tuple[str, int] | None:
-        return self.box.isolation.full_tmpfs()
+    def note_hit(self, limit: str, owner: str = "agent", count: int = 1) -> None:
+        """Note a limit's count so far, and tell the caller if that is news."""
+        at_s, before = self.elapsed_s(), self.hits
+        self.hits = before.with_count(limit, owner, count, at_s)
+        is_repeat = limit == "pids" and at_s < self._told_of_pids_at + _REPEAT_EVENT_S
+        if self.hits is not before and not is_repeat and (touch := self.hits.find(limit, owner)):
+            self._told_of_pids_at = at_s if limit == "pids" else self._told_of_pids_at
+            self._tell_event(Hit(*touch))
 
-    def _enclose_anew(self, limits: Limits, changes: Limits) -> Steps[None]:
-        return self.enclosure.change(limits)
+    def note_refused(self, host: str, port: int) -> None:
+        if (host, port) in self.denied or len(self.denied) < _MOST_PLACES:
+            self.denied[host, port] = self.denied.get((host, port), 0) + 1
 
-    def _tell_event(self, event: Hit | Warned) -> None:
-        if self.spec.wants_events and self.peer.connection.backlog_bytes < _MOST_BACKLOG_BYTES:
-            self.peer.tell(event)
-
-    def _schedule_look(self, now: float) -> None:
-        pause_s = self.enclosure.next_look_s
-        self._look_at = NEVER if pause_s is None else now + pause_s
-
-    def _check(self, budget: Budget, now: float) -> None:
-        budget.due = NEVER
-        # In the grace, what the main process left behind can still compute and write.
-        stands_still = self._clock_stopped_at and (budget.limit == "wall_time" or not self.main_has_ended)
-        if budget.field not in self.limits or stands_still or (used := budget.read()) is None:
+    def check_clock(self, now: float) -> None:
+        self._wall.due = NEVER
+        if self._clock_stopped_at or self._wall.field not in self.enclosure.limits:
             return
-        if budget.limit == "disk":
-            self._count_open_files()
-        if not self._weigh(budget, used):
-            budget.schedule(now, used, self.limits[budget.field])
+        is_spent = self._weigh(self._wall, used_s := self.elapsed_s(), now)
+        # It is read once before the deadline, for the warning. A command that is blocked then and has written nothing
+        # by the deadline was waiting for its caller.
+        before, self._passed_when_blocked = self._passed_when_blocked, self._passed_if_blocked()
+        if not is_spent:
             return
-        if budget.limit == "wall_time":
-            self.starved_s = self.enclosure.starved_s(used)
-            self.look()  # An OOM kill that the kernel has yet to announce came first.
-            self.notice_end()
-            if self.main_has_ended:  # It made it, just.
-                self.box.loop.stir()
-                return
-            self.stopped_for = self.stopped_for or "wall_time"
-        self.note_hit(budget.limit)
-        self.end(budget.limit, self.limits["grace_seconds"] if budget.limit == "wall_time" else 0)
+        self.was_unread = before is not None and before == self._passed_when_blocked
+        self.starved_s = self.enclosure.starved_s(used_s)
+        self.look()  # An OOM kill that the kernel has yet to announce came first.
+        if any(member.pid == self.tree.root and member.is_alive for member in self.tree.members()):
+            self.end("wall_time", self.enclosure.limits["grace_seconds"])
+            self.note_hit("wall_time")
 
-    def _count_open_files(self) -> None:
-        """Only just after a sample, which has listed the processes anyway."""
-        if "nofile" in self.limits and not self.had_every_file_open:
-            members = self.tree.last_members()
-            self.had_every_file_open = any(has_files_open(member.pid, self.limits["nofile"]) for member in members)
+    def check_budgets(self, now: float) -> None:
+        for budget in (self._cpu, self._disk):
+            if now < budget.worth_reading_at:
+                continue
+            budget.due = budget.worth_reading_at = NEVER
+            # In the grace, what the main process left behind can still compute and write.
+            is_paused = self._clock_stopped_at and not self.main_has_ended
+            is_lifted = budget.field not in self.enclosure.limits or (budget is self._cpu and self.is_in_background)
+            used = None if is_paused or is_lifted else self._read(budget)
+            if used is not None and self._weigh(budget, used, now):
+                self.note_hit(budget.limit)
+                if self.is_in_background:
+                    self._note_loss(budget.limit, "agent")
+                self.end(budget.limit, grace_s=0)
 
-    def _weigh(self, budget: Budget, used: float) -> bool:
-        allowed = self.limits[budget.field]
-        if budget.should_warn(used, allowed):
-            self._tell_event(Warned(budget.limit, used, allowed))
-        return budget.is_spent(used, allowed)
+    def note_spent_budgets(self, usage: dict[str, Any]) -> None:
+        """At the end, for what ran out between two samples."""
+        for budget, used in ((self._cpu, usage["cpu_s"]), (self._disk, usage["write_bytes"])):
+            if (
+                used is not None
+                and budget.field in self.enclosure.limits
+                and self._weigh(budget, used, time.monotonic())
+            ):
+                self.note_hit(budget.limit)
 
-    def _recheck_budgets(self) -> None:
-        self.box.loop.stir()
-        for budget in self._budgets:
-            budget.due = 0
+    def stop_clock(self, stopped: bool) -> None:
+        if stopped:
+            self._clock_stopped_at = self._clock_stopped_at or time.monotonic()
+        elif self._clock_stopped_at and not self.main_has_ended and not self.is_being_killed:
+            self._started_at += time.monotonic() - self._clock_stopped_at
+            self._clock_stopped_at = None
+            self._recheck_budgets()
 
-    def _resume(self) -> None:
-        if self.box.is_paused:
-            raise errors.SandboxNotAvailable(f"Its whole sandbox is paused. Resume that: {self.box.spec.id}.")
-        check_thawable(self.enclosure)
-        self.enclosure.thaw()
-        self.stop_clock(False)
-
-    def _update(self, changes: Limits) -> Steps[None]:
-        self.enclosure.refresh_limits()
-        wanted = {"swap_bytes": self._swap_bytes} | self.limits | changes
-        limits = in_force(wanted)
-        if "write_bytes" in changes and "write_bytes" in limits and self.tree.written_bytes() is None:
+    def update(self, changes: Limits) -> Steps[None]:
+        enclosure = self.enclosure
+        enclosure.refresh_limits()
+        check_below(changes, enclosure.box.limits if enclosure.box else {})
+        if changes.get("write_bytes") and not procfs.COUNTS_WRITES:
             raise errors.SandboxNotAvailable(CANNOT_COUNT_WRITES)
-        yield from self._enclose_anew(limits, changes)
-        before = dict(self.limits)
-        self.limits.clear()
-        self.limits.update(limits)
-        self._swap_bytes = wanted["swap_bytes"]
-        self.plan.note_watched(limits)
+        before = self.limits
+        yield from enclosure.change(with_changes(enclosure.limits, changes))
         if "cpu_seconds" in changes:
             pids = [member.pid for member in self.tree.members()]
             rlimits.apply_to(pids, rlimits.cpu_backstop(changes["cpu_seconds"]))
-        self.box.publish()
+        self.description["limits"] = self.limits
+        self.tree.invalidate()
         self._recheck_budgets()
         self.look()
-        self._schedule_look(time.monotonic())
         for limit, name in (("memory", "memory_bytes"), ("pids", "nproc")):
-            if limits.get(name, NEVER) > before.get(name, NEVER):
+            if self.limits.get(name, NEVER) > before.get(name, NEVER):
                 self.hits = self.hits.with_raise(limit, before[name])
 
+    # Ending it.
 
-def check_thawable(enclosure: Enclosure) -> None:
-    if folder := enclosure.frozen_from_above():
-        raise errors.SandboxNotAvailable(f"{folder} was frozen from outside. Thaw that, as with `systemctl thaw`.")
+    def end(self, outcome: str, grace_s: float, send_sigterm: bool = True) -> None:
+        """The first reason stands, and a later one can only hurry the kill."""
+        if self.stopped_for is None and not self.main_has_ended:
+            self.stopped_for = outcome
+        if grace_s and not self.is_ending:
+            self.enclosure.thaw()
+            if send_sigterm:
+                self.tree.signal(signal.SIGTERM, signal.SIGCONT)  # A stopped process can't act on the first.
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+        self._reports.changed(self)
+
+    def give_way(self, crowding: Crowding) -> None:
+        """Its container is nearly full."""
+        if self.is_in_background:
+            self._note_loss(crowding.limit, "container")
+        self.crowding = crowding
+        self.end("crowded_out", grace_s=0)
+        self.enclosure.kill()  # Now, and not at its next step, since it may be growing by megabytes a millisecond.
+        self.note_hit(crowding.limit, "host")
+
+    def cancel(self, who: str, has_grace: bool, outcome: str = "cancelled") -> None:
+        """If systemd is who asks, it has sent the SIGTERM itself."""
+        self.stopped_by = self.stopped_by if self.stopped_for else who
+        self.end(outcome, self.enclosure.limits["grace_seconds"] if has_grace else 0, send_sigterm=who != "systemd")
+
+    def hear(self, message: Stop | Signal | OutputSeen) -> None:
+        if isinstance(message, OutputSeen):
+            self.dropped, self.awaits_output_count = message.dropped, not message.is_final
+            if any(message.dropped):
+                self.note_hit("output", count=sum(map(bool, message.dropped)))
+                if "output" in self.kill_on and self.is_live:
+                    self.end("output", grace_s=0)
+        elif isinstance(message, Stop):
+            self.stop(message.who or "the caller", message.has_grace)
+        elif self.is_live and not self.main_has_ended:
+            self.signals_sent = tuple({*self.signals_sent, message.number})
+            kill(self.tree.root, message.number)
+
+    def stop(self, who: str, has_grace: bool) -> None:
+        """As `cancel`, but a command that has just exited by itself keeps its background processes."""
+        if self.is_live and (not self.main_has_ended or self.is_ending):
+            self.cancel(who, has_grace)
+
+    def await_grace(self) -> Steps[None]:
+        """The grace is the whole tree's: a shell dies of SIGTERM at once, while its children still clean up."""
+        while not self.is_being_killed and (not self.main_has_ended or self.tree.live_members()):
+            yield min(self._kill_at, time.monotonic() + _GRACE_LOOK_S if self.main_has_ended else NEVER)
+        self._kill_at = min(self._kill_at, time.monotonic())
+        self.stop_clock(True)
+
+    def clear_away(self) -> Steps[int]:
+        """Kill all that is left. Returns how many processes had outlived the main one."""
+        if not self.has_processes():
+            return 0
+        self.usage()  # Now, since the figures of some processes die with them.
+        orphans = sum(member.is_alive for member in self.tree.processes) if self.main_has_ended else 0
+        self.enclosure.kill()
+        self.survivors = yield from self.tree.until_killed()
+        return orphans
+
+    def _note_end(self) -> None:
+        if self.main_has_ended:
+            self.stop_clock(True)
+        self._reports.changed(self)
+
+    def _note_loss(self, limit: str, owner: str) -> None:
+        if not self.is_ending:
+            limits = self.enclosure.box.limits if self.enclosure.box and owner == "sandbox" else self.limits
+            self._reports.leave_note(messages.background_killed(self.description, limit, owner, limits))
+
+    def _tell_event(self, event: Hit | Warned) -> None:
+        # The connection of a command in the background may be another command's by now.
+        is_wanted = self.spec.wants_events and not self.is_in_background
+        if is_wanted and self.peer.connection.backlog_bytes < _MOST_BACKLOG_BYTES:
+            self.peer.tell(event)
+
+    def _weigh(self, budget: Budget, used: float, now: float) -> bool:
+        """True if it is spent. Otherwise its next reading is scheduled."""
+        allowed = self.enclosure.limits[budget.field]
+        if budget.should_warn(used, allowed):
+            self._tell_event(Warned(limit=budget.limit, used=used, budget=allowed))
+        if not (is_spent := budget.is_spent(used, allowed)):
+            budget.schedule(now, used, allowed)
+        return is_spent
+
+    def _recheck_budgets(self) -> None:
+        for budget in (self._wall, self._cpu, self._disk):
+            budget.due = budget.worth_reading_at = 0
+        self._reports.changed(self)
+
+    def _read(self, budget: Budget) -> float | None:
+        return self.enclosure.cpu_s() if budget is self._cpu else self._written_bytes()
+
+    def _written_bytes(self) -> int | None:
+        """fallocate fills a disk without writing to it. That shows in the files which are open at a sample."""
+        written_bytes, members, limits = self.tree.written_bytes(), self.tree.processes, self.enclosure.limits
+        if members and members is not self._scanned and "write_bytes" in limits:
+            self._scanned = members
+            given = {(status.st_dev, status.st_ino) for status in map(os.fstat, self.files.values())}
+            pids = [member.live_task for member in members]
+            for key, file in open_files.made_since(pids, self.description["started_at"], given).items():
+                if not file.is_in_memory:
+                    self._allocated[key] = max(file.size_bytes, self._allocated.get(key, 0))
+            if "nofile" in limits:
+                self.had_every_file_open |= any(procfs.has_files_open(pid, limits["nofile"]) for pid in pids)
+        return None if written_bytes is None else max(written_bytes, sum(self._allocated.values()))
+
+    def _passed_if_blocked(self) -> int | None:
+        """How much it has written so far, if one of its output pipes is full."""
+        writers = self.tree.last_members()[:_MOST_WRITERS] if self.pipes else ()
+        return (
+            self.tree.passed_bytes() if any(filters.has_full_output(one.pid, self.pipes) for one in writers) else None
+        )

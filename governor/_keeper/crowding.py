@@ -3,45 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from governor import errors
+from governor._keeper.command import Command
 from governor._kernel.aside import aside
-from governor._kernel.waiting import NEVER
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import Any, Protocol
-
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Enclosure
-    from governor._limits.container import Guard
-    from governor._verdict.evidence import Crowding, Hits
-
-    class Suspect(Protocol):
-        """What this needs of a command."""
-
-        enclosure: Enclosure
-        hits: Hits
-        stopped_for: str | None
-        container_times: list[int]
-        crowding: Crowding | None
-
-        @property
-        def is_being_killed(self) -> bool: ...
-        def note_hit(self, limit: str, owner: str) -> bool: ...
-        def give_way(self, crowding: Crowding) -> None: ...
-
+from governor._kernel.waiting import NEVER, Steps
+from governor._limits.base import Enclosure
+from governor._limits.container import Guard
+from governor._verdict.evidence import Crowding
+from governor._verdict.victims import Load, who_gives_way
 
 _KILLED = (-9, 128 + 9)  # The second is from a shell whose child was.
 _PEAKS = {"memory": "memory_peak_bytes", "pids": "tasks_peak"}
 
 
 class ContainerWatch:
-    def __init__(self, guards: list[Guard], enclosure: Enclosure) -> None:
+    def __init__(self, guards: list[Guard]) -> None:
         """Make it before the box's first process starts."""
         self._guards = guards
-        self._enclosure = enclosure
         for guard in guards:
             guard.prepare()
 
@@ -49,10 +30,10 @@ class ContainerWatch:
         """Where the counters stand, for a command that is about to start."""
         return [guard.times_enforced() for guard in self._guards]
 
-    def tasks(self, with_processes: Callable[[], Sequence[Suspect]]) -> list[Steps[None]]:
+    def tasks(self, with_processes: Callable[[], Sequence[Command]]) -> list[Steps[None]]:
         return [self._watch(guard, with_processes) for guard in self._guards]
 
-    def explain(self, command: Suspect, returncode: int, usage: dict[str, Any]) -> tuple[Crowding, ...]:
+    def explain(self, command: Command, returncode: int, usage: dict[str, Any]) -> tuple[Crowding, ...]:
         """The container's limits that a command which has ended ran into. It notes a hit that only this can infer."""
         if command.crowding:
             return (command.crowding,)
@@ -68,12 +49,12 @@ class ContainerWatch:
                 found.append(crowding)
         return tuple(found)
 
-    def _watch(self, guard: Guard, with_processes: Callable[[], Sequence[Suspect]]) -> Steps[None]:
-        uses: list[int] = []
+    def _watch(self, guard: Guard, with_processes: Callable[[], Sequence[Command]]) -> Steps[None]:
+        loads: dict[Command, Load] = {}
 
         def own_use() -> int:
-            uses[:] = [_use(command.enclosure, guard.container.resource) for command in commands]
-            return sum(uses)
+            loads.update({one: Load(_use(one.enclosure, guard.container.resource)) for one in commands})
+            return sum(load.held for load in loads.values())
 
         while True:
             due = time.monotonic() + guard.next_look_s
@@ -85,10 +66,11 @@ class ContainerWatch:
             if any(command.is_being_killed for command in commands):
                 continue  # What it holds is about to be free.
             if crowding := guard.look(own_use):
-                commands[uses.index(max(uses))].give_way(crowding)
+                (who_gives_way(loads) or commands[0]).give_way(crowding)
+            loads.clear()
             if write := guard.overdue_write():
                 try:
-                    yield from aside(write, self._enclosure.tree)
+                    yield from aside(write)
                 except errors.EXPECTED:
                     pass  # The next look tries again.
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._keeper.loop import Loop
+from governor._keeper.loop import Loop
 
 _CHUNK_BYTES = 64 << 10
 

@@ -32,7 +32,7 @@ def pipes_among(fds: Collection[int]) -> set[int]:
 def until_drained(tree: Tree, own_pipes: set[int], should_stop: Callable[[], bool]) -> Steps[None]:
     """`own_pipes` has the inodes of the command's own streams."""
     began = time.monotonic()
-    first_cpu_s = {member.pid: _cpu_s(member.pid) for member in tree.agent_members()}
+    first_cpu_s = {member.pid: _cpu_s(member.pid) for member in tree.live_members()}
     calm_looks = 0
 
     def is_busy(process: procfs.Process) -> bool:
@@ -48,16 +48,21 @@ def until_drained(tree: Tree, own_pipes: set[int], should_stop: Callable[[], boo
         if was_running or _is_running(pid) or (events & select.POLLIN and time.monotonic() < began + _SLOW_START_S):
             return True
         # It may be waiting for the caller to read what it has printed so far.
-        return any(_pipe_at(pid, fd) in own_pipes and not _poll(pid, fd, os.O_WRONLY) for fd in (1, 2))
+        return has_full_output(pid, own_pipes)
 
     def is_drained() -> bool:
         nonlocal calm_looks
-        members = tree.agent_members()
+        members = tree.live_members()
         calm_looks = 0 if any(map(is_busy, members)) else calm_looks + 1
         # Data can pass from one filter to another during a look, so one calm look is not enough.
         return not members or calm_looks > 1 or should_stop()
 
     yield from polled(is_drained, _LONGEST_WAIT_S)
+
+
+def has_full_output(pid: int, own_pipes: set[int]) -> bool:
+    """Whether its stdout or stderr is one of these pipes, and has no room left."""
+    return any(_pipe_at(pid, fd) in own_pipes and not _poll(pid, fd, os.O_WRONLY) for fd in (1, 2))
 
 
 def _cpu_s(pid: int) -> float:

@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Callable
 
-from governor._isolation.base import Isolation
+from governor._isolation.base import Plan
 from governor._kernel.waiting import Steps
 from governor._protocol.spawning import Spawn, Spawned
 from governor._values.names import printable
@@ -16,8 +16,8 @@ _LAST_RESORT = "/proc"  # It is always there, and a command that was meant for a
 
 
 class Folders:
-    def __init__(self, isolation: Isolation, shell: str | None, scratch: Callable[[], str]) -> None:
-        self._isolation = isolation
+    def __init__(self, plan: Plan, shell: str | None, scratch: Callable[[], str]) -> None:
+        self._plan = plan
         self._shell = shell
         self._scratch = scratch
         self._has_warned = False
@@ -25,12 +25,12 @@ class Folders:
     def resolve(self, path: str | None) -> str:
         """A relative path starts at `workdir`, and `~` is the sandbox's HOME."""
         if not path:
-            return self._isolation.workdir
+            return self._plan.workdir
         if path == "~" or path.startswith("~/"):
-            if not (home := self._isolation.env.get(b"HOME")):
+            if not (home := self._plan.env.get(b"HOME")):
                 raise OSError(errno.ENOENT, "The sandbox has no HOME for ~ to stand for. Give a whole path", path)
             path = os.fsdecode(home) + path[1:]
-        return os.path.join(self._isolation.workdir, path)
+        return os.path.join(self._plan.workdir, path)
 
     def start(
         self, request: Spawn, spawn: Callable[[Spawn], Steps[Spawned]], changes_folder: bool
@@ -40,7 +40,7 @@ class Folders:
         A command that was meant for `workdir` must not run elsewhere without warning. So the first one to find it
         unusable is replaced by one that only says so. Later ones run in an empty folder, from where it can be repaired.
         """
-        workdir = self._isolation.workdir
+        workdir = self._plan.workdir
         is_for_workdir = os.path.normpath(request.folder) == os.path.normpath(workdir)
         try:
             spawned = yield from spawn(request)
@@ -81,5 +81,5 @@ class Folders:
 
     def _stand_in(self) -> str:
         """It is a folder of its own, since HOME and /tmp can hold the user's files or a bind."""
-        parent = "/tmp" if self._isolation.name == "bubblewrap" else f"{self._scratch()}/var-tmp"
+        parent = "/tmp" if self._plan.isolation == "bubblewrap" else f"{self._scratch()}/var-tmp"
         return f"{parent}/spare-workdir"

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable
 
 from governor import errors
-from governor._git import guard, hints
+from governor._git import guard
 from governor._git.leases import Leases, replace_with_copies
-from governor._isolation.base import Isolation
 from governor._kernel.aside import aside
-from governor._kernel.tree import Tree, note_reaped_writes
 from governor._kernel.waiting import Steps, until
+from governor._protocol.specs import BoxSpec
 
 
 class GitWatch:
-    def __init__(self, isolation: Isolation, tree: Tree, is_busy: Callable[[], bool]) -> None:
+    def __init__(self, spec: BoxSpec, is_busy: Callable[[], bool]) -> None:
         """Called before any command runs. It may block. `is_busy` says whether a command has a process."""
-        self._spec = spec = isolation.spec
-        self._tree = tree
         self._is_busy = is_busy
         self._leases = Leases()
         self._is_checking = self._is_copying = False
@@ -57,33 +53,14 @@ class GitWatch:
         while not self._is_copying and (links := self._leases.broken()):
             self._is_copying = True
             with contextlib.suppress(*errors.EXPECTED):
-                yield from aside(lambda: replace_with_copies(links), self._tree)
+                yield from aside(lambda: replace_with_copies(links))
             self._leases.release(links)
             self._is_copying = False
-
-    def may_explain(self, argv: list[bytes], shown_as: str | None) -> bool:
-        """Whether to ask for the output of a command that succeeded, which takes time."""
-        return bool(self._guard) and ("git" in (shown_as or "") or any(b"git" in word for word in argv))
-
-    def explain(self, output_tail: bytes, folder: str, has_failed: bool) -> list[str]:
-        policy = self._spec.policy
-        if not policy.protect_git:
-            return []
-        found = hints.unsaved_settings(output_tail)
-        if has_failed and not found:
-            for path, place in policy.bind_at:
-                if (folder + "/").startswith(place.rstrip("/") + "/"):
-                    folder = path + folder[len(place.rstrip("/")) :]
-                    break
-            binds = [os.path.realpath(path) for path in (*policy.bind_ro, *policy.bind_rw)]
-            found = hints.out_of_view(output_tail, os.path.realpath(folder), binds)
-        return found
 
     def close(self) -> None:
         self._leases.release(self._leases.held())
         if self._guard:
             self._guard.close()
-            note_reaped_writes()  # What the checks wrote is not the next box's.
 
     def _check(self, is_last: bool) -> Steps[tuple[str, ...]]:
         if not self._guard:
@@ -103,7 +80,7 @@ class GitWatch:
 
         self._is_checking = True
         try:
-            self._stamps, done, self._guard.has_failed = yield from aside(work, self._tree)
+            self._stamps, done, self._guard.has_failed = yield from aside(work)
         except errors.EXPECTED as error:
             self._guard.has_failed = True
             done = (f"protect_git could not check the repositories: {error} Their objects are kept in {vault}.",)

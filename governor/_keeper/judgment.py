@@ -1,70 +1,135 @@
-"""The end of a command: its readings are joined into evidence, which is judged once and recorded."""
+"""The end of a command: what it left is killed or let go on, and its readings become the evidence for a verdict."""
 
 from __future__ import annotations
 
 import os
+import signal
+from collections.abc import Callable
+from typing import Any
 
+from governor._keeper import filters
+from governor._keeper.command import Command
 from governor._keeper.full_file import find_full_file, is_full
+from governor._keeper.place import Place
 from governor._kernel import procfs
-from governor._kernel.waiting import until
-from governor._protocol.messages import Ended
+from governor._kernel.waiting import Steps, until
+from governor._protocol.messages import Ended, Finished
 from governor._state import journal
 from governor._state.system_journal import log_if_limited
-from governor._verdict import advice
-from governor._verdict.evidence import Evidence
-from governor._verdict.judge import judge
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any
-
-    from governor._keeper.command import Command
-    from governor._kernel.waiting import Steps
-else:
-    import _signal as signal
+from governor._verdict import advice, messages
+from governor._verdict.evidence import Evidence, Neighbours
+from governor._verdict.judge import judge, outcome_of
 
 _OUTPUT_WAIT_S = 1
 _AS_IF_STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGHUP, -signal.SIGKILL)
 
 
-def returncode_of(status: int | None) -> int:
-    return -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
+def wind_up(place: Place, command: Command, is_steered: Callable[[], object]) -> Steps[tuple[Evidence, bool]]:
+    """For a command whose main process has exited, or that is being ended.
+
+    Gives the evidence, and whether processes go on in the background. Only those of a sandbox's command can, and only
+    if no limit ended it. `is_steered` says whether a change to the limits is under way, which the verdict must quote.
+    """
+    tree, orphans = command.tree, 0
+    if not command.is_ending:  # If systemd is stopping the unit, what is left of the tree is due its grace.
+        yield from until(lambda: not place.enclosure.is_asking)
+    if not command.is_ending and not tree.is_empty():
+        yield from filters.until_drained(
+            tree, command.pipes, lambda: command.is_ending or command.is_box_paused or not command.peer.is_there
+        )
+        yield from place.starter.catch_up()
+    if command.is_ending:
+        yield from command.await_grace()
+    if command.is_ending or not place.spec.is_lasting:
+        orphans = yield from _clear_away(place, command)
+    yield from until(lambda: not is_steered())
+    evidence = yield from _gather(place, command)
+    was_ended = outcome_of(evidence) not in ("exited", "signaled")
+    if was_ended and not orphans:
+        orphans = yield from _clear_away(place, command)
+    goes_on = place.spec.is_lasting and not was_ended and not command.is_ending and command.has_processes()
+    if was_ended and place.spec.is_lasting:
+        evidence = evidence._replace(neighbours=_neighbours(place, command))
+    return evidence._replace(orphans_killed=orphans, survivors=command.survivors), goes_on
 
 
-def gather(command: Command, returncode: int) -> Steps[Evidence]:
-    """Read all that the kernel knows, while the command's place still exists."""
-    box, enclosure = command.box, command.enclosure
-    yield from command.until_unsteered()
+def conclude(place: Place, command: Command, evidence: Evidence, has_background: bool) -> Steps[Finished]:
+    """Add what the caller says it cut from the output, and then judge and record."""
+    peer = command.peer
+    # Word that the output limit is near was sent before the command could end, but it may have yet to be read.
+    peer.attend()
+    if place.site.peers.inbox:
+        place.loop.stir()
+        yield 0
+    if command.awaits_output_count and has_background and command.spec.streams.captures:
+        peer.tell(Ended())
+    yield from until(lambda: not command.awaits_output_count or not peer.is_there, _OUTPUT_WAIT_S)
+    counts = {}
+    if place.network:
+        place.network.catch_up()
+        counts["new_denials"] = place.network.take_new_denials()
+    has_failed, nofile = evidence.returncode != 0 and not evidence.stopped_for, evidence.limits.get("nofile")
+    notes = evidence.notes
+    if has_failed and command.had_every_file_open and nofile:
+        notes, nofile = (advice.on_open_files("One of its processes was seen with", nofile), *notes), None
+    denied = tuple((*where, count) for where, count in command.denied.items())
+    report = judge(evidence._replace(hits=command.hits, dropped=command.dropped, denied=denied, notes=notes))
+    description: dict[str, Any] = {**command.description, "limits": evidence.limits}
+    log_if_limited(description | report, description["unit"])
+    yield from place.site.history.appending(journal.run_record(description, report) | counts)
+    return Finished(
+        report=report,
+        history_failure=place.site.history.failure,
+        clues=(place.pickled_plan, command.folder, nofile) if has_failed else None,
+        has_background=has_background,
+    )
+
+
+def _clear_away(place: Place, command: Command) -> Steps[int]:
+    had_processes = command.has_processes() or not command.main_has_ended
+    orphans = yield from command.clear_away()
+    if had_processes:
+        yield from place.starter.catch_up()
+    return orphans
+
+
+def _gather(place: Place, command: Command) -> Steps[Evidence]:
+    """Read all that the kernel knows, while the command's cgroup still exists."""
+    enclosure, status = command.enclosure, command.tree.root_status
+    returncode = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
     usage = command.usage()
-    for hit in enclosure.hits(failed=returncode != 0):
-        command.note_hit(*hit)
+    place.tmpfs.update()
+    command.look(failed=returncode != 0)
     if command.hits.touches or command.stopped_for or enclosure.unit:
         enclosure.refresh_limits()
-    crowdings = box.container.explain(command, returncode, usage)
+    crowdings = place.container.explain(command, returncode, usage)
     command.note_spent_budgets(usage)
-    full_file = _full_file(command, returncode) if "fsize_bytes" in command.limits else None
+    limits = command.limits
+    full_file, notes = _full_file(place, command, returncode) if "fsize_bytes" in limits else (None, ())
+    if returncode != 0 and place.tmpfs.full and not command.full_tmpfs:
+        notes += (messages.still_full(*place.tmpfs.full),)
     stopped_for, stopped_by = command.stopped_for, command.stopped_by
     if not stopped_for and not any(touch.limit == "memory" for touch in command.hits.touches):
-        if returncode_of(command.tree.root_status) in _AS_IF_STOPPED:
-            yield from box.stops.await_signal()
-        if interruption := (yield from box.interruption(final=True)):
+        if returncode in _AS_IF_STOPPED:
+            place.starter.listen()
+            yield from place.stops.await_signal()
+        if interruption := (yield from place.interruption(final=True)):
             stopped_for, stopped_by = interruption
-        elif returncode == -signal.SIGPIPE and _is_caller_dying(command):
+        elif returncode == -signal.SIGPIPE and _is_caller_dying(place, command):
             stopped_for, stopped_by = "cancelled", "its caller, which died"
-    description, pool = command.description, box.spec.pool
-    if box.membership and command.hits.touches:
-        pool = box.membership.ceiling  # An operator may have changed it.
+    description, pool = command.description, place.spec.pool
+    if place.membership and command.hits.touches:
+        pool = place.membership.ceiling  # An operator may have changed it.
     return Evidence(
-        description["run_id"],
-        description["agent"],
-        description["backend"],
-        dict(command.limits),
-        command.enforced(),
-        command.kill_on,
-        pool and pool | {"helpers": box.enclosure.helper_tasks},
-        description["sandbox"],
-        description["isolation"],
+        run_id=description["run_id"],
+        agent=description["agent"],
+        backend=description["backend"],
+        limits=limits,
+        enforced=command.enforced() | place.enforced,
+        kill_on=command.kill_on,
+        pool=pool and pool | {"helpers": place.enclosure.helper_tasks},
+        sandbox=description["sandbox"],
+        isolation=description["isolation"],
         returncode=returncode,
         duration_s=command.elapsed_s(),
         stopped_for=stopped_for,
@@ -73,70 +138,51 @@ def gather(command: Command, returncode: int) -> Steps[Evidence]:
         hits=command.hits,
         usage=usage,
         starved_s=command.starved_s,
+        was_unread=command.was_unread,
+        is_bystander=command.is_bystander,
         full_file=full_file,
         full_tmpfs=command.full_tmpfs,
-        survivors=command.survivors,
         crowdings=crowdings,
+        notes=notes,
     )
 
 
-def conclude(command: Command, evidence: Evidence, has_background: bool = False) -> Steps[dict[str, Any]]:
-    """Add what the caller saw of the output, then judge and record. Returns the report."""
-    isolation, peer = command.box.isolation, command.peer
-    has_failed = evidence.returncode != 0 and not evidence.stopped_for
-    wants_tail = has_failed and (isolation.explains_errors or "nofile" in evidence.limits)
-    wants_tail = wants_tail or command.box.git.may_explain(command.spec.argv, command.spec.shown_as)
-    # Word that the limit is near was sent before the command could end, but it may have yet to be read.
-    peer.attend()
-    if command.box.site.peers.inbox:
-        command.box.loop.stir()
-        yield 0
-    # While background processes hold the pipes, the caller sees no end of them, and has to be asked.
-    if command.spec.streams.captures and (wants_tail or (command.awaits_output_count and has_background)):
-        peer.tell(Ended())
-        yield from until(lambda: command.output_tail is not None or not peer.is_there, _OUTPUT_WAIT_S)
-    yield from until(lambda: not command.awaits_output_count or not peer.is_there, _OUTPUT_WAIT_S)
-    if command.hits is not evidence.hits or any(command.dropped):
-        evidence = evidence._replace(hits=command.hits, dropped=command.dropped)
-    if wants_tail and command.output_tail:
-        hints = command.box.git.explain(command.output_tail, command.folder, has_failed)
-        if has_failed and not hints:
-            hints = isolation.explain(command.output_tail, command.folder)
-        evidence = evidence._replace(notes=(*hints, *evidence.notes))
-    counts = {}
-    if network := command.box.network:
-        network.catch_up()
-        counts["new_denials"] = network.take_new_denials()
-        evidence = evidence._replace(denied=tuple((*place, count) for place, count in command.denied.items()))
-    if note := has_failed and advice.on_open_files(evidence, command.had_every_file_open, command.output_tail):
-        evidence = evidence._replace(notes=(note, *evidence.notes))
-    report = judge(evidence)
-    log_if_limited(command.description | report, command.description["unit"])
-    yield from command.box.site.history.appending(journal.run_record(command.description, report) | counts)
-    return report
+def _neighbours(place: Place, command: Command) -> Neighbours:
+    others = [other.enclosure.current() for other in place.started() if other is not command]
+    return Neighbours(
+        memory_bytes=place.enclosure.limits.get("memory_bytes"),
+        nproc=place.enclosure.limits.get("nproc"),
+        others_bytes=sum(memory_bytes or 0 for memory_bytes, _ in others),
+        others_tasks=sum(tasks or 0 for _, tasks in others),
+        tmpfs_bytes=place.tmpfs.used_bytes,
+    )
 
 
-def _is_caller_dying(command: Command) -> bool:
+def _is_caller_dying(place: Place, command: Command) -> bool:
     """Its pipes can close before its socket does."""
     command.peer.attend()
-    return not command.peer.is_there or procfs.is_dying(command.box.spec.caller_pid)
+    return not command.peer.is_there or procfs.is_dying(place.spec.caller_pid)
 
 
-def _full_file(command: Command, returncode: int) -> str | None:
-    """Note a hit if a file reached `fsize_bytes`, and say which one, if that is known."""
+def _full_file(place: Place, command: Command, returncode: int) -> tuple[str | None, tuple[str, ...]]:
+    """Note a hit if the command took a file to `fsize_bytes`. Gives that file if it is known, and any hint."""
     size_bytes, since, tree = command.limits["fsize_bytes"], command.description["started_at"], command.tree
     was_fatal = size_bytes in tree.fatal_file_limits
     # SIGXFSZ alone proves nothing: it may be for a lower limit of the program's own, or stand for exit code 153.
     is_suspect = was_fatal or returncode in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
-    found = None
-    # Failures are common, so look for the file only after one that wrote enough to fill it.
-    if returncode != 0 and (is_suspect or tree.passed_to_write_bytes >= size_bytes):
+    path = None
+    # Failures are common, so we look for the file only after one that wrote enough to fill it.
+    if returncode != 0 and (is_suspect or tree.passed_bytes() >= size_bytes):
         full_streams = [number for number, fd in command.files.items() if is_full(os.fstat(fd), size_bytes, since)]
+        folders, shared = place.plan.writable_folders(command.spec.argv, command.folder)
+        private = {f"/proc/self/fd/{fd}": point for point, fd in place.isolation.tmpfs_fds.items()}
         if full_streams:
-            found = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
-        else:
-            folders, shared = command.box.isolation.writable_folders(command.spec.argv, command.folder)
-            found = find_full_file(folders, shared, size_bytes, since)
-    if was_fatal or found:
+            path = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
+        elif found := find_full_file(private | folders, shared, size_bytes, since):
+            path, others_bytes = found
+            # If the other new files account for what it wrote, the full one may be a neighbour's.
+            if not is_suspect and tree.passed_bytes() - others_bytes < size_bytes / 2:
+                return None, (messages.maybe_full_file(path, size_bytes),)
+    if was_fatal or path:
         command.note_hit("file_size")
-    return found
+    return path, ()

@@ -7,22 +7,15 @@ from __future__ import annotations
 
 import select
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from governor._kernel import signals
-from governor._kernel.waiting import NEVER
+from governor._kernel.waiting import NEVER, Steps
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
-
-    from governor._kernel.waiting import Steps
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _LONGEST_POLL_S = 86400
-_LEAST_LENT_S = 0.2  # A sample that is due sooner than this is of a tree that ran a moment ago.
-_LONGEST_LENT_S = 60  # In case the template is stuck.
 
 
 class Loop:
@@ -32,8 +25,6 @@ class Loop:
         self._tasks: list[Steps[Any]] = []
         self._has_news = False
         self.on_signal: dict[int, Callable[[], object]] = {}
-        self.lend_watch: Callable[[float, float], bool] | None = None  # See `night_watch`.
-        self._sample_at = self._sampled_at = self._interval_s = NEVER
         self._wakeup_fd = signals.wakeup_fd()
         self.watch(self._wakeup_fd, self._take_signals)
 
@@ -54,18 +45,12 @@ class Loop:
         """A task has changed what another may be waiting for, so each takes one more step before the next poll."""
         self._has_news = True
 
-    def sample_by(self, due: float, last_taken_at: float) -> None:
-        """For this round: a task has a sample due, which can find nothing new unless some process has run."""
-        self._sample_at, self._sampled_at = min(self._sample_at, due), min(self._sampled_at, last_taken_at)
-        self._interval_s = min(self._interval_s, due - last_taken_at)
-
     def run(self, main: Steps[T]) -> T:
         """Until `main` ends. In each round it goes last, after the other tasks in the order that they were added."""
         tasks = self._tasks
         try:
             while True:
                 self._has_news, due, index = False, NEVER, 0
-                self._sample_at = self._sampled_at = self._interval_s = NEVER
                 while index < len(tasks):
                     if (wish := next(tasks[index], None)) is None:
                         del tasks[index]
@@ -75,7 +60,7 @@ class Loop:
                 due = min(due, next(main))
                 if self._has_news or len(tasks) > index:
                     continue
-                for fd, _ in self._poller.poll(self._timeout_s(due) * 1000):
+                for fd, _ in self._poller.poll(min(max(due - time.monotonic(), 0), _LONGEST_POLL_S) * 1000):
                     if callback := self._callbacks.get(fd):
                         callback()
         except StopIteration as stop:
@@ -83,15 +68,6 @@ class Loop:
         finally:
             while tasks:
                 tasks.pop().close()
-
-    def _timeout_s(self, due: float) -> float:
-        now = time.monotonic()
-        if self._sample_at < due:
-            pause_s = self._sample_at - now
-            lend = self.lend_watch
-            is_lent = pause_s >= _LEAST_LENT_S and lend and lend(round(self._interval_s, 3), self._sampled_at)
-            due = min(due, now + max(pause_s, _LONGEST_LENT_S)) if is_lent else self._sample_at
-        return min(max(due - now, 0), _LONGEST_POLL_S)
 
     def _take_signals(self) -> None:
         for number in set(signals.drain(self._wakeup_fd)).intersection(self.on_signal):

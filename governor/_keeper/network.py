@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import select
+import socket
+from collections.abc import Callable
 
 from governor import errors
 from governor._egress import sockets
 from governor._egress.variables import proxy_port
-from governor._kernel.waiting import polled, until
-from governor._protocol.connection import Connection
+from governor._keeper.site import Site
+from governor._kernel.namespaces import Namespaces
+from governor._kernel.waiting import Steps, polled, until
+from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error
 from governor._protocol.proxying import InnerSockets, Knock, ListenInside, ListenOutside, NeedSockets, Refused, Rules
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Protocol
-
-    from governor._keeper.site import Site
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._protocol.connection import Message
-    from governor._protocol.specs import BoxSpec
-
-    class Chargeable(Protocol):
-        denied: dict[tuple[str, int], int]
-
+from governor._protocol.specs import BoxSpec
 
 _START_S = 120
 _MOST_TRIES = 3
-_MOST_PLACES = 100
 _MOST_PUBLISHED = 100
 _MOST_READS = 16  # Together they take more than a control socket holds, and a flood can't prolong them.
 
@@ -39,18 +27,17 @@ _MOST_READS = 16  # Together they take more than a control socket holds, and a f
 class Network:
     """It keeps a copy of each listener, so that a new proxy can take over from one that has died."""
 
-    def __init__(self, spec: BoxSpec, site: Site, tree: Tree, commands: Mapping[str, Chargeable]) -> None:
+    def __init__(self, spec: BoxSpec, site: Site, view: Namespaces, on_refusal: Callable[[str, int], None]) -> None:
         self._spec = spec
         self._door = site.door
         self._loop = site.loop
-        self._tree = tree
-        self._commands = commands
+        self._view = view
+        self._on_refusal = on_refusal
         self._control: Connection | None = None
         self._answer: Message | None = None
         self._is_connecting = self._is_closed = False
-        self._inner_pid = 0
-        self._inside: list[_socket.socket] = []
-        self._published: dict[int, _socket.socket] = {}
+        self._inside: list[socket.socket] = []
+        self._published: dict[int, socket.socket] = {}
         self._new_denials = 0
 
     def connect(self) -> Steps[None]:
@@ -75,23 +62,22 @@ class Network:
             self._loop.stir()
         self._hand_over(self._inside, self._published)
 
-    def listen(self, inner_pid: int) -> Steps[None]:
-        """Open the policy's ports in the namespace of this process."""
+    def listen(self) -> Steps[None]:
+        """Open the policy's ports in the box's network namespace."""
         host_ports = self._spec.policy.host_ports
         try:
             ports = (proxy_port(host_ports), *host_ports)
-            made = yield from sockets.listeners_inside(inner_pid, ports, self._tree)
+            made = yield from sockets.listeners_inside(self._view, ports)
         except OSError as error:
             raise errors.SandboxNotAvailable(
                 f"allow_hosts and host_ports need a listener in the sandbox's network, and none could be made: "
-                f"{error.strerror}. They need a bwrap that is not setuid, and room for more processes and open files."
+                f"{error.strerror}. They need room for more processes and open files."
             ) from None
         yield from self.connect()  # The proxy may have died meanwhile.
         self._inside = made
         self._hand_over(self._inside, {})
 
-    def publish(self, port: int, inner_pid: int) -> Steps[int]:
-        self._inner_pid = inner_pid
+    def publish(self, port: int) -> Steps[int]:
         yield from self.connect()
         if port not in self._published:
             if len(self._published) >= _MOST_PUBLISHED:
@@ -133,7 +119,7 @@ class Network:
         is_in_time = yield from until(lambda: self._answer or not self._control, _START_S)
         return bool(self._answer) or not is_in_time
 
-    def _hand_over(self, inside: list[_socket.socket], published: dict[int, _socket.socket]) -> None:
+    def _hand_over(self, inside: list[socket.socket], published: dict[int, socket.socket]) -> None:
         if inside:
             host_ports = self._spec.policy.host_ports
             ports = [sock.getsockname()[1] for sock in inside]
@@ -141,7 +127,7 @@ class Network:
         for port, listener in published.items():
             self._tell(ListenOutside(port), [listener])
 
-    def _tell(self, message: Message, socks: list[_socket.socket] | None = None) -> None:
+    def _tell(self, message: Message, socks: list[socket.socket] | None = None) -> None:
         if self._control:
             try:
                 self._control.tell(message, [sock.fileno() for sock in socks or ()])
@@ -159,7 +145,8 @@ class Network:
         messages = control.hear()
         for message in messages:
             if isinstance(message, Refused):
-                self._charge(message.host, message.port)
+                self._new_denials += 1
+                self._on_refusal(message.host, message.port)
             elif not isinstance(message, NeedSockets):
                 self._answer = message
             elif not self._is_closed:
@@ -176,15 +163,9 @@ class Network:
             self._watch(control)
         return bool(messages)
 
-    def _charge(self, host: str, port: int) -> None:
-        self._new_denials += 1
-        for command in self._commands.values():
-            if (host, port) in command.denied or len(command.denied) < _MOST_PLACES:
-                command.denied[host, port] = command.denied.get((host, port), 0) + 1
-
     def _send_sockets(self) -> Steps[None]:
         try:
-            made = yield from sockets.unconnected_inside(self._inner_pid, self._tree)
+            made = yield from sockets.unconnected_inside(self._view)
         except errors.EXPECTED:
             made = []
         self._tell(InnerSockets(len(made)), made)
@@ -206,7 +187,7 @@ class Network:
     def _close_listeners(self) -> None:
         while self._published:
             listener = self._published.popitem()[1]
-            listener.shutdown(_socket.SHUT_RDWR)  # This stops the proxy's copy too, and at once.
+            listener.shutdown(socket.SHUT_RDWR)  # This stops the proxy's copy too, and at once.
             listener.close()
         while self._inside:
             self._inside.pop().close()

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import select
+from collections.abc import Sequence
 
-from governor._protocol.connection import Connection
+from governor._keeper.loop import Loop
+from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Connect
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from governor._keeper.loop import Loop
-    from governor._protocol.connection import Message
 
 
 class Peer:

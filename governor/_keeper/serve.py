@@ -10,19 +10,14 @@ from governor import errors
 from governor._keeper.lasting import LastingBox
 from governor._keeper.one_off import OneOffBox
 from governor._keeper.site import Site
-from governor._kernel import calls
-from governor._kernel.waiting import NEVER
+from governor._kernel import children
+from governor._kernel.waiting import NEVER, Steps
+from governor._limits.base import Backend
 from governor._limits.choice import remove_pool
+from governor._protocol.connection import Message
 from governor._protocol.messages import VERSION, Crashed, Error, Hold, Open, Ready, Run, Value
-from governor._state.pools import Membership
+from governor._state.pools import Ceiling, Membership
 from governor._values.names import KEEPER_NAME
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Backend
-    from governor._protocol.connection import Message
-    from governor._state.pools import Ceiling
 
 _REST_AFTER_S = 0.25
 _RETIRE_AFTER_S = 30
@@ -30,7 +25,7 @@ _RETIRE_AFTER_S = 30
 
 class Keeper:
     def __init__(self, site: Site, backend: Backend | Exception) -> None:
-        calls.become_subreaper(KEEPER_NAME)
+        children.adopt_orphans(KEEPER_NAME)
         self._site = site
         self._backend = backend
         self._is_spent = False
@@ -40,18 +35,14 @@ class Keeper:
         """Returns the exit status. Any but 0 has the template clean up."""
         site, backend, caller = self._site, self._backend, self._site.peers.caller
         try:
-            is_broken = isinstance(backend, Exception)
-            caller.tell(
-                Ready(VERSION, None, "")
-                if isinstance(backend, Exception)
-                else Ready(VERSION, backend.name, backend.reason)
-            )
+            name, reason = (None, "") if isinstance(backend, Exception) else (backend.name, backend.reason)
+            caller.tell(Ready(version=VERSION, backend=name, reason=reason))
             while not self._is_spent and (request := site.loop.run(self._next_request())):
                 try:
                     caller.tell(self._hold(request.pool) if isinstance(request, Hold) else self._host(request))
                 except errors.EXPECTED as error:
                     caller.tell(Error.of(error))
-                self._is_spent |= is_broken and not isinstance(request, Hold)
+                self._is_spent |= name is None and not isinstance(request, Hold)
             self._hold(None)
         except BaseException:
             from traceback import format_exc
@@ -106,4 +97,4 @@ class Keeper:
         finally:
             for fd in fds:  # The box has taken out those that it closed itself.
                 os.close(fd)
-            self._is_spent |= box.has_survivors  # They must not be taken for the next box's.
+            self._is_spent |= box.place.has_survivors  # They must not be taken for the next box's.

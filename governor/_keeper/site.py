@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from governor._keeper.loop import Loop
-from governor._keeper.night_watch import Sleeper
 from governor._keeper.peers import Peers
 from governor._kernel.stop_signal import StopSignal
 from governor._protocol.connection import Connection
@@ -11,15 +10,12 @@ from governor._state import journal, live
 
 
 class Site:
-    def __init__(
-        self, keeper_name: str, callers: Connection, caller_ended_fd: int | None, door: Connection, sleeper: Sleeper
-    ) -> None:
+    def __init__(self, keeper_name: str, callers: Connection, caller_ended_fd: int | None, door: Connection) -> None:
         self.loop = Loop()
         self.peers = Peers(self.loop, callers, caller_ended_fd)
         self.entry = live.Entry(keeper_name, self._listen)
         self.history = journal.Journal()
         self.stop_signal = StopSignal()
-        self.sleeper = sleeper
         self.door = door  # The way to the proxy.
         self.loop.watch(door.fd, self._note_door_closed)
 

@@ -1,179 +1,218 @@
-"""The process that starts a lasting box's commands and opens its files, from inside the view.
+"""The spawner, which starts a box's commands and opens its files from inside the view, and the init beside it.
 
-It is a fork of the keeper with a command's rights and no more. Under bubblewrap it stays outside the PID namespace, so
-commands can neither see nor signal it, and it gets the true wait status of each. In the view it can import nothing.
+The spawner is a fork of the keeper with a command's rights and no more. It is the parent of every main process, and
+so it gets the true wait status of each. Orphans fall to it too, except under bubblewrap: there they fall to the init,
+the first process of the PID namespace, which no signal from inside can harm. Both report each process that they reap.
+In the view they can import nothing.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 import select
+import signal
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import NoReturn
 
 from governor import errors
+from governor._isolation.base import Isolation
+from governor._isolation.owner import give_up_rights
 from governor._keeper import opening
-from governor._kernel import calls, files, mark, procfs, program, signals, spawn
-from governor._kernel.tree import kill_all, reap
-from governor._protocol.connection import Connection
+from governor._kernel import calls, children, files, mark, program, signals, spawn
+from governor._kernel.descendants import all_below
+from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, OpenInView, Reaped, Spawn, Spawned
-from governor._values.names import SPAWNER_NAME
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Callable
-    from typing import TypeVar
-
-    from governor._isolation.base import Isolation
-    from governor._protocol.connection import Message
-
-    Result = TypeVar("Result")
-else:
-    import _signal as signal
+from governor._protocol.spawning import Enter, Entered, OpenInView, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.specs import BoxSpec
+from governor._values.names import INIT_NAME, SPAWNER_NAME
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
 
 
-def fork_spawner(isolation: Isolation) -> tuple[int, Connection]:
-    ours, their_fd = Connection.pair()
+def child_for(request: Spawn, fds: list[int], env: Mapping[bytes, bytes], folder_fd: int | None) -> spawn.Child:
+    """Raises as `subprocess` does if there is no such program."""
+    env = {**env, **request.extra_env} if request.extra_env else env
+    child = spawn.Child(next(program.candidates(request.argv[0], env, folder_fd)), request.argv, env)
+    child.fds, child.terminal_fd = dict(zip(request.numbers, fds, strict=False)), request.terminal_number
+    child.cwd_fd, child.rlimits, child.oom_score = folder_fd, request.rlimits, request.oom_score
+    child.ignores_hangup, child.is_short_of_memory = request.ignores_hangup, request.is_short_of_memory
+    return child
+
+
+def become_spawner(spec: BoxSpec, isolation: Isolation, fds: list[int], kept_fds: list[int], has_tty: bool) -> NoReturn:
+    """In a fork of the keeper. `fds` are its end of its connection, and then the init's if there is to be one."""
     try:
-        if not (pid := os.fork()):
-            try:
-                signal.set_wakeup_fd(-1)
-                files.close_all_above(2, keep=their_fd)
-                Spawner(Connection.adopt(their_fd), isolation).serve()
-            finally:
-                os._exit(1)
-    except OSError as error:
-        ours.close()
-        raise errors.SandboxNotAvailable(
-            f"Governor's helper could not fork: {error.strerror}. Raise this user's or service's limit on processes."
-        ) from None
+        signal.set_wakeup_fd(-1)
+        files.close_all_above(2, keep=[*fds, *kept_fds])
+        if spec.is_lasting or spec.policy.new_session or has_tty:
+            os.setsid()
+        else:  # A command can join the caller's process group only from the caller's session.
+            os.setpgid(0, 0)
+        os.umask(spec.umask)
+        _Spawner(spec, isolation, *map(Connection.adopt, fds)).serve()
     finally:
-        os.close(their_fd)
-    return pid, ours
+        os._exit(1)
 
 
-class Spawner:
-    def __init__(self, keeper: Connection, isolation: Isolation) -> None:
+class _Reaper:
+    def __init__(self, keeper: Connection, name: bytes) -> None:
         self._keeper = keeper
-        self._isolation = isolation
-        self._has_holder = False
-        self._io_fd = os.open("/proc/self/io", os.O_RDONLY) if procfs.COUNTS_WRITES else None
-        self._io = (0, 0)
-        os.setsid()
-        os.umask(isolation.spec.umask)
-        calls.become_subreaper(SPAWNER_NAME)
-        spawn.open_oom_score()
+        self._poller = select.poll()
+        self._duties: dict[int, Callable[[], None]] = {}
+        self._wakeup_fd = signals.wakeup_fd()
+        self._take_on({keeper.fd: self._hear, self._wakeup_fd: self._reap})
+        children.adopt_orphans(name)
 
     def serve(self) -> None:
         """Until the keeper has gone."""
-        keeper, wakeup_fd = self._keeper, signals.wakeup_fd()
-        poller = select.poll()
-        poller.register(keeper.fd, select.POLLIN)
-        poller.register(wakeup_fd, select.POLLIN)
+        while self._keeper.is_open:
+            for fd, _ in self._poller.poll():
+                self._duties[fd]()
+
+    def _take_on(self, duties: dict[int, Callable[[], None]]) -> None:
+        self._duties |= duties
+        for fd in duties:
+            self._poller.register(fd, select.POLLIN)
+
+    def _hear(self) -> None:
+        for request in self._keeper.hear():
+            self._answer(request)
+
+    def _answer(self, request: Message) -> None:
+        if isinstance(request, ReapNow):
+            self._reap()
+            self._keeper.tell_whole(Value())
+
+    def _reap(self) -> None:
+        signals.drain(self._wakeup_fd)
+        for ending in children.reap():
+            self._keeper.tell_whole(Reaped(tuple(ending)))
+
+
+class _Spawner(_Reaper):
+    def __init__(
+        self, spec: BoxSpec, isolation: Isolation, keeper: Connection, inits: Connection | None = None
+    ) -> None:
+        super().__init__(keeper, SPAWNER_NAME)
+        self._spec = spec
+        self._isolation = isolation
+        self._plan = isolation.plan
+        self._inits_connection = inits
+        self._init_pid: int | None = None
+        self._fds: list[int] = []  # Those of the request in hand.
+        spawn.open_oom_score()
+
+    def serve(self) -> None:
         try:
-            while keeper.is_open:
-                for fd, _ in poller.poll():
-                    if fd == wakeup_fd:
-                        signals.drain(fd)
-                        self._reap()
-                    else:
-                        for request in keeper.hear():
-                            self._answer(request)
-        finally:
-            while not self._has_holder and kill_all([one for one in procfs.Descendants().find() if one.is_alive]):
+            super().serve()
+        finally:  # An init takes its namespace with it. Without one, nobody else may be left to end the commands.
+            while not self._init_pid and children.kill_all([one for one in all_below(os.getpid()) if one.is_alive]):
                 pass
 
     def _answer(self, request: Message) -> None:
-        fds: list[int] = []
         try:
             if isinstance(request, Spawn):
-                fds = self._keeper.take_fds(len(request.numbers) + request.has_cgroup_fd)
-                self._keeper.tell_whole(self._spawn(request, fds))
+                self._keeper.tell_whole(self._spawn(request))
             elif isinstance(request, OpenInView):
-                fds = self._keeper.take_fds(request.has_cgroup_fd)
-                fds.append(self._open(request))
-                if request.has_cgroup_fd and request.size_to_write and calls.is_in_memory(fds[-1]):
-                    size_bytes = request.size_to_write
-                    self._as_cgroups_owner(lambda: opening.charge(fds[-1], size_bytes, fds[0]))
-                self._keeper.tell_whole(Value(), fds[-1:])
+                self._keeper.tell_whole(Value(), [self._open(request)])
             elif isinstance(request, Enter):
                 self._keeper.tell_whole(self._enter(request))
+            else:
+                super()._answer(request)
         except errors.EXPECTED as error:
             self._keeper.tell_whole(Error.of(error))
         finally:
-            for fd in fds:
-                os.close(fd)
+            self._close_fds()
 
-    def _open(self, request: OpenInView) -> int:
-        try:
-            return opening.open_regular(request.path, request.size_to_write is not None)
-        except OSError as error:
-            if request.path.startswith((workdir := os.fsencode(self._isolation.workdir)) + b"/"):
-                opening.check_workdir(workdir, error)
-            raise
+    def _close_fds(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
 
-    def _enter(self, request: Enter) -> Value:
+    def _enter(self, request: Enter) -> Entered:
+        self._fds = self._keeper.take_fds(len(request.namespaces))
         if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
             resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
         spawn.keep_rlimits(request.rlimits, least_file_bytes=0)
-        self._isolation.enter(request.holder_pid)
-        self._has_holder = request.holder_pid is not None
+        self._isolation.enter(dict(zip(request.namespaces, self._fds, strict=True)), self._fork_init)
+        self._take_on(self._isolation.duties())
         calls.hide_from_peers()
-        return Value(next((shell for shell in _SHELLS if os.access(shell, os.X_OK)), None))
+        shell = next((shell for shell in _SHELLS if os.access(shell, os.X_OK)), None)
+        return Entered(shell=shell, init_pid=self._init_pid)
 
-    def _spawn(self, request: Spawn, fds: list[int]) -> Spawned:
-        env = self._isolation.env | request.extra_env if request.extra_env else self._isolation.env
+    def _fork_init(self, set_up: Callable[[], None]) -> None:
+        connection = self._inits_connection
+        assert connection
+        self._init_pid = os.fork()
+        if self._init_pid:
+            connection.close()
+            return
+        try:
+            self._keeper.close()
+            self._close_fds()
+            os.setsid()
+            set_up()
+            init = _Reaper(connection, INIT_NAME)
+            calls.replace_command_line(INIT_NAME)
+            give_up_rights(self._plan.owner)
+            calls.hide_from_peers()  # Its memory is a copy of the keeper's, which has served other boxes.
+            connection.tell_whole(Value())
+            init.serve()
+        except errors.EXPECTED as error:
+            connection.tell_whole(Error.of(error))
+        finally:
+            os._exit(1)
+
+    def _open(self, request: OpenInView) -> int:
+        self._fds = self._keeper.take_fds(request.has_cgroup_fd)
+        try:
+            self._fds.append(fd := opening.open_regular(request.path, request.size_to_write is not None))
+        except OSError as error:
+            if request.path.startswith((workdir := os.fsencode(self._plan.workdir)) + b"/"):
+                opening.check_workdir(workdir, error)
+            raise
+        if request.has_cgroup_fd and request.size_to_write and calls.is_in_memory(fd):
+            with self._as_cgroups_owner():
+                opening.charge(fd, request.size_to_write, self._fds[0])
+        return fd
+
+    def _spawn(self, request: Spawn) -> Spawned:
+        fds = self._fds = self._keeper.take_fds(len(request.numbers) + request.has_cgroup_fd)
         cgroup_fd = fds[-1] if request.has_cgroup_fd else None
         try:
             if request.makes_folder:
                 os.makedirs(request.folder, exist_ok=True)
-            folder_fd = os.open(request.folder + "/.", getattr(os, "O_PATH", os.O_RDONLY))
+            fds.append(folder_fd := os.open(request.folder + "/.", getattr(os, "O_PATH", os.O_RDONLY)))
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
-        fds.append(folder_fd)
-        child = spawn.Child(next(program.candidates(request.argv[0], env, folder_fd)), request.argv, env)
-        child.fds, child.terminal_fd = dict(zip(request.numbers, fds, strict=False)), request.terminal_number
-        child.cwd_fd, child.umask = folder_fd, self._isolation.spec.umask
-        child.rlimits, child.oom_score = request.rlimits, request.oom_score
-        child.ignores_hangup = request.ignores_hangup
+        child = child_for(request, fds, self._plan.env, folder_fd)
+        child.umask = self._spec.umask
         try:
+            if request.joins_callers_group:
+                os.setpgid(0, self._spec.process_group)
+                child.process_group = spawn.INHERITED
             if cgroup_fd is None:
                 pid = child.start_in(None)
             else:
-                child.as_real_user, child.is_short_of_memory = bool(self._isolation.owner), request.is_short_of_memory
-                pid = self._as_cgroups_owner(
-                    lambda: child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
-                )
+                child.as_real_user = bool(self._plan.owner)
+                with self._as_cgroups_owner():
+                    pid = child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
         except FileNotFoundError as error:
             raise program.explained(error, child.path, folder_fd) from None
-        return Spawned(pid, child.released_at)
-
-    def _as_cgroups_owner(self, action: Callable[[], Result]) -> Result:
-        """Under `as_owner` we act as a user, who may not put a process in root's cgroups."""
-        if not (owner := self._isolation.owner):
-            return action()
-        os.seteuid(0)
-        try:
-            return action()
         finally:
-            os.seteuid(owner[0])
+            if request.joins_callers_group:
+                os.setpgid(0, 0)
+        return Spawned(pid=pid, released_at=child.released_at)
 
-    def _reap(self) -> None:
+    @contextlib.contextmanager
+    def _as_cgroups_owner(self) -> Iterator[None]:
+        """Under `as_owner` we act as a user, who may not put a process in root's cgroups."""
+        if owner := self._plan.owner:
+            os.seteuid(0)
         try:
-            while ended := calls.ended_child():
-                number = mark.mark_on(ended[0])  # Only a process that has yet to be reaped can be asked.
-                self._keeper.tell_whole(Reaped(number, *reap(*ended), *self._new_writes()))
-        except ChildProcessError:
-            pass
-
-    def _new_writes(self) -> tuple[int, int]:
-        """A reaped child's figures are added to ours, and we write next to nothing ourselves."""
-        if self._io_fd is None:
-            return 0, 0
-        words, before = os.pread(self._io_fd, 512, 0).split(), self._io
-        self._io = int(words[11]), int(words[3])
-        return self._io[0] - before[0], self._io[1] - before[1]
+            yield
+        finally:
+            if owner:
+                os.seteuid(owner[0])

@@ -7,19 +7,15 @@ Until then it stays as it is, since whoever stopped it may be about to look at i
 from __future__ import annotations
 
 import select
+import signal
 import time
 
 from governor._kernel import procfs
-from governor._kernel.tree import kill
+from governor._kernel.children import kill
+from governor._kernel.descendants import all_below
 from governor._kernel.waiting import NEVER
 from governor._state import live
 from governor._state.shelves import shelves
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-else:
-    import _signal as signal
 
 _LOOK_S = 0.02
 _CALLERS_WAIT_S = 2
@@ -31,7 +27,7 @@ class StoppedKeepers:
         self._stopped: dict[int, tuple[int, float, dict[int, int | None]]] = {}  # Its socket, deadline and clocks.
 
     def add(self, pid: int, name: str, socket_fd: int) -> None:
-        clocks = {one.pid: procfs.cpu_clock_ns(one.pid) for one in procfs.Descendants(root=pid).find()}
+        clocks = {one.pid: procfs.cpu_clock_ns(one.pid) for one in all_below(pid)}
         self._stopped[pid] = (socket_fd, time.monotonic() + min(_LONGEST_STOP_S, _wall_left_s(name)), clocks)
 
     def forget(self, pid: int) -> None:

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
+from governor._keeper.site import Site
 from governor._kernel.stop_signal import is_manager_busy
-from governor._kernel.waiting import NEVER, polled
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from governor._keeper.site import Site
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Enclosure
+from governor._kernel.waiting import NEVER, Steps, polled
+from governor._limits.base import Enclosure
 
 _MANAGER_WAIT_S = 2
 # A lost run's duration ends at the last sign of life. They come often enough for that to be short by a twentieth.
@@ -44,7 +39,7 @@ class Stops:
     def watch(self, on_stop: Callable[[], None], has_runs: Callable[[], object]) -> Steps[None]:
         site, fd = self._site, self._signal.fd
         began = time.monotonic()
-        due, touched_at, had_caller = began + _SHORTEST_GAP_S, 0.0, True
+        due, had_caller = began + _SHORTEST_GAP_S, True
         try:
             if fd is not None:
                 self._signal.listen(True)
@@ -54,13 +49,10 @@ class Stops:
                     # Under KillMode=mixed, systemd kills the keeper as soon as it hears of that.
                     had_caller = False
                     self._note_stop("its caller, which gave up on it or died")
-                if has_runs():
-                    if (now := time.monotonic()) >= due:
-                        site.entry.touch()
-                        due, touched_at = now + max((now - began) / _SIGNS_PER_LIFE, _SHORTEST_GAP_S), now
-                        due = min(due, now + _LONGEST_GAP_S)
-                    site.loop.sample_by(due, touched_at)  # While the tree sleeps, the loop wakes once a minute.
-                yield NEVER
+                if has_runs() and (now := time.monotonic()) >= due:
+                    site.entry.touch()
+                    due = now + min(max((now - began) / _SIGNS_PER_LIFE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+                yield due if has_runs() else NEVER
         finally:
             if fd is not None:
                 site.loop.forget(fd)

@@ -1,6 +1,4 @@
-"""The process that keepers are forked from. It watches over those that sleep or are stopped, and cleans up after one
-that dies.
-"""
+"""The process that keepers are forked from. It lets a stopped one go on, and cleans up after one that dies."""
 
 from __future__ import annotations
 
@@ -9,29 +7,25 @@ import os
 import resource
 import select
 import time
+from typing import NoReturn
 
 from governor import _sweep as sweep
 from governor._egress.door import Door
-from governor._keeper.night_watch import NightWatch, Sleeper
 from governor._keeper.serve import Keeper
 from governor._keeper.site import Site
 from governor._keeper.stopped import StoppedKeepers
-from governor._kernel import calls, files, mark, procfs, signals
-from governor._kernel.tree import kill_all
+from governor._kernel import calls, files, mark, signals
+from governor._kernel.children import kill_all
+from governor._kernel.descendants import all_below
+from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import NEVER, wait_until
-from governor._limits.base import KILL_WAIT_S
+from governor._limits.base import Backend
 from governor._limits.choice import choose, remove_pool
 from governor._protocol.connection import Connection
 from governor._protocol.messages import NewKeeper, Unborn
 from governor._state import pools
 from governor._values.names import TEMPLATE_NAME
 from governor.errors import EXPECTED
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
-
-    from governor._limits.base import Backend
 
 _CALLER_FD = 3
 _RETRY_S = 30  # a supervisor can start before its user's bus does
@@ -67,7 +61,6 @@ class Template:
         self._wakeup_fd = signals.wakeup_fd()
         self._poller = select.poll()
         self._door = Door(self._poller)
-        self._night_watch = NightWatch()
         self._stopped = StoppedKeepers()
         self._keepers: dict[int, tuple[str, int]] = {}  # pid: (name, its end of the caller's socket)
 
@@ -76,16 +69,13 @@ class Template:
         if os.getppid() != self._caller_pid:
             return
         poller = self._poller
-        for fd in (self._channel.fd, self._caller_ended_fd, self._wakeup_fd, self._night_watch.fd):
+        for fd in (self._channel.fd, self._caller_ended_fd, self._wakeup_fd):
             if fd is not None:
                 poller.register(fd, select.POLLIN)
         is_wanted = True
         while is_wanted or self._keepers:
-            due = min(self._night_watch.make_rounds(self._keepers), self._stopped.check())
+            due = self._stopped.check()
             for fd, _ in poller.poll(None if due == NEVER else max(0, due - time.monotonic()) * 1000):
-                if fd == self._night_watch.fd:
-                    self._night_watch.take_request()
-                    continue
                 if fd == self._wakeup_fd:
                     signals.drain(fd)
                     self._reap()
@@ -116,7 +106,7 @@ class Template:
         except OSError as error:
             channel = Connection.adopt(socket_fd)
             try:
-                channel.tell_whole(Unborn(error.strerror or ""))
+                channel.tell_whole(Unborn(why=error.strerror or ""))
             except OSError:
                 pass
             channel.close()
@@ -134,8 +124,7 @@ class Template:
             low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
             os.close(socket_fd)
             mark.mark_keeper(name)
-            sleeper = Sleeper(self._night_watch.hand_over())
-            site = Site(name, Connection.adopt(low_fd), self._caller_ended_fd, self._door.outside, sleeper)
+            site = Site(name, Connection.adopt(low_fd), self._caller_ended_fd, self._door.outside)
             status = Keeper(site, backend).serve()
         finally:
             os._exit(status)
@@ -145,11 +134,9 @@ class Template:
         for pid in (pid for pid, status in ended.items() if status):
             sweep.note_seen(self._keepers[pid][0])
         if any(status for status in ended.values()):
-            self._night_watch.wake_all(self._keepers)  # What follows can take long.
             wait_until(lambda: not self._kill_orphans(ended), KILL_WAIT_S)
         for pid, status in ended.items():
             name, socket_fd = self._keepers.pop(pid)
-            self._night_watch.forget(pid)
             self._stopped.forget(pid)
             if status:
                 sweep.sweep_after(name)
@@ -178,8 +165,7 @@ class Template:
     def _kill_orphans(self, ended: dict[int, int]) -> bool:
         """A dead keeper's tree falls to us. True while some of it is left."""
         ours = self._keepers.keys() - ended.keys() | {self._door.proxy_pid}
-        orphans = procfs.Descendants().find(skip=ours) if procfs.IS_THERE else []
-        in_reach = kill_all(orphans)
+        in_reach = kill_all(all_below(os.getpid(), skip=ours))
         newly_ended = self._collect()
         ended |= newly_ended
         return bool(in_reach or newly_ended)

@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
 import signal
+from collections.abc import Callable
+from typing import Any
 
 from governor import errors
-from governor._kernel import calls
-from governor._kernel.waiting import NEVER
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
+from governor._kernel import calls, children
+from governor._kernel.waiting import NEVER, Steps
 
 _PART_BYTES = 4096
 
 
-def aside(call: Callable[[], Any], tree: Tree) -> Steps[Any]:
+def aside(call: Callable[[], Any]) -> Steps[Any]:
     """Give the call's plain result, or raise its error. What it changes in memory is lost with the fork."""
-    import marshal
-
     read_fd, write_fd = os.pipe()
     os.set_blocking(read_fd, False)
     answer = b""
@@ -38,11 +31,11 @@ def aside(call: Callable[[], Any], tree: Tree) -> Steps[Any]:
                     os._exit(0)
         finally:
             os.close(write_fd)
-        tree.outsiders.add(pid)
-        while pid in tree.outsiders:  # Its death wakes the loop.
+        children.helpers.add(pid)
+        while not children.has_helper_ended(pid):  # Its death wakes the loop.
             yield NEVER
-            tree.reap()
             answer += _available(read_fd)
+        answer += _available(read_fd)
     finally:
         os.close(read_fd)
     if not answer:

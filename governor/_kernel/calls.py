@@ -12,6 +12,7 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 
 IS_LINUX = sys.platform == "linux"
 _SYS_PIDFD_OPEN, _SYS_CLONE3 = 434, 435  # These are the same on every architecture but Alpha and MIPS.
+NEW_MOUNTS, NEW_PIDS = 0x20000, 0x20000000
 _CLONE_INTO_CGROUP = 0x200000000
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
@@ -70,6 +71,14 @@ def become_subreaper(name: bytes) -> None:
         _prctl(_PR_SET_NAME, name)
 
 
+def replace_command_line(name: bytes) -> None:
+    """Show only this name in `ps` and to `pgrep -f`, by writing over the arguments that this process started with."""
+    with open("/proc/self/stat", "rb") as file:
+        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
+    if len(name) < end - start:
+        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
+
+
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends. None if it is gone, or the host has no pidfds."""
     # Not os.pidfd_open, which conda's and uv's builds of Python lack, as they do os.memfd_create.
@@ -85,11 +94,21 @@ def signal_fd(number: int) -> int | None:
 
 
 def memory_file() -> int:
-    return _checked(_libc.memfd_create(b"governor", 1))  # 1 is MFD_CLOEXEC.
+    return checked(_libc.memfd_create(b"governor", 1))  # 1 is MFD_CLOEXEC.
 
 
 def setns(fd: int) -> None:
-    _checked(_libc.setns(fd, 0))
+    checked(_libc.setns(fd, 0))
+
+
+def syscall(number: int, *arguments: object) -> int:
+    """For one that the C library has no function for. Raises OSError."""
+    words = (ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments))
+    return checked(_libc.syscall(*words))
+
+
+def unshare(kinds: int) -> None:
+    checked(_libc.unshare(kinds))
 
 
 def drop_capabilities() -> None:
@@ -98,23 +117,23 @@ def drop_capabilities() -> None:
         if _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
             break  # That was past the last one, or we have none to drop.
     forbid_new_privileges()
-    _checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
+    checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
 
 
 def forbid_new_privileges() -> None:
     """From now on a setuid program runs as an ordinary one."""
-    _checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
+    checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
 
 
 def hide_from_peers() -> None:
     """Keep this user's other processes from tracing us or opening our descriptors. An exec undoes it."""
-    _checked(_prctl_with(_PR_SET_DUMPABLE, 0))
+    checked(_prctl_with(_PR_SET_DUMPABLE, 0))
 
 
 def is_in_memory(file: int | str) -> bool:
     """Whether the file is on a tmpfs."""
     status = (ctypes.c_long * 32)()
-    _checked(_libc.fstatfs(file, status) if isinstance(file, int) else _libc.statfs(os.fsencode(file), status))
+    checked(_libc.fstatfs(file, status) if isinstance(file, int) else _libc.statfs(os.fsencode(file), status))
     return bool(status[0] == _TMPFS_MAGIC)
 
 
@@ -143,16 +162,11 @@ def birth_time(path: str) -> float | None:
     return float(status[20] + status[22] / 1e9) if status[0] & _STATX_BTIME else None
 
 
-def signal_on_parents_death(number: int) -> None:
-    if sys.platform == "linux":
-        _prctl_with(_PR_SET_PDEATHSIG, number)
-
-
 def _prctl_with(option: int, value: int) -> int:
     return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
-def _checked(result: int) -> int:
+def checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

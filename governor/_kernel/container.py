@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 
 from governor._kernel.files import field, read
+from governor._kernel.mountinfo import mounts
 
 _NO_V1_LIMIT = 1 << 62  # Cgroup v1 spells "no limit" as a number near 2**63.
 
@@ -129,11 +130,7 @@ def _path_of(pid: int | str, controller: str) -> tuple[str, bool]:
 
 def _mounts(v1_controller: str | None) -> list[tuple[str, str]]:
     """The root and the mount point of each mount of one hierarchy. A later one covers an earlier at the same point."""
-    roots = {}
-    for line in os.fsdecode(read("/proc/self/mountinfo") or b"").splitlines():
-        where, _, what = line.partition(" - ")
-        kind, options = what.partition(" ")[0], what.rpartition(" ")[2].split(",")
-        if (kind == "cgroup" and v1_controller in options) if v1_controller else kind == "cgroup2":
-            root, point = (path.replace("\\040", " ") for path in where.split(" ")[3:5])
-            roots[point] = root.rstrip("/")
+    kind = "cgroup" if v1_controller else "cgroup2"
+    fitting = [one for one in mounts() if one.kind == kind and (not v1_controller or v1_controller in one.options)]
+    roots = {one.point: one.root.rstrip("/") for one in fitting}
     return [(root, point) for point, root in roots.items()]

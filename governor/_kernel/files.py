@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 
 
 def read(path: str, folder_fd: int | None = None) -> bytes | None:
@@ -40,9 +41,9 @@ def entries_of(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def close_all_above(highest: int, keep: int = -1) -> None:
+def close_all_above(highest: int, keep: Container[int] = ()) -> None:
     for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")):
-        if fd > highest and fd != keep:
+        if fd > highest and fd not in keep:
             os.closerange(fd, fd + 1)  # Unlike close, it passes over the listing's own descriptor, which has gone.
 
 

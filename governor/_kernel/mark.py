@@ -12,6 +12,7 @@ import resource
 import sys
 
 from governor._kernel.files import read
+from governor._kernel.procfs import all_pids
 
 RLIMIT_LOCKS = 10
 _SIGNATURE = 0x676F
@@ -65,7 +66,7 @@ def inside_a_run() -> bool:
 
 def marked_pids(box_id: str, is_lasting: bool = False, dead_keeper: str | None = None) -> list[int]:
     """The processes of a box and, given its name, whatever else its keeper left."""
-    pids = map(int, filter(str.isdigit, os.listdir("/proc"))) if sys.platform == "linux" else ()
+    pids = all_pids() if sys.platform == "linux" else []
     is_named = dead_keeper and not dead_keeper.strip("0123456789abcdef")
     keepers = mark_of(dead_keeper, _KEEPERS_SIGNATURE) if dead_keeper and is_named else None
     return [pid for pid in pids if is_of((bounds := _bounds(pid))[0], box_id, is_lasting) or bounds[1] == keepers]

@@ -1,4 +1,4 @@
-"""Adding mounts to another process's mount namespace. It needs Linux 5.2, and a fork that does nothing afterwards."""
+"""Adding mounts to a sandbox's mount namespace, after bwrap has built it."""
 
 from __future__ import annotations
 
@@ -12,19 +12,28 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 _OPEN_TREE, _MOVE_MOUNT = 428, 429  # These are the same on every architecture but Alpha and MIPS.
 _CLONE_WITH_SUBMOUNTS = 1 | 0x1000 | 0x8000  # OPEN_TREE_CLONE, AT_EMPTY_PATH and AT_RECURSIVE.
 _BY_DESCRIPTORS = 0x04 | 0x40  # MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_EMPTY_PATH.
-_CLONE_NEWNS = 0x20000
 _RDONLY, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
 _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # statvfs and mount use the same bits for these.
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
-class Mounter:
-    """Making one moves this process into the namespace for good. Each method raises OSError."""
+def mount_own_proc() -> None:
+    """For the first process of a new PID namespace: put that namespace's /proc over the one that is there."""
+    _mount(b"/proc", _NOSUID_NODEV_NOEXEC, b"proc")
+    # Root can change the host's settings through these, even without capabilities.
+    for path in (b"/proc/sys", b"/proc/sysrq-trigger", b"/proc/irq", b"/proc/bus"):
+        if os.path.exists(path) and os.stat(path).st_uid == os.getuid():
+            calls.checked(_libc.mount(path, path, None, ctypes.c_ulong(_BIND | _REC), None))
+            _mount(path, _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
 
-    def __init__(self, pid: int) -> None:
+
+class Mounter:
+    """Making one moves this process into the namespace for good. It needs Linux 5.2. Each method raises OSError."""
+
+    def __init__(self, fds: namespaces.Namespaces) -> None:
         self._own_proc_fd = os.open("/proc/self", _O_PATH)  # The /proc in there doesn't show this process.
-        self._namespace_fd = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
-        namespaces.join(pid, ("mnt",), stays_owner=True)
+        self._namespace_fd = fds["mnt"]
+        namespaces.join(fds, ("mnt",))
 
     def cover(self, path: str) -> None:
         """Put an empty, read-only file or folder over the path."""
@@ -54,7 +63,7 @@ class Mounter:
 
     def _blank(self, is_folder: bool) -> int:
         """It is made in a namespace of our own, so that no command sees the tmpfs that it comes from."""
-        _checked(_libc.unshare(_CLONE_NEWNS))
+        calls.unshare(calls.NEW_MOUNTS)
         _mount(b"/", _REC | _PRIVATE)
         _mount(b"/proc", 0, b"tmpfs")
         if is_folder:
@@ -77,18 +86,12 @@ def _open(path: str) -> int:
 
 
 def _copy(fd: int) -> int:
-    return _checked(_libc.syscall(ctypes.c_long(_OPEN_TREE), fd, b"", _CLONE_WITH_SUBMOUNTS))
+    return calls.syscall(_OPEN_TREE, fd, b"", _CLONE_WITH_SUBMOUNTS)
 
 
 def _attach(mount_fd: int, target_fd: int) -> None:
-    _checked(_libc.syscall(ctypes.c_long(_MOVE_MOUNT), mount_fd, b"", target_fd, b"", _BY_DESCRIPTORS))
+    calls.syscall(_MOVE_MOUNT, mount_fd, b"", target_fd, b"", _BY_DESCRIPTORS)
 
 
 def _mount(path: bytes, flags: int, kind: bytes | None = None) -> None:
-    _checked(_libc.mount(kind, path, kind, ctypes.c_ulong(flags), None))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    calls.checked(_libc.mount(kind, path, kind, ctypes.c_ulong(flags), None))

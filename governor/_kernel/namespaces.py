@@ -1,37 +1,40 @@
-"""Joining the namespaces of another process, and giving up the rights that come with that."""
+"""Holding another process's namespaces by descriptor, and joining them. They last as long as the descriptors do."""
 
 from __future__ import annotations
 
 import fcntl
 import os
+from collections.abc import Mapping
 
 from governor._kernel import calls
 
-ALL_KINDS = ("mnt", "pid", "net", "ipc", "uts")
+Namespaces = Mapping[str, int]  # A descriptor for each kind.
+
+_KINDS = ("mnt", "net", "ipc", "uts")
 _NS_GET_USERNS = 0xB701
 
 
-def join(pid: int, kinds: tuple[str, ...] = ALL_KINDS, stays_owner: bool = False) -> None:
-    """Enter those of a process's namespaces that differ from ours. The caller must have one thread.
+def open_namespaces(pid: int, fds: dict[str, int]) -> None:
+    """Add to `fds` those of the process's namespaces that differ from ours.
 
-    Only the caller's children are born into the PID namespace. After joining a mount namespace it can import nothing.
-    With `stays_owner` it keeps its rights over them, such as to listen on a low port, which the process itself lacks.
+    bwrap makes the others in one user namespace, which is called `owner` here. It may then move on to a second, nested
+    one, which is `user`. Only in the first can a process change mounts or listen on a low port.
     """
-    fds = {kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in dict.fromkeys((*kinds, "mnt", "user"))}
-    try:
-        # bwrap makes the other namespaces in one user namespace, and may then move on to a second, nested one.
-        fds["owner"] = fcntl.ioctl(fds["mnt"], _NS_GET_USERNS)
-        order = [kind for kind in kinds if not _is_ours(fds[kind], kind)]
-        if not _is_ours(fds["owner"], "user"):
-            order.insert(0, "owner")
-        if not stays_owner and not os.path.sameopenfile(fds["user"], fds["owner"]):
-            order.append("user")
-        for kind in order:
+    for kind in (*_KINDS, "user"):
+        fds[kind] = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+    fds["owner"] = fcntl.ioctl(fds["mnt"], _NS_GET_USERNS)
+    if os.path.sameopenfile(fds["user"], fds["owner"]):
+        os.close(fds.pop("user"))
+    for kind in (*_KINDS, "owner"):
+        if os.path.samestat(os.fstat(fds[kind]), os.stat(f"/proc/self/ns/{'user' if kind == 'owner' else kind}")):
+            os.close(fds.pop(kind))
+
+
+def join(fds: Namespaces, kinds: tuple[str, ...] = _KINDS) -> None:
+    """Enter them with every right over them. The caller must have one thread.
+
+    After joining a mount namespace it can import nothing, since Python's own files are out of view.
+    """
+    for kind in ("owner", *kinds):
+        if kind in fds:
             calls.setns(fds[kind])
-    finally:
-        for fd in fds.values():
-            os.close(fd)
-
-
-def _is_ours(fd: int, kind: str) -> bool:
-    return os.path.samestat(os.fstat(fd), os.stat(f"/proc/self/ns/{kind}"))

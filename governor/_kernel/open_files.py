@@ -6,9 +6,9 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import NamedTuple
 
 from governor._kernel import calls
-from governor._values.record import Record
 
 _MOST_DESCRIPTORS = 4096  # For each look, so that it can't hold up a deadline.
 _LEAST_BYTES = 64 << 10
@@ -16,7 +16,7 @@ _CLOCK_SLACK_S = 0.01  # File times come from a coarse clock.
 _is_in_memory: dict[int, bool] = {}  # By device.
 
 
-class OpenFile(Record):
+class OpenFile(NamedTuple):
     pid: int
     size_bytes: int
     is_in_memory: bool

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
+INHERITED = -1  # As a process group. A child in a new PID namespace has no number for a group outside it.
 _RESET_IDS, _SET_GROUP, _DEFAULT_SIGNALS, _SET_SESSION, _SET_CGROUP = 1, 2, 4, 0x80, 0x100
 
 _libc = ctypes.PyDLL(None)
@@ -27,8 +28,11 @@ def spawn(
     as_real_user: bool,
 ) -> int:
     """The pid, once the exec has succeeded. With no `process_group`, the child gets a session of its own."""
-    flags = _DEFAULT_SIGNALS | _RESET_IDS * as_real_user | (_SET_SESSION if process_group is None else _SET_GROUP)
-    if process_group is not None:
+    flags = _DEFAULT_SIGNALS | _RESET_IDS * as_real_user
+    if process_group is None:
+        flags |= _SET_SESSION
+    elif process_group != INHERITED:
+        flags |= _SET_GROUP
         _check(_libc.posix_spawnattr_setpgroup(_attributes, process_group))
     if cgroup_fd is not None:
         flags |= _SET_CGROUP

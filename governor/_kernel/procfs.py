@@ -1,4 +1,4 @@
-"""What /proc says about one process, and who descends from whom."""
+"""What /proc says about one process, and about the host."""
 
 from __future__ import annotations
 
@@ -7,19 +7,13 @@ import time
 
 from governor._kernel.files import field, read, write
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container
-
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
-_FEW_PIDS = 48  # up to here, trying each pid is quicker than listing /proc
 IS_THERE = os.path.exists("/proc/self/stat")
 # gVisor has the io files, but counts no bytes for storage in them. Unlike Linux since 4.5, it shows no RssAnon.
 _IS_FROM_LINUX = b"RssAnon:" in (read("/proc/self/status") or b"")
-COUNTS_WRITES = _IS_FROM_LINUX and bool(read("/proc/self/io") and read("/proc/thread-self/io"))
-HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
+COUNTS_WRITES = _IS_FROM_LINUX and bool(read("/proc/self/io"))
 
 
 class Process:
@@ -50,7 +44,7 @@ def process(pid: int) -> Process | None:
     found.threads = int(fields[17])
     found.is_alive = fields[0] not in b"ZX" or found.threads > 1
     if found.is_alive and fields[0] == b"Z":
-        found.live_task = next((int(thread) for thread in _threads(pid) if int(thread) != pid), pid)
+        found.live_task = next((int(thread) for thread in threads_of(pid) if int(thread) != pid), pid)
     found.is_thread = fields[35] == b"-1"
     found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
     found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)
@@ -77,16 +71,16 @@ def set_oom_score(pid: int, score: int) -> None:
         pass  # It has gone, or is out of our reach.
 
 
-def cpu_clock_id(pid: int) -> int:
-    return (~pid << 3) | 2
-
-
 def cpu_clock_ns(pid: int) -> int | None:
     """A process's own CPU time, exactly, in one system call."""
     try:
-        return time.clock_gettime_ns(cpu_clock_id(pid))
+        return time.clock_gettime_ns(~pid << 3 | 2)
     except OSError:
         return None
+
+
+def cpu_clocks_ns(processes: list[Process]) -> list[int | None]:
+    return [cpu_clock_ns(one.pid) for one in processes]
 
 
 def resident_bytes(pid: int) -> tuple[int, int, int]:
@@ -110,23 +104,19 @@ def proportional_bytes(pid: int) -> tuple[int, int, int] | None:
     return anonymous << 10, (field(rollup, b"Pss_Shmem:") or 0) << 10, (field(rollup, b"SwapPss:") or 0) << 10
 
 
-def written_bytes(pid: int) -> int | None:
-    """Bytes dirtied for storage by a process and the children that it has reaped."""
-    return field(read(f"/proc/{pid}/io"), b"write_bytes:")
+def io_of(pid: int) -> tuple[int, int]:
+    """For a process and the children that it has reaped. Both figures are 0 if it is gone or not dumpable."""
+    return io_in(read(f"/proc/{pid}/io"))
 
 
-def children_io() -> tuple[int, int] | None:
-    """For all the children that this process has reaped: bytes dirtied for storage, and bytes passed to write."""
-    whole, own = read("/proc/self/io"), read("/proc/thread-self/io")
-    if not (COUNTS_WRITES and whole and own):
-        return None
-    with_children, alone = whole.split(), own.split()
-    return int(with_children[11]) - int(alone[11]), int(with_children[3]) - int(alone[3])
+def io_in(counters: bytes | None) -> tuple[int, int]:
+    """Bytes dirtied for storage, and bytes passed to any write call."""
+    return field(counters, b"write_bytes:") or 0, field(counters, b"wchar:") or 0
 
 
 def longest_cpu_wait_s(pid: int) -> float | None:
     """The longest time that any thread of the process has waited for a CPU."""
-    waits = [read(f"/proc/{pid}/task/{thread}/schedstat") for thread in _threads(pid)]
+    waits = [read(f"/proc/{pid}/task/{thread}/schedstat") for thread in threads_of(pid)]
     return max((int(wait.split()[1]) / 1e9 for wait in waits if wait), default=None)
 
 
@@ -136,74 +126,21 @@ def host_tasks_and_last_pid() -> tuple[int, int]:
     return (int(fields[4]), int(fields[5])) if len(fields) == 6 else (0, 0)
 
 
+def all_pids() -> list[int]:
+    return list(map(int, filter(str.isdigit, os.listdir("/proc"))))
+
+
 def tasks_of_user(uid: int) -> int:
     """What RLIMIT_NPROC counts."""
-    statuses = (read(f"/proc/{pid}/status") for pid in filter(str.isdigit, os.listdir("/proc")))
+    statuses = (read(f"/proc/{pid}/status") for pid in all_pids())
     return sum(field(status, b"Threads:") or 1 for status in statuses if field(status, b"Uid:") == uid)
 
 
-def _threads(pid: int) -> list[str]:
+def threads_of(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-
-
-class Descendants:
-    """Finds all that descends from one process, which is usually this one. Parents come before their children."""
-
-    def __init__(self, born_after: int = 0, root: int | None = None) -> None:
-        self._root = root or os.getpid()
-        self._known: list[int] = []
-        # A pid is handed out a moment before /proc shows it, so each scan also covers the one before it.
-        self._scanned_to = (born_after, born_after)
-
-    def find(self, skip: Container[int] = (), thorough: bool = False) -> list[Process]:
-        """Leaves out the pids in `skip`, and all below them."""
-        by_parent = None if HAS_CHILDREN_FILES else self._scan(thorough)
-        found: list[Process] = []
-        seen: set[int] = set()
-        pending = [(self._root, 1)]
-        for pid, threads in pending:
-            for child in _children(pid, threads) if by_parent is None else by_parent.get(pid, ()):
-                if child.pid not in skip and child.pid not in seen:
-                    seen.add(child.pid)
-                    found.append(child)
-                    pending.append((child.pid, child.threads))
-        self._known = [member.pid for member in found]
-        return found
-
-    def _scan(self, thorough: bool) -> dict[int, list[Process]]:
-        """For kernels that list no children: look at the known members and at every pid handed out since."""
-        since, last = self._scanned_to[0], host_tasks_and_last_pid()[1]
-        self._scanned_to = (self._scanned_to[1], last)
-        if thorough or not since or not last:
-            new = list(map(int, filter(str.isdigit, os.listdir("/proc"))))
-        elif 0 <= last - since <= _FEW_PIDS:
-            new = list(range(since + 1, last + 1))
-        else:
-            wrapped = last < since
-            listed = map(int, filter(str.isdigit, os.listdir("/proc")))
-            new = [pid for pid in listed if pid > since or (wrapped and pid <= last)]
-        by_parent: dict[int, list[Process]] = {}
-        for pid in dict.fromkeys(self._known + new):
-            if (candidate := process(pid)) and not candidate.is_thread:
-                by_parent.setdefault(candidate.parent, []).append(candidate)
-        # A member whose parent died during the scan still names that parent, and has been adopted since.
-        listed_pids = {member.pid for members in by_parent.values() for member in members} | {self._root}
-        known = set(self._known)
-        for parent in known.difference(listed_pids).intersection(by_parent):
-            by_parent.setdefault(self._root, []).extend(by_parent.pop(parent))
-        return by_parent
-
-
-def _children(pid: int, threads: int) -> list[Process]:
-    children = []
-    for thread in _threads(pid) if threads > 1 else (str(pid),):
-        for child_pid in (read(f"/proc/{pid}/task/{thread}/children") or b"").split():
-            if child := process(int(child_pid)):
-                children.append(child)
-    return children
 
 
 def has_files_open(pid: int, count: int) -> bool:

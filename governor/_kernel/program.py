@@ -5,13 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import stat
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 
-def candidates(name: bytes, env: dict[bytes, bytes], cwd_fd: int | None = None) -> Iterator[bytes]:
+def candidates(name: bytes, env: Mapping[bytes, bytes], cwd_fd: int | None = None) -> Iterator[bytes]:
     """Each executable file that the name could mean, in PATH's order. Raises as `subprocess` does if there is none."""
     folders = [b""] if b"/" in name else env.get(b"PATH", b"/bin:/usr/bin").split(b":")
     number, found = errno.ENOENT, False

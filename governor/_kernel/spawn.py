@@ -6,28 +6,24 @@ take that on for a moment and call posix_spawn, which copies nothing. Any other 
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
 import resource
+import signal
 import termios
 import time
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 from governor._kernel import calls, posix_spawn
 from governor._values.limits import RLIMIT_NAMES
 from governor.errors import SandboxNotAvailable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import ctypes
-    import signal
-    from collections.abc import Callable
-    from typing import NoReturn
+Rlimits = Mapping[int, tuple[int, int]]
 
-    Rlimits = dict[int, tuple[int, int]]
-else:
-    import _signal as signal
-
+INHERITED = posix_spawn.INHERITED
 RLIMIT_KINDS: tuple[int, ...] = tuple(getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name))
 FIRST_VICTIM = 1000  # The highest oom_score_adj.
 _UNSAFE_FOR_US = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
@@ -36,15 +32,15 @@ _FILES_THAT_WE_NEED = 256
 ROOM_TO_SPAWN_BYTES = 4 << 20
 
 _oom_score: tuple[int, bytes] | None = None  # The open file, and our own value.
-_own_rlimits: Rlimits = {}
-_last_env: dict[bytes, bytes] = {}
+_own_rlimits: dict[int, tuple[int, int]] = {}
+_last_env: Mapping[bytes, bytes] = {}
 _last_env_array = calls.string_array([])
 
 
 class Child:
     """A program that is ready to start."""
 
-    def __init__(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> None:
+    def __init__(self, path: bytes, argv: list[bytes], env: Mapping[bytes, bytes]) -> None:
         self.path = path
         self._argv = argv
         self._env = env
@@ -55,12 +51,12 @@ class Child:
         self.cwd_fd: int | None = None
         self.rlimits: Rlimits = {}
         self.oom_score: int | None = FIRST_VICTIM  # None leaves it as ours.
-        self.process_group: int | None = None  # None is a session of its own.
+        self.process_group: int | None = None  # None is a session of its own, and INHERITED is our own group.
         self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
         self.ignores_hangup = False  # It applies only to one with a terminal.
         self.as_real_user = False  # We act as root only to put it in a cgroup.
         self.is_short_of_memory = False  # Its cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
-        self.before_exec: Callable[[], None] | None = None  # Called in the child, just before its rlimits are set.
+        self.forbids_new_privileges = False  # A setuid program then runs as an ordinary one.
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
         """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
@@ -81,7 +77,9 @@ class Child:
         return self._fork(None, admit or _admit_anywhere)
 
     def _can_inherit(self) -> bool:
-        if self.terminal_fd is not None or self.before_exec or not self.fds.keys().isdisjoint(self.fds.values()):
+        if self.terminal_fd is not None or self.forbids_new_privileges:
+            return False
+        if not self.fds.keys().isdisjoint(self.fds.values()):
             return False
         for which, (_, hard) in self.rlimits.items():
             if hard != own_rlimit(which)[1] or which in _UNSAFE_FOR_US:  # A hard limit could not be raised again.
@@ -153,7 +151,7 @@ class Child:
             calls.die_with_parent()
             if self.process_group is None:
                 os.setsid()
-            else:
+            elif self.process_group != INHERITED:
                 os.setpgid(0, self.process_group)
             if self.cwd_fd is not None:
                 os.fchdir(self.cwd_fd)
@@ -162,8 +160,8 @@ class Child:
                 os.close(gate_write)
                 if not os.read(gate_read, 1):
                     os._exit(127)
-            if self.before_exec:
-                self.before_exec()
+            if self.forbids_new_privileges:
+                calls.forbid_new_privileges()
             fds = self.fds
             if self._has_high_fds:  # A number that is wanted for one descriptor may hold another.
                 clear = max(fds) + 1
@@ -230,7 +228,7 @@ def _admit_anywhere(pid: int) -> None:
     """For a child that may stay in our own cgroup."""
 
 
-def _env_array(env: dict[bytes, bytes]) -> ctypes.Array[ctypes.c_char_p]:
+def _env_array(env: Mapping[bytes, bytes]) -> ctypes.Array[ctypes.c_char_p]:
     global _last_env, _last_env_array
     if env != _last_env:
         _last_env, _last_env_array = env, calls.string_array(list(map(b"=".join, env.items())))

@@ -7,16 +7,11 @@ descriptor. A child would inherit the block, so it is in force only while a keep
 from __future__ import annotations
 
 import os
+import signal
 import sys
 
 from governor._kernel import calls, procfs
 from governor._kernel.files import read
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-else:
-    import _signal as signal
 
 _CGROUPS = "/sys/fs/cgroup"
 _SIGINFO_BYTES = 128

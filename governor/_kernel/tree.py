@@ -1,205 +1,146 @@
-"""A run's process tree. The keeper is a subreaper, so the tree is all that descends from it, whatever daemonises."""
+"""One command's processes, as they were last read from /proc, and what the dead ones used."""
 
 from __future__ import annotations
 
-import os
-import resource
-import sys
+import time
+from collections.abc import Callable
 
-from governor._kernel import calls, procfs
+from governor._kernel import procfs
+from governor._kernel.children import Ending, kill, kill_all
+from governor._kernel.procfs import Process
+from governor._kernel.waiting import Steps, until
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.procfs import Process
-
-_SIGKILL, _SIGXFSZ = 9, 25
-_reaped_io = (0, 0)  # This process's `children_io`, as it was last read.
+KILL_WAIT_S = 60  # Freeing a great deal of memory, or a stuck disk, can hold a killed process that long.
+_KILL_AGAIN_S = 0.02
+_OUT_OF_REACH_S = 1
+_MOST_READINGS = 4
 
 
 class Tree:
-    resident_bytes = staticmethod(procfs.resident_bytes)
-    proportional_bytes = staticmethod(procfs.proportional_bytes)
+    """`read` has the box's census bring `processes` up to date. It returns False if a process may have been missed."""
 
-    def __init__(self) -> None:
-        self.root = 0  # our own child: the main process, or bwrap
+    def __init__(self, mark: int, read: Callable[[Tree, bool], bool]) -> None:
+        self.mark = mark
+        self.root = 0  # The main process.
         self.root_status: int | None = None
-        self.helpers: tuple[int, ...] = ()  # in the tree, but Governor's
-        self.outsiders: set[int] = set()  # our children that are no part of it
+        self.processes: list[
+            Process
+        ] = []  # Zombies are included, and parents come first. Each reading makes a new list.
+        self.changed_at = 0.0
+        self.on_end: Callable[[], None] = lambda: None  # Called when the main process or an orphan has been reaped.
         self.fatal_file_limits: set[int] = set()  # The RLIMIT_FSIZE of each reaped process that died of it.
-        self.largest_rss_bytes = 0  # of any one that we reaped
-        self.passed_to_write_bytes = 0  # known at the end
-        self._descendants = procfs.Descendants()
-        self._members: list[Process] = []
-        self._clocks: dict[int, int | None] = {}
-        self._is_settled = False
-        self._has_children = True
-        self._reaped_cpu_s = 0.0
-        self._cpu_s = self._discarded_cpu_s = 0.0
-        self._written = self._discarded_written = 0
-        self._written_by: dict[int, int] = {}
-        self._weighed: list[Process] | None = None  # the members when their writes were last read
-        self._io_before = _reaped_io
+        self.largest_rss_bytes = 0  # Among those that were reaped.
+        self._read = read
+        self._clocks: list[int | None] | None = []  # The CPU time of each process before the last reading.
+        self._is_gone = False
+        self._cpu_s = self._dead_cpu_s = 0.0
+        self._io = self._dead_io = (0, 0)
+        self._io_by_pid: dict[int, tuple[int, int]] = {}
+        self._weighed: list[Process] | None = None  # The reading that `_io` is of.
 
-    def plant(self, pid: int) -> None:
-        self.root = pid
-        self._descendants = procfs.Descendants(born_after=pid - 1)
+    def has_run(self) -> bool:
+        """False proves that nothing has changed since the last reading: to fork, allocate or write, a process runs."""
+        return self._clocks is None or procfs.cpu_clocks_ns(self.processes) != self._clocks
 
-    def reap(self) -> None:
-        """Collect the dead. Until then they count against pids.max."""
-        try:
-            while ended := calls.ended_child():
-                reaped = reap(*ended)
-                if not (pid := reaped[0]):
-                    break
-                if pid in self.outsiders:
-                    self.outsiders.remove(pid)
-                else:
-                    self.note_end(*reaped)
-        except ChildProcessError:
-            self._has_children = False
+    def invalidate(self) -> None:
+        self._clocks, self.changed_at = None, time.monotonic()
 
-    def note_end(self, pid: int, status: int, cpu_s: float, peak_rss_bytes: int, file_limit_bytes: int | None) -> None:
-        self._is_settled = False
-        self._reaped_cpu_s += cpu_s
-        self.largest_rss_bytes = max(self.largest_rss_bytes, peak_rss_bytes)
-        if file_limit_bytes is not None:
-            self.fatal_file_limits.add(file_limit_bytes)
-        if pid == self.root and self.root_status is None:
-            self.root_status = status
+    def take_reading(self, processes: list[Process], clocks_before: list[int | None]) -> None:
+        """`clocks_before` is of the old processes, from just before the reading, so that what ran during it shows."""
+        pids = [process.pid for process in processes]
+        is_same = pids == [process.pid for process in self.processes]
+        if not is_same:
+            self._keep_figures_of_discarded(set(pids))
+        self._clocks = clocks_before if is_same and None not in clocks_before else None
+        self.processes, self.changed_at = processes, time.monotonic()
 
-    def is_empty(self) -> bool:
-        self.reap()
-        return not self._has_children or (bool(self.outsiders) and not self.members())
-
-    def _has_run(self) -> bool:
-        """False proves that nothing has changed since `members`: to fork, allocate or write, a process must run."""
-        return not self._is_settled or list(map(procfs.cpu_clock_ns, self._clocks)) != list(self._clocks.values())
+    def note_end(self, ending: Ending) -> None:
+        self.invalidate()
+        self._add_dead(ending.cpu_s, ending.io)
+        self.largest_rss_bytes = max(self.largest_rss_bytes, ending.peak_rss_bytes)
+        if ending.file_limit_bytes is not None:
+            self.fatal_file_limits.add(ending.file_limit_bytes)
+        if ending.pid == self.root and self.root_status is None:
+            self.root_status = ending.status
+        self.on_end()
 
     def members(self, thorough: bool = False) -> list[Process]:
-        """All of it, helpers and zombies included, parents first."""
-        if not self._has_children:
-            self._members = []
-            return self._members
-        clocks = {pid: procfs.cpu_clock_ns(pid) for pid in self._clocks}  # first, so that what runs next shows
-        members = self._find(thorough)
-        self._clocks = {member.pid: clocks.get(member.pid) for member in members}
-        self._is_settled = None not in self._clocks.values()
-        self._count_discarded()
-        self._members = members
-        return members
+        """A fresh reading."""
+        if not self._is_gone:
+            self._read(self, thorough)
+        return self.processes
 
     def last_members(self) -> list[Process]:
         """As `members`, but cheap for a sleeping tree: then it is the very same list as before."""
-        return self.members() if self._has_run() else self._members
+        return self.members() if not self._is_gone and self.has_run() else self.processes
 
-    def members_as_seen(self) -> list[Process]:
-        """Those of the last look, whatever has happened since."""
-        return self._members
+    def live_members(self, thorough: bool = False) -> list[Process]:
+        return [member for member in self.members(thorough) if member.is_alive]
 
-    def has_slept_since(self, members: list[Process] | None) -> bool:
-        """Whether nothing has run since that list was made."""
-        return members is self._members and not self._has_run()
-
-    def agent_members(self) -> list[Process]:
-        return [member for member in self.members() if member.is_alive and member.pid not in self.helpers]
+    def is_empty(self) -> bool:
+        """A process that forks and exits during a reading can hide its child from it, so a doubtful one is repeated."""
+        if not self._is_gone:
+            for attempt in range(_MOST_READINGS):
+                if self._read(self, attempt > 1) or self.processes:
+                    break
+            self._is_gone = not self.processes and self.root_status is not None
+        return not self.processes
 
     def signal(self, *numbers: int) -> None:
-        members = self.agent_members()
+        members = self.live_members()
         for number in numbers:
             for member in members:
                 kill(member.pid, number)
 
     def kill(self, thorough: bool = False) -> int:
         """SIGKILL to all. Returns how many were in reach: a process that became another user is not."""
-        return kill_all([member for member in self.members(thorough) if member.is_alive])
+        return kill_all(self.live_members(thorough))
+
+    def until_killed(self) -> Steps[int]:
+        """After a first `kill`, go on until all are gone. Returns the number of processes that survived."""
+        began = time.monotonic()
+        while not (yield from until(self.is_empty, _KILL_AGAIN_S)):
+            waited_s = time.monotonic() - began
+            in_reach = self.kill(thorough=waited_s > 0.2)
+            survivors = sum(member.is_alive for member in self.processes)
+            if waited_s > (_OUT_OF_REACH_S if survivors and not in_reach else KILL_WAIT_S):
+                return survivors
+        return 0
 
     def cpu_s(self) -> float:
-        """The dead included. It can lag by a clock tick for each live process, and is never too high."""
-        members = self.last_members()
-        live_s = sum(member.cpu_s for member in members)
-        self._cpu_s = max(self._cpu_s, self._reaped_cpu_s + self._discarded_cpu_s + live_s)
+        """The dead are included. It can lag by a clock tick for each live process, and is never too high."""
+        live_s = sum(member.cpu_s for member in self.last_members())
+        self._cpu_s = max(self._cpu_s, self._dead_cpu_s + live_s)
         return self._cpu_s
 
     def written_bytes(self) -> int | None:
-        """Bytes dirtied for storage. Parents are read first, so a child reaped meanwhile isn't counted twice."""
-        if self.has_slept_since(self._weighed):
-            return self._written
-        reaped = self._reaped_writes()
-        if reaped is None:
-            return None
-        members = self._weighed = self.last_members()
-        self._written_by = {member.pid: procfs.written_bytes(member.live_task) or 0 for member in members}
-        self.passed_to_write_bytes = reaped[1]
-        total = reaped[0] + self._discarded_written + sum(self._written_by.values())
-        self._written = max(self._written, total)
-        return self._written
+        """Bytes dirtied for storage."""
+        return self._weigh()[0] if procfs.COUNTS_WRITES else None
+
+    def passed_bytes(self) -> int:
+        """Bytes passed to any write call, whether they went to a disk, a tmpfs or a pipe."""
+        return self._weigh()[1]
 
     def longest_cpu_wait_s(self) -> float | None:
-        waits = (procfs.longest_cpu_wait_s(member.pid) for member in self.agent_members())
+        waits = (procfs.longest_cpu_wait_s(member.pid) for member in self.live_members())
         return max((wait for wait in waits if wait is not None), default=None)
 
-    def _find(self, thorough: bool) -> list[Process]:
-        return self._descendants.find(self.outsiders, thorough)
+    def _weigh(self) -> tuple[int, int]:
+        """Parents are read first, so that a child which is reaped meanwhile isn't counted twice."""
+        if (members := self.last_members()) is not self._weighed:
+            self._weighed = members
+            self._io_by_pid = {member.pid: procfs.io_of(member.live_task) for member in members}
+        written, passed = map(sum, zip(self._dead_io, *self._io_by_pid.values(), strict=True))
+        self._io = (max(self._io[0], written), max(self._io[1], passed))
+        return self._io
 
-    def _reaped_writes(self) -> tuple[int, int] | None:
-        """For the processes that have been reaped: bytes dirtied for storage, and bytes passed to write."""
-        reaped = note_reaped_writes()
-        return reaped and (reaped[0] - self._io_before[0], reaped[1] - self._io_before[1])
+    def _add_dead(self, cpu_s: float, io: tuple[int, int]) -> None:
+        self._dead_cpu_s += cpu_s
+        self._dead_io = (self._dead_io[0] + io[0], self._dead_io[1] + io[1])
 
-    def _discarding_parents(self) -> set[int]:
-        return {member.pid for member in self._members if member.discards_children}.intersection(self._clocks)
-
-    def _count_discarded(self) -> None:
-        """Keep the last figures of each process that has gone with no parent to inherit them."""
-        discarding = self._discarding_parents()
-        for member in self._members:
-            if member.parent in discarding and member.pid not in self._clocks and not procfs.process(member.pid):
-                self._discarded_cpu_s += member.cpu_s
-                self._discarded_written += self._written_by.pop(member.pid, 0)
-
-
-def reap(pid: int, fatal_signal: int | None) -> tuple[int, int, float, int, int | None]:
-    """Collect what `ended_child` found. Returns the arguments of `Tree.note_end`."""
-    file_limit_bytes = None
-    if sys.platform == "linux" and fatal_signal == _SIGXFSZ:
-        try:  # The signal is the same for a limit that the program set for itself.
-            file_limit_bytes = resource.prlimit(pid, resource.RLIMIT_FSIZE)[0]
-        except OSError:
-            pass
-    pid, status, usage = os.wait4(pid, os.WNOHANG)
-    return pid, status, usage.ru_utime + usage.ru_stime, _rss_bytes(usage), file_limit_bytes
-
-
-def note_reaped_writes() -> tuple[int, int] | None:
-    """Read the figures of all the children that this process has reaped. The next tree counts from there."""
-    global _reaped_io
-    reaped = procfs.children_io()
-    _reaped_io = reaped or _reaped_io
-    return reaped
-
-
-def kill(pid: int, number: int) -> bool:
-    """False if we may not."""
-    try:
-        os.kill(pid, number)
-    except ProcessLookupError:
-        pass
-    except PermissionError:
-        return False
-    return True
-
-
-def kill_all(processes: list[Process]) -> int:
-    """SIGKILL to each, and to their whole groups, which no fork can outrun. Returns how many were in reach."""
-    own_session = os.getsid(0)  # a group in it may be the caller's
-    for group in {found.group for found in processes if found.session != own_session and found.group > 1}:
-        kill(-group, _SIGKILL)
-    return sum(kill(found.pid, _SIGKILL) for found in processes)
-
-
-def own_peak_rss_bytes() -> int:
-    return _rss_bytes(resource.getrusage(resource.RUSAGE_SELF))
-
-
-def _rss_bytes(usage: resource.struct_rusage) -> int:
-    return usage.ru_maxrss if sys.platform == "darwin" else usage.ru_maxrss << 10
+    def _keep_figures_of_discarded(self, present: set[int]) -> None:
+        """The children of a parent that ignores SIGCHLD are reaped by the kernel, and nobody inherits their figures."""
+        discarding = {member.pid for member in self.processes if member.discards_children} & present
+        for member in self.processes:
+            if member.parent in discarding and member.pid not in present and not procfs.process(member.pid):
+                self._add_dead(member.cpu_s, self._io_by_pid.pop(member.pid, (0, 0)))

@@ -6,16 +6,12 @@ kills the agent if the keeper dies. It is a shell, not Python, so that the OOM k
 
 from __future__ import annotations
 
-import _socket
 import os
 import select
+import socket
 
 from governor._kernel.files import read
-from governor._kernel.waiting import until
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.waiting import Steps
+from governor._kernel.waiting import Steps, until
 
 _SCRIPT = """
 trap 'echo T; trapped=1' TERM
@@ -31,7 +27,7 @@ _ANSWER_WAIT_S = 30
 
 class Anchor:
     def __init__(self, agent_folder: str) -> None:
-        self._socket, theirs = _socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         self.fd = self._socket.fileno()
         self.is_alive = True
         self._was_signalled = False
@@ -79,7 +75,7 @@ class Anchor:
 
     def _listen(self) -> None:
         try:
-            heard = self._socket.recv(4096, _socket.MSG_DONTWAIT)
+            heard = self._socket.recv(4096, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except OSError:

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+from governor._kernel.container import Gauge
+from governor._kernel.spawn import Child, Rlimits
+from governor._kernel.tree import Tree
+from governor._kernel.waiting import Steps
 from governor._limits.container import Guard, Sampler
-from governor._values.limits import CGROUP_LIMITS
-from governor._values.record import Record
+from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
 from governor.errors import SandboxNotAvailable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from governor._kernel.container import Gauge
-    from governor._kernel.spawn import Child, Rlimits
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._state.pools import Ceiling, Place
-    from governor._values.limits import Limits
-
-    Hit = tuple[str, str, int]  # limit, owner, count so far
-
-KILL_WAIT_S = 60  # freeing a great deal of memory, or a stuck disk, can hold a killed process that long
+Hit = tuple[str, str, int]  # A limit, its owner, and the count so far.
 
 
-class Order(Record):
+class Order(NamedTuple):
     """What a box asks of its backend, or a command of its lasting box."""
 
     run_id: str
-    title: str  # For people: the agent and its command.
-    limits: Limits  # Shared with the keeper, and kept as they are in force.
-    pool: Place | None
-    helper_tasks: int  # Processes of the isolation's that count against the limit on tasks.
-    kill_all_on_oom: bool
-    require_cgroup: bool
+    limits: Limits
+    title: str = ""  # For people: the agent and its command.
+    pool: PoolPlace | None = None
+    helper_tasks: int = 0  # The spawner and the init, which a scope has to hold beside the commands.
+    has_parts: bool = False
+    kill_all_on_oom: bool = False
+    require_cgroup: bool = False
 
 
 class Backend:
@@ -43,14 +35,14 @@ class Backend:
     container: tuple[Gauge, ...] = ()  # The limits that its runs share with their caller.
 
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
-        """Changes nothing on the host until `start`."""
+        """Changes nothing on the host until `start` or `open`."""
         raise NotImplementedError
 
     def guards(self) -> list[Guard]:
         """What keeps one box under those limits."""
         return [Sampler(gauge) for gauge in self.container]
 
-    def pool_place(self, name: str) -> Place | None:
+    def pool_place(self, name: str) -> PoolPlace | None:
         """None if the kernel holds no ceiling here."""
         return None
 
@@ -66,41 +58,46 @@ class Backend:
 
 
 class Enclosure:
-    """A place in a backend: a box's, or that of one command in a lasting box.
+    """A place in a backend, which holds a box's ceilings or those of one command in a lasting box.
 
-    A one-off run's is made by `start`. A lasting box's is made by `open`, and gives each command a `part`.
+    It is made by `start` where the keeper starts the one command itself, and by `open` where a spawner does. A one-off
+    run is in its box's own enclosure. A lasting box gives each command a `part`.
     """
 
     unit: str | None = None
     cgroup: str | None = None
-    always_fatal: tuple[str, ...] = ()  # limits that it can hold only by ending the run
-    next_look_s: float | None = None  # when to call `hits` again, with no event to say so
-    tmpfs_bytes: Callable[[], int] | None = None
-    needs_fork = False  # To start a one-off run's child.
-    is_asking = False  # `interruption` awaits an answer.
     commands_cgroup: str | None = None  # The folder that a one-off run's processes are in, or a lasting box's parts.
+    box: Enclosure | None = None  # For a part.
+    needs_fork = False  # For `start`.
+    is_asking = False  # `interruption` awaits an answer.
+    helper_tasks = 0  # Governor's own processes in it.
 
     def __init__(self, order: Order, tree: Tree) -> None:
         self.order = order
         self.tree = tree
-        self.helper_tasks = order.helper_tasks
+        self.limits = order.limits  # Its own. `change` and `refresh_limits` replace them.
         self.enforced: dict[str, str] = {}
-        self.unenforced: dict[str, str] = {}  # field: why
+        self.unenforced: dict[str, str] = {}  # A warning for each field.
+
+    def limits_in_force(self) -> Limits:
+        """For a part, they include the ceilings of its box."""
+        above = self.box.limits if self.box else {}
+        return in_force({**{name: above[name] for name in CGROUP_LIMITS if name in above}, **self.limits})
 
     def start(self, child: Child) -> int:
         """Start the child inside the limits, and fill in `enforced`."""
         raise NotImplementedError
 
     def open(self, spawner_pid: int) -> None:
-        """Put the ceilings of a lasting box in force, and fill in `enforced`."""
+        """Put the ceilings in force, and fill in `enforced`."""
         raise NotImplementedError
 
     def part(self, order: Order, tree: Tree) -> Enclosure:
         """Make a place for one command. The order's limits are the command's own, without the box's ceilings."""
         raise NotImplementedError
 
-    def cgroup_fd(self) -> int | None:
-        """The cgroup to start a part's command in."""
+    def cgroup_fd(self, may_clone: bool) -> int | None:
+        """What a spawner needs to start a command in here. `may_clone` says that its filter lets it call clone3."""
         return None
 
     def backstops(self) -> Rlimits:
@@ -115,27 +112,21 @@ class Enclosure:
         """One of those has fired, and would go on firing until it is read."""
 
     def hits(self, failed: bool = False) -> list[Hit]:
-        """`failed` says that the run has ended badly, which lets in causes that can only be inferred."""
-        raise NotImplementedError
-
-    def can_skip_look(self) -> bool:
-        """True only if `hits` would find nothing new, and `next_look_s` still holds."""
-        return False
+        """The kernel's counts. `failed` says that the run ended badly, which lets in causes that are only inferred."""
+        return []
 
     def interruption(self, final: bool = False) -> Steps[str | None]:
         """`cancelled` or `lost`, if something outside Governor calls for that."""
         yield from ()
         return None
 
+    def oom_kills(self) -> int | None:
+        """How many processes the kernel has killed in it, for any limit."""
+        return 0
+
     def is_populated(self) -> bool:
-        return not self.tree.is_empty()
-
-    def memory_by_pid(self) -> dict[int, int] | None:
-        """Each process's memory at the last look, where it falls to Governor and not the kernel to choose a victim."""
-        return None
-
-    def write_off(self, pids: list[int]) -> None:
-        """These have been killed, so their memory no longer counts."""
+        """Whether the kernel shows a process in its cgroup."""
+        return False
 
     def cpu_s(self) -> float | None:
         return self.tree.cpu_s()
@@ -150,14 +141,14 @@ class Enclosure:
 
     def starved_s(self, duration_s: float) -> float | None:
         """Time spent waiting for a CPU that others held. A run that kept a CPU busy only waited for itself."""
-        share = min(1, self.order.limits.get("cpu_cores") or 1) if self.enforced.get("cpu_cores") == "cgroup" else 1
+        share = min(1, self.limits.get("cpu_cores") or 1) if self.enforced.get("cpu_cores") == "cgroup" else 1
         return 0.0 if (self.cpu_s() or 0) > duration_s * share / 2 else self.tree.longest_cpu_wait_s()
 
     def refresh_limits(self) -> None:
-        """Bring `order.limits` up to date with changes made behind Governor's back."""
+        """Bring `limits` up to date with changes made behind Governor's back."""
 
     def change(self, limits: Limits) -> Steps[None]:
-        """Put these in force in place of `order.limits`, or raise and change nothing."""
+        """Put these in force in place of `limits`, or raise and change nothing."""
         raise NotImplementedError
 
     def follow(self) -> None:

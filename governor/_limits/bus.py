@@ -7,19 +7,14 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import sys
 import time
+from typing import Any
 
 from governor._values.names import escaped
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any
-
-    Property = tuple[str, str, Any]  # name, D-Bus type, value
-else:
-    import _signal as signal
+Property = tuple[str, str, Any]  # name, D-Bus type, value
 
 _SERVICE = "org.freedesktop.systemd1"
 _PATH = "/org/freedesktop/systemd1"

@@ -7,19 +7,14 @@ import os
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.posix_spawn import CAN_ENTER_CGROUP
-from governor._kernel.spawn import ROOM_TO_SPAWN_BYTES
-from governor._limits.base import KILL_WAIT_S
+from governor._kernel.spawn import ROOM_TO_SPAWN_BYTES, Child
+from governor._kernel.tree import KILL_WAIT_S, Tree
+from governor._limits.base import Enclosure, Order
 from governor._limits.container import Guard, RunsLimit, Sampler
 from governor._limits.in_cgroup import InCgroup, KernelBackend
+from governor._values.limits import Ceiling, PoolPlace
 from governor._values.names import escaped
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.spawn import Child
-    from governor._kernel.tree import Tree
-    from governor._limits.base import Enclosure, Order
-    from governor._state.pools import Ceiling, Place
 
 
 class CgroupBackend(KernelBackend):
@@ -34,7 +29,7 @@ class CgroupBackend(KernelBackend):
             for gauge in self.container
         ]
 
-    def pool_place(self, name: str) -> Place:
+    def pool_place(self, name: str) -> PoolPlace:
         return self.name, f"{self.root}/governor-pool-{escaped(name)}"
 
     def build_pool(self, ceiling: Ceiling) -> None:
@@ -73,25 +68,25 @@ class RawCgroup(InCgroup):
         self.cgroup = self.commands_cgroup = f"{order.pool[1] if order.pool else backend.root}/governor-{order.run_id}"
 
     def start(self, child: Child) -> int:
-        self._make(())
-        child.is_short_of_memory = self.order.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
+        self._make()
+        child.is_short_of_memory = self.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
         return child.start_in(self.leaf.fd, self._admit)
 
     def open(self, spawner_pid: int) -> None:
-        """The spawner stays outside, where no limit of the box's can reach it."""
-        self._make(self.backend.controllers)
+        """The helpers stay outside, where no limit of the box's can reach them."""
+        self._make()
 
     def remove(self) -> None:
         if self._groups:
             self.leaf.remove(KILL_WAIT_S)
         super().remove()
 
-    def _make(self, handed_down: tuple[str, ...]) -> None:
-        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+    def _make(self) -> None:
+        values = kernel_limits.for_kernel(self.limits)
         try:
             self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
             kernel_limits.write(self.carrier, {name: value for name, value in values.items() if value is not None})
-            self.carrier.hand_down(handed_down)
+            self.carrier.hand_down(self.backend.controllers if self.order.has_parts else ())
             self._prepare()
         except OSError as error:
             raise _refused(self.cgroup, error) from None

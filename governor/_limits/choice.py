@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.container import limits_over
 from governor._kernel.files import read
 from governor._kernel.mark import inside_a_run
+from governor._limits.base import Backend
 from governor._limits.portable import PortableBackend
+from governor._values.limits import PoolPlace
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.cgroupfs.mount import Mount
-    from governor._limits.base import Backend
-    from governor._state.pools import Place
 
 
 def choose(wanted: str, caller_pid: int) -> Backend:
@@ -38,7 +35,7 @@ def choose(wanted: str, caller_pid: int) -> Backend:
         return backend
 
 
-def remove_pool(place: Place) -> None:
+def remove_pool(place: PoolPlace) -> None:
     from governor._limits import cgroup, systemd
 
     (systemd if place[0] == "systemd" else cgroup).remove_pool(place[1])

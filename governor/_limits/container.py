@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 
 from governor._kernel import procfs
 from governor._kernel.cgroupfs.group import Group
@@ -22,10 +23,6 @@ from governor._kernel.files import read, write
 from governor._values.names import KEEPER_NAME
 from governor._verdict.evidence import Crowding
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _RUNS_FOLDER = "governor-runs"
 _FASTEST_GROWTH = {"memory": 4 << 30, "pids": 2000}  # a second
@@ -214,8 +211,8 @@ class Sampler(Guard):
 def use_by_other_keepers(container: Gauge) -> tuple[list[int], bool]:
     """What the processes below each other keeper in the container use, and whether one is freeing its memory."""
     children: dict[int, list[procfs.Process]] = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        if process := procfs.process(int(pid)):
+    for pid in procfs.all_pids():
+        if process := procfs.process(pid):
             children.setdefault(process.parent, []).append(process)
     uses, is_one_dying = [], False
     for keeper in children:

@@ -8,17 +8,13 @@ import sys
 
 from governor._kernel import procfs
 from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.mount import find_mount
+from governor._kernel.cgroupfs.mount import Mount, find_mount
 from governor._kernel.container import limits_over
 from governor._limits.bus import Bus, BusError
 from governor._limits.cgroup import CgroupBackend
 from governor._limits.container import make_runs_folder
 from governor._values.names import KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.cgroupfs.mount import Mount
 
 _CALLER_LEAF = "governor-caller"
 

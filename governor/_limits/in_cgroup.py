@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import os
 import select
+from collections.abc import Iterator
+from typing import Any
 
 from governor._kernel import calls
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs import memory
 from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.cgroupfs.pids import Refusals
 from governor._kernel.files import field, read
-from governor._kernel.waiting import polled
-from governor._limits.base import Backend, Enclosure
-from governor._values.limits import CGROUP_LIMITS
+from governor._kernel.tree import Tree
+from governor._kernel.waiting import Steps, polled
+from governor._limits.base import Backend, Enclosure, Hit, Order
+from governor._values.limits import CGROUP_LIMITS, Limits
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
-
-    from governor._kernel.cgroupfs.mount import Mount
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Hit, Order
-    from governor._values.limits import Limits
 
 LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
 _FREEZE_WAIT_S = 30
@@ -44,14 +37,14 @@ class KernelBackend(Backend):
     def lacks(self, name: str) -> bool:
         return kernel_limits.CONTROLLER_OF[name] not in self.controllers
 
-    def pool_values(self, ceiling: Limits) -> Limits:
+    def pool_values(self, ceiling: Limits) -> dict[str, Any]:
         if (ceiling.get("memory_bytes") or LEAST_SHARED_BYTES) < LEAST_SHARED_BYTES:
             raise SandboxPolicyError(
                 f"Pool {ceiling['name']!r} has no room for a run in {ceiling['memory_bytes']:,} bytes. "
                 "Give it at least 4 MiB of memory. Is a unit missing?"
             )
         # Without a swap limit, a full pool would swap instead of losing an agent.
-        values = kernel_limits.for_kernel(ceiling | {"swap_bytes": 0})
+        values = kernel_limits.for_kernel({**ceiling, "swap_bytes": 0})
         return {name: value for name, value in values.items() if not self.lacks(name)}
 
 
@@ -66,9 +59,21 @@ class InCgroup(Enclosure):
         self.backend = backend
         self._groups: list[Group] = []
         self._event_fds: dict[str, int] = {}
+        self._procs_fd: int | None = None
 
     def part(self, order: Order, tree: Tree) -> Enclosure:
         return Part(order, tree, self)
+
+    def cgroup_fd(self, may_clone: bool) -> int:
+        """Without clone3 the spawner writes to cgroup.procs, which Landlock would not let it open."""
+        if may_clone and not calls.is_clone3_refused():
+            return self.leaf.fd
+        if self._procs_fd is None:
+            self._procs_fd = os.open("cgroup.procs", os.O_WRONLY, dir_fd=self.leaf.fd)
+        return self._procs_fd
+
+    def oom_kills(self) -> int | None:
+        return self.leaf.counter("memory.events", b"oom_kill")
 
     def is_populated(self) -> bool:
         return bool(field(self._event("cgroup.events"), b"populated "))
@@ -134,7 +139,7 @@ class InCgroup(Enclosure):
         return max(0.0, stalled_s - (self.carrier.counter("cpu.stat", b"throttled_usec") or 0) / 1e6)
 
     def refresh_limits(self) -> None:
-        limits = self.order.limits
+        limits = dict(self.limits)
         wanted = kernel_limits.for_kernel(limits, self.helper_tasks)
         found = {name: self._limit(name) for name in CGROUP_LIMITS}
         if self.carrier.read("cgroup.type") is None:
@@ -147,9 +152,10 @@ class InCgroup(Enclosure):
             else:
                 limits[name] = max(1, value - self.helper_tasks) if name == "nproc" else value
                 self.enforced[name] = "cgroup"
+        self.limits = limits
 
     def change(self, limits: Limits) -> Steps[None]:
-        before = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        before = kernel_limits.for_kernel(self.limits, self.helper_tasks)
         after = kernel_limits.for_kernel(limits, self.helper_tasks)
         # Memory goes last: lowering it can kill, which can't be undone.
         changes = {name: after[name] for name in CGROUP_LIMITS[::-1] if after[name] != before[name]}
@@ -167,6 +173,7 @@ class InCgroup(Enclosure):
             raise
         if "nproc" in changes:
             self._refusals.share_out(self._event("pids.events"), before["nproc"])
+        self.limits = limits
         self._read_back(limits)
 
     def freeze(self) -> Steps[None]:
@@ -192,6 +199,9 @@ class InCgroup(Enclosure):
         self.leaf.kill()
 
     def remove(self) -> None:
+        if self._procs_fd is not None:
+            os.close(self._procs_fd)
+        self._procs_fd = None
         while self._event_fds:
             os.close(self._event_fds.popitem()[1])
         while self._groups:
@@ -199,11 +209,7 @@ class InCgroup(Enclosure):
 
     def _put(self, values: Limits) -> Steps[None]:
         """A write that lowers memory.max returns only when the kernel has freed enough, which can take long."""
-        yield from aside(lambda: kernel_limits.write(self.carrier, values), self._keepers_tree())
-
-    def _keepers_tree(self) -> Tree:
-        """The one that reaps this process's own children."""
-        return self.tree
+        yield from aside(lambda: kernel_limits.write(self.carrier, values))
 
     def _ancestors(self) -> Iterator[Group]:
         folder = self.leaf.path
@@ -219,7 +225,7 @@ class InCgroup(Enclosure):
         """The last step before the agent runs: read the limits back, and note where the counters stand."""
         if self.order.kill_all_on_oom and "memory" in self.backend.controllers:
             self.leaf.write("memory.oom.group", b"1")
-        self._read_back(self.order.limits)
+        self._read_back(self.limits)
         self._check_required()
         for group, name in ((self.leaf, "memory.events"), (self.carrier, "pids.events"), (self.leaf, "cgroup.events")):
             try:
@@ -268,8 +274,7 @@ class Part(InCgroup):
 
     def __init__(self, order: Order, tree: Tree, box: InCgroup) -> None:
         super().__init__(order, tree, box.backend)
-        self._box = box
-        self._procs_fd: int | None = None
+        self.box = self._box = box
         self.unit = box.unit
         self.cgroup = self.commands_cgroup = f"{box.leaf.path}/{order.run_id}"
         self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
@@ -282,24 +287,10 @@ class Part(InCgroup):
             self.remove()
             raise
 
-    def cgroup_fd(self) -> int:
-        """Without clone3 the spawner writes to cgroup.procs, which Landlock would not let it open."""
-        if not calls.is_clone3_refused():
-            return self.leaf.fd
-        if self._procs_fd is None:
-            self._procs_fd = os.open("cgroup.procs", os.O_WRONLY, dir_fd=self.leaf.fd)
-        return self._procs_fd
-
-    def remove(self) -> None:
-        if self._procs_fd is not None:
-            os.close(self._procs_fd)
-        self._procs_fd = None
-        super().remove()
-
     def carriers(self) -> dict[str, set[str]]:
         above = self._box.carriers()
         own, sandbox = {self.leaf.path}, above.pop("agent")
-        if "memory_bytes" in self.order.limits:
+        if "memory_bytes" in self.limits:
             return {"agent": own, "sandbox": sandbox} | above
         return {"agent": set(), "sandbox": own | sandbox} | above
 
@@ -307,7 +298,7 @@ class Part(InCgroup):
         pass  # Nobody but Governor changes this cgroup's.
 
     def change(self, limits: Limits) -> Steps[None]:
-        before = self.order.limits
+        before = self.limits
         self._kills.by_owner(self._event("memory.events"))
         if "memory_bytes" in limits and "memory_bytes" not in before:
             self._kills.hand_over(self.leaf.path, "agent")
@@ -323,8 +314,5 @@ class Part(InCgroup):
         self.remove()
 
     def _repeated(self) -> Limits:
-        ceilings = self._box.order.limits
-        return {name: ceilings.get(name) for name in ("memory_bytes", "cpu_cores") if name not in self.order.limits}
-
-    def _keepers_tree(self) -> Tree:
-        return self._box.tree
+        ceilings = self._box.limits
+        return {name: ceilings.get(name) for name in ("memory_bytes", "cpu_cores") if name not in self.limits}

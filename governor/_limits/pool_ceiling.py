@@ -9,14 +9,11 @@ from governor._kernel.cgroupfs.mount import find_mount
 from governor._limits.cgroup import CgroupBackend
 from governor._limits.in_cgroup import KernelBackend
 from governor._limits.systemd import systemd_backend
+from governor._values.limits import Ceiling, PoolPlace
 from governor.errors import SandboxNotAvailable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._state.pools import Ceiling, Place
 
-
-def put_ceiling(place: Place, ceiling: Ceiling) -> dict[str, str]:
+def put_ceiling(place: PoolPlace, ceiling: Ceiling) -> dict[str, str]:
     """Returns why, for each of its limits that the kernel can't hold there."""
     kind, folder = place
     mount = find_mount(holding=folder)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import resource
 import sys
 
-from governor._kernel.spawn import RLIMIT_KINDS, own_rlimit
-from governor._values.limits import PLENTY_OF_FILES
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.spawn import Rlimits
-    from governor._values.limits import Limits
+from governor._kernel.spawn import RLIMIT_KINDS, Rlimits, own_rlimit
+from governor._values.limits import PLENTY_OF_FILES, Limits
 
 EXACT = {
     "fsize_bytes": resource.RLIMIT_FSIZE,
@@ -62,22 +58,22 @@ def lowered_notes(limits: Limits, lowered: Limits) -> dict[str, str]:
     }
 
 
-def backstop(which: int, value: float | None) -> tuple[int, tuple[int, int]]:
+def backstop(which: int, value: float | None) -> Rlimits:
     """A soft limit only, so that it can follow a budget that is raised later."""
-    return which, (clamped(which, value), clamped(which, None))
+    return {which: (clamped(which, value), clamped(which, None))}
 
 
-def cpu_backstop(cpu_seconds: float | None) -> tuple[int, tuple[int, int]]:
+def cpu_backstop(cpu_seconds: float | None) -> Rlimits:
     """RLIMIT_CPU is per process, so it only stands behind the tree's budget, for when the keeper is late."""
     return backstop(resource.RLIMIT_CPU, None if cpu_seconds is None else cpu_seconds + 1)
 
 
-def apply_to(pids: list[int], rlimit: tuple[int, tuple[int, int]]) -> None:
-    """Move a backstop in live processes. One that has set a lower hard limit of its own keeps that."""
+def apply_to(pids: list[int], backstops: Rlimits) -> None:
+    """Move backstops in live processes. One that has set a lower hard limit of its own keeps that."""
     if sys.platform == "linux":
-        for pid in pids:
+        for pid, (which, bounds) in itertools.product(pids, backstops.items()):
             try:
-                if resource.prlimit(pid, rlimit[0])[1] == rlimit[1][1]:
-                    resource.prlimit(pid, *rlimit)
+                if resource.prlimit(pid, which)[1] == bounds[1]:
+                    resource.prlimit(pid, which, bounds)
             except OSError:
                 pass

@@ -1,41 +1,33 @@
 """The backend that gives each run a transient scope.
 
 governor-<run>.scope    carries the limits, as its own properties
-  anchor/               keeps the scope alive until the last read
+  anchor/               Governor's helpers. The anchor keeps the scope alive until the last read
   agent/                the tree: the only part that Governor kills or freezes
 
-In a lasting box, the spawner is in anchor/ too, and each command has a cgroup below agent/.
+In a lasting box, each command has a cgroup below agent/.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
+from governor._kernel import children
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
 from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.container import limits_over
-from governor._kernel.tree import kill
-from governor._kernel.waiting import polled, until, wait_until
+from governor._kernel.spawn import Child
+from governor._kernel.tree import KILL_WAIT_S, Tree
+from governor._kernel.waiting import Steps, polled, until, wait_until
 from governor._limits.anchor import Anchor
-from governor._limits.base import KILL_WAIT_S
-from governor._limits.bus import Bus, BusError, slim_pystemd
+from governor._limits.base import Enclosure, Order
+from governor._limits.bus import Bus, BusError, Property, slim_pystemd
 from governor._limits.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend
+from governor._values.limits import Ceiling, Limits, PoolPlace
 from governor._values.names import escaped
 from governor.errors import SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from governor._kernel.cgroupfs.mount import Mount
-    from governor._kernel.spawn import Child
-    from governor._kernel.tree import Tree
-    from governor._kernel.waiting import Steps
-    from governor._limits.base import Enclosure, Order
-    from governor._limits.bus import Property
-    from governor._state.pools import Ceiling, Place
-    from governor._values.limits import Limits
 
 _SLICE = "governor.slice"
 _INFINITY = 2**64 - 1
@@ -93,7 +85,7 @@ class SystemdBackend(KernelBackend):
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
         return Scope(order, tree, self)
 
-    def pool_place(self, name: str) -> Place:
+    def pool_place(self, name: str) -> PoolPlace:
         return self.name, f"{self.root}/{_SLICE}/governor-{escaped(name)}.slice"
 
     def build_pool(self, ceiling: Ceiling) -> None:
@@ -171,31 +163,28 @@ class Scope(InCgroup):
 
     def __init__(self, order: Order, tree: Tree, backend: SystemdBackend) -> None:
         super().__init__(order, tree, backend)
-        self.helper_tasks += 1
+        self.helper_tasks = order.helper_tasks + 1
         self.unit = f"governor-{order.run_id}.scope"
         self.cgroup = f"{order.pool[1] if order.pool else f'{backend.root}/{_SLICE}'}/{self.unit}"
         self.commands_cgroup = self.cgroup + "/agent"
         self._anchor: Anchor | None = None
-        self._is_lasting = False
         self._is_stopping = False
         self._leaf_bytes: int | None = None  # a memory limit that would leave the anchor no room in the scope
 
     def start(self, child: Child) -> int:
         self._start_anchor()
         # The kernel won't let a login's process start another under the user's manager, so systemd must move it.
-        return child.start_after(self._admit)
+        return child.start_after(lambda pid: self._admit(pid, is_helper=False))
 
     def open(self, spawner_pid: int) -> None:
         """For the same reason, the spawner has to be in the scope."""
-        self._is_lasting = True
-        self.helper_tasks += 1
         self._start_anchor()
-        self._admit(spawner_pid)
+        self._admit(spawner_pid, is_helper=True)
 
     def refresh_limits(self) -> None:
-        before = self.order.limits.get("memory_bytes")
+        before = self.limits.get("memory_bytes")
         super().refresh_limits()
-        if self._is_lasting and (size_bytes := self.order.limits.get("memory_bytes")) != before:
+        if self.order.has_parts and (size_bytes := self.limits.get("memory_bytes")) != before:
             self._limit_leaf(self._leaf_bytes_for(size_bytes))
 
     def events(self) -> dict[int, int]:
@@ -228,10 +217,10 @@ class Scope(InCgroup):
             return
         if len(self._groups) > 1:
             self.leaf.empty(KILL_WAIT_S)
-        if self._anchor.pid in self.tree.outsiders:
-            kill(self._anchor.pid, 9)
+        if self._anchor.pid in children.helpers:
+            children.kill(self._anchor.pid)
             os.waitpid(self._anchor.pid, 0)
-            self.tree.outsiders.remove(self._anchor.pid)
+            children.helpers.remove(self._anchor.pid)
         self._anchor.close()
         self._anchor = None
         super().remove()
@@ -239,7 +228,7 @@ class Scope(InCgroup):
 
     def _start_anchor(self) -> None:
         self._anchor = Anchor(self.cgroup + "/agent")
-        self.tree.outsiders.add(self._anchor.pid)
+        children.helpers.add(self._anchor.pid)
 
     def _ask(self, call: Callable[[Bus], object]) -> Steps[object]:
         def ask() -> object:
@@ -248,7 +237,7 @@ class Scope(InCgroup):
             except BusError as error:
                 raise SandboxNotAvailable(f"systemd refused a request about {self.unit}: {error}.") from None
 
-        return aside(ask, self.tree)
+        return aside(ask)
 
     def _put(self, values: Limits) -> Steps[None]:
         """A lowered limit kills until the use is below it, the anchor too. So the agent's cgroup takes it first."""
@@ -265,7 +254,7 @@ class Scope(InCgroup):
         """The limit of agent/, where it needs one so that an OOM kill spares the helpers beside it."""
         if size_bytes is None or size_bytes < LEAST_SHARED_BYTES:
             return size_bytes
-        return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self._is_lasting else None
+        return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self.order.has_parts else None
 
     def _squeeze(self, size_bytes: int) -> Steps[bool]:
         """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
@@ -274,10 +263,10 @@ class Scope(InCgroup):
             return (self.leaf.number("memory.current") or 0) <= size_bytes
 
         def has_died() -> bool:
-            return not self._is_lasting and not self.leaf.is_populated()
+            return not self.order.has_parts and not self.leaf.is_populated()
 
         self._leaf_bytes = size_bytes
-        yield from aside(lambda: self._limit_leaf(size_bytes), self.tree)
+        yield from aside(lambda: self._limit_leaf(size_bytes))
         return (yield from polled(lambda: fits() or has_died(), _SQUEEZE_WAIT_S)) and not has_died()
 
     def _limit_leaf(self, size_bytes: int | None) -> None:
@@ -286,7 +275,7 @@ class Scope(InCgroup):
 
     def _limit(self, name: str) -> float | None:
         # What a lasting box sets aside for its helpers is part of its ceiling.
-        is_on_leaf = self._leaf_bytes and not (self._is_lasting and self._leaf_bytes >= LEAST_SHARED_BYTES * 7 // 8)
+        is_on_leaf = self._leaf_bytes and not (self.order.has_parts and self._leaf_bytes >= LEAST_SHARED_BYTES * 7 // 8)
         groups = (self.carrier, self.leaf) if name == "memory_bytes" and is_on_leaf else (self.carrier,)
         return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
 
@@ -294,7 +283,7 @@ class Scope(InCgroup):
         if values:
             yield from self._ask(lambda bus: bus.set_properties(self.unit, _limit_properties(values)))
 
-    def _admit(self, pid: int) -> None:
+    def _admit(self, pid: int, is_helper: bool) -> None:
         assert self._anchor
         pids = [self._anchor.pid, pid]
         try:
@@ -304,12 +293,12 @@ class Scope(InCgroup):
             self.leaf = self._keep(Group.create(self.cgroup + "/agent"))
             with Group.create(self.cgroup + "/anchor") as helpers:
                 helpers.admit(self._anchor.pid)
-                (helpers if self._is_lasting else self.leaf).admit(pid)
+                (helpers if is_helper else self.leaf).admit(pid)
             # The memory controller gives the agent a peak of its own, and an OOM kill that spares the anchor.
-            self.carrier.hand_down(self._delegated() if self._is_lasting else ("memory",))
-            if self._is_lasting:
+            self.carrier.hand_down(self._delegated() if self.order.has_parts else ("memory",))
+            if self.order.has_parts:
                 self.leaf.hand_down(self._delegated())
-            if leaf_bytes := self._leaf_bytes_for(self.order.limits.get("memory_bytes")):
+            if leaf_bytes := self._leaf_bytes_for(self.limits.get("memory_bytes")):
                 self._limit_leaf(leaf_bytes)
             self._prepare()
             self._anchor.await_greeting()
@@ -319,10 +308,10 @@ class Scope(InCgroup):
             ) from None
 
     def _delegated(self) -> tuple[str, ...]:
-        return self.backend.controllers if self._is_lasting else ("memory", "pids")
+        return self.backend.controllers if self.order.has_parts else ("memory", "pids")
 
     def _create(self, pids: list[int]) -> None:
-        values = kernel_limits.for_kernel(self.order.limits, self.helper_tasks)
+        values = kernel_limits.for_kernel(self.limits, self.helper_tasks)
         values["memory_bytes"] = values["memory_bytes"] and max(values["memory_bytes"], LEAST_SHARED_BYTES)
         properties: list[Property] = [
             # A backslash at the end of a line would join it to the next in the unit's file.

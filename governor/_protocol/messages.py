@@ -11,72 +11,69 @@ come from `Connect`, or from the keeper's socket in the state folder, where they
 be sent on any of them, and gets one Value or Error.
 """
 
-from __future__ import annotations
+from typing import Any, Literal, NamedTuple
 
 from governor import errors
-from governor._protocol.connection import Message
+from governor._protocol.connection import message
 from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish"]
 
-VERSION = 3  # Raise it in each release that changes a message, or the file that describes a live run.
+VERSION = 4  # Raise it in each release that changes a message, or the file that describes a live run.
 
 
-class NewKeeper(Message):
+@message
+class NewKeeper(NamedTuple):
     """To the template, with the socket that the keeper is to serve."""
 
     name: str
 
 
-class Unborn(Message):
+@message
+class Unborn(NamedTuple):
     """From the template, which could not fork."""
 
     why: str
 
 
-class Asleep(Message):
-    """From a keeper to the template: wake me when one of these processes has run."""
-
-    keeper_pid: int
-    pids: list[int]
-    clocks_ns: list[int | None]
-    interval_s: float
-
-
-class Ready(Message):
+@message
+class Ready(NamedTuple):
     version: int
     backend: str | None  # None if the one that was asked for is not to be had.
     reason: str
 
 
-class Crashed(Message):
+@message
+class Crashed(NamedTuple):
     trace: str
 
 
-class Value(Message):
+@message
+class Value(NamedTuple):
     value: Any = None
 
 
-class Error(Message):
+@message
+class Error(NamedTuple):
     packed: tuple[Any, ...]
 
     @classmethod
-    def of(cls, error: Exception) -> Error:
+    def of(cls, error: Exception) -> "Error":
         return cls(errors.pack(error))
 
     def exception(self) -> Exception:
         return errors.unpack(self.packed)
 
 
-class Hold(Message):
+@message
+class Hold(NamedTuple):
     """Keep this pool up for the caller. None lets go of it."""
 
     pool: dict[str, Any] | None
 
 
-class Run(Message):
+@message
+class Run(NamedTuple):
     """A box with one command. The command's descriptors come with it, and then that of its folder."""
 
     box: BoxSpec
@@ -86,16 +83,19 @@ class Run(Message):
     may_keep_rlimits: bool  # The caller will send this keeper no run with other rlimits.
 
 
-class Open(Message):
+@message
+class Open(NamedTuple):
     box: BoxSpec
     should_sweep: bool
 
 
-class Attach(Message):
+@message
+class Attach(NamedTuple):
     sandbox: str
 
 
-class Opened(Message):
+@message
+class Opened(NamedTuple):
     id: str
     agent: str
     backend: str
@@ -109,40 +109,52 @@ class Opened(Message):
     fallback: str | None  # Why `auto` had to take the portable backend.
 
 
-class Gone(Message):
+@message
+class Gone(NamedTuple):
     why: str
     warnings: tuple[str, ...] = ()  # What was found only after the last command had its result.
 
 
-class Connect(Message):
+@message
+class Connect(NamedTuple):
     """With a socket, which the keeper serves for as long as its present box lasts."""
 
 
-class Start(Message):
+@message
+class Start(NamedTuple):
     """A command for a lasting box, with its descriptors."""
 
     command: CommandSpec
     changes_folder: bool = False  # It is a shell's call, which goes to its own folder and so needs no `workdir`.
 
 
-class OpenFile(Message):
+@message
+class OpenFile(NamedTuple):
     """Answered by a Value with the file's descriptor."""
 
     path: bytes
     size_to_write: int | None  # None is for reading.
 
 
-class FileDone(Message):
+@message
+class FileDone(NamedTuple):
     """The caller has finished with that descriptor, so the sandbox's idle time may start."""
 
 
-class Discard(Message):
+@message
+class Discard(NamedTuple):
     """With the reading ends of pipes that background processes still write to."""
 
-    count: int
+    pipes: int
 
 
-class Started(Message):
+@message
+class Waiting(NamedTuple):
+    """The command has to wait, because its sandbox is paused."""
+
+
+@message
+class Started(NamedTuple):
     pid: int
     unit: str | None
     cgroup: str | None
@@ -152,33 +164,37 @@ class Started(Message):
     fallback: str | None
 
 
-class Hit(Message):
+@message
+class Hit(NamedTuple):
     limit: str
     owner: str
-    count: int
+    times: int
     at_s: float
 
 
-class Warned(Message):
+@message
+class Warned(NamedTuple):
     limit: str
     used: float
     budget: float
 
 
-class Ended(Message):
-    """The command is over, and its verdict awaits an OutputSeen with a tail."""
+@message
+class Ended(NamedTuple):
+    """The command is over, and background processes hold its pipes. Its verdict awaits a final OutputSeen."""
 
 
-class OutputSeen(Message):
-    """Only the caller reads the output, so it says what the verdict needs to know of it."""
+@message
+class OutputSeen(NamedTuple):
+    """Only the caller reads the output, so it says how much of that was cut."""
 
     run_id: str
     dropped: tuple[int, int]
     is_final: bool
-    tail: bytes | None = None  # The end of what was printed.
 
 
-class Stop(Message):
+@message
+class Stop(NamedTuple):
     """From a command's own caller. Like `Signal`, it gets no answer."""
 
     run_id: str
@@ -186,51 +202,30 @@ class Stop(Message):
     has_grace: bool
 
 
-class Signal(Message):
+@message
+class Signal(NamedTuple):
     run_id: str
     number: int
 
 
-class Finished(Message):
+@message
+class Finished(NamedTuple):
     report: dict[str, Any]  # As `SandboxResult.to_dict` has it.
-    has_background: bool
-    keepers_swept: int | None  # How many live keepers a sweep looked at, if the run began with one.
     history_failure: str | None  # A warning, if it could not be recorded.
+    # For a command that failed by itself: its box's pickled plan, the folder it started in, and its `nofile`.
+    clues: tuple[bytes | None, str, int | None] | None
+    has_background: bool = False
+    keepers_swept: int | None = None  # How many live keepers a sweep looked at, if the run began with one.
 
 
-class Control(Message):
-    """A request about one run, or about a whole sandbox."""
+@message
+class Control(NamedTuple):
+    """A request about one run, or about a whole sandbox.
 
+    The argument of `update` is the limits to change. That of `terminate` and `kill` says who asks, and those two are
+    answered when the run is gone. That of `publish` is a port in the sandbox, and the answer is the host's port for it.
+    """
+
+    action: Action
     run_id: str
     argument: Any = None
-
-
-class Status(Control):
-    pass
-
-
-class Pause(Control):
-    pass
-
-
-class Resume(Control):
-    pass
-
-
-class Update(Control):
-    """The argument is the limits to change."""
-
-
-class Terminate(Control):
-    """The argument says who asks. Like `Kill`, it is answered when the run is gone."""
-
-
-class Kill(Control):
-    pass
-
-
-class Publish(Control):
-    """The argument is a port in a sandbox, and the answer is the host's port that leads to it."""
-
-
-CONTROLS = {kind.__name__.lower(): kind for kind in (Status, Pause, Resume, Update, Terminate, Kill)}

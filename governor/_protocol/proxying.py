@@ -1,43 +1,50 @@
 """What a keeper and the proxy say to each other. `governor._egress` gives the order."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from governor._protocol.connection import Message
+from governor._protocol.connection import message
 
 
-class Knock(Message):
+@message
+class Knock(NamedTuple):
     """Through the door, with a box's control socket."""
 
 
-class Rules(Message):
+@message
+class Rules(NamedTuple):
     """The first message on a control socket. It gets a Value or an Error."""
 
     allow_hosts: tuple[str, ...]
     callers_proxies: dict[str, str]
 
 
-class ListenInside(Message):
+@message
+class ListenInside(NamedTuple):
     """With a listener of the box's namespace for each port of the host that one leads to. None is the HTTP proxy."""
 
     host_ports: list[int | None]
 
 
-class ListenOutside(Message):
+@message
+class ListenOutside(NamedTuple):
     """With a listener on the host that is to lead to this port in the box."""
 
     port: int
 
 
-class NeedSockets(Message):
-    pass
+@message
+class NeedSockets(NamedTuple):
+    """The proxy has run out of those for a published port."""
 
 
-class InnerSockets(Message):
+@message
+class InnerSockets(NamedTuple):
     """With unconnected sockets of the box's namespace."""
 
-    count: int
+    number: int
 
 
-class Refused(Message):
+@message
+class Refused(NamedTuple):
     host: str
     port: int

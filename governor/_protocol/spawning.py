@@ -1,18 +1,26 @@
 """What a keeper and its spawner say to each other. Each request gets one answer, in order, or else an Error."""
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from governor._protocol.connection import Message
+from governor._protocol.connection import message
 
 
-class Enter(Message):
-    """The first request: go into the view. The answer is a Value with the path of a shell there, or None."""
+@message
+class Enter(NamedTuple):
+    """The first request: go into the view. It comes with a descriptor for each namespace, and Entered answers it."""
 
-    holder_pid: int | None
+    namespaces: list[str]
     rlimits: dict[int, tuple[int, int]]  # Those that most commands will have.
 
 
-class Spawn(Message):
+@message
+class Entered(NamedTuple):
+    shell: str | None  # The path of bash or else of sh, as a command sees it.
+    init_pid: int | None
+
+
+@message
+class Spawn(NamedTuple):
     """With the command's descriptors, and then that of its cgroup if it has one. The answer is Spawned."""
 
     argv: list[bytes]
@@ -24,17 +32,20 @@ class Spawn(Message):
     oom_score: int
     has_cgroup_fd: bool
     is_short_of_memory: bool
+    joins_callers_group: bool
     # As under nohup. When a terminal's first process exits, the kernel sends SIGHUP to what it left in the background.
     ignores_hangup: bool
     makes_folder: bool = False
 
 
-class Spawned(Message):
+@message
+class Spawned(NamedTuple):
     pid: int
     released_at: float  # On the monotonic clock.
 
 
-class OpenInView(Message):
+@message
+class OpenInView(NamedTuple):
     """With a cgroup's descriptor, if one is to pay for a file in memory. The answer is a Value with the file's."""
 
     path: bytes
@@ -42,14 +53,13 @@ class OpenInView(Message):
     has_cgroup_fd: bool
 
 
-class Reaped(Message):
-    """Unasked: one of the spawner's children has ended. The figures include those of the children that it reaped."""
+@message
+class ReapNow(NamedTuple):
+    """Answered by a Value, once every child that has ended so far has been reported."""
 
-    mark: int | None
-    pid: int
-    status: int
-    cpu_s: float
-    rss_bytes: int
-    file_limit_bytes: int | None  # Its RLIMIT_FSIZE, if it died of that.
-    written_bytes: int
-    passed_to_write_bytes: int
+
+@message
+class Reaped(NamedTuple):
+    """Sent unasked, with the fields of a `children.Ending`."""
+
+    ending: tuple[Any, ...]

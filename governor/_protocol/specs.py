@@ -1,17 +1,13 @@
 """What a caller asks for: a box, and the commands to run in it."""
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from governor._values.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from governor._values.limits import Limits
+from governor._protocol.connection import message
+from governor._values.limits import Limits
 
 
-class Policy(Record):
+@message
+class Policy(NamedTuple):
     """The fields of a `SandboxPolicy`, which has checked them."""
 
     cpu_seconds: float | None
@@ -46,33 +42,36 @@ class Policy(Record):
     use_landlock: bool
     allow_hosts: tuple[str, ...]
     host_ports: tuple[int, ...]
+    deny_syscalls: tuple[str, ...]
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
 
 
-class BoxSpec(Record):
+@message
+class BoxSpec(NamedTuple):
     """A place for commands. A one-off run's box has the run's own id."""
 
-    id: str
-    agent: str
-    backend: str  # The one that was asked for, which may be `auto`.
     policy: Policy
-    pool: dict[str, Any] | None  # Its name and ceilings.
     env: dict[bytes, bytes]
-    home_is_given: bool
-    folder: str | None  # Where commands start, if the caller chose.
-    callers_folder: str | None
-    umask: int
-    rlimits: tuple[tuple[int, int], ...]  # The caller's own, in the order of `RLIMIT_NAMES`.
-    caller_pid: int
-    process_group: int
-    bwrap: str | None  # As found on the caller's PATH.
+    id: str = ""
+    agent: str = ""
+    backend: str = "auto"  # The one that was asked for.
+    pool: dict[str, Any] | None = None  # Its name and ceilings.
+    home_is_given: bool = False
+    folder: str | None = None  # Where commands start, if the caller chose.
+    callers_folder: str | None = None
+    umask: int = 0o022
+    rlimits: tuple[tuple[int, int], ...] = ()  # The caller's own, in the order of `RLIMIT_NAMES`.
+    caller_pid: int = 0
+    process_group: int = 0
+    bwrap: str | None = None  # As found on the caller's PATH.
     is_lasting: bool = False
     idle_seconds: float | None = None
     callers_proxies: dict[str, str] | None = None  # Its own variables, which `env` must not hold.
     waited_s: float | None = None  # In its pool's queue.
 
 
-class StreamSpec(Record):
+@message
+class StreamSpec(NamedTuple):
     """The descriptors that come with a command, and what its caller does with the output."""
 
     numbers: list[int]  # The command's number for each descriptor, in the order that they are sent.
@@ -83,13 +82,14 @@ class StreamSpec(Record):
     is_near_limit: bool  # output_bytes is so low that a full pipe could pass it, so the verdict awaits the count.
 
 
-class CommandSpec(Record):
-    """One process tree. The fields with defaults are for a command in a lasting box."""
+@message
+class CommandSpec(NamedTuple):
+    """One process tree. The fields from `extra_env` on are for a command in a lasting box."""
 
     run_id: str
     argv: list[bytes]
     streams: StreamSpec
-    wants_events: bool
+    wants_events: bool = False
     extra_env: dict[bytes, bytes] | None = None
     folder: str | None = None  # As the command sees it.
     limits: Limits | None = None  # Those that differ from the box's.

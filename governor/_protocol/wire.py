@@ -5,18 +5,15 @@ Both ends are the same user's, on a socket pair or in a private folder, so marsh
 
 from __future__ import annotations
 
-import _socket
+import _socket  # gevent and eventlet replace the classes of `socket` with ones whose calls ignore MSG_DONTWAIT.
 import errno
 import marshal
 import os
 import sys
+from collections.abc import Sequence
+from typing import Any, Self
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any, Self
-
-    Message = tuple[Any, ...]
+Message = tuple[Any, ...]
 
 MOST_FDS = 253  # the kernel's bound on one message
 _MARSHAL_VERSION = 4  # fixed, so that the commands of one Python can talk to the keepers of another
@@ -140,6 +137,10 @@ class Channel:
                 break
             messages.append(message)
         return messages
+
+    def finish_sending(self) -> None:
+        """The other end reads the end of the stream, but can answer. A keeper takes that for its caller's death."""
+        self.socket.shutdown(_socket.SHUT_WR)
 
     def take_fds(self, count: int) -> list[int]:
         taken, self.fds = self.fds[:count], self.fds[count:]

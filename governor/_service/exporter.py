@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from prometheus_client.core import Metric
 
-from governor._service.checkpoint import Checkpoint, Claim
-from governor._service.folders.own import OwnFolder
+from governor._folders.checkpoint import Checkpoint, Claim
+from governor._folders.own import OwnFolder
 from governor._service.ledger import OWN, Feed, Ledger
 from governor._service.totals import Totals
 from governor._state.folder import state_dir

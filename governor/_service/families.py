@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from governor._service.readings import FIELD_OF, Reading, Status, is_sandbox, run_readings, sum_known, with_commands
+from governor._folders.readings import FIELD_OF, Reading, Status, is_sandbox, run_readings, sum_known, with_commands
 from governor._service.totals import BUCKETS, Labels
 
 _AGENT = ("agent", "pool")

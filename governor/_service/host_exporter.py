@@ -15,14 +15,14 @@ from glob import glob
 
 from prometheus_client.core import Metric
 
+from governor._folders import remembered
+from governor._folders.checkpoint import Checkpoint, Claim
+from governor._folders.delegated import DelegatedFolder
+from governor._folders.discovery import Discovery
+from governor._folders.errands import Errands
+from governor._folders.parent import Parent
+from governor._folders.site import Site
 from governor._service import families
-from governor._service.checkpoint import Checkpoint, Claim
-from governor._service.errands import Errands
-from governor._service.folders import remembered
-from governor._service.folders.delegated import DelegatedFolder
-from governor._service.folders.discovery import Discovery
-from governor._service.folders.parent import Parent
-from governor._service.folders.site import Site
 from governor._service.ledger import Feed, Ledger
 from governor._service.totals import Totals, label
 from governor._state.folder import subfolder

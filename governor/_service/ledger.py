@@ -9,10 +9,10 @@ from collections import Counter, deque
 
 from prometheus_client.core import Metric
 
+from governor._folders.base import Folder, Survey
+from governor._folders.checkpoint import Checkpoint
+from governor._folders.readings import Reading, Status, sum_known
 from governor._service import families
-from governor._service.checkpoint import Checkpoint
-from governor._service.folders.base import Folder, Survey
-from governor._service.readings import Reading, Status, sum_known
 from governor._service.totals import MOST_AGENTS, Labels, Totals, label
 from governor._state.history import Cursor
 

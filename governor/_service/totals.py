@@ -11,7 +11,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
 
-from governor._service.readings import Status, is_sandbox, with_commands
+from governor._folders.readings import Status, is_sandbox, with_commands
 from governor._values.names import printable
 from governor.result import Outcome
 

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import json
 import os
+from typing import Any
 
-from governor._kernel.waiting import finish, polled
+from governor._kernel.waiting import Steps, finish, polled
 from governor._state.folder import state_dir, subfolder
-from governor._state.jsonline import encode_line
 from governor._values.names import printable
 from governor._values.quantities import parse_size
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from governor._kernel.waiting import Steps
-
 VERSION = 1
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=str)
 _SEGMENTS = 8
 _DEFAULT_BYTES = 64 << 20
 _LOCK_WAIT_S = 5  # longer than that, its holder has been stopped
@@ -49,6 +45,10 @@ def segments(folder: str) -> list[tuple[int, str]]:
         return []
     stems = (name.removesuffix(".jsonl") for name in names if name.endswith(".jsonl"))
     return sorted((int(stem), f"{folder}/{stem}.jsonl") for stem in stems if stem.isascii() and stem.isdigit())
+
+
+def encode_line(record: dict[str, Any]) -> bytes:
+    return (_ENCODER.encode(record) + "\n").encode("ascii")
 
 
 def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str, Any]:

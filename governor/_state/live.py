@@ -12,27 +12,22 @@ import _socket
 import fcntl
 import os
 import select
+import signal
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
-from governor._kernel.tree import kill
+from governor._kernel.children import kill
 from governor._protocol import wire
 from governor._protocol.connection import Connection, other_version
-from governor._protocol.messages import CONTROLS, VERSION, Error, Value
+from governor._protocol.messages import VERSION, Action, Control, Error, Value
 from governor._state import shelves
 from governor._state.folder import state_dir
 from governor.errors import SandboxNotAvailable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Callable
-    from typing import Any
-
-    # run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid, sandbox, isolation
-    Description = dict[str, Any]
-else:
-    import _signal as signal
+# run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid, sandbox, isolation
+Description = dict[str, Any]
 
 _NO_RUN = wire.encode(())
 _ASKED_AT_ONCE = 100
@@ -163,7 +158,7 @@ class LiveRun:
         self.status: dict[str, Any] = description | {"state": "unknown"}
         self._is_of_another_version = is_of_another_version(description)
 
-    def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
+    def ask(self, verb: Action, argument: object = None, timeout_s: float = 60) -> Any:
         """Send `status`, `pause`, `resume`, `update` (limits), `terminate` or `kill` (who asks), and await the answer.
 
         The last two are answered when the run is gone. Raises ProcessLookupError if it had ended already.
@@ -179,13 +174,13 @@ class LiveRun:
             if channel is not None:
                 channel.close()
 
-    def _send(self, verb: str, argument: object) -> Connection | None:
+    def _send(self, verb: Action, argument: object) -> Connection | None:
         if (channel := connect(self._stem)) and self._is_of_another_version:
             channel.close()
             raise other_version()
         try:
             if channel is not None:
-                channel.tell_whole(CONTROLS[verb](self.status["run_id"], argument))
+                channel.tell_whole(Control(verb, self.status["run_id"], argument))
         except BaseException as error:
             assert channel
             channel.close()

@@ -14,20 +14,15 @@ from __future__ import annotations
 
 import fcntl
 import os
+from collections.abc import Callable
+from typing import Any
 
 from governor._kernel.waiting import wait_until
 from governor._protocol import wire
 from governor._state import queues, shelves, steering
+from governor._values.limits import Ceiling, PoolPlace
 from governor._values.names import escaped
 from governor.errors import SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    Ceiling = dict[str, Any]  # name, memory_bytes, nproc, cpu_cores
-    Place = tuple[str, str]  # (backend, the cgroup's folder)
 
 _GUARD, _MEMBERS = 0, 1
 _REMOVAL_WAIT_S = 30
@@ -36,16 +31,16 @@ _REMOVAL_WAIT_S = 30
 class Membership:
     """One process's hold on a pool. POSIX locks belong to the process, so it may hold a pool only once."""
 
-    def __init__(self, path: str | None, tear_down: Callable[[Place], None]) -> None:
+    def __init__(self, path: str | None, tear_down: Callable[[PoolPlace], None]) -> None:
         self._path = path
         self._tear_down = tear_down
         self._fd = self._place_fd = -1
         self._ceiling: Ceiling | None = None
         self._asked: Ceiling = {}
-        self._places: list[Place] = []
+        self._places: list[PoolPlace] = []
 
     @classmethod
-    def join(cls, ceiling: Ceiling, tear_down: Callable[[Place], None]) -> Membership:
+    def join(cls, ceiling: Ceiling, tear_down: Callable[[PoolPlace], None]) -> Membership:
         """If no shelf takes its file, the membership is private, and the pool is shared through the kernel alone."""
         # A pool that began on the spare shelf stays there.
         for shelf, create in ((shelves.spare_shelf, False), (shelves.main_shelf, True), (shelves.spare_shelf, True)):
@@ -65,7 +60,7 @@ class Membership:
         """As it is in force now."""
         return _as_changed(self._asked)
 
-    def provide(self, place: Place, build: Callable[[], None]) -> None:
+    def provide(self, place: PoolPlace, build: Callable[[], None]) -> None:
         """Call `build` unless a member has made this place already."""
         self._lock(_GUARD, fcntl.LOCK_EX)
         try:
@@ -124,7 +119,7 @@ class Membership:
             self._lock(_GUARD, fcntl.LOCK_EX)
         self._load()
 
-    def _pin(self, place: Place, how: int, timeout_s: float) -> bool:
+    def _pin(self, place: PoolPlace, how: int, timeout_s: float) -> bool:
         """Lock the place's folder. False if it is not there, or can't be had."""
 
         def is_locked() -> bool:
@@ -182,7 +177,7 @@ class Membership:
             return False
 
 
-def remove_unused(tear_down: Callable[[Place], None]) -> None:
+def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
     """Remove each pool whose members have all died. Not for a process that is a member of any."""
     queues.remove_dead()
     for path in shelves.files("pools", ".pool"):
@@ -195,7 +190,7 @@ def remove_unused(tear_down: Callable[[Place], None]) -> None:
             member.leave()
 
 
-def listed() -> list[tuple[Ceiling, list[Place]]]:
+def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
     """The pools in use. Not for a process that is a member of any: closing a file drops its locks."""
     pools = {}
     for path in shelves.files("pools", ".pool"):
@@ -217,7 +212,7 @@ def changes_in_force(name: str) -> dict[str, Any]:
     return changes
 
 
-def change(name: str, changes: dict[str, Any], put: Callable[[Place, Ceiling], None]) -> None:
+def change(name: str, changes: dict[str, Any], put: Callable[[PoolPlace, Ceiling], None]) -> None:
     """Add to a pool's changes, and have `put` give its cgroups the new ceiling. If that raises, all is undone."""
 
     def put_all() -> None:
@@ -276,7 +271,7 @@ def _drop_changes_unless_queued(name: str) -> None:
             pass  # The state folder is read-only.
 
 
-def _parse(data: bytes) -> tuple[Ceiling, list[Place]] | None:
+def _parse(data: bytes) -> tuple[Ceiling, list[PoolPlace]] | None:
     try:
         ceiling, places = wire.decode(data)[0]
     except (ValueError, EOFError, TypeError):

@@ -17,15 +17,12 @@ import fcntl
 import os
 import time
 from io import FileIO
+from typing import Any
 
 from governor._protocol import wire
 from governor._state import shelves
 from governor._state.folder import state_dir
 from governor._values.names import escaped
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _PART = "queues"
 _SUMMARY_BYTES = 256

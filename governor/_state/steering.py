@@ -7,15 +7,12 @@ POOL.drained    no run is admitted, until the pool is opened
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from governor._kernel import files
 from governor._protocol import wire
 from governor._state import queues
 from governor._values.names import escaped
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 def changes_in(paths: list[str]) -> dict[str, Any]:

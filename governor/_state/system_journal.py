@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import _socket
 import os
+import socket
+from typing import Any
 
 from governor._values.names import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 MESSAGE_ID = "6f0b1c5d8e3a4b729d41a7c2e95f3b68"
 _SOCKET = "/run/systemd/journal/socket"
@@ -23,7 +20,7 @@ def log_if_limited(record: dict[str, Any], unit: str | None, address: str = _SOC
     if record["outcome"] in _NO_LIMIT:
         return
     try:
-        journal = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        journal = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         try:
             journal.setblocking(False)
             journal.sendto(b"".join(_field(*item) for item in _fields(record, unit).items()), address)

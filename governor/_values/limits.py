@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from governor._values.names import quoted
 from governor._values.quantities import parse_size, parse_time
 from governor.errors import SandboxPolicyError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    Limits = dict[str, Any]
-else:
-    Limits = dict
+Limits = Mapping[str, Any]  # By field name. A change makes a new mapping.
+Ceiling = dict[str, Any]  # A pool's name, memory_bytes, nproc and cpu_cores.
+PoolPlace = tuple[str, str]  # A backend, and the folder of the cgroup that it has made for a pool.
 
 _MOST_BYTES = 1 << 62
 _MOST_SECONDS = 10**9
@@ -48,6 +47,8 @@ RLIMIT_NAMES = tuple(
     f"RLIMIT_{name}"
     for name in ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "MSGQUEUE", "NOFILE", "NPROC", "SIGPENDING", "STACK")
 )
+SYSCALL_GROUPS = ("keyring", "bpf", "userfaultfd", "io_uring", "perf", "ptrace", "user_namespaces")
+USUALLY_DENIED = SYSCALL_GROUPS[:3]
 _NEVER_NONE = ("core_size", "grace_seconds")
 
 
@@ -89,14 +90,20 @@ def _from_text(name: str, text: str) -> float | None:
         raise SandboxPolicyError(f"{name}: {error}") from None
 
 
-def checked_changes(changes: Limits) -> Limits:
+def checked_changes(changes: Limits) -> dict[str, Any]:
     for name in changes:
         if name not in CHANGEABLE:
             raise SandboxPolicyError(f"{name} can't be changed in a live run. These can: {', '.join(CHANGEABLE)}.")
     return {name: checked(name, value) for name, value in changes.items()}
 
 
-def in_force(fields: Limits) -> Limits:
+def with_changes(fields: Limits, changes: Limits) -> Limits:
+    """The limits among the fields that are set after these changes."""
+    changed = {**fields, **changes}
+    return {name: changed[name] for name in RANGES if changed.get(name) is not None}
+
+
+def in_force(fields: Limits) -> dict[str, Any]:
     """The limits among a policy's fields that are set. A swap limit means nothing without one on memory."""
     limits = {name: fields[name] for name in RANGES if fields.get(name) is not None}
     if "memory_bytes" not in limits:

@@ -6,6 +6,7 @@ from __future__ import annotations
 TEMPLATE_NAME = b"governor-tmpl"
 KEEPER_NAME = b"governor-keeper"
 SPAWNER_NAME = b"governor-spawn"
+INIT_NAME = b"governor-init"
 PROXY_NAME = b"governor-proxy"
 
 MOST_AGENT_CHARACTERS = 256

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from governor._values.record import Record
+from typing import Any, NamedTuple
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from governor._values.limits import Limits
+from governor._values.limits import Limits
 
 UNKNOWN_USAGE: dict[str, Any] = dict.fromkeys(
     ("cpu_s", "memory_peak_bytes", "tasks_peak", "write_bytes", "throttled_s", "cpu_stall_s", "memory_stall_s")
 )
 
 
-class Touch(Record):
+class Touch(NamedTuple):
     """A limit that a run has hit, whose it was, how often, and when that was first seen."""
 
     limit: str
     owner: str
-    count: int
+    times: int
     at_s: float
 
 
-class Hits(Record):
+class Hits(NamedTuple):
     """The limits that a run has hit so far."""
 
     touches: tuple[Touch, ...] = ()
@@ -37,7 +33,7 @@ class Hits(Record):
     def with_count(self, limit: str, owner: str, count: int, at_s: float) -> Hits:
         """With a limit's count so far. It is this very object if that is no news."""
         known = self.find(limit, owner)
-        if count <= (known.count if known else 0):
+        if count <= (known.times if known else 0):
             return self
         new = Touch(limit, owner, count, known.at_s if known else at_s)
         return Hits(
@@ -52,10 +48,10 @@ class Hits(Record):
         return self._replace(raised_from=(*self.raised_from, (limit, before)))
 
     def listed(self) -> list[dict[str, Any]]:
-        return [touch._asdict() for touch in self.touches]
+        return [dict(zip(("limit", "owner", "count", "at_s"), touch, strict=True)) for touch in self.touches]
 
 
-class Neighbours(Record):
+class Neighbours(NamedTuple):
     """For a command that met a ceiling of its sandbox: the ceilings, and what else was taking room under them."""
 
     memory_bytes: int | None = None
@@ -65,7 +61,7 @@ class Neighbours(Record):
     tmpfs_bytes: int = 0
 
 
-class Crowding(Record):
+class Crowding(NamedTuple):
     """A limit of the caller's container that a run has met."""
 
     limit: str  # `memory` or `pids`.
@@ -74,7 +70,7 @@ class Crowding(Record):
     is_alone: bool  # This run took nearly all of the room.
 
 
-class Evidence(Record):
+class Evidence(NamedTuple):
     run_id: str
     agent: str
     backend: str
@@ -86,7 +82,6 @@ class Evidence(Record):
     isolation: str = "none"
 
     returncode: int = -9
-    may_be_exit_code: bool = False  # The isolation shows signal N as exit code 128+N.
     duration_s: float = 0.0
     stopped_for: str | None = None  # The outcome for which Governor ended the run.
     stopped_by: str = "the caller"  # Who asked, when that is `cancelled`.
@@ -94,6 +89,8 @@ class Evidence(Record):
     hits: Hits = Hits()
     usage: dict[str, Any] = UNKNOWN_USAGE
     starved_s: float | None = None  # Time spent waiting for a CPU that others held.
+    was_unread: bool = False  # At its timeout it had long been blocked, writing to a full pipe.
+    is_bystander: bool = False  # The kernel killed it at its sandbox's ceiling, though another command held more.
     full_file: str | None = None
     full_tmpfs: tuple[str, int] | None = None  # Where, and its size.
     dropped: tuple[int, int] = (0, 0)
@@ -110,6 +107,8 @@ class Evidence(Record):
 
     def own(self, limit: str) -> bool:
         """Whether it hit a limit of its own or of its sandbox's. Either is the agent's doing."""
+        if limit == "memory" and self.is_bystander:
+            return self.hits.find(limit, "agent") is not None
         return any(touch.limit == limit and touch.owner in ("agent", "sandbox") for touch in self.hits.touches)
 
     def last_owner(self, limit: str) -> str | None:
@@ -120,5 +119,6 @@ class Evidence(Record):
         return next(found, None) if self.crowded_by(limit) == "host" else None
 
     def crowded_by(self, limit: str) -> str | None:
-        """`pool` or `host`, if that one's limit was hit."""
-        return next((owner for owner in ("pool", "host") if self.hits.find(limit, owner)), None)
+        """Whose limit was hit through no fault of this run's: `sandbox`, `pool` or `host`."""
+        owners = ("sandbox", "pool", "host") if limit == "memory" and self.is_bystander else ("pool", "host")
+        return next((owner for owner in owners if self.hits.find(limit, owner)), None)

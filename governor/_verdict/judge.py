@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from governor._verdict import advice, messages
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from governor._verdict.evidence import Evidence
+from governor._verdict.evidence import Evidence
 
 _SIGKILL = 9
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
@@ -27,11 +24,11 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         retryable = not (container.is_alone if container else _filled_pool_alone(evidence, limit))
         message = messages.crowded_out(evidence, limit, alone=not retryable)
     elif outcome == "wall_time":
-        retryable = (evidence.starved_s or 0) > evidence.duration_s / 2
-        message = messages.wall_time(evidence, starved=retryable)
+        is_starved = (evidence.starved_s or 0) > evidence.duration_s / 2
+        retryable, message = is_starved or evidence.was_unread, messages.wall_time(evidence, is_starved)
     else:
         retryable, message = outcome == "lost", messages.BY_OUTCOME[outcome](evidence)
-    if outcome in ("wall_time", "cpu_time") and any(evidence.dropped):
+    if outcome in ("wall_time", "cpu_time") and any(evidence.dropped) and not evidence.was_unread:
         message += messages.flood(evidence)
     if outcome in ("exited", "signaled") and evidence.orphans_killed and not evidence.sandbox:
         message += messages.orphans(evidence)

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
+import signal
+from typing import Any
+
+from governor._values.limits import Limits
 from governor._values.names import printable
 from governor._values.quantities import format_size, format_time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any
-
-    from governor._values.limits import Limits
-    from governor._verdict.evidence import Evidence
-else:
-    import _signal as signal
+from governor._verdict.evidence import Evidence
 
 _SURVIVED = {
     "memory": "a process was killed for lack of memory",
@@ -71,13 +66,7 @@ def exited(evidence: Evidence) -> str:
 
 def signaled(evidence: Evidence) -> str:
     number = -evidence.returncode
-    names = (name for name, value in sorted(vars(signal).items()) if name[:3] == "SIG" and value == number)
-    name = next((name for name in names if "_" not in name), f"signal {number}")
-    if evidence.may_be_exit_code:
-        return (
-            f"Ended by {name}, or exited with code {128 + number}, after {format_time(evidence.duration_s)}: the "
-            "sandbox shows both alike. No limit explains it, so look at its error output."
-        )
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     crashed = name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
     advice = "The program crashed: look at its error output" if crashed else "Governor did not send it"
     return f"Ended by {name} after {format_time(evidence.duration_s)}, and no limit explains it. {advice}."
@@ -119,6 +108,8 @@ def cpu_time(evidence: Evidence) -> str:
 def wall_time(evidence: Evidence, starved: bool) -> str:
     start = f"{_ending(evidence)}: timed out{_time_limit(evidence.limits.get('wall_seconds'))}"
     cpu_s, throttled_s = evidence.usage["cpu_s"], evidence.usage["throttled_s"]
+    if evidence.was_unread:
+        return f"{start}, blocked on output that its caller left unread. Retry it with a caller that keeps reading."
     if starved:
         waited = format_time(min(evidence.starved_s or 0, evidence.duration_s))
         return f"{start}, starved for {waited} of it by others on the CPUs. Retry when the host is less busy."
@@ -160,6 +151,9 @@ def crowded_out(evidence: Evidence, limit: str, alone: bool) -> str:
         whose = f"its pool {evidence.pool['name']!r}"
         pool = evidence.pool
         ceiling = _size_limit(pool["memory_bytes"]) if limit == "memory" else _task_limit(pool["nproc"])
+    elif evidence.crowded_by(limit) == "sandbox":
+        ceiling = _size_limit(evidence.neighbours.memory_bytes)
+        return f"{_ending(evidence)}: its sandbox {lack}{ceiling}, of which another command held the most. Retry it."
     elif container := evidence.container_hit(limit):
         size, room = map(format_size if limit == "memory" else "{:,}".format, (container.size, container.room))
         whose, ceiling = "its container", f" (limit {size}, of which runs had {room})"
@@ -213,7 +207,13 @@ def background_killed(description: dict[str, Any], limit: str, owner: str, limit
 
 
 def still_full(where: str, size_bytes: int) -> str:
-    return f"The sandbox's {where} is full{_size_limit(size_bytes)}, as it was before. Delete files there to go on."
+    return f"The sandbox's {where} is full{_size_limit(size_bytes)}, by others' files. Delete files there to go on."
+
+
+def maybe_full_file(path: str, size_bytes: int) -> str:
+    return (
+        f"{printable(path)} is at the largest file size{_size_limit(size_bytes)}, but another run may have written it."
+    )
 
 
 def denied(evidence: Evidence) -> str:

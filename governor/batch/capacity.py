@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from governor._kernel.mountinfo import mounts
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -41,14 +43,11 @@ def _own_cgroups() -> Iterator[Path]:
     for line in _text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for line in _text(Path("/proc/self/mountinfo")).splitlines():
-        where, _, what = line.partition(" - ")
-        if what.startswith(("cgroup ", "cgroup2 ")):
-            root, point = (field.replace("\\040", " ") for field in where.split(" ")[3:5])
-            for controller in [""] if what.startswith("cgroup2") else what.split(" ")[-1].split(","):
-                if controller in paths and paths[controller].is_relative_to(root):
-                    inside = paths[controller].relative_to(root)
-                    yield from (Path(point, folder) for folder in (inside, *inside.parents))
+    for root, point, kind, options in mounts():
+        for controller in {"cgroup2": [""], "cgroup": options}.get(kind, ()):
+            if controller in paths and paths[controller].is_relative_to(root):
+                inside = paths[controller].relative_to(root)
+                yield from (Path(point, folder) for folder in (inside, *inside.parents))
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from governor._service.readings import Status
+from governor._folders.readings import Status
 from governor._values.limits import CHANGEABLE
 from governor.cli import flags, selection, tables
 from governor.cli.reach import Reach, Target

@@ -57,6 +57,7 @@ def _run_inside(lease: Lease, argv: list[str], limits: Limits) -> tuple[SandboxR
     stderr = STDOUT if os.path.sameopenfile(1, 2) else PIPE
     streams = terminal.streams(fds, PIPE) if terminal else Streams(None, PIPE, stderr, fds)
     session = MemberSession(lease, arguments, streams, None, is_waited_for=True)
+    session.on_waiting = lambda: complain(f"The sandbox is paused. This waits for `governor resume {lease.opened.id}`.")
     drive(session.launch())  # Before our handlers are set, so that a signal ends the wait for a paused sandbox.
     pipes = [PipeRelay(streams.ours.pop(number), number) for number in list(streams.ours)]
     signals_fd = foreground.catch_signals()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from governor._client import warnings
 from governor._values.folders import refuse_home
-from governor._values.limits import NO_LIMIT, checked
+from governor._values.limits import NO_LIMIT, SYSCALL_GROUPS, checked
 from governor._values.names import printable, quoted
 from governor._values.quantities import parse_size, parse_time
 from governor.cli import command_line, complain, paths
@@ -18,7 +18,6 @@ from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy, isolates, kept_variables
 
 if TYPE_CHECKING:
-    from governor._values.limits import Limits
     from governor.pool import Pool
 
 
@@ -65,9 +64,9 @@ def add_limit_flags(parser: argparse.ArgumentParser, fields: Container[str] = _L
             group.add_argument(*names.split(), dest=field, metavar=placeholder, help=summary)
 
 
-def limits_from(args: argparse.Namespace) -> Limits:
+def limits_from(args: argparse.Namespace) -> dict[str, Any]:
     """The limits given as flags, by field name."""
-    given: Limits = {}
+    given = {}
     for field, (names, _, read, _) in _LIMIT_FLAGS.items():
         if (text := getattr(args, field, None)) is not None:
             try:
@@ -105,6 +104,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--network", action=argparse.BooleanOptionalAction, help="leave the network open, or cut it off")
     add("--allow-host", **many, metavar="NAME[:PORT],...", help="cut off the network but for these hosts")
     add("--host-port", **many, metavar="PORT,...", help="cut off the network but for these ports of the loopback")
+    add("--deny-syscalls", **many, metavar="GROUP,...", help=f"which of {', '.join(SYSCALL_GROUPS)} fail, or none")
     for field, summary in _SWITCHES.items():
         add("--" + field.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
 
@@ -118,8 +118,9 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     if args.workdir is not None:
         changes["workdir"] = paths.whole("--workdir", args.workdir)
-    if args.kill_on:
-        changes["kill_on"] = [word for word in _words(args.kill_on) if word != "none"]
+    for field in ("kill_on", "deny_syscalls"):
+        if given := getattr(args, field):
+            changes[field] = [word for word in _words(given) if word != "none"]
     if args.keep_env:
         names = _words(args.keep_env)
         inherited = () if "none" in names else kept_variables(profile) or ()
@@ -165,7 +166,7 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.python or args.hide or args.protect_git or args.readonly_root
     closes_network = args.network is False or args.allow_host or args.host_port
-    return bool(args.isolate or args.landlock or shapes_view or closes_network)
+    return bool(args.isolate or args.landlock or args.deny_syscalls or shapes_view or closes_network)
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import signal
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,19 +14,14 @@ from governor._client.steps import drive
 from governor._client.streams import Streams
 from governor._isolation.tools import is_isolated
 from governor._kernel.signals import wakeup_fd
-from governor._protocol.messages import Pause, Resume
 from governor.cli import descriptors
 from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
-    import signal
-
     from governor._client.arguments import Arguments
     from governor.cli.terminal import TerminalRelay
     from governor.pool import Pool
     from governor.result import SandboxResult
-else:
-    import _signal as signal
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -120,7 +116,7 @@ def wait_for(relays: Sequence[Relay], *fds: int, timeout_s: float | None = None)
 def _suspend(session: Session, terminal: TerminalRelay | None) -> None:
     """Ctrl-Z pauses the run and stops us; `fg` undoes both."""
     try:
-        drive(session.ask(Pause))
+        drive(session.ask("pause"))
         if terminal:
             terminal.give_back()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
@@ -128,6 +124,6 @@ def _suspend(session: Session, terminal: TerminalRelay | None) -> None:
         signal.signal(signal.SIGTSTP, handler)
         if terminal:
             terminal.take()
-        drive(session.ask(Resume))
+        drive(session.ask("resume"))
     except (ProcessLookupError, SandboxNotAvailable):
         pass  # it is ending, or can't be paused

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from difflib import get_close_matches
 
-from governor._service.readings import run_readings
+from governor._folders.readings import run_readings
 from governor._state.history import Record
 from governor._values.quantities import parse_time
 from governor.cli import complain, selection, sizing, tables

@@ -7,8 +7,8 @@ import time
 from difflib import get_close_matches
 from typing import Any
 
+from governor._folders.readings import Reading, pool_readings
 from governor._limits.pool_ceiling import put_ceiling
-from governor._service.readings import Reading, pool_readings
 from governor._state import live, pools, queues, steering
 from governor._values.limits import CGROUP_LIMITS, checked_number
 from governor._values.quantities import format_time

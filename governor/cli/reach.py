@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from governor._service.errands import Errands
-from governor._service.folders.base import Folder, Page, Survey
-from governor._service.folders.own import OwnFolder
-from governor._service.readings import Reading, Status, with_commands
+from governor._folders.base import Folder, Page, Survey
+from governor._folders.errands import Errands
+from governor._folders.own import OwnFolder
+from governor._folders.readings import Reading, Status, with_commands
 from governor._state.folder import other_owner, state_dir
 from governor._state.history import Cursor, Record
 from governor._values.names import printable
@@ -21,8 +21,8 @@ from governor.cli import complain
 from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
-    from governor._service.folders.others import OtherFolders
-    from governor._service.folders.site import Site
+    from governor._folders.others import OtherFolders
+    from governor._folders.site import Site
 
 _PATIENCE_S = 4  # more than a survey waits for a stopped keeper
 _MOST_HISTORY_BYTES = 128 << 20  # of each folder, with --all-users
@@ -70,7 +70,7 @@ class Reach:
         self._folders: dict[Site | None, Folder] = {None: OwnFolder()}
         self._others: OtherFolders | None = None
         if self.all_users or (os.geteuid() == 0 and other_owner() is not None):
-            from governor._service.folders import others  # Loaded late, since it would slow every `governor ps`.
+            from governor._folders import others  # Loaded late, since it would slow every `governor ps`.
 
             self._others = others.OtherFolders(self.all_users)
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 
 from governor._client.arguments import Arguments
 from governor.cli import flags
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import argparse
-
-    from governor.result import SandboxResult
+from governor.result import SandboxResult
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from governor._service.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
+from governor._folders.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
 from governor._values.names import quoted
 from governor._values.quantities import format_time
 from governor.cli import history, ps, selection, tables

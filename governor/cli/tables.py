@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from governor._service.readings import Reading, Status
+from governor._folders.readings import Reading, Status
 from governor._values.names import printable
 from governor._values.quantities import format_size, format_time
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from governor._service.readings import Status, is_sandbox, run_readings, with_commands
+from governor._folders.readings import Status, is_sandbox, run_readings, with_commands
 from governor._values.quantities import format_size, parse_time
 from governor.cli import ps, selection, tables
 from governor.cli.reach import PoolUse, Reach

@@ -15,7 +15,7 @@ from support.policies import strict
 from support.programs import misbehave, sh
 
 from governor import SANDBOX_WORKSPACE, Outcome, Sandbox, SandboxNotAvailable, SandboxPolicyError, run_batch
-from governor._isolation.landlock.calls import abi_version
+from governor._isolation.landlock.ruleset import abi_version
 
 PORTABLE = pytest.mark.backends("portable")
 WORKSPACE = SANDBOX_WORKSPACE.replace(use_bubblewrap=False)

@@ -12,7 +12,7 @@ from support.host import CHECKOUT
 
 from governor import run_sandboxed
 from governor._state.history import Reader, parse_record
-from governor._state.jsonline import encode_line
+from governor._state.journal import encode_line
 from service.records import append, hit, record
 
 SAMPLE = Path(__file__).parent / "samples/history-v1.jsonl"

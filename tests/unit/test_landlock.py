@@ -7,7 +7,9 @@ import subprocess
 import pytest
 from support.places import Places, expected_under_landlock
 
-from governor._isolation.landlock import calls, ruleset, seccomp
+from governor._isolation import seccomp
+from governor._isolation.landlock import rules, ruleset
+from governor._kernel import calls
 
 ALLOW, EPERM, EACCES, ENOSYS = 0x7FFF0000, 0x50001, 0x5000D, 0x50026
 # From the kernel's tables, and not from the code under test.
@@ -20,17 +22,21 @@ def worked(argv, **options):
 
 
 @pytest.mark.parametrize("deny_network", [True, False])
-@pytest.mark.parametrize("abi", [abi for abi in (1, 2, 3, 5, 6, 9) if abi <= calls.abi_version()])
+@pytest.mark.parametrize("abi", [abi for abi in (1, 2, 3, 5, 6, 9) if abi <= ruleset.abi_version()])
 def test_each_abi_refuses_all_that_is_outside(tmp_path, abi, deny_network):
-    machine = seccomp.MACHINES[os.uname().machine]
-    restriction = calls.Restriction(machine.seccomp, seccomp.build(machine, abi, deny_network, ()))
-    rules = ruleset.Ruleset(abi)
+    program, allowed = rules.build(os.uname().machine, abi, deny_network, (), ()), ruleset.Ruleset(abi)
+
+    def confine():
+        calls.drop_capabilities()
+        allowed.apply()
+        seccomp.install(program)
+
     with Places(tmp_path) as places:
         for path in ("/usr", "/lib", "/etc/ld.so.cache", places.read_only):
-            rules.allow(path, ruleset.READ)
-        rules.allow(places.writable, ruleset.WRITE)
-        found = worked(places.argv, preexec_fn=lambda: restriction.apply(rules.fd))
-        rules.close()
+            allowed.allow(path, ruleset.READ)
+        allowed.allow(places.writable, ruleset.WRITE)
+        found = worked(places.argv, preexec_fn=confine)
+        allowed.close()
         assert found == expected_under_landlock(abi, deny_network)
         assert places.are_untouched()
 
@@ -65,7 +71,7 @@ def verdict(program, audit, number, *arguments):
 
 @pytest.mark.parametrize(("name", "numbers"), [("aarch64", ARM64), ("x86_64", X86_64)])
 def test_the_filter_refuses_the_same_calls_on_both_architectures(name, numbers):
-    program = seccomp.build(seccomp.MACHINES[name], 2, True, (4242,))
+    program = rules.build(name, 2, True, ("keyring",), (4242,))
 
     def call(name, *arguments):
         return verdict(program, numbers["audit"], numbers[name], *arguments)
@@ -87,7 +93,7 @@ def test_the_filter_refuses_the_same_calls_on_both_architectures(name, numbers):
     ],
 )
 def test_no_call_can_signal_a_spared_process_or_group(name, audit, kills, fcntl, ioctl, prlimit, keyctl):
-    program = seccomp.build(seccomp.MACHINES[name], 2, True, (0, -4242, *range(5000, 6000)))
+    program = rules.build(name, 2, True, ("keyring",), (0, -4242, *range(5000, 6000)))
 
     def call(*arguments):
         return verdict(program, audit, *arguments)

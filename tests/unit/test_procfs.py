@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.programs import MIB
 from support.waiting import until
 
-from governor._kernel import files, procfs
+from governor._kernel import descendants, files, procfs
 from unit.seeded import for_all
 
 KEYS = [b"oom", b"oom_kill", b"oom_group_kill", b"write_bytes", b"cancelled_write_bytes", b"max"]
@@ -66,19 +66,18 @@ def test_a_zombie_is_not_alive_and_a_reaped_process_is_not_there(spawn):
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
     assert not procfs.process(child.pid).is_alive
     child.wait()
-    assert [look(child.pid) for look in (procfs.process, procfs.cpu_clock_ns, procfs.written_bytes)] == [None] * 3
+    assert [look(child.pid) for look in (procfs.process, procfs.cpu_clock_ns, procfs.io_of)] == [None, None, (0, 0)]
 
 
-@pytest.mark.parametrize("lists_children", {False, procfs.HAS_CHILDREN_FILES})
+@pytest.mark.parametrize("lists_children", sorted({False, descendants.HAS_CHILDREN_FILES}))
 def test_descendants_are_found_parents_first_with_or_without_the_kernels_list(spawn, monkeypatch, lists_children):
-    monkeypatch.setattr(procfs, "HAS_CHILDREN_FILES", lists_children)
+    monkeypatch.setattr(descendants, "HAS_CHILDREN_FILES", lists_children)
     earlier = {child.pid for child in psutil.Process().children()}
-    descendants = procfs.Descendants(born_after=procfs.host_tasks_and_last_pid()[1])
-    assert descendants.find(skip=earlier) == []
+    assert descendants.all_below(os.getpid(), skip=earlier) == []
     root = spawn("say ready children 2 children 2 sleep 60", start_new_session=True)
     until(lambda: len(psutil.Process(root.pid).children(recursive=True)) == 6)
-    found = descendants.find(skip=earlier)
+    found = descendants.all_below(os.getpid(), skip=earlier)
     pids = [member.pid for member in found]
     assert sorted(pids[1:]) == sorted(child.pid for child in psutil.Process(root.pid).children(recursive=True))
     assert all(member.fresh_fork and member.parent in pids[: pids.index(member.pid)] for member in found[1:])
-    assert descendants.find(skip=earlier | {root.pid}) == []
+    assert descendants.all_below(os.getpid(), skip=earlier | {root.pid}) == []

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from governor import SANDBOX_STRICT
-from governor._isolation.bubblewrap import view
+from governor._isolation.bubblewrap import draft
 from governor._protocol.specs import Policy
 from governor._values.links import trace
 from unit.seeded import for_all
@@ -54,7 +54,7 @@ def test_a_loop_is_the_kernels_error(tmp_path):
 
 def test_the_remembered_system_mounts_are_those_that_would_be_worked_out(tmp_path, monkeypatch):
     def table(policy):
-        found = view.View(Policy(**vars(policy)))
+        found = draft.ViewDraft(Policy(**vars(policy)))
         return found.mounts.table, found.mounts.links, found.mounts.parents, found.settings
 
     policies = [
@@ -62,6 +62,6 @@ def test_the_remembered_system_mounts_are_those_that_would_be_worked_out(tmp_pat
     ]
     remembered = list(map(table, policies))
     for policy, before in zip(policies, remembered, strict=True):
-        monkeypatch.setattr(view, "_SYSTEM_LAYER", view.SystemLayer())
+        monkeypatch.setattr(draft, "_SYSTEM_LAYER", draft.SystemLayer())
         assert table(policy) == before
     assert remembered[0] == remembered[1] != remembered[3]

@@ -94,7 +94,7 @@ class Box:
         elif isinstance(message, ListenOutside):
             self._listen(functools.partial(self._relay_inward, message.port))
         elif isinstance(message, InnerSockets):
-            self._inner_sockets += [socket.socket(fileno=fd) for fd in self._channel.take_fds(message.count)]
+            self._inner_sockets += [socket.socket(fileno=fd) for fd in self._channel.take_fds(message.number)]
             self._has_sockets_answer.set()
 
     def _tell(self, message: Message) -> None:

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import NamedTuple
 
 _OLDEST = (0, 4)  # The first with --json-status-fd.
 
 _known: dict[tuple[int, int, int], Abilities] = {}
 
 
-class Abilities:
-    def __init__(self, version: str = "", is_setuid: bool = False) -> None:
+class Abilities(NamedTuple):
+    version: str = ""
+    is_setuid: bool = False
+
+    @property
+    def is_too_old(self) -> bool:
+        return self._numbers() < _OLDEST
+
+    @property
+    def can_set_modes(self) -> bool:
+        return self._numbers() >= (0, 5)
+
+    @property
+    def can_bound_tmpfs(self) -> bool:
+        return self._numbers() >= (0, 7) and not self.is_setuid
+
+    def _numbers(self) -> tuple[int, ...]:
         """A version that can't be read is taken for a new one: if it isn't, bwrap will refuse an option."""
-        numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
-        numbers = numbers if len(numbers) == 2 else (1, 0)
-        self.version = version
-        self.is_setuid = is_setuid
-        self.is_too_old = numbers < _OLDEST
-        self.can_set_modes = numbers >= (0, 5)
-        self.can_bound_tmpfs = numbers >= (0, 7) and not is_setuid
+        numbers = tuple(int(part) for part in self.version.split(".")[:2] if part.isdecimal())
+        return numbers if len(numbers) == 2 else (1, 0)
 
     def why_tmpfs_is_unbounded(self) -> str:
         cause = "a setuid bubblewrap" if self.is_setuid else f"bubblewrap {self.version}"
         return (
-            f"tmp_bytes is not enforced, since {cause} can't give a private /tmp a size. Files there still count "
-            "towards memory_bytes. Install bubblewrap 0.7 or newer, not setuid, first on PATH."
+            f"tmp_bytes is not enforced, since {cause} can't give a private /tmp a size. Files there "
+            "still count towards memory_bytes. Install bubblewrap 0.7 or newer, not setuid, first on PATH."
         )
 
 

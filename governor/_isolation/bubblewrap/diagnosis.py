@@ -10,8 +10,6 @@ from governor._kernel.files import read
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable
 
-_NO_SUCH_PROGRAM = "/proc/governor-probe"
-
 
 def find_bwrap() -> str:
     import shutil
@@ -27,24 +25,18 @@ def find_bwrap() -> str:
     return os.path.abspath(path)
 
 
-def diagnose(bwrap: str, arguments: list[str], program: str, has_shed_setuid: bool = False) -> SandboxNotAvailable:
-    """bwrap's complaint went to the agent's stderr, so set up the same sandbox again, with no program, to hear it."""
-    complaint = _output_of([bwrap, *arguments, "--", _NO_SUCH_PROGRAM])
-    version = Abilities(_output_of([bwrap, "--version"]).removeprefix("bubblewrap "))
-    if version.is_too_old or "Unknown option" in complaint:
+def diagnose(output: bytes, abilities: Abilities) -> SandboxNotAvailable:
+    """`output` is what bwrap printed when it failed."""
+    complaint = printable(" ".join(output.decode(errors="replace").split())).rstrip(".") or "it gave no reason"
+    if abilities.is_too_old or "Unknown option" in complaint:
         return SandboxNotAvailable(
-            f"bubblewrap {version.version} is too old for Governor. Install 0.7 or newer, first on PATH."
+            f"bubblewrap {abilities.version} is too old for Governor. Install 0.7 or newer, first on PATH."
         )
-    if _NO_SUCH_PROGRAM in complaint and has_shed_setuid:
+    if abilities.is_setuid and "namespace" in complaint:
         return SandboxNotAvailable(
-            f"A setuid bubblewrap can hold one run, but a Sandbox needs user namespaces too. {_fix('namespace')}"
+            f"Governor needs user namespaces, even with a setuid bubblewrap. {_fix(complaint)} "
+            "Or set use_landlock=True (--landlock), which needs none."
         )
-    if _NO_SUCH_PROGRAM in complaint:
-        return SandboxNotAvailable(
-            f"bubblewrap could not start {program!r}, though the sandbox itself works. "
-            "Check that the program can run from where it is, and that nofile and fsize_bytes leave bwrap some room."
-        )
-    complaint = complaint.rstrip(".") or "it gave no reason"
     return SandboxNotAvailable(f"bubblewrap could not set up the sandbox ({complaint}). {_fix(complaint)}")
 
 
@@ -64,13 +56,3 @@ def _fix(complaint: str) -> str:
         "The host refuses it user namespaces. Start a container with `--security-opt seccomp=unconfined "
         "--security-opt apparmor=unconfined --security-opt systempaths=unconfined`, or run outside it."
     )
-
-
-def _output_of(argv: list[str]) -> str:
-    import subprocess
-
-    try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    return printable(" ".join((done.stdout + done.stderr).decode(errors="replace").split())[:500])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, Mounts, parents_of
+from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, MountsDraft, parents_of
 from governor._isolation.bubblewrap.tracked import refuse_tracked
 from governor._isolation.links import refusal
 from governor._kernel.files import entries_of
@@ -15,7 +15,7 @@ from governor._values.links import link_out_of
 from governor.errors import SandboxPolicyError
 
 
-def hide(mounts: Mounts, policy: Policy) -> tuple[set[str], set[str]]:
+def hide(mounts: MountsDraft, policy: Policy) -> tuple[set[str], set[str]]:
     """Returns the hidden paths of the sandbox, and the host's paths at which a new file must be hidden too."""
     search = _Search(mounts, policy.bind_rw)
     found: set[str] = set()
@@ -44,7 +44,7 @@ def hide(mounts: Mounts, policy: Policy) -> tuple[set[str], set[str]]:
 class _Search:
     """A walk over the host's files that goes only where the view is, or where it can still be reached."""
 
-    def __init__(self, mounts: Mounts, writable_binds: Sequence[str]) -> None:
+    def __init__(self, mounts: MountsDraft, writable_binds: Sequence[str]) -> None:
         self._writable_binds = writable_binds
         self._sources = {source for kind, source in mounts.table.values() if kind in BINDS}
         self._approaches = {parent for source in self._sources for parent in parents_of(source)}

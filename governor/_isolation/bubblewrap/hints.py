@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 
 from governor._isolation.bubblewrap.mounts import BINDS, READ_ONLY, SEALED, TMPFS, parents_of
+from governor._isolation.bubblewrap.view import View
+from governor._protocol.specs import Policy
 from governor._values.names import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._isolation.bubblewrap.view import View
-    from governor._protocol.specs import Policy
 
 _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot open", "can't open", "can't cd to")
 _READ_ONLY = ("read-only file system", "erofs")

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts, parents_of
 from governor._kernel.aside import aside
 from governor._kernel.mounting import Mounter
-from governor._kernel.tree import Tree
+from governor._kernel.namespaces import Namespaces
 from governor._kernel.waiting import Steps
 from governor._values.links import link_out_of
 from governor.errors import SandboxNotAvailable
@@ -35,13 +35,12 @@ class Mender:
             and mounts.host_path(parent) == os.path.dirname(source)
         ]
 
-    def mend(self, holder_pid: int, tree: Tree) -> Steps[None]:
+    def mend(self, namespaces: Namespaces, root: str) -> Steps[None]:
         """While nothing has changed, this costs two stats for each hidden path and one for each read-only one."""
-        root = f"/proc/{holder_pid}/root"
         exposed = list(dict.fromkeys(place for path in self._to_hide for place in self._exposed(path, root)))
         unprotected = [place for place in self._read_only if _is_writable(root + place)]
         if exposed or unprotected:
-            yield from aside(lambda: self._mount_again(holder_pid, exposed, unprotected), tree)
+            yield from aside(lambda: self._mount_again(namespaces, exposed, unprotected))
 
     def _exposed(self, path: str, root: str) -> Iterator[str]:
         """The places at which the sandbox shows the very file that the host has at this path."""
@@ -59,11 +58,11 @@ class Mender:
             except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
                 pass  # It is in a hidden folder, or the sandbox is gone.
 
-    def _mount_again(self, holder_pid: int, exposed: list[str], unprotected: list[str]) -> None:
+    def _mount_again(self, namespaces: Namespaces, exposed: list[str], unprotected: list[str]) -> None:
         os.umask(0)
         place = (exposed or unprotected)[0]
         try:
-            mounter = Mounter(holder_pid)
+            mounter = Mounter(namespaces)
             above = {folder for place in (*exposed, *unprotected) for folder in parents_of(place)}
             to_pin = [folder for folder in above if folder != "/" and self._mounts.kind_at(folder) == WRITABLE]
             # The deepest come first, so that a process whose working folder is above one of them gets the mount too.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from governor._values.links import is_within as is_within
 from governor._values.links import trace
@@ -23,27 +23,10 @@ MADE_BY_BWRAP = (TMPFS, ON_DISK, SEALED)  # In these, bwrap may make folders and
 class Mounts:
     """Keyed by the path in the sandbox. The deepest mount over a path decides what is there."""
 
-    def __init__(self) -> None:
-        self.table: dict[str, tuple[str, str]] = {"/": (TMPFS, "")}  # Each value is the kind and the host's path.
-        self.links: dict[str, str] = {}
-        self.parents: set[str] = set()  # The folders on the way to a mount or a symlink.
-        self._points_of: dict[str, list[str]] = {}
-
-    def add(self, point: str, kind: str, source: str = "") -> None:
-        self.table[point] = (kind, source)
-        self._points_of.setdefault(source, []).append(point)
-        self.parents.update(parents_of(point))
-
-    def copy(self) -> Mounts:
-        other = Mounts()
-        other.table, other.links, other.parents = dict(self.table), dict(self.links), set(self.parents)
-        other._points_of = {source: list(points) for source, points in self._points_of.items()}
-        return other
-
-    def add_links(self, links: dict[str, str]) -> None:
-        self.links |= links
-        for link in links:
-            self.parents.update(parents_of(link))
+    table: Mapping[str, tuple[str, str]]  # Each value is the kind and the host's path.
+    links: Mapping[str, str]
+    parents: Set[str]  # The folders on the way to a mount or a symlink.
+    _points_of: Mapping[str, Sequence[str]]
 
     def point_over(self, path: str) -> str:
         while path not in self.table:
@@ -71,6 +54,50 @@ class Mounts:
         """As `trace`, in the sandbox. Past the edge of the view it goes on over the host, to name what is missing."""
         return trace(path, self._read_link)
 
+    def in_order(self) -> list[tuple[str, tuple[str, str]]]:
+        """Parents first, so that a nested bind wins whatever the order given.
+
+        The folders on the way are listed too: left to itself, bwrap closes them to all but the caller.
+        """
+        folders = {path: (FOLDER, "") for path in self.parents if self.kind_at(path) in MADE_BY_BWRAP}
+        return sorted({**folders, **self.table}.items(), key=lambda mount: mount[0].rstrip("/").count("/"))
+
+    def _read_link(self, path: str) -> str:
+        if host_path := self.host_path(path):
+            return os.readlink(host_path)
+        if path in self.links:
+            return self.links[path]
+        if path in self.parents or path in self.table:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), path)
+        return os.readlink(path)
+
+
+class MountsDraft(Mounts):
+    """A table that is being built."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, tuple[str, str]] = {"/": (TMPFS, "")}
+        self.links: dict[str, str] = {}
+        self.parents: set[str] = set()
+        self._points_of: dict[str, list[str]] = {}
+
+    def add(self, point: str, kind: str, source: str = "") -> None:
+        self.table[point] = (kind, source)
+        self._points_of.setdefault(source, []).append(point)
+        self.parents.update(parents_of(point))
+
+    def finished(self) -> Mounts:
+        """A copy that can only be read."""
+        other = Mounts()
+        other.table, other.links, other.parents = dict(self.table), dict(self.links), frozenset(self.parents)
+        other._points_of = {source: tuple(points) for source, points in self._points_of.items()}
+        return other
+
+    def add_links(self, links: dict[str, str]) -> None:
+        self.links |= links
+        for link in links:
+            self.parents.update(parents_of(link))
+
     def drop_needless_binds(self) -> None:
         """Each mount is a border that `rename` and `link` can't cross, and slows the launch."""
         for point, (kind, source) in list(self.table.items()):
@@ -92,23 +119,6 @@ class Mounts:
             if parent not in self.table and self.kind_at(parent) == WRITABLE:
                 self.add(parent, WRITABLE, self.host_path(parent) or "")
         self.add(place, kind, source)
-
-    def in_order(self) -> list[tuple[str, tuple[str, str]]]:
-        """Parents first, so that a nested bind wins whatever the order given.
-
-        The folders on the way are listed too: left to itself, bwrap closes them to all but the caller.
-        """
-        folders = {path: (FOLDER, "") for path in self.parents if self.kind_at(path) in MADE_BY_BWRAP}
-        return sorted((folders | self.table).items(), key=lambda mount: mount[0].rstrip("/").count("/"))
-
-    def _read_link(self, path: str) -> str:
-        if host_path := self.host_path(path):
-            return os.readlink(host_path)
-        if path in self.links:
-            return self.links[path]
-        if path in self.parents or path in self.table:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), path)
-        return os.readlink(path)
 
 
 def parents_of(path: str) -> Iterator[str]:

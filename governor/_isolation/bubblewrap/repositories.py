@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from governor._git.layout import is_git_folder, linked_worktree
-from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts
+from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, MountsDraft
+from governor._isolation.bubblewrap.view import View
 
 
-def bring_git_folders(mounts: Mounts, checkouts: list[str]) -> None:
+def bring_git_folders(mounts: MountsDraft, checkouts: list[str]) -> None:
     """Bind the repository of each linked worktree, unless the policy itself says what is at that path."""
     for common, own in filter(None, map(linked_worktree, checkouts)):
         if common not in mounts.table and mounts.kind_at(common) != WRITABLE:
@@ -19,12 +21,12 @@ def bring_git_folders(mounts: Mounts, checkouts: list[str]) -> None:
             mounts.add(own, WRITABLE, own)
 
 
-def protect(mounts: Mounts, checkouts: list[str]) -> set[str]:
+def protect(mounts: MountsDraft, checkouts: list[str]) -> set[str]:
     """Returns the paths of the sandbox that were made read-only. A path that is itself in `checkouts` is spared."""
     protected = set()
     for checkout in checkouts:
         for path in map(os.path.realpath, _guarded_paths(checkout)):
-            if os.path.exists(path) and path not in checkouts:
+            if (os.path.exists(path) or _is_missing_hooks(path)) and path not in checkouts:
                 for place in mounts.places_of(path):
                     if mounts.kind_at(place) == WRITABLE:
                         mounts.cover(place, READ_ONLY, path)
@@ -42,12 +44,19 @@ def _guarded_paths(checkout: str) -> list[str]:
     return [path for folder in (dot_git, checkout) if is_git_folder(folder) for path in _settings_of(folder)]
 
 
+def make_hooks_folders(view: View) -> None:
+    """Only what exists can be mounted over, so a repository that has no folder for hooks gets an empty one."""
+    for path in filter(_is_missing_hooks, (view.before_hiding.table[place][1] for place in view.protected)):
+        os.makedirs(path, exist_ok=True)
+        owner = os.stat(os.path.dirname(path))
+        with contextlib.suppress(PermissionError):
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
+def _is_missing_hooks(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return name == "hooks" and not os.path.lexists(path) and os.access(folder, os.W_OK)
+
+
 def _settings_of(git_folder: str) -> list[str]:
-    hooks = f"{git_folder}/hooks"
-    try:  # Only what exists can be mounted over.
-        os.mkdir(hooks)
-        owner = os.stat(git_folder)
-        os.chown(hooks, owner.st_uid, owner.st_gid, follow_symlinks=False)
-    except OSError:
-        pass  # It is there already, or the agent couldn't make it either.
-    return [hooks, f"{git_folder}/config", f"{git_folder}/config.worktree"]
+    return [f"{git_folder}/{name}" for name in ("hooks", "config", "config.worktree")]

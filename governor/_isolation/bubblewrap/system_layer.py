@@ -6,12 +6,10 @@ on the mounts in the top-level folders that those lead through.
 
 from __future__ import annotations
 
-from governor._isolation.bubblewrap.mounts import Mounts
-from governor._values.links import trace
+from collections.abc import Callable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from governor._isolation.bubblewrap.mounts import MountsDraft
+from governor._values.links import trace
 
 
 class SystemLayer:
@@ -19,10 +17,10 @@ class SystemLayer:
         self._paths: list[str] | None = None
         self._tops: set[str] = set()
         self._beneath: object = None
-        self._added = Mounts()
+        self._added = MountsDraft()
         self._settings: set[str] = set()
 
-    def lay(self, paths: list[str], mounts: Mounts, settings: set[str], add: Callable[[str], None]) -> None:
+    def lay(self, paths: list[str], mounts: MountsDraft, settings: set[str], add: Callable[[str], None]) -> None:
         """The same as calling `add`, which changes `mounts` and `settings`, for each path."""
         if paths is not self._paths:
             ways = [(*links, real) for links, real in map(trace, paths)]

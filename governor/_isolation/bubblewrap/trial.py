@@ -1,4 +1,4 @@
-"""Whether bwrap works here, for a policy that can fall back. It can be installed and yet refused its namespaces."""
+"""Starting bwrap with no program to run, and whether it works here. It can be installed and yet be refused."""
 
 from __future__ import annotations
 
@@ -6,28 +6,34 @@ import os
 import time
 
 from governor._isolation.bubblewrap.abilities import abilities_of
-from governor._kernel import calls
+from governor._kernel.spawn import Child
+from governor._protocol.specs import BoxSpec
 from governor._values.names import printable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._protocol.specs import BoxSpec
-
-_NO_SUCH_PROGRAM = "/proc/governor-trial"
+_NO_SUCH_PROGRAM = "/proc/governor-none"
 _RETRY_S = 30  # A refusal can pass, as when the user's namespaces had run out.
 
 _tried: dict[tuple[object, ...], tuple[float, str | None]] = {}  # When to try again, and the obstacle.
+
+
+def start_bwrap(bwrap: str, options: list[str], complaint_fd: int) -> int:
+    """It sets up a sandbox for a program that doesn't exist, and then fails by naming that program."""
+    # With --as-pid-1 it starts no init of its own. It gets no variables, or LD_PRELOAD would run code on the host.
+    argv = list(map(os.fsencode, (bwrap, *options, "--as-pid-1", "--", _NO_SUCH_PROGRAM)))
+    child = Child(argv[0], argv, {})
+    child.fds, child.oom_score = {2: complaint_fd}, None
+    # A setuid bwrap would make namespaces that belong to root, which the spawner could not join.
+    child.forbids_new_privileges = abilities_of(bwrap).is_setuid
+    return child.start_in(None)
 
 
 def obstacle_to_bubblewrap(spec: BoxSpec) -> str | None:
     """A clause that says why it can't be used. A keeper tries each bwrap that works only once."""
     if spec.bwrap is None:
         return "bwrap is not on PATH"
-    abilities = abilities_of(spec.bwrap)
-    sheds_setuid = abilities.is_setuid and spec.is_lasting
-    key = (spec.bwrap, abilities, spec.policy.deny_network, sheds_setuid)
+    key = (spec.bwrap, abilities_of(spec.bwrap), spec.policy.deny_network)
     if time.monotonic() > _tried.get(key, (0, None))[0]:
-        complaint = _complaint_of(spec.bwrap, spec.policy.deny_network, sheds_setuid)
+        complaint = _complaint_of(spec.bwrap, spec.policy.deny_network)
         if _NO_SUCH_PROGRAM in complaint:
             _tried[key] = float("inf"), None
         else:
@@ -36,22 +42,14 @@ def obstacle_to_bubblewrap(spec: BoxSpec) -> str | None:
     return _tried[key][1]
 
 
-def _complaint_of(bwrap: str, deny_network: bool, sheds_setuid: bool) -> str:
-    """Set up a sandbox for a program that doesn't exist. If bwrap names that program, all else has worked."""
-    # With --as-pid-1 it starts no init, which could outlive it and be taken for a process of the run.
-    argv = [bwrap, "--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-uts", *["--unshare-net"] * deny_network]
-    argv += ["--json-status-fd", "1", "--proc", "/proc", "--dev", "/dev", "--", _NO_SUCH_PROGRAM]
+def _complaint_of(bwrap: str, deny_network: bool) -> str:
+    options = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", *["--unshare-net"] * deny_network]
     ours, theirs = os.pipe()
     with open(ours, "rb") as errors:
         try:
-            if not (pid := os.fork()):
-                try:
-                    os.dup2(theirs, 2)
-                    if sheds_setuid:
-                        calls.forbid_new_privileges()
-                    os.execve(bwrap, argv, {})
-                finally:
-                    os._exit(127)
+            pid = start_bwrap(bwrap, [*options, "--json-status-fd", "1", "--proc", "/proc", "--dev", "/dev"], theirs)
+        except OSError as error:
+            return str(error.strerror)
         finally:
             os.close(theirs)
         complaint = errors.read(500)

@@ -3,77 +3,32 @@
 from __future__ import annotations
 
 import os
-import stat
+from collections.abc import Collection, Mapping, Set
 
-from governor._isolation.bubblewrap import hiding, repositories
 from governor._isolation.bubblewrap.mounts import (
     BINDS,
-    DEV,
-    DEVICES,
     ON_DISK,
-    PROC,
-    READ_ONLY,
-    SEALED,
     TMPFS,
     WRITABLE,
     Mounts,
-    parents_of,
 )
-from governor._isolation.bubblewrap.system_layer import SystemLayer
-from governor._isolation.links import check_binds
-from governor._isolation.system_files import system_files
-from governor._values.links import is_within, trace
-from governor.errors import OutsideViewError, SandboxPolicyError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._protocol.specs import Policy
-# bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.
-MOST_MOUNTS = 500
-_DEFAULT_TMPFS_BYTES = 1 << 30  # For a policy that gives neither tmp_bytes nor memory_bytes.
-_CGROUPS = "/sys/fs/cgroup"
-_SYSTEM_LAYER = SystemLayer()
+from governor._values.links import is_within
+from governor.errors import OutsideViewError
 
 
 class View:
     """A policy's binds, with the system's public files beside them. Paths are the sandbox's unless said otherwise."""
 
-    def __init__(self, policy: Policy) -> None:
-        check_binds(policy)
-        memory_bytes = policy.memory_bytes
-        size_bytes = policy.tmp_bytes or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
-        self.tmpfs_bytes: int = size_bytes
-        self.is_root_read_only: bool = policy.readonly_root
-        self.mounts = mounts = Mounts()
-        self.folders: list[str] = []  # Empty private folders that are not mounts.
-        self.settings: set[str] = set()  # The system's files that are in view only because programs need them.
-        self.warnings: list[str] = []
-        for point, kind in (("/proc", PROC), ("/dev", DEV), ("/dev/shm", TMPFS), ("/tmp", TMPFS)):
-            mounts.add(point, kind)
-
-        # The writable ones come last, so that a path in both lists is writable.
-        binds = dict.fromkeys(policy.bind_ro, READ_ONLY) | dict.fromkeys(policy.bind_rw, WRITABLE)
-        moved = {os.path.normpath(path): place for path, place in policy.bind_at}
-        self.unmoved_binds = [path for path in binds if os.path.normpath(path) not in moved]
-        for path in sorted(self.unmoved_binds, key=lambda path: binds[path] == WRITABLE):
-            self._bind(path, binds[path])
-        self.has_system = self.shows("/usr")
-        if self.has_system:
-            self._add_system(with_resolver=not policy.deny_network)
-        if moved:
-            kinds = {os.path.normpath(path): kind for path, kind in sorted(binds.items(), key=_is_writable)}
-            self._move([(path, kinds[path], place) for path, place in moved.items()])
-
-        checkouts = [os.path.realpath(path) for path in policy.bind_rw] if policy.protect_git else []
-        repositories.bring_git_folders(mounts, checkouts)
-        mounts.drop_needless_binds()
-        # Each writable place, by its path on the host.
-        self.writable = {source: point for point, (kind, source) in mounts.table.items() if kind == WRITABLE}
-        self._warn_of_devices(policy.bind_ro)
-        self.protected = repositories.protect(mounts, checkouts)
-        self.before_hiding = mounts.copy() if policy.hide else mounts
-        self.hidden, self.to_keep_hidden = hiding.hide(mounts, policy) if policy.hide else (set(), set())
-        self._check_size()
+    mounts: Mounts
+    before_hiding: Mounts
+    settings: Set[str]  # The system's files that are in view only because programs need them.
+    hidden: Set[str]
+    to_keep_hidden: Set[str]  # The host's paths at which a new file must be hidden too.
+    protected: Collection[str]  # By `protect_git`.
+    writable: Mapping[str, str]  # Each writable place, by its path on the host.
+    tmpfs_bytes: int
+    is_root_read_only: bool
+    has_system: bool
 
     @property
     def tmpfs_paths(self) -> list[str]:
@@ -126,125 +81,3 @@ class View:
             f"{what} {path}{through} is outside the sandbox's view. "
             f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
         )
-
-    def add_setting(self, path: str) -> None:
-        if path not in self.mounts.table and self.hidden_part(path):
-            point = self._bind(path, READ_ONLY)
-            self.settings.add(point)
-
-    def provide(self, folder: str, on_disk: str | None = None) -> bool:
-        """Make a private, writable folder. False if something of the host's is in the way."""
-        folder = os.path.normpath("/" + folder.lstrip("/"))
-        if not self.is_private(folder) or not self.is_private(self.real(folder)):
-            return False
-        if not self.mounts.links.keys().isdisjoint((folder, *parents_of(folder))):
-            folder = self.real(folder)
-        if folder in self.mounts.table:
-            return self.is_writable(folder)
-        if on_disk:
-            self.mounts.add(folder, ON_DISK, on_disk)
-            self.writable[on_disk] = folder
-        elif self.is_root_read_only and self.mounts.point_over(folder) == "/":
-            self.mounts.add(folder, TMPFS)
-        else:
-            self.folders.append(folder)
-            self.mounts.parents.update((folder, *parents_of(folder)))
-        return True
-
-    def seal_beside_binds(self) -> None:
-        """What is written beside a bind is lost, and in /tmp or /var/tmp a read-only root doesn't prevent that."""
-        mounts = self.mounts
-        in_use = {path for folder in self.folders for path in (folder, *parents_of(folder))}
-        for point, (kind, _) in list(mounts.table.items()):
-            parent = os.path.dirname(point)
-            is_scratch = kind == WRITABLE and self.is_private(parent) and self.is_writable(parent)
-            if is_scratch and parent not in mounts.table and parent not in in_use:
-                mounts.add(parent, SEALED)
-
-    def show_cgroup(self, folder: str, at: str) -> None:
-        """Let a runtime read its limits, which it finds by joining /proc/self/cgroup to the first cgroup2 mount.
-
-        So the whole tree is mounted, to be listed in mountinfo, and then covered but for the run's own folder.
-        """
-        if is_within(folder, _CGROUPS) and self.has_system and self.is_private(_CGROUPS):
-            self.mounts.add(_CGROUPS, SEALED, _CGROUPS)
-            self.mounts.add(at, READ_ONLY, folder)
-
-    def _bind(self, path: str, kind: str) -> str:
-        links, real = trace(path)
-        if links and path.startswith("/etc/") and not real.startswith(("/etc/", "/usr/")) and self.is_private(path):
-            self.mounts.add(path, kind, real)  # As for resolv.conf, which must not bring a piece of /run with it.
-            return path
-        self.mounts.add_links(links)
-        self.mounts.add(real, _for_source(kind, real), real)
-        return real
-
-    def _add_system(self, with_resolver: bool) -> None:
-        paths, links = system_files()
-        _SYSTEM_LAYER.lay(paths, self.mounts, self.settings, self.add_setting)
-        if with_resolver and os.path.exists("/etc/resolv.conf"):
-            self.add_setting("/etc/resolv.conf")
-        self.mounts.add_links(links)
-
-    def _move(self, moves: list[tuple[str, str, str]]) -> None:
-        taken: dict[str, str] = {}
-        for path, kind, place in sorted(moves, key=lambda move: os.path.normpath(move[2]).count("/")):
-            source = os.path.realpath(path)
-            links, point = trace(place, self._read_link_in_view)
-            for link in links:
-                if self.mounts.kind_at(link) == WRITABLE and not is_within(point, self.mounts.point_over(link)):
-                    raise SandboxPolicyError(
-                        f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
-                        f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
-                    )
-            if taken.setdefault(point, source) != source:
-                raise SandboxPolicyError(f"bind_at puts both {taken[point]} and {source} at {point}. Move one of them.")
-            self._check_mount_point(point, source)
-            for setting in [setting for setting in self.settings if is_within(setting, point)]:
-                self.settings.remove(setting)
-                self.mounts.table.pop(setting, None)
-            self.mounts.add(point, _for_source(kind, source), source)
-
-    def _read_link_in_view(self, path: str) -> str:
-        return self.mounts.links.get(path) or os.readlink(self.mounts.host_path(path) or "")
-
-    def _check_mount_point(self, point: str, source: str) -> None:
-        """bwrap would make a missing one, and so leave it on the host, or fail to."""
-        if self.mounts.kind_at(point) == PROC or point == "/":
-            raise SandboxPolicyError(f"bind_at can't put {source} at {point}. Choose a path such as /workspace.")
-        under, is_folder = self.mounts.host_path(point), os.path.isdir(source)
-        if under and (not os.path.exists(under) or os.path.isdir(under) != is_folder):
-            raise SandboxPolicyError(
-                f"bind_at: {point} is inside another bind, so {under} must be an existing "
-                f"{'folder' if is_folder else 'file'} for {source} to cover. Create it, or choose another path."
-            )
-
-    def _warn_of_devices(self, paths: tuple[str, ...]) -> None:
-        for path in paths:
-            if path.startswith("/dev") and self.mounts.kind_at(self.real(path)) == READ_ONLY and _has_devices(path):
-                self.warnings.append(
-                    f"A device can't be opened through a read-only bind, even to read. Move {path} to bind_rw (--rw)."
-                )
-
-    def _check_size(self) -> None:
-        mounts = (kind for point, (kind, _) in self.mounts.table.items() if point not in self.settings)
-        count = sum(kind not in (TMPFS, PROC, DEV) for kind in mounts)
-        if count > MOST_MOUNTS:
-            raise SandboxPolicyError(
-                f"The policy's binds and hidden paths take {count} mounts, and a sandbox may have {MOST_MOUNTS}. "
-                "Bind or hide the folders that hold them instead."
-            )
-
-
-def _is_writable(bind: tuple[str, str]) -> bool:
-    return bind[1] == WRITABLE
-
-
-def _for_source(kind: str, source: str) -> str:
-    return DEVICES if kind == WRITABLE and is_within(source, "/dev") and not source.startswith("/dev/shm") else kind
-
-
-def _has_devices(path: str) -> bool:
-    mode = os.stat(path).st_mode
-    is_folder_of_them = stat.S_ISDIR(mode) and _for_source(WRITABLE, os.path.realpath(path)) == DEVICES
-    return stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or is_folder_of_them

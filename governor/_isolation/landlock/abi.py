@@ -12,7 +12,7 @@ SOCKET_PATHS = 9  # Linux 7.1
 def left_open(abi: int) -> list[str]:
     """What an agent can still do outside its view."""
     gaps = [
-        "see which paths exist, and change the modes, times and attributes of its user's files",
+        "see which paths exist",
         "list processes, and use /dev/shm, System V IPC and its user's terminals",
     ]
     if abi < SCOPES:
@@ -24,7 +24,7 @@ def left_open(abi: int) -> list[str]:
 
 def broken(abi: int) -> list[str]:
     """What fails inside the view."""
-    losses = ["/tmp by that name", "io_uring", "keyrings", "loopback under deny_network"]
+    losses = ["/tmp by that name", "io_uring", "loopback under deny_network"]
     if abi < MOVES:
         losses.append("renaming or linking a file into another folder")
     if abi < TRUNCATION:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 
 from governor._isolation.landlock import abi
+from governor._isolation.landlock.view import View
 from governor._values.names import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._isolation.landlock.view import View
 
 _REFUSED = ("permission denied", "eacces", "accessdenied")
 _ABOUT_SOCKETS = ("socket", "listen", "connect", "dial ", "/dev/tcp/")

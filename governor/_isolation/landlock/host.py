@@ -6,8 +6,8 @@ import errno
 import os
 import sys
 
-from governor._isolation.landlock import calls
-from governor._isolation.landlock.seccomp import MACHINES, Machine
+from governor._isolation.landlock.ruleset import abi_version
+from governor._isolation.syscalls import MACHINES
 from governor.errors import SandboxNotAvailable
 
 _FIXES = {
@@ -16,7 +16,7 @@ _FIXES = {
 }
 
 
-def abi_and_machine() -> tuple[int, Machine]:
+def abi_of_host() -> int:
     if sys.platform != "linux":
         raise SandboxNotAvailable("use_landlock needs Linux. Run in a Linux VM, or use a policy without it.")
     machine = os.uname().machine
@@ -25,7 +25,7 @@ def abi_and_machine() -> tuple[int, Machine]:
             f"Landlock isolation needs a 64-bit Python on x86-64 or arm64, and this is {machine}. Use bubblewrap."
         )
     try:
-        return calls.abi_version(), MACHINES[machine]
+        return abi_version()
     except OSError as error:
         fix = _FIXES.get(error.errno or 0, _FIXES[errno.ENOSYS])
         raise SandboxNotAvailable(f"This host has no Landlock ({error.strerror}). {fix}") from None

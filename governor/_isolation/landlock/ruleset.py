@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+import struct
 
-from governor._isolation.landlock import abi, calls
+from governor._isolation.landlock import abi
+from governor._kernel.calls import syscall
 
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture that the filter knows.
+_ASK_VERSION = _PATH_BENEATH = 1
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _REFER, _TRUNCATE, _IOCTL, _CONNECT = 1 << 13, 1 << 14, 1 << 15, 1 << 16
@@ -23,12 +27,24 @@ CONNECT = _CONNECT
 USE_DEVICE = _READ_FILE | _WRITE_FILE | _READ_FOLDER | _TRUNCATE | _IOCTL
 
 
+def abi_version() -> int:
+    return syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION)
+
+
 class Ruleset:
     """It refuses all that this ABI can, until `allow` gives it back."""
 
     def __init__(self, version: int) -> None:
         self._handled = _FIRST_RIGHTS | sum(right for since, right in _LATER_RIGHTS.items() if version >= since)
-        self.fd = calls.create_ruleset(self._handled, _ABSTRACT_SOCKETS_AND_SIGNALS if version >= abi.SCOPES else 0)
+        # An older kernel takes a longer structure than it knows, provided that the rest is zero.
+        scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if version >= abi.SCOPES else 0
+        self.fd = syscall(
+            _CREATE_RULESET, attributes := struct.pack("3Q", self._handled, 0, scopes), len(attributes), 0
+        )
+
+    def apply(self) -> None:
+        """Confine this process for good. It must have given up new privileges."""
+        syscall(_RESTRICT_SELF, self.fd, 0)
 
     def allow(self, path: str, rights: int) -> None:
         """The rule is for what the path leads to now, whatever it is called later."""
@@ -60,4 +76,4 @@ class Ruleset:
         self.fd = -1
 
     def _add(self, fd: int, rights: int) -> None:
-        calls.add_rule(self.fd, fd, rights & self._handled)
+        syscall(_ADD_RULE, self.fd, _PATH_BENEATH, struct.pack("=Qi", rights & self._handled, fd), 0)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container, Mapping
 
 from governor._isolation.git import linked_worktree
 from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
 from governor._kernel.program import candidates, interpreter_of, missing_interpreter
+from governor._protocol.specs import Policy
 from governor.errors import OutsideViewError, SandboxNotAvailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container
-
-    from governor._protocol.specs import Policy
 
 _SHARED_MEMORY = "/dev/shm"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
@@ -30,7 +26,7 @@ _MOST_INTERPRETERS = 5
 class View:
     """Raises for a policy that Landlock can't hold."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, scratch: str) -> None:
         for name in _NEED_NAMESPACES:
             if getattr(policy, name):
                 raise SandboxNotAvailable(
@@ -38,26 +34,22 @@ class View:
                     f"Leave {name} out, or set use_bubblewrap=True on a host where that works."
                 )
         check_binds(policy)
-        self.warnings: list[str] = []
         self._is_online = not policy.deny_network
-        self.writable = dict.fromkeys(map(_real_bind, policy.bind_rw))
-        self._read_only = dict.fromkeys(path for path in map(_real_bind, policy.bind_ro) if path not in self.writable)
+        writable = dict.fromkeys(map(_real_bind, policy.bind_rw))
+        self._read_only = tuple(path for path in map(_real_bind, policy.bind_ro) if path not in writable)
         for path in self._read_only:
-            if above := _holder(path, self.writable) or _holder(path, (_SHARED_MEMORY,)):
+            if above := _holder(path, writable) or _holder(path, (_SHARED_MEMORY,)):
                 raise SandboxNotAvailable(
                     f"Landlock can't keep {path} read-only inside {above}, which is writable. Leave it out of "
                     "bind_ro, since it is in view anyway, or use bubblewrap."
                 )
         if policy.protect_git:
-            worktrees = filter(None, map(linked_worktree, list(self.writable)))
-            self.writable |= dict.fromkeys(git_folder for git_folder, _ in worktrees)
-        self._bound = {*self.writable, *self._read_only}
-        self._system = system_files()[0] if _holder("/usr", self._bound) else []
-        self._readable = {*self._bound, *self._system, _SHARED_MEMORY, *_KERNEL_FILES}
-
-    def add_private(self, folder: str) -> None:
-        self.writable[folder] = None
-        self._readable.add(folder)
+            worktrees = filter(None, map(linked_worktree, list(writable)))
+            writable |= dict.fromkeys(git_folder for git_folder, _ in worktrees)
+        self.writable = (*writable, scratch)
+        self._bound = frozenset((*writable, *self._read_only))
+        self._system = tuple(system_files()[0]) if _holder("/usr", self._bound) else ()
+        self._readable = frozenset((*self._bound, *self._system, scratch, _SHARED_MEMORY, *_KERNEL_FILES))
 
     def add_rules(self, ruleset: Ruleset) -> None:
         for path in self._read_only:
@@ -80,7 +72,10 @@ class View:
         return _holder(_real(path), self._bound) is not None
 
     def is_writable(self, path: str) -> bool:
-        return _holder(_real(path), {*self.writable, _SHARED_MEMORY}) is not None
+        return self.holds_writable(_real(path))
+
+    def holds_writable(self, real_path: str) -> bool:
+        return _holder(real_path, (*self.writable, _SHARED_MEMORY)) is not None
 
     def shows_python(self, python: str) -> bool:
         """A venv's interpreter may be the system's, and is of no use without the venv's own folder."""
@@ -104,7 +99,7 @@ class View:
 
     def check_reachable_by(self, owner: tuple[int, int]) -> None:
         """Commands use the host's paths, so their user must be able to enter every folder above a writable bind."""
-        for path in self.writable:
+        for path in self._bound.intersection(self.writable):
             folder = path
             while (folder := os.path.dirname(folder)) != "/":
                 status = os.stat(folder)
@@ -115,7 +110,7 @@ class View:
                         f"{path}, and Landlock keeps the host's paths. Run `chmod o+x {folder}`, or move the bind."
                     )
 
-    def find_program(self, name: bytes, env: dict[bytes, bytes], folder: str) -> bytes:
+    def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raises unless the program and its interpreter are in view, since exec would say only "Permission denied"."""
         folder_fd = os.open(folder, getattr(os, "O_PATH", 0))
         try:
@@ -131,7 +126,6 @@ class View:
             path, what = os.path.join(folder, words[0]), "The interpreter"
             if not os.path.exists(path):
                 raise missing_interpreter(words[0], os.fsdecode(name))
-        return found
 
 
 def _real_bind(path: str) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.cgroupfs.group import Group
-    from governor._values.limits import Limits
+from governor._kernel.cgroupfs.group import Group
+from governor._values.limits import Limits
 
 CONTROLLER_OF = {"memory_bytes": "memory", "swap_bytes": "memory", "nproc": "pids", "cpu_cores": "cpu"}
 _FILES = {"memory_bytes": "memory.max", "swap_bytes": "memory.swap.max", "nproc": "pids.max", "cpu_cores": "cpu.max"}
@@ -17,7 +16,7 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _ROUNDING = {"memory_bytes": _PAGE_BYTES, "swap_bytes": _PAGE_BYTES, "nproc": 1, "cpu_cores": 0.01}
 
 
-def for_kernel(limits: Limits, helpers: int = 0) -> Limits:
+def for_kernel(limits: Limits, helpers: int = 0) -> dict[str, Any]:
     """The four values that a cgroup carries for these limits."""
     memory_bytes, nproc = limits.get("memory_bytes"), limits.get("nproc")
     return {

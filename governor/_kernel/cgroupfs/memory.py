@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from governor._kernel.cgroupfs.group import Group
 from governor._kernel.files import field, read
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.cgroupfs.group import Group
 
 
 def in_use_bytes(group: Group) -> int | None:

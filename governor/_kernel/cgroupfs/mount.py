@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from governor._kernel.files import read
+from governor._kernel.mountinfo import mounts
 
 
 class Mount:
@@ -30,11 +31,6 @@ class Mount:
 
 def find_mount(holding: str | None = None) -> Mount | None:
     """The usual mount, or the one that holds a given folder."""
-    mounts = {}
-    for line in os.fsdecode(read("/proc/self/mountinfo") or b"").splitlines():
-        where, _, what = line.partition(" - ")
-        if what.startswith("cgroup2 "):
-            root, point = (path.replace("\\040", " ") for path in where.split(" ")[3:5])
-            mounts[point] = Mount(point, root, what.split(" ")[-1].split(","))  # a later one covers an earlier
-    fitting = [mount for mount in mounts.values() if holding is None or mount.holds(holding)]
+    by_point = {one.point: Mount(one.point, one.root, one.options) for one in mounts() if one.kind == "cgroup2"}
+    fitting = [mount for mount in by_point.values() if holding is None or mount.holds(holding)]
     return next((mount for mount in fitting if mount.point == "/sys/fs/cgroup"), fitting[0] if fitting else None)

@@ -8,11 +8,8 @@ from __future__ import annotations
 
 import os
 
+from governor._kernel.cgroupfs.group import Group
 from governor._kernel.files import field, read
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from governor._kernel.cgroupfs.group import Group
 
 
 class Refusals:

@@ -7,7 +7,7 @@ import pytest
 from support.views import in_one_run, make_files, workspace
 
 from governor import SANDBOX_STRICT, SandboxPolicyError, run_sandboxed, wrap_with_bubblewrap
-from governor._isolation.bubblewrap.view import MOST_MOUNTS
+from governor._isolation.bubblewrap.draft import MOST_MOUNTS
 
 
 def test_a_moved_bind_is_only_at_its_new_place(shell, work):

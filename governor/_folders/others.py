@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from governor._service.folders import remembered
-from governor._service.folders.delegated import DelegatedFolder
-from governor._service.folders.discovery import Discovery
-from governor._service.folders.parent import Parent
-from governor._service.folders.site import Site, pointed_at
+from governor._folders import remembered
+from governor._folders.delegated import DelegatedFolder
+from governor._folders.discovery import Discovery
+from governor._folders.parent import Parent
+from governor._folders.site import Site, pointed_at
 
 
 class OtherFolders:

@@ -7,10 +7,11 @@ import fcntl
 import os
 import threading
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
-from governor._service.folders.base import PAGE_RECORDS, Lost, Page, Survey
-from governor._service.readings import Reading, Status, pool_readings, with_commands
+from governor._folders.base import PAGE_RECORDS, Lost, Page, Survey
+from governor._folders.readings import Reading, Status, pool_readings, with_commands
+from governor._protocol.messages import Action
 from governor._state import journal, live, pools, queues, steering
 from governor._state.folder import subfolder
 from governor._state.history import Cursor, Reader
@@ -73,7 +74,7 @@ class OwnFolder:
         entry, status = self._reachable[run_id]
         run = copy.copy(entry)  # A sandbox's keeper answers for its commands too.
         run.status = status
-        return run.ask(verb, argument, timeout_s)
+        return run.ask(cast("Action", verb), argument, timeout_s)
 
     def sweep(self) -> None:
         from governor._sweep import sweep

@@ -9,8 +9,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from governor._service.folders.base import Lost, Page, Survey
-from governor._service.readings import Reading, Status
+from governor._folders.base import Lost, Page, Survey
+from governor._folders.readings import Reading, Status
 from governor._state.history import Cursor, Record, parse_record
 from governor._verdict.evidence import UNKNOWN_USAGE
 

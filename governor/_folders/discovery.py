@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from governor._folders.errands import Errands
+from governor._folders.site import Site, View, account
 from governor._kernel.files import read
-from governor._service.errands import Errands
-from governor._service.folders.site import Site, View, account
 from governor._state.folder import state_dir, usual_state_dir
 from governor._values.names import KEEPER_NAME, TEMPLATE_NAME
 

@@ -11,9 +11,9 @@ import threading
 import time
 
 import governor
-from governor._service.folders.site import Site
+from governor._folders.site import Site
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from governor._service.folders.delegate import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from governor._folders.delegate import main; main()"
 _PATIENCE_S = 120
 _USUAL_START_S = 0.75
 _MOST_SLOWNESS = 10

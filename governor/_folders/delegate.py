@@ -23,8 +23,8 @@ import threading
 from typing import Any, NoReturn
 
 from governor import _limits, _state, errors
+from governor._folders.own import OwnFolder
 from governor._kernel.waiting import wait_until
-from governor._service.folders.own import OwnFolder
 from governor._state.history import Cursor
 
 _MOST_DATA_BYTES = 512 << 20  # A huge or crafted file then raises MemoryError here, and costs no one else.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
-from governor._service.readings import Reading, Status
+from governor._folders.readings import Reading, Status
 from governor._state.history import Cursor, Record
 
 PAGE_RECORDS = 500

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from governor._service.checkpoint import Checkpoint
-from governor._service.folders.site import Site
+from governor._folders.checkpoint import Checkpoint
+from governor._folders.site import Site
 
 _NAME = "folders"
 

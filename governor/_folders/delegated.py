@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from governor._service.folders import shapes
-from governor._service.folders.base import Lost, Page, Survey
-from governor._service.folders.parent import Parent
-from governor._service.folders.site import Site
+from governor._folders import shapes
+from governor._folders.base import Lost, Page, Survey
+from governor._folders.parent import Parent
+from governor._folders.site import Site
 from governor._state.history import Cursor
 
 _Value = TypeVar("_Value")

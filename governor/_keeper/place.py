@@ -1,0 +1,248 @@
+"""What a box is on the host: its view, its ceilings, its helpers and its entry in the state folder.
+
+A place is opened before the keeper's loop serves anyone, and removed after that. Those two phases may wait, for systemd
+or for a pool's lock, since no command is alive then.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pickle
+import signal
+import time
+from collections.abc import Callable
+
+from governor import errors
+from governor._isolation.base import Isolation, Plan
+from governor._isolation.choice import isolation_for, needs_scratch, plan_for, read_host
+from governor._isolation.host import Places
+from governor._keeper.command import Command
+from governor._keeper.command_plan import CommandPlan
+from governor._keeper.crowding import ContainerWatch
+from governor._keeper.git_watch import GitWatch
+from governor._keeper.network import Network
+from governor._keeper.site import Site
+from governor._keeper.starters import LOST, DirectStarter, SpawnerLink
+from governor._keeper.stops import Stops
+from governor._keeper.tmpfs import TmpfsLedger
+from governor._kernel import children
+from governor._kernel.census import Census
+from governor._kernel.spawn import Rlimits
+from governor._kernel.waiting import Steps
+from governor._limits.base import Backend, Enclosure, Order
+from governor._limits.choice import remove_pool
+from governor._protocol.specs import BoxSpec
+from governor._state import journal, live, scratch
+from governor._state.pools import Membership
+from governor._values.limits import CGROUP_LIMITS, in_force
+from governor._values.names import printable
+
+
+class Place:
+    backend: Backend
+    plan: Plan
+    isolation: Isolation
+    enclosure: Enclosure
+    starter: DirectStarter | SpawnerLink
+    container: ContainerWatch
+    stops: Stops
+    git: GitWatch
+    tmpfs: TmpfsLedger
+
+    def __init__(self, spec: BoxSpec, site: Site, command_text: str | None) -> None:
+        self.spec = spec
+        self.site = site
+        self.loop = site.loop
+        self.census = Census(spec.id, spec.is_lasting)
+        self.commands: dict[str, Command] = {}  # Those that are starting or running, or have background processes.
+        self.asked_for: dict[str, live.Description] = {}  # A lasting box's commands that have no result yet.
+        self.network: Network | None = None  # Only a box with an opening has one.
+        self.membership: Membership | None = None
+        self.enforced: dict[str, str] = {}  # By the view and the proxy.
+        self.has_survivors = False
+        self.description: live.Description = {
+            "run_id": spec.id,
+            "agent": spec.agent,
+            "pool": spec.pool and spec.pool["name"],
+            "backend": spec.backend,
+            "started_at": time.time(),
+            "command": command_text,
+            "limits": in_force(spec.policy._asdict()),
+            "unit": None,
+            "cgroup": None,
+            "keeper_pid": os.getpid(),
+            "sandbox": spec.id if spec.is_lasting else None,
+            "isolation": "none",
+            "waited_s": spec.waited_s,
+        }
+        self._undo: list[Callable[[], object]] = []
+        self._pool_warning: dict[str, str] = {}
+        self._scratch: str | None = None
+
+    def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
+        """Choose the backend's place and plan the view. Of the host, only the pool and the private folders change."""
+        if isinstance(backend, Exception):
+            raise backend
+        spec, description, policy = self.spec, self.description, self.spec.policy
+        self.backend, description["backend"] = backend, backend.name
+        host = read_host(spec)
+        has_spawner = spec.is_lasting or bool(host.bwrap or host.landlock_abi)
+        order = Order(
+            run_id=spec.id,
+            limits=limits.limits,
+            title=printable(spec.agent) + (f": {description['command']}" if description["command"] else ""),
+            pool=backend.pool_place(spec.pool["name"]) if spec.pool else None,
+            helper_tasks=has_spawner + bool(host.bwrap),
+            has_parts=spec.is_lasting,
+            kill_all_on_oom="memory" in policy.kill_on and not spec.is_lasting,
+            require_cgroup=policy.require_cgroup,
+        )
+        self.enclosure = enclosure = backend.enclose(order, self.census.unclaimed)
+        own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
+        places = Places(self.scratch() if needs_scratch(spec, host) else None, enclosure.cgroup, own_cgroup)
+        self.plan = plan_for(spec, host, places)
+        self.isolation = isolation_for(self.plan, spec)
+        self._undo.append(self.isolation.close)
+        self.enforced = dict(self.plan.enforced)
+        self.tmpfs = TmpfsLedger(self.isolation.tmpfs_fds)
+        self._join_pool()
+        self.stops = Stops(self.site, enclosure, self.note_stop)
+        self.container = ContainerWatch(backend.guards())
+        description.update(unit=enclosure.unit, cgroup=enclosure.cgroup, isolation=self.plan.isolation)
+        description["limits"] = enclosure.limits_in_force()
+        if policy.allow_hosts or policy.host_ports:
+            self.loop.run(self.opened_network().connect())
+
+    def open_directly(self, folder_fd: int | None) -> None:
+        self._commit()
+        self.starter = DirectStarter(self.spec, self.enclosure, self.census, folder_fd)
+
+    def open_with_spawner(self, rlimits: Rlimits, streams: list[int], has_tty: bool) -> tuple[SpawnerLink, str | None]:
+        """Gives the spawner, which takes on `rlimits`, and the path of a shell in the view."""
+        self._commit()
+        self.starter = link = SpawnerLink(self.spec, self.isolation, self.loop, self.census, streams, has_tty)
+        self._undo.append(link.close)
+        # Without isolation a command can stop its parent, and then nothing would start or be reaped.
+        self.loop.on_signal[signal.SIGCHLD] = lambda: self._reap(stopped=link.pid)
+        self.enclosure.open(link.pid)
+        self.isolation.open()
+        shell = self.loop.run(link.enter(rlimits))
+        if self.network:
+            self.loop.run(self.network.listen())
+            self.enforced |= {
+                name: "proxy" for name in ("allow_hosts", "host_ports") if getattr(self.spec.policy, name)
+            }
+        return link, shell
+
+    def opened_network(self) -> Network:
+        if not self.network:
+            self.network = Network(self.spec, self.site, self.isolation.namespaces, self._note_refused)
+            self._undo.append(self.network.close)
+        return self.network
+
+    def scratch(self) -> str:
+        """The box's private folders on disk, which are made on the first call."""
+        if not self._scratch:
+            self.publish()
+            self._undo.append(lambda: scratch.remove(self.spec.id))
+            self._scratch = scratch.make(self.spec.id)
+        return self._scratch
+
+    def warnings(self) -> dict[str, str]:
+        return {**self.enclosure.unenforced, **self.plan.warnings, **self._pool_warning}
+
+    def fallback(self) -> str | None:
+        return self.backend.reason if self.backend.is_fallback else None
+
+    @functools.cached_property
+    def pickled_plan(self) -> bytes | None:
+        """For a caller, who looks in it for the reason why a command failed. Of the variables, it needs only PATH."""
+        env = {name: value for name, value in self.plan.env.items() if name == b"PATH"}
+        return None if self.plan.isolation == "none" else pickle.dumps(dataclasses.replace(self.plan, env=env))
+
+    def started(self) -> list[Command]:
+        return [command for command in self.commands.values() if command.is_live or command.is_in_background]
+
+    def publish(self) -> None:
+        listed = {"commands": list(self.asked_for.values())} if self.spec.is_lasting else {}
+        self.site.entry.publish(self.description | listed)
+
+    def note_stop(self, who: str) -> None:
+        """If the keeper is killed from here on, a sweep records its runs as cancelled and not as lost."""
+        self.description.setdefault("stopped_by", who)
+        self.publish()
+
+    def interruption(self, final: bool) -> Steps[tuple[str, str] | None]:
+        """The outcome that something outside Governor calls for, and who that is."""
+        if is_lost := self.starter.is_lost:  # The stop of a unit may be what ended a helper.
+            yield from self.stops.await_signal()
+        outcome = (
+            "cancelled" if self.stops.is_stopping() else (yield from self.enclosure.interruption(final or is_lost))
+        )
+        return (outcome, "systemd") if outcome else ("lost", LOST) if self.starter.is_lost else None
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self.loop.on_signal.clear()
+
+    def give_up(self, error: Exception) -> Exception:
+        """For a box in which nothing ever ran. Returns the error for the caller."""
+        if not isinstance(error, errors.EXPECTED):  # A retry would meet the same failure, so the run is not `lost`.
+            trace, where = error.__traceback__, ""
+            while trace:
+                where, trace = f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}", trace.tb_next
+            error = errors.SandboxNotAvailable(
+                f"Governor itself failed before the start: {error!r} at {where}. "
+                "Run `governor doctor`, and report this with its output."
+            )
+        self.remove()
+        if isinstance(error, errors.SandboxNotAvailable):
+            self.site.history.append(journal.start_failure_record(self.description, error))
+        return error
+
+    def _commit(self) -> None:
+        """Call it just before the cgroup is made, so that a sweep can find whatever we go on to make."""
+        self.publish()
+        self.git = GitWatch(self.spec, self._has_agent_processes)
+        self._undo += [self.git.close, self.enclosure.remove, self._kill_the_rest]
+        self.loop.on_signal[signal.SIGCHLD] = self.census.reap
+
+    def _reap(self, stopped: int) -> None:
+        self.census.reap()
+        if stopped in children.helpers:
+            children.kill(stopped, signal.SIGCONT)
+
+    def _join_pool(self) -> None:
+        backend, ceiling = self.backend, self.spec.pool
+        if not ceiling:
+            return
+        self.membership = membership = Membership.join(ceiling, remove_pool)
+        self._undo.append(membership.leave)
+        if self.enclosure.order.pool:
+            membership.provide(self.enclosure.order.pool, lambda: backend.build_pool(membership.ceiling))
+        whys = (backend.unenforceable(name) for name in CGROUP_LIMITS if ceiling.get(name) is not None)
+        if why := next(filter(None, whys), None):
+            self._pool_warning = {"pool": f"A pool queues its runs, but its {why}"}
+
+    def _note_refused(self, host: str, port: int) -> None:
+        for command in self.commands.values():
+            if not command.is_in_background:
+                command.note_refused(host, port)
+
+    def _has_agent_processes(self) -> bool:
+        """A command that is about to start counts too."""
+        commands = self.commands.values()
+        is_starting = not self.asked_for.keys() <= self.commands.keys()
+        return is_starting or any(
+            one.is_in_background or not one.main_has_ended or one.has_processes() for one in commands
+        )
+
+    def _kill_the_rest(self) -> None:
+        """The helpers, and any process that no command could be found for."""
+        if isinstance(getattr(self, "starter", None), SpawnerLink):
+            rest = Census(self.spec.id, self.spec.is_lasting).unclaimed
+            rest.kill()
+            self.has_survivors |= bool(self.loop.run(rest.until_killed()))

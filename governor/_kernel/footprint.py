@@ -1,0 +1,108 @@
+"""The memory and the tasks of one tree, measured from /proc for hosts that lend no cgroup."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from typing import NamedTuple
+
+from governor._kernel import open_files, procfs
+from governor._kernel.files import field, read
+from governor._kernel.procfs import Process
+from governor._kernel.tree import Tree
+
+if sys.platform == "linux":
+    from governor._kernel.procfs import resident_bytes
+else:
+    from governor._kernel.without_proc import resident_bytes
+
+_FILES_WORTH_A_LOOK = 1 << 20
+
+
+class Memory(NamedTuple):
+    anonymous: int = 0
+    mapped: int = 0  # Shared mappings.
+    swapped: int = 0
+    in_open_files: int = 0  # In a memfd or a tmpfs file that the process made.
+
+    @property
+    def size_bytes(self) -> int:
+        """One file can be both mapped and open."""
+        return self.anonymous + max(self.mapped, self.in_open_files) + self.swapped
+
+
+def summed(figures: list[Memory]) -> Memory:
+    return Memory(*map(sum, zip(*figures, strict=True)))
+
+
+class Footprint:
+    def __init__(self, tree: Tree) -> None:
+        self.tasks = 0
+        self.memory = Memory()
+        self.by_pid: dict[int, Memory] = {}
+        self.doubt_bytes = 0  # So much of `memory` may be shared pages that were counted more than once.
+        self.has_grown = False  # Since the reading before the last.
+        self.dying: set[int] = set()  # These have been killed, so their memory no longer counts.
+        self._tree = tree
+        self._measured: list[Process] | None = None
+        self._resident_bytes = 0
+        self._started_at = time.time()
+        self._in_open_files: dict[int, int] = {}
+        self._host_shared_bytes = -2 * _FILES_WORTH_A_LOOK
+
+    def count_tasks(self) -> int:
+        if self._tree.processes is not self._measured:
+            self.tasks = sum(member.threads for member in self._tree.processes)
+        return self.tasks
+
+    def measure(self) -> None:
+        """From the tree's last reading, by resident sizes. It costs nothing if that reading was measured already."""
+        if (members := self._tree.processes) is self._measured:
+            return
+        self.count_tasks()
+        self._measured = members
+        sizes = {member.pid: member.size for member in members}
+        self.dying.intersection_update(member.live_task for member in members)  # A pid can be used again.
+        pids = [
+            member.live_task
+            for member in members
+            if member.is_alive
+            and member.live_task not in self.dying
+            # The child of a vfork shows its parent's memory as its own.
+            and not (member.fresh_fork and member.size == sizes.get(member.parent))
+        ]
+        self._find_open_files(pids)
+        self._take({pid: resident_bytes(pid) for pid in pids})
+        self.has_grown, self._resident_bytes = self.memory.size_bytes > self._resident_bytes, self.memory.size_bytes
+        # Anonymous pages are shared only between a process and a fork of it that has yet to call exec.
+        anonymous = [one.anonymous for one in self.by_pid.values()] if any(one.fresh_fork for one in members) else [0]
+        self.doubt_bytes = self.memory.mapped + sum(anonymous) - max(anonymous, default=0)
+
+    def measure_exactly(self) -> None:
+        """Count each shared page once. It is slow, since the kernel walks the page tables."""
+        exact = {pid: procfs.proportional_bytes(pid) for pid in self.by_pid}
+        shares = {pid: figure or resident_bytes(pid) for pid, figure in exact.items()}
+        hidden = [one for one in self._tree.processes if exact.get(one.live_task, ()) is None]
+        smallest_bytes = min((shares[one.live_task][0] for one in hidden), default=0)
+        for one in hidden[1:]:  # These are not dumpable. The first stands for what they all share.
+            if one.fresh_fork:
+                # A fork's own pages are those that it has touched since. One fault can bring a huge page, though.
+                anonymous, mapped, swapped = shares[one.live_task]
+                own_bytes = max(one.page_faults * resource.getpagesize(), anonymous - smallest_bytes)
+                shares[one.live_task] = (min(anonymous, own_bytes), mapped, swapped)
+        self._take(shares)
+        self.doubt_bytes = 0
+
+    def _take(self, figures: dict[int, tuple[int, int, int]]) -> None:
+        self.by_pid = {pid: Memory(*figure, self._in_open_files.get(pid, 0)) for pid, figure in figures.items()}
+        self.memory = summed(list(self.by_pid.values()))
+
+    def _find_open_files(self, pids: list[int]) -> None:
+        """Reading every descriptor is slow, so it is done only when the host's memory in such files has changed."""
+        host_bytes = (field(read("/proc/meminfo"), b"Shmem:") or 0) << 10 if pids else self._host_shared_bytes
+        if self._in_open_files or abs(host_bytes - self._host_shared_bytes) > _FILES_WORTH_A_LOOK:
+            self._host_shared_bytes, self._in_open_files = host_bytes, {}
+            for file in open_files.made_since(pids, self._started_at, set()).values():
+                if file.is_in_memory:
+                    self._in_open_files[file.pid] = self._in_open_files.get(file.pid, 0) + file.size_bytes

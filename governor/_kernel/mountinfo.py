@@ -1,0 +1,34 @@
+"""This process's table of mounts."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from governor._kernel.files import read
+
+
+class MountEntry(NamedTuple):
+    root: str  # The folder of its file system that the mount shows.
+    point: str
+    kind: str
+    options: list[str]  # Those of the file system.
+
+
+def mounts() -> list[MountEntry]:
+    """In the kernel's order, so a later one covers an earlier one at the same point."""
+    return parsed(read("/proc/self/mountinfo") or b"")
+
+
+def parsed(table: bytes) -> list[MountEntry]:
+    entries = []
+    for line in filter(None, table.split(b"\n")):
+        where, _, what = (part.split(b" ") for part in line.partition(b" - "))
+        entries.append(MountEntry(_text(where[3]), _text(where[4]), _text(what[0]), _text(what[-1]).split(",")))
+    return entries
+
+
+def _text(field: bytes) -> str:
+    """The kernel writes a space, a tab, a newline or a backslash as three octal digits."""
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda escape: bytes([int(escape[1], 8)]), field))
