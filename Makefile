@@ -73,7 +73,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	tests/apt-install bubblewrap curl default-jdk-headless gcc git iproute2 libc6-dev libsystemd-dev nodejs pkg-config procps prometheus \
-		python3-dev python3-venv wget
+	tests/apt-install bubblewrap curl default-jdk-headless gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev \
+		nodejs pkg-config procps prometheus python3-dev python3-venv strace wget
 	$(PIP) -e '.[dev,ray,systemd]'
 	touch $@ .venv/installed

@@ -40,6 +40,7 @@ ONCE = {
 FOR_EACH_BACKEND = {
     "batch": (batch_speed.measure, BACKENDS[:1]),
     "idle": (sandboxes.idle, BACKENDS),
+    "sleepers": (sandboxes.sleepers, BACKENDS),
     "crowd": (crowd.measure, BACKENDS),
     "queue": (pool_queue.measure, BACKENDS[:1]),
     "scrape": (scrape.measure, BACKENDS[:1]),

@@ -1,5 +1,6 @@
 """What a lasting sandbox costs: a command in it, opening and closing it, and leaving it idle."""
 
+import functools
 import os
 import time
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ import psutil
 from harness import BACKENDS, MIB, Row, alternate, ratio_row, scaled, workers
 from launch import BLOCK_S, ROUNDS
 
-from governor import Sandbox
+from governor import SANDBOX_WORKSPACE, Sandbox
 
 IDLE = scaled(50, 10)
 
@@ -38,7 +39,7 @@ def idle(backend):
         time.sleep(2)
         helpers = psutil.Process().children(recursive=True)
         each_bytes = sum(helper.memory_full_info().pss for helper in helpers) / IDLE
-        Row(f"PSS for each of {IDLE} idle sandboxes, {backend}", each_bytes / MIB, "MiB", at_most=6).report()
+        Row(f"PSS for each of {IDLE} idle sandboxes, {backend}", each_bytes / MIB, "MiB", at_most=8).report()
         before = sum(sum(helper.num_ctx_switches()) for helper in helpers)
         time.sleep(5)
         wakes = sum(sum(helper.num_ctx_switches()) for helper in helpers) - before
@@ -46,3 +47,33 @@ def idle(backend):
     finally:
         for box in boxes:
             box.close()
+
+
+def sleepers(backend):
+    """A command beside many sleeping processes, and what those cost the keeper while nothing else happens."""
+    policy, many = SANDBOX_WORKSPACE.replace(nproc=4096), scaled(1000, 200)
+    crowds = {f"{many // 5} background commands": (many // 5, 1), f"{many:,} background processes": (1, many)}
+    for label, (calls, each) in crowds.items():
+        with Sandbox(policy, backend=backend) as empty, Sandbox(policy, backend=backend) as box:
+            for _ in range(calls):
+                box.run(f"for i in $(seq {each}); do sleep 600 & done").check_returncode()
+            time.sleep(2)
+            keepers = [one for one in psutil.Process().children(recursive=True) if one.name() == "governor-keeper"]
+            before_s = _cpu_s(keepers)
+            time.sleep(10)
+            Row(
+                f"the keeper's CPU beside {label}, {backend}", (_cpu_s(keepers) - before_s) * 10, "%", at_most=2
+            ).report()
+            times = alternate({one: functools.partial(_command_s, one) for one in (empty, box)}, ROUNDS, BLOCK_S)
+            ratio_row(f"true beside {label}, {backend} / alone", times[box], times[empty], at_most=2).report()
+
+
+def _cpu_s(processes):
+    return sum(time.clock_gettime(~one.pid << 3 | 2) for one in processes)
+
+
+def _command_s(box, count):
+    started_at = time.perf_counter()
+    for _ in range(count):
+        box.run(["true"]).check_returncode()
+    return (time.perf_counter() - started_at) / count

@@ -15,6 +15,7 @@ from governor._protocol.messages import Action
 from governor._state import journal, live, pools, queues, steering
 from governor._state.folder import subfolder
 from governor._state.history import Cursor, Reader
+from governor._values.limits import Ceiling, PoolPlace
 from governor._values.quantities import format_size
 
 
@@ -23,7 +24,7 @@ class OwnFolder:
 
     def __init__(self) -> None:
         self._reachable: dict[str, tuple[live.LiveRun, Status]] = {}
-        self._pools: list[tuple[pools.Ceiling, list[pools.Place]]] = []
+        self._pools: list[tuple[Ceiling, list[PoolPlace]]] = []
         self._pool_files = threading.Lock()  # Reading one drops the locks that this process's sweep holds on it.
 
     def survey(self, with_pools: bool) -> Survey:

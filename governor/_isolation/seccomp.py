@@ -14,6 +14,7 @@ from collections.abc import Iterable
 
 from governor._isolation.syscalls import MACHINES, Architecture
 from governor._kernel import calls
+from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxNotAvailable
 
 Instruction = tuple[int, int, int, int]  # A code, how many to skip if true, how many if false, and an operand.
@@ -37,7 +38,13 @@ _MISSING = {
     "perf": ("perf_event_open",),
     "user_namespaces": ("clone3",),  # Its flags are behind a pointer.
 }
+_OWN_GROUP = "own_group"  # Governor adds this one for a command in its caller's process group: it refuses `kill 0`.
 _TRACING = ("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd")
+
+
+def groups_for(spec: BoxSpec) -> tuple[str, ...]:
+    shares_group = not (spec.is_lasting or spec.policy.new_session)
+    return (*spec.policy.deny_syscalls, *[_OWN_GROUP] * shares_group)
 
 
 @functools.lru_cache(maxsize=16)
@@ -95,6 +102,8 @@ def _denying(architecture: Architecture, groups: tuple[str, ...]) -> list[Instru
     program = on((numbers[name] for group in groups for name in _MISSING.get(group, ())), [fail(errno.ENOSYS)])
     if "ptrace" in groups:
         program += on((numbers[name] for name in _TRACING), [refused])
+    if _OWN_GROUP in groups:
+        program += on((numbers["kill"],), [argument(0), *on((0,), [refused]), LOAD_NUMBER])
     if "user_namespaces" in groups:
         asks_for_one = [argument(0), (AND, 0, 0, _CLONE_NEWUSER), *on((_CLONE_NEWUSER,), [refused]), LOAD_NUMBER]
         program += on((numbers["clone"], numbers["unshare"]), asks_for_one)

@@ -35,11 +35,11 @@ _ARM64 = """
 """
 # Only `deny_syscalls` applies to 32-bit programs, since Landlock refuses them altogether.
 _X86 = """
-    ptrace 26 ioctl 54 clone 120 add_key 286 request_key 287 keyctl 288 unshare 310 perf_event_open 336
+    ptrace 26 kill 37 ioctl 54 clone 120 add_key 286 request_key 287 keyctl 288 unshare 310 perf_event_open 336
     process_vm_readv 347 process_vm_writev 348 bpf 357 userfaultfd 374
 """
 _ARM = """
-    ptrace 26 ioctl 54 clone 120 add_key 309 request_key 310 keyctl 311 unshare 337 perf_event_open 364
+    ptrace 26 kill 37 ioctl 54 clone 120 add_key 309 request_key 310 keyctl 311 unshare 337 perf_event_open 364
     process_vm_readv 376 process_vm_writev 377 bpf 386 userfaultfd 388
 """
 

@@ -7,23 +7,29 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator
+from typing import NamedTuple
+
+from governor._kernel.calls import is_in_memory
 
 _MOST_ENTRIES = 5000
 _CLOCK_SLACK_S = 0.05  # file times come from a coarse clock
 
 
-def find_full_file(folders: dict[str, str], shared: list[str], size_bytes: int, since: float) -> tuple[str, int] | None:
-    """A file of just that size that has changed since then, and the size of the other new files in the same place.
+class FullFile(NamedTuple):
+    path: str  # As the agent sees it.
+    is_in_memory: bool
+    others_bytes: int  # The size of the other new files in the same place.
 
-    `folders` maps our path for each place to the agent's.
-    """
+
+def find_full_file(folders: dict[str, str], shared: list[str], size_bytes: int, since: float) -> FullFile | None:
+    """A file of just that size that has changed since then. `folders` maps our path for each place to the agent's."""
     shared_ids = set(map(_folder_id, shared))
     for start, shown in folders.items():
         changed = {path: status for path, status in _files_in(start, shared_ids) if _is_new(status, since)}
         for path, status in changed.items():
             if status.st_size == size_bytes:
                 others_bytes = sum(other.st_size for other in changed.values() if other.st_size < size_bytes)
-                return os.path.join(shown, path[len(start) :].lstrip("/")), others_bytes
+                return FullFile(os.path.join(shown, path[len(start) :].lstrip("/")), is_in_memory(start), others_bytes)
     return None
 
 

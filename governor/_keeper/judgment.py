@@ -9,9 +9,10 @@ from typing import Any
 
 from governor._keeper import filters
 from governor._keeper.command import Command
-from governor._keeper.full_file import find_full_file, is_full
+from governor._keeper.full_file import FullFile, find_full_file, is_full
 from governor._keeper.place import Place
 from governor._kernel import procfs
+from governor._kernel.tree import Tree
 from governor._kernel.waiting import Steps, until
 from governor._protocol.messages import Ended, Finished
 from governor._state import journal
@@ -179,10 +180,18 @@ def _full_file(place: Place, command: Command, returncode: int) -> tuple[str | N
         if full_streams:
             path = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
         elif found := find_full_file(private | folders, shared, size_bytes, since):
-            path, others_bytes = found
-            # If the other new files account for what it wrote, the full one may be a neighbour's.
-            if not is_suspect and tree.passed_bytes() - others_bytes < size_bytes / 2:
+            path = found.path
+            if not is_suspect and not _accounts_for(found, size_bytes, tree):
                 return None, (messages.maybe_full_file(path, size_bytes),)
     if was_fatal or path:
         command.note_hit("file_size")
     return path, ()
+
+
+def _accounts_for(found: FullFile, size_bytes: int, tree: Tree) -> bool:
+    """A neighbour may share the folder. So the file counts only if it explains the tree's writes better than others."""
+    own_bytes, stored_bytes = tree.passed_bytes(), tree.written_bytes()
+    if stored_bytes is not None and not found.is_in_memory:
+        own_bytes = min(own_bytes, stored_bytes)  # What it printed to a pipe doesn't count.
+    left_over = own_bytes - found.others_bytes
+    return own_bytes >= size_bytes and (left_over >= size_bytes / 2 or own_bytes - size_bytes < abs(left_over))

@@ -16,7 +16,8 @@ from governor._limits.base import Backend
 from governor._limits.choice import remove_pool
 from governor._protocol.connection import Message
 from governor._protocol.messages import VERSION, Crashed, Error, Hold, Open, Ready, Run, Value
-from governor._state.pools import Ceiling, Membership
+from governor._state.pools import Membership
+from governor._values.limits import Ceiling
 from governor._values.names import KEEPER_NAME
 
 _REST_AFTER_S = 0.25

@@ -22,6 +22,7 @@ from governor._isolation.base import Isolation
 from governor._isolation.owner import give_up_rights
 from governor._keeper import opening
 from governor._kernel import calls, children, files, mark, program, signals, spawn
+from governor._kernel.command_line import rewrite_command_line
 from governor._kernel.descendants import all_below
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
@@ -155,7 +156,7 @@ class _Spawner(_Reaper):
             os.setsid()
             set_up()
             init = _Reaper(connection, INIT_NAME)
-            calls.replace_command_line(INIT_NAME)
+            rewrite_command_line(lambda _: [INIT_NAME])  # Or a command's `pgrep -f python` would find it.
             give_up_rights(self._plan.owner)
             calls.hide_from_peers()  # Its memory is a copy of the keeper's, which has served other boxes.
             connection.tell_whole(Value())

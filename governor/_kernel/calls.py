@@ -71,14 +71,6 @@ def become_subreaper(name: bytes) -> None:
         _prctl(_PR_SET_NAME, name)
 
 
-def replace_command_line(name: bytes) -> None:
-    """Show only this name in `ps` and to `pgrep -f`, by writing over the arguments that this process started with."""
-    with open("/proc/self/stat", "rb") as file:
-        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
-    if len(name) < end - start:
-        ctypes.memmove(start, name.ljust(end - start, b"\0"), end - start)
-
-
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends. None if it is gone, or the host has no pidfds."""
     # Not os.pidfd_open, which conda's and uv's builds of Python lack, as they do os.memfd_create.

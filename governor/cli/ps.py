@@ -67,7 +67,7 @@ def _row(status: Status) -> tables.Row:
         used, limit = status["cpu_cores_used"], status["limits"].get("cpu_cores")
         cells["CORES"] = (tables.UNKNOWN if used is None else f"{used:.2f}") + (f" / {limit:g}" if limit else "")
     if state == "waiting":
-        cells["POOL"] = (status["pool"], _STATE_STYLES[state])
+        cells["POOL"] = (status["pool"] or tables.UNKNOWN, _STATE_STYLES[state])
         cells["STATE"] = (f"waiting {tables.age(time.time() - status['waiting_since'])}", _STATE_STYLES[state])
     elif is_sandbox(status):
         cells["COMMAND"] = "(sandbox)"

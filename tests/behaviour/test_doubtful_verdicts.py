@@ -8,7 +8,6 @@ import psutil
 import pytest
 from service.agents import is_gone
 from support.callers import GOVERNOR, call, container, script, words
-from support.leftovers import keeper_of
 from support.policies import strict
 from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
@@ -55,11 +54,12 @@ def test_a_command_that_kills_its_parent_is_suspected_unless_it_is_isolated(back
     code = """
         from governor import SANDBOX_STRICT
         assert os.getpid() < 10
+        # Under bubblewrap its parent is out of sight, so $PPID is 0, which to `kill` is the shell's own group.
         for policy in (SandboxPolicy(), SANDBOX_STRICT):
             result = run_sandboxed(["sh", "-c", "kill -9 $PPID; sleep 1"], policy)
             print(result.outcome.value, result.retryable, "could have caused" in result.message)
     """
-    assert words([*OWN_PID_NAMESPACE, *script(code)], backend) == ["lost", "True", "True", "exited", "False", "False"]
+    assert words([*OWN_PID_NAMESPACE, *script(code)], backend) == ["lost", "True", "True", "signaled", "False", "False"]
 
 
 @PORTABLE
@@ -182,21 +182,3 @@ def test_live_runs_come_back_when_the_state_folder_is_deleted(start, open_box, t
     until(lambda: {run.status["run_id"] for run in live_runs()} == {agent.run_id, box.id})
     assert call([*GOVERNOR, "kill", agent.run_id]).returncode == 0
     assert agent.wait(30).outcome is Outcome.CANCELLED
-
-
-@pytest.mark.backends("portable", "cgroup")
-@pytest.mark.slow_in_guest
-def test_the_keeper_of_a_sleeping_tree_sleeps_until_it_wakes(start, on_disk):
-    agent = start(misbehave("read files . 1 4096 sleep 200"), memory_bytes=2 << 30, write_bytes=1 << 30, cwd=on_disk)
-    keeper = keeper_of(agent)
-
-    def sleeps_for(duration_s):
-        before = keeper.num_ctx_switches()
-        psutil.wait_procs([keeper], duration_s)
-        return keeper.num_ctx_switches() == before
-
-    until(lambda: sleeps_for(1.5), 60)
-    before = keeper.num_ctx_switches()
-    agent.stdin.close()
-    until(lambda: keeper.num_ctx_switches() != before, 10)
-    assert agent.poll() is None

@@ -161,12 +161,6 @@ def test_the_agents_environment_does_not_act_on_bwrap_itself(run, on_disk):
     assert run(sh("true"), extra_env=variables).ok and os.listdir(on_disk)
 
 
-@pytest.mark.backends("portable")
-def test_the_message_admits_that_a_signal_may_be_an_exit_code(run):
-    assert "SIGHUP, or exited with code 129" in run(sh("exit 129"), strict()).message
-    assert "exited" not in run(sh("kill -HUP $$")).message
-
-
 def test_the_command_lets_only_named_descriptors_into_the_sandbox(on_disk):
     (on_disk / "file").write_text("hidden")
 

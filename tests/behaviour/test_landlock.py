@@ -310,5 +310,5 @@ def test_doctor_says_which_kind_the_workspace_gets_and_how_to_get_the_better_one
         for name in ("bubblewrap", "landlock", "workspace profile")
     )
     assert (bubblewrap["ok"], landlock["ok"], workspace["detail"]) == (False, True, "It gets Landlock.")
-    assert f"ABI {abi_version()}" in landlock["detail"] and "modes" in landlock["detail"]
+    assert f"ABI {abi_version()}" in landlock["detail"] and "which paths exist" in landlock["detail"]
     assert bubblewrap["fix"] in workspace["fix"]

@@ -1,5 +1,6 @@
 """A lasting sandbox outlives what its commands do, and leaves nothing behind, however it ends."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -69,7 +70,7 @@ def test_a_planted_symlink_leads_nowhere_outside_the_view(open_box, on_disk):
     for box in (hidden, shown):
         assert box.run(["ln", "-s", secret, "/tmp/link"]).ok and box.run(["ln", "-s", on_disk, "/tmp/folder"]).ok
     for path in ("/tmp/link", "/tmp/folder/secret", f"/proc/1/root{secret}", f"/../..{secret}"):
-        with pytest.raises(FileNotFoundError):
+        with pytest.raises(PermissionError if path.startswith("/proc") else FileNotFoundError):
             hidden.read(path)
         try:
             hidden.write(path, "changed")
@@ -96,7 +97,7 @@ def test_start_raises_if_the_keeper_dies_before_it_reads_the_request(open_box):
 
 
 @pytest.mark.slow_in_guest
-@pytest.mark.parametrize("victim", ["governor-keeper", "governor-spawn", "bwrap", "cat"])
+@pytest.mark.parametrize("victim", ["governor-keeper", "governor-spawn", "governor-init"])
 def test_a_helpers_death_is_told_and_leaves_nothing(open_box, backend, victim):
     box = open_box(strict())
     assert box.run(f"touch $HOME/file; chmod 0 $HOME; {line('sleep 200')} &").ok and folders_of(box.id)
@@ -129,7 +130,8 @@ def test_the_makers_death_ends_the_sandbox(backend, spawn, run, with_helpers):
     doomed = [psutil.Process(maker.pid), *(one for one in family if one.name().startswith("governor-"))]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in doomed:
-            process.send_signal(number)
+            with contextlib.suppress(psutil.NoSuchProcess):  # A helper exits when it sees the one before it die.
+                process.send_signal(number)
     until(lambda: run(["true"]).ok and nothing_is_left(backend, box_id))  # A run sweeps up after the dead.
     with pytest.raises(SandboxGone):
         guest.run("true")

@@ -56,6 +56,7 @@ KEYWORD_ONLY = {
     "use_landlock": False,
     "allow_hosts": (),
     "host_ports": (),
+    "deny_syscalls": ("keyring", "bpf", "userfaultfd"),
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]
@@ -164,6 +165,7 @@ def test_a_bad_number_is_refused_by_name(name):
         ({"allow_hosts": ["example.com"]}, "deny_network=True"),
         ({"host_ports": [11434]}, "deny_network=True"),
         ({"allow_hosts": "example.com"}, "list"),
+        ({"deny_syscalls": ["mount"]}, "keyring, bpf"),
         ({"host_ports": [65536]}, "host_ports"),
         ({"memory": 1}, "Did you mean memory_bytes"),
         ({"zzz": 1}, "The fields are cpu_seconds"),

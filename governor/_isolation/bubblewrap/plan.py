@@ -110,7 +110,7 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
         identity=identity,
         abilities=host.bwrap,
         files={path: content for path, content in files.items() if view.is_private(path)},
-        filter=seccomp.filter_for(host.machine, policy.deny_syscalls) if has_filter else None,
+        filter=seccomp.filter_for(host.machine, seccomp.groups_for(spec)) if has_filter else None,
     )
 
 

@@ -78,7 +78,6 @@ class Bubblewrap(Isolation):
         def set_up_init() -> None:
             if self.plan.view.mounts.table["/proc"][0] == PROC:
                 mount_own_proc()
-            give_up_rights(self.plan.owner)
 
         join(namespaces)
         calls.unshare(calls.NEW_PIDS)

@@ -48,11 +48,12 @@ class Landlock(Isolation):
         spared: tuple[int, ...] = (os.getpid(), -os.getpid())
         if plan.abi < abi.SCOPES:
             spared += caller_and_helpers(self._spec.caller_pid)
-            spared += () if os.getsid(0) == os.getpid() else (0,)  # A command's own group is then the caller's.
         give_up_rights(plan.owner)
         self._ruleset.apply()
         self._ruleset.close()
-        seccomp.install(rules.build(plan.machine, plan.abi, policy.deny_network, policy.deny_syscalls, spared))
+        seccomp.install(
+            rules.build(plan.machine, plan.abi, policy.deny_network, seccomp.groups_for(self._spec), spared)
+        )
         self._duties = metadata.listen(plan.machine, plan.view.holds_writable)
 
     def duties(self) -> dict[int, Callable[[], None]]:
