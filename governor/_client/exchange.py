@@ -13,6 +13,7 @@ from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
 from governor.errors import SandboxNotAvailable
+from governor.policy import SANDBOX_OFF, SandboxPolicy
 
 _TRIES = 4
 
@@ -20,10 +21,11 @@ _TRIES = 4
 class Exchange:
     """It holds its keeper from `begin` until `close`."""
 
-    def __init__(self, backend: str, rlimits: object = None) -> None:
+    def __init__(self, backend: str, policy: SandboxPolicy = SANDBOX_OFF, rlimits: object = None) -> None:
         """Only a keeper that has taken on no hard limits, or these very ones, will do."""
         self._backend = backend
         self._rlimits = rlimits
+        self._modules = _modules_for(policy)
         self.keeper: Keeper | None = None
 
     def begin(
@@ -34,7 +36,7 @@ class Exchange:
         while failures < _TRIES:
             self.close(reusable=False)
             try:
-                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits)
+                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits, self._modules)
                 failures += not keeper.is_ready  # An idle one that has retired doesn't count.
                 if not (keeper.is_ready or (yield from _greeting(keeper))):
                     continue
@@ -78,6 +80,16 @@ class Exchange:
         keeper, self.keeper = self.keeper, None
         if keeper is not None:
             keepers.release(keeper, reusable and keeper.backend is not None)
+
+
+def _modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
+    """The parts of Governor that a keeper imports only for such a policy."""
+    needs = {
+        "governor._isolation.bubblewrap.sandbox": policy.use_bubblewrap,
+        "governor._isolation.landlock.sandbox": policy.use_landlock,
+        **dict.fromkeys(("governor._git.guard", "governor._git.carried"), policy.protect_git),
+    }
+    return tuple(module for module, is_needed in needs.items() if is_needed)
 
 
 def told(channel: Connection, message: Message, fds: Sequence[int] = ()) -> Steps[None]:

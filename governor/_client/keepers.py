@@ -59,22 +59,22 @@ class Template:
         finally:
             os.close(their_fd)
 
-    def keeper_for(self, rlimits: object) -> Keeper:
+    def keeper_for(self, rlimits: object, modules: tuple[str, ...]) -> Keeper:
         for index in range(len(self.idle) - 1, -1, -1):
             if self.idle[index].rlimits in (rlimits, None):
                 return self.idle.pop(index)
-        return self.new_keeper()
+        return self.new_keeper(modules)
 
     def has_settled_on(self, rlimits: object) -> bool:
         """Count a run. A keeper that takes on its hard limits can serve no others, which pays only for a series."""
         self._streak = (rlimits, self._streak[1] + 1 if self._streak[0] == rlimits else 1)
         return self._streak[1] >= _SETTLED_AFTER_RUNS
 
-    def new_keeper(self) -> Keeper:
+    def new_keeper(self, modules: tuple[str, ...]) -> Keeper:
         channel, their_fd = Connection.pair()
         keeper = Keeper(self, channel, os.urandom(6).hex())
         try:
-            self.channel.tell_whole(NewKeeper(keeper.name), [their_fd])
+            self.channel.tell_whole(NewKeeper(keeper.name, modules), [their_fd])
         except BaseException:
             channel.close()
             raise
@@ -100,7 +100,7 @@ class Template:
         self.sweep_due = time.monotonic() + 0.1 + 0.01 * keepers
 
 
-def acquire(backend: str, rlimits: object) -> Keeper:
+def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = ()) -> Keeper:
     """An idle keeper, or a new one that has yet to say that it is ready."""
     identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
     key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
@@ -109,7 +109,7 @@ def acquire(backend: str, rlimits: object) -> Keeper:
             _reap()
         template = _templates.pop(key, None)
         try:
-            keeper = template and template.keeper_for(rlimits)
+            keeper = template and template.keeper_for(rlimits, modules)
         except ConnectionError:  # it has died
             assert template
             template.close()
@@ -122,7 +122,7 @@ def acquire(backend: str, rlimits: object) -> Keeper:
                 if index >= _MOST_TEMPLATES or old_key[0] != identity:
                     _templates.pop(old_key).close()
             template = _templates[key] = Template(backend)
-            keeper = template.new_keeper()
+            keeper = template.new_keeper(modules)
         _busy.add(keeper)
         return keeper
 

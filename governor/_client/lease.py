@@ -41,7 +41,7 @@ class Lease:
         return self.request is not None and self._pid == os.getpid()
 
     def open(self, request: BoxRequest, idle_seconds: float | None) -> Steps[None]:
-        self.request, self._exchange = request, Exchange(request.arguments.backend)
+        self.request, self._exchange = request, Exchange(request.arguments.backend, request.policy)
         try:
             yield from request.admitted(self._open(idle_seconds))
             if request.ticket:

@@ -30,7 +30,7 @@ class OneOffSession(Session):
         # A keeper that has taken on a run's hard limits can start the next such run without a fork.
         may_keep = streams.passed < _FEW_FDS and not isolates(policy)
         self._hard_limits = (policy.fsize_bytes, policy.nofile, policy.core_size) if may_keep else None
-        self._exchange = Exchange(arguments.backend, self._hard_limits)
+        self._exchange = Exchange(arguments.backend, policy, self._hard_limits)
         self._folder_fd: int | None = None
         self._started_at = 0.0
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
 import sys
 
 _MOST = 64  # Each takes one of the keeper's descriptors.
@@ -50,6 +49,8 @@ class Leases:
 
 
 def replace_with_copies(links: list[str]) -> None:
+    import shutil
+
     for link in links:
         shutil.copyfile(link, draft := f"{link}.copy")
         os.rename(draft, link)

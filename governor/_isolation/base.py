@@ -67,18 +67,21 @@ class Isolation:
         """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
         return []
 
-    def open(self) -> None:
-        """Build the view. The box's cgroup exists by now."""
+    def open(self, make_init: Callable[[Namespaces], None]) -> None:
+        """Build the view. The box's cgroup exists by now.
+
+        A kind with an init calls `make_init` as soon as it can, with the user namespace that is to own the new one.
+        """
 
     def mend_view(self) -> Steps[None]:
         """Before each command: put back whatever a change on the host has taken from the view."""
         yield from ()
 
-    def enter(self, namespaces: Namespaces, fork_init: Callable[[Callable[[], None]], None]) -> None:
-        """In the spawner, which was forked before `open`: take on a command's view and rights, for good.
+    def enter(self, namespaces: Namespaces) -> None:
+        """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""
 
-        `fork_init` starts the first process of a new PID namespace, and has it call the function that it is given.
-        """
+    def enter_as_init(self, namespaces: Namespaces) -> None:
+        """The same in the init, which keeps its rights for now."""
 
     def duties(self) -> dict[int, Callable[[], None]]:
         """In the spawner: descriptors to watch after `enter`, and what to call when each is readable."""

@@ -1,4 +1,7 @@
-"""Choosing a box's kind of isolation, and planning its view."""
+"""Choosing a box's kind of isolation, and planning its view.
+
+Each kind is imported on its first use, so that a caller who never isolates doesn't wait for it to load.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,6 @@ import os
 
 from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
-from governor._isolation.bubblewrap.plan import BubblewrapPlan, plan_bubblewrap
-from governor._isolation.bubblewrap.sandbox import Bubblewrap
 from governor._isolation.bubblewrap.trial import obstacle_to_bubblewrap
 from governor._isolation.host import Host, Places
 from governor._protocol.specs import BoxSpec
@@ -24,7 +25,7 @@ def read_host(spec: BoxSpec) -> Host:
         return host._replace(bwrap=abilities_of(spec.bwrap)._replace(is_setuid=False))  # See `start_bwrap`.
     if not policy.use_landlock:
         return host
-    from governor._isolation.landlock.host import abi_of_host  # Most keepers never need it.
+    from governor._isolation.landlock.host import abi_of_host
 
     try:
         return host._replace(landlock_abi=abi_of_host(), obstacle=obstacle)
@@ -40,6 +41,8 @@ def needs_scratch(spec: BoxSpec, host: Host) -> bool:
 def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
     """It looks at the host's files, and changes none. Every check of the view is made here."""
     if host.bwrap:
+        from governor._isolation.bubblewrap.plan import plan_bubblewrap
+
         return plan_bubblewrap(spec, host, places)
     if host.landlock_abi:
         from governor._isolation.landlock.plan import plan_landlock
@@ -57,8 +60,9 @@ def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
 
 
 def isolation_for(plan: Plan, spec: BoxSpec) -> Isolation:
-    if isinstance(plan, BubblewrapPlan):
-        assert spec.bwrap
+    if plan.isolation == "bubblewrap" and spec.bwrap:
+        from governor._isolation.bubblewrap.sandbox import Bubblewrap
+
         return Bubblewrap(plan, spec.bwrap)
     if plan.isolation == "none":
         return Isolation(plan)

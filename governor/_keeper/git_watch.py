@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable
 
 from governor import errors
-from governor._git import guard
 from governor._git.leases import Leases, replace_with_copies
 from governor._kernel.aside import aside
 from governor._kernel.waiting import Steps, until
@@ -24,7 +23,9 @@ class GitWatch:
         self._unsaid: tuple[str, ...] = ()
         self._guard = None
         try:
-            if spec.policy.protect_git:
+            if spec.policy.protect_git and spec.policy.bind_rw:
+                from governor._git import guard  # It is slow to import, and many keepers never need it.
+
                 self._guard = guard.open_guard(spec.id, spec.policy.bind_rw, self._leases)
         except BaseException:
             self.close()
@@ -65,6 +66,8 @@ class GitWatch:
     def _check(self, is_last: bool) -> Steps[tuple[str, ...]]:
         if not self._guard:
             return ()
+        from governor._git import guard
+
         yield from until(lambda: not self._is_checking)
         sentences, self._unsaid = self._unsaid, ()
         if not is_last and all(guard.stamp_of(path) == stamp for path, stamp in self._stamps.items()):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import pickle
 import signal
 import time
 from collections.abc import Callable
@@ -30,7 +29,8 @@ from governor._keeper.tmpfs import TmpfsLedger
 from governor._kernel import children
 from governor._kernel.census import Census
 from governor._kernel.spawn import Rlimits
-from governor._kernel.waiting import Steps
+from governor._kernel.tree import KILL_WAIT_S
+from governor._kernel.waiting import Steps, until
 from governor._limits.base import Backend, Enclosure, Order
 from governor._limits.choice import remove_pool
 from governor._protocol.specs import BoxSpec
@@ -80,6 +80,7 @@ class Place:
         self._undo: list[Callable[[], object]] = []
         self._pool_warning: dict[str, str] = {}
         self._scratch: str | None = None
+        self.loop.on_signal[signal.SIGCHLD] = self.census.reap  # It stays for the helpers that outlive this box.
 
     def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
         """Choose the backend's place and plan the view. Of the host, only the pool and the private folders change."""
@@ -123,11 +124,11 @@ class Place:
         """Gives the spawner, which takes on `rlimits`, and the path of a shell in the view."""
         self._commit()
         self.starter = link = SpawnerLink(self.spec, self.isolation, self.loop, self.census, streams, has_tty)
-        self._undo.append(link.close)
+        self._undo.append(lambda: self._end_helpers(link))
         # Without isolation a command can stop its parent, and then nothing would start or be reaped.
         self.loop.on_signal[signal.SIGCHLD] = lambda: self._reap(stopped=link.pid)
         self.enclosure.open(link.pid)
-        self.isolation.open()
+        self.isolation.open(link.make_init)
         shell = self.loop.run(link.enter(rlimits))
         if self.network:
             self.loop.run(self.network.listen())
@@ -159,6 +160,8 @@ class Place:
     @functools.cached_property
     def pickled_plan(self) -> bytes | None:
         """For a caller, who looks in it for the reason why a command failed. Of the variables, it needs only PATH."""
+        import pickle
+
         env = {name: value for name, value in self.plan.env.items() if name == b"PATH"}
         return None if self.plan.isolation == "none" else pickle.dumps(dataclasses.replace(self.plan, env=env))
 
@@ -186,7 +189,6 @@ class Place:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self.loop.on_signal.clear()
 
     def give_up(self, error: Exception) -> Exception:
         """For a box in which nothing ever ran. Returns the error for the caller."""
@@ -207,8 +209,7 @@ class Place:
         """Call it just before the cgroup is made, so that a sweep can find whatever we go on to make."""
         self.publish()
         self.git = GitWatch(self.spec, self._has_agent_processes)
-        self._undo += [self.git.close, self.enclosure.remove, self._kill_the_rest]
-        self.loop.on_signal[signal.SIGCHLD] = self.census.reap
+        self._undo += [self.git.close, self.enclosure.remove]
 
     def _reap(self, stopped: int) -> None:
         self.census.reap()
@@ -240,9 +241,11 @@ class Place:
             one.is_in_background or not one.main_has_ended or one.has_processes() for one in commands
         )
 
-    def _kill_the_rest(self) -> None:
-        """The helpers, and any process that no command could be found for."""
-        if isinstance(getattr(self, "starter", None), SpawnerLink):
-            rest = Census(self.spec.id, self.spec.is_lasting).unclaimed
+    def _end_helpers(self, link: SpawnerLink) -> None:
+        """A one-off run has no process left by now, so its result needn't wait for its helpers to exit."""
+        link.close()
+        if self.spec.is_lasting or self.enclosure.unit or not self.census.unclaimed.root:
+            self.loop.run(until(link.have_gone, KILL_WAIT_S))
+            rest = Census(self.spec.id, self.spec.is_lasting).unclaimed  # Those that no command could be found for.
             rest.kill()
             self.has_survivors |= bool(self.loop.run(rest.until_killed()))

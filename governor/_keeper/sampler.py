@@ -38,7 +38,7 @@ class Sampler:
         """The command has started, or its deadlines or its processes have changed."""
         self._deadline = min(self._deadline, command.deadline)
         due = command.budgets_due
-        if self._watchdog or command.is_in_background:
+        if command.is_in_background or (self._watchdog and (not command.main_has_ended or command.is_ending)):
             room_s = command.limits.get("memory_bytes", NEVER) / _FASTEST_ALLOCATION
             self._interval_s = min(self._interval_s, max(room_s / 2, _SHORTEST_S), _SOON_S)
             due, self._must_read = min(due, time.monotonic() + self._interval_s), True

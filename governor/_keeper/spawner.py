@@ -24,9 +24,10 @@ from governor._keeper import opening
 from governor._kernel import calls, children, files, mark, program, signals, spawn
 from governor._kernel.command_line import rewrite_command_line
 from governor._kernel.descendants import all_below
+from governor._kernel.namespaces import join
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, Entered, OpenInView, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import Enter, MakeInit, OpenInView, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor._values.names import INIT_NAME, SPAWNER_NAME
 
@@ -58,9 +59,14 @@ def become_spawner(spec: BoxSpec, isolation: Isolation, fds: list[int], kept_fds
         os._exit(1)
 
 
-class _Reaper:
-    def __init__(self, keeper: Connection, name: bytes) -> None:
+class _Helper:
+    """What the spawner and the init share."""
+
+    def __init__(self, name: bytes, isolation: Isolation, keeper: Connection) -> None:
+        self._isolation = isolation
+        self._plan = isolation.plan
         self._keeper = keeper
+        self._fds: list[int] = []  # Those of the request in hand.
         self._poller = select.poll()
         self._duties: dict[int, Callable[[], None]] = {}
         self._wakeup_fd = signals.wakeup_fd()
@@ -80,12 +86,31 @@ class _Reaper:
 
     def _hear(self) -> None:
         for request in self._keeper.hear():
-            self._answer(request)
+            try:
+                self._answer(request)
+            except errors.EXPECTED as error:
+                self._keeper.tell_whole(Error.of(error))
+            finally:
+                while self._fds:
+                    os.close(self._fds.pop())
 
     def _answer(self, request: Message) -> None:
         if isinstance(request, ReapNow):
             self._reap()
             self._keeper.tell_whole(Value())
+        elif isinstance(request, Enter):
+            if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
+                resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
+            shell = self._enter(self._namespaces_of(request), request.rlimits)
+            calls.hide_from_peers()  # Our memory is a copy of the keeper's, which has served other boxes.
+            self._keeper.tell_whole(Value(shell))
+
+    def _namespaces_of(self, request: MakeInit | Enter) -> dict[str, int]:
+        self._fds = self._keeper.take_fds(len(request.namespaces))
+        return dict(zip(request.namespaces, self._fds, strict=True))
+
+    def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> str | None:
+        raise NotImplementedError
 
     def _reap(self) -> None:
         signals.drain(self._wakeup_fd)
@@ -93,76 +118,58 @@ class _Reaper:
             self._keeper.tell_whole(Reaped(tuple(ending)))
 
 
-class _Spawner(_Reaper):
+class _Init(_Helper):
+    def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> None:
+        self._isolation.enter_as_init(namespaces)
+        give_up_rights(self._plan.owner)
+
+
+class _Spawner(_Helper):
     def __init__(
         self, spec: BoxSpec, isolation: Isolation, keeper: Connection, inits: Connection | None = None
     ) -> None:
-        super().__init__(keeper, SPAWNER_NAME)
+        super().__init__(SPAWNER_NAME, isolation, keeper)
         self._spec = spec
-        self._isolation = isolation
-        self._plan = isolation.plan
         self._inits_connection = inits
-        self._init_pid: int | None = None
-        self._fds: list[int] = []  # Those of the request in hand.
         spawn.open_oom_score()
 
     def serve(self) -> None:
         try:
             super().serve()
         finally:  # An init takes its namespace with it. Without one, nobody else may be left to end the commands.
-            while not self._init_pid and children.kill_all([one for one in all_below(os.getpid()) if one.is_alive]):
+            while not self._isolation.has_init and children.kill_all([p for p in all_below(os.getpid()) if p.is_alive]):
                 pass
 
     def _answer(self, request: Message) -> None:
-        try:
-            if isinstance(request, Spawn):
-                self._keeper.tell_whole(self._spawn(request))
-            elif isinstance(request, OpenInView):
-                self._keeper.tell_whole(Value(), [self._open(request)])
-            elif isinstance(request, Enter):
-                self._keeper.tell_whole(self._enter(request))
-            else:
-                super()._answer(request)
-        except errors.EXPECTED as error:
-            self._keeper.tell_whole(Error.of(error))
-        finally:
-            self._close_fds()
+        if isinstance(request, Spawn):
+            self._keeper.tell_whole(self._spawn(request))
+        elif isinstance(request, OpenInView):
+            self._keeper.tell_whole(Value(), [self._open(request)])
+        elif isinstance(request, MakeInit):
+            self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))
+        else:
+            super()._answer(request)
 
-    def _close_fds(self) -> None:
-        while self._fds:
-            os.close(self._fds.pop())
-
-    def _enter(self, request: Enter) -> Entered:
-        self._fds = self._keeper.take_fds(len(request.namespaces))
-        if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
-            resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
-        spawn.keep_rlimits(request.rlimits, least_file_bytes=0)
-        self._isolation.enter(dict(zip(request.namespaces, self._fds, strict=True)), self._fork_init)
+    def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> str | None:
+        spawn.keep_rlimits(rlimits, least_file_bytes=0)
+        self._isolation.enter(namespaces)
         self._take_on(self._isolation.duties())
-        calls.hide_from_peers()
-        shell = next((shell for shell in _SHELLS if os.access(shell, os.X_OK)), None)
-        return Entered(shell=shell, init_pid=self._init_pid)
+        return next((shell for shell in _SHELLS if os.access(shell, os.X_OK)), None)
 
-    def _fork_init(self, set_up: Callable[[], None]) -> None:
+    def _fork_init(self, namespaces: dict[str, int]) -> int:
         connection = self._inits_connection
         assert connection
-        self._init_pid = os.fork()
-        if self._init_pid:
+        join(namespaces)
+        calls.unshare(calls.NEW_PIDS)
+        if pid := os.fork():
             connection.close()
-            return
+            return pid
         try:
-            self._keeper.close()
-            self._close_fds()
+            signal.set_wakeup_fd(-1)
+            files.close_all_above(2, keep=[connection.fd])
             os.setsid()
-            set_up()
-            init = _Reaper(connection, INIT_NAME)
             rewrite_command_line(lambda _: [INIT_NAME])  # Or a command's `pgrep -f python` would find it.
-            give_up_rights(self._plan.owner)
-            calls.hide_from_peers()  # Its memory is a copy of the keeper's, which has served other boxes.
-            connection.tell_whole(Value())
-            init.serve()
-        except errors.EXPECTED as error:
-            connection.tell_whole(Error.of(error))
+            _Init(INIT_NAME, self._isolation, connection).serve()
         finally:
             os._exit(1)
 

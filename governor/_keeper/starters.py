@@ -12,13 +12,14 @@ from governor._keeper.spawner import become_spawner, child_for
 from governor._kernel import children, program
 from governor._kernel.census import Census
 from governor._kernel.children import Ending
+from governor._kernel.namespaces import Namespaces
 from governor._kernel.spawn import Rlimits
 from governor._kernel.tree import Tree
 from governor._kernel.waiting import Steps, until
 from governor._limits.base import Enclosure
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, Entered, OpenInView, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import Enter, MakeInit, OpenInView, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxGone, SandboxNotAvailable
 
@@ -67,6 +68,7 @@ class SpawnerLink:
         self._loop = loop
         self._census = census
         self._own_pids: list[int] = []
+        self._answers: list[Steps[Message]] = []
         kept_fds = isolation.prepare(streams)
         ours, their_fds = zip(*(Connection.pair() for _ in range(1 + isolation.has_init)), strict=True)
         self._lines = [_Line(connection, loop, self._take_report, self._note_death) for connection in ours]
@@ -87,24 +89,28 @@ class SpawnerLink:
     def is_busy(self) -> bool:
         return self._lines[0].is_busy
 
+    def make_init(self, namespaces: Namespaces) -> None:
+        """It doesn't wait for the answer, which `enter` does."""
+
+        def adopt(answer: Message) -> None:
+            if isinstance(answer, Value):
+                self._adopt(answer.value)
+
+        self._answers.append(self._lines[0].expect(MakeInit(list(namespaces)), list(namespaces.values()), adopt))
+
     def enter(self, rlimits: Rlimits) -> Steps[str | None]:
-        """Have it go into the view. Returns the path of a shell there."""
-        namespaces = self._isolation.namespaces
-        greetings = [line.expect() for line in self._lines[1:]]
+        """Have the helpers go into the view. Returns the path of a shell there."""
+        fds = {kind: fd for kind, fd in self._isolation.namespaces.items() if kind != "owner"}
+        request, shell = Enter(namespaces=list(fds), rlimits=dict(rlimits)), None
         try:
-            request = Enter(namespaces=list(namespaces), rlimits=dict(rlimits))
-            entered = yield from self._lines[0].expect(request, list(namespaces.values()))
-            assert isinstance(entered, Entered)
-            if entered.init_pid:
-                self._adopt(entered.init_pid)
-            for greeting in greetings:
-                yield from greeting
+            for answer in (*self._answers, *[line.expect(request, list(fds.values())) for line in self._lines[::-1]]):
+                shell = (yield from answer)[0]
         except (OSError, SandboxNotAvailable) as error:
             why = "it died" if isinstance(error, SandboxGone) else str(error).rstrip(".")
             raise SandboxNotAvailable(
                 f"Governor's helper could not enter the sandbox ({why}). Run `governor doctor`."
             ) from None
-        return entered.shell
+        return shell
 
     def spawn(self, request: Spawn, fds: Sequence[int], tree: Tree) -> Steps[Spawned]:
         def plant(answer: Message) -> None:  # At once, since word of its end may be the very next message.
@@ -126,6 +132,7 @@ class SpawnerLink:
         """Read what has been said so far. An init that dies takes every command with it, and says so first."""
         for line in self._lines:
             line.attend()
+        self._loop.stir()
 
     def catch_up(self) -> Steps[None]:
         """Until every process that has ended so far has been reported."""
@@ -134,11 +141,15 @@ class SpawnerLink:
         yield from until(lambda: not any(line.is_busy for line in self._lines), _CATCH_UP_WAIT_S)
 
     def close(self) -> None:
-        """From here on the helpers count as any other process of the box, to be killed and reaped with the rest."""
+        """Kill the helpers. Any process that is left falls to the keeper, which also reaps the two in due course."""
+        self.listen()
         for line in self._lines:
             line.close()
-        children.helpers.difference_update(self._own_pids)
-        self._census.adopters = [os.getpid()]
+        for pid in children.helpers.intersection(self._own_pids):
+            children.kill(pid)
+
+    def have_gone(self) -> bool:
+        return children.helpers.isdisjoint(self._own_pids)
 
     def _adopt(self, pid: int) -> None:
         self._own_pids.append(pid)
@@ -179,7 +190,7 @@ class _Line:
 
     def expect(
         self,
-        request: Message | None = None,
+        request: Message,
         fds: Sequence[int] = (),
         on_answer: Callable[[Message], None] = lambda _: None,
     ) -> Steps[Message]:
@@ -192,7 +203,7 @@ class _Line:
 
         self._takers.append(take)
         try:
-            if request is not None and self.connection.is_open and not self.connection.tell(request, fds):
+            if self.connection.is_open and not self.connection.tell(request, fds):
                 self._watch(is_flushing=True)
         except ConnectionError:
             self._die()
@@ -212,7 +223,6 @@ class _Line:
                 self._watch(is_flushing=False)
         except ConnectionError:
             connection.is_open = False
-        self._loop.stir()
         if not connection.is_open:
             self._die()
 

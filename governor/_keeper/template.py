@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import resource
 import select
@@ -86,6 +87,8 @@ class Template:
                 if fd == self._channel.fd:
                     for request in self._channel.hear():
                         if isinstance(request, NewKeeper):
+                            for module in request.modules:
+                                importlib.import_module(module)
                             self._fork_keeper(request.name, self._channel.take_fds(1)[0])
                 if fd == self._caller_ended_fd or not self._channel.is_open:
                     poller.unregister(fd)

@@ -15,19 +15,19 @@ _NS_GET_USERNS = 0xB701
 
 
 def open_namespaces(pid: int, fds: dict[str, int]) -> None:
-    """Add to `fds` those of the process's namespaces that differ from ours.
-
-    bwrap makes the others in one user namespace, which is called `owner` here. It may then move on to a second, nested
-    one, which is `user`. Only in the first can a process change mounts or listen on a low port.
-    """
-    for kind in (*_KINDS, "user"):
+    """Add to `fds` those of the process's namespaces that differ from ours. `owner` is their user namespace."""
+    for kind in _KINDS:
         fds[kind] = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
     fds["owner"] = fcntl.ioctl(fds["mnt"], _NS_GET_USERNS)
-    if os.path.sameopenfile(fds["user"], fds["owner"]):
-        os.close(fds.pop("user"))
     for kind in (*_KINDS, "owner"):
         if os.path.samestat(os.fstat(fds[kind]), os.stat(f"/proc/self/ns/{'user' if kind == 'owner' else kind}")):
             os.close(fds.pop(kind))
+
+
+def open_nested_user_namespace(pid: int, fds: dict[str, int]) -> None:
+    """bwrap may move on to a second one, `user`. Only in the first can a process mount, or listen on a low port."""
+    if "owner" in fds and not os.path.samestat(os.fstat(fds["owner"]), os.stat(f"/proc/{pid}/ns/user")):
+        fds["user"] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
 
 
 def join(fds: Namespaces, kinds: tuple[str, ...] = _KINDS) -> None:

@@ -9,7 +9,7 @@ from governor._kernel.spawn import Child, Rlimits
 from governor._kernel.tree import Tree
 from governor._kernel.waiting import Steps
 from governor._limits.container import Guard, Sampler
-from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
+from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace
 from governor.errors import SandboxNotAvailable
 
 Hit = tuple[str, str, int]  # A limit, its owner, and the count so far.
@@ -81,8 +81,11 @@ class Enclosure:
 
     def limits_in_force(self) -> Limits:
         """For a part, they include the ceilings of its box."""
-        above = self.box.limits if self.box else {}
-        return in_force({**{name: above[name] for name in CGROUP_LIMITS if name in above}, **self.limits})
+        limits = {name: value for name, value in self.box.limits.items() if name in CGROUP_LIMITS} if self.box else {}
+        limits.update(self.limits)
+        if "memory_bytes" not in limits:
+            limits.pop("swap_bytes", None)
+        return limits
 
     def start(self, child: Child) -> int:
         """Start the child inside the limits, and fill in `enforced`."""

@@ -16,7 +16,7 @@ from governor._kernel.tree import Tree
 from governor._kernel.waiting import NEVER, Steps, pause
 from governor._limits import rlimits
 from governor._limits.base import Backend, Enclosure, Order
-from governor._values.limits import CGROUP_LIMITS, Limits, in_force
+from governor._values.limits import CGROUP_LIMITS, Limits
 from governor.errors import SandboxNotAvailable
 
 _STOP_AGAIN_S = 0.002
@@ -149,16 +149,15 @@ class Watchdog(Enclosure):
         self.memory_bytes = memory.anonymous + shared_bytes + beyond_swap
 
     def _prepare(self) -> None:
-        wanted = [name for name in CGROUP_LIMITS if name in in_force(self.limits)]
-        if self.order.require_cgroup and wanted:
+        self._note_enforced()
+        if self.order.require_cgroup and (wanted := [name for name in CGROUP_LIMITS if name in self.enforced]):
             raise SandboxNotAvailable(
                 f"require_cgroup is set, but the portable backend has no cgroup for {', '.join(wanted)}. "
                 f"{self._reason} Run `governor doctor` for the fix."
             )
-        self._note_enforced()
 
     def _note_enforced(self) -> None:
-        limits = in_force(self.limits)
+        limits = self.limits_in_force()
         sampled = ("memory_bytes", "swap_bytes", "nproc", "cpu_seconds")
         self.enforced = {name: "watchdog" for name in sampled if name in limits}
         if "cpu_cores" in limits:

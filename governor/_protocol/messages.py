@@ -27,6 +27,7 @@ class NewKeeper(NamedTuple):
     """To the template, with the socket that the keeper is to serve."""
 
     name: str
+    modules: tuple[str, ...]  # For the template to import first, so that its keepers share them.
 
 
 @message

@@ -6,17 +6,18 @@ from governor._protocol.connection import message
 
 
 @message
-class Enter(NamedTuple):
-    """The first request: go into the view. It comes with a descriptor for each namespace, and Entered answers it."""
+class MakeInit(NamedTuple):
+    """With a user namespace, if the PID namespace is to belong to one. The answer is a Value with the init's pid."""
 
     namespaces: list[str]
-    rlimits: dict[int, tuple[int, int]]  # Those that most commands will have.
 
 
 @message
-class Entered(NamedTuple):
-    shell: str | None  # The path of bash or else of sh, as a command sees it.
-    init_pid: int | None
+class Enter(NamedTuple):
+    """With a descriptor for each namespace. The spawner's answer is a Value with the path of a shell there, or None."""
+
+    namespaces: list[str]
+    rlimits: dict[int, tuple[int, int]]  # Those that most commands will have.
 
 
 @message

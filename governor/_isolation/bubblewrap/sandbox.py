@@ -3,10 +3,10 @@
 bwrap runs none of the agent's programs, so it can't blur their exit statuses, and the view need hold nothing for it.
 
 1. The keeper starts bwrap with `--block-fd`. It builds the namespaces, drops its capabilities and waits.
-2. The keeper opens those namespaces and the view's root, and lets bwrap exit. The descriptors keep the view alive.
-3. The spawner joins the namespaces, and makes a PID namespace of its own. It stays outside that one, where no command
-   can see or signal it.
-4. Its first child is the init in there, which mounts the matching /proc and then only reaps orphans.
+2. Meanwhile the spawner joins bwrap's user namespace, makes a PID namespace, and forks the init into it. The spawner
+   itself stays outside, where no command can see or signal it.
+3. The keeper opens the finished namespaces and the view's root, and lets bwrap exit. The descriptors keep them alive.
+4. The spawner and the init join them. The init mounts its own /proc, and from then on only reaps orphans.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from governor._isolation import seccomp
-from governor._isolation.base import Isolation
+from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
 from governor._isolation.bubblewrap.diagnosis import diagnose
 from governor._isolation.bubblewrap.mending import Mender
@@ -31,7 +31,7 @@ from governor._isolation.bubblewrap.trial import start_bwrap
 from governor._isolation.owner import give_up_rights
 from governor._kernel import calls, children, files
 from governor._kernel.mounting import mount_own_proc
-from governor._kernel.namespaces import Namespaces, join, open_namespaces
+from governor._kernel.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
 from governor._kernel.waiting import Steps, wait_until
 
 _SET_UP_WAIT_S = 120
@@ -42,12 +42,12 @@ class Bubblewrap(Isolation):
     plan: BubblewrapPlan
     has_init = True
 
-    def __init__(self, plan: BubblewrapPlan, bwrap: str) -> None:
+    def __init__(self, plan: Plan, bwrap: str) -> None:
         super().__init__(plan)
         self._bwrap = bwrap
-        self._mender = Mender(plan.view.before_hiding, plan.view.to_keep_hidden, plan.policy.bind_rw)
+        self._mender = Mender(self.plan.view.before_hiding, self.plan.view.to_keep_hidden, plan.policy.bind_rw)
 
-    def open(self) -> None:
+    def open(self, make_init: Callable[[Namespaces], None]) -> None:
         make_hooks_folders(self.plan.view)
         with ExitStack() as ours:
             with ExitStack() as theirs:
@@ -67,21 +67,27 @@ class Bubblewrap(Isolation):
                 options += ["--json-status-fd", status_fd, "--block-fd", block_fd]
                 bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd))
             children.helpers.add(bwrap_pid)
-            if not (pid := _await_view(status, gate)):
-                raise diagnose(errors.recv(500) if _is_readable(errors, 1) else b"", abilities_of(self._bwrap))
+            try:
+                pid = _pid_in(status)
+                open_namespaces(pid, self.namespaces)
+                make_init({kind: fd for kind, fd in self.namespaces.items() if kind == "owner"})
+                _await_view(pid, gate)
+            except (FileNotFoundError, ProcessLookupError, PermissionError):
+                raise diagnose(
+                    errors.recv(500) if _is_readable(errors, 1) else b"", abilities_of(self._bwrap)
+                ) from None
             self._take_over(pid)
 
     def mend_view(self) -> Steps[None]:
         return self._mender.mend(self.namespaces, f"/proc/self/fd/{self.namespaces['root']}")
 
-    def enter(self, namespaces: Namespaces, fork_init: Callable[[Callable[[], None]], None]) -> None:
-        def set_up_init() -> None:
-            if self.plan.view.mounts.table["/proc"][0] == PROC:
-                mount_own_proc()
-
+    def enter_as_init(self, namespaces: Namespaces) -> None:
         join(namespaces)
-        calls.unshare(calls.NEW_PIDS)
-        fork_init(set_up_init)
+        if self.plan.view.mounts.table["/proc"][0] == PROC:
+            mount_own_proc()
+
+    def enter(self, namespaces: Namespaces) -> None:
+        join(namespaces)
         if "user" in namespaces:
             calls.setns(namespaces["user"])
         give_up_rights(self.plan.owner)
@@ -90,7 +96,7 @@ class Bubblewrap(Isolation):
 
     def _take_over(self, pid: int) -> None:
         """The view is built, and nothing of the agent's has run in it yet."""
-        open_namespaces(pid, self.namespaces)
+        open_nested_user_namespace(pid, self.namespaces)
         self.namespaces["root"] = os.open(root := f"/proc/{pid}/root", os.O_RDONLY | os.O_DIRECTORY)
         for folder in self.plan.own_folders() if self.plan.owner else ():
             os.chown(root + folder + "/.", *self.plan.owner or ())
@@ -98,13 +104,16 @@ class Bubblewrap(Isolation):
             self.tmpfs_fds[path] = os.open(root + path, os.O_RDONLY | os.O_DIRECTORY)
 
 
-def _await_view(status: socket.socket, gate: socket.socket) -> int | None:
-    """The pid of the bwrap that waits in the finished view, or None if it gave up."""
+def _pid_in(status: socket.socket) -> int:
+    """That of the child in which bwrap builds the view."""
     with status.makefile("rb") as lines:
-        line = lines.readline() if _is_readable(status, _SET_UP_WAIT_S) else b""
-    if not line:
-        return None
-    pid: int = json.loads(line)["child-pid"]
+        if not _is_readable(status, _SET_UP_WAIT_S) or not (line := lines.readline()):
+            raise ProcessLookupError
+    return int(json.loads(line)["child-pid"])
+
+
+def _await_view(pid: int, gate: socket.socket) -> None:
+    """bwrap drops its capabilities as the last thing before it waits."""
 
     def capabilities() -> bytes:
         text = files.read(f"/proc/{pid}/status") or b""
@@ -112,7 +121,8 @@ def _await_view(status: socket.socket, gate: socket.socket) -> int | None:
 
     _is_readable(gate, _USUAL_SET_UP_S)  # This saves polling through the mounts, which take most of the time.
     wait_until(lambda: not capabilities().strip(b"0"), _SET_UP_WAIT_S)
-    return pid if capabilities() == b"0" * 16 else None
+    if capabilities() != b"0" * 16:
+        raise ProcessLookupError
 
 
 def _is_readable(sock: socket.socket, timeout_s: float) -> bool:

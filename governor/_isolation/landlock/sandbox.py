@@ -42,7 +42,7 @@ class Landlock(Isolation):
             self._ruleset.allow_reopening(fd, fcntl.fcntl(fd, fcntl.F_GETFL))
         return [self._ruleset.fd]
 
-    def enter(self, namespaces: Namespaces, fork_init: Callable[[Callable[[], None]], None]) -> None:
+    def enter(self, namespaces: Namespaces) -> None:
         plan, policy = self.plan, self.plan.policy
         # Commands share the spawner's ruleset, so on any kernel only the filter keeps their signals from it.
         spared: tuple[int, ...] = (os.getpid(), -os.getpid())
