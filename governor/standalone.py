@@ -76,6 +76,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
     bwrap = find_bwrap()
+    assert sys.platform == "linux"  # Anywhere else, that has raised.
     from governor._client.request import policy_record
     from governor._isolation.bubblewrap.abilities import abilities_of
     from governor._isolation.bubblewrap.command_line import words_before_program

@@ -13,7 +13,7 @@ from governor._kernel.container import limits_over
 from governor._limits.bus import Bus, BusError
 from governor._limits.cgroup import CgroupBackend
 from governor._limits.container import make_runs_folder
-from governor._values.names import KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
+from governor._values.names import INIT_NAME, KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
 from governor.errors import SandboxNotAvailable
 
 _CALLER_LEAF = "governor-caller"
@@ -143,4 +143,6 @@ def _is_ours(pid: int, caller_pid: int) -> bool:
     found = procfs.process(pid)
     if found is None:
         return pid != 0  # it has gone
-    return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME, SPAWNER_NAME) and _is_ours(found.parent, caller_pid)
+    return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME, SPAWNER_NAME, INIT_NAME) and _is_ours(
+        found.parent, caller_pid
+    )

@@ -32,7 +32,7 @@ from governor._state.history import Reader
 from soak import processes
 
 LANES = 3
-VICTIMS = ("governor-keeper", "governor-spawn", "governor-tmpl", "governor-proxy", "bwrap", "cat")
+VICTIMS = ("governor-keeper", "governor-spawn", "governor-tmpl", "governor-proxy", "governor-init")
 DYING_S = 5  # A helper that was killed just before a sandbox opened can still be handed out for it.
 FOREVER = "sleep 230"
 # name: (weight, script, limits, outcome, exit code)
