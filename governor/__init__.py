@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from governor.pool import Pool
     from governor.process import SandboxedProcess
     from governor.process_async import AsyncSandboxedProcess
-    from governor.result import BudgetWarning, Denial, LimitHit, Outcome, SandboxResult, Usage
+    from governor.result import BudgetWarning, Denial, Held, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
     from governor.run_async import run_sandboxed_async
     from governor.sandbox import Sandbox
@@ -29,6 +29,7 @@ __all__ = [
     "AsyncShell",
     "BudgetWarning",
     "Denial",
+    "Held",
     "LimitHit",
     "Outcome",
     "Pool",
@@ -59,7 +60,7 @@ _MODULES = {
     "pool": ("Pool",),
     "process": ("SandboxedProcess",),
     "process_async": ("AsyncSandboxedProcess",),
-    "result": ("BudgetWarning", "Denial", "LimitHit", "Outcome", "SandboxResult", "Usage"),
+    "result": ("BudgetWarning", "Denial", "Held", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
     "run_async": ("run_sandboxed_async",),
     "sandbox": ("Sandbox",),

@@ -42,7 +42,7 @@ def run_on_windows(
     names = [name for name in limits if name != "grace_seconds"]
     warn_of({name: f"{name} is not enforced on Windows." for name in names if name not in _HELD and limits[name]})
 
-    ticket = pool._ticket(policy.memory_bytes, policy.nproc) if pool else None
+    ticket = pool._ticket(policy, "", arguments.agent, []) if pool else None
     output = Output(policy.output_bytes, lambda *_: None)
     output.on_output = on_output
     try:

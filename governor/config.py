@@ -31,11 +31,14 @@ _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 # The time and the memory that tomllib needs for a key grow with the square of its parts.
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{_MOST_DEPTH + 1}}}")
 _POLICY_KEYS = tuple(vars(SANDBOX_OFF))
-_POOL_KEYS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue")
+_POOL_KEYS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue", "max_hold_seconds")
 _NUMBER_KEYS = frozenset((*RANGES, *_POOL_KEYS)) - {"shared_queue"}
 # The command's flags, which people try as keys and which spelling alone would match badly.
 _MEANT = {
     "memory": "memory_bytes",
+    "memory_reserved": "memory_reserved_bytes",
+    "read_rate": "read_bytes_per_s",
+    "write_rate": "write_bytes_per_s",
     "tasks": "nproc",
     "pids": "nproc",
     "cpus": "cpu_cores",
@@ -232,7 +235,7 @@ def _from_text(key: str, text: str) -> object:
         return ()
     if text.strip().lower() in NO_LIMIT and (key in _NUMBER_KEYS or key in ("workdir", "keep_env")):
         return ("*",) if key == "keep_env" else None
-    if key not in _NUMBER_KEYS or key in SIZES + TIMES:
+    if key not in _NUMBER_KEYS or key in (*SIZES, *TIMES, "max_hold_seconds"):
         return text
     with _within(key):
         try:

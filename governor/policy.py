@@ -64,6 +64,10 @@ class SandboxPolicy:
     allow_hosts: tuple[str, ...] = ()
     host_ports: tuple[int, ...] = ()
     deny_syscalls: tuple[str, ...] = limits.USUALLY_DENIED
+    memory_reserved_bytes: int | None = None
+    priority: str = "normal"
+    read_bytes_per_s: int | None = None
+    write_bytes_per_s: int | None = None
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -86,6 +90,9 @@ class SandboxPolicy:
             for word in stored[name]:
                 if word not in choices:
                     raise SandboxPolicyError(f"{name} takes {', '.join(choices)}, not {quoted(word)}.")
+        if not isinstance(self.priority, str) or self.priority not in limits.PRIORITIES:
+            raise SandboxPolicyError(f"priority takes {', '.join(limits.PRIORITIES)}, not {quoted(self.priority)}.")
+        stored["priority"] = str.__str__(self.priority)
         stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *self.bind_rw))
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
@@ -250,6 +257,7 @@ SANDBOX_WORKSPACE = SANDBOX_STRICT.replace(
     protect_git=True,
     as_owner=True,
     memory_bytes=4 << 30,
+    memory_reserved_bytes=256 << 20,
     nproc=1024,
     cpu_cores=4,
     nofile=limits.PLENTY_OF_FILES,

@@ -7,14 +7,16 @@ import sys
 import threading
 import weakref
 
-from governor._client.admission import Admission, Amounts, Ticket
+from governor._client.admission import Admission, Ticket
 from governor._client.exchange import Exchange
-from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
+from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, late_s_of, refusal_of
 from governor._client.settings import backend_name
 from governor._client.steps import Steps, drive, drive_async
 from governor._values import limits
 from governor._values.names import escaped
+from governor._values.quantities import parse_time
 from governor.errors import SandboxPolicyError
+from governor.policy import SandboxPolicy
 
 _MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
 
@@ -26,7 +28,8 @@ _queues_lock = threading.Lock()
 class Pool:
     """A slice or a parent cgroup that all of one user's processes share by name, with a queue in front of it.
 
-    A run waits, first come first served, until its `memory_bytes` and `nproc` fit beside those of the running ones.
+    A run waits its turn until its reservation of memory and its `nproc` fit beside those of the running ones. It may
+    then borrow up to its `memory_bytes`, and is held, for `max_hold_seconds` at most, while there is nothing to lend.
     The runs of all the user's processes count, or with `shared_queue=False` only those of this one.
     The ceiling stands while a `with` block or a run uses it, and the last one out removes it.
     """
@@ -41,6 +44,7 @@ class Pool:
         max_running: int | None = None,
         overcommit: float = 1.0,
         shared_queue: bool = True,
+        max_hold_seconds: float | str = 300,
     ) -> None:
         if not isinstance(name, str) or "\0" in name or not 0 < len(escaped(name)) <= _MOST_NAME_BYTES:
             raise SandboxPolicyError(
@@ -59,6 +63,12 @@ class Pool:
         if not isinstance(shared_queue, bool):
             raise SandboxPolicyError(f"shared_queue must be true or false, not {shared_queue!r:.80}.")
         self.shared_queue = shared_queue
+        if isinstance(max_hold_seconds, str):
+            try:
+                max_hold_seconds = parse_time(max_hold_seconds)
+            except SandboxPolicyError as error:
+                raise SandboxPolicyError(f"max_hold_seconds: {error}") from None
+        self.max_hold_seconds = limits.checked_number("max_hold_seconds", max_hold_seconds, 0, 10**9, whole=False)
         self._holds: list[Exchange] = []
 
     def __repr__(self) -> str:
@@ -87,36 +97,29 @@ class Pool:
             await drive_async(self._let_go())
 
     def _settings(self) -> Settings:
-        names = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue")
+        names = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue", "max_hold_seconds")
         return {name: getattr(self, name) for name in names}
 
     def _with_shared_queue(self) -> Pool:
         return _rebuilt(self.name, self._settings() | {"shared_queue": True})
 
-    def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts:
-        """What a run with these limits takes of the pool. Raises if that could never fit."""
-        need, settings = (memory_bytes or 0, nproc or 0, 1), self._settings()
+    def _check(self, policy: SandboxPolicy) -> None:
+        """Raises if a run with this policy could never fit."""
         # Only an operator can have made room for it. A queue itself finds out if one has taken room away.
-        if refusal_of(self.name, need, settings, {}) and (
-            refusal := refusal_of(self.name, need, settings, _operators_changes(self.name))
+        if refusal_of(self.name, policy, self._settings(), {}) and (
+            refusal := refusal_of(self.name, policy, self._settings(), _operators_changes(self.name))
         ):
             raise refusal
-        return need
 
-    def _ticket(
-        self,
-        memory_bytes: int | None,
-        nproc: int | None,
-        run_id: str | None = None,
-        agent: str | None = None,
-        argv: list[bytes] | None = None,
-    ) -> Ticket:
-        need = self._need(memory_bytes, nproc)
-        if _is_inside(self.name):
-            # The run around us has a place already, and would wait for us for ever if we waited for it.
-            capacity = capacity_of(self._settings())
-            return Ticket(_queue_of(self.name, is_private=True), need, tuple(map(max, capacity, need)))
-        return PoolTicket(_queue_of(self.name, is_private=False), need, self._settings(), run_id, agent, argv)
+    def _ticket(self, policy: SandboxPolicy, run_id: str, agent: str, argv: list[bytes]) -> Ticket:
+        self._check(policy)
+        if sys.platform != "win32" and not _is_inside(self.name):
+            return PoolTicket(_queue_of(self.name, is_private=False), policy, self._settings(), run_id, agent, argv)
+        # A run around us has a place already, and would wait for us for ever if we waited for it. Nothing is lent
+        # to these, so each counts with its whole ceiling.
+        need = (policy.memory_bytes or 0, policy.nproc or 0, 1)
+        capacity = tuple(map(max, capacity_of(self._settings()), need))
+        return Ticket(_queue_of(self.name, is_private=True), need, capacity, late_s_of(policy))
 
     def _hold(self) -> Steps[None]:
         exchange = Exchange(backend_name(None))

@@ -50,6 +50,15 @@ class BudgetWarning:
 
 
 @dataclass(frozen=True)
+class Held:
+    """A run has been frozen until its pool can lend it more of `limit`, which is `memory`; or it goes on."""
+
+    limit: str
+    is_held: bool
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
 class Denial:
     """A place that the proxy refused, and how often. `host` is the agent's own text."""
 
@@ -69,6 +78,7 @@ class Usage:
     throttled_s: float | None = None
     cpu_stall_s: float | None = None
     memory_stall_s: float | None = None
+    held_s: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A first-come queue in front of a fixed capacity, for threads and event loops alike.
+"""A queue in front of a fixed capacity, for threads and event loops alike.
 
 A KeyboardInterrupt can arrive between any two steps. So nothing is counted as it goes: what is in use is summed from
 the admitted tickets, and each change is made in a way that can be repeated.
@@ -7,9 +7,10 @@ the admitted tickets, and each change is made in a way that can be repeated.
 from __future__ import annotations
 
 import _thread
+import heapq
+import itertools
 import os
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from operator import le
 
@@ -21,14 +22,19 @@ SIGNAL_LOOK_S = 1
 class Ticket:
     """A place in the queue, and then a share of the capacity."""
 
-    def __init__(self, queue: Admission, need: Amounts, capacity: Amounts | None = None) -> None:
+    def __init__(self, queue: Admission, need: Amounts, capacity: Amounts | None = None, late_s: float = 0) -> None:
         self.need = need
+        self.late_s = late_s  # Its turn is as if it had come this much later.
         self.capacity = capacity or queue.capacity  # how full the queue may be with it
         self._queue = queue
         self.wake: Callable[[], object] = lambda: None
         self.entered_at = 0.0  # on the monotonic clock, which all of a host's processes share
         self.waited_s = 0.0
         self.refusal: Exception | None = None  # set if it was woken only to be turned away
+
+    @property
+    def turn_at(self) -> float:
+        return self.entered_at + self.late_s
 
     def wait(self) -> None:
         """If this raises, the ticket has left."""
@@ -62,6 +68,10 @@ class Ticket:
     def resize(self, need: Amounts) -> None:
         self._queue.resize(self, need)
 
+    def note_start(self) -> None:
+        """What it was admitted for is running now."""
+        self.resize(self.need)
+
     def leave(self) -> None:
         """Safe to call at any point, and more than once."""
         try:
@@ -85,8 +95,9 @@ class Admission:
         """True if it is admitted at once. Either way `wake` is called when it is."""
         with self._guard():
             ticket.entered_at = time.monotonic()
+            heapq.heappush(self._turns, (ticket.turn_at, next(self._arrivals), ticket))
             self._waiting[ticket] = None
-            self._settle(may_advance=len(self._waiting) == 1)
+            self._settle(may_advance=ticket is self._first())
             return ticket in self._admitted
 
     def resize(self, ticket: Ticket, need: Amounts) -> None:
@@ -122,7 +133,9 @@ class Admission:
         del self._waiting[ticket]
 
     def _first(self) -> Ticket | None:
-        return next(iter(self._waiting), None)
+        while self._turns and self._turns[0][2] not in self._waiting:
+            heapq.heappop(self._turns)
+        return self._turns[0][2] if self._turns else None
 
     def _used(self) -> Amounts:
         return total((0,) * len(self.capacity), *[ticket.need for ticket in self._admitted])
@@ -134,7 +147,9 @@ class Admission:
 
     def _reset(self) -> None:
         self._lock = _thread.RLock()
-        self._waiting: OrderedDict[Ticket, None] = OrderedDict()
+        self._waiting: dict[Ticket, None] = {}
+        self._turns: list[tuple[float, int, Ticket]] = []  # A heap, which may still hold tickets that have left.
+        self._arrivals = itertools.count()
         self._admitted: set[Ticket] = set()
         self._pid = os.getpid()
 

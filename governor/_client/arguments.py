@@ -29,7 +29,7 @@ _OTHER_POOLS = (
     *(b"GOMAXPROCS", b"RAYON_NUM_THREADS", b"TOKIO_WORKER_THREADS", b"POLARS_MAX_THREADS"),
     *(b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS", b"PYTHON_CPU_COUNT"),
 )
-_NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes")
+_NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes", *limits.WHOLE_BOX)
 
 
 class BoxArguments:

@@ -45,6 +45,7 @@ class Lease:
         try:
             yield from request.admitted(self._open(idle_seconds))
             if request.ticket:
+                request.note_start()
                 # The sandbox can end while nobody here is using it, and others may be waiting for its place.
                 threading.Thread(target=self._await_end, args=[(yield from self.connect())], daemon=True).start()
         except BaseException as error:

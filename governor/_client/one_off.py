@@ -14,7 +14,7 @@ from governor._client.session import Session
 from governor._client.steps import Steps
 from governor._client.streams import Streams
 from governor._protocol.connection import Connection, Message
-from governor._protocol.messages import Finished, Run
+from governor._protocol.messages import Finished, Run, Started
 from governor._protocol.specs import CommandSpec
 from governor._values.limits import Limits, checked_changes, in_force
 from governor.policy import isolates
@@ -71,7 +71,9 @@ class OneOffSession(Session):
         ), fds
 
     def _note(self, message: Message) -> None:
-        if isinstance(message, Finished) and message.keepers_swept is not None and self._exchange.keeper:
+        if isinstance(message, Started):
+            self.box.note_start()
+        elif isinstance(message, Finished) and message.keepers_swept is not None and self._exchange.keeper:
             self._exchange.keeper.template.note_sweep(message.keepers_swept)
 
     def _settle(self) -> dict[str, Any]:

@@ -4,6 +4,9 @@ There is no lock between processes. To admit a run, a process (1) sees that no e
 fits, (2) publishes the run's need as used, and (3) looks again, and takes that back if the run no longer fits. Of two
 that do so at once, at least one sees the other, and the earlier waiter wins the next try.
 
+A run is in its process's share only until it starts. From then on its keeper has an account in the pool's ledger, so
+its place is free as soon as it ends, even if this process is stopped.
+
 While a run waits, a thread listens for the other processes. It also polls, since one that dies says nothing.
 """
 
@@ -20,11 +23,13 @@ from governor._client.green import new_poller
 from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
 from governor._client.steps import READABLE
 from governor._client.warnings import warn_of
-from governor._state import pools, queues, steering
+from governor._state import accounts, pools, queues, steering
+from governor._verdict.lending import Account, may_admit
 
 _LOOK_WHEN_FIRST_S = 0.2
 _LOOK_WHEN_BEHIND_S = 1.0
 _DESCRIBED_AT_ONCE = 32  # A longer list of waiters is written by the thread, and not at each change.
+_NOTHING = ((0, 0, 0), 0, None)
 
 _all: weakref.WeakSet[PoolQueue] = weakref.WeakSet()
 
@@ -42,7 +47,9 @@ class PoolQueue(Admission):
         self._files: list[str] = []
         self._changes: Settings = {}
         self._checked_changes: Settings = {}
-        self._published: tuple[Amounts, float | None] = ((0, 0, 0), None)
+        self._published: tuple[Amounts, float, float | None] = _NOTHING
+        self._ledger = accounts.Reader()
+        self._running: dict[str, Account] = {}  # The ledger, as it was last read.
         self._described: list[Ticket] | None = None
         self._owes_ring = False
         self._behind: str | None = None  # the share of the waiter just ahead of our first
@@ -69,7 +76,9 @@ class PoolQueue(Admission):
             self._changes = steering.changes_in(self._files)
             self._turn_away()
             super()._settle()
-            self._publish(self._used())
+            if not self._waiting and any(_run_id(ticket) not in self._running for ticket in self._admitted):
+                self._read_ledger()
+            self._publish()
             if self._owes_ring:
                 queues.ring_first(queues.files_of(self._name), but=self._share.path)
                 self._owes_ring = False
@@ -86,22 +95,43 @@ class PoolQueue(Admission):
     def _may_start(self, ticket: Ticket) -> bool:
         if steering.is_drained(self._files):
             return False
-        capacity, used = capacity_of(cast(PoolTicket, ticket).settings | self._changes), self._used()
-        if not fits(capacity, used, ticket.need):
-            return False
         if not self._takes_turns(ticket):
-            return True
-        turn = (ticket.entered_at, self._share.path)
+            self._read_ledger()
+            own = [self._running.get(_run_id(one)) or cast(PoolTicket, one).account() for one in self._admitted]
+            return self._has_room(ticket, own, len(own))
+        turn = (ticket.turn_at, self._share.path)
         # Most waiters are behind another, and watching that one alone keeps a long queue cheap.
         if self._behind and (ahead := queues.summary_of(self._behind)) and (ahead.turn or turn) < turn:
             return False
         others = self._others()
         earlier = [other_turn for other in others if (other_turn := other.turn or turn) < turn]
         self._behind = max(earlier)[1] if earlier else None
-        if earlier or not fits(capacity, used, ticket.need, *[other.used for other in others]):
+        if earlier:
+            self._read_ledger()
+        if earlier or not self._fits_beside(ticket, others):
             return False
-        self._publish(total(used, ticket.need))
-        return fits(capacity, used, ticket.need, *[other.used for other in self._others()])
+        self._publish(cast(PoolTicket, ticket))
+        return self._fits_beside(ticket, self._others())
+
+    def _fits_beside(self, ticket: Ticket, shares: list[queues.Summary]) -> bool:
+        self._read_ledger()
+        known = [*self._running.values(), *self._starting()]
+        return self._has_room(
+            ticket, known + accounts.starting(shares), len(known) + sum(one.used[2] for one in shares)
+        )
+
+    def _has_room(self, ticket: Ticket, others: list[Account], runs: float) -> bool:
+        room_bytes, room_tasks, most_runs = capacity_of(cast(PoolTicket, ticket).settings | self._changes)
+        new = cast(PoolTicket, ticket).account()
+        has_tasks = sum(other.tasks for other in others) + new.tasks <= room_tasks
+        return has_tasks and runs < most_runs and may_admit(room_bytes, others, new)
+
+    def _read_ledger(self) -> None:
+        self._running = {account.id: account for account in self._ledger.of_pool(self._name)}
+
+    def _starting(self) -> list[Account]:
+        """Our own runs that have no account in the ledger."""
+        return [cast(PoolTicket, one).account() for one in self._admitted if _run_id(one) not in self._running]
 
     def _takes_turns(self, ticket: Ticket) -> bool:
         """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
@@ -120,7 +150,7 @@ class PoolQueue(Admission):
             self._checked_changes = self._changes
 
     def _refusal_of(self, ticket: Ticket) -> Exception | None:
-        return refusal_of(self._name, ticket.need, cast(PoolTicket, ticket).settings, self._changes)
+        return refusal_of(self._name, cast(PoolTicket, ticket).policy, cast(PoolTicket, ticket).settings, self._changes)
 
     def _open_share(self) -> None:
         try:
@@ -132,11 +162,14 @@ class PoolQueue(Admission):
                 why = f"the state folder takes no file ({error.strerror}). Run `governor doctor`."
                 warn_of({"shared_queue": f"Other processes can't count this one's runs in pool {self._name!r}: {why}"})
 
-    def _publish(self, used: Amounts) -> None:
-        first = self._first()
-        summary = (used, first.entered_at if first and self._takes_turns(first) else None)
-        was_used, was_first_at = self._published
-        self._owes_ring |= not fits(used, was_used) or was_first_at not in (None, summary[1])
+    def _publish(self, candidate: PoolTicket | None = None) -> None:
+        first, starting = self._first(), self._starting() + ([candidate.account()] if candidate else [])
+        used = total((0, 0, 0), *[(one.reserved, one.tasks, 1) for one in starting])
+        size = capacity_of(self._settings | self._changes)[0]
+        headroom_bytes = max((one.headroom(size) for one in starting), default=0)
+        summary = (used, headroom_bytes, first.turn_at if first and self._takes_turns(first) else None)
+        was_used, _, was_first_at = self._published
+        self._owes_ring |= not fits(used, was_used) or was_first_at not in (None, summary[2])
         if summary != self._published or first or self._described is None:  # Each write shows that a waiter is awake.
             try:
                 self._share.summarize(*summary)
@@ -156,7 +189,7 @@ class PoolQueue(Admission):
         if self._listener:
             queues.ring(self._share.path)
         self._listener = self._behind = None
-        self._published = ((0, 0, 0), None)
+        self._published = _NOTHING
         self._share.close()
         if files := queues.files_of(self._name):
             queues.ring_first(files, but="")
@@ -186,6 +219,10 @@ class PoolQueue(Admission):
             with self._lock:
                 if self._listener is token:
                     self._listener = None
+
+
+def _run_id(ticket: Ticket) -> str:
+    return cast(PoolTicket, ticket).run_id
 
 
 def _forget_all() -> None:

@@ -6,30 +6,36 @@ import time
 from typing import Any
 
 from governor._client.admission import Admission, Amounts, Ticket
+from governor._values.limits import PASSED_OVER_S, PRIORITIES, in_force, reservation
 from governor._values.names import command_line
 from governor._values.quantities import format_size
+from governor._verdict.lending import Account
 from governor.errors import SandboxPolicyError
+from governor.policy import SandboxPolicy
 
 Settings = dict[str, Any]  # a `Pool`'s arguments, but for its name
 
 UNBOUNDED = float("inf")
+_SHOWN = ("memory_bytes", "memory_reserved_bytes", "nproc")
 
 
 class PoolTicket(Ticket):
+    """Its need is a reservation of memory, a number of tasks, and one run."""
+
     def __init__(
-        self,
-        queue: Admission,
-        need: Amounts,
-        settings: Settings,
-        run_id: str | None,
-        agent: str | None,
-        argv: list[bytes] | None,
+        self, queue: Admission, policy: SandboxPolicy, settings: Settings, run_id: str, agent: str, argv: list[bytes]
     ) -> None:
-        super().__init__(queue, need, capacity_of(settings))
+        super().__init__(queue, need_of(policy), capacity_of(settings), late_s_of(policy))
         self.settings = settings
-        self._who = {"run_id": run_id, "agent": agent}
+        self.policy = policy
+        self.run_id = run_id
+        self._agent = agent
         self._argv = argv
         self._description: dict[str, Any] | None = None
+
+    def account(self) -> Account:
+        """As its keeper will open it."""
+        return Account.opening(self.run_id, int(self.need[0]), self.policy.memory_bytes or 0, int(self.need[1]))
 
     def description(self) -> dict[str, Any]:
         """For operators, while it waits."""
@@ -37,12 +43,23 @@ class PoolTicket(Ticket):
 
         if self._description is None:
             command = command_line(self._argv) if self._argv and records_commands() else None
-            limits = {
-                name: amount for name, amount in zip(("memory_bytes", "nproc"), self.need, strict=False) if amount
+            asked = in_force(vars(self.policy))
+            self._description = {
+                "run_id": self.run_id,
+                "agent": self._agent,
+                "command": command,
+                "limits": {name: asked[name] for name in _SHOWN if name in asked},
+                "waiting_since": time.time() - (time.monotonic() - self.entered_at),
             }
-            since = time.time() - (time.monotonic() - self.entered_at)
-            self._description = self._who | {"command": command, "limits": limits, "waiting_since": since}
         return self._description
+
+
+def need_of(policy: SandboxPolicy) -> Amounts:
+    return reservation(vars(policy)), policy.nproc or 0, 1
+
+
+def late_s_of(policy: SandboxPolicy) -> float:
+    return PASSED_OVER_S[PRIORITIES.index(policy.priority)]
 
 
 def capacity_of(settings: Settings) -> Amounts:
@@ -54,17 +71,20 @@ def capacity_of(settings: Settings) -> Amounts:
     )
 
 
-def refusal_of(pool: str, need: Amounts, settings: Settings, changes: Settings) -> SandboxPolicyError | None:
+def refusal_of(pool: str, policy: SandboxPolicy, settings: Settings, changes: Settings) -> SandboxPolicyError | None:
     """The error for a run that could never fit. `changes` are an operator's."""
-    room_bytes, room_tasks, _ = capacity_of(settings | changes)
+    need, (room_bytes, room_tasks, _) = need_of(policy), capacity_of(settings | changes)
+    fix = "Lower the run's limit"
     if need[0] > room_bytes:
-        field, asked = "memory_bytes", f"{format_size(need[0])}, and it has {format_size(room_bytes)}"
+        field = "memory_bytes" if need[0] == policy.memory_bytes else "memory_reserved_bytes"
+        asked, is_changed = f"{format_size(need[0])}, and it has {format_size(room_bytes)}", "memory_bytes" in changes
+        fix = "Lower the run's limit or its memory_reserved_bytes" if field == "memory_bytes" else "Reserve less"
     elif need[1] > room_tasks:
-        field, asked = "nproc", f"{need[1]}, and it has {room_tasks:g}"
+        field, asked, is_changed = "nproc", f"{need[1]}, and it has {room_tasks:g}", "nproc" in changes
     else:
         return None
-    since = " since `governor pool set`" if field in changes else ""
+    since = " since `governor pool set`" if is_changed else ""
     return SandboxPolicyError(
         f"This run can never fit in pool {pool!r}: it asks for {field} of {asked}{since}. "
-        "Lower the run's limit, or raise the pool's limit or its overcommit."
+        f"{fix}, or raise the pool's limit or its overcommit."
     )

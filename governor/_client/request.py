@@ -6,12 +6,13 @@ import os
 import sys
 from typing import Any, Protocol
 
-from governor._client.admission import Admission, Amounts, Ticket
+from governor._client.admission import Admission, Ticket
 from governor._client.arguments import Arguments, BoxArguments
+from governor._client.pool_ticket import PoolTicket, need_of
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
-from governor._protocol.specs import BoxSpec, Policy
+from governor._protocol.specs import BoxSpec, Policy, PoolRules
 from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
 from governor.policy import SandboxPolicy
@@ -31,10 +32,8 @@ class SharedCeiling(Protocol):
 
     _ceiling: dict[str, Any]
 
-    def _need(self, memory_bytes: int | None, nproc: int | None) -> Amounts: ...
-    def _ticket(
-        self, memory_bytes: int | None, nproc: int | None, run_id: str, agent: str, argv: list[bytes]
-    ) -> Ticket: ...
+    def _check(self, policy: SandboxPolicy) -> None: ...
+    def _ticket(self, policy: SandboxPolicy, run_id: str, agent: str, argv: list[bytes]) -> Ticket: ...
 
 
 class BoxRequest:
@@ -46,7 +45,7 @@ class BoxRequest:
         self._pool = pool
         self.is_admitted = False  # For a caller that has waited for the ticket itself.
         who = (self.id, arguments.agent, arguments.argv if isinstance(arguments, Arguments) else [])
-        self.ticket = pool._ticket(policy.memory_bytes, policy.nproc, *who) if pool else None
+        self.ticket = pool._ticket(policy, *who) if pool else None
 
     def admitted(self, launch: Steps[None]) -> Steps[None]:
         """Wait for the box's turn, and then launch it."""
@@ -69,6 +68,7 @@ class BoxRequest:
             agent=arguments.agent,
             backend=arguments.backend,
             pool=self._pool._ceiling if self._pool else None,
+            pool_rules=self._pool_rules(),
             home_is_given=arguments.home_is_given,
             folder=folder and os.path.abspath(folder),
             callers_folder=_current_folder(among=self.policy.bind_rw if is_lasting else None),
@@ -86,15 +86,28 @@ class BoxRequest:
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:
         """Make a live change, if it fits in the pool, and take up that much of the pool."""
         policy = self.policy.replace(**changes)
-        need = self._pool._need(policy.memory_bytes, policy.nproc) if self._pool else None
+        if self._pool:
+            self._pool._check(policy)
         yield from update
         self.policy = policy
-        if self.ticket and need:
-            self.ticket.resize(need)
+        if isinstance(self.ticket, PoolTicket):
+            self.ticket.policy = policy
+            self.ticket.resize(need_of(policy))
+        elif self.ticket:
+            self.ticket.resize((policy.memory_bytes or 0, policy.nproc or 0, 1))
+
+    def note_start(self) -> None:
+        if self.ticket:
+            self.ticket.note_start()
 
     def leave(self) -> None:
         if self.ticket:
             self.ticket.leave()
+
+    def _pool_rules(self) -> PoolRules | None:
+        if not isinstance(self.ticket, PoolTicket):
+            return None
+        return PoolRules(**{name: self.ticket.settings[name] for name in PoolRules._fields})
 
 
 def own_rlimits() -> tuple[tuple[int, int], ...]:

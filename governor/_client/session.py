@@ -21,9 +21,9 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
 from governor._values.limits import Limits, checked_changes
 from governor.errors import SandboxPolicyError
-from governor.result import BudgetWarning, LimitHit, SandboxResult, Usage, result_from
+from governor.result import BudgetWarning, Held, LimitHit, SandboxResult, Usage, result_from
 
-Event: TypeAlias = LimitHit | BudgetWarning
+Event: TypeAlias = LimitHit | BudgetWarning | Held
 OnEvent: TypeAlias = Callable[[Event], object]
 
 
@@ -275,6 +275,8 @@ class Session:
                 self.on_event(LimitHit(reply.limit, reply.owner, reply.times, reply.at_s, run_id=self.run_id))
             elif self.on_event and isinstance(reply, messages.Warned):
                 self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
+            elif self.on_event and isinstance(reply, messages.HoldChanged):
+                self.on_event(Held("memory", reply.is_held, run_id=self.run_id))
         if not self.channel.is_open:
             self.is_over = True
 

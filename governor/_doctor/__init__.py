@@ -90,6 +90,8 @@ def _backend_findings(backend: str) -> Iterator[Finding]:
     for trial in _TRIALS:
         if backend != "portable" or trial.field != "cpu_cores":
             yield _try(trial, backend)
+    if backend != "portable":
+        yield _rate_finding(backend)
 
 
 def _try(trial: Trial, backend: str) -> Finding:
@@ -102,11 +104,31 @@ def _try(trial: Trial, backend: str) -> Finding:
     except EXPECTED as error:
         return failed(name, error)
     if result.enforced[trial.field] == "none":
-        fix = "Add it to Delegate= in the unit, or to cgroup.subtree_control in the parent of the delegated cgroup."
-        return Finding(name, False, "Its controller is not delegated.", DELEGATE if backend == "systemd" else fix)
+        return _undelegated(name, backend)
     if not trial.was_held(result):
         return Finding(name, False, f"A test program was not held to it. {result.message}")
     return Finding(name, True, f"A test program was held to it by the {result.enforced[trial.field]}.")
+
+
+def _undelegated(name: str, backend: str, controller: str = "Its") -> Finding:
+    fix = "Add it to Delegate= in the unit, or to cgroup.subtree_control in the parent of the delegated cgroup."
+    return Finding(name, False, f"{controller} controller is not delegated.", DELEGATE if backend == "systemd" else fix)
+
+
+def _rate_finding(backend: str) -> Finding:
+    from governor._kernel.disks import disks_behind
+
+    name, folder = f"{backend}: disk rates", "/var/tmp" if os.path.isdir("/var/tmp") else "/"
+    if disks_behind([folder], []).diskless:
+        fix = "Keep the agents' folders on a block device. An overlay, a tmpfs or NFS has no rate to limit."
+        return Finding(name, False, f"No disk is to be found behind {folder}.", fix)
+    try:
+        result = try_out(["true"], _PATIENT.replace(write_bytes_per_s=_MIB), backend, folder)
+    except EXPECTED as error:
+        return failed(name, error)
+    if result.enforced["write_bytes_per_s"] == "none":
+        return _undelegated(name, backend, "The io")
+    return Finding(name, True, "The kernel took a test program's rate.")
 
 
 def _wall_finding() -> Finding:

@@ -10,7 +10,7 @@ from governor.run import run_sandboxed
 
 DELEGATE = """As root, then log out and in again:
 mkdir -p /etc/systemd/system/user@.service.d
-printf '[Service]\\nDelegate=cpu memory pids\\n' >/etc/systemd/system/user@.service.d/governor-delegate.conf
+printf '[Service]\\nDelegate=cpu io memory pids\\n' >/etc/systemd/system/user@.service.d/governor-delegate.conf
 systemctl daemon-reload"""
 
 

@@ -18,6 +18,7 @@ FIELD_OF = {
     "wall_time": "wall_seconds",
     "disk": "write_bytes",
 }
+POOL_READINGS = ("memory", "pids", "reserved", "lent")
 
 
 class Reading(NamedTuple):
@@ -37,6 +38,15 @@ def is_sandbox(status: Status) -> bool:
 def with_commands(entries: Iterable[Status]) -> list[Status]:
     """Each live run and sandbox, and after a sandbox its running commands."""
     return [status for entry in entries for status in (entry, *entry.get("commands", ()))]
+
+
+def count_held(entry: Status) -> int:
+    """Of a run, or of a sandbox's commands. A sandbox in which only background processes are held counts as one."""
+    return max(entry["state"] == "held", sum(command["state"] == "held" for command in entry.get("commands", ())))
+
+
+def longest_hold_s(entries: Iterable[Status]) -> float | None:
+    return max((entry["held_for_s"] for entry in entries if entry.get("held_for_s") is not None), default=None)
 
 
 def run_readings(run: Status) -> dict[str, Reading]:
@@ -67,7 +77,10 @@ def sum_known(figures: Iterable[float | None]) -> float | None:
 
 
 def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: list[Status]) -> dict[str, Reading]:
-    """A pool's `memory` and `pids`: those of its cgroups, and of its live runs that are in none of them."""
+    """A pool's `memory` and `pids`: those of its cgroups, and of its live runs that are in none of them.
+
+    Its `reserved` and `lent` memory are the sums of its live runs'.
+    """
     parts: list[dict[str, Reading]] = []
     in_cgroup = set()
     for backend, folder in places:
@@ -82,12 +95,16 @@ def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: 
             in_cgroup.add(backend)
         except OSError:
             pass  # not made yet, or just removed
-    outside = [run_readings(run) for run in runs if run["pool"] == ceiling["name"] and run["backend"] not in in_cgroup]
-    return {
+    members = [run for run in runs if run["pool"] == ceiling["name"]]
+    outside = [run_readings(run) for run in members if run["backend"] not in in_cgroup]
+    promised = {
+        name: Reading(sum_known(run.get(f"memory_{name}_bytes") for run in members), None) for name in POOL_READINGS[2:]
+    }
+    return promised | {
         # The kernel's limit comes first, since an operator may have changed it with systemctl.
         limit: Reading(
             sum_known(part[limit].used for part in (*parts, *outside)),
             next((part[limit].limit for part in parts if part[limit].limit), ceiling.get(FIELD_OF[limit])),
         )
-        for limit in ("memory", "pids")
+        for limit in POOL_READINGS[:2]
     }

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from governor._folders.base import Lost, Page, Survey
-from governor._folders.readings import Reading, Status
+from governor._folders.readings import POOL_READINGS, Reading, Status
 from governor._state.history import Cursor, Record, parse_record
 from governor._verdict.evidence import UNKNOWN_USAGE
 
@@ -61,6 +61,7 @@ _is_status: _Check = _fields(
     {
         **dict.fromkeys(("sandbox", "unit"), _TEXT_OR_NONE),
         **dict.fromkeys(("duration_s", "memory_bytes", "tasks", "idle_s", "waited_s"), _FIGURE_OR_NONE),
+        **dict.fromkeys(("held_for_s", "memory_reserved_bytes", "memory_lent_bytes"), _FIGURE_OR_NONE),
         "enforced": _values(_is_text),
         "usage": _fields(dict.fromkeys(UNKNOWN_USAGE, _FIGURE_OR_NONE)),
         "hits": _list_of(_fields({"limit": _is_text, "owner": _is_text, "count": _is_figure, "at_s": _is_figure})),
@@ -96,11 +97,11 @@ def status(value: Any) -> Status:
 
 def survey(value: Any) -> Survey:
     entries, waiters, pools, drained = value
-    _checked(pools, _values(_fields(dict.fromkeys(("memory", "pids"), _list_of(_FIGURE_OR_NONE)))), "pools")
+    _checked(pools, _values(_fields(dict.fromkeys(POOL_READINGS, _list_of(_FIGURE_OR_NONE)))), "pools")
     return Survey(
         list(map(status, entries)),
         _checked(waiters, _list_of(_is_waiter), "a queue"),
-        {name: {limit: Reading(*use[limit]) for limit in ("memory", "pids")} for name, use in pools.items()},
+        {name: {limit: Reading(*use[limit]) for limit in POOL_READINGS} for name, use in pools.items()},
         _checked(drained, _list_of(_is_text), "names"),
     )
 

@@ -27,7 +27,7 @@ from governor._protocol.connection import Message
 from governor._protocol.messages import Control, Error, OutputSeen, Signal, Started, Stop, Value
 from governor._protocol.spawning import Spawn, Spawned
 from governor._protocol.specs import BoxSpec
-from governor._state import journal
+from governor._state import accounts, journal
 from governor._values.limits import checked_changes
 
 RECORDS_COMMANDS = journal.records_commands()
@@ -47,7 +47,7 @@ class Box:
         self.loop = site.loop
         self.place = Place(spec, site, command_text)
         self._ceilings = Ceilings(self.place)
-        self._reports = Reports(self._note_change, self._ceilings.note_kernels_hit, self._leave_note)
+        self._reports = Reports(self._note_change, self._ceilings.note_kernels_hit, self._leave_note, self.loop.add)
         self._steered: set[str] = set()  # The runs, or the whole box, that a pause or an update is under way for.
         self._awaiting_end: list[tuple[Peer, str]] = []
         self._is_stirred = False
@@ -103,7 +103,14 @@ class Box:
                 fds.remove(fd)
                 os.close(fd)
         command.begin(spawned.released_at)
+        if place.borrower:
+            place.borrower.note_start()
         return enclosure.unenforced | warnings
+
+    def _weigh_session(self, command: Command) -> None:
+        """Without a session of its own, the command shares its caller's, which must stay as it is."""
+        if self.spec.policy.priority != "normal" and (self.spec.is_lasting or self.spec.policy.new_session):
+            self.loop.add(self.place.enclosure.weigh_session(command.tree.root))
 
     def _blame_view(self, command: Command) -> None:
         """After a failed start, raise a better error if the view is the cause. Otherwise the spawner knows best."""
@@ -135,12 +142,17 @@ class Box:
         for task in (*place.container.tasks(place.started), self._sampler.watch(), self._watch_helpers(events)):
             loop.add(task)
         loop.add(self._let_backend_rest())
+        loop.add(place.levels.watch(place.enclosure, lambda: place.commands))
+        if place.borrower:
+            loop.add(place.borrower.watch())
+            loop.on_signal[accounts.RING] = place.borrower.wake
         try:
             return loop.run(main)
         except errors.EXPECTED as error:  # It must not reach the caller as "never started".
             raise RuntimeError("The keeper failed in mid-run.") from error
         finally:
             del loop.on_signal[signal.SIGIO]
+            loop.on_signal.pop(accounts.RING, None)
             for fd in events:
                 loop.forget(fd)
 
@@ -155,6 +167,8 @@ class Box:
 
     def _note_change(self, command: Command) -> None:
         self._sampler.expect(command)
+        if self.place.borrower:
+            self.place.borrower.note_change()
         self.loop.stir()
 
     def _leave_note(self, note: str) -> None:
@@ -166,6 +180,8 @@ class Box:
     def _stir(self) -> None:
         """One of the event files of the box's own cgroup has changed."""
         self._is_stirred = True
+        if self.place.borrower:
+            self.place.borrower.note_event()
         for command in self.place.started():
             if command.is_live:
                 command.look()
@@ -238,6 +254,8 @@ class Box:
                     peer.tell(Value((yield from self._steer(request))))
                 finally:
                     self._steered.remove(request.run_id)
+                    if self.place.borrower:
+                        self.place.borrower.note_change()
                     self.loop.stir()
         except errors.EXPECTED as error:
             peer.tell(Error.of(error))
@@ -247,7 +265,8 @@ class Box:
 
     def _status(self, run_id: str) -> dict[str, Any]:
         status = self._command(run_id).status()
-        return status | {"enforced": status["enforced"] | self.place.enforced}
+        loan = self.place.borrower.status() if self.place.borrower and not self.spec.is_lasting else {}
+        return status | loan | {"enforced": status["enforced"] | self.place.enforced}
 
     def _steer(self, request: Control) -> Steps[object]:
         """Pause a command, resume it or change its limits."""
@@ -255,16 +274,15 @@ class Box:
         if command.is_ending:
             raise ProcessLookupError(errno.ESRCH, f"Run {request.run_id} is ending")
         if request.action == "pause":
-            yield from command.enclosure.freeze()
-            command.stop_clock(command.enclosure.is_frozen())
+            yield from command.pause()
         elif request.action == "resume":
             if command.is_box_paused:
                 raise errors.SandboxNotAvailable(f"Its whole sandbox is paused. Resume that: {self.spec.id}.")
             check_thawable(command.enclosure)
-            command.enclosure.thaw()
-            command.stop_clock(False)
+            command.resume()
         else:
-            yield from command.update(checked_changes(request.argument))
+            change = command.enclosure.change if self.spec.is_lasting else self.place.change_limits
+            yield from command.update(checked_changes(request.argument), change)
             self.place.publish()
         return None
 

@@ -6,6 +6,7 @@ when it is over. So a thousand sleeping commands cost the loop nothing.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -23,10 +24,10 @@ from governor._kernel.spawn import FIRST_VICTIM
 from governor._kernel.waiting import NEVER, Steps
 from governor._limits import rlimits
 from governor._limits.base import Enclosure
-from governor._protocol.messages import Hit, OutputSeen, Signal, Stop, Warned
+from governor._protocol.messages import Hit, HoldChanged, OutputSeen, Signal, Stop, Warned
 from governor._protocol.specs import CommandSpec
 from governor._state.live import Description
-from governor._values.limits import Limits, check_below, with_changes
+from governor._values.limits import WHOLE_BOX, Limits, check_below, with_changes
 from governor._verdict import messages
 from governor._verdict.evidence import UNKNOWN_USAGE, Crowding, Hits
 
@@ -46,6 +47,7 @@ class Reports(NamedTuple):
     changed: Callable[[Command], None]  # It is over, or its deadlines or its processes have changed.
     met_shared_ceiling: Callable[[Command, str], None]  # The kernel has counted a hit on its sandbox's limit.
     leave_note: Callable[[str], None]  # For the next result in the sandbox.
+    run_beside: Callable[[Steps[None]], None]  # It adds a task to the keeper's loop.
 
 
 class Command:
@@ -91,6 +93,9 @@ class Command:
         self._reports = reports
         self._started_at = 0.0
         self._clock_stopped_at: float | None = None
+        self._has_own_pause = False
+        self._held_since: float | None = None
+        self._past_holds_s = 0.0
         self._kill_at = NEVER
         self._told_of_pids_at = -NEVER
         self._wall, self._cpu, self._disk = new_budgets()
@@ -113,6 +118,14 @@ class Command:
     @property
     def is_being_killed(self) -> bool:
         return self._kill_at <= time.monotonic()
+
+    @property
+    def is_held(self) -> bool:
+        return self._held_since is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._has_own_pause or self.is_box_paused or bool(self.is_held and self.enclosure.frozen_from_above())
 
     @property
     def deadline(self) -> float:
@@ -151,7 +164,8 @@ class Command:
         return (self._clock_stopped_at or time.monotonic()) - self._started_at
 
     def usage(self) -> dict[str, Any]:
-        return UNKNOWN_USAGE | self.enclosure.usage() | {"write_bytes": self._written_bytes()}
+        own = {"write_bytes": self._written_bytes(), "held_s": self._past_holds_s + self._present_hold_s()}
+        return UNKNOWN_USAGE | self.enclosure.usage() | own
 
     def enforced(self) -> dict[str, str]:
         above = self.enclosure.box.enforced if self.enclosure.box else {}
@@ -163,9 +177,11 @@ class Command:
     def status(self) -> dict[str, Any]:
         self.enclosure.refresh_limits()
         memory_bytes, tasks = self.enclosure.current()
+        why_stopped = "held" if self.is_held and not self.is_paused else "paused"
         return self.description | {
             "limits": self.limits,
-            "state": "ending" if self.is_ending else "paused" if self._clock_stopped_at else "running",
+            "state": "ending" if self.is_ending else why_stopped if self._clock_stopped_at else "running",
+            "held_for_s": self._present_hold_s() if self.is_held else None,
             "pid": self.tree.root,
             "duration_s": self.elapsed_s(),
             "enforced": self.enforced(),
@@ -185,7 +201,7 @@ class Command:
                 if owner == "sandbox":
                     self._reports.met_shared_ceiling(self, limit)
                 self.take_hit(limit, owner, count)
-        self.stop_clock(self.is_box_paused or self.enclosure.is_frozen())  # `systemctl freeze` is a pause too.
+        self._follow_freezer()
 
     def take_hit(self, limit: str, owner: str, count: int | None = None, is_fatal: bool = False) -> None:
         """Note a hit on memory or tasks, and end the command if that follows. No `count` means one more."""
@@ -263,14 +279,50 @@ class Command:
             self._clock_stopped_at = None
             self._recheck_budgets()
 
-    def update(self, changes: Limits) -> Steps[None]:
+    # A pause and a hold both freeze it, and it goes on only when neither is left.
+
+    def pause(self) -> Steps[None]:
+        self._has_own_pause = True
+        try:
+            yield from self.enclosure.freeze()
+        finally:
+            self._has_own_pause &= self.enclosure.is_frozen()
+            self._follow_freezer()
+
+    def resume(self) -> None:
+        self._has_own_pause = False
+        if not self.is_held:
+            self.enclosure.thaw()
+        self.stop_clock(self.is_held)
+
+    def hold(self) -> None:
+        if not self.is_held:
+            self._held_since = time.monotonic()
+            self._tell_event(HoldChanged(is_held=True))
+        self.stop_clock(True)
+        self._reports.run_beside(self._freeze_for_hold())
+
+    def release(self) -> None:
+        if self.is_held:
+            self._past_holds_s, self._held_since = self._past_holds_s + self._present_hold_s(), None
+            self._tell_event(HoldChanged(is_held=False))
+            if not self._has_own_pause and not self.is_being_killed:
+                self.enclosure.thaw()
+            self._follow_freezer()
+
+    def update(self, changes: Limits, change: Callable[[Limits], Steps[None]]) -> Steps[None]:
+        """`change` puts new limits in force in its enclosure."""
         enclosure = self.enclosure
         enclosure.refresh_limits()
+        if enclosure.box and (shared := [name for name in changes if name in WHOLE_BOX]):
+            raise errors.SandboxPolicyError(
+                f"{shared[0]} is its whole sandbox's. Change it with the sandbox's update()."
+            )
         check_below(changes, enclosure.box.limits if enclosure.box else {})
         if changes.get("write_bytes") and not procfs.COUNTS_WRITES:
             raise errors.SandboxNotAvailable(CANNOT_COUNT_WRITES)
         before = self.limits
-        yield from enclosure.change(with_changes(enclosure.limits, changes))
+        yield from change(with_changes(enclosure.limits, changes))
         if "cpu_seconds" in changes:
             pids = [member.pid for member in self.tree.members()]
             rlimits.apply_to(pids, rlimits.cpu_backstop(changes["cpu_seconds"]))
@@ -289,10 +341,13 @@ class Command:
         if self.stopped_for is None and not self.main_has_ended:
             self.stopped_for = outcome
         if grace_s and not self.is_ending:
+            self._has_own_pause = False
+            self.release()
             self.enclosure.thaw()
             if send_sigterm:
                 self.tree.signal(signal.SIGTERM, signal.SIGCONT)  # A stopped process can't act on the first.
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+        self.release()
         self._reports.changed(self)
 
     def give_way(self, crowding: Crowding) -> None:
@@ -349,12 +404,25 @@ class Command:
             self.stop_clock(True)
         self._reports.changed(self)
 
+    def _follow_freezer(self) -> None:
+        """`systemctl freeze` is a pause too."""
+        self.stop_clock(self.is_box_paused or self.is_held or self.enclosure.is_frozen())
+
+    def _present_hold_s(self) -> float:
+        return time.monotonic() - self._held_since if self._held_since else 0.0
+
+    def _freeze_for_hold(self) -> Steps[None]:
+        # The freezer fails for a process that is stuck in the kernel. memory.high slows that one all the same.
+        with contextlib.suppress(*errors.EXPECTED):
+            if self.is_held:
+                yield from self.enclosure.freeze()
+
     def _note_loss(self, limit: str, owner: str) -> None:
         if not self.is_ending:
             limits = self.enclosure.box.limits if self.enclosure.box and owner == "sandbox" else self.limits
             self._reports.leave_note(messages.background_killed(self.description, limit, owner, limits))
 
-    def _tell_event(self, event: Hit | Warned) -> None:
+    def _tell_event(self, event: Hit | Warned | HoldChanged) -> None:
         # The connection of a command in the background may be another command's by now.
         is_wanted = self.spec.wants_events and not self.is_in_background
         if is_wanted and self.peer.connection.backlog_bytes < _MOST_BACKLOG_BYTES:

@@ -65,10 +65,12 @@ def conclude(place: Place, command: Command, evidence: Evidence, has_background:
     if command.awaits_output_count and has_background and command.spec.streams.captures:
         peer.tell(Ended())
     yield from until(lambda: not command.awaits_output_count or not peer.is_there, _OUTPUT_WAIT_S)
-    counts = {}
+    extras: dict[str, int] = {}
+    if not place.spec.is_lasting and (usual_bytes := place.levels.usual_bytes):
+        extras["memory_usual_bytes"] = usual_bytes
     if place.network:
         place.network.catch_up()
-        counts["new_denials"] = place.network.take_new_denials()
+        extras["new_denials"] = place.network.take_new_denials()
     has_failed, nofile = evidence.returncode != 0 and not evidence.stopped_for, evidence.limits.get("nofile")
     notes = evidence.notes
     if has_failed and command.had_every_file_open and nofile:
@@ -77,7 +79,7 @@ def conclude(place: Place, command: Command, evidence: Evidence, has_background:
     report = judge(evidence._replace(hits=command.hits, dropped=command.dropped, denied=denied, notes=notes))
     description: dict[str, Any] = {**command.description, "limits": evidence.limits}
     log_if_limited(description | report, description["unit"])
-    yield from place.site.history.appending(journal.run_record(description, report) | counts)
+    yield from place.site.history.appending(journal.run_record(description, report) | extras)
     return Finished(
         report=report,
         history_failure=place.site.history.failure,
@@ -181,15 +183,15 @@ def _full_file(place: Place, command: Command, returncode: int) -> tuple[str | N
             path = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
         elif found := find_full_file(private | folders, shared, size_bytes, since):
             path = found.path
-            if not is_suspect and not _accounts_for(found, size_bytes, tree):
+            if not is_suspect and not _acextras_for(found, size_bytes, tree):
                 return None, (messages.maybe_full_file(path, size_bytes),)
     if was_fatal or path:
         command.note_hit("file_size")
     return path, ()
 
 
-def _accounts_for(found: FullFile, size_bytes: int, tree: Tree) -> bool:
-    """A neighbour may share the folder. So the file counts only if it explains the tree's writes better than others."""
+def _acextras_for(found: FullFile, size_bytes: int, tree: Tree) -> bool:
+    """A neighbour may share the folder. So the file extras only if it explains the tree's writes better than others."""
     own_bytes, stored_bytes = tree.passed_bytes(), tree.written_bytes()
     if stored_bytes is not None and not found.is_in_memory:
         own_bytes = min(own_bytes, stored_bytes)  # What it printed to a pipe doesn't count.

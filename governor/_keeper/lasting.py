@@ -36,8 +36,9 @@ from governor._protocol.messages import (
 )
 from governor._protocol.spawning import OpenInView, Spawn, Spawned
 from governor._protocol.specs import BoxSpec, CommandSpec
+from governor._state import journal
 from governor._state.live import Description
-from governor._values.limits import Limits, check_below, checked_changes, with_changes
+from governor._values.limits import WHOLE_BOX, Limits, check_below, checked_changes, with_changes
 from governor._values.names import command_line, printable
 from governor._values.quantities import format_time
 
@@ -82,6 +83,7 @@ class LastingBox(Box):
         self.loop.add(self._ceilings.watch())
         last_words = self._run(self._follow())
         self._discarder.close()
+        self._record()
         if self._files_part:
             finish(self._files_part.remove_part())
         place.remove()
@@ -99,6 +101,18 @@ class LastingBox(Box):
         self._sampler = Sampler(place, self._ceilings)
         self._spawner, self._shell = place.open_with_spawner(self._plan.rlimits, [], has_tty=False)
         self._folders = Folders(place.plan, self._shell, place.scratch)
+
+    def _record(self) -> None:
+        """The records of its commands leave out what their background processes used."""
+        place = self.place
+        peak_bytes = place.enclosure.usage()["memory_peak_bytes"]
+        figures = {
+            "duration_s": time.monotonic() - self._opened_at,
+            "memory_peak_bytes": peak_bytes,
+            "memory_usual_bytes": place.levels.usual_bytes,
+        }
+        if peak_bytes:
+            self.site.history.append(journal.sandbox_record(place.description, figures))
 
     def _opened(self) -> Opened:
         place = self.place
@@ -165,6 +179,7 @@ class LastingBox(Box):
             return
         self._events_of[command] = self._watch_events(command.enclosure, lambda: self._look_at(command))
         command.is_box_paused = self._paused_at is not None
+        self._weigh_session(command)
         if warnings or not spec.streams.captures:
             peer.tell(self._started(command, warnings, None))
         if self._ending:
@@ -187,7 +202,7 @@ class LastingBox(Box):
     def _own_limits(self, spec: CommandSpec) -> Limits:
         """A command's limits, without those ceilings that it only shares. One with a handle is likely a server."""
         unset = ("memory_bytes", "nproc", "cpu_cores", *(() if spec.is_waited_for else ("wall_seconds", "cpu_seconds")))
-        return with_changes(self.place.enclosure.limits, {**dict.fromkeys(unset), **(spec.limits or {})})
+        return with_changes(self.place.enclosure.limits, {**dict.fromkeys((*unset, *WHOLE_BOX)), **(spec.limits or {})})
 
     def _new_command(self, peer: Peer, spec: CommandSpec, description: Description) -> Command:
         place, kill_on = self.place, self.spec.policy.kill_on
@@ -274,6 +289,9 @@ class LastingBox(Box):
         place.tmpfs.remove(command)
         place.census.drop(command.tree)
         self._sampler.rest()
+        if place.borrower:
+            place.borrower.note_change()
+            self.loop.stir()
         yield from command.enclosure.remove_part()
 
     def _leave_note(self, note: str) -> None:
@@ -395,8 +413,11 @@ class LastingBox(Box):
             self._follow_limits(refresh=True)
         is_frozen = self._paused_at or place.enclosure.is_frozen()
         commands = [Box._status(self, one.spec.run_id) for one in place.commands.values() if one.is_live]
+        held_for_s = place.borrower.held_for_s if place.borrower else None
+        state = "paused" if is_frozen else "running" if held_for_s is None else "held"
         return listing.of_sandbox(place, self._used, commands) | {
-            "state": "ending" if self._ending else "paused" if is_frozen else "running",
+            "state": "ending" if self._ending else state,
+            "held_for_s": held_for_s,
             "duration_s": time.monotonic() - self._opened_at,
             "idle_s": None if place.asked_for else self._idle_s(),
             "enforced": place.enclosure.enforced
@@ -423,7 +444,7 @@ class LastingBox(Box):
             self._thaw()
         else:  # New ceilings hold at once. New budgets are for the commands that start from now on.
             self._follow_limits(refresh=True)
-            yield from enclosure.change(with_changes(enclosure.limits, checked_changes(request.argument)))
+            yield from self.place.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
             self._follow_limits(refresh=False)
         return None
 
@@ -455,8 +476,7 @@ class LastingBox(Box):
             self.place.enclosure.thaw()
             for command in self.place.started():
                 command.is_box_paused = False
-                command.enclosure.thaw()
-                command.stop_clock(False)
+                command.resume()
 
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""

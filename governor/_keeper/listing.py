@@ -18,6 +18,7 @@ def of_sandbox(place: Place, used: Mapping[str, float], commands: list[dict[str,
     memory_bytes, tasks = place.enclosure.current()
     trees = [command.tree for command in place.started()]
     usage = UNKNOWN_USAGE | place.enclosure.usage()
+    usage["held_s"] = place.borrower.held_s if place.borrower else 0.0
     if procfs.COUNTS_WRITES:
         usage["write_bytes"] = used["write_bytes"] + sum(tree.written_bytes() or 0 for tree in trees)
     if not place.enclosure.cgroup:
@@ -32,6 +33,7 @@ def of_sandbox(place: Place, used: Mapping[str, float], commands: list[dict[str,
             "run_id": command.spec.run_id,
             "pid": process.pid,
             "name": procfs.name(process.pid).decode(errors="replace"),
+            "is_held": command.is_held,
             "memory_bytes": sum(procfs.resident_bytes(process.live_task)),
         }
         for command in place.started()
@@ -40,6 +42,7 @@ def of_sandbox(place: Place, used: Mapping[str, float], commands: list[dict[str,
         if process.is_alive
     )
     return place.description | {
+        **(place.borrower.status() if place.borrower else {}),
         "pid": None,
         "usage": usage,
         "hits": [],

@@ -44,6 +44,7 @@ class OneOffBox(Box):
             self._vacate()
             raise error from None
         command.peer.tell(self._started(command, place.warnings() | warnings, place.fallback()))
+        self._weigh_session(command)
         evidence = self._run(self._follow(command))
         place.has_survivors = bool(command.survivors)
         place.remove()

@@ -6,6 +6,7 @@ or for a pool's lock, since no command is alive then.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -17,10 +18,12 @@ from governor import errors
 from governor._isolation.base import Isolation, Plan
 from governor._isolation.choice import isolation_for, needs_scratch, plan_for, read_host
 from governor._isolation.host import Places
+from governor._keeper.borrowing import Borrower
 from governor._keeper.command import Command
 from governor._keeper.command_plan import CommandPlan
 from governor._keeper.crowding import ContainerWatch
 from governor._keeper.git_watch import GitWatch
+from governor._keeper.levels import Levels
 from governor._keeper.network import Network
 from governor._keeper.site import Site
 from governor._keeper.starters import LOST, DirectStarter, SpawnerLink
@@ -28,6 +31,7 @@ from governor._keeper.stops import Stops
 from governor._keeper.tmpfs import TmpfsLedger
 from governor._kernel import children
 from governor._kernel.census import Census
+from governor._kernel.disks import Disks, disks_behind
 from governor._kernel.spawn import Rlimits
 from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import Steps, until
@@ -36,7 +40,7 @@ from governor._limits.choice import remove_pool
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch
 from governor._state.pools import Membership
-from governor._values.limits import CGROUP_LIMITS, in_force
+from governor._values.limits import CGROUP_LIMITS, RATES, Limits, in_force
 from governor._values.names import printable
 
 
@@ -60,6 +64,8 @@ class Place:
         self.asked_for: dict[str, live.Description] = {}  # A lasting box's commands that have no result yet.
         self.network: Network | None = None  # Only a box with an opening has one.
         self.membership: Membership | None = None
+        self.borrower: Borrower | None = None
+        self.levels = Levels()
         self.enforced: dict[str, str] = {}  # By the view and the proxy.
         self.has_survivors = False
         self.description: live.Description = {
@@ -99,11 +105,14 @@ class Place:
             has_parts=spec.is_lasting,
             kill_all_on_oom="memory" in policy.kill_on and not spec.is_lasting,
             require_cgroup=policy.require_cgroup,
+            priority=policy.priority,
         )
         self.enclosure = enclosure = backend.enclose(order, self.census.unclaimed)
         own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
         places = Places(self.scratch() if needs_scratch(spec, host) else None, enclosure.cgroup, own_cgroup)
         self.plan = plan_for(spec, host, places)
+        if enclosure.cgroup and limits.limits.keys() & RATES:
+            enclosure.order = order._replace(disks=self._disks())
         self.isolation = isolation_for(self.plan, spec)
         self._undo.append(self.isolation.close)
         self.enforced = dict(self.plan.enforced)
@@ -172,6 +181,11 @@ class Place:
         listed = {"commands": list(self.asked_for.values())} if self.spec.is_lasting else {}
         self.site.entry.publish(self.description | listed)
 
+    def change_limits(self, limits: Limits) -> Steps[None]:
+        """Put the box's new limits in force, if its pool allows them."""
+        change = self.enclosure.change(limits)
+        return self.borrower.change(limits, change) if self.borrower else change
+
     def note_stop(self, who: str) -> None:
         """If the keeper is killed from here on, a sweep records its runs as cancelled and not as lost."""
         self.description.setdefault("stopped_by", who)
@@ -216,6 +230,13 @@ class Place:
         if stopped in children.helpers:
             children.kill(stopped, signal.SIGCONT)
 
+    def _disks(self) -> Disks:
+        """Without isolation, every disk is within reach."""
+        policy, own = self.spec.policy, [self._scratch] if self._scratch else []
+        if self.plan.isolation == "none":
+            return disks_behind(own or [self.spec.folder or self.spec.callers_folder or "/"], ["/"])
+        return disks_behind([*policy.bind_rw, *own], policy.bind_ro)
+
     def _join_pool(self) -> None:
         backend, ceiling = self.backend, self.spec.pool
         if not ceiling:
@@ -224,6 +245,10 @@ class Place:
         self._undo.append(membership.leave)
         if self.enclosure.order.pool:
             membership.provide(self.enclosure.order.pool, lambda: backend.build_pool(membership.ceiling))
+        if self.spec.pool_rules:
+            with contextlib.suppress(OSError):  # With no ledger, only its caller counts the box, and it is never held.
+                self.borrower = Borrower(self.spec, membership, self.enclosure, self.tmpfs, self.started)
+                self._undo.append(self.borrower.close)
         whys = (backend.unenforceable(name) for name in CGROUP_LIMITS if ceiling.get(name) is not None)
         if why := next(filter(None, whys), None):
             self._pool_warning = {"pool": f"A pool queues its runs, but its {why}"}

@@ -17,7 +17,7 @@ _FASTEST_ALLOCATION = 4 << 30  # Bytes a second.
 _SHORTEST_S = 0.002
 _SOON_S = 4 * _SHORTEST_S
 _LONGEST_BUSY_S = 0.05
-_LONGEST_ASLEEP_S = 0.25
+_SHORTEST_ASLEEP_S, _LONGEST_ASLEEP_S = 0.025, 0.25
 _LONGEST_UNLIMITED_S = 1.0
 # Sampling may take this share of a core while processes run, and that one once they have slept for a while.
 _BUSY_SHARE, _ASLEEP_SHARE, _ASLEEP_AFTER_S = 0.1, 0.01, 1.0
@@ -76,6 +76,8 @@ class Sampler:
         place.tmpfs.update()
         if watchdog and (is_busy or watchdog.is_rough):
             self._ceilings.enforce(watchdog, changed)
+            if place.borrower:
+                place.borrower.note_sample(watchdog.memory_bytes)
         for command in commands:
             command.check_budgets(now)
         for command in changed:
@@ -98,13 +100,14 @@ class Sampler:
         tasks_before, self._tasks = self._tasks, box.tasks
         parts = (command.enclosure for command in (changed if is_busy else self._place.started()))
         limited = [one for one in (box, *parts) if "memory_bytes" in one.limits or "nproc" in one.limits]
-        if not limited:
+        pools_room = self._place.borrower.room_bytes() if self._place.borrower else NEVER
+        if not limited and pools_room == NEVER:
             return _LONGEST_UNLIMITED_S
         if not is_busy:
-            return _LONGEST_ASLEEP_S
+            return min(max(pools_room / _FASTEST_ALLOCATION, _SHORTEST_ASLEEP_S), _LONGEST_ASLEEP_S)
         if box.tasks > tasks_before > 0:
             return _SOON_S
         rooms = (
             one.limits.get("memory_bytes", NEVER) - one.memory_bytes for one in limited if isinstance(one, Watchdog)
         )
-        return float(min(min(rooms) / _FASTEST_ALLOCATION, _LONGEST_BUSY_S))
+        return float(min(min(pools_room, *rooms, NEVER) / _FASTEST_ALLOCATION, _LONGEST_BUSY_S))

@@ -13,7 +13,9 @@ class MountEntry(NamedTuple):
     root: str  # The folder of its file system that the mount shows.
     point: str
     kind: str
-    options: list[str]  # Those of the file system.
+    options: tuple[str, ...]  # Those of the file system.
+    device: str  # As MAJOR:MINOR.
+    source: str
 
 
 def mounts() -> list[MountEntry]:
@@ -25,7 +27,9 @@ def parsed(table: bytes) -> list[MountEntry]:
     entries = []
     for line in filter(None, table.split(b"\n")):
         where, _, what = (part.split(b" ") for part in line.partition(b" - "))
-        entries.append(MountEntry(_text(where[3]), _text(where[4]), _text(what[0]), _text(what[-1]).split(",")))
+        device, root, point = map(_text, where[2:5])
+        kind, options = _text(what[0]), tuple(_text(what[-1]).split(","))
+        entries.append(MountEntry(root, point, kind, options, device, source=_text(b" ".join(what[1:-1]))))
     return entries
 
 

@@ -149,3 +149,9 @@ def has_files_open(pid: int, count: int) -> bool:
         return os.path.lexists(f"/proc/{pid}/fd/{count - 1}") and len(os.listdir(f"/proc/{pid}/fd")) >= count
     except OSError:
         return False
+
+
+def has_pending(pid: int, numbers: tuple[int, ...]) -> bool:
+    """Whether one of these signals has been sent to it, and has yet to be delivered."""
+    words = (read(f"/proc/{pid}/status") or b"").partition(b"\nShdPnd:")[2].split(maxsplit=1)
+    return bool(words) and any(int(words[0], 16) >> (number - 1) & 1 for number in numbers)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from governor._kernel.container import Gauge
+from governor._kernel.disks import Disks
 from governor._kernel.spawn import Child, Rlimits
 from governor._kernel.tree import Tree
 from governor._kernel.waiting import Steps
 from governor._limits.container import Guard, Sampler
-from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace
+from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
 from governor.errors import SandboxNotAvailable
 
 Hit = tuple[str, str, int]  # A limit, its owner, and the count so far.
@@ -26,6 +27,8 @@ class Order(NamedTuple):
     has_parts: bool = False
     kill_all_on_oom: bool = False
     require_cgroup: bool = False
+    priority: str = "normal"
+    disks: Disks = Disks()  # For the limits on the rates of reading and writing.
 
 
 class Backend:
@@ -71,6 +74,7 @@ class Enclosure:
     needs_fork = False  # For `start`.
     is_asking = False  # `interruption` awaits an answer.
     helper_tasks = 0  # Governor's own processes in it.
+    grant_bytes: int | None = None  # What its pool lets it use for now. Set it before `start` or `open`.
 
     def __init__(self, order: Order, tree: Tree) -> None:
         self.order = order
@@ -82,10 +86,7 @@ class Enclosure:
     def limits_in_force(self) -> Limits:
         """For a part, they include the ceilings of its box."""
         limits = {name: value for name, value in self.box.limits.items() if name in CGROUP_LIMITS} if self.box else {}
-        limits.update(self.limits)
-        if "memory_bytes" not in limits:
-            limits.pop("swap_bytes", None)
-        return limits
+        return in_force({**limits, **self.limits})
 
     def start(self, child: Child) -> int:
         """Start the child inside the limits, and fill in `enforced`."""
@@ -141,6 +142,24 @@ class Enclosure:
     def current(self) -> tuple[int | None, int | None]:
         """Memory in use and tasks, now."""
         raise NotImplementedError
+
+    def memory_use(self) -> tuple[int, int]:
+        """The memory that the kernel can't take back from it, and its page cache."""
+        raise NotImplementedError
+
+    def times_past_grant(self) -> int:
+        return 0
+
+    def put_grant(self, size_bytes: int | None) -> Steps[None]:
+        self.grant_bytes = size_bytes
+        yield from ()
+
+    def weigh_session(self, pid: int) -> Steps[None]:
+        """Give the box's priority to the new session that this process leads."""
+        yield from ()
+
+    def deliver_signals(self) -> None:
+        """While it is frozen: let a signal that was sent to end one of its processes do so."""
 
     def starved_s(self, duration_s: float) -> float | None:
         """Time spent waiting for a CPU that others held. A run that kept a CPU busy only waited for itself."""

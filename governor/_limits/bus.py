@@ -198,6 +198,8 @@ def _tokens(kind: str, value: Any) -> list[tuple[int, Any]]:
     if kind == "(sv)":
         name, inner, content = value
         return [(ord("r"), b"sv"), *_tokens("s", name), (ord("v"), inner.encode()), *_tokens(inner, content), end, end]
+    if kind == "(st)":
+        return [(ord("r"), b"st"), *_tokens("s", value[0]), *_tokens("t", value[1]), end]
     if kind[0] == "a":
         return [(ord("a"), kind[1:].encode()), *(token for item in value for token in _tokens(kind[1:], item)), end]
     return [(ord(kind), value.encode() if kind == "s" else value)]
@@ -207,6 +209,8 @@ def _words(kind: str, value: Any) -> list[str]:
     """A value as busctl takes it."""
     if kind == "(sv)":
         return [value[0], value[1], *_words(value[1], value[2])]
+    if kind == "(st)":
+        return [value[0], str(value[1])]
     if kind[0] == "a":
         return [str(len(value)), *(word for item in value for word in _words(kind[1:], item))]
     return [str(value).lower() if kind == "b" else str(value)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from governor._kernel.cgroupfs import limits as kernel_limits
+from governor._kernel.cgroupfs import shares
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.posix_spawn import CAN_ENTER_CGROUP
 from governor._kernel.spawn import ROOM_TO_SPAWN_BYTES, Child
@@ -86,7 +87,10 @@ class RawCgroup(InCgroup):
         try:
             self.carrier = self.leaf = self._keep(Group.create(self.cgroup))
             kernel_limits.write(self.carrier, {name: value for name, value in values.items() if value is not None})
-            self.carrier.hand_down(self.backend.controllers if self.order.has_parts else ())
+            shares.write_rates(self.carrier, self.order.disks.devices, self.limits)
+            if self.order.priority != "normal":
+                shares.write_weight(self.carrier, self.order.priority)
+            self.carrier.hand_down(self.backend.parts_controllers if self.order.has_parts else ())
             self._prepare()
         except OSError as error:
             raise _refused(self.cgroup, error) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from governor._kernel import calls
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
-from governor._kernel.cgroupfs import memory
+from governor._kernel.cgroupfs import memory, shares
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.cgroupfs.pids import Refusals
@@ -18,7 +19,8 @@ from governor._kernel.files import field, read
 from governor._kernel.tree import Tree
 from governor._kernel.waiting import Steps, polled
 from governor._limits.base import Backend, Enclosure, Hit, Order
-from governor._values.limits import CGROUP_LIMITS, Limits
+from governor._values.limits import CGROUP_LIMITS, RATES, Limits, reservation
+from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
@@ -37,6 +39,11 @@ class KernelBackend(Backend):
     def lacks(self, name: str) -> bool:
         return kernel_limits.CONTROLLER_OF[name] not in self.controllers
 
+    @property
+    def parts_controllers(self) -> tuple[str, ...]:
+        """The disks are shared out by box, and a controller less makes each command's cgroup quicker to make."""
+        return tuple(controller for controller in self.controllers if controller != "io")
+
     def pool_values(self, ceiling: Limits) -> dict[str, Any]:
         if (ceiling.get("memory_bytes") or LEAST_SHARED_BYTES) < LEAST_SHARED_BYTES:
             raise SandboxPolicyError(
@@ -46,6 +53,11 @@ class KernelBackend(Backend):
         # Without a swap limit, a full pool would swap instead of losing an agent.
         values = kernel_limits.for_kernel({**ceiling, "swap_bytes": 0})
         return {name: value for name, value in values.items() if not self.lacks(name)}
+
+
+def protected_bytes(limits: Limits) -> int:
+    """For `memory.low`. Only a reservation that was asked for is protected."""
+    return reservation(limits) if "memory_reserved_bytes" in limits else 0
 
 
 class InCgroup(Enclosure):
@@ -126,6 +138,22 @@ class InCgroup(Enclosure):
     def current(self) -> tuple[int | None, int | None]:
         return memory.in_use_bytes(self.leaf), self._without_helpers(self.carrier.number("pids.current"), least=0)
 
+    def memory_use(self) -> tuple[int, int]:
+        return memory.firm_and_cached_bytes(self.leaf)
+
+    def times_past_grant(self) -> int:
+        return field(self._event("memory.events"), b"high ") or 0
+
+    def put_grant(self, size_bytes: int | None) -> Steps[None]:
+        """A write below what is in use returns only when the kernel has reclaimed what it can."""
+        if size_bytes != self.grant_bytes:
+            self.grant_bytes = size_bytes
+            with contextlib.suppress(OSError, SandboxNotAvailable):  # The cgroup may have gone.
+                if size_bytes and size_bytes < (self.leaf.number("memory.current") or 0):
+                    yield from aside(self._write_grant)
+                else:
+                    self._write_grant()
+
     def starved_s(self, duration_s: float) -> float | None:
         for ancestor in self._ancestors():
             cores = kernel_limits.read(ancestor, "cpu_cores")
@@ -173,7 +201,9 @@ class InCgroup(Enclosure):
             raise
         if "nproc" in changes:
             self._refusals.share_out(self._event("pids.events"), before["nproc"])
-        self.limits = limits
+        was_protected_bytes, self.limits = protected_bytes(self.limits), limits
+        if protected_bytes(limits) != was_protected_bytes:
+            yield from self._protect(protected_bytes(limits))
         self._read_back(limits)
 
     def freeze(self) -> Steps[None]:
@@ -211,6 +241,13 @@ class InCgroup(Enclosure):
         """A write that lowers memory.max returns only when the kernel has freed enough, which can take long."""
         yield from aside(lambda: kernel_limits.write(self.carrier, values))
 
+    def _protect(self, size_bytes: int) -> Steps[None]:
+        shares.write_protection(self.leaf, size_bytes)
+        yield from ()
+
+    def _write_grant(self) -> None:
+        self.leaf.write("memory.high", b"%d" % self.grant_bytes if self.grant_bytes else b"max")
+
     def _ancestors(self) -> Iterator[Group]:
         folder = self.leaf.path
         while self.backend.mount.holds(folder := os.path.dirname(folder)):
@@ -225,6 +262,10 @@ class InCgroup(Enclosure):
         """The last step before the agent runs: read the limits back, and note where the counters stand."""
         if self.order.kill_all_on_oom and "memory" in self.backend.controllers:
             self.leaf.write("memory.oom.group", b"1")
+        if self.grant_bytes and "memory" in self.backend.controllers:
+            self._write_grant()
+        if size_bytes := protected_bytes(self.limits):
+            shares.write_protection(self.leaf, size_bytes)
         self._read_back(self.limits)
         self._check_required()
         for group, name in ((self.leaf, "memory.events"), (self.carrier, "pids.events"), (self.leaf, "cgroup.events")):
@@ -247,6 +288,24 @@ class InCgroup(Enclosure):
                 self.unenforced[name] = self.backend.unenforceable(name) or (
                     f"{name} did not reach the kernel: {self.carrier.path} shows another value. Run `governor doctor`."
                 )
+        if not self.box:
+            self._read_back_shares(limits)
+
+    def _read_back_shares(self, limits: Limits) -> None:
+        disks, priority = self.order.disks, self.order.priority
+        held = {
+            name: shares.has_rate(self.carrier, disks.devices, name, limits[name]) for name in limits.keys() & RATES
+        }
+        if priority != "normal":
+            held["priority"] = shares.has_weight(self.carrier, priority)
+        for name, is_held in held.items():
+            why = None if is_held else f"{name} did not reach the kernel. Run `governor doctor`."
+            if name in RATES and (disks.diskless or not disks.devices):
+                where = printable(disks.diskless or "its view")
+                why = f"{name} holds only for disks, and none is to be found behind {where}. Use a folder on a disk."
+            self.enforced[name] = "none" if why else "cgroup"
+            if why:
+                self.unenforced[name] = self.backend.unenforceable(name) or why
 
     def _mismatches(self, values: Limits) -> list[str]:
         return [name for name, value in values.items() if not kernel_limits.matches(name, self._limit(name), value)]

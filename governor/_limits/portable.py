@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Any
 
-from governor._kernel import procfs
+from governor._kernel import niceness, procfs
 from governor._kernel.children import kill, own_peak_rss_bytes
 from governor._kernel.footprint import Footprint, summed
 from governor._kernel.spawn import Child, Rlimits
@@ -16,16 +16,19 @@ from governor._kernel.tree import Tree
 from governor._kernel.waiting import NEVER, Steps, pause
 from governor._limits import rlimits
 from governor._limits.base import Backend, Enclosure, Order
-from governor._values.limits import CGROUP_LIMITS, Limits
+from governor._values.limits import CGROUP_LIMITS, RATES, Limits
 from governor.errors import SandboxNotAvailable
 
 _STOP_AGAIN_S = 0.002
+_RENICE_AGAIN_S = 0.1
+_FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _TRIFLING_DOUBT_BYTES = 16 << 20
 _EXACT_EVERY_S = 0.05
 # RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
 _SPARE_TASKS = 4096
 _NO_CGROUP = "needs a cgroup, and the portable backend has none. Run `governor doctor` to see how to get one."
 _NO_RATE = f"cpu_cores {_NO_CGROUP}"
+_NOT_ROOT = "A high priority gives no more CPU here: without a cgroup, only root may raise one. Make the others low."
 
 
 class PortableBackend(Backend):
@@ -35,7 +38,7 @@ class PortableBackend(Backend):
         return Watchdog(order, tree, self.reason)
 
     def unenforceable(self, name: str) -> str | None:
-        return f"{name} {_NO_CGROUP}"
+        return None if name == "memory_bytes" else f"{name} {_NO_CGROUP}"
 
 
 class Watchdog(Enclosure):
@@ -51,13 +54,20 @@ class Watchdog(Enclosure):
         self._memory_peak_bytes: int | None = None
         self._exact_due = 0.0
         self._stopped: set[int] | None = None
+        self._is_reniced: bool | None = None
 
     def start(self, child: Child) -> int:
         self._prepare()
-        return child.start_in(None)
+        return child.start_in(None) if self.order.priority == "normal" else child.start_after(self._renice)
 
     def open(self, spawner_pid: int) -> None:
         self._prepare()
+        if self.order.priority != "normal":
+            self._renice(spawner_pid)
+
+    def weigh_session(self, pid: int) -> Steps[None]:
+        while self._is_reniced and not niceness.renice_session(pid, self.order.priority):
+            yield from pause(_RENICE_AGAIN_S)
 
     def part(self, order: Order, tree: Tree) -> Enclosure:
         part = Watchdog(order, tree, self._reason)
@@ -74,7 +84,7 @@ class Watchdog(Enclosure):
         return self._task_backstop() if "nproc" in self.limits else {}
 
     def measure(self, file_bytes: int = 0, must_be_exact: bool = False) -> None:
-        """Update the figures from the last reading of its trees. One that is over a ceiling is always exact."""
+        """Update the figures from the last reading of its trees. One that is past a ceiling or a grant is exact."""
         footprints = [one.footprint for one in (self, *self._parts)]
         self.file_bytes, self.tasks = file_bytes, sum(one.count_tasks() for one in footprints)
         self._tasks_peak = max(self._tasks_peak, self.tasks)
@@ -82,7 +92,8 @@ class Watchdog(Enclosure):
             return  # A fork bomb would grow while we read its memory.
         for one in footprints:
             one.measure()
-        ceiling_bytes, doubtful = self.limits.get("memory_bytes", NEVER), [one for one in footprints if one.doubt_bytes]
+        ceiling_bytes = self.grant_bytes or self.limits.get("memory_bytes", NEVER)
+        doubtful = [one for one in footprints if one.doubt_bytes]
         self._add_up(footprints)
         self.is_rough = sum(one.doubt_bytes for one in doubtful) > _TRIFLING_DOUBT_BYTES
         wants_exact = self.is_rough and (must_be_exact or time.monotonic() >= self._exact_due)
@@ -105,6 +116,10 @@ class Watchdog(Enclosure):
         self.measure(self.file_bytes, must_be_exact=True)
         return self.memory_bytes, self.tasks
 
+    def memory_use(self) -> tuple[int, int]:
+        """As of the last sample."""
+        return self.footprint.memory.size_bytes if self.box else self.memory_bytes, 0
+
     def usage(self) -> dict[str, Any]:
         # Samples miss a short peak. A dead process's own high-water mark doesn't, but it starts at the keeper's size.
         peak_bytes, largest_bytes = self._memory_peak_bytes, self.tree.largest_rss_bytes
@@ -121,7 +136,7 @@ class Watchdog(Enclosure):
         rlimits.apply_to([member.pid for member in self._members()], self._task_backstop())
 
     def freeze(self) -> Steps[None]:
-        stopped = self._stopped = self._stopped or set()
+        stopped = self._stopped = set[int]()
         # Parents go first, so that no shell sees its child stop. Each later round is for what forked meanwhile.
         while self._stopped is stopped and (running := [one.pid for one in self._members() if one.pid not in stopped]):
             for pid in running:
@@ -130,10 +145,17 @@ class Watchdog(Enclosure):
             yield from pause(_STOP_AGAIN_S)
 
     def thaw(self) -> None:
-        if self._stopped is not None:
-            for member in reversed(self._members()):
+        """As with cgroups, a part goes on only when neither it nor its box is frozen."""
+        was_frozen, self._stopped = self.is_frozen(), None
+        if was_frozen and not (self.box and self.box.is_frozen()):
+            for one in (self, *self._parts):
+                for member in () if one.is_frozen() else reversed(one.tree.live_members()):
+                    kill(member.pid, signal.SIGCONT)
+
+    def deliver_signals(self) -> None:
+        for member in self.tree.processes:
+            if procfs.has_pending(member.pid, _FATAL_SIGNALS):
                 kill(member.pid, signal.SIGCONT)
-            self._stopped = None
 
     def is_frozen(self) -> bool:
         return self._stopped is not None
@@ -160,8 +182,16 @@ class Watchdog(Enclosure):
         limits = self.limits_in_force()
         sampled = ("memory_bytes", "swap_bytes", "nproc", "cpu_seconds")
         self.enforced = {name: "watchdog" for name in sampled if name in limits}
-        if "cpu_cores" in limits:
-            self.enforced["cpu_cores"], self.unenforced["cpu_cores"] = "none", _NO_RATE
+        for name in limits.keys() & ("cpu_cores", *RATES):
+            self.enforced[name], self.unenforced[name] = "none", f"{name} {_NO_CGROUP}"
+        if self._is_reniced is not None:
+            self.enforced["priority"] = "nice" if self._is_reniced else "none"
+
+    def _renice(self, pid: int) -> None:
+        self._is_reniced = niceness.renice(pid, self.order.priority)
+        if not self._is_reniced:
+            self.unenforced["priority"] = _NOT_ROOT
+        self._note_enforced()
 
     def _task_backstop(self) -> Rlimits:
         self._host_tasks, nproc = procfs.host_tasks_and_last_pid()[0], self.limits.get("nproc")

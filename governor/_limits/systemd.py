@@ -15,6 +15,7 @@ from collections.abc import Callable
 from governor._kernel import children
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
+from governor._kernel.cgroupfs import shares
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.container import limits_over
@@ -24,7 +25,7 @@ from governor._kernel.waiting import Steps, polled, until, wait_until
 from governor._limits.anchor import Anchor
 from governor._limits.base import Enclosure, Order
 from governor._limits.bus import Bus, BusError, Property, slim_pystemd
-from governor._limits.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend
+from governor._limits.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend, protected_bytes
 from governor._values.limits import Ceiling, Limits, PoolPlace
 from governor._values.names import escaped
 from governor.errors import SandboxNotAvailable
@@ -37,12 +38,15 @@ _PROPERTIES = {
     "nproc": "TasksMax",
     "cpu_cores": "CPUQuotaPerSecUSec",
 }
+_RATE_PROPERTIES = {"read_bytes_per_s": "IOReadBandwidthMax", "write_bytes_per_s": "IOWriteBandwidthMax"}
 _COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # or failed units pile up
 _START_WAIT_S = 120
 _REMOVE_WAIT_S = 10
 _SELF_REMOVAL_WAIT_S = 2
 _SQUEEZE_WAIT_S = 5
 _HELPERS_BYTES = 4 << 20
+# The OOM killer compares resident sizes. In a smaller scope than this it would take the spawner and spare the agent.
+_LEAST_BESIDE_SPAWNER_BYTES = 24 << 20
 _POLLIN = 1
 
 
@@ -169,7 +173,9 @@ class Scope(InCgroup):
         self.commands_cgroup = self.cgroup + "/agent"
         self._anchor: Anchor | None = None
         self._is_stopping = False
-        self._leaf_bytes: int | None = None  # a memory limit that would leave the anchor no room in the scope
+        self._leaf_bytes: int | None = None  # A memory limit that would leave the helpers no room in the scope.
+        self._sets_aside = False
+        self._least_bytes = _LEAST_BESIDE_SPAWNER_BYTES if order.helper_tasks else LEAST_SHARED_BYTES
 
     def start(self, child: Child) -> int:
         self._start_anchor()
@@ -185,7 +191,7 @@ class Scope(InCgroup):
         before = self.limits.get("memory_bytes")
         super().refresh_limits()
         if self.order.has_parts and (size_bytes := self.limits.get("memory_bytes")) != before:
-            self._limit_leaf(self._leaf_bytes_for(size_bytes))
+            self._limit_leaf(self._choose_leaf_bytes(size_bytes))
 
     def events(self) -> dict[int, int]:
         assert self._anchor
@@ -245,16 +251,17 @@ class Scope(InCgroup):
         if "memory_bytes" not in values:
             return
         size_bytes = values["memory_bytes"]
-        leaf_bytes = self._leaf_bytes_for(size_bytes)
+        leaf_bytes = self._choose_leaf_bytes(size_bytes)
         if size_bytes is None or (yield from self._squeeze(leaf_bytes or size_bytes)):
-            yield from self._set({"memory_bytes": size_bytes and max(size_bytes, LEAST_SHARED_BYTES)})
+            yield from self._set({"memory_bytes": size_bytes and max(size_bytes, self._least_bytes)})
             self._limit_leaf(leaf_bytes)
 
-    def _leaf_bytes_for(self, size_bytes: int | None) -> int | None:
+    def _choose_leaf_bytes(self, size_bytes: int | None) -> int | None:
         """The limit of agent/, where it needs one so that an OOM kill spares the helpers beside it."""
-        if size_bytes is None or size_bytes < LEAST_SHARED_BYTES:
+        self._sets_aside = self.order.has_parts and (size_bytes or 0) >= self._least_bytes
+        if size_bytes is None or size_bytes < self._least_bytes:
             return size_bytes
-        return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self.order.has_parts else None
+        return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self._sets_aside else None
 
     def _squeeze(self, size_bytes: int) -> Steps[bool]:
         """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
@@ -275,7 +282,7 @@ class Scope(InCgroup):
 
     def _limit(self, name: str) -> float | None:
         # What a lasting box sets aside for its helpers is part of its ceiling.
-        is_on_leaf = self._leaf_bytes and not (self.order.has_parts and self._leaf_bytes >= LEAST_SHARED_BYTES * 7 // 8)
+        is_on_leaf = self._leaf_bytes and not self._sets_aside
         groups = (self.carrier, self.leaf) if name == "memory_bytes" and is_on_leaf else (self.carrier,)
         return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
 
@@ -298,7 +305,7 @@ class Scope(InCgroup):
             self.carrier.hand_down(self._delegated() if self.order.has_parts else ("memory",))
             if self.order.has_parts:
                 self.leaf.hand_down(self._delegated())
-            if leaf_bytes := self._leaf_bytes_for(self.limits.get("memory_bytes")):
+            if leaf_bytes := self._choose_leaf_bytes(self.limits.get("memory_bytes")):
                 self._limit_leaf(leaf_bytes)
             self._prepare()
             self._anchor.await_greeting()
@@ -308,11 +315,11 @@ class Scope(InCgroup):
             ) from None
 
     def _delegated(self) -> tuple[str, ...]:
-        return self.backend.controllers if self.order.has_parts else ("memory", "pids")
+        return self.backend.parts_controllers if self.order.has_parts else ("memory", "pids")
 
     def _create(self, pids: list[int]) -> None:
         values = kernel_limits.for_kernel(self.limits, self.helper_tasks)
-        values["memory_bytes"] = values["memory_bytes"] and max(values["memory_bytes"], LEAST_SHARED_BYTES)
+        values["memory_bytes"] = values["memory_bytes"] and max(values["memory_bytes"], self._least_bytes)
         properties: list[Property] = [
             # A backslash at the end of a line would join it to the next in the unit's file.
             ("Description", "s", self.order.title.rstrip("\\")),
@@ -322,6 +329,7 @@ class Scope(InCgroup):
             _COLLECTED,
             # TasksMax has a default, so it is given even when there is no limit.
             *_limit_properties({name: value for name, value in values.items() if value is not None or name == "nproc"}),
+            *self._share_properties(),
         ]
         try:
             keep_going = [("OOMPolicy", "s", "continue")] if self.backend.knows_oom_policy else []
@@ -332,6 +340,21 @@ class Scope(InCgroup):
                 self._create(pids)
             elif "already" not in str(error):  # as when a call is repeated because its reply was lost
                 raise
+
+    def _share_properties(self) -> list[Property]:
+        properties: list[Property] = []
+        if size_bytes := protected_bytes(self.limits):
+            properties.append(("MemoryLow", "t", size_bytes))
+        if self.order.priority != "normal":
+            properties += [(name, "t", shares.WEIGHTS[self.order.priority]) for name in ("CPUWeight", "IOWeight")]
+        for field, name in _RATE_PROPERTIES.items():
+            if field in self.limits and (devices := self.order.disks.devices):
+                properties.append((name, "a(st)", [(f"/dev/block/{one}", self.limits[field]) for one in devices]))
+        return properties
+
+    def _protect(self, size_bytes: int) -> Steps[None]:
+        yield from self._ask(lambda bus: bus.set_properties(self.unit, [("MemoryLow", "t", size_bytes)]))
+        yield from super()._protect(size_bytes)
 
     def _await_move(self, pids: list[int]) -> None:
         """The call returns before its job has run. The kernel's word on the move is better evidence than the job's."""

@@ -2,7 +2,7 @@
 
 A keeper begins with `Ready`. Then, on the socket that its caller holds:
 
-    Run  ->  Started, any Hit and Warned, perhaps Ended, and Finished. Or Error, if the program never ran.
+    Run  ->  Started, any Hit, Warned and HoldChanged, perhaps Ended, and Finished. Or Error, if the program never ran.
     Open ->  Opened and, when the sandbox has ended, Gone. Or Error.
     Hold ->  Value, or Error.
 
@@ -178,6 +178,13 @@ class Warned(NamedTuple):
     limit: str
     used: float
     budget: float
+
+
+@message
+class HoldChanged(NamedTuple):
+    """The command has been frozen until its pool can lend it memory, or goes on."""
+
+    is_held: bool
 
 
 @message

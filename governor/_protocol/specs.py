@@ -43,7 +43,19 @@ class Policy(NamedTuple):
     allow_hosts: tuple[str, ...]
     host_ports: tuple[int, ...]
     deny_syscalls: tuple[str, ...]
+    memory_reserved_bytes: int | None
+    priority: str
+    read_bytes_per_s: int | None
+    write_bytes_per_s: int | None
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
+
+
+@message
+class PoolRules(NamedTuple):
+    """The values of a caller's `Pool` by which its box borrows memory. Other callers of that pool may have others."""
+
+    overcommit: float
+    max_hold_seconds: float
 
 
 @message
@@ -56,6 +68,7 @@ class BoxSpec(NamedTuple):
     agent: str = ""
     backend: str = "auto"  # The one that was asked for.
     pool: dict[str, Any] | None = None  # Its name and ceilings.
+    pool_rules: PoolRules | None = None  # None for a run inside another of that pool, which has the account for both.
     home_is_given: bool = False
     folder: str | None = None  # Where commands start, if the caller chose.
     callers_folder: str | None = None

@@ -8,7 +8,16 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from governor._folders.readings import FIELD_OF, Reading, Status, is_sandbox, run_readings, sum_known, with_commands
+from governor._folders.readings import (
+    FIELD_OF,
+    Reading,
+    Status,
+    count_held,
+    is_sandbox,
+    run_readings,
+    sum_known,
+    with_commands,
+)
 from governor._service.totals import BUCKETS, Labels
 
 _AGENT = ("agent", "pool")
@@ -20,6 +29,7 @@ _COUNTERS = {
     "throttled": ("cpu_throttled_seconds", "Time for which cpu_cores held runs back.", _AGENT),
     "written": ("written_bytes", "Bytes that past and live runs wrote to storage.", _AGENT),
     "stall": ("stall_seconds", "Time for which runs waited for a resource.", (*_AGENT, "resource")),
+    "held": ("held_seconds", "Time for which runs were frozen, waiting for their pool to lend memory.", _AGENT),
     "denials": ("network_denials", "Connections that the proxy refused, in runs that have ended.", _AGENT),
     "starts": ("starts", "Runs that started.", ("backend",)),
     "start_failures": ("start_failures", "Runs that this host could not start.", ("backend",)),
@@ -34,6 +44,10 @@ _BOUNDS = {short: [*map(floatToGoString, bounds), "+Inf"] for short, bounds in B
 _GAUGES = {
     "memory": ("memory_bytes", "memory_limit_bytes", "memory"),
     "pids": ("tasks", "tasks_limit", "processes and threads"),
+}
+_PROMISES = {
+    "reserved": "The memory that the pool has promised its runs and sandboxes.",
+    "lent": "The memory that they have borrowed beyond that.",
 }
 
 
@@ -79,6 +93,7 @@ def _add_histogram(
 def live_families(entries_by_agent: dict[Labels, list[Status]]) -> Iterator[Metric]:
     """A sandbox's memory and tasks count once, as a whole. Its commands count as runs, and in the ratios."""
     active = GaugeMetricFamily("governor_runs_active", "Live runs, and commands in sandboxes.", labels=_AGENT)
+    held = GaugeMetricFamily("governor_runs_held", "Runs that are frozen until their pool has memory.", labels=_AGENT)
     sandboxes = GaugeMetricFamily("governor_sandboxes_active", "Open sandboxes.", labels=_AGENT)
     ratios = GaugeMetricFamily(
         "governor_limit_usage_ratio",
@@ -88,6 +103,7 @@ def live_families(entries_by_agent: dict[Labels, list[Status]]) -> Iterator[Metr
     sums: dict[tuple[str, ...], dict[str, Reading]] = {}
     for labels, entries in entries_by_agent.items():
         active.add_metric(labels, sum(not is_sandbox(status) for status in with_commands(entries)))
+        held.add_metric(labels, sum(map(count_held, entries)))
         sandboxes.add_metric(labels, sum(map(is_sandbox, entries)))
         readings = [run_readings(entry) for entry in entries]
         sums[labels] = {limit: _summed([reading[limit] for reading in readings]) for limit in _GAUGES}
@@ -95,11 +111,18 @@ def live_families(entries_by_agent: dict[Labels, list[Status]]) -> Iterator[Metr
         for limit in FIELD_OF:
             if known := [ratio for reading in readings if (ratio := reading[limit].ratio) is not None]:
                 ratios.add_metric([*labels, limit], max(known))
-    yield from (active, sandboxes, ratios, *_use_and_limit("governor", "the agent's runs and sandboxes", _AGENT, sums))
+    yield from (active, held, sandboxes, ratios)
+    yield from _use_and_limit("governor", "the agent's runs and sandboxes", _AGENT, sums)
 
 
 def pool_families(pools: dict[str, dict[str, Reading]]) -> Iterator[Metric]:
-    return _use_and_limit("governor_pool", "the pool", ("pool",), {(name,): use for name, use in pools.items()})
+    yield from _use_and_limit("governor_pool", "the pool", ("pool",), {(name,): use for name, use in pools.items()})
+    for short, summary in _PROMISES.items():
+        gauge = GaugeMetricFamily(f"governor_pool_memory_{short}_bytes", summary, labels=["pool"])
+        for name, use in pools.items():
+            if (size_bytes := use[short].used) is not None:
+                gauge.add_metric([name], size_bytes)
+        yield gauge
 
 
 def merged(by_user: dict[str, list[Metric]]) -> list[Metric]:

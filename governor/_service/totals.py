@@ -36,6 +36,7 @@ _USAGE_KEYS = {
     "write_bytes": "written",
     "cpu_stall_s": "stall cpu",
     "memory_stall_s": "stall memory",
+    "held_s": "held",
 }
 _OUTCOME_KEYS = {outcome.value: f"runs {outcome.value}" for outcome in Outcome}
 _HIT_KEYS = {
@@ -112,6 +113,8 @@ class Totals:
                 (self._count_sandbox if is_sandbox(run) else self._count_progress)(run, credit)
 
     def count_record(self, record: Status) -> None:
+        if record["kind"] == "sandbox":
+            return
         credit = self._credits.pop(record["run_id"], None)
         if record["kind"] == "start_failure":
             self._add(self._host, f"start_failures {_backend_of(record)}", 1)
@@ -196,7 +199,7 @@ class Totals:
                 self._count_wait(run, credit)
         sandbox = self._credits.get(run.get("sandbox") or "")
         counters = self._agents[credit.agent, credit.pool]
-        amounts = [(key, run["usage"][name]) for name, key in _USAGE_KEYS.items()]
+        amounts = [(key, run["usage"].get(name)) for name, key in _USAGE_KEYS.items()]
         for hit in run["hits"]:
             amounts.append((_HIT_KEYS.get((hit["limit"], hit["owner"]), f"hits {OTHER} {OTHER}"), hit["count"]))
         for key, amount in amounts:
@@ -214,7 +217,7 @@ class Totals:
             credit.has_started = True
             self._count_wait(sandbox, credit)
         for name, key in _USAGE_KEYS.items():
-            if (amount := sandbox["usage"][name]) is None:
+            if (amount := sandbox["usage"].get(name)) is None:
                 continue
             if key not in credit.amounts:
                 credit.amounts[key] = credit.by_commands[key] = amount

@@ -19,6 +19,7 @@ _TEXT_OR_NONE = (str, type(None))
 _COMMON = {"run_id": _TEXT, "agent": _TEXT, "backend": _TEXT, "pool": _TEXT_OR_NONE, "started_at": _NUMBER}
 _SHAPES: dict[str, dict[str, Any]] = {
     "start_failure": {**_COMMON, "error": _TEXT},
+    "sandbox": {**_COMMON, "duration_s": _NUMBER, "limits": (dict,), "memory_peak_bytes": (int,)},
     "run": {
         **_COMMON,
         "outcome": _TEXT,
@@ -34,7 +35,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 # Records of earlier releases lack these.
-_OPTIONAL = {"sandbox": _TEXT_OR_NONE, "isolation": _TEXT, "denied": (list,), "waited_s": (*_NUMBER, type(None))}
+_OPTIONAL = {"sandbox": _TEXT_OR_NONE, "isolation": _TEXT, "denied": (list,)}
+_LATER_FIGURES = ("waited_s", "memory_usual_bytes")
 _DENIAL = {"host": _TEXT, "port": (int,), "count": (int,)}
 _HIT = {"limit": _TEXT, "owner": _TEXT, "count": (int,), "at_s": _NUMBER}
 _USAGE = dict.fromkeys(UNKNOWN_USAGE, (*_NUMBER, type(None)))
@@ -115,19 +117,26 @@ def parse_record(line: bytes) -> Record | None:
         return None
     if not _fits(record, {key: kinds for key, kinds in _OPTIONAL.items() if key in record}):
         return None
-    return record if record["kind"] != "run" or _has_sound_figures(record) else None
+    if record["kind"] == "start_failure":
+        return record
+    figures = [record["duration_s"], *record["limits"].values(), record.get("memory_peak_bytes", 0)]
+    figures += [record[name] for name in _LATER_FIGURES if record.get(name) is not None]
+    return record if _are_sound(figures) and (record["kind"] != "run" or _has_sound_figures(record)) else None
 
 
 def _has_sound_figures(record: Record) -> bool:
-    if not _fits(record["usage"], _USAGE) or not all(_fits(hit, _HIT) for hit in record["hits"]):
+    usage = {"held_s": None} | record["usage"]  # Records of earlier releases lack it.
+    if not _fits(usage, _USAGE) or not all(_fits(hit, _HIT) for hit in record["hits"]):
         return False
     denied = record.get("denied", ())
     if not all(_fits(denial, _DENIAL) for denial in denied):
         return False
-    figures = [record["duration_s"], record.get("waited_s") or 0, *record["limits"].values()]
-    figures += [denial["count"] for denial in denied]
-    figures += [figure for name in _USAGE if (figure := record["usage"][name]) is not None]
-    figures += [hit[name] for hit in record["hits"] for name in ("count", "at_s")]
+    figures = [denial["count"] for denial in denied]
+    figures += [figure for name in _USAGE if (figure := usage[name]) is not None]
+    return _are_sound(figures + [hit[name] for hit in record["hits"] for name in ("count", "at_s")])
+
+
+def _are_sound(figures: list[Any]) -> bool:
     return all(type(figure) in _NUMBER and 0 <= figure < 1 << 64 for figure in figures)
 
 

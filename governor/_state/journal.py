@@ -58,6 +58,11 @@ def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str,
     return {"v": VERSION, "kind": "run", **report, **kept}
 
 
+def sandbox_record(description: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: description[key] for key in ("run_id", "agent", "backend", "started_at", "pool", "limits")}
+    return {"v": VERSION, "kind": "sandbox", **kept, **figures}
+
+
 def start_failure_record(description: dict[str, Any], error: Exception) -> dict[str, Any]:
     kept = {key: description[key] for key in ("run_id", "agent", "backend", "started_at", "pool")}
     text = str(error)[:1000] if description["command"] else type(error).__name__  # it can name the program

@@ -1,4 +1,4 @@
-"""Who is using which pool. A pool's file holds its ceiling and the cgroups made for it.
+"""Who is using which pool. A pool's file holds its ceiling, the cgroups made for it, and its ledger (`accounts`).
 
 Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
 second alone is the last one, and a member that crashes lets go by itself.
@@ -20,6 +20,7 @@ from typing import Any
 from governor._kernel.waiting import wait_until
 from governor._protocol import wire
 from governor._state import queues, shelves, steering
+from governor._state.accounts import FIRST_SLOT
 from governor._values.limits import Ceiling, PoolPlace
 from governor._values.names import escaped
 from governor.errors import SandboxPolicyError
@@ -59,6 +60,14 @@ class Membership:
     def ceiling(self) -> Ceiling:
         """As it is in force now."""
         return _as_changed(self._asked)
+
+    @property
+    def fd(self) -> int:
+        """Of the pool's file. It is -1 for a private membership."""
+        return self._fd
+
+    def ceiling_given(self, queues_files: list[str]) -> Ceiling:
+        return _as_changed(self._asked, queues_files)
 
     def provide(self, place: PoolPlace, build: Callable[[], None]) -> None:
         """Call `build` unless a member has made this place already."""
@@ -166,7 +175,7 @@ class Membership:
         self._places = [place for place in self._places if os.path.isdir(place[1])]
 
     def _load(self) -> None:
-        if self._fd >= 0 and (stored := _parse(os.pread(self._fd, 65536, 0))):
+        if self._fd >= 0 and (stored := _parse(os.pread(self._fd, FIRST_SLOT, 0))):
             self._ceiling, self._places = stored
 
     def _store(self) -> bool:
@@ -196,7 +205,7 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
     for path in shelves.files("pools", ".pool"):
         try:
             with open(path, "rb") as file:
-                if stored := _parse(file.read()):
+                if stored := _parse(file.read(FIRST_SLOT)):
                     pools[stored[0]["name"]] = (_as_changed(stored[0]), stored[1])
         except OSError:
             pass
@@ -257,8 +266,8 @@ def is_up(name: str) -> bool:
     return False
 
 
-def _as_changed(ceiling: Ceiling) -> Ceiling:
-    changes = steering.changes_in(queues.files_of(ceiling["name"]))
+def _as_changed(ceiling: Ceiling, queues_files: list[str] | None = None) -> Ceiling:
+    changes = steering.changes_in(queues.files_of(ceiling["name"]) if queues_files is None else queues_files)
     return ceiling | {field: value for field, value in changes.items() if field in ceiling}
 
 

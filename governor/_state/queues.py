@@ -17,7 +17,7 @@ import fcntl
 import os
 import time
 from io import FileIO
-from typing import Any
+from typing import Any, NamedTuple
 
 from governor._protocol import wire
 from governor._state import shelves
@@ -32,19 +32,17 @@ _READS = 5  # A read can overlap a write, which the checksum shows.
 _STALLED_AFTER_S = 5
 _SHELVES_KEPT_S = 0.1
 
-_known: dict[tuple[object, ...], list[str]] = {}
+_known: dict[str, tuple[object, list[str]]] = {}
 
 
-class Summary:
+class Summary(NamedTuple):
     """One process's part in a queue."""
 
-    __slots__ = ("first_at", "path", "used", "written_at")
-
-    def __init__(self, path: str, used: tuple[float, ...], first_at: float | None, written_at: float) -> None:
-        self.path = path
-        self.used = used  # memory, tasks and runs
-        self.first_at = first_at  # when its first waiter came, if that one takes turns with other processes
-        self.written_at = written_at
+    path: str
+    used: tuple[float, ...]  # The memory, tasks and runs that it has admitted, and that have yet to start.
+    first_at: float | None  # The turn of its first waiter, if that one takes turns with other processes.
+    written_at: float
+    headroom_bytes: float = 0  # The most that one of those runs may borrow.
 
     @property
     def turn(self) -> tuple[float, str] | None:
@@ -75,8 +73,8 @@ class Share:
         except OSError:
             self._open_on(shelf_to_write(is_spare=True))
 
-    def summarize(self, used: tuple[float, ...], first_at: float | None) -> None:
-        self._write(_sealed((used, first_at, time.monotonic())), 0)
+    def summarize(self, used: tuple[float, ...], headroom_bytes: float, first_at: float | None) -> None:
+        self._write(_sealed((used, first_at, time.monotonic(), headroom_bytes)), 0)
 
     def describe(self, settings: dict[str, Any], waiters: list[dict[str, Any]]) -> None:
         details = {"pool": self._pool, "pid": os.getpid(), "settings": settings, "waiters": waiters}
@@ -132,13 +130,18 @@ class Share:
 def files_of(pool: str | None = None) -> list[str]:
     """The paths of all that is kept for one pool's queue, or for every pool's."""
     paths, wanted = [], "" if pool is None else escaped(pool) + "."
-    for shelf in _known_shelves():
+    for shelf in _known_shelves(_PART):
         folder, _, start = shelf.rpartition("/")
         try:
             paths += [f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(start + wanted)]
         except OSError:
             pass
     return paths
+
+
+def pool_files(pool: str) -> list[str]:
+    """Where the pool's own file may be."""
+    return [f"{shelf}{escaped(pool)}.pool" for shelf in _known_shelves("pools")]
 
 
 def shelf_to_write(is_spare: bool) -> str:
@@ -148,16 +151,16 @@ def shelf_to_write(is_spare: bool) -> str:
     return (shelves.spare_shelf if is_spare else shelves.main_shelf)(_PART, create=True)
 
 
-def _known_shelves() -> list[str]:
+def _known_shelves(part: str) -> list[str]:
     """Checking whose the folders are takes longer than all else that a run does here, so it is done only so often."""
     key = (state_dir(), os.geteuid(), time.monotonic() // _SHELVES_KEPT_S)
-    if (found := _known.get(key)) is None:
+    known_for, found = _known.get(part, (None, []))
+    if known_for != key:
         try:
-            found = shelves.shelves(_PART)
+            found = shelves.shelves(part)
         except OSError:
             found = []
-        _known.clear()
-        _known[key] = found
+        _known[part] = key, found
     return found
 
 
@@ -167,7 +170,7 @@ def summary_of(path: str) -> Summary | None:
         with FileIO(path, "rb") as file:
             if _is_held(file):
                 # One that can't be read is being written, so for now it must be taken to hold everything.
-                return Summary(path, *(_unsealed(file, 0) or ((float("inf"),) * 3, None, 0.0)))
+                return Summary(path, *(_unsealed(file, 0) or ((1 << 62,) * 3, None, 0.0)))
     except (OSError, TypeError):
         pass
     return None
@@ -195,14 +198,14 @@ def ring_first(paths: list[str], but: str) -> None:
 
 
 def described() -> list[dict[str, Any]]:
-    """For each live share: `pool`, `pid`, the `settings` of its `Pool`, its `waiters`, and how many are `running`."""
+    """For each live share: `pool`, `pid`, the `settings` of its `Pool`, its `waiters`, and how many are `starting`."""
     found = []
     for path in files_of():
         try:
             if path.endswith(".share"):
                 with FileIO(path, "rb") as file:
                     if _is_held(file) and (details := _unsealed(file, _SUMMARY_BYTES)):
-                        found.append(details | {"running": _unsealed(file, 0)[0][2]})
+                        found.append(details | {"starting": _unsealed(file, 0)[0][2]})
         except (OSError, TypeError, LookupError):
             pass
     return found

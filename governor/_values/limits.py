@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from governor._values.names import quoted
-from governor._values.quantities import parse_size, parse_time
+from governor._values.quantities import parse_rate, parse_size, parse_time
 from governor.errors import SandboxPolicyError
 
 Limits = Mapping[str, Any]  # By field name. A change makes a new mapping.
@@ -34,12 +34,20 @@ RANGES: dict[str, tuple[float, float, bool]] = {
     "output_bytes": (1, _MOST_BYTES, True),
     "grace_seconds": (0, _MOST_SECONDS, False),
     "stack_bytes": (1, _MOST_BYTES, True),
+    "memory_reserved_bytes": (1, _MOST_BYTES, True),
+    "read_bytes_per_s": (2, _MOST_BYTES, True),  # io.max takes no less
+    "write_bytes_per_s": (2, _MOST_BYTES, True),
 }
 PLENTY_OF_FILES = 65_536  # A nofile that means "enough", so a lower hard limit is no cause for a warning.
 CGROUP_LIMITS = ("memory_bytes", "swap_bytes", "nproc", "cpu_cores")
 BUDGETS = ("cpu_seconds", "wall_seconds", "write_bytes", "output_bytes", "grace_seconds")
-CHANGEABLE = (*CGROUP_LIMITS, "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
-SIZES = tuple(name for name in RANGES if name.endswith(("_bytes", "_size")))
+CHANGEABLE = (*CGROUP_LIMITS, "memory_reserved_bytes", "cpu_seconds", "wall_seconds", "write_bytes", "grace_seconds")
+RATES = ("read_bytes_per_s", "write_bytes_per_s")
+WHOLE_BOX = ("memory_reserved_bytes", *RATES)  # One command in a sandbox can't have these to itself.
+PRIORITIES = ("low", "normal", "high")
+# For each priority, how much later than its arrival a waiter's turn is. So none is passed over for longer than this.
+PASSED_OVER_S = (60.0, 30.0, 0.0)
+SIZES = tuple(name for name in RANGES if name.endswith(("_bytes", "_size", "_bytes_per_s")))
 TIMES = tuple(name for name in RANGES if name.endswith("_seconds"))
 NO_LIMIT = ("none", "unlimited")
 # What a run inherits from its caller, at the time of the call, unless the policy says otherwise.
@@ -85,7 +93,7 @@ def _from_text(name: str, text: str) -> float | None:
     if text.strip().lower() in NO_LIMIT:
         return None
     try:
-        return parse_size(text) if name in SIZES else parse_time(text)
+        return (parse_rate if name in RATES else parse_size if name in SIZES else parse_time)(text)
     except SandboxPolicyError as error:
         raise SandboxPolicyError(f"{name}: {error}") from None
 
@@ -104,11 +112,15 @@ def with_changes(fields: Limits, changes: Limits) -> Limits:
 
 
 def in_force(fields: Limits) -> dict[str, Any]:
-    """The limits among a policy's fields that are set. A swap limit means nothing without one on memory."""
-    limits = {name: fields[name] for name in RANGES if fields.get(name) is not None}
-    if "memory_bytes" not in limits:
-        limits.pop("swap_bytes", None)
-    return limits
+    """The limits among a policy's fields that are set. Swap and a reservation mean nothing without `memory_bytes`."""
+    idle = () if fields.get("memory_bytes") else ("swap_bytes", "memory_reserved_bytes")
+    return {name: fields[name] for name in RANGES if fields.get(name) is not None and name not in idle}
+
+
+def reservation(fields: Limits) -> int:
+    """The memory that a pool promises a box with these limits."""
+    ceiling: int = fields.get("memory_bytes") or 0
+    return min(fields.get("memory_reserved_bytes") or ceiling, ceiling)
 
 
 def check_below(changes: Limits, sandboxes: Limits) -> None:

@@ -78,3 +78,8 @@ def format_time(seconds: float) -> str:
     if seconds < 7200:
         return f"{round(seconds / 60, 1):g} min"
     return f"{round(seconds / 3600, 1):g} h"
+
+
+def parse_rate(text: str) -> int:
+    """A size for each second, such as `10M` or `10MB/s`."""
+    return parse_size(text.strip().removesuffix("/s"))

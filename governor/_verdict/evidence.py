@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from governor._values.limits import Limits
 
 UNKNOWN_USAGE: dict[str, Any] = dict.fromkeys(
-    ("cpu_s", "memory_peak_bytes", "tasks_peak", "write_bytes", "throttled_s", "cpu_stall_s", "memory_stall_s")
+    (
+        *("cpu_s", "memory_peak_bytes", "tasks_peak", "write_bytes"),
+        *("throttled_s", "cpu_stall_s", "memory_stall_s", "held_s"),
+    )
 )
 
 

@@ -8,6 +8,7 @@ from governor._verdict import advice, messages
 from governor._verdict.evidence import Evidence
 
 _SIGKILL = 9
+_LONG_HOLD_S = 1
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
 _NEARLY_ALL = 0.9  # a pool's counters also hold helpers and the caches of finished runs
 
@@ -32,6 +33,8 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         message += messages.flood(evidence)
     if outcome in ("exited", "signaled") and evidence.orphans_killed and not evidence.sandbox:
         message += messages.orphans(evidence)
+    if may_have_failed_of_hold(outcome, exit_code, evidence.usage.get("held_s")):
+        message += messages.held(evidence)
     if evidence.survivors:
         message += messages.survivors(evidence)
     if evidence.denied and exit_code:
@@ -59,6 +62,11 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         "denied": [{"host": host, "port": port, "count": count} for host, port, count in evidence.denied],
         "ok": exit_code == 0,
     }
+
+
+def may_have_failed_of_hold(outcome: str, exit_code: int, held_s: float | None) -> bool:
+    """A program's own timers run on while it is frozen, and so do those of the servers that it talks to."""
+    return bool(exit_code) and outcome in ("exited", "signaled", "wall_time") and (held_s or 0) > _LONG_HOLD_S
 
 
 def outcome_of(evidence: Evidence) -> str:

@@ -178,6 +178,13 @@ def flood(evidence: Evidence) -> str:
     return f" It printed a flood of over {printed} meanwhile, so look for a loop that never ends."
 
 
+def held(evidence: Evidence) -> str:
+    return (
+        f" It was held for {format_time(evidence.usage['held_s'])} while its pool had no memory to lend. "
+        "The hold may be the cause, since the program's own timers ran on, so try it again."
+    )
+
+
 def orphans(evidence: Evidence) -> str:
     what = (
         "1 background process was"

@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import dataclass, replace
 
 from governor._values.names import printable
+from governor._verdict.judge import may_have_failed_of_hold
 from governor.batch import record
 from governor.batch.folder import JobFolder, disk_is_full
 from governor.batch.job import Job
@@ -52,7 +53,8 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
         is_last = attempts > settings.retries
         try:
             result = await _attempt(job, settings, pool)
-            if is_last or not result.retryable:
+            was_held = may_have_failed_of_hold(result.outcome, result.exit_code, result.usage.held_s)
+            if is_last or not (result.retryable or was_held):
                 return record.of_run(job.id, attempts, socket.gethostname(), result, job.policy.output_bytes)
         except _CannotStart as error:
             return record.of_error(job.id, attempts, socket.gethostname(), str(error))

@@ -43,8 +43,8 @@ def _own_cgroups() -> Iterator[Path]:
     for line in _text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for root, point, kind, options in mounts():
-        for controller in {"cgroup2": [""], "cgroup": options}.get(kind, ()):
+    for root, point, kind, options, *_ in mounts():
+        for controller in {"cgroup2": ("",), "cgroup": options}.get(kind, ()):
             if controller in paths and paths[controller].is_relative_to(root):
                 inside = paths[controller].relative_to(root)
                 yield from (Path(point, folder) for folder in (inside, *inside.parents))

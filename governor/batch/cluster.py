@@ -15,13 +15,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from governor._values.limits import reservation
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
-from governor.batch import record
+from governor.batch import capacity, record
 from governor.batch.attempts import Settings, run_job
 from governor.batch.folder import remove_abandoned
 from governor.batch.job import Job
+from governor.batch.local import enter_default_pool
 from governor.errors import EXPECTED, SandboxNotAvailable, pack, unpack
+from governor.pool import Pool
 
 _FAILOVERS = 3
 _LOOK_EVERY_S = 5.0
@@ -84,7 +87,7 @@ class Cluster:
         cores = job.policy.cpu_cores or 1
         cores = math.ceil(cores) if cores > 1 else round(cores, 4)  # the only fractions that Ray takes
         self._warn_unless_it_fits(job, cores)
-        task = self._task.options(num_cpus=cores, memory=job.policy.memory_bytes)
+        task = self._task.options(num_cpus=cores, memory=reservation(vars(job.policy)) or None)
         self._running[task.remote(job, self._settings)] = job, deaths
 
     def take(self, timeout_s: float) -> record.Record | None:
@@ -135,7 +138,7 @@ class Cluster:
         return self._nodes
 
     def _warn_unless_it_fits(self, job: Job, cores: float) -> None:
-        memory_bytes = job.policy.memory_bytes or 0
+        memory_bytes = reservation(vars(job.policy))
         fits = (node.get("CPU", 0) >= cores and node.get("memory", 0) >= memory_bytes for node in self._live_nodes())
         if not self._warned and not any(fits):
             self._warned = True
@@ -155,14 +158,18 @@ def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[A
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         _tidy_node()
-        return asyncio.run(_run_wakefully(job, settings))
+        with ExitStack() as stack:
+            # Ray counts only the reservations, so the jobs of a node borrow the rest from one pool.
+            may_borrow = reservation(vars(job.policy)) < (job.policy.memory_bytes or 0)
+            pool = enter_default_pool(stack, capacity.measure(), job.policy) if may_borrow else None
+            return asyncio.run(_run_wakefully(job, settings, pool))
     except EXPECTED as error:
         return socket.gethostname(), pack(error)
 
 
-async def _run_wakefully(job: Job, settings: Settings) -> record.Record:
+async def _run_wakefully(job: Job, settings: Settings, pool: Pool | None) -> record.Record:
     """Ray cancels with a make-believe SIGINT, which a sleeping event loop would not notice."""
-    task = asyncio.create_task(run_job(job, settings, None))
+    task = asyncio.create_task(run_job(job, settings, pool))
     while not task.done():
         await asyncio.wait([task], timeout=_WAKE_EVERY_S)
     return task.result()

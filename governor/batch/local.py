@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from governor._values.limits import reservation
 from governor._values.quantities import format_size
 from governor.batch import capacity
 from governor.batch.attempts import Settings, check_paths, run_job
@@ -37,7 +38,7 @@ def on_this_host(settings: Settings, parallel: int | None, pool: Pool | None) ->
         parallel = (pool and pool.max_running) or max(1, int(host.cpu_cores))
     with ExitStack() as stack:
         if pool is None:
-            pool = _enter_default_pool(stack, host, settings.policy)
+            pool = enter_default_pool(stack, host, settings.policy)
         else:
             stack.enter_context(pool)
         remove_abandoned()
@@ -101,14 +102,14 @@ class ThisHost:
             runner.run(self._stopping.wait())
 
 
-def _enter_default_pool(stack: ExitStack, host: capacity.Capacity, policy: SandboxPolicy) -> Pool:
+def enter_default_pool(stack: ExitStack, host: capacity.Capacity, policy: SandboxPolicy) -> Pool:
     memory_bytes = int(host.memory_bytes * _SHARE) >> 20 << 20
     nproc = None if host.tasks is None else min(int(host.tasks * _SHARE), 1 << 20)
     overcommit = 1.0
     # In a small container, a generous profile still runs the many jobs that use little of it.
-    if policy.memory_bytes is not None and policy.memory_bytes > memory_bytes:
-        overcommit = policy.memory_bytes / memory_bytes
-        _warn_of_squeeze(f"{format_size(policy.memory_bytes)} of memory", format_size(memory_bytes))
+    if (reserved_bytes := reservation(vars(policy))) > memory_bytes:
+        overcommit = reserved_bytes / memory_bytes
+        _warn_of_squeeze(f"{format_size(reserved_bytes)} of memory", format_size(memory_bytes))
     if policy.nproc is not None and nproc is not None and policy.nproc + _HELPER_TASKS > nproc:
         overcommit = max(overcommit, (policy.nproc + _HELPER_TASKS) / nproc)
         _warn_of_squeeze(f"{policy.nproc} tasks", str(nproc))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from governor._client import warnings
 from governor._values.folders import refuse_home
-from governor._values.limits import NO_LIMIT, SYSCALL_GROUPS, checked
+from governor._values.limits import NO_LIMIT, PRIORITIES, SYSCALL_GROUPS, checked
 from governor._values.names import printable, quoted
-from governor._values.quantities import parse_size, parse_time
+from governor._values.quantities import parse_rate, parse_size, parse_time
 from governor.cli import command_line, complain, paths
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy, isolates, kept_variables
@@ -31,6 +31,7 @@ def _number(text: str) -> float:
 # field: (flags, placeholder, reader, help)
 _LIMIT_FLAGS: dict[str, tuple[str, str, Callable[[str], float], str]] = {
     "memory_bytes": ("--memory", "SIZE", parse_size, "memory in use, such as 256M"),
+    "memory_reserved_bytes": ("--memory-reserved", "SIZE", parse_size, "memory that a pool promises; the rest is lent"),
     "swap_bytes": ("--swap", "SIZE", parse_size, "swap in use, on top of --memory"),
     "nproc": ("--tasks", "N", _number, "processes and threads"),
     "cpu_cores": ("--cpus", "N", _number, "CPU rate in cores, such as 1.5"),
@@ -38,6 +39,8 @@ _LIMIT_FLAGS: dict[str, tuple[str, str, Callable[[str], float], str]] = {
     "wall_seconds": ("--timeout", "TIME", parse_time, "running time, such as 30s"),
     "grace_seconds": ("--grace", "TIME", parse_time, "time between SIGTERM and SIGKILL"),
     "write_bytes": ("--write", "SIZE", parse_size, "bytes written to storage, over all files"),
+    "read_bytes_per_s": ("--read-rate", "SIZE", parse_rate, "bytes read from each disk in a second"),
+    "write_bytes_per_s": ("--write-rate", "SIZE", parse_rate, "bytes written to each disk in a second"),
     "tmp_bytes": ("--tmp", "SIZE", parse_size, "size of the private /tmp"),
     "output_bytes": ("--output", "SIZE", parse_size, "bytes kept of each stream that is captured"),
     "fsize_bytes": ("--file-size", "SIZE", parse_size, "size of any one file"),
@@ -87,6 +90,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--kill-on", **many, metavar="LIMIT,...", help="which of memory, pids and output end it at once, or none")
     add("--agent", metavar="NAME", help="who is running, for units, history and metrics")
     add("--pool", metavar="NAME", help="a pool from the config file")
+    add("--priority", choices=PRIORITIES, help="its turn in a pool, and its share of the CPU and the disks")
     add("--backend", choices=("auto", "systemd", "cgroup", "portable"))
     add("--quiet", action="store_true", help="print no warnings")
     add_limit_flags(parser)
@@ -116,6 +120,8 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     profile = _isolated(args, _profile(args))
     changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
+    if args.priority is not None:
+        changes["priority"] = args.priority
     if args.workdir is not None:
         changes["workdir"] = paths.whole("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):

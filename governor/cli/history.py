@@ -15,7 +15,7 @@ from governor._folders.readings import run_readings
 from governor._state.history import Record
 from governor._values.quantities import parse_time
 from governor.cli import complain, selection, sizing, tables
-from governor.cli.reach import Reach
+from governor.cli.reach import Reach, duration_s
 from governor.errors import SandboxPolicyError
 from governor.result import Outcome
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add("--since", metavar="WHEN", help="only runs that ended after this: an age such as 2h, or a date and time")
     add("--until", metavar="WHEN", help="only runs that started before this")
     add("-n", "--last", type=int, metavar="N", help=f"only the latest N (default: a table lists {_ROWS}, JSON all)")
-    add("--summary", action="store_true", help="each agent's median, 95th percentile and most, beside its limits")
+    add("--summary", action="store_true", help="what each agent used, and the memory to reserve and to allow")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -62,12 +62,13 @@ def _matching(reach: Reach, args: argparse.Namespace) -> Iterator[Record]:
     until = math.inf if args.until is None else _moment("--until", args.until)
     if since > until:
         raise SandboxPolicyError(f"--since {args.since} is later than --until {args.until}. Swap them.")
+    sizes_all = (args.summary or not args.json) and not outcomes and args.last is None
     return (
         record
-        for record in reach.records()
+        for record in reach.records(with_sandboxes=sizes_all)
         if selection.passes_filters(record, args)
         and (not outcomes or _outcome_of(record) in outcomes)
-        and since - (record["duration_s"] if record["kind"] == "run" else 0) <= record["started_at"] <= until
+        and since - duration_s(record) <= record["started_at"] <= until
     )
 
 
@@ -117,10 +118,11 @@ def _print_report(records: Iterable[Record], args: argparse.Namespace, where: st
     latest: deque[Record] = deque(maxlen=args.last or _ROWS)
     sizes, count = sizing.Sizing(), 0
     for record in records:
-        count += 1
-        latest.append(record)
-        if record["kind"] == "run":
+        if record["kind"] != "start_failure":
             sizes.add(record)
+        if record["kind"] != "sandbox":
+            count += 1
+            latest.append(record)
     summaries = sizes.summaries()
     if args.json:
         tables.print_json(summaries)

@@ -7,9 +7,9 @@ import time
 from difflib import get_close_matches
 from typing import Any
 
-from governor._folders.readings import Reading, pool_readings
+from governor._folders.readings import Reading, count_held, longest_hold_s, pool_readings
 from governor._limits.pool_ceiling import put_ceiling
-from governor._state import live, pools, queues, steering
+from governor._state import accounts, live, pools, queues, steering
 from governor._values.limits import CGROUP_LIMITS, checked_number
 from governor._values.quantities import format_time
 from governor.cli import flags, tables
@@ -20,8 +20,21 @@ Row = dict[str, Any]
 
 _CEILING = tuple(field for field in CGROUP_LIMITS if field != "swap_bytes")
 _FIELDS = (*_CEILING, "max_running")
-_TITLES = ("POOL", "STATE", "RUNNING", "WAITING", "LONGEST", "MEMORY", "TASKS", "CPUS", "QUEUE")
-_SPARE = ("QUEUE", "CPUS", "TASKS", "LONGEST")
+_TITLES = (
+    "POOL",
+    "STATE",
+    "RUNNING",
+    "WAITING",
+    "LONGEST",
+    "HELD",
+    "MEMORY",
+    "RESERVED",
+    "LENT",
+    "TASKS",
+    "CPUS",
+    "QUEUE",
+)
+_SPARE = ("QUEUE", "CPUS", "TASKS", "LONGEST", "LENT", "RESERVED", "HELD")
 _ACTIONS = {
     "list": "list the pools that are in use, drained or in the config file",
     "set": "change the limits of a pool that is in use, until it is removed",
@@ -79,7 +92,7 @@ def _set(row: Row, args: argparse.Namespace) -> list[str]:
         line = f"{field} {tables.limit_text(field, row['limits'][field])} -> {tables.limit_text(field, value)}"
         if why := next((whys[field] for whys in unenforced if field in whys), None):
             line += f" (not enforced: {why})"
-        elif field in _CEILING and value is not None and not unenforced:
+        elif field in ("nproc", "cpu_cores") and value is not None and not unenforced:
             line += " (the pool has no cgroup now, so the kernel does not hold this)"
         lines.append(line)
     return lines
@@ -119,6 +132,7 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
         # Each caller is admitted by its own values, so the loosest tells how full the pool can get.
         settings = max(asked, key=lambda each: each["max_running"] or float("inf"), default={}) | ceiling | changes
         use = pool_readings(settings | {"name": name}, places, runs)
+        members = [run for run in runs if run["pool"] == name]
         since = [waiter["waiting_since"] for share in own for waiter in share["waiters"]]
         is_shared = all(each["shared_queue"] for each in asked) if asked else None
         rows[name] = {
@@ -126,10 +140,14 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
             "in_use": name in in_use,
             "drained": name in drained,
             "shared_queue": True if changes.get("max_running") else is_shared,
-            "running": sum(share["running"] for share in own),
+            "running": len(accounts.Reader().of_pool(name)) + sum(share["starting"] for share in own),
             "waiting": len(since),
             "longest_wait_s": max(0.0, time.time() - min(since)) if since else None,
+            "held": sum(map(count_held, members)),
+            "longest_hold_s": longest_hold_s(members),
             "memory_bytes": use["memory"].used,
+            "memory_reserved_bytes": use["reserved"].used,
+            "memory_lent_bytes": use["lent"].used,
             "tasks": use["pids"].used,
             "limits": {field: settings.get(field) for field in _FIELDS},
             "changed": sorted(changes),
@@ -155,7 +173,9 @@ def _cells(row: Row) -> list[tables.Cell]:
         f"{row['running']}" + (f" / {limits['max_running']}" if limits["max_running"] else ""),
         str(row["waiting"]),
         tables.UNKNOWN if row["longest_wait_s"] is None else format_time(row["longest_wait_s"]),
+        tables.held_cell(row["held"], row["longest_hold_s"]) if row["held"] else "0",
         tables.use_cell("memory", Reading(row["memory_bytes"], limits["memory_bytes"])),
+        *(tables.figure("memory", row[f"memory_{name}_bytes"]) for name in ("reserved", "lent")),
         tables.use_cell("pids", Reading(row["tasks"], limits["nproc"])),
         f"{limits['cpu_cores']:g}" if limits["cpu_cores"] else tables.UNKNOWN,
         {True: "shared", False: "per process", None: tables.UNKNOWN}[row["shared_queue"]],

@@ -9,9 +9,16 @@ from governor._folders.readings import Reading, Status, is_sandbox, run_readings
 from governor.cli import selection, tables
 from governor.cli.reach import Reach
 
-TITLES = ("RUN", "USER", "AGENT", "POOL", "STATE", "CORES", *tables.TITLES.values(), "BACKEND", "COMMAND")
-SPARE = ("BACKEND", "WRITTEN", "CPU TIME", "TIME /", "TASKS /", "CORES /", "POOL", "TASKS", "TIME", "COMMAND")
-_STATE_STYLES = {"paused": "cyan", "ending": "yellow", "waiting": "yellow", "unknown": "red", "lost": "red"}
+TITLES = (
+    *("RUN", "USER", "AGENT", "POOL", "STATE", "CORES", "RESERVED", "LENT"),
+    *(*tables.TITLES.values(), "BACKEND", "COMMAND"),
+)
+SPARE = (
+    *("BACKEND", "WRITTEN", "CPU TIME", "TIME /", "TASKS /", "CORES /", "RESERVED", "LENT"),
+    *("POOL", "TASKS", "TIME", "COMMAND"),
+)
+_STATE_STYLES = {"paused": "cyan", "unknown": "red", "lost": "red"}
+_STATE_STYLES |= dict.fromkeys(("ending", "waiting", "held"), "yellow")
 _BRANCH = "\\_ "
 _MOST_BACKGROUND = 5
 
@@ -48,7 +55,8 @@ def inner_rows(sandbox: Status, branch: str = "", most_background: int | None = 
     for process in shown:
         memory = tables.use_cell("memory", Reading(process["memory_bytes"], None))
         name = f"{branch}pid {process['pid']} {process['name']}"
-        found.append(common | {"RUN": process["run_id"], "MEMORY": memory, "COMMAND": name})
+        state: tables.Row = {"STATE": ("held", _STATE_STYLES["held"])} if process.get("is_held") else {}
+        found.append(common | state | {"RUN": process["run_id"], "MEMORY": memory, "COMMAND": name})
     if len(background) > len(shown):
         found.append(common | {"COMMAND": f"{branch}{len(background) - len(shown)} more"})
     return found
@@ -66,6 +74,13 @@ def _row(status: Status) -> tables.Row:
     if "cpu_cores_used" in status:
         used, limit = status["cpu_cores_used"], status["limits"].get("cpu_cores")
         cells["CORES"] = (tables.UNKNOWN if used is None else f"{used:.2f}") + (f" / {limit:g}" if limit else "")
+    if (reserved_bytes := status.get("memory_reserved_bytes")) and reserved_bytes != status["limits"].get(
+        "memory_bytes"
+    ):
+        cells["RESERVED"] = tables.figure("memory", reserved_bytes)
+        cells["LENT"] = tables.figure("memory", status.get("memory_lent_bytes"))
+    if state == "held" and status.get("held_for_s") is not None:
+        cells["STATE"] = (f"held {tables.age(status['held_for_s'])}", _STATE_STYLES[state])
     if state == "waiting":
         cells["POOL"] = (status["pool"] or tables.UNKNOWN, _STATE_STYLES[state])
         cells["STATE"] = (f"waiting {tables.age(time.time() - status['waiting_since'])}", _STATE_STYLES[state])

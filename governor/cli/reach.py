@@ -116,7 +116,7 @@ class Reach:
         targets.sort(key=lambda target: (target.status["state"] == "waiting", target.status["started_at"]))
         return targets, pools
 
-    def records(self) -> Iterator[Record]:
+    def records(self, with_sandboxes: bool = False) -> Iterator[Record]:
         """The history, in the order in which the runs ended, and then the lost runs that no sweep has recorded yet."""
 
         def begin(site: Site | None) -> tuple[list[Record], bool, Page | None]:
@@ -135,7 +135,8 @@ class Reach:
                     f"{_named(site)} is read only for the newest {format_size(_MOST_HISTORY_BYTES)} of history."
                 )
             streams.append(self._records_of(site, page, {record["run_id"]: record for record in lost}))
-        return heapq.merge(*streams, key=lambda record: record["started_at"] + _duration_s(record))
+        merged = heapq.merge(*streams, key=lambda record: record["started_at"] + duration_s(record))
+        return (record for record in merged if with_sandboxes or record["kind"] != "sandbox")
 
     def _records_of(self, site: Site | None, page: Page | None, lost: dict[str, Record]) -> Iterator[Record]:
         user = self._user(site)
@@ -181,9 +182,8 @@ def _named(site: Site) -> str:
     return f"{site.user}'s state folder {site.path}"
 
 
-def _duration_s(record: Record) -> float:
-    duration_s: float = record["duration_s"] if record["kind"] == "run" else 0
-    return duration_s
+def duration_s(record: Record) -> float:
+    return 0 if record["kind"] == "start_failure" else float(record["duration_s"])
 
 
 def _waiter_status(waiter: Status) -> Status:

@@ -13,7 +13,9 @@ from governor.cli.reach import Reach, add_all_users
 
 _FACTS = ("user", "agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable")
 _PLACES = ("backend", "isolation", "pid", "caller_pid", "unit", "cgroup")
-_TIMES = {"idle_s": "idle for", "waited_s": "queued for"}
+_TIMES = {"idle_s": "idle for", "waited_s": "queued for", "held_for_s": "held for"}
+_SIZES = {"memory_lent_bytes": "borrowed", "memory_peak_bytes": "peak memory", "memory_usual_bytes": "usual memory"}
+_LEVELS = ("memory_peak_bytes", "memory_usual_bytes")
 _OF_ITS_SANDBOX = ("sandbox", "user", "agent", "pool", "backend", "isolation", "started_at")
 _BUDGETS = ("wall_seconds", "cpu_seconds", "write_bytes", "output_bytes")
 _LATEST_COMMANDS = 20
@@ -64,11 +66,16 @@ def _find(reach: Reach, word: str) -> tuple[Status | None, list[Status]]:
     """What the word names and, if that is a sandbox, its commands' records. Only those tell of one that has ended."""
     start = selection.start_of_id(word)
     live = with_commands(target.status for target in reach.present()[0])
-    past = [
-        run for run in reach.records() if any((run.get(key) or "").startswith(start) for key in ("run_id", "sandbox"))
+    records = [
+        record
+        for record in reach.records(with_sandboxes=True)
+        if any((record.get(key) or "").startswith(start) for key in ("run_id", "sandbox"))
     ]
+    past = [record for record in records if record["kind"] != "sandbox"]
+    levels = {one["run_id"]: {key: one.get(key) for key in _LEVELS} for one in records if one["kind"] == "sandbox"}
     ended_sandboxes = [
-        {key: run[key] for key in _OF_ITS_SANDBOX if key in run} | {"run_id": run["sandbox"], "state": "ended"}
+        {key: run[key] for key in _OF_ITS_SANDBOX if key in run}
+        | {"run_id": run["sandbox"], "state": "ended", **levels.get(run["sandbox"], {})}
         for run in reversed(past)
         if run.get("sandbox")
     ]
@@ -94,6 +101,11 @@ def _facts(run: Status) -> Iterator[tuple[str, object]]:
     for key, name in _WAITS.items():
         if usage.get(key) is not None:
             yield name, format_time(usage[key])
+    if usage.get("held_s"):
+        yield "held in all", format_time(usage["held_s"])
+    for key, name in _SIZES.items():
+        if run.get(key):
+            yield name, tables.figure("memory", run[key])
     for key in ("orphans_killed", "stdout_dropped", "stderr_dropped"):
         if run.get(key):
             yield key.replace("_", " "), run[key]

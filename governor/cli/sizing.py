@@ -12,6 +12,9 @@ from governor.cli import tables
 Summary = dict[str, Any]
 _Who = tuple[str, str | None]  # the agent and, with --all-users, its user
 
+_ABOVE_USUAL, _ABOVE_PEAK, _ABOVE_A_HIT = 1.2, 1.5, 2
+_LEAST_ADVICE_BYTES = 16 << 20
+
 
 class Sizing:
     def __init__(self) -> None:
@@ -19,9 +22,18 @@ class Sizing:
         self._used: dict[tuple[_Who, str], list[float]] = {}
         self._hit: Counter[tuple[_Who, str]] = Counter()
         self._latest_limits: dict[_Who, dict[str, float]] = {}
+        self._usual: dict[_Who, list[float]] = {}
+        self._too_little: dict[_Who, float] = {}  # The largest ceiling on memory that a run has hit.
 
     def add(self, record: Status) -> None:
         agent = (record["agent"], record.get("user"))
+        if usual_bytes := record.get("memory_usual_bytes"):
+            self._usual.setdefault(agent, []).append(usual_bytes)
+        if record["kind"] == "sandbox":  # Its commands' records leave out their background processes.
+            self._used.setdefault((agent, "memory"), []).append(record["memory_peak_bytes"])
+            return
+        if any(hit["limit"] == "memory" and hit["owner"] in ("agent", "sandbox") for hit in record["hits"]):
+            self._too_little[agent] = max(self._too_little.get(agent, 0), record["limits"].get("memory_bytes", 0))
         self._outcomes.setdefault(agent, Counter())[record["outcome"]] += 1
         self._latest_limits[agent] = record["limits"]
         self._hit.update({(agent, hit["limit"]) for hit in record["hits"] if hit["owner"] == "agent"})
@@ -38,14 +50,24 @@ class Sizing:
                 "runs": outcomes.total(),
                 "outcomes": dict(outcomes.most_common()),
                 "use": {limit: self._spread(agent, limit) for limit in FIELD_OF},
+                "advice": self._advice(agent),
             }
             for agent, outcomes in sorted(self._outcomes.items(), key=lambda entry: -entry[1].total())
         ]
 
+    def _advice(self, agent: _Who) -> dict[str, int | None]:
+        """A run that was killed at its ceiling shows only that it needs more. One that was brief has no usual level."""
+        peaks = self._used.get((agent, "memory"))
+        if not peaks:
+            return dict.fromkeys(("memory_reserved_bytes", "memory_bytes"))
+        ceiling = _rounded_up(max(_ABOVE_PEAK * max(peaks), _ABOVE_A_HIT * self._too_little.get(agent, 0)))
+        usual = _percentile(self._usual[agent], 90) if agent in self._usual else _percentile(peaks, 50)
+        return {"memory_reserved_bytes": min(_rounded_up(_ABOVE_USUAL * usual), ceiling), "memory_bytes": ceiling}
+
     def _spread(self, agent: _Who, limit: str) -> dict[str, float | None]:
-        figures = sorted(self._used.get((agent, limit), ()))
+        figures = self._used.get((agent, limit))
         return {
-            name: figures[math.ceil(percent * len(figures) / 100) - 1] if figures else None
+            name: _percentile(figures, percent) if figures else None
             for name, percent in (("median", 50), ("p95", 95), ("max", 100))
         } | {"limit": self._latest_limits[agent].get(FIELD_OF[limit]), "runs_at_limit": self._hit[agent, limit]}
 
@@ -77,3 +99,17 @@ def print_fully(summary: Summary) -> None:
         for limit, use in summary["use"].items()
     ]
     tables.print_table(("LIMIT", "MEDIAN", "95%", "MOST", "LAST SET TO", "RUNS THAT HIT IT"), rows)
+    if summary["advice"]["memory_bytes"]:
+        reserved, ceiling = (f"{summary['advice'][name] >> 20}M" for name in ("memory_reserved_bytes", "memory_bytes"))
+        print(f"Advised reservation and ceiling: --memory-reserved {reserved} --memory {ceiling}")
+
+
+def _percentile(figures: list[float], percent: int) -> float:
+    return sorted(figures)[math.ceil(percent * len(figures) / 100) - 1]
+
+
+def _rounded_up(size_bytes: float) -> int:
+    """To a figure that people would type: a multiple of an eighth of the power of two below it."""
+    size_bytes = max(size_bytes, _LEAST_ADVICE_BYTES)
+    step = 1 << int(size_bytes).bit_length() - 4
+    return math.ceil(size_bytes / step) * step

@@ -126,6 +126,8 @@ def figure(limit: str, value: float | None) -> str:
 def limit_text(field: str, value: float | None) -> str:
     if value is None:
         return "no limit"
+    if field.endswith("_bytes_per_s"):
+        return f"{format_size(value)}/s"
     if field.endswith(("_bytes", "_size")):
         return format_size(value)
     return format_time(value) if field.endswith("_seconds") else f"{value:.10g}"
@@ -136,6 +138,10 @@ def use_cell(limit: str, reading: Reading) -> Cell:
     text = figure(limit, reading.used) + ("" if reading.limit is None else f" / {figure(limit, reading.limit)}")
     ratio = reading.ratio or 0
     return text, "red" if ratio >= 0.95 else "yellow" if ratio >= 0.8 else ""
+
+
+def held_cell(count: int, longest_s: float | None) -> Cell:
+    return f"{count:,} for up to {age(longest_s or 0)}", "yellow"
 
 
 def age(seconds: float) -> str:

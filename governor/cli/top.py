@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from governor._folders.readings import Status, is_sandbox, run_readings, with_commands
+from governor._folders.readings import Status, count_held, is_sandbox, longest_hold_s, run_readings, with_commands
 from governor._values.quantities import format_size, parse_time
 from governor.cli import ps, selection, tables
 from governor.cli.reach import PoolUse, Reach
@@ -27,8 +27,8 @@ _ORDERS: dict[str, Callable[[Status], float]] = {
     "memory": lambda run: run.get("memory_bytes") or 0,
     "limit": lambda run: max(use.ratio or 0 for one in with_commands([run]) for use in run_readings(one).values()),
 }
-_POOL_TITLES = ("USER", "POOL", "RUNS", "MEMORY", "TASKS", "QUEUE")
-_POOL_SPARE = ("TASKS /", "TASKS")
+_POOL_TITLES = ("USER", "POOL", "RUNS", "MEMORY", "RESERVED", "LENT", "TASKS", "HELD", "QUEUE")
+_POOL_SPARE = ("TASKS /", "TASKS", "LENT", "RESERVED")
 _MOST_POOLS_ON_SCREEN = 5
 
 
@@ -138,14 +138,18 @@ def _headline(runs: list[Status]) -> str:
     counts = [tables.counted(len(states) - states.count("waiting") - states.count("lost"), "live run")]
     if sandboxes := sum(map(is_sandbox, runs)):
         counts.append(f"{sandboxes:,} sandbox{'' if sandboxes == 1 else 'es'}")
-    counts += [f"{states.count(state):,} {state}" for state in ("waiting", "lost") if state in states]
+    counts += [f"{states.count(state):,} {state}" for state in ("held", "waiting", "lost") if state in states]
     return f"{time.strftime('%H:%M:%S')}   {', '.join(counts)}   {cores:.2f} cores   {format_size(memory_bytes)}"
 
 
 def _pool_row(pool: PoolUse, members: list[Status]) -> tables.Row:
     since = [status["waiting_since"] for status in members if status["state"] == "waiting"]
     cells = tables.user_cell({"user": pool.user}) | {"POOL": pool.name, "RUNS": str(len(members) - len(since))}
-    cells |= {tables.TITLES[limit]: tables.use_cell(limit, use) for limit, use in pool.readings.items()}
+    cells |= {tables.TITLES[limit]: tables.use_cell(limit, pool.readings[limit]) for limit in ("memory", "pids")}
+    if pool.readings["memory"].limit:
+        cells |= {name.upper(): tables.figure("memory", pool.readings[name].used) for name in ("reserved", "lent")}
+    if held := sum(map(count_held, members)):
+        cells["HELD"] = tables.held_cell(held, longest_hold_s(members))
     queue = ["drained"] * pool.is_drained
     if since:
         queue.append(f"{len(since):,} for up to {tables.age(time.time() - min(since))}")

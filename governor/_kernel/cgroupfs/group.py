@@ -8,7 +8,7 @@ import os
 from governor._kernel import files
 from governor._kernel.waiting import wait_until
 
-CONTROLLERS = ("memory", "pids", "cpu")
+CONTROLLERS = ("memory", "pids", "cpu", "io")
 _SIGKILL = 9
 
 

@@ -9,6 +9,7 @@ from governor._kernel.cgroupfs.group import Group
 from governor._values.limits import Limits
 
 CONTROLLER_OF = {"memory_bytes": "memory", "swap_bytes": "memory", "nproc": "pids", "cpu_cores": "cpu"}
+CONTROLLER_OF |= {"priority": "cpu", "read_bytes_per_s": "io", "write_bytes_per_s": "io"}
 _FILES = {"memory_bytes": "memory.max", "swap_bytes": "memory.swap.max", "nproc": "pids.max", "cpu_cores": "cpu.max"}
 _PERIOD_US = 100_000
 # The kernel rounds memory down to pages, and systemd a CPU quota down to whole percents when it reloads.

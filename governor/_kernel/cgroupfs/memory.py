@@ -15,6 +15,13 @@ def in_use_bytes(group: Group) -> int | None:
     return None if current is None else max(0, current - (group.counter("memory.stat", b"inactive_file") or 0))
 
 
+def firm_and_cached_bytes(group: Group) -> tuple[int, int]:
+    """What it uses that the kernel can't reclaim without swap, and what it can. Files in a tmpfs are the first kind."""
+    current, stat = group.number("memory.current") or 0, b"\n" + (group.read("memory.stat") or b"")
+    cached = sum(field(stat, b"\n%s " % key) or 0 for key in (b"active_file", b"inactive_file", b"slab_reclaimable"))
+    return max(0, current - cached), min(current, cached)
+
+
 def kills_by_oomd(group: Group) -> int:
     """systemd-oomd sends a plain SIGKILL, which no counter of the kernel's shows. It leaves a note on the cgroup."""
     if sys.platform == "linux":

@@ -31,6 +31,6 @@ class Mount:
 
 def find_mount(holding: str | None = None) -> Mount | None:
     """The usual mount, or the one that holds a given folder."""
-    by_point = {one.point: Mount(one.point, one.root, one.options) for one in mounts() if one.kind == "cgroup2"}
+    by_point = {one.point: Mount(one.point, one.root, list(one.options)) for one in mounts() if one.kind == "cgroup2"}
     fitting = [mount for mount in by_point.values() if holding is None or mount.holds(holding)]
     return next((mount for mount in fitting if mount.point == "/sys/fs/cgroup"), fitting[0] if fitting else None)

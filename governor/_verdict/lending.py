@@ -1,0 +1,141 @@
+"""The rule by which a pool admits boxes and lends them memory. These are pure functions of the pool's accounts.
+
+Each box is promised its reservation, and may borrow from there up to its ceiling. A loan comes back only when its
+borrower shrinks or ends, and a borrower may need its whole ceiling before it can end. So the pool lends only while
+there is an order in which the borrowers could finish, one after another, each with what the earlier ones gave back.
+This is Dijkstra's banker's rule.
+
+Some memory doesn't come back, such as that of a server which stays in the background. It counts as `kept`, and the
+rule then aims for as much of each ceiling as the rest of the pool can give.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from governor._values.limits import PASSED_OVER_S
+
+
+class Account(NamedTuple):
+    """One box's part in its pool. Sizes are in bytes. Without a ceiling, a box has no reservation and no grant."""
+
+    id: str
+    reserved: int = 0
+    ceiling: int = 0
+    grant: int = 0  # What it may use now: its reservation and its loan.
+    kept: int = 0  # The part of the grant that nobody can count on coming back. It is at least the reservation.
+    tasks: int = 0
+    used: int = 0
+    overdraft: int = 0  # What it took beyond its grant before the kernel had stopped it.
+    priority: int = 1  # An index into `PRIORITIES`.
+    pid: int = 0  # Its keeper's.
+    running_since: float = 0.0  # When the command that would give way started. It is 0 if there is no command.
+    wanted: int = 0  # The least grant with which it could go on. It is 0 unless the box is held.
+    held_since: float = 0.0  # This and the next are on the monotonic clock.
+    overdue_at: float = 0.0
+    is_stuck: bool = False  # It is held, and has no other command that could free anything.
+
+    @classmethod
+    def opening(cls, box_id: str, reserved: int, ceiling: int, tasks: int = 0) -> Account:
+        return cls(box_id, reserved=reserved, ceiling=ceiling, grant=reserved, kept=reserved, tasks=tasks)
+
+    @property
+    def loan(self) -> int:
+        """What it will give back when it finishes."""
+        return self.grant - self.kept
+
+    def headroom(self, size: float) -> float:
+        """What must stay unreserved for its sake. A ceiling above the pool's size counts as half of the pool."""
+        return max(self.ceiling if self.ceiling <= size else size / 2, self.wanted, self.kept) - self.kept
+
+
+class _Books:
+    def __init__(self, size: float, accounts: Sequence[Account]) -> None:
+        size -= sum(account.overdraft for account in accounts)
+        self.free = size - sum(account.grant for account in accounts)
+        self.unkept = size - sum(account.kept for account in accounts)
+        borrowers = (account for account in accounts if account.loan)
+        self.borrowers = sorted(borrowers, key=lambda account: (self.need(account), account.id))
+
+    def need(self, account: Account) -> float:
+        """How much more it may take before it finishes."""
+        return max(0, min(account.ceiling, account.kept + self.unkept) - account.grant)
+
+
+def may_admit(size: float, accounts: Sequence[Account], newcomer: Account) -> bool:
+    """Whether the newcomer's grant fits, and everyone could still reach their ceiling in turn."""
+    if not newcomer.grant:
+        return True
+    everyone = [*accounts, newcomer]
+    books = _Books(size, everyone)
+    free = books.free
+    for borrower in books.borrowers:
+        if books.need(borrower) > free:
+            return False
+        free += borrower.loan
+    return books.free >= 0 and books.unkept >= max(account.headroom(size) for account in everyone)
+
+
+def most_grant(size: float, others: Sequence[Account], asker: Account, now: float) -> float:
+    """The largest grant that the pool could give the asker, if that had no ceiling."""
+    books = _Books(size, [*others, asker._replace(overdraft=0)])
+    free, need = books.free, books.need(asker)
+    # Those who wait are waiting for this borrower to finish, so it passes them. If not even the nearest can finish,
+    # as in a pool that was lowered, its chance is still the best.
+    if asker.loan and (need <= free or books.borrowers[0].id == asker.id):
+        return asker.grant + max(free, 0)
+    turn = _turn(asker if asker.wanted else asker._replace(held_since=now))
+    if any(other.wanted and _turn(other) < turn for other in others):
+        return asker.grant
+    room = free
+    for borrower in books.borrowers:
+        if need <= free:
+            break
+        if borrower.id != asker.id:
+            room = min(room, free - books.need(borrower))
+            free += borrower.loan
+    return asker.grant + max(room, 0)
+
+
+def offer(size: float, others: Sequence[Account], asker: Account, now: float, least: int, wish: int) -> int:
+    """The asker's new grant, which is its old one if `least` can't be lent. It leaves half of the room to others."""
+    most, least = most_grant(size, others, asker, now), min(least, asker.ceiling)
+    return asker.grant if most < least else int(max(least, min(wish, (asker.grant + most) / 2, asker.ceiling)))
+
+
+def next_to_ask(accounts: Sequence[Account]) -> list[Account]:
+    """The held boxes that the rule might serve now: the first in line, and those that are borrowers already."""
+    held = sorted((account for account in accounts if account.wanted), key=_turn)
+    return held[:1] + [account for account in held[1:] if account.loan]
+
+
+def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Account | None:
+    """The box that must give up a command because waiting can't help, or has gone on for too long."""
+    held = [account for account in accounts if account.wanted]
+    if hopeless := [account for account in held if account.wanted > size]:
+        return hopeless[0]
+    is_deadlock = bool(held) and all(account.is_stuck for account in accounts if account.grant)
+    if not is_deadlock and not any(now >= account.overdue_at for account in held):
+        return None
+    for waiter in next_to_ask(accounts):
+        if most_grant(size, [other for other in accounts if other is not waiter], waiter, now) >= waiter.wanted:
+            return None
+    borrowers = (one for one in accounts if one.running_since and one.ceiling and one.used > one.reserved)
+    return min(borrowers, key=lambda one: (one.priority, -one.running_since, one.id), default=None)
+
+
+def who_overfills(size: float, accounts: Sequence[Account]) -> Account | None:
+    """Where no kernel holds the pool's ceiling: the box that must give up a command because the pool is past it.
+
+    While the grants fit and every box has one, holds are enough, and a box that was stopped late is left alone.
+    """
+    is_exposed = sum(one.grant for one in accounts) > size or not all(one.ceiling for one in accounts)
+    if not is_exposed or sum(one.used for one in accounts) <= size:
+        return None
+    running = (one for one in accounts if one.running_since)
+    return max(running, key=lambda one: (one.used > one.reserved, one.used, one.id), default=None)
+
+
+def _turn(account: Account) -> tuple[float, str]:
+    return account.held_since + PASSED_OVER_S[account.priority], account.id
