@@ -17,6 +17,7 @@ import pool_queue
 import proxy
 import sandboxes
 import scrape
+import sharing
 import shells
 import since_release
 from harness import BACKENDS, IS_EMULATED, in_context
@@ -43,6 +44,11 @@ FOR_EACH_BACKEND = {
     "sleepers": (sandboxes.sleepers, BACKENDS),
     "crowd": (crowd.measure, BACKENDS),
     "queue": (pool_queue.measure, BACKENDS[:1]),
+    "packing": (sharing.packing, BACKENDS),
+    "bursts": (sharing.bursts, BACKENDS),
+    "borrowing": (sharing.borrowing, BACKENDS),
+    "priority": (sharing.priority, BACKENDS),
+    "rate": (sharing.rate, BACKENDS),
     "scrape": (scrape.measure, BACKENDS[:1]),
     "lateness": (enforcement.lateness, BACKENDS),
     "overshoot": (enforcement.overshoot, BACKENDS[-1:]),

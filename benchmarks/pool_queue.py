@@ -11,12 +11,12 @@ from governor import Pool, SandboxPolicy, run_sandboxed
 PROCESSES, TURNS, HOLD_S = scaled(10, 4), 10, 0.02
 CALLER = f"""
 import time
-from governor import Pool
+from governor import SANDBOX_OFF, Pool
 pool = Pool("bench", max_running=1, shared_queue=True)
 print(flush=True)
 input()
 for _ in range({TURNS}):
-    ticket = pool._ticket(None, None)
+    ticket = pool._ticket(SANDBOX_OFF, "", "", [])
     ticket.wait()
     time.sleep({HOLD_S})
     ticket.leave()

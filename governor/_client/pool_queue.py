@@ -76,7 +76,7 @@ class PoolQueue(Admission):
             self._changes = steering.changes_in(self._files)
             self._turn_away()
             super()._settle()
-            if not self._waiting and any(_run_id(ticket) not in self._running for ticket in self._admitted):
+            if not self._waiting and self._starting():
                 self._read_ledger()
             self._publish()
             if self._owes_ring:

@@ -12,7 +12,7 @@ from governor._client.pool_ticket import PoolTicket, need_of
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
-from governor._protocol.specs import BoxSpec, Policy, PoolRules
+from governor._protocol.specs import BoxSpec, Policy
 from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
 from governor.policy import SandboxPolicy
@@ -61,6 +61,7 @@ class BoxRequest:
 
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments, folder = self.arguments, self.arguments.folder
+        settings = self.ticket.settings if isinstance(self.ticket, PoolTicket) else {}
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,
@@ -68,7 +69,8 @@ class BoxRequest:
             agent=arguments.agent,
             backend=arguments.backend,
             pool=self._pool._ceiling if self._pool else None,
-            pool_rules=self._pool_rules(),
+            overcommit=settings.get("overcommit", 1.0),
+            max_hold_seconds=settings.get("max_hold_seconds"),
             home_is_given=arguments.home_is_given,
             folder=folder and os.path.abspath(folder),
             callers_folder=_current_folder(among=self.policy.bind_rw if is_lasting else None),
@@ -103,11 +105,6 @@ class BoxRequest:
     def leave(self) -> None:
         if self.ticket:
             self.ticket.leave()
-
-    def _pool_rules(self) -> PoolRules | None:
-        if not isinstance(self.ticket, PoolTicket):
-            return None
-        return PoolRules(**{name: self.ticket.settings[name] for name in PoolRules._fields})
 
 
 def own_rlimits() -> tuple[tuple[int, int], ...]:

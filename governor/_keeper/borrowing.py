@@ -45,8 +45,9 @@ class Borrower:
         tmpfs: TmpfsLedger,
         with_processes: Callable[[], list[Command]],
     ) -> None:
-        assert spec.pool and spec.pool_rules
-        self._name, self._rules, self._is_lasting = spec.pool["name"], spec.pool_rules, spec.is_lasting
+        assert spec.pool and spec.max_hold_seconds is not None
+        self._name, self._is_lasting = spec.pool["name"], spec.is_lasting
+        self._overcommit, self._max_hold_s = spec.overcommit, spec.max_hold_seconds
         self._membership, self._enclosure, self._with_processes = membership, enclosure, with_processes
         self._holds = Holds(tmpfs, spec.is_lasting)
         self._pool = membership.ceiling
@@ -143,9 +144,7 @@ class Borrower:
         self._ring(self._ledger.others() if self._is_limited else [])
 
     def _check_room(self, before: Account, after: Account) -> None:
-        room_bytes, room_tasks = (
-            (self._pool[name] or NEVER) * self._rules.overcommit for name in ("memory_bytes", "nproc")
-        )
+        room_bytes, room_tasks = ((self._pool[name] or NEVER) * self._overcommit for name in ("memory_bytes", "nproc"))
         takes_more = after.reserved > before.reserved or after.headroom(room_bytes) > before.headroom(room_bytes)
         if takes_more and not lending.may_admit(room_bytes, self._others, after):
             taken = format_size(sum(other.grant for other in self._others))
@@ -191,7 +190,7 @@ class Borrower:
         self._others = accounts.starting(shares) + self._ledger.others()
 
     def _size(self) -> float:
-        return float((self._pool["memory_bytes"] or NEVER) * max(1, self._rules.overcommit))
+        return float((self._pool["memory_bytes"] or NEVER) * max(1, self._overcommit))
 
     def _is_wanted(self) -> bool:
         return self._has_queue or any(other.wanted for other in self._others)
@@ -227,7 +226,7 @@ class Borrower:
 
     def _report(self, used: int, commands: list[Command], now: float) -> None:
         account, is_waiting = self._account, self._holds.is_waiting()
-        patience_s = min(_SETTLED_AFTER_S, self._rules.max_hold_seconds / 2)
+        patience_s = min(_SETTLED_AFTER_S, self._max_hold_s / 2)
         if not any(command.is_live for command in commands):
             patience_s = min(patience_s, _SETTLED_IN_BACKGROUND_AFTER_S) if commands else 0
         is_settled = now >= self._grown_at + patience_s and not is_waiting
@@ -242,7 +241,7 @@ class Borrower:
                 running_since=first_to_go.description["started_at"] if first_to_go else 0.0,
                 wanted=_least_for(used, account) if is_waiting else 0,
                 held_since=held_since,
-                overdue_at=held_since + self._rules.max_hold_seconds,
+                overdue_at=held_since + self._max_hold_s,
                 is_stuck=is_waiting and not any(one.is_live and not one.is_held for one in commands),
             )
         )

@@ -245,7 +245,7 @@ class Place:
         self._undo.append(membership.leave)
         if self.enclosure.order.pool:
             membership.provide(self.enclosure.order.pool, lambda: backend.build_pool(membership.ceiling))
-        if self.spec.pool_rules:
+        if self.spec.max_hold_seconds is not None:
             with contextlib.suppress(OSError):  # With no ledger, only its caller counts the box, and it is never held.
                 self.borrower = Borrower(self.spec, membership, self.enclosure, self.tmpfs, self.started)
                 self._undo.append(self.borrower.close)

@@ -51,14 +51,6 @@ class Policy(NamedTuple):
 
 
 @message
-class PoolRules(NamedTuple):
-    """The values of a caller's `Pool` by which its box borrows memory. Other callers of that pool may have others."""
-
-    overcommit: float
-    max_hold_seconds: float
-
-
-@message
 class BoxSpec(NamedTuple):
     """A place for commands. A one-off run's box has the run's own id."""
 
@@ -68,7 +60,8 @@ class BoxSpec(NamedTuple):
     agent: str = ""
     backend: str = "auto"  # The one that was asked for.
     pool: dict[str, Any] | None = None  # Its name and ceilings.
-    pool_rules: PoolRules | None = None  # None for a run inside another of that pool, which has the account for both.
+    overcommit: float = 1.0  # This and the next are its caller's `Pool`'s. Other callers may have other values.
+    max_hold_seconds: float | None = None  # None for a run inside another of that pool, which has the account for both.
     home_is_given: bool = False
     folder: str | None = None  # Where commands start, if the caller chose.
     callers_folder: str | None = None

@@ -45,11 +45,13 @@ def test_the_command_that_holds_the_most_gives_way(open_box, backend):
 
 
 @pytest.mark.slow_in_guest
-def test_only_the_command_that_fills_the_memory_with_files_is_killed(open_box):
+def test_only_the_command_that_fills_the_memory_with_files_is_killed(open_box, backend):
     box = open_box(roomy(), memory_bytes=64 * MIB, tmp_bytes=48 * MIB)
     sleepers = [box.start(misbehave("hog 1 say up sleep 200")) for _ in range(5)]
     assert [one.stdout.readline() for one in sleepers] == [b"up\n"] * 5
     assert box.run(misbehave("files /tmp 40 1024 files /dev/shm 40 1024 sleep 30")).outcome == "memory"
+    if backend != "portable":  # As the manual says, the kernel's ceiling leaves no room even for `rm`.
+        box.update(memory_bytes=72 * MIB)
     assert box.run("rm /tmp/* /dev/shm/*; sleep 0.3").ok
     assert [one.poll() for one in sleepers] == [None] * 5
 

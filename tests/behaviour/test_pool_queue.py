@@ -14,12 +14,12 @@ import pytest
 from support.callers import script
 from support.waiting import until
 
-from governor import Pool, SandboxPolicyError
+from governor import Pool, SandboxPolicy, SandboxPolicyError
 from governor._state import pools, queues, steering
 
 HOLDER = script("""
     from governor import Pool
-    ticket = Pool("p", max_running=1)._ticket(None, None, agent=os.environ["WHO"])
+    ticket = Pool("p", max_running=1)._ticket(SandboxPolicy(), "", os.environ["WHO"], [])
     ticket.wait()
     if os.environ["WHO"] == "parent" and not os.fork():
         os.read(0, 1)
@@ -34,6 +34,10 @@ HOLDER = script("""
 def state(monkeypatch, tmp_path):
     monkeypatch.setenv("GOVERNOR_STATE_DIR", str(tmp_path / "state"))
     return tmp_path / "state"
+
+
+def ticket_for(pool, memory_bytes=None, agent=""):
+    return pool._ticket(SandboxPolicy(memory_bytes=memory_bytes), "", agent, [])
 
 
 def waiters():
@@ -98,14 +102,14 @@ def test_a_waiter_that_is_stopped_is_passed_over_and_keeps_its_place(spawn):
 def test_each_waiter_is_admitted_by_its_own_values(spawn):
     holding(spawn)
     for pool in (Pool("p", max_running=1, shared_queue=False), Pool("p", max_running=2), Pool("other", max_running=1)):
-        ticket = pool._ticket(None, None)
+        ticket = ticket_for(pool)
         ticket.wait()
         assert ticket.waited_s == 0
         ticket.leave()
 
 
 def test_a_shared_queue_counts_the_runs_of_a_process_that_keeps_its_own(spawn):
-    ticket = Pool("p", shared_queue=False)._ticket(None, None)
+    ticket = ticket_for(Pool("p", shared_queue=False))
     ticket.wait()
     waiter = queued(spawn, "waiter")
     ticket.leave()
@@ -137,14 +141,14 @@ def test_a_crowd_of_processes_threads_and_tasks_never_overfills_a_shared_queue(s
 
         def on_thread():
             for _ in range(15):
-                ticket = pool._ticket(None, None)
+                ticket = pool._ticket(SandboxPolicy(), "", "", [])
                 ticket.wait()
                 with seated():
                     time.sleep(0.002)
                 ticket.leave()
 
         async def on_loop():
-            ticket = pool._ticket(None, None)
+            ticket = pool._ticket(SandboxPolicy(), "", "", [])
             await ticket.wait_async()
             with seated():
                 await asyncio.sleep(0.002)
@@ -174,9 +178,9 @@ def test_thousands_of_waiters_take_two_descriptors_and_are_all_listed():
 
     async def main():
         before = psutil.Process().num_fds()
-        first = pool._ticket(None, None)
+        first = pool._ticket(SandboxPolicy(), "", "", [])
         await first.wait_async()
-        tasks = [asyncio.create_task(take_turn(pool._ticket(None, None, agent=str(n)))) for n in range(2000)]
+        tasks = [asyncio.create_task(take_turn(pool._ticket(SandboxPolicy(), "", str(n), []))) for n in range(2000)]
         await asyncio.sleep(0)
         until(lambda: len(waiters()) == 2000)
         until(lambda: psutil.Process().num_fds() <= before + 2)
@@ -192,7 +196,7 @@ def test_thousands_of_waiters_take_two_descriptors_and_are_all_listed():
 
 def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_goes_on():
     pool = Pool("p", memory_bytes=100 << 20)
-    holder, large, small = (pool._ticket(mib << 20, None, agent=str(mib)) for mib in (40, 80, 10))
+    holder, large, small = (ticket_for(pool, mib << 20, agent=str(mib)) for mib in (40, 80, 10))
     holder.wait()
     with ThreadPoolExecutor() as threads:
         refused = threads.submit(large.wait)
@@ -204,7 +208,7 @@ def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_go
             refused.result(60)
     assert admitted.wait(60)
     with pytest.raises(SandboxPolicyError, match="never fit"):
-        pool._ticket(80 << 20, None).wait()
+        ticket_for(pool, 80 << 20).wait()
     holder.leave()
     small.leave()
     assert not queues.files_of()
@@ -212,7 +216,7 @@ def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_go
 
 def test_a_queue_outlives_the_deletion_of_the_state_folder(state):
     pool = Pool("p", max_running=1)
-    holder, waiter = pool._ticket(None, None), pool._ticket(None, None, agent="waiter")
+    holder, waiter = ticket_for(pool), ticket_for(pool, agent="waiter")
     holder.wait()
     admitted = in_background(waiter)
     until(lambda: len(queues.files_of()) == 2 and waiters())
@@ -244,7 +248,7 @@ def test_an_interrupt_at_any_moment_leaks_no_place(step):
     pool = Pool("p", memory_bytes=100 << 20, max_running=1)
     descriptors = psutil.Process().num_fds()
     for moment in itertools.count(2):  # The first is the call itself, before any of its code has run.
-        ticket, behind = pool._ticket(1 << 20, None), pool._ticket(None, None)
+        ticket, behind = ticket_for(pool, 1 << 20), ticket_for(pool)
         woken, interrupt = [], InterruptAt(moment)
         if step != "wait":
             ticket.wait()

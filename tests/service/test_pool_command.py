@@ -97,7 +97,7 @@ def test_a_raised_ceiling_admits_a_run_that_could_not_fit(cli, run, name):
     with Pool(name, memory_bytes=32 * MIB) as pool:
         with pytest.raises(SandboxPolicyError, match="never fit"):
             run(["true"], pool=pool, memory_bytes=64 * MIB)
-        assert "the kernel does not hold this" in cli("pool", "set", name, "--memory", "64M").out
+        assert "the kernel does not hold this" in cli("pool", "set", name, "--memory", "64M", "--tasks", "99").out
         assert run(["true"], pool=pool, memory_bytes=64 * MIB).ok
 
 

@@ -1,0 +1,170 @@
+"""Many agents in one pool: what lending memory gains and costs, and what priorities and disk rates do."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+from harness import HAS_CGROUPS, MIB, MISBEHAVE, Row, host, ratio_row, scaled
+
+from governor import AsyncSandboxedProcess, Held, Pool, SandboxedProcess, SandboxPolicy, run_sandboxed
+
+AGENTS, CALLS = 48, 20
+# A ceiling of 4 GiB and a reservation of 256 MiB, and every size of the workload, are divided by 16.
+SIZE_SCALE, TIME_SCALE = 16, scaled(50, 25)
+CEILING_BYTES, RESERVED_BYTES = 256 * MIB, 16 * MIB
+POOL_BYTES = 4 * CEILING_BYTES
+WAYS = {
+    "by ceilings": (None, 1),
+    "by reservations": (RESERVED_BYTES, 1),
+    "overcommit": (None, AGENTS / 4),
+}
+
+
+def coding_agents():
+    """Scripts with the figures of the AgentCgroup paper's traces: a median, a 90th percentile and a most."""
+    chance = random.Random(0)
+
+    def draw(median, ninetieth, most):
+        return min(most, chance.lognormvariate(math.log(median), math.log(ninetieth / median) / 1.2816))
+
+    def mib(megabytes):
+        return max(0.01, megabytes * 1e6 / MIB / SIZE_SCALE)
+
+    scripts = []
+    for peak_mb in [*(draw(287, 432, 2076) for _ in range(AGENTS - 1)), 2076]:
+        shares = [1, *(chance.random() ** 3 for _ in range(CALLS - 1))]
+        chance.shuffle(shares)
+        calls = [(mib(share * (peak_mb - 185)), draw(2, 20, 112) / TIME_SCALE) for share in shares]
+        thinking_s = 2 * 5.6 / TIME_SCALE  # Calls average 5.6 s, and take a third of the time.
+        steps = (f"sleep {thinking_s:.3f} hog {size:.2f} sleep {length_s:.3f} free" for size, length_s in calls)
+        scripts.append(f"hog {mib(185):.2f} {' '.join(steps)}")
+    chance.shuffle(scripts)
+    return scripts
+
+
+def bursting_agents():
+    """They wait until all have started, and then take 90% of their ceiling."""
+    return [f"hog 11 read hog {0.9 * CEILING_BYTES / MIB - 11:.0f} sleep {scaled(0.1, 0.5)}"] * AGENTS
+
+
+class Replay:
+    def __init__(self, backend, way):
+        reserved_bytes, overcommit = WAYS[way]
+        self._backend = backend
+        self._policy = SandboxPolicy(memory_bytes=CEILING_BYTES, memory_reserved_bytes=reserved_bytes)
+        self._pool = Pool("bench-sharing", memory_bytes=POOL_BYTES, overcommit=overcommit)
+        self._running, self._held, self._pools_folder = set(), set(), None
+        self.samples = []  # Seconds, agents running, agents held, and bytes in use.
+
+    async def play(self, scripts, all_at_once=False):
+        gate = asyncio.Barrier(len(scripts) if all_at_once else 1)
+        async with self._pool:
+            self._began = time.monotonic()
+            sampler = asyncio.create_task(self._sample())
+            results = await asyncio.gather(*(self._run(script, gate) for script in scripts))
+            self.time_s = time.monotonic() - self._began
+            sampler.cancel()
+            self.peak_bytes = max(sample[3] for sample in self.samples)
+            if self._pools_folder:
+                self.peak_bytes = int((self._pools_folder / "memory.peak").read_text())
+        self.killed = sum(not result.ok for result in results)
+        return self
+
+    async def _run(self, script, gate):
+        def on_event(event):
+            if isinstance(event, Held):
+                (self._held.add if event.is_held else self._held.discard)(event.run_id)
+
+        options = {"pool": self._pool, "backend": self._backend, "stdin": subprocess.PIPE, "on_event": on_event}
+        async with AsyncSandboxedProcess([MISBEHAVE, *script.split()], self._policy, **options) as agent:
+            self._running.add(agent.pid)
+            self._pools_folder = agent.cgroup and Path(agent.cgroup).parent
+            await gate.wait()
+            result = await agent.communicate()
+            self._running.remove(agent.pid)
+            return result
+
+    async def _sample(self):
+        while True:
+            used_bytes = sum(map(_anonymous_bytes, self._running))
+            self.samples.append((time.monotonic() - self._began, len(self._running), len(self._held), used_bytes))
+            await asyncio.sleep(scaled(0.02, 0.5))
+
+
+def _anonymous_bytes(pid):
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
+def packing(backend):
+    replays = {way: asyncio.run(Replay(backend, way).play(coding_agents())) for way in WAYS}
+    for way, target in (("by reservations", 6), ("overcommit", None)):
+        replay, slow_s = replays[way], replays["by ceilings"].time_s
+        detail = f"{replay.time_s:.1f} s against {slow_s:.1f} s; {replay.killed} killed"
+        Row(f"{backend}: speed {way} / by ceilings", slow_s / replay.time_s, "x", detail, at_least=target).report()
+    Row(f"{backend}: killed meanwhile, by reservations", replays["by reservations"].killed, "", at_most=0).report()
+    if (rows := os.environ.get("BENCH_ROWS")) and not host.IN_GUEST:
+        Path(rows).with_name("replay.json").write_text(json.dumps({way: replays[way].samples for way in WAYS}))
+
+
+def bursts(backend):
+    for way in ("by reservations", "overcommit"):
+        replay, is_ours = asyncio.run(Replay(backend, way).play(bursting_agents(), True)), way != "overcommit"
+        killed = Row(f"{backend}: killed when all burst, {way}", replay.killed, "", f"{replay.time_s:.1f} s")
+        peak = Row(f"{backend}: the pool's peak then / its ceiling", replay.peak_bytes / POOL_BYTES, "x")
+        killed.at_most, peak.at_most = 0 if is_ours else None, 1 if is_ours and backend != "portable" else None
+        killed.report()
+        peak.report()
+
+
+def borrowing(backend):
+    policy = SandboxPolicy(memory_bytes="2G", memory_reserved_bytes="256M")
+    sources = [f"{sysconfig.get_path('stdlib')}/{name}" for name in scaled(("asyncio", "email", "xml"), ("json",))]
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as out, Pool("bench-room", memory_bytes="8G") as pool:
+        build = [sys.executable, "-X", f"pycache_prefix={out}", "-m", "compileall", "-qf", "-j2", *sources]
+        # The build's reservation is so small that it has to borrow, as a large one would.
+        jobs = {"a build": (build, policy.replace(memory_reserved_bytes="16M"), 1.1)}
+        jobs["a 1 GiB allocation"] = ([MISBEHAVE, "hog", "1024"], policy, 1.25)
+        for label, (argv, limits, target) in jobs.items():
+            rounds = [[_time_of(argv, limits, backend, pool=one) for one in (pool, None)] for _ in range(scaled(10, 4))]
+            figure = f"{backend}: {label} in a pool with room / in none"
+            ratio_row(figure, *zip(*rounds[1:], strict=True), at_most=target).report()
+
+
+def priority(backend):
+    argv, high, low = [MISBEHAVE, "spin", "2"], SandboxPolicy(priority="high"), SandboxPolicy(priority="low")
+    alone = [_time_of(argv, high, backend) for _ in range(3)]
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(SandboxedProcess([MISBEHAVE, "spin", "60"], low, backend=backend))
+        time.sleep(2)
+        beside = [_time_of(argv, high, backend) for _ in range(3)]
+    ratio_row(f"{backend}: a high priority beside 16 low ones / alone", beside, alone, at_most=1.3).report()
+
+
+def rate(backend):
+    if not (HAS_CGROUPS and host.IS_ROOT and backend != "portable"):
+        return  # A user's manager has no io controller.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        argv = ["dd", "if=/dev/zero", "of=file", "bs=1M", "count=40", "conv=fsync"]
+        share = 40 / _time_of(argv, SandboxPolicy(write_bytes_per_s=4 * MIB), backend, cwd=folder) / 4
+    bound = {"at_most": 1.2} if share > 1 else {"at_least": 0.8}
+    Row(f"{backend}: a limited writer's speed / its limit", share, "x", **bound).report()
+
+
+def _time_of(argv, policy, backend, **options):
+    began = time.monotonic()
+    assert run_sandboxed(argv, policy, backend=backend, **options).ok
+    return time.monotonic() - began

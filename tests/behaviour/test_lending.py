@@ -1,0 +1,308 @@
+"""A pool lends memory between each run's reservation and its ceiling, and holds a run when it has none."""
+
+import asyncio
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from support.callers import script
+from support.host import scaled
+from support.leftovers import is_dead, keeper_of
+from support.policies import hit_names, strict
+from support.programs import MIB, misbehave
+from support.sandboxes import SERVER, answers, line
+from support.waiting import until
+
+from governor import Held, Outcome, Pool, Sandbox, SandboxPolicy, SandboxPolicyError, run_sandboxed_async
+from governor._limits.pool_ceiling import put_ceiling
+from governor._state import live, pools, queues, steering
+
+pytestmark = pytest.mark.verdict
+
+# The pool has room for one ceiling beside the reservations, and not for two bursts.
+LIMITS = {"memory_bytes": 128 * MIB, "memory_reserved_bytes": 16 * MIB}
+BURST = "hog 100 say full read"
+# Slow enough for a sampler on a busy host to stop it in time.
+GENTLE_BURST = "hog 20 sleep 0.2 " * 5 + "say full read"
+
+
+@pytest.fixture
+def pool(name):
+    with Pool(name, memory_bytes=176 * MIB) as pool:
+        yield pool
+
+
+@pytest.fixture
+def full(start, pool):
+    """A run that has borrowed most of the pool, until it is given a line."""
+    handle = start(misbehave(BURST), pool=pool, **LIMITS)
+    assert handle.stdout.readline() == b"full\n"
+    return handle
+
+
+@pytest.fixture
+def held(start, pool, full):
+    return start_held(start, pool)
+
+
+def start_held(start, pool, argv=None, **arguments):
+    events = []
+    handle = start(argv or misbehave(GENTLE_BURST), pool=pool, on_event=events.append, **LIMITS | arguments)
+    handle.events = events
+    until(lambda: Held("memory", True) in events)
+    return handle
+
+
+def status(run_id):
+    return next(run.status for run in live.live_runs() if run.status["run_id"] == run_id)
+
+
+def stands_still(handle):
+    def size():
+        return psutil.Process(handle.pid).memory_info().rss
+
+    time.sleep(0.3)
+    before = size()
+    time.sleep(0.6)
+    return size() == before < 100 * MIB
+
+
+def test_a_run_is_held_until_there_is_room_and_the_hold_is_not_wall_time(start, pool, full, layer):
+    events = []
+    arguments = {"pool": pool, "on_event": events.append, "wall_seconds": scaled(2.5, 6), **LIMITS}
+    held = start(misbehave(GENTLE_BURST), layer, **arguments)
+    until(lambda: events)
+    assert status(held.run_id)["state"] == "held" and stands_still(held)
+    time.sleep(scaled(2, 5.5))
+    assert full.communicate(b"\n").ok and full.wait().usage.held_s == 0
+    result = held.communicate(b"\n")
+    assert result.ok and result.usage.held_s > result.duration_s and "held" not in result.message
+    holds = [event for event in events if isinstance(event, Held)]
+    assert (holds[0], holds[-1], holds[0].run_id) == (Held("memory", True), Held("memory", False), held.run_id)
+
+
+def test_nothing_is_held_with_room_in_the_pool_or_with_no_ceiling_on_it(run, name):
+    for pool in (Pool(name, memory_bytes=512 * MIB), Pool(name, max_running=4), None):
+        result = run(misbehave("hog 100 sleep 0.2"), pool=pool, **LIMITS)
+        assert result.ok and result.usage.held_s == 0
+
+
+def test_a_run_within_its_reservation_is_never_held(start, pool, on_disk):
+    """Its page cache is far more than its reservation."""
+    modest = start(misbehave(f"read hog 10 files {on_disk} 8 8192 sleep 0.3"), pool=pool, **LIMITS)
+    assert start(misbehave(BURST), pool=pool, **LIMITS).stdout.readline() == b"full\n"
+    start_held(start, pool)
+    result = modest.communicate(b"\n")
+    assert result.ok and result.usage.held_s == 0
+
+
+def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, name):
+    count = scaled(12, 6)
+
+    async def outcomes(pool, reserved_bytes):
+        policy = SandboxPolicy(memory_bytes=64 * MIB, memory_reserved_bytes=reserved_bytes, wall_seconds=120)
+        argv = misbehave(f"sleep {scaled(1, 4)} " + "hog 14 sleep 0.1 " * 4 + f"sleep {0.2 if reserved_bytes else 3}")
+        async with pool:
+            runs = [run_sandboxed_async(argv, policy, pool=pool, backend=backend) for _ in range(count)]
+            return await asyncio.gather(*runs)
+
+    size_bytes = (72 + 8 * count) * MIB
+    lent = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes), 8 * MIB))
+    assert all(result.ok for result in lent) and any(result.usage.held_s for result in lent)
+    squeezed = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes, overcommit=8), None))
+    assert {result.outcome for result in squeezed} == {Outcome.EXITED, Outcome.CROWDED_OUT}
+
+
+def test_a_hog_gets_memory_at_its_own_ceiling(start, pool, full):
+    hog = start_held(start, pool, misbehave("hog 20 sleep 0.2 " * 3 + "hog 200 sleep 60"))
+    assert full.communicate(b"\n").ok
+    result = hog.wait()
+    assert (result.outcome, hit_names(result)) == (Outcome.MEMORY, {("memory", "agent")})
+
+
+def test_a_run_that_needs_more_than_the_whole_pool_is_ended_at_once(run, name):
+    result = run(
+        misbehave("hog 200 sleep 60"), pool=Pool(name, memory_bytes=64 * MIB), **LIMITS | {"memory_bytes": "1G"}
+    )
+    assert (result.outcome, hit_names(result)) == (Outcome.CROWDED_OUT, {("memory", "pool")})
+    assert result.usage.held_s < 10
+
+
+def test_a_reservation_that_can_never_fit_raises(run, pool):
+    with pytest.raises(SandboxPolicyError, match=r"never fit.*memory_reserved_bytes of 200 MiB"):
+        run(["true"], pool=pool, memory_bytes="1G", memory_reserved_bytes="200M")
+    assert run(["true"], pool=pool, memory_bytes="64M", memory_reserved_bytes="200M").ok
+
+
+def test_a_loan_comes_back_when_its_borrower_shrinks(start, pool):
+    first = start(misbehave(f"{BURST} free say empty read"), pool=pool, **LIMITS)
+    assert first.stdout.readline() == b"full\n"
+    held = start_held(start, pool)
+    os.write(first.stdin.fileno(), b"\n")
+    assert held.stdout.readline() == b"full\n"
+    assert status(first.run_id)["memory_lent_bytes"] == 0 and first.poll() is None
+
+
+@pytest.mark.parametrize("priority", ["low", "normal"])
+def test_after_too_long_a_hold_the_youngest_of_the_lowest_priority_is_ended(start, name, priority):
+    with Pool(name, memory_bytes=160 * MIB, max_hold_seconds=1.5) as pool:
+        older = start(misbehave(BURST), pool=pool, priority=priority, **LIMITS)
+        assert older.stdout.readline() == b"full\n"
+        younger = start_held(start, pool)
+        ended, spared = (older, younger) if priority == "low" else (younger, older)
+        result = ended.wait(60)
+        assert (result.outcome, result.retryable) == (Outcome.CROWDED_OUT, True)
+        assert spared.communicate(b"\n").ok
+
+
+def test_a_failure_after_a_long_hold_names_the_hold(start, pool, full):
+    failing = start_held(start, pool, misbehave(GENTLE_BURST + " exit 3"))
+    time.sleep(1.2)
+    full.communicate(b"\n")
+    result = failing.communicate(b"\n")
+    assert result.exit_code == 3 and "The hold may be the cause" in result.message
+
+
+def test_a_hold_never_undoes_a_pause_nor_a_resume_a_hold(full, held):
+    held.pause()
+    assert status(held.run_id)["state"] == "paused"
+    held.resume()
+    assert status(held.run_id)["state"] == "held" and stands_still(held)
+    held.pause()
+    assert full.communicate(b"\n").ok
+    assert stands_still(held) and status(held.run_id)["state"] == "paused"
+    held.resume()
+    assert held.communicate(b"\n").ok
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate", "signal"])
+def test_a_held_run_can_be_ended(held, how):
+    held.send_signal(signal.SIGTERM) if how == "signal" else getattr(held, how)()
+    assert held.wait(30).outcome is Outcome.CANCELLED
+
+
+def test_a_held_run_goes_on_in_a_drained_pool(name, full, held):
+    steering.set_drained(name, True)
+    try:
+        assert full.communicate(b"\n").ok and held.communicate(b"\n").ok
+    finally:
+        steering.set_drained(name, False)
+
+
+def test_a_lowered_ceiling_ends_a_held_run(held):
+    held.update(memory_bytes=8 * MIB)
+    assert held.wait(30).outcome is Outcome.MEMORY
+
+
+def test_a_raised_pool_lets_a_held_run_go_on(name, full, held):
+    pools.change(name, {"memory_bytes": 512 * MIB}, put_ceiling)
+    assert held.stdout.readline() == b"full\n" and full.poll() is None
+
+
+def test_a_lowered_pool_ends_a_borrower_and_leaves_nothing_held(name, full, held):
+    pools.change(name, {"memory_bytes": 110 * MIB}, put_ceiling)
+    until(lambda: any(result and result.outcome is Outcome.CROWDED_OUT for result in (full.poll(), held.poll())))
+    assert {handle.communicate(b"\n").outcome for handle in (full, held)} <= {Outcome.EXITED, Outcome.CROWDED_OUT}
+
+
+@pytest.mark.parametrize("whose", ["the borrower's", "the held run's"])
+def test_a_dead_keeper_leaves_nothing_lent_or_frozen(full, held, whose):
+    lost, other = (full, held) if whose == "the borrower's" else (held, full)
+    process = psutil.Process(lost.pid)
+    keeper_of(lost).kill()
+    assert lost.wait(60).outcome is Outcome.LOST and is_dead(process)
+    assert other.communicate(b"\n").ok
+
+
+CALLER = script("""
+    from governor import Pool
+    pool = Pool(os.environ["POOL"], memory_bytes=176 << 20, max_running=int(os.environ["MOST"]))
+    policy = SandboxPolicy(memory_bytes="128M", memory_reserved_bytes="16M")
+    with SandboxedProcess(misbehave("hog 100 say full sleep 60"), policy, pool=pool) as agent:
+        agent.stdout.readline()
+        print(agent.pid, flush=True)
+        agent.wait()
+""")
+
+
+def test_a_dead_callers_loan_goes_to_a_run_of_another_process(spawn, start, backend, pool, name):
+    caller = spawn(CALLER, backend, POOL=name, MOST=9)
+    caller.stdout.readline()
+    held = start_held(start, pool)
+    caller.kill()
+    assert held.communicate(b"\n").ok
+
+
+def test_a_runs_place_is_free_when_it_ends_though_its_caller_is_stopped(spawn, run, backend, name):
+    caller = spawn(CALLER, backend, POOL=name, MOST=1)
+    agent = psutil.Process(int(caller.stdout.readline()))
+    caller.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(run, ["true"], pool=Pool(name, memory_bytes=176 * MIB, max_running=1))
+        until(lambda: any(waiter["pool"] == name for waiter in queues.waiting()))
+        agent.kill()
+        assert waiting.result(30).ok
+
+
+def test_an_update_takes_no_more_than_the_pool_has(start, name):
+    with Pool(name, memory_bytes=160 * MIB, nproc=40) as pool:
+        first, second = (start(misbehave("read"), pool=pool, memory_bytes=64 * MIB, nproc=16) for _ in range(2))
+        for too_much in ({"memory_bytes": 128 * MIB}, {"nproc": 32}):
+            with pytest.raises(SandboxPolicyError, match="has no room for"):
+                first.update(**too_much)
+        assert status(first.run_id)["limits"]["memory_bytes"] == 64 * MIB
+        second.update(memory_reserved_bytes=16 * MIB, nproc=8)
+        first.update(memory_bytes=128 * MIB, memory_reserved_bytes=16 * MIB, nproc=32)
+        assert status(first.run_id)["memory_reserved_bytes"] == 16 * MIB
+
+
+def test_a_queue_serves_the_highest_priority_first(run, start, name, tmp_path):
+    with Pool(name, max_running=1) as pool, ThreadPoolExecutor() as threads, start(misbehave("read"), pool=pool):
+        for count, priority in enumerate(("low", "normal", "high"), start=1):
+            threads.submit(run, ["sh", "-c", f"echo {priority} >>{tmp_path}/order"], pool=pool, priority=priority)
+            until(lambda count=count: sum(waiter["pool"] == name for waiter in queues.waiting()) == count)
+    assert Path(tmp_path / "order").read_text().split() == ["high", "normal", "low"]
+
+
+@pytest.fixture
+def box(backend, pool):
+    policy = strict().replace(nproc=None, cpu_cores=None, fsize_bytes=None, tmp_bytes="120M", **LIMITS)
+    with Sandbox(policy, pool=pool, backend=backend) as box:
+        yield box
+
+
+def test_in_a_sandbox_only_the_growing_command_is_held_and_a_new_one_can_end_it(box, full):
+    box.run(SERVER)
+    hog = box.start(f"echo $$ >/tmp/pid; exec {line(GENTLE_BURST)}")
+    until(lambda: status(box.id)["state"] == "held")
+    assert answers(box) and hog.usage().held_s > 0
+    killer = box.run("kill $(cat /tmp/pid)")
+    assert killer.ok and killer.usage.held_s == 0
+    assert hog.wait(30).exit_code == -signal.SIGTERM
+    until(lambda: (status(box.id)["state"], status(box.id)["memory_lent_bytes"]) == ("running", 0))
+    assert box.usage().held_s > 0
+
+
+def test_files_in_a_sandboxs_tmp_are_borrowed_until_they_are_deleted(box, full):
+    writer = box.start(f"for n in 1 2 3 4 5; do {line('files /tmp 1 20480')}; sleep 0.2; done")
+    until(lambda: status(box.id)["state"] == "held")
+    assert full.communicate(b"\n").ok and writer.wait(60).ok
+    assert status(box.id)["memory_lent_bytes"] >= 80 * MIB
+    assert box.run("rm /tmp/*").ok
+    until(lambda: status(box.id)["memory_lent_bytes"] == 0)
+
+
+def test_pausing_and_resuming_a_sandbox_leaves_its_hold_in_place(box, full):
+    hog = box.start(misbehave(GENTLE_BURST))
+    until(lambda: status(box.id)["state"] == "held")
+    box.pause()
+    box.resume()
+    assert stands_still(hog)
+    box.pause()
+    assert full.communicate(b"\n").ok and stands_still(hog)
+    box.resume()
+    assert hog.wait(60).ok
