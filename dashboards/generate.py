@@ -182,6 +182,8 @@ def fleet() -> dashboard.Dashboard:
     nearest.override_by_name("Used", [models.DynamicConfigValue(f"custom.{key}", value) for key, value in bar.items()])
     stalls = f"topk(10, {rate('stall_seconds_total', FLEET, 'agent, resource')})"
     waits = f"histogram_quantile(0.95, {rate('pool_wait_seconds_bucket', FLEET, 'pool, le')})"
+    sizes = {"reserved": "memory_reserved_bytes", "lent": "memory_lent_bytes", "used": "memory_bytes"}
+    promises = {"{{pool}}: " + name: gauge(f"pool_{metric}", FLEET, "pool") for name, metric in sizes.items()}
     open_sandboxes = gauge("sandboxes_active", FLEET, "agent")
     rows = {
         "Overview": [
@@ -222,6 +224,13 @@ def fleet() -> dashboard.Dashboard:
                 "Time in the queue", "Of those admitted: the 95th percentile, from buckets.", {"{{pool}}": waits}, "s"
             ),
         ],
+        "Who is held for memory?": [
+            graph(
+                "Held", "Frozen until their pool can lend.", top(gauge("runs_held", FLEET, "agent")), "short", span=8
+            ),
+            graph("Time held", "Seconds a second.", top(rate("held_seconds_total", FLEET, "agent")), "short", span=8),
+            graph("Reserved, lent and used", "Of each pool's memory.", promises, "bytes", span=8),
+        ],
         "Sandboxes and the network": [
             graph("Sandboxes", "Open ones, of the ten agents with the most.", top(open_sandboxes), "short"),
             listing(
@@ -261,6 +270,7 @@ def agent() -> dashboard.Dashboard:
     ratios = {"{{limit}}": f"max by ({WHERE_FROM}, limit) (governor_limit_usage_ratio{{{AGENT}}})"}
     cpu = {"cores in use": rate("cpu_seconds_total", AGENT), "throttled": rate("cpu_throttled_seconds_total", AGENT)}
     stalls = {"{{resource}}": rate("stall_seconds_total", AGENT, "resource")}
+    held = {"runs": gauge("runs_held", AGENT), "time": rate("held_seconds_total", AGENT)}
     summed_up = "Summed over the live runs and sandboxes."
     rows = {
         "Overview": [panel.span(6) for panel in headline(AGENT)],
@@ -274,6 +284,7 @@ def agent() -> dashboard.Dashboard:
             graph("CPU", "Throttled is in seconds a second, and needs a cgroup backend.", cpu, "short", span=8),
             graph("Stalled", "Seconds a second spent waiting.", stalls, "short", span=8),
             graph("Written", "To storage.", {"written": rate("written_bytes_total", AGENT)}, "Bps", span=8),
+            graph("Held", "Runs that wait for memory, and the seconds a second that they waited.", held, "short", 24),
         ],
         "What do its runs need?": [
             graph("Running time", "Estimated from buckets.", quantiles("run_duration_seconds"), "s", span=8),

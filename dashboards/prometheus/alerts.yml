@@ -97,6 +97,16 @@ groups:
             {{ with $labels.instance }}{{ . }}: {{ end }}{{ with $labels.user }}user {{ . }}: {{ end -}}
             Pool {{ $labels.pool }} has admitted nobody from its queue for 15 minutes. See `governor top`.
 
+      - alert: GovernorAgentHeld
+        expr: rate(governor_held_seconds_total[5m]) > 0.5 and governor_runs_held > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ with $labels.instance }}{{ . }}: {{ end }}{{ with $labels.user }}user {{ . }}: {{ end -}}
+            Runs of {{ $labels.agent }} have long been held, since pool {{ $labels.pool }} has no memory to lend.
+            See `governor top`, and raise the pool or the reservations.
+
       - alert: GovernorRunsLost
         expr: increase(governor_runs_total{outcome="lost"}[10m]) > 0
         labels: {severity: critical}

@@ -45,6 +45,10 @@ tests:
       - {series: 'governor_pool_wait_seconds_count{pool="evals",user="bob"}', values: 0+1x30}
       - {series: 'governor_pool_waiting{pool="never opened"}', values: 1x30}
       - {series: 'governor_pool_waiting{pool="empty"}', values: 0x30}
+      - {series: 'governor_runs_held{agent="stuck",pool="evals"}', values: 1x30}
+      - {series: 'governor_held_seconds_total{agent="stuck",pool="evals"}', values: 0+60x30}
+      - {series: 'governor_runs_held{agent="brief",pool="evals"}', values: 1x30}
+      - {series: 'governor_held_seconds_total{agent="brief",pool="evals"}', values: 0+5x30}
     promql_expr_test:
       - expr: count without (alertstate, severity, job, owner, limit, outcome) (ALERTS{alertstate="firing"})
         eval_time: 21m
@@ -57,6 +61,7 @@ tests:
           - {labels: '{alertname="GovernorAgentCrowdedOut",agent="victim"}', value: 1}
           - {labels: '{alertname="GovernorPoolNearlyFull",pool="full"}', value: 1}
           - {labels: '{alertname="GovernorPoolNearlyFull",pool="forky"}', value: 1}
+          - {labels: '{alertname="GovernorAgentHeld",agent="stuck",pool="evals"}', value: 1}
           - {labels: '{alertname="GovernorRunsLost",agent="orphan"}', value: 1}
           - {labels: '{alertname="GovernorStartsFailing",backend="systemd"}', value: 1}
           - {labels: '{alertname="GovernorFellBack",instance="fell",backend="portable"}', value: 1}

@@ -124,7 +124,7 @@ def test_every_dashboard_query_gives_the_right_values_for_a_known_load(run, star
         results.append(run(misbehave("sleep 60"), agent=AWKWARD, wall_seconds=0.05))
         assert [result.outcome for result in results] == ["exited"] * 3 + ["memory", "wall_time"]
         fail_to_start()
-        live = waiting(start, "hog 32", **worker)
+        live = waiting(start, "hog 32", memory_reserved_bytes=16 * MIB, **worker)
         # Only a cgroup throttles, and this host may have none: this record is of a real run on one.
         recorded = parse_record((HERE / "samples/history-v1.jsonl").read_bytes().splitlines()[0])
         append(recorded | {"agent": "worker", "pool": "evals"})
@@ -215,6 +215,9 @@ def right_answers(ended, sleeper, live_usage):
         "Waiting now": [{"": 0}],
         "Waiting": [{"evals": 0}],
         "Time in the queue": [{"evals": Between(0, 1)}],
+        "Held": [{"worker": 0, odd: 0}],
+        "Time held": [{"worker": 0, odd: 0}],
+        "Reserved, lent and used": [{"evals": 16 * MIB}, {"evals": Between(16 * MIB, 48 * MIB)}, {"evals": memory}],
         "Sandboxes": [{"worker": 0, odd: 0}],
         "Connections refused": [{}],
         "Starts": [{"portable": a_minute(6), "systemd": a_minute(1), "cgroup": 0}, {"cgroup": a_minute(1)}],
@@ -227,6 +230,7 @@ def right_answers(ended, sleeper, live_usage):
         "Runs killed": [{"": 1}],
         "Share of each limit": [shares],
         "Sandboxes": [{"": 0}],
+        "Held": [{"": 0}, {"": 0}],
         "Memory": [{"": memory}, {"": 64 * MIB}],
         "Tasks": [{"": 1}, {"": 10}],
         "Killed, and why": [{"memory evals": 1}],
@@ -242,5 +246,5 @@ def right_answers(ended, sleeper, live_usage):
         (name, title, ref_id): answer
         for name, panels in (("fleet", fleet), ("agent", agent))
         for title, answers in panels.items()
-        for ref_id, answer in zip("AB", answers, strict=False)
+        for ref_id, answer in zip("ABC", answers, strict=False)
     }

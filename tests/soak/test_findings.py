@@ -85,9 +85,9 @@ def test_cancelling_a_call_whose_helpers_have_died_still_ends_its_tree(state):
 
 
 @pytest.mark.backends("cgroup")
-def test_a_run_that_ends_during_bubblewraps_set_up_has_a_true_duration(run):
+def test_an_isolated_run_that_is_killed_as_it_starts_has_a_true_duration(run):
     began_at = time.monotonic()
-    result = run(misbehave(""), strict(), memory_bytes=256 * KIB)
+    result = run(misbehave(""), strict(), memory_bytes=32 * KIB)
     assert result.outcome == "memory"
     assert 0 <= result.duration_s <= time.monotonic() - began_at
 
