@@ -8,7 +8,7 @@ import subprocess
 
 # The caller's PATH is not searched, since it often holds a folder that the agent can write, such as a venv's.
 _SEARCH_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
-_NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "HOME": os.devnull}
+NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "HOME": os.devnull}
 _ALWAYS = {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_ALLOW_PROTOCOL": "", "PATH": _SEARCH_PATH}
 
 
@@ -20,7 +20,7 @@ def git(
     *words: str,
     git_folder: str = os.devnull,
     given: bytes = b"",
-    env: dict[str, str] = _NO_SETTINGS,
+    env: dict[str, str] = NO_SETTINGS,
     timeout_s: float = 600,
 ) -> bytes:
     """git's output. Except to list settings, `git_folder` must be one whose config Governor wrote."""

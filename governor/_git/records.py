@@ -55,9 +55,16 @@ def is_sound(name: str, file: File) -> bool:
         return True
     if name in ("config", "packed-refs") and not file.content:
         return False
+    if name == "shallow":
+        return bool(re.fullmatch(rb"(?:%s\n)*" % _ID, file.content))
     if name == "packed-refs":
         return bool(_PACKED_REFS.fullmatch(file.content))
     return not is_ref(name) or bool(_REF.fullmatch(file.content))
+
+
+def border(records: Records) -> set[str]:
+    """The commits at which the history of a shallow clone ends."""
+    return {commit.decode() for commit in re.findall(_ID, records["shallow"].content if "shallow" in records else b"")}
 
 
 def tips(records: Records) -> dict[str, str]:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from governor._git import programs, records
-from governor._git.folder import Folder
+from governor._git.folder import File, Folder
 from governor._git.layout import path_in
 from governor._git.leases import Leases
 from governor._git.store import Stamps, Store, object_files
 
 _FOLDERS = ("", "objects", "objects/pack", "refs")
-# git can make these again, but fails on an empty one.
-_REBUILT = ("index", "objects/info/commit-graph", "objects/pack/multi-pack-index")
+# git can make these again, but fails on one that doesn't start as it should.
+_REBUILT = {"index": b"DIRC", "objects/info/commit-graph": b"CGPH", "objects/pack/multi-pack-index": b"MIDX"}
 _MOST_WATCHED_REFS = 50
 
 
@@ -92,11 +92,14 @@ class Repository:
             if not folder.status(name):
                 folder.make(name)
         now = records.read(folder)
-        for name in [name for name in now if name in before and now[name] != before[name]]:
-            if not records.is_sound(name, now[name]):
+        for name in [name for name in now if now[name] != before.get(name)]:
+            is_sound = records.is_sound(name, now[name])
+            if name in before and not (is_sound and (name != "config" or self._still_opens(now[name]))):
                 aside = folder.move_aside(name, programs.ASIDE)
                 folder.write(name, *before[name])
                 yield f"restored {folder.path(name)}, which git could not read, and moved that to {aside}"
+            elif not is_sound and now[name].content and name in ("packed-refs", "shallow"):
+                yield f"moved {name}, which git could not read, to {folder.move_aside(name, programs.ASIDE)}"
         tips = records.tips(now)
         missing = [name for name in before if name not in now and name not in tips]
         for name in missing:
@@ -105,15 +108,27 @@ class Repository:
                 if is_needed and not name.startswith("worktrees/"):
                     folder.write(name, *before[name])
                     yield f"restored the repository in {folder.path()}"
-        for name in _REBUILT:
-            if (status := folder.status(name)) and not status.st_size and stat.S_ISREG(status.st_mode):
-                yield f"moved the emptied {name} to {folder.move_aside(name, programs.ASIDE)}"
+        for name, signature in _REBUILT.items():
+            if (status := folder.status(name)) and stat.S_ISREG(status.st_mode):
+                with folder.open(name) as file:
+                    is_sound = file.read(len(signature)) == signature
+                if not is_sound:
+                    yield f"moved {name}, which git could not read, to {folder.move_aside(name, programs.ASIDE)}"
         if is_wrecked:
             if not folder.status("hooks"):
                 folder.make("hooks")
             self._store.restore_index("index")
             yield f"restored the repository in {folder.path()}"
         yield from self._restore_worktrees(missing)
+
+    def _still_opens(self, config: File) -> bool:
+        """Whether git would take the repository, with that config, for what it was."""
+        was, would_be = (self._store.layout_under(each.content) for each in (self.files["config"], config))
+        if not was or would_be == was:
+            return True
+        return bool(
+            would_be and would_be.is_bare == was.is_bare and os.path.isdir(self.folder.path(would_be.work_tree))
+        )
 
     def _is_closed(self, name: str) -> bool:
         """A quick look, which may follow a link, to spare most files the careful one."""
@@ -140,18 +155,24 @@ class Repository:
         old_tips, tips = records.tips(self.files), set(records.tips(now).values())
         left = {tip: name for name, tip in old_tips.items() if tip not in tips}
         has_lost_files = not self.objects.keys() <= objects.keys()
-        if not left and not has_lost_files:
+        old_border, border = (records.border(each) for each in (self.files, now))
+        if not left and not has_lost_files and border <= old_border:
             return
-        # A fetch may have moved the border of a shallow clone, and git must stop at the old one and the new.
-        known = dict(self.files)
-        if border := now.get("shallow"):
-            known["shallow"] = border._replace(content=border.content + known.get("shallow", border).content)
-        self._store.prepare(known)
+        self._store.prepare(known := dict(self.files))
+        # A shallow fetch sets a new border. git must stop there only if we lack what lies behind it.
+        behind = self._store.parents_of(border - old_border)
+        if stops := old_border | border - behind.keys():
+            known["shallow"] = File(0o644, "".join(f"{commit}\n" for commit in stops).encode())
+            self._store.prepare(known)
         lost = self._store.unreachable(left, tips) if left else set()
+        for parent in {parent for parents in behind.values() for parent in parents} - tips:
+            left[parent] = "shallow"
+            lost.add(parent)
         if has_lost_files and (count := self._store.restore(tips | lost, objects, known)):
             yield f"restored {count} missing object{'s' * (count > 1)} in {self.folder.path()}"
         for tip in sorted(lost):
             short = re.sub(r"[^\w/-]", "-", left[tip].removeprefix("refs/").removeprefix("governor/"))
             name = f"refs/governor/{short.removesuffix('-' + tip[:12])}-{tip[:12]}"
             self.folder.write(name, stat.S_IFREG | 0o644, f"{tip}\n".encode())
-            yield f"saved the commits that {left[tip]} no longer leads to as {name}"
+            which = "a shallow fetch has cut off" if left[tip] == "shallow" else f"{left[tip]} no longer leads to"
+            yield f"saved the commits that {which} as {name}"

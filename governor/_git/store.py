@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import itertools
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from governor._git.folder import Folder
 from governor._git.leases import Leases
-from governor._git.program import GitError, git
+from governor._git.program import NO_SETTINGS, GitError, git
 from governor._git.programs import ASIDE
 from governor._git.records import Records
 
@@ -29,6 +32,11 @@ def object_files(folder: Folder) -> Stamps:
         for name, status in folder.walk("objects").items()
         if stat.S_ISREG(status.st_mode) and _OBJECT_FILE.fullmatch(name)
     }
+
+
+class Layout(NamedTuple):
+    is_bare: bool
+    work_tree: str  # From the git folder. It is empty where that is the usual one.
 
 
 class Store:
@@ -81,6 +89,31 @@ class Store:
         listed = set(self._git("rev-list", "--ignore-missing", "--stdin", lines=lines))
         return {each for each, commit in commits.items() if commit in listed}
 
+    def parents_of(self, commits: Iterable[str]) -> dict[str, list[str]]:
+        """For those of the commits whose parents are all here."""
+        found = {}
+        for commit in filter(self._peeled, commits):
+            header = itertools.takewhile(bool, self._git("cat-file", "commit", commit))
+            parents = [line.split()[1] for line in header if line.startswith("parent ")]
+            if all(map(self._peeled, parents)):
+                found[commit] = parents
+        return found
+
+    def layout_under(self, config: bytes) -> Layout | None:
+        """None if git refuses a repository with this config. These commands run no program that it names."""
+        self._make_repository(trial := f"{self.path}/trial", {})
+        with open(f"{trial}/config", "wb") as file:
+            file.write(config)
+        try:
+            work_tree = git("config", "--file", f"{trial}/config", "--default", "", "--get", "core.worktree")
+            is_bare = git("config", "--file", f"{trial}/config", "--type=bool", "--default", "no", "core.bare")
+            git("rev-parse", "--git-dir", git_folder=trial, env={**NO_SETTINGS, "GIT_WORK_TREE": trial})
+        except GitError:
+            return None
+        except FileNotFoundError:  # With no git installed, nothing can be told.
+            return Layout(False, "")
+        return Layout(is_bare == b"true\n", os.fsdecode(work_tree).rstrip("\n"))
+
     def restore(self, tips: Iterable[str], present: Stamps, records: Records) -> int:
         """Add a pack of what the tips and the index need, and the `present` files lack. Returns how many objects."""
         if "reftable/tables.list" in records:  # Its refs are not read, so any object may be needed.
@@ -88,8 +121,12 @@ class Store:
         else:
             listing = ("rev-list", "--objects", "--missing=allow-any", "--ignore-missing", "--stdin")
             needed = self._git(*listing, lines=tips)
-            with contextlib.suppress(GitError):
-                needed += self._git(*listing, "--indexed-objects")
+            for index in ("index", *glob.glob("worktrees/*/index", root_dir=self.path)):
+                with contextlib.suppress(GitError):
+                    env = {**NO_SETTINGS, "GIT_INDEX_FILE": f"{self.path}/{index}"}
+                    needed += os.fsdecode(git(*listing, "--indexed-objects", git_folder=self.path, env=env)).split(
+                        "\n"
+                    )[:-1]
         shutil.rmtree(view := f"{self.path}/present", ignore_errors=True)
         self._make_repository(view, records)
         for name in present:

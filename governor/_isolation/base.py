@@ -61,6 +61,7 @@ class Isolation:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.namespaces: dict[str, int] = {}
+        self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
 
     def prepare(self, streams: list[int]) -> list[int]:

@@ -53,7 +53,9 @@ def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
             raise _as_fallback(error, host.obstacle) from None
     policy = spec.policy
     is_set = {"tmp_bytes": policy.tmp_bytes, "deny_syscalls": set(policy.deny_syscalls) - set(USUALLY_DENIED)}
-    warnings = {name: f"{name} does nothing without use_bubblewrap=True." for name in is_set if is_set[name]}
+    warnings = {
+        name: f"{name} does nothing without isolation. Set use_bubblewrap=True." for name in is_set if is_set[name]
+    }
     workdir = f"{places.scratch}/work" if places.scratch else spec.folder or "/"
     enforced = dict.fromkeys(warnings, "none")
     return Plan(policy=policy, env=spec.env, workdir=workdir, enforced=enforced, warnings=warnings)

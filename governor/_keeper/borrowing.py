@@ -61,7 +61,7 @@ class Borrower:
         self._due = NEVER
         self._grown_to, self._grown_at, self._raised_at = 0, 0.0, 0.0
         self._times_past_grant = 0
-        self._has_new_command = False
+        self._has_new_command = self._is_changing = False
         self._victim: Command | None = None
         enclosure.grant_bytes = self._grant_in_force()
 
@@ -87,7 +87,8 @@ class Borrower:
 
     def wake(self) -> None:
         """The box's memory, its commands or the ledger have changed."""
-        if self._is_limited and (self._enclosure.cgroup is None or self._account.reserved < self._account.ceiling):
+        may_borrow = self._account.reserved < self._account.ceiling or self._enclosure.grant_bytes
+        if self._is_limited and (may_borrow or self._enclosure.cgroup is None):
             self._due = 0
 
     def note_event(self) -> None:
@@ -119,10 +120,10 @@ class Borrower:
 
     def watch(self) -> Steps[None]:
         while True:
-            if time.monotonic() >= self._due:
+            if time.monotonic() >= self._due and not self._is_changing:
                 self._due = NEVER
                 yield from self._look()
-            yield self._due
+            yield NEVER if self._is_changing else self._due
 
     def change(self, limits: Limits, put_in_force: Steps[None]) -> Steps[None]:
         """Change the box's limits, if the pool has room for the new ones."""
@@ -130,12 +131,14 @@ class Borrower:
         # Until the kernel has the new limits, the box may use the larger of the old and the new.
         both = _with_sizes(before, max(before.reserved, after.reserved), max(before.ceiling, after.ceiling))
         self._post(both._replace(tasks=max(before.tasks, after.tasks)))
+        self._is_changing = True
         try:
             self._read()
             self._check_room(before, after)
             yield from put_in_force
-        finally:
-            self._post(_with_limits(self._account, self._enclosure.limits))
+        finally:  # From the account as it was, since a reservation that was refused must not stay as a loan.
+            self._is_changing = False
+            self._post(_with_limits(before, self._enclosure.limits))
             if self._is_limited:
                 self._due = 0
 
@@ -198,7 +201,7 @@ class Borrower:
     def _resize(self, used: int, cached: int, has_processes: bool, now: float) -> None:
         account = self._account
         if used > max(account.reserved, _NEAR * account.grant):
-            wish = 2 * used + cached if has_processes else used
+            wish = (2 if self._is_wanted() else 4) * used + cached if has_processes else used
             self._borrow(_least_for(used, account) if has_processes else used, wish, now)
         elif used + cached > _NEAR * account.grant and not self._is_wanted():
             # Page cache is lent only from the first half of the pool, so it never makes anyone wait for long.

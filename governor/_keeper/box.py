@@ -104,6 +104,7 @@ class Box:
                 os.close(fd)
         command.begin(spawned.released_at)
         if place.borrower:
+            command.boxs_held_s_at_start = place.borrower.held_s
             place.borrower.note_start()
         return enclosure.unenforced | warnings
 

@@ -86,6 +86,7 @@ class Command:
         self.denied: dict[tuple[str, int], int] = {}  # How often the proxy refused each host and port.
         self.container_times: list[int] = []  # How often the container's limits had been enforced at its start.
         self.crowding: Crowding | None = None  # Set if it was ended to save its container.
+        self.boxs_held_s_at_start = 0.0
         self.survivors = 0
         self.dropped = (0, 0)
         self.awaits_output_count = spec.streams.is_near_limit

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import signal
 import time
 
 from governor._keeper.command import Command
 from governor._keeper.tmpfs import TmpfsLedger
+from governor._kernel import procfs
 from governor._verdict.victims import Load, who_gives_way
 
 _SMALL_BYTES = 8 << 20  # In a sandbox, a command of less than this is never held, so that `kill` and `rm` can run.
 _SLACK_BYTES = 16 << 20
+_FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 class Holds:
@@ -49,8 +52,10 @@ class Holds:
             elif not command.is_ending and (has_run_on or not command.is_held):  # A SIGCONT can undo a hold.
                 command.hold()
         for command in self._sizes:
-            if command.is_held:
-                command.enclosure.deliver_signals()
+            # A frozen process can't act on a `kill`. If it lives through that and grows, it is held again.
+            members = command.tree.last_members() if command.is_held and not command.is_paused else ()
+            if any(procfs.has_pending(member.pid, _FATAL_SIGNALS) for member in members):
+                command.release()
         self._keep_time()
 
     def release(self) -> None:
@@ -64,10 +69,11 @@ class Holds:
         return any(command.is_held and not command.is_paused for command in self._sizes)
 
     def first_to_go(self, grant_bytes: int) -> Command | None:
+        """Ending a small command would free nothing. That leaves none where files in a tmpfs are the whole loan."""
         loads = {
             command: Load(size, is_waited_for=command.spec.is_waited_for and command.is_live)
             for command, size in self._sizes.items()
-            if size >= min(self._least_bytes, max(self._sizes.values()))
+            if size >= self._least_bytes or command.is_held
         }
         return who_gives_way(loads, grant_bytes)
 

@@ -141,6 +141,7 @@ def _gather(place: Place, command: Command) -> Steps[Evidence]:
         hits=command.hits,
         usage=usage,
         starved_s=command.starved_s,
+        others_held_s=place.borrower.held_s - command.boxs_held_s_at_start if place.borrower else 0,
         was_unread=command.was_unread,
         is_bystander=command.is_bystander,
         full_file=full_file,

@@ -289,10 +289,8 @@ class LastingBox(Box):
         place.tmpfs.remove(command)
         place.census.drop(command.tree)
         self._sampler.rest()
-        if place.borrower:
-            place.borrower.note_change()
-            self.loop.stir()
         yield from command.enclosure.remove_part()
+        self._sampler.tell_borrower()
 
     def _leave_note(self, note: str) -> None:
         if len(self._notes) < _MOST_NOTES:

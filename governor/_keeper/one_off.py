@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from governor._keeper import judgment
 from governor._keeper.box import CALLER_GAVE_UP, RECORDS_COMMANDS, Box
 from governor._keeper.command import Command
@@ -76,6 +78,7 @@ class OneOffBox(Box):
             ]
             # Under the command's own limit on open files, the spawner might have no room for `pass_fds`.
             rlimits = plan.rlimits if max(streams.numbers, default=0) <= 2 else {}
+            place.isolation.console_fd = next(filter(os.isatty, self._fds[: len(streams.numbers)]), None)
             place.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
         return command
 

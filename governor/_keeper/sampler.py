@@ -53,6 +53,16 @@ class Sampler:
             if not has_files and not place.census.unclaimed.processes:
                 self._sample_at = NEVER
 
+    def tell_borrower(self) -> None:
+        """A command has gone, and may have written or deleted files in a tmpfs since the last sample."""
+        place = self._place
+        if place.borrower:
+            if self._watchdog:
+                self._watchdog.measure(place.tmpfs.used_bytes)
+                place.borrower.note_sample(self._watchdog.memory_bytes)
+            place.borrower.note_change()
+            place.loop.stir()
+
     def watch(self) -> Steps[None]:
         while True:
             if (now := time.monotonic()) >= self._deadline:

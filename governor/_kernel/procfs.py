@@ -152,6 +152,7 @@ def has_files_open(pid: int, count: int) -> bool:
 
 
 def has_pending(pid: int, numbers: tuple[int, ...]) -> bool:
-    """Whether one of these signals has been sent to it, and has yet to be delivered."""
-    words = (read(f"/proc/{pid}/status") or b"").partition(b"\nShdPnd:")[2].split(maxsplit=1)
-    return bool(words) and any(int(words[0], 16) >> (number - 1) & 1 for number in numbers)
+    """Whether one of these signals has been sent to it, and would be delivered if it could run."""
+    status = read(f"/proc/{pid}/status") or b""
+    pending, blocked = (int(status.partition(key)[2][:16] or b"0", 16) for key in (b"\nShdPnd:\t", b"\nSigBlk:\t"))
+    return any((pending & ~blocked) >> (number - 1) & 1 for number in numbers)

@@ -158,9 +158,6 @@ class Enclosure:
         """Give the box's priority to the new session that this process leads."""
         yield from ()
 
-    def deliver_signals(self) -> None:
-        """While it is frozen: let a signal that was sent to end one of its processes do so."""
-
     def starved_s(self, duration_s: float) -> float | None:
         """Time spent waiting for a CPU that others held. A run that kept a CPU busy only waited for itself."""
         share = min(1, self.limits.get("cpu_cores") or 1) if self.enforced.get("cpu_cores") == "cgroup" else 1

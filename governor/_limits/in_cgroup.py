@@ -246,7 +246,9 @@ class InCgroup(Enclosure):
         yield from ()
 
     def _write_grant(self) -> None:
-        self.leaf.write("memory.high", b"%d" % self.grant_bytes if self.grant_bytes else b"max")
+        """A program that is throttled before its exec would hold up whoever starts it, so it has a floor."""
+        size_bytes = self.grant_bytes and max(self.grant_bytes, LEAST_SHARED_BYTES)
+        self.leaf.write("memory.high", b"%d" % size_bytes if size_bytes else b"max")
 
     def _ancestors(self) -> Iterator[Group]:
         folder = self.leaf.path

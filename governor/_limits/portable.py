@@ -21,7 +21,6 @@ from governor.errors import SandboxNotAvailable
 
 _STOP_AGAIN_S = 0.002
 _RENICE_AGAIN_S = 0.1
-_FATAL_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _TRIFLING_DOUBT_BYTES = 16 << 20
 _EXACT_EVERY_S = 0.05
 # RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
@@ -151,11 +150,6 @@ class Watchdog(Enclosure):
             for one in (self, *self._parts):
                 for member in () if one.is_frozen() else reversed(one.tree.live_members()):
                     kill(member.pid, signal.SIGCONT)
-
-    def deliver_signals(self) -> None:
-        for member in self.tree.processes:
-            if procfs.has_pending(member.pid, _FATAL_SIGNALS):
-                kill(member.pid, signal.SIGCONT)
 
     def is_frozen(self) -> bool:
         return self._stopped is not None

@@ -86,7 +86,8 @@ def checked(name: str, value: object) -> Any:
     try:
         return checked_number(name, value, *RANGES[name])
     except SandboxPolicyError as error:
-        raise SandboxPolicyError(f"{error}{'' if name in _NEVER_NONE else ' None means no limit.'}") from None
+        meaning = "all of memory_bytes" if name == "memory_reserved_bytes" else "no limit"
+        raise SandboxPolicyError(f"{error}{'' if name in _NEVER_NONE else f' None means {meaning}.'}") from None
 
 
 def _from_text(name: str, text: str) -> float | None:

@@ -92,6 +92,7 @@ class Evidence(NamedTuple):
     hits: Hits = Hits()
     usage: dict[str, Any] = UNKNOWN_USAGE
     starved_s: float | None = None  # Time spent waiting for a CPU that others held.
+    others_held_s: float = 0  # For how long its sandbox had a command on hold while it ran.
     was_unread: bool = False  # At its timeout it had long been blocked, writing to a full pipe.
     is_bystander: bool = False  # The kernel killed it at its sandbox's ceiling, though another command held more.
     full_file: str | None = None

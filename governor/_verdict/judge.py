@@ -35,6 +35,8 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         message += messages.orphans(evidence)
     if may_have_failed_of_hold(outcome, exit_code, evidence.usage.get("held_s")):
         message += messages.held(evidence)
+    elif may_have_failed_of_hold(outcome, exit_code, evidence.others_held_s):
+        message += messages.others_held(evidence)
     if evidence.survivors:
         message += messages.survivors(evidence)
     if evidence.denied and exit_code:

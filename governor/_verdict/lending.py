@@ -47,7 +47,7 @@ class Account(NamedTuple):
 
     def headroom(self, size: float) -> float:
         """What must stay unreserved for its sake. A ceiling above the pool's size counts as half of the pool."""
-        return max(self.ceiling if self.ceiling <= size else size / 2, self.wanted, self.kept) - self.kept
+        return max(self.ceiling if self.ceiling <= size else size / 2, self.wanted, self.reserved) - self.reserved
 
 
 class _Books:
@@ -74,7 +74,11 @@ def may_admit(size: float, accounts: Sequence[Account], newcomer: Account) -> bo
         if books.need(borrower) > free:
             return False
         free += borrower.loan
-    return books.free >= 0 and books.unkept >= max(account.headroom(size) for account in everyone)
+    unreserved = size - sum(account.reserved for account in everyone)
+    # With what is kept out of the count, there must still be room for one of them to reach its ceiling.
+    needs = [one.headroom(size) - (one.kept - one.reserved) for one in everyone if one.ceiling > one.reserved]
+    has_headroom = unreserved >= max(one.headroom(size) for one in everyone) and books.unkept >= min(needs, default=0)
+    return books.free >= 0 and has_headroom
 
 
 def most_grant(size: float, others: Sequence[Account], asker: Account, now: float) -> float:

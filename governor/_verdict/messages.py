@@ -185,6 +185,13 @@ def held(evidence: Evidence) -> str:
     )
 
 
+def others_held(evidence: Evidence) -> str:
+    return (
+        f" Meanwhile other processes of its sandbox were held for {format_time(evidence.others_held_s)}, since the "
+        "pool had no memory to lend. If it was waiting for them, the hold may be the cause, so try it again."
+    )
+
+
 def orphans(evidence: Evidence) -> str:
     what = (
         "1 background process was"

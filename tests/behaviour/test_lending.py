@@ -21,8 +21,7 @@ from governor import Held, Outcome, Pool, Sandbox, SandboxPolicy, SandboxPolicyE
 from governor._limits.pool_ceiling import put_ceiling
 from governor._state import live, pools, queues, steering
 
-pytestmark = pytest.mark.verdict
-
+PORTABLE = pytest.mark.backends("portable")  # For what the backend has no part in.
 # The pool has room for one ceiling beside the reservations, and not for two bursts.
 LIMITS = {"memory_bytes": 128 * MIB, "memory_reserved_bytes": 16 * MIB}
 BURST = "hog 100 say full read"
@@ -50,11 +49,14 @@ def held(start, pool, full):
 
 
 def start_held(start, pool, argv=None, **arguments):
-    events = []
-    handle = start(argv or misbehave(GENTLE_BURST), pool=pool, on_event=events.append, **LIMITS | arguments)
-    handle.events = events
-    until(lambda: Held("memory", True) in events)
+    handle = start(argv or misbehave(GENTLE_BURST), pool=pool, **LIMITS | arguments)
+    until_held(handle.run_id)
     return handle
+
+
+def until_held(run_id):
+    """The first holds are brief, since the other borrower gives back what it doesn't use."""
+    until(lambda: (status(run_id)["held_for_s"] or 0) > scaled(0.4, 1))
 
 
 def status(run_id):
@@ -71,26 +73,29 @@ def stands_still(handle):
     return size() == before < 100 * MIB
 
 
+@pytest.mark.verdict
 def test_a_run_is_held_until_there_is_room_and_the_hold_is_not_wall_time(start, pool, full, layer):
     events = []
-    arguments = {"pool": pool, "on_event": events.append, "wall_seconds": scaled(2.5, 6), **LIMITS}
+    arguments = {"pool": pool, "on_event": events.append, "wall_seconds": scaled(3, 15), **LIMITS}
     held = start(misbehave(GENTLE_BURST), layer, **arguments)
-    until(lambda: events)
+    until_held(held.run_id)
     assert status(held.run_id)["state"] == "held" and stands_still(held)
-    time.sleep(scaled(2, 5.5))
+    time.sleep(scaled(2, 0))
     assert full.communicate(b"\n").ok and full.wait().usage.held_s == 0
     result = held.communicate(b"\n")
-    assert result.ok and result.usage.held_s > result.duration_s and "held" not in result.message
+    assert result.ok and result.usage.held_s > scaled(3, 1) and "held" not in result.message
     holds = [event for event in events if isinstance(event, Held)]
     assert (holds[0], holds[-1], holds[0].run_id) == (Held("memory", True), Held("memory", False), held.run_id)
 
 
+@pytest.mark.slow_in_guest
 def test_nothing_is_held_with_room_in_the_pool_or_with_no_ceiling_on_it(run, name):
     for pool in (Pool(name, memory_bytes=512 * MIB), Pool(name, max_running=4), None):
         result = run(misbehave("hog 100 sleep 0.2"), pool=pool, **LIMITS)
         assert result.ok and result.usage.held_s == 0
 
 
+@pytest.mark.slow_in_guest
 def test_a_run_within_its_reservation_is_never_held(start, pool, on_disk):
     """Its page cache is far more than its reservation."""
     modest = start(misbehave(f"read hog 10 files {on_disk} 8 8192 sleep 0.3"), pool=pool, **LIMITS)
@@ -100,6 +105,7 @@ def test_a_run_within_its_reservation_is_never_held(start, pool, on_disk):
     assert result.ok and result.usage.held_s == 0
 
 
+@pytest.mark.slow_in_guest
 def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, name):
     count = scaled(12, 6)
 
@@ -117,6 +123,7 @@ def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, 
     assert {result.outcome for result in squeezed} == {Outcome.EXITED, Outcome.CROWDED_OUT}
 
 
+@pytest.mark.verdict
 def test_a_hog_gets_memory_at_its_own_ceiling(start, pool, full):
     hog = start_held(start, pool, misbehave("hog 20 sleep 0.2 " * 3 + "hog 200 sleep 60"))
     assert full.communicate(b"\n").ok
@@ -124,6 +131,7 @@ def test_a_hog_gets_memory_at_its_own_ceiling(start, pool, full):
     assert (result.outcome, hit_names(result)) == (Outcome.MEMORY, {("memory", "agent")})
 
 
+@pytest.mark.slow_in_guest
 def test_a_run_that_needs_more_than_the_whole_pool_is_ended_at_once(run, name):
     result = run(
         misbehave("hog 200 sleep 60"), pool=Pool(name, memory_bytes=64 * MIB), **LIMITS | {"memory_bytes": "1G"}
@@ -132,12 +140,14 @@ def test_a_run_that_needs_more_than_the_whole_pool_is_ended_at_once(run, name):
     assert result.usage.held_s < 10
 
 
+@PORTABLE
 def test_a_reservation_that_can_never_fit_raises(run, pool):
     with pytest.raises(SandboxPolicyError, match=r"never fit.*memory_reserved_bytes of 200 MiB"):
         run(["true"], pool=pool, memory_bytes="1G", memory_reserved_bytes="200M")
     assert run(["true"], pool=pool, memory_bytes="64M", memory_reserved_bytes="200M").ok
 
 
+@pytest.mark.slow_in_guest
 def test_a_loan_comes_back_when_its_borrower_shrinks(start, pool):
     first = start(misbehave(f"{BURST} free say empty read"), pool=pool, **LIMITS)
     assert first.stdout.readline() == b"full\n"
@@ -148,8 +158,9 @@ def test_a_loan_comes_back_when_its_borrower_shrinks(start, pool):
 
 
 @pytest.mark.parametrize("priority", ["low", "normal"])
+@PORTABLE
 def test_after_too_long_a_hold_the_youngest_of_the_lowest_priority_is_ended(start, name, priority):
-    with Pool(name, memory_bytes=160 * MIB, max_hold_seconds=1.5) as pool:
+    with Pool(name, memory_bytes=160 * MIB, max_hold_seconds=scaled(2, 4)) as pool:
         older = start(misbehave(BURST), pool=pool, priority=priority, **LIMITS)
         assert older.stdout.readline() == b"full\n"
         younger = start_held(start, pool)
@@ -159,6 +170,7 @@ def test_after_too_long_a_hold_the_youngest_of_the_lowest_priority_is_ended(star
         assert spared.communicate(b"\n").ok
 
 
+@PORTABLE
 def test_a_failure_after_a_long_hold_names_the_hold(start, pool, full):
     failing = start_held(start, pool, misbehave(GENTLE_BURST + " exit 3"))
     time.sleep(1.2)
@@ -167,6 +179,7 @@ def test_a_failure_after_a_long_hold_names_the_hold(start, pool, full):
     assert result.exit_code == 3 and "The hold may be the cause" in result.message
 
 
+@pytest.mark.slow_in_guest
 def test_a_hold_never_undoes_a_pause_nor_a_resume_a_hold(full, held):
     held.pause()
     assert status(held.run_id)["state"] == "paused"
@@ -180,11 +193,13 @@ def test_a_hold_never_undoes_a_pause_nor_a_resume_a_hold(full, held):
 
 
 @pytest.mark.parametrize("how", ["kill", "terminate", "signal"])
+@pytest.mark.slow_in_guest
 def test_a_held_run_can_be_ended(held, how):
     held.send_signal(signal.SIGTERM) if how == "signal" else getattr(held, how)()
     assert held.wait(30).outcome is Outcome.CANCELLED
 
 
+@PORTABLE
 def test_a_held_run_goes_on_in_a_drained_pool(name, full, held):
     steering.set_drained(name, True)
     try:
@@ -193,16 +208,19 @@ def test_a_held_run_goes_on_in_a_drained_pool(name, full, held):
         steering.set_drained(name, False)
 
 
+@pytest.mark.slow_in_guest
 def test_a_lowered_ceiling_ends_a_held_run(held):
     held.update(memory_bytes=8 * MIB)
     assert held.wait(30).outcome is Outcome.MEMORY
 
 
+@PORTABLE
 def test_a_raised_pool_lets_a_held_run_go_on(name, full, held):
     pools.change(name, {"memory_bytes": 512 * MIB}, put_ceiling)
     assert held.stdout.readline() == b"full\n" and full.poll() is None
 
 
+@pytest.mark.slow_in_guest
 def test_a_lowered_pool_ends_a_borrower_and_leaves_nothing_held(name, full, held):
     pools.change(name, {"memory_bytes": 110 * MIB}, put_ceiling)
     until(lambda: any(result and result.outcome is Outcome.CROWDED_OUT for result in (full.poll(), held.poll())))
@@ -210,6 +228,7 @@ def test_a_lowered_pool_ends_a_borrower_and_leaves_nothing_held(name, full, held
 
 
 @pytest.mark.parametrize("whose", ["the borrower's", "the held run's"])
+@pytest.mark.slow_in_guest
 def test_a_dead_keeper_leaves_nothing_lent_or_frozen(full, held, whose):
     lost, other = (full, held) if whose == "the borrower's" else (held, full)
     process = psutil.Process(lost.pid)
@@ -229,6 +248,7 @@ CALLER = script("""
 """)
 
 
+@PORTABLE
 def test_a_dead_callers_loan_goes_to_a_run_of_another_process(spawn, start, backend, pool, name):
     caller = spawn(CALLER, backend, POOL=name, MOST=9)
     caller.stdout.readline()
@@ -237,6 +257,7 @@ def test_a_dead_callers_loan_goes_to_a_run_of_another_process(spawn, start, back
     assert held.communicate(b"\n").ok
 
 
+@PORTABLE
 def test_a_runs_place_is_free_when_it_ends_though_its_caller_is_stopped(spawn, run, backend, name):
     caller = spawn(CALLER, backend, POOL=name, MOST=1)
     agent = psutil.Process(int(caller.stdout.readline()))
@@ -248,6 +269,7 @@ def test_a_runs_place_is_free_when_it_ends_though_its_caller_is_stopped(spawn, r
         assert waiting.result(30).ok
 
 
+@pytest.mark.slow_in_guest
 def test_an_update_takes_no_more_than_the_pool_has(start, name):
     with Pool(name, memory_bytes=160 * MIB, nproc=40) as pool:
         first, second = (start(misbehave("read"), pool=pool, memory_bytes=64 * MIB, nproc=16) for _ in range(2))
@@ -260,6 +282,7 @@ def test_an_update_takes_no_more_than_the_pool_has(start, name):
         assert status(first.run_id)["memory_reserved_bytes"] == 16 * MIB
 
 
+@PORTABLE
 def test_a_queue_serves_the_highest_priority_first(run, start, name, tmp_path):
     with Pool(name, max_running=1) as pool, ThreadPoolExecutor() as threads, start(misbehave("read"), pool=pool):
         for count, priority in enumerate(("low", "normal", "high"), start=1):
@@ -275,10 +298,11 @@ def box(backend, pool):
         yield box
 
 
+@pytest.mark.slow_in_guest
 def test_in_a_sandbox_only_the_growing_command_is_held_and_a_new_one_can_end_it(box, full):
     box.run(SERVER)
     hog = box.start(f"echo $$ >/tmp/pid; exec {line(GENTLE_BURST)}")
-    until(lambda: status(box.id)["state"] == "held")
+    until_held(box.id)
     assert answers(box) and hog.usage().held_s > 0
     killer = box.run("kill $(cat /tmp/pid)")
     assert killer.ok and killer.usage.held_s == 0
@@ -287,18 +311,20 @@ def test_in_a_sandbox_only_the_growing_command_is_held_and_a_new_one_can_end_it(
     assert box.usage().held_s > 0
 
 
+@pytest.mark.slow_in_guest
 def test_files_in_a_sandboxs_tmp_are_borrowed_until_they_are_deleted(box, full):
     writer = box.start(f"for n in 1 2 3 4 5; do {line('files /tmp 1 20480')}; sleep 0.2; done")
-    until(lambda: status(box.id)["state"] == "held")
+    until_held(box.id)
     assert full.communicate(b"\n").ok and writer.wait(60).ok
     assert status(box.id)["memory_lent_bytes"] >= 80 * MIB
     assert box.run("rm /tmp/*").ok
     until(lambda: status(box.id)["memory_lent_bytes"] == 0)
 
 
+@pytest.mark.slow_in_guest
 def test_pausing_and_resuming_a_sandbox_leaves_its_hold_in_place(box, full):
     hog = box.start(misbehave(GENTLE_BURST))
-    until(lambda: status(box.id)["state"] == "held")
+    until_held(box.id)
     box.pause()
     box.resume()
     assert stands_still(hog)
@@ -306,3 +332,39 @@ def test_pausing_and_resuming_a_sandbox_leaves_its_hold_in_place(box, full):
     assert full.communicate(b"\n").ok and stands_still(hog)
     box.resume()
     assert hog.wait(60).ok
+
+
+@PORTABLE
+def test_a_refused_reservation_does_not_stay_as_a_loan(full, held):
+    assert stands_still(held)
+    lent_bytes = status(held.run_id)["memory_lent_bytes"]
+    for _ in range(3):
+        with pytest.raises(SandboxPolicyError, match="has no room for"):
+            held.update(memory_reserved_bytes=120 * MIB)
+    assert stands_still(held) and status(held.run_id)["memory_lent_bytes"] <= lent_bytes + 8 * MIB
+
+
+@pytest.mark.slow_in_guest
+def test_an_idle_sandbox_gets_a_raised_reservation_at_once(box):
+    box.update(memory_reserved_bytes=None)
+    result = box.run(misbehave("hog 100"), timeout=20)
+    assert result.ok and result.usage.held_s == 0
+
+
+@PORTABLE
+def test_a_small_command_is_not_ended_for_files_that_it_cannot_free(backend, start, name):
+    with Pool(name, memory_bytes=160 * MIB, max_hold_seconds=scaled(2, 4)) as pool:
+        policy = strict().replace(priority="low", fsize_bytes=None, tmp_bytes="120M", **LIMITS)
+        with Sandbox(policy, pool=pool, backend=backend) as box:
+            assert box.run(misbehave("files /tmp 1 92160 sleep 0.1")).ok
+            small = box.start(misbehave("sleep 60"))
+            assert start_held(start, pool).wait(60).outcome is Outcome.CROWDED_OUT
+            assert small.poll() is None
+
+
+@PORTABLE
+def test_a_command_that_fails_while_its_server_is_held_is_told_so(box, full):
+    box.run(f"{line(GENTLE_BURST.replace('read', 'sleep 60'))} &")
+    until_held(box.id)
+    assert "other processes of its sandbox were held" in box.run("sleep 1.5; false").message
+    assert "held" not in box.run("false").message

@@ -46,3 +46,8 @@ def test_ctrl_z_gives_the_shell_back_and_fg_goes_on(terminal, backend):
     terminal.type("more\n")
     terminal.expect("got more")
     terminal.expect("prompt> ")
+
+
+@pytest.mark.backends("portable")
+def test_a_one_off_runs_terminal_has_a_name(start, layer):
+    assert start(["tty"], layer, pty=True).communicate().stdout.startswith(b"/dev/")

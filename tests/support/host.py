@@ -58,7 +58,7 @@ def enter_delegated_scope():
     systemctl("start", unit)
     (scope / "tests").mkdir()
     (scope / "tests/cgroup.procs").write_text(str(os.getpid()))
-    (scope / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+    (scope / "cgroup.subtree_control").write_text("+cpu +memory +pids" + " +io" * IS_ROOT)
     (scope / "runs").mkdir()
     return scope / "runs"
 

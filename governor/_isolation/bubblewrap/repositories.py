@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 
-from governor._git.layout import is_git_folder, linked_worktree
+from governor._git.layout import checkout_of, is_git_folder, linked_worktree
 from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, MountsDraft
 from governor._isolation.bubblewrap.view import View
+from governor._kernel.files import entries_of
+
+_MOST_WORKTREES = 100  # Each takes a mount. The guard restores any others after the command.
 
 
 def bring_git_folders(mounts: MountsDraft, checkouts: list[str]) -> None:
@@ -25,7 +28,7 @@ def protect(mounts: MountsDraft, checkouts: list[str]) -> set[str]:
     """Returns the paths of the sandbox that were made read-only. A path that is itself in `checkouts` is spared."""
     protected = set()
     for checkout in checkouts:
-        for path in map(os.path.realpath, _guarded_paths(checkout)):
+        for path in map(os.path.realpath, [*_guarded_paths(checkout), *_unseen_worktrees(mounts, checkout)]):
             if (os.path.exists(path) or _is_missing_hooks(path)) and path not in checkouts:
                 for place in mounts.places_of(path):
                     if mounts.kind_at(place) == WRITABLE:
@@ -42,6 +45,13 @@ def _guarded_paths(checkout: str) -> list[str]:
     if os.path.isfile(dot_git):  # A submodule, or a repository that is kept elsewhere.
         return [dot_git]
     return [path for folder in (dot_git, checkout) if is_git_folder(folder) for path in _settings_of(folder)]
+
+
+def _unseen_worktrees(mounts: MountsDraft, checkout: str) -> list[str]:
+    """The entries that `git worktree prune` would take for those of deleted worktrees."""
+    entries = [entry.path for entry in entries_of(f"{checkout}/.git/worktrees")[:_MOST_WORKTREES]]
+    others = {entry: path for entry in entries if (path := checkout_of(entry)) and os.path.isdir(path)}
+    return [entry for entry, path in others.items() if path not in mounts.places_of(path)]
 
 
 def make_hooks_folders(view: View) -> None:

@@ -65,7 +65,7 @@ class Bubblewrap(Isolation):
                 gate.shutdown(socket.SHUT_WR)  # bwrap's last step is to copy this empty stream, and to close it.
                 options = [*options_for(self.plan, pass_fd), "--file", gate_fd, "/dev/null", "--chdir", "/"]
                 options += ["--json-status-fd", status_fd, "--block-fd", block_fd]
-                bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd))
+                bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd), self.console_fd)
             children.helpers.add(bwrap_pid)
             try:
                 pid = _pid_in(status)

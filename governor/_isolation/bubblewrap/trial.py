@@ -16,12 +16,15 @@ _RETRY_S = 30  # A refusal can pass, as when the user's namespaces had run out.
 _tried: dict[tuple[object, ...], tuple[float, str | None]] = {}  # When to try again, and the obstacle.
 
 
-def start_bwrap(bwrap: str, options: list[str], complaint_fd: int) -> int:
-    """It sets up a sandbox for a program that doesn't exist, and then fails by naming that program."""
+def start_bwrap(bwrap: str, options: list[str], complaint_fd: int, console_fd: int | None = None) -> int:
+    """It sets up a sandbox for a program that doesn't exist, and then fails by naming that program.
+
+    If its output is a terminal, bwrap binds that at /dev/console.
+    """
     # With --as-pid-1 it starts no init of its own. It gets no variables, or LD_PRELOAD would run code on the host.
     argv = list(map(os.fsencode, (bwrap, *options, "--as-pid-1", "--", _NO_SUCH_PROGRAM)))
     child = Child(argv[0], argv, {})
-    child.fds, child.oom_score = {2: complaint_fd}, None
+    child.fds, child.oom_score = {2: complaint_fd} | ({} if console_fd is None else {1: console_fd}), None
     # A setuid bwrap would make namespaces that belong to root, which the spawner could not join.
     child.forbids_new_privileges = abilities_of(bwrap).is_setuid
     return child.start_in(None)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.files import field, read
+
+_OF_KERNEL = ("kernel_stack", "pagetables", "percpu", "slab_unreclaimable")  # Linux has their sum since 5.18.
 
 
 def in_use_bytes(group: Group) -> int | None:
@@ -16,10 +19,16 @@ def in_use_bytes(group: Group) -> int | None:
 
 
 def firm_and_cached_bytes(group: Group) -> tuple[int, int]:
-    """What it uses that the kernel can't reclaim without swap, and what it can. Files in a tmpfs are the first kind."""
-    current, stat = group.number("memory.current") or 0, b"\n" + (group.read("memory.stat") or b"")
-    cached = sum(field(stat, b"\n%s " % key) or 0 for key in (b"active_file", b"inactive_file", b"slab_reclaimable"))
-    return max(0, current - cached), min(current, cached)
+    """What it uses that the kernel can't reclaim without swap, and what it can. Files in a tmpfs are the first kind.
+
+    The counters of memory.stat lag behind, so the first kind is both added up and subtracted, and the lesser counts.
+    """
+    current, words = group.number("memory.current") or 0, (group.read("memory.stat") or b"").decode().split()
+    stat = Counter(dict(zip(words[::2], map(int, words[1::2]), strict=True)))
+    kernel = stat["kernel"] - stat["slab_reclaimable"] if "kernel" in stat else sum(stat[key] for key in _OF_KERNEL)
+    added_up = stat["anon"] + stat["shmem"] + stat["sock"] + stat["unevictable"] + kernel
+    firm = max(0, min(added_up, current - stat["file"] + stat["shmem"] - stat["slab_reclaimable"]))
+    return firm, current - firm
 
 
 def kills_by_oomd(group: Group) -> int:

@@ -51,6 +51,9 @@ def history(repo):
         "rm -rf .git; git init -q",
         "git branch -D side && git reflog expire --expire=now --all && git gc -q --prune=now",
         "chmod -R u+w .git/objects; find .git -type f -exec truncate -s 0 {} +",
+        "git merge -q side; git fetch -q --depth 1 . side; git reflog expire --expire=now --all; git gc -q --prune=now",
+        "echo junk >.git/shallow",
+        "git rev-parse main side >new; rm .git/packed-refs; cp new .git/packed-refs",
     ],
 )
 def test_every_commit_survives(shell, policy, repo, accident):
@@ -58,6 +61,27 @@ def test_every_commit_survives(shell, policy, repo, accident):
     assert history(repo) == ["first", "second"]
     assert "protect_git" in result.message and "could not" not in result.message.replace("git could not read", "")
     assert not glob.glob(f"/var/tmp/governor-git-{result.sandbox or result.run_id}")
+
+
+@pytest.mark.parametrize("setting", ["filemode maybe", "repositoryformatversion 9", "worktree /none/x", "bare true"])
+def test_a_config_that_git_refuses_is_restored(shell, repo, setting):
+    result = shell(f"git config core.{setting}", workspace(repo, use_bubblewrap=False, use_landlock=True))
+    assert git(repo, "status", "-s") == "" and "protect_git restored" in result.message
+
+
+def test_an_index_that_was_overwritten_is_moved_aside_by_the_end(shell, policy, repo):
+    shell("echo junk >.git/index", policy(repo))
+    git(repo, "reset", "-q")
+    assert git(repo, "status", "-s") == ""
+
+
+def test_a_prune_costs_another_worktree_neither_its_branch_nor_what_it_has_staged(shell, policy, repo, on_disk):
+    git(repo, "worktree", "add", "-q", linked := on_disk / "linked", "side")
+    (linked / "staged").write_text("only in the index")
+    git(linked, "add", "staged")
+    shell("git worktree prune; git branch -D side; git gc -q --prune=now", policy(repo))
+    git(linked, "commit", "-qm", "third")
+    assert history(repo) == ["first", "second", "third"]
 
 
 def test_without_the_guard_the_history_is_gone(shell, policy, repo):
