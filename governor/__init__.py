@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from governor.batch import run_batch
     from governor.config import load_config
-    from governor.errors import SandboxGone, SandboxKilled, SandboxNotAvailable, SandboxPolicyError
+    from governor.errors import ApplyConflict, SandboxGone, SandboxKilled, SandboxNotAvailable, SandboxPolicyError
     from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicy
     from governor.pool import Pool
     from governor.process import SandboxedProcess
     from governor.process_async import AsyncSandboxedProcess
-    from governor.result import BudgetWarning, Denial, Held, LimitHit, Outcome, SandboxResult, Usage
+    from governor.result import BudgetWarning, Change, Denial, Held, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
     from governor.run_async import run_sandboxed_async
     from governor.sandbox import Sandbox
     from governor.sandbox_async import AsyncSandbox
     from governor.shell import AsyncShell, Shell
+    from governor.snapshot import Snapshot
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
 
 __all__ = [
@@ -24,10 +25,12 @@ __all__ = [
     "SANDBOX_OFF",
     "SANDBOX_STRICT",
     "SANDBOX_WORKSPACE",
+    "ApplyConflict",
     "AsyncSandbox",
     "AsyncSandboxedProcess",
     "AsyncShell",
     "BudgetWarning",
+    "Change",
     "Denial",
     "Held",
     "LimitHit",
@@ -42,6 +45,7 @@ __all__ = [
     "SandboxResult",
     "SandboxedProcess",
     "Shell",
+    "Snapshot",
     "Usage",
     "apply_rlimits_in_child",
     "detect_isolation_tools",
@@ -55,17 +59,18 @@ __all__ = [
 _MODULES = {
     "batch": ("run_batch",),
     "config": ("load_config",),
-    "errors": ("SandboxGone", "SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
+    "errors": ("ApplyConflict", "SandboxGone", "SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
     "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SANDBOX_WORKSPACE", "SandboxPolicy"),
     "pool": ("Pool",),
     "process": ("SandboxedProcess",),
     "process_async": ("AsyncSandboxedProcess",),
-    "result": ("BudgetWarning", "Denial", "Held", "LimitHit", "Outcome", "SandboxResult", "Usage"),
+    "result": ("BudgetWarning", "Change", "Denial", "Held", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
     "run_async": ("run_sandboxed_async",),
     "sandbox": ("Sandbox",),
     "sandbox_async": ("AsyncSandbox",),
     "shell": ("AsyncShell", "Shell"),
+    "snapshot": ("Snapshot",),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
 }
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import time
 from typing import Any
 
+from governor import errors
 from governor._kernel import procfs
 from governor._kernel.children import kill
 from governor._kernel.mark import marked_pids
@@ -75,6 +77,7 @@ def lost_report(description: Description) -> dict[str, Any]:
         stopped_for="cancelled" if description.get("stopped_by") else "lost",
         stopped_by=description.get("stopped_by") or "",
         duration_s=duration_s,
+        snapshot=description["run_id"] if _has_snapshot(description) else None,
     )
     return judge(evidence)
 
@@ -98,9 +101,18 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
         KILL_WAIT_S,
     )
     scratch.remove(run_id)
+    if description.get("store"):
+        from governor._store import ending, layout
+
+        with contextlib.suppress(*errors.EXPECTED):  # The changes then stay in the store, for the next listing.
+            ending.rescue(layout.Store(description["store"]), run_id, KILL_WAIT_S)
     from governor._git.guard import finish_for  # Callers import this module too, and few ever meet a dead keeper.
 
     finish_for(run_id)
+
+
+def _has_snapshot(description: Description) -> bool:
+    return bool(description.get("store")) and os.path.isdir(f"{description['store']}/snapshots/{description['run_id']}")
 
 
 def _is_alive(pid: int) -> bool:

@@ -51,6 +51,7 @@ _MEANT = {
     "no_network": "deny_network",
     "ro": "bind_ro",
     "rw": "bind_rw",
+    "cow": "bind_cow",
     "landlock": "use_landlock",
     "network": "deny_network",
     "stack": "stack_bytes",
@@ -203,7 +204,7 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
                 )
             fields = _values(waiting.pop(chain.popitem()[0]), (*_POLICY_KEYS, "extends"))
             fields.pop("extends", None)
-            for key in fields.keys() & {"bind_ro", "bind_rw", "workdir", "hide", "bind_at"}:
+            for key in fields.keys() & {"bind_ro", "bind_rw", "bind_cow", "workdir", "hide", "bind_at"}:
                 fields[key] = _home_expanded(fields[key])
             policy = _laid_over(profiles[base], fields)
             profiles[name] = policy.replace(hide=tuple(map(ProfilePattern, policy.hide))) if policy.hide else policy

@@ -30,19 +30,40 @@ class SandboxKilled(Exception):
         return self.result.message
 
 
+class ApplyConflict(RuntimeError):
+    """The host's own work is in the way of some changes. `paths` are the host's."""
+
+    def __init__(self, paths: list[str], was_forced: bool = False, was_under_way: bool = False) -> None:
+        super().__init__(paths, was_forced, was_under_way)
+        self.paths = paths
+
+    def __str__(self) -> str:
+        _, was_forced, was_under_way = self.args
+        shown = ", ".join(map(ascii, self.paths[:5])) + f" and {len(self.paths) - 5:,} more" * (len(self.paths) > 5)
+        if was_under_way:
+            return f"{shown} was changed on the host while changes were being applied. Apply again for the rest."
+        if was_forced:
+            return f"Nothing was applied: a file would replace a folder that holds newer files: {shown}. Move those."
+        return (
+            f"Nothing was applied, because the host has changed these too since the sandbox was opened: {shown}. "
+            "Apply only the other paths, merge the diff by hand, or overwrite them with force=True (--force)."
+        )
+
+
 class OutsideViewError(SandboxPolicyError, FileNotFoundError):
     """A program exists on the host but not in the sandbox: a fault of the policy, and a missing file to the agent."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (OutsideViewError, SandboxPolicyError, SandboxNotAvailable, SandboxGone)}
+_KINDS = (OutsideViewError, SandboxPolicyError, SandboxNotAvailable, SandboxGone, ApplyConflict)
+_BY_NAME: dict[str, type[Exception]] = {kind.__name__: kind for kind in _KINDS}
 
-EXPECTED = (SandboxPolicyError, SandboxNotAvailable, OSError)
+EXPECTED = (SandboxPolicyError, SandboxNotAvailable, ApplyConflict, OSError)
 
 
 def pack(error: Exception) -> tuple[Any, ...]:
     if isinstance(error, OSError) and error.errno is not None:
         return ("OSError", error.errno, error.strerror, error.filename)
-    return (type(error).__name__, str(error))
+    return (type(error).__name__, *(error.args if isinstance(error, ApplyConflict) else [str(error)]))
 
 
 def unpack(packed: tuple[Any, ...]) -> Exception:

@@ -68,6 +68,7 @@ class SandboxPolicy:
     priority: str = "normal"
     read_bytes_per_s: int | None = None
     write_bytes_per_s: int | None = None
+    bind_cow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -76,10 +77,11 @@ class SandboxPolicy:
         for name in _FLAGS:
             if not isinstance(stored[name], bool):
                 raise SandboxPolicyError(f"{name} must be True or False, not {quoted(stored[name])}.")
-        for name in ("bind_ro", "bind_rw", "hide"):
+        for name in ("bind_ro", "bind_rw", "bind_cow", "hide"):
             stored[name] = tuple(_absolute_path(name, path) for path in _items(name, stored[name]))
+        writable = writable_binds(self)
         stored["bind_ro"] = tuple(
-            path for path in self.bind_ro if not (isinstance(path, ImportPath) and path.gives_way_to(self.bind_rw))
+            path for path in self.bind_ro if not (isinstance(path, ImportPath) and path.gives_way_to(writable))
         )
         if self.workdir is not None:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
@@ -93,7 +95,7 @@ class SandboxPolicy:
         if not isinstance(self.priority, str) or self.priority not in limits.PRIORITIES:
             raise SandboxPolicyError(f"priority takes {', '.join(limits.PRIORITIES)}, not {quoted(self.priority)}.")
         stored["priority"] = str.__str__(self.priority)
-        stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *self.bind_rw))
+        stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *writable))
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
         for name in ("deny_network", *_NEED_ISOLATION):
@@ -119,38 +121,52 @@ class SandboxPolicy:
         *,
         ro: Iterable[str | os.PathLike[str]] = (),
         rw: Iterable[str | os.PathLike[str]] = (),
+        cow: Iterable[str | os.PathLike[str]] = (),
         with_home: bool = False,
     ) -> SandboxPolicy:
         """A copy that also binds these paths, which may be relative or start with `~`.
 
-        A path in `ro` that was writable becomes read-only. A path that is or holds the caller's home folder is
-        refused, unless `with_home` is true.
+        Commands can write to a folder in `cow`, while the host's stays as it is. A path that was bound in another way
+        is now bound in this one. A path that is or holds the caller's home folder is refused without `with_home`.
         """
         if not isinstance(with_home, bool):
             raise SandboxPolicyError(f"with_home must be True or False, not {quoted(with_home)}.")
         readable = [_whole_path("ro", path) for path in _items("ro", ro)]
         writable = [_whole_path("rw", path) for path in _items("rw", rw)]
-        for name, paths in () if with_home else (("ro", readable), ("rw", writable)):
+        copied = [_whole_path("cow", path) for path in _items("cow", cow)]
+        for name, paths in () if with_home else (("ro", readable), ("rw", writable), ("cow", copied)):
             for path in paths:
                 refuse_home(name, path, "with_home=True")
-        real = set(map(os.path.realpath, readable))
-        demoted = [path for path in self.bind_rw if os.path.realpath(path) in real]
+        demoted = _among(writable_binds(self), readable)
         kept = [path for path in self.bind_ro if not (isinstance(path, ImportPath) and path in readable)]
+        now_copied, now_direct = _among(self.bind_rw, copied), _among(self.bind_cow, writable)
+        direct = [path for path in self.bind_rw if path not in (*demoted, *now_copied)]
+        still_copied = [path for path in self.bind_cow if path not in (*demoted, *now_direct)]
         return self.replace(
             bind_ro=tuple(dict.fromkeys((*kept, *demoted, *readable))),
-            bind_rw=tuple(dict.fromkeys((*(path for path in self.bind_rw if path not in demoted), *writable))),
+            bind_rw=tuple(dict.fromkeys((*direct, *now_direct, *writable))),
+            bind_cow=tuple(dict.fromkeys((*still_copied, *now_copied, *copied))),
         )
 
     def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
         """A copy that binds this interpreter, its standard library and its packages, read-only."""
         from governor._values.interpreter import paths_needed_by
 
-        needed = paths_needed_by(os.fspath(executable), self.bind_rw)
+        needed = paths_needed_by(os.fspath(executable), writable_binds(self))
         return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *needed))))
 
 
 def isolates(policy: SandboxPolicy) -> bool:
     return policy.use_bubblewrap or policy.use_landlock
+
+
+def writable_binds(policy: SandboxPolicy) -> tuple[str, ...]:
+    return (*policy.bind_cow, *policy.bind_rw)
+
+
+def _among(paths: Iterable[str], others: Iterable[str]) -> list[str]:
+    real = set(map(os.path.realpath, others))
+    return [path for path in paths if os.path.realpath(path) in real]
 
 
 def kept_variables(policy: SandboxPolicy) -> tuple[str, ...] | None:
@@ -182,7 +198,7 @@ def _bind_at(value: Any, binds: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
             raise SandboxPolicyError(f"bind_at must map a host path to a path inside, and holds {quoted(pair)}.")
         source, inside = (_absolute_path("bind_at", path) for path in pair)
         if os.path.normpath(source) not in bound:
-            raise SandboxPolicyError(f"bind_at: {quoted(source)} is not bound. Add it to bind_ro or bind_rw.")
+            raise SandboxPolicyError(f"bind_at: {quoted(source)} is not bound. Add it to bind_ro, bind_rw or bind_cow.")
         if places.setdefault(source, inside) != inside:
             raise SandboxPolicyError(f"bind_at: {quoted(source)} is given two places inside. Keep one.")
     return tuple(places.items())

@@ -55,8 +55,9 @@ class SandboxedProcess(Handle):
         backend: str | None = None,
         pty: bool = False,
         on_event: OnEvent | None = None,
+        keep_changes: bool = True,
     ) -> None:
-        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend)
+        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, keep_changes=keep_changes)
         streams = Streams(stdin, stdout, stderr, pass_fds, pty)
         self._start(OneOffSession(arguments, streams, pool_named(pool)), on_event)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from governor._values.limits import checked_number
 from governor._values.quantities import format_time
@@ -67,6 +67,13 @@ class Denial:
     count: int
 
 
+class Change(NamedTuple):
+    """A path of the host's that a sandbox has `added`, `modified` or `deleted` in a `bind_cow` folder."""
+
+    path: str
+    kind: str
+
+
 @dataclass(frozen=True)
 class Usage:
     """What the whole tree used. A figure that the host can't give is None."""
@@ -107,6 +114,7 @@ class SandboxResult:
     sandbox: str | None = None
     isolation: str = "none"
     denied: tuple[Denial, ...] = ()
+    snapshot: str | None = None
 
     @property
     def ok(self) -> bool:

@@ -35,6 +35,7 @@ def run_sandboxed(
     backend: str | None = None,
     timeout: float | str | None = None,
     on_output: OnOutput | None = None,
+    keep_changes: bool = True,
 ) -> SandboxResult:
     """Run a program inside the policy's limits, and say why it ended. All that it started is gone on return.
 
@@ -42,7 +43,7 @@ def run_sandboxed(
     SandboxNotAvailable, or the OSError that `subprocess` raises for a missing program or `cwd`.
     """
     with Deferred():
-        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout)
+        arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout, keep_changes)
         check_callable("on_output", on_output, "a stream's name and some bytes")
         data = checked_input(stdin, "stdin")
         if sys.platform == "win32":

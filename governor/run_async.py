@@ -35,9 +35,10 @@ async def run_sandboxed_async(
     backend: str | None = None,
     timeout: float | str | None = None,
     on_output: OnOutput | None = None,
+    keep_changes: bool = True,
 ) -> SandboxResult:
     """As `run_sandboxed`. Cancelling the task kills the tree, which is gone before the cancellation goes on."""
-    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout)
+    arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, timeout, keep_changes)
     check_callable("on_output", on_output, "a stream's name and some bytes")
     data = checked_input(stdin, "stdin")
     if sys.platform == "win32":

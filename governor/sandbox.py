@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
-from governor._client.arguments import BoxArguments, Command, Env, Path
+from governor._client.arguments import Command, Env, Path
 from governor._client.handle import guarded
 from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
@@ -17,8 +18,9 @@ from governor._named_pool import pool_named
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process import SandboxedProcess
-from governor.result import SandboxResult, Usage
+from governor.result import Change, SandboxResult, Usage
 from governor.shell import Shell
+from governor.snapshot import Snapshot, snapshot_named
 
 
 class Sandbox(SandboxCore):
@@ -40,9 +42,22 @@ class Sandbox(SandboxCore):
         backend: str | None = None,
         on_event: OnEvent | None = None,
         idle_seconds: float | str | None = None,
+        snapshot: Snapshot | str | None = None,
+        keep_changes: bool = True,
     ) -> None:
-        arguments = BoxArguments(policy, env, cwd, extra_env, "sandbox" if agent is None else agent, backend)
-        self._prepare(arguments, pool_named(pool), on_event, idle_seconds)
+        self._prepare(
+            policy,
+            None if snapshot is None else snapshot_named(snapshot),
+            keep_changes,
+            env=env,
+            cwd=cwd,
+            extra_env=extra_env,
+            agent=agent,
+            pool=pool_named(pool),
+            backend=backend,
+            on_event=on_event,
+            idle_seconds=idle_seconds,
+        )
         try:
             drive(self._opening())
         except BaseException:  # Ctrl-C can come when it has just opened, and nobody would have it to close.
@@ -121,6 +136,39 @@ class Sandbox(SandboxCore):
     def publish(self, port: int) -> int:
         """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""
         return drive(self._publishing(port))
+
+    def changes(self) -> list[Change]:
+        """How its `bind_cow` folders differ from the host's."""
+        return drive(self._listing_changes())
+
+    def diff(self, bind: Path | None = None) -> bytes:
+        """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
+        return drive(self._diffing(bind))
+
+    def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> list[Change]:
+        """Write the changes, or those at or below `paths`, to the host. Or raise ApplyConflict, and write none."""
+        return drive(self._applying(paths, force))
+
+    def discard(self) -> None:
+        """Drop the changes to `bind_cow`, and end every process. The sandbox goes on."""
+        drive(self._asking("discard"))
+
+    def snapshot(self, name: str | None = None) -> Snapshot:
+        """Keep its files as they are now. Its processes are paused meanwhile."""
+        return Snapshot._at(drive(self._snapshotting(name)))
+
+    def restore(self, snapshot: Snapshot | str) -> None:
+        """Put its files back as they were then, and end every process."""
+        drive(self._restoring(snapshot_named(snapshot)))
+
+    def fork(self, **arguments: Any) -> Self:
+        """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
+        arguments = self._fork_arguments(arguments)
+        draft = Snapshot._at(drive(self._asking("draft")))
+        try:
+            return type(self)(snapshot=draft, **arguments)
+        finally:
+            draft.remove()
 
     def usage(self) -> Usage:
         """The figures so far, over all of its commands and background processes."""

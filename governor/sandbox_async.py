@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
-from governor._client.arguments import BoxArguments, Command, Env, Path
+from governor._client.arguments import Command, Env, Path
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
@@ -17,8 +18,9 @@ from governor._named_pool import pool_named
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
-from governor.result import SandboxResult, Usage
+from governor.result import Change, SandboxResult, Usage
 from governor.shell import AsyncShell
+from governor.snapshot import Snapshot, snapshot_named
 
 
 class AsyncSandbox(SandboxCore):
@@ -39,9 +41,22 @@ class AsyncSandbox(SandboxCore):
         backend: str | None = None,
         on_event: OnEvent | None = None,
         idle_seconds: float | str | None = None,
+        snapshot: Snapshot | str | None = None,
+        keep_changes: bool = True,
     ) -> None:
-        arguments = BoxArguments(policy, env, cwd, extra_env, "sandbox" if agent is None else agent, backend)
-        self._prepare(arguments, pool_named(pool), on_event, idle_seconds)
+        self._prepare(
+            policy,
+            None if snapshot is None else snapshot_named(snapshot),
+            keep_changes,
+            env=env,
+            cwd=cwd,
+            extra_env=extra_env,
+            agent=agent,
+            pool=pool_named(pool),
+            backend=backend,
+            on_event=on_event,
+            idle_seconds=idle_seconds,
+        )
 
     @classmethod
     async def attach(cls, id: str) -> Self:
@@ -121,6 +136,33 @@ class AsyncSandbox(SandboxCore):
 
     async def publish(self, port: int) -> int:
         return await drive_async(self._publishing(port))
+
+    async def changes(self) -> list[Change]:
+        return await drive_async(self._listing_changes())
+
+    async def diff(self, bind: Path | None = None) -> bytes:
+        return await drive_async(self._diffing(bind))
+
+    async def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> list[Change]:
+        return await drive_async(self._applying(paths, force))
+
+    async def discard(self) -> None:
+        await drive_async(self._asking("discard"))
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        return Snapshot._at(await drive_async(self._snapshotting(name)))
+
+    async def restore(self, snapshot: Snapshot | str) -> None:
+        await drive_async(self._restoring(snapshot_named(snapshot)))
+
+    async def fork(self, **arguments: Any) -> Self:
+        """The fork is open already. An `async with` around it closes it on leaving."""
+        arguments = self._fork_arguments(arguments)
+        draft = Snapshot._at(await drive_async(self._asking("draft")))
+        try:
+            return await type(self)(snapshot=draft, **arguments).open()
+        finally:
+            draft.remove()
 
     async def usage(self) -> Usage:
         return await drive_async(self._measuring())

@@ -65,6 +65,11 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
             "allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
+    if policy.bind_cow:
+        raise SandboxPolicyError(
+            "bind_cow needs a keeper to mount it, which a command line can't bring. "
+            "Use run_sandboxed, SandboxedProcess or Sandbox."
+        )
     if policy.use_landlock and not policy.use_bubblewrap:
         raise SandboxPolicyError(
             "A command line can't bring Landlock, so the command would not be isolated. "

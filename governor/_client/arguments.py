@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from governor._client.settings import backend_name, environment
 from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
 from governor._values import limits
+from governor._values.folders import holds
 from governor._values.limits import Limits
 from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -41,10 +43,13 @@ class BoxArguments:
         extra_env: Env | None,
         agent: str,
         backend: str | None,
+        keep_changes: bool = True,
     ) -> None:
-        if not isinstance(policy, SandboxPolicy):
-            raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_DEFAULT, not {policy!r}.")
-        self.policy = policy
+        check_policy(policy)
+        if not isinstance(keep_changes, bool):
+            raise SandboxPolicyError(f"keep_changes must be True or False, not {quoted(keep_changes)}.")
+        self.policy, self.keeps_changes = policy, keep_changes
+        self.snapshot: str | None = None  # The folder of the one to start from.
         extra = _checked_env("extra_env", extra_env)
         given = ({} if env is None else _checked_env("env", env)) | extra
         self.home_is_given = b"HOME" in given
@@ -85,11 +90,12 @@ class Arguments(BoxArguments):
         agent: str | None,
         backend: str | None,
         timeout: float | str | None = None,
+        keep_changes: bool = True,
     ) -> None:
         self.argv = checked_argv(argv)
         if agent is None:
             agent = os.path.basename(self.argv[0]).decode(errors="replace")[:MOST_AGENT_CHARACTERS] or "agent"
-        super().__init__(policy, env, cwd, extra_env, agent, backend)
+        super().__init__(policy, env, cwd, extra_env, agent, backend, keep_changes)
         if timeout is not None:
             self.policy = policy.replace(wall_seconds=timeout)
 
@@ -135,6 +141,26 @@ def checked_path(name: str, path: Path) -> bytes:
     return encoded
 
 
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, SandboxPolicy):
+        raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_DEFAULT, not {policy!r}.")
+
+
+def given_path(name: str, path: Path, bind_cow: Iterable[str]) -> str:
+    """A relative path starts at the caller's folder if that is in `bind_cow`. Otherwise it is left relative."""
+    text = os.fsdecode(checked_path(name, path))
+    with contextlib.suppress(FileNotFoundError):
+        if any(holds(os.path.realpath(bind), os.getcwd()) for bind in bind_cow):
+            return os.path.abspath(text)
+    return text
+
+
+def checked_paths(paths: Iterable[Path] | None, bind_cow: Iterable[str]) -> list[str] | None:
+    if isinstance(paths, (str, bytes, os.PathLike)) or not (paths is None or hasattr(paths, "__iter__")):
+        raise SandboxPolicyError(f"paths must be a list, not {quoted(paths)}. For one path, write [{quoted(paths)}].")
+    return None if paths is None else [given_path("paths", path, bind_cow) for path in paths]
+
+
 def checked_argv(argv: Any) -> list[bytes]:
     if isinstance(argv, (str, bytes, os.PathLike)):
         raise SandboxPolicyError(
@@ -149,7 +175,7 @@ def checked_argv(argv: Any) -> list[bytes]:
 
 
 def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
-    for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw)):
+    for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw), ("bind_cow", policy.bind_cow)):
         for path in paths:
             if not os.path.exists(path):
                 raise SandboxPolicyError(
@@ -160,6 +186,13 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
                 f"{name} needs isolation: without it, all of your files stay in reach. "
                 "Start from SANDBOX_WORKSPACE (the workspace profile), or set use_bubblewrap=True."
             )
+    for path in policy.bind_cow:
+        if not os.path.isdir(path) or os.path.realpath(path) == "/":
+            raise SandboxPolicyError(
+                f"bind_cow takes folders other than /, not {printable(path)}. Bind a project's folder."
+            )
+        if os.path.realpath(path) in map(os.path.realpath, policy.bind_rw):
+            raise SandboxPolicyError(f"{printable(path)} is in both bind_cow and bind_rw (--cow and --rw). Keep one.")
     # With bind_at, a folder may exist only in the sandbox, and the view checks it.
     if with_workdir and policy.workdir is not None and not policy.bind_at and not os.path.isdir(policy.workdir):
         hint = (

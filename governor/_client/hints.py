@@ -32,7 +32,7 @@ def hints_for(finished: Finished, tail: bytes) -> list[str]:
         import pickle
 
         plan: Plan = pickle.loads(pickled_plan)
-        hints += _about_git(plan, tail, folder) or plan.explain(tail, folder)
+        hints += plan.explain_copies(tail) or _about_git(plan, tail, folder) or plan.explain(tail, folder)
     return hints
 
 
@@ -46,5 +46,5 @@ def _about_git(plan: Plan, tail: bytes, folder: str) -> list[str]:
         if (folder + "/").startswith(place.rstrip("/") + "/"):
             folder = path + folder[len(place.rstrip("/")) :]
             break
-    binds = [os.path.realpath(path) for path in (*policy.bind_ro, *policy.bind_rw)]
+    binds = [os.path.realpath(path) for path in (*policy.bind_ro, *policy.writable)]
     return out_of_view(tail, os.path.realpath(folder), binds)

@@ -16,6 +16,7 @@ from governor._client.streams import Streams
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Finished, Run, Started
 from governor._protocol.specs import CommandSpec
+from governor._state.folder import store_dir
 from governor._values.limits import Limits, checked_changes, in_force
 from governor.policy import isolates
 
@@ -88,6 +89,7 @@ class OneOffSession(Session):
             "backend": keeper.backend or arguments.backend,
             "limits": in_force(vars(self.box.policy)),
             "started_at": self._started_at,
+            "store": store_dir() if self.box.policy.bind_cow else None,
         }
         sweep.sweep_after(keeper.name)
         sweep.end_run(description, keeper.name)

@@ -13,9 +13,12 @@ from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
 from governor._protocol.specs import BoxSpec, Policy
+from governor._state.folder import store_dir
 from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
-from governor.policy import SandboxPolicy
+from governor._values.quantities import parse_size
+from governor.errors import SandboxPolicyError
+from governor.policy import SandboxPolicy, writable_binds
 
 if sys.platform != "win32":
     import resource
@@ -62,6 +65,7 @@ class BoxRequest:
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments, folder = self.arguments, self.arguments.folder
         settings = self.ticket.settings if isinstance(self.ticket, PoolTicket) else {}
+        needs_store = is_lasting or self.policy.bind_cow
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,
@@ -73,7 +77,7 @@ class BoxRequest:
             max_hold_seconds=settings.get("max_hold_seconds"),
             home_is_given=arguments.home_is_given,
             folder=folder and os.path.abspath(folder),
-            callers_folder=_current_folder(among=self.policy.bind_rw if is_lasting else None),
+            callers_folder=_current_folder(among=writable_binds(self.policy) if is_lasting else None),
             umask=_umask(),
             rlimits=own_rlimits(),
             caller_pid=os.getpid(),
@@ -83,6 +87,10 @@ class BoxRequest:
             idle_seconds=idle_seconds,
             callers_proxies=arguments.callers_proxies,
             waited_s=self.ticket.waited_s if self.ticket else None,
+            store=store_dir() if needs_store else None,
+            store_bytes=_store_bytes() if needs_store else 0,
+            snapshot=arguments.snapshot,
+            keeps_changes=arguments.keeps_changes,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:
@@ -130,6 +138,13 @@ def _as_record(policy: SandboxPolicy) -> Policy:
     if source is not policy or record is None:
         _last_policy = (policy, record := policy_record(policy))
     return record
+
+
+def _store_bytes() -> int:
+    try:
+        return parse_size(os.environ.get("GOVERNOR_STORE_BYTES") or "100G")
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"GOVERNOR_STORE_BYTES: {error}") from None
 
 
 def _umask() -> int:

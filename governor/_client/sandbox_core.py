@@ -4,27 +4,49 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from governor._client import files
-from governor._client.arguments import BoxArguments, Command, CommandArguments, Env, Path
+from governor._client.arguments import (
+    BoxArguments,
+    Command,
+    CommandArguments,
+    Env,
+    Path,
+    check_policy,
+    checked_paths,
+    given_path,
+)
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
 from governor._client.member import MemberSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
-from governor._client.request import BoxRequest, SharedCeiling
+from governor._client.request import BoxRequest
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._protocol import messages
+from governor._values.folders import ProfilePattern
 from governor._values.hosts import checked_port
 from governor._values.limits import Limits, checked, checked_changes
+from governor._values.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.result import SandboxResult, Usage
+from governor.policy import SandboxPolicy, isolates
+from governor.result import Change, SandboxResult, Usage
+
+_MOST_NAME_CHARACTERS = 200
 
 # The steps of one run, given where its events are to go.
 RunSteps = Callable[[OnEvent | None], Steps[SandboxResult]]
+
+
+class Fitting(Protocol):
+    """What a sandbox needs of a `Snapshot`."""
+
+    @property
+    def _folder(self) -> str: ...
+    def _fitted(self, policy: SandboxPolicy) -> SandboxPolicy: ...
 
 
 class SandboxCore:
@@ -32,10 +54,19 @@ class SandboxCore:
     _on_event: OnEvent | None
     _request: BoxRequest | None  # Until it is opened.
     _idle_seconds: float | None
+    _options: dict[str, Any]  # Those of its arguments that a fork inherits.
 
-    def _prepare(
-        self, arguments: BoxArguments, pool: SharedCeiling | None, on_event: OnEvent | None, idle_seconds: object
-    ) -> None:
+    def _prepare(self, policy: SandboxPolicy, snapshot: Fitting | None, keep_changes: bool, **options: Any) -> None:
+        check_policy(policy)
+        self._options, on_event, idle_seconds = options, options["on_event"], options["idle_seconds"]
+        agent = "sandbox" if options["agent"] is None else options["agent"]
+        policy = snapshot._fitted(policy) if snapshot else policy
+        given = (options["env"], options["cwd"], options["extra_env"], agent, options["backend"])
+        arguments = BoxArguments(policy, *given, keep_changes)
+        if snapshot:
+            arguments.snapshot = snapshot._folder
+            if not isolates(policy):
+                raise SandboxPolicyError("A snapshot needs isolation. Start from SANDBOX_WORKSPACE.")
         if sys.platform != "linux":
             raise SandboxNotAvailable("A lasting sandbox needs Linux. Here, use run_sandboxed.")
         check_callable("on_event", on_event, "one event")
@@ -43,7 +74,7 @@ class SandboxCore:
             self._idle_seconds = checked("wall_seconds", idle_seconds)
         except SandboxPolicyError as error:
             raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
-        self._request = BoxRequest(arguments, pool)
+        self._request = BoxRequest(arguments, options["pool"])
         self._on_event = on_event
         self._lease = Lease()
 
@@ -54,7 +85,7 @@ class SandboxCore:
         return self._lease.open(request, self._idle_seconds)
 
     def _attaching(self, sandbox_id: str) -> Steps[None]:
-        self._request, self._on_event, self._lease = None, None, Lease()
+        self._request, self._on_event, self._lease, self._options = None, None, Lease(), {}
         return self._lease.attach(sandbox_id)
 
     @property
@@ -154,6 +185,47 @@ class SandboxCore:
 
     def _publishing(self, port: int) -> Steps[int]:
         return self._asking("publish", checked_port("port", port))
+
+    def _listing_changes(self) -> Steps[list[Change]]:
+        return [Change(*change) for change in (yield from self._asking("changes"))]
+
+    def _diffing(self, bind: Path | None) -> Steps[bytes]:
+        return self._asking("diff", None if bind is None else given_path("bind", bind, self._opened.policy.bind_cow))
+
+    def _applying(self, paths: Iterable[Path] | None, force: bool) -> Steps[list[Change]]:
+        chosen = checked_paths(paths, self._opened.policy.bind_cow)
+        return [Change(*change) for change in (yield from self._asking("apply", (chosen, bool(force))))]
+
+    def _snapshotting(self, name: str | None) -> Steps[str]:
+        if not (
+            name is None or (isinstance(name, str) and 0 < len(name) <= _MOST_NAME_CHARACTERS and name.isprintable())
+        ):
+            raise SandboxPolicyError(
+                f"A snapshot's name must be 1 to {_MOST_NAME_CHARACTERS} printable characters, not {quoted(name)}."
+            )
+        return self._asking("snapshot", name and str.__str__(name))
+
+    def _restoring(self, snapshot: Fitting) -> Steps[None]:
+        if snapshot._fitted(policy := self._policy) is not policy:
+            raise SandboxPolicyError(
+                "The snapshot's sandbox hid paths that this one shows. Open a new sandbox from the snapshot instead."
+            )
+        return self._asking("restore", snapshot._folder)
+
+    def _fork_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if "snapshot" in arguments:
+            raise SandboxPolicyError("A fork starts from its sandbox's files, so it takes no snapshot.")
+        inherited = {"agent": self._opened.agent, "backend": self._opened.backend} | self._options
+        return inherited | {"policy": self._policy, "keep_changes": False} | arguments
+
+    @property
+    def _policy(self) -> SandboxPolicy:
+        if request := self._open_lease.request:
+            return request.policy
+        fields = self._opened.policy._asdict()
+        optional = fields.pop("hide_if_bound")
+        fields["hide"] = [ProfilePattern(one) if one in optional else one for one in fields["hide"]]
+        return SandboxPolicy(**fields)
 
     def _closing(self) -> Steps[None]:
         if hasattr(self._lease, "opened"):

@@ -25,7 +25,7 @@ class Finding:
 def try_out(
     argv: list[str], policy: SandboxPolicy, backend: str | None = None, cwd: str | None = None
 ) -> SandboxResult:
-    return run_sandboxed(argv, policy, backend=backend, cwd=cwd, agent="governor doctor")
+    return run_sandboxed(argv, policy, backend=backend, cwd=cwd, agent="governor doctor", keep_changes=False)
 
 
 def failed(name: str, error: Exception) -> Finding:

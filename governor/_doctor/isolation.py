@@ -27,6 +27,24 @@ def isolation_findings() -> Iterator[Finding]:
     yield (bubblewrap := _bubblewrap_finding())
     yield _landlock_finding()
     yield _workspace_finding(bubblewrap)
+    yield _cow_finding()
+
+
+def _cow_finding() -> Finding:
+    name = "bind_cow"
+    try:
+        with tempfile.TemporaryDirectory(dir="/var/tmp" if os.access("/var/tmp", os.W_OK) else None) as folder:
+            (file := Path(folder, "file")).write_text("mine")
+            result = try_out(["rm", "file"], SANDBOX_WORKSPACE.with_binds(cow=[folder]), "portable", folder)
+            was_held = result.ok and file.exists()
+    except EXPECTED as error:
+        return failed(name, error)
+    if not was_held:
+        return Finding(name, False, f"A test program could not work in a copy-on-write folder. {result.message}")
+    if result.enforced["bind_cow"] == "overlay":
+        return Finding(name, True, "It gets an overlay, which opens at once whatever the folder's size.")
+    fix = "An overlay needs bubblewrap, Linux 5.11, and a GOVERNOR_STORE_DIR on a local disk that is no overlay itself."
+    return Finding(name, True, "It gets a copy, which takes as long as the folder is large.", fix)
 
 
 def _bubblewrap_finding() -> Finding:

@@ -22,16 +22,21 @@ def git(
     given: bytes = b"",
     env: dict[str, str] = NO_SETTINGS,
     timeout_s: float = 600,
+    good_statuses: tuple[int, ...] = (0,),
+    folder: str = "/",
 ) -> bytes:
-    """git's output. Except to list settings, `git_folder` must be one whose config Governor wrote."""
+    """git's output. Except to list settings, `git_folder` must be one whose config no agent wrote."""
     program = shutil.which("git", path=_SEARCH_PATH)
     if not program:
         raise FileNotFoundError(f"git is not installed in {_SEARCH_PATH}")
     env = env | _ALWAYS | {"GIT_DIR": git_folder}
     try:
-        done = subprocess.run([program, *words], input=given, capture_output=True, env=env, cwd="/", timeout=timeout_s)
+        done = subprocess.run(
+            [program, *words], input=given, capture_output=True, env=env, cwd=folder, timeout=timeout_s
+        )
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"git {words[0]} took over {timeout_s:g} s") from None
-    if done.returncode:
-        raise GitError(f"git {words[0]} failed: {os.fsdecode(done.stderr).strip()[-200:]}")
+    if done.returncode not in good_statuses:
+        command = next(word for word in words if word[0] != "-" and "=" not in word)
+        raise GitError(f"git {command} failed: {os.fsdecode(done.stderr).strip()[-200:]}")
     return done.stdout

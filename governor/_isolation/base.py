@@ -14,6 +14,7 @@ from typing import ClassVar
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.waiting import Steps
 from governor._protocol.specs import Policy
+from governor._values.names import printable
 
 SYSTEM_TEMPORARY = ("/tmp", "/var/tmp")
 
@@ -28,6 +29,7 @@ class Plan:
     enforced: Mapping[str, str] = field(default_factory=dict)
     warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
+    copies: Mapping[str, str] = field(default_factory=dict)  # Under Landlock: where the copy of each `bind_cow` is.
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raise if the view keeps this program from starting, with an error that says how."""
@@ -39,6 +41,14 @@ class Plan:
     def explain(self, output_tail: bytes, folder: str) -> list[str]:
         """Sentences for the message of a command that failed, where what it printed shows that the view was why."""
         return []
+
+    def explain_copies(self, output_tail: bytes) -> list[str]:
+        return [
+            f"Under Landlock, commands work in a copy at {printable(copy)}, and {printable(folder)} is out of view. "
+            "So whatever names that path fails, as a venv's scripts do: use `python -m`, or make a new venv."
+            for folder, copy in self.copies.items()
+            if os.fsencode(folder) in output_tail
+        ]
 
     def writable_folders(self, argv: list[bytes], folder: str) -> tuple[dict[str, str], list[str]]:
         """Where a command may have written, as our path and its own to each place; and the places that others share.
@@ -77,6 +87,10 @@ class Isolation:
     def mend_view(self) -> Steps[None]:
         """Before each command: put back whatever a change on the host has taken from the view."""
         yield from ()
+
+    def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
+        """Those that a snapshot holds, by point: the host's folder, or None for a tmpfs, and the mounts on it."""
+        return {}
 
     def enter(self, namespaces: Namespaces) -> None:
         """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""

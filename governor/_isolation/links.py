@@ -11,10 +11,11 @@ from governor.errors import SandboxPolicyError
 
 
 def check_binds(policy: Policy) -> None:
-    for path in policy.bind_rw:
-        check_path("bind_rw", path, policy.bind_rw)
-    for path in policy.bind_ro if policy.bind_rw else ():
-        if (link := link_out_of(policy.bind_rw, path)) and not _is_venvs_python(link, path):
+    for name in ("bind_rw", "bind_cow"):
+        for path in getattr(policy, name):
+            check_path(name, path, policy.writable)
+    for path in policy.bind_ro if policy.writable else ():
+        if (link := link_out_of(policy.writable, path)) and not _is_venvs_python(link, path):
             raise refusal("bind_ro", path, link)
 
 

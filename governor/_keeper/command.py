@@ -296,6 +296,11 @@ class Command:
             self.enclosure.thaw()
         self.stop_clock(self.is_held)
 
+    def follow_box(self, is_paused: bool) -> None:
+        """Its whole sandbox has been frozen, or has been let go on."""
+        self.is_box_paused = is_paused
+        self._follow_freezer()
+
     def hold(self) -> None:
         if not self.is_held:
             self._held_since = time.monotonic()

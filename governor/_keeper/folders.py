@@ -9,6 +9,7 @@ from collections.abc import Callable
 from governor._isolation.base import Plan
 from governor._kernel.waiting import Steps
 from governor._protocol.spawning import Spawn, Spawned
+from governor._values.folders import moved
 from governor._values.names import printable
 
 _REFUSAL = b'printf "governor: %s\\n" "$1" >&2; exit 126'
@@ -30,7 +31,7 @@ class Folders:
             if not (home := self._plan.env.get(b"HOME")):
                 raise OSError(errno.ENOENT, "The sandbox has no HOME for ~ to stand for. Give a whole path", path)
             path = os.fsdecode(home) + path[1:]
-        return os.path.join(self._plan.workdir, path)
+        return moved(os.path.join(self._plan.workdir, path), self._plan.copies)
 
     def start(
         self, request: Spawn, spawn: Callable[[Spawn], Steps[Spawned]], changes_folder: bool

@@ -7,11 +7,12 @@ import time
 from typing import Any
 
 from governor import errors
-from governor._keeper import judgment, listing
+from governor._keeper import file_requests, judgment, listing
 from governor._keeper.box import CALLER_GAVE_UP, RECORDS_COMMANDS, Box, Spawning, check_thawable
 from governor._keeper.command import Command
 from governor._keeper.command_plan import CommandPlan, plan_command, watched
 from governor._keeper.discard import Discarder
+from governor._keeper.file_requests import FileRequests
 from governor._keeper.folders import Folders
 from governor._keeper.peers import Peer
 from governor._keeper.sampler import Sampler
@@ -68,6 +69,7 @@ class LastingBox(Box):
         self._kills_seen: int | None = 0
         self._ending: tuple[str, bool, str] | None = None  # Who asked, whether with grace, and the commands' outcome.
         self._why_gone = ""
+        self._files = FileRequests(self.place, lambda: bool(self._with_a_file), lambda: self._paused_at is not None)
 
     def carry_out(self, backend: Backend | Exception) -> Gone:
         """Raises one of EXPECTED only if it never opened."""
@@ -87,7 +89,7 @@ class LastingBox(Box):
         if self._files_part:
             finish(self._files_part.remove_part())
         place.remove()
-        gone = Gone(why=self._why_gone, warnings=last_words)
+        gone = Gone(why=self._why_gone, warnings=last_words + place.last_words)
         self._answer_those_awaiting(self.spec.id)
         for peer in self.site.peers.others:
             peer.tell(gone)
@@ -133,7 +135,8 @@ class LastingBox(Box):
     def _follow(self) -> Steps[tuple[str, ...]]:
         place, idle_s = self.place, self.spec.idle_seconds or NEVER
         while not self._ending:
-            idle_at = NEVER if place.asked_for or self._with_a_file or self._paused_at else self._idle_since + idle_s
+            is_in_use = place.asked_for or self._with_a_file or self._paused_at or self._files.is_busy
+            idle_at = NEVER if is_in_use else self._idle_since + idle_s
             if not self.site.peers.caller.is_there:
                 self._end("the end of its sandbox's maker", False, "the process that made it has ended")
             elif time.monotonic() >= idle_at and place.enclosure.is_frozen():  # As by `systemctl freeze`.
@@ -143,6 +146,7 @@ class LastingBox(Box):
             else:
                 yield idle_at
         yield from until(lambda: not (place.asked_for or place.commands or self._finishing or self._steered))
+        yield from until(lambda: not self._files.is_busy)
         return (yield from place.git.check(is_last=True))
 
     # One command's life.
@@ -160,13 +164,14 @@ class LastingBox(Box):
         try:
             check_below(spec.limits or {}, place.enclosure.limits_in_force())
             yield from self._await_turn(peer)
-            yield from place.git.before_command()
-            yield from place.isolation.mend_view()
-            folder = self._folders.resolve(spec.folder)
-            command = self._new_command(peer, spec, description)
-            command.folder = folder
-            place.publish()  # First, so that the run is recorded even if the keeper dies.
-            warnings = yield from self._launch(command, fds, start_in_a_folder)
+            with self._files.entry():
+                yield from place.git.before_command()
+                yield from place.isolation.mend_view()
+                folder = self._folders.resolve(spec.folder)
+                command = self._new_command(peer, spec, description)
+                command.folder = folder
+                place.publish()  # First, so that the run is recorded even if the keeper dies.
+                warnings = yield from self._launch(command, fds, start_in_a_folder)
         except errors.EXPECTED as error:
             self._spawner.listen()  # A fork into a PID namespace that is dying fails as if for lack of memory.
             yield from until(lambda: self._ending or not self._spawner.is_lost)
@@ -193,9 +198,10 @@ class LastingBox(Box):
                 peer.tell(Waiting())
                 yield from until(lambda: not self._paused_at or not peer.is_there)
                 continue
+            yield from until(lambda: not self._files.is_busy)
             yield from self._ceilings.make_room()
             self._check_open()
-            if peer.is_there and not self._paused_at:  # Either can change during the wait for room.
+            if peer.is_there and not (self._paused_at or self._files.is_busy):  # Each can change during those waits.
                 return
         raise ConnectionResetError
 
@@ -364,8 +370,9 @@ class LastingBox(Box):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
         elif isinstance(message, OpenFile):
-            self._with_a_file.add(peer)
             self.loop.add(self._open_file(peer, message))
+        elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
+            self.loop.add(self._serve_files(peer, message))
         elif isinstance(message, FileDone):
             self._note_file_done(peer)
         elif isinstance(message, Attach) and message.sandbox == self.spec.id:
@@ -373,11 +380,24 @@ class LastingBox(Box):
         else:
             super()._handle(peer, message)
 
+    def _serve_files(self, peer: Peer, request: Control) -> Steps[None]:
+        try:
+            peer.tell(Value((yield from self._files.serve(request, self._check_open))))
+        except errors.EXPECTED as error:
+            if self._files.is_broken:
+                self._end("a failure in its sandbox", False, f"its files could not be put in place ({error})", "lost")
+            peer.tell(Error.of(errors.SandboxGone(self._why_gone) if self._ending else error))
+        self._idle_since = time.monotonic()
+        self.place.tmpfs.update()
+        self._sampler.tell_borrower()
+
     def _open_file(self, peer: Peer, request: OpenFile) -> Steps[None]:
         place = self.place
         try:
             needs_cgroup = bool(request.size_to_write and place.enclosure.cgroup)
-            yield from until(lambda: not (needs_cgroup and self._paused_at))
+            yield from until(lambda: not (needs_cgroup and self._paused_at) and not self._files.is_busy)
+            if peer.is_there:
+                self._with_a_file.add(peer)
             yield from place.isolation.mend_view()
             self._check_open()
             if needs_cgroup and not self._files_part:  # Its processes live for a moment, and are not watched.
@@ -470,7 +490,7 @@ class LastingBox(Box):
     def _thaw(self) -> None:
         self._idle_since = time.monotonic() - self._idle_s()
         was_paused, self._paused_at = self._paused_at, None
-        if was_paused:
+        if was_paused and not self._files.has_frozen:  # Otherwise that thaws it, when its work is done.
             self.place.enclosure.thaw()
             for command in self.place.started():
                 command.is_box_paused = False

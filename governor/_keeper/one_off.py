@@ -50,6 +50,7 @@ class OneOffBox(Box):
         evidence = self._run(self._follow(command))
         place.has_survivors = bool(command.survivors)
         place.remove()
+        evidence = evidence._replace(snapshot=place.kept_as, notes=evidence.notes + place.last_words)
         self.loop.add(self._attend())
         finished = self.loop.run(judgment.conclude(place, command, evidence, has_background=False))
         self._vacate()

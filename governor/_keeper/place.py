@@ -13,6 +13,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from governor import errors
 from governor._isolation.base import Isolation, Plan
@@ -40,8 +41,12 @@ from governor._limits.choice import remove_pool
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch
 from governor._state.pools import Membership
+from governor._values.folders import moved
 from governor._values.limits import CGROUP_LIMITS, RATES, Limits, in_force
 from governor._values.names import printable
+
+if TYPE_CHECKING:
+    from governor._keeper.volumes import Volumes
 
 
 class Place:
@@ -65,6 +70,9 @@ class Place:
         self.network: Network | None = None  # Only a box with an opening has one.
         self.membership: Membership | None = None
         self.borrower: Borrower | None = None
+        self.volumes: Volumes | None = None  # Only a box with `bind_cow`, or one that has met a snapshot, has them.
+        self.kept_as: str | None = None  # Once it is removed: the snapshot that holds its changes,
+        self.last_words: tuple[str, ...] = ()  # or why there is none yet.
         self.levels = Levels()
         self.enforced: dict[str, str] = {}  # By the view and the proxy.
         self.has_survivors = False
@@ -82,6 +90,7 @@ class Place:
             "sandbox": spec.id if spec.is_lasting else None,
             "isolation": "none",
             "waited_s": spec.waited_s,
+            "store": None,
         }
         self._undo: list[Callable[[], object]] = []
         self._pool_warning: dict[str, str] = {}
@@ -110,7 +119,11 @@ class Place:
         self.enclosure = enclosure = backend.enclose(order, self.census.unclaimed)
         own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
         places = Places(self.scratch() if needs_scratch(spec, host) else None, enclosure.cgroup, own_cgroup)
-        self.plan = plan_for(spec, host, places)
+        copies = self.loop.run(self._new_volumes().make_copies()) if policy.bind_cow and host.landlock_abi else {}
+        self.plan = plan_for(_with_copies(spec, copies) if copies else spec, host, places)
+        self.plan = dataclasses.replace(self.plan, copies=copies) if copies else self.plan
+        if (policy.bind_cow or spec.snapshot) and not self.volumes:
+            self._new_volumes()
         if enclosure.cgroup and limits.limits.keys() & RATES:
             enclosure.order = order._replace(disks=self._disks())
         self.isolation = isolation_for(self.plan, spec)
@@ -139,12 +152,21 @@ class Place:
         self.enclosure.open(link.pid)
         self.isolation.open(link.make_init)
         shell = self.loop.run(link.enter(rlimits))
+        if self.volumes:
+            self.loop.run(self.volumes.open(self.isolation, self._scratch))
+            self.enforced |= {"bind_cow": min(self.volumes.kinds)} if self.volumes.kinds else {}
         if self.network:
             self.loop.run(self.network.listen())
             self.enforced |= {
                 name: "proxy" for name in ("allow_hosts", "host_ports") if getattr(self.spec.policy, name)
             }
         return link, shell
+
+    def opened_volumes(self) -> Steps[Volumes]:
+        if not self.volumes:
+            yield from self._new_volumes().open(self.isolation, self._scratch)
+        assert self.volumes
+        return self.volumes
 
     def opened_network(self) -> Network:
         if not self.network:
@@ -230,12 +252,26 @@ class Place:
         if stopped in children.helpers:
             children.kill(stopped, signal.SIGCONT)
 
+    def _new_volumes(self) -> Volumes:
+        from governor._keeper.volumes import Volumes  # It is slow to import, and many keepers never need it.
+
+        self.description["store"] = self.spec.store
+        self.publish()
+        self.volumes = volumes = Volumes(self.spec)
+
+        def close() -> None:
+            self.kept_as, self.last_words = self.loop.run(volumes.close())
+
+        self._undo.insert(0, close)  # It comes last, when no process and no mount is left.
+        return volumes
+
     def _disks(self) -> Disks:
         """Without isolation, every disk is within reach."""
         policy, own = self.spec.policy, [self._scratch] if self._scratch else []
         if self.plan.isolation == "none":
             return disks_behind(own or [self.spec.folder or self.spec.callers_folder or "/"], ["/"])
-        return disks_behind([*policy.bind_rw, *own], policy.bind_ro)
+        own += [self.spec.store] if self.spec.store and policy.bind_cow else []
+        return disks_behind([*policy.bind_rw, *own], (*policy.bind_ro, *policy.bind_cow))
 
     def _join_pool(self) -> None:
         backend, ceiling = self.backend, self.spec.pool
@@ -274,3 +310,24 @@ class Place:
             rest = Census(self.spec.id, self.spec.is_lasting).unclaimed  # Those that no command could be found for.
             rest.kill()
             self.has_survivors |= bool(self.loop.run(rest.until_killed()))
+
+
+def _with_copies(spec: BoxSpec, copies: dict[str, str]) -> BoxSpec:
+    """As if the copies had been bound, and named wherever their originals were."""
+
+    def in_copy(path: str) -> str:
+        real = os.path.realpath(path)
+        return path if moved(real, copies) == real else moved(real, copies)
+
+    policy = spec.policy
+    if inner := next((path for path in policy.bind_rw if in_copy(path) != path), None):
+        raise errors.SandboxNotAvailable(
+            f"Landlock can't put {printable(inner)} inside the copy of a bind_cow folder. Leave it out of bind_rw, "
+            "or use bubblewrap."
+        )
+    writable = tuple(dict.fromkeys((*map(in_copy, policy.bind_cow), *copies.values(), *policy.bind_rw)))
+    return spec._replace(
+        policy=policy._replace(bind_cow=(), bind_rw=writable, bind_ro=tuple(map(in_copy, policy.bind_ro))),
+        folder=spec.folder and in_copy(spec.folder),
+        callers_folder=spec.callers_folder and in_copy(spec.callers_folder),
+    )

@@ -103,6 +103,10 @@ def unshare(kinds: int) -> None:
     checked(_libc.unshare(kinds))
 
 
+def sync_file_system(fd: int) -> None:
+    checked(_libc.syncfs(fd))
+
+
 def drop_capabilities() -> None:
     """For good: no program that this process or its children run can gain any, whatever its user."""
     for capability in range(64):

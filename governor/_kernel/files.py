@@ -53,3 +53,8 @@ def field(data: bytes | None, key: bytes) -> int | None:
         return None
     _, found, rest = (b"\n" + data).partition(b"\n" + key)
     return int(rest.split(None, 1)[0]) if found else None
+
+
+def open_fds() -> set[int]:
+    """The listing itself takes one, which is closed again by the time that it is checked."""
+    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}

@@ -17,7 +17,8 @@ from governor import errors
 from governor._protocol.connection import message
 from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 
-Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish"]
+FileAction = Literal["changes", "diff", "apply", "discard", "snapshot", "draft", "restore"]
+Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish"] | FileAction
 
 VERSION = 4  # Raise it in each release that changes a message, or the file that describes a live run.
 
@@ -232,6 +233,7 @@ class Control(NamedTuple):
 
     The argument of `update` is the limits to change. That of `terminate` and `kill` says who asks, and those two are
     answered when the run is gone. That of `publish` is a port in the sandbox, and the answer is the host's port for it.
+    A `draft` is a snapshot that is listed nowhere, for a fork to start from. Snapshots are named by their folders.
     """
 
     action: Action

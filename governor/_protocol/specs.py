@@ -47,7 +47,13 @@ class Policy(NamedTuple):
     priority: str
     read_bytes_per_s: int | None
     write_bytes_per_s: int | None
+    bind_cow: tuple[str, ...]
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
+
+    @property
+    def writable(self) -> tuple[str, ...]:
+        """The first is where commands start, and whose owner they act as."""
+        return (*self.bind_cow, *self.bind_rw)
 
 
 @message
@@ -74,6 +80,10 @@ class BoxSpec(NamedTuple):
     idle_seconds: float | None = None
     callers_proxies: dict[str, str] | None = None  # Its own variables, which `env` must not hold.
     waited_s: float | None = None  # In its pool's queue.
+    store: str | None = None  # For a box that may come to need it.
+    store_bytes: int = 0
+    snapshot: str | None = None  # The folder in the store of the one to start from.
+    keeps_changes: bool = True
 
 
 @message

@@ -16,6 +16,12 @@ def state_dir() -> str:
     return usual_state_dir(os.geteuid(), os.environ, _is_ours)
 
 
+def store_dir() -> str:
+    """Where this user's snapshots are."""
+    chosen = os.environ.get("GOVERNOR_STORE_DIR")
+    return os.path.realpath(os.path.expanduser(chosen) if chosen else os.path.join(state_dir(), "store"))
+
+
 def usual_state_dir(uid: int, variables: Mapping[str, str], is_theirs: Callable[[str], bool]) -> str:
     """Where a process of this user keeps its state, unless GOVERNOR_STATE_DIR says otherwise."""
     if uid == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 
 from governor._values.names import printable
 from governor.errors import SandboxPolicyError
@@ -77,3 +78,8 @@ class ImportPath(str):
     def gives_way_to(self, writable: tuple[str, ...]) -> bool:
         places = (os.path.realpath(self), *self.sites)
         return any(holds(folder, place) for folder in map(os.path.realpath, writable) for place in places)
+
+
+def moved(path: str, folders: Mapping[str, str]) -> str:
+    """Where the path is once each of these folders is at its new place."""
+    return next((new + path[len(old) :] for old, new in folders.items() if holds(old, path)), path)

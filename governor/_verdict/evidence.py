@@ -103,6 +103,7 @@ class Evidence(NamedTuple):
     crowdings: tuple[Crowding, ...] = ()
     neighbours: Neighbours = Neighbours()
     denied: tuple[tuple[str, int, int], ...] = ()  # Host, port and count.
+    snapshot: str | None = None  # The id of the one that holds a one-off run's changes.
     notes: tuple[str, ...] = ()  # Sentences that the message ends with.
 
     def as_when_hit(self, limit: str, name: str) -> Any:

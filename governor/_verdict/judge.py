@@ -62,6 +62,7 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         "sandbox": evidence.sandbox,
         "isolation": evidence.isolation,
         "denied": [{"host": host, "port": port, "count": count} for host, port, count in evidence.denied],
+        "snapshot": evidence.snapshot,
         "ok": exit_code == 0,
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from governor._values.quantities import format_size, format_time
-from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy, writable_binds
 
 _Wording = dict[str, tuple[Callable[[Any], str], str]]
 _CEILINGS: _Wording = {
@@ -42,7 +42,7 @@ def files(policy: SandboxPolicy, isolation: str, workdir: str) -> str:
     if isolation == "none":
         return f"{start} Files are not isolated: whatever the user can write is writable."
     inside = dict(policy.bind_at)
-    lasting = [inside.get(path, path) for path in policy.bind_rw]
+    lasting = [inside.get(path, path) for path in writable_binds(policy)]
     temporary = ["$HOME", "$TMPDIR"] if isolation == "landlock" else ["$HOME", "/tmp", "/var/tmp"]
     if not lasting:
         temporary.insert(0, "the starting folder")

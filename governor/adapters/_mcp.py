@@ -7,12 +7,14 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 from governor._values.quantities import format_size, format_time
+from governor._values.text import cut_in_middle
 from governor.adapters import _description, _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import within_wall_limit
 from governor.errors import EXPECTED, SandboxGone
 from governor.policy import SandboxPolicy
 from governor.sandbox_async import AsyncSandbox
+from governor.snapshot import Snapshot
 
 with needs_extra("mcp"):
     import anyio
@@ -33,8 +35,8 @@ class _Tools:
         self._replacing = asyncio.Lock()
         self._notice = ""
 
-    async def open(self) -> None:
-        sandbox = AsyncSandbox(self._policy, **self._options)
+    async def open(self, snapshot: Snapshot | None = None) -> None:
+        sandbox = AsyncSandbox(self._policy, snapshot=snapshot, **self._options)
         await sandbox.open()
         self.sandbox, self._shell = sandbox, sandbox.shell()
 
@@ -73,6 +75,13 @@ class _Tools:
 
         return await self._answer(call)
 
+    async def diff(self) -> CallToolResult:
+        async def call() -> _Reply:
+            patch = b"".join([await self.sandbox.diff(bind) for bind in self._policy.bind_cow])
+            return cut_in_middle(patch.decode(errors="replace"), _MOST_READ_BYTES) or "[no changes]", True
+
+        return await self._answer(call)
+
     async def _answer(self, call: Callable[[], Awaitable[_Reply]]) -> CallToolResult:
         sandbox = self.sandbox
         try:
@@ -90,7 +99,9 @@ class _Tools:
         async with self._replacing:
             if self.sandbox is lost:  # Another call may have replaced it meanwhile.
                 await lost.close()
-                await self.open()
+                # The lost one's changes are a snapshot by now, if it had any.
+                kept = next((one for one in await asyncio.to_thread(Snapshot.list) if one.id == lost.id), None)
+                await self.open(kept)
                 self._notice = (
                     f"[governor] {why} This call ran in a new sandbox, starting in {self.sandbox.workdir}. "
                     "The shell's state, background processes and temporary files are gone.\n"
@@ -124,6 +135,13 @@ async def serve(policy: SandboxPolicy, **options: Any) -> None:
             description=f"Create or replace a text file in the sandbox. Missing folders are made.\n{files}",
             annotations=ToolAnnotations(idempotent_hint=True, open_world_hint=False),
         )
+        if policy.bind_cow:
+            server.add_tool(
+                tools.diff,
+                description="Show all that has been changed in the project's folders so far, as a patch. "
+                "The user's own files stay as they are until the user applies it.",
+                annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False),
+            )
         await server.run_stdio_async()
     finally:
         with anyio.CancelScope(shield=True):

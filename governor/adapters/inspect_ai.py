@@ -117,6 +117,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         options = with_agent(dict(_config(config)), task_name)
+        options.setdefault("keep_changes", False)
         sandbox = AsyncSandbox(**options)
         await sandbox.open()
         return {"default": cls(sandbox, options["policy"])}

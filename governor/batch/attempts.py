@@ -20,7 +20,7 @@ from governor.batch import record
 from governor.batch.folder import JobFolder, disk_is_full
 from governor.batch.job import Job
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy, writable_binds
 from governor.pool import Pool
 from governor.result import SandboxResult
 from governor.run_async import run_sandboxed_async
@@ -40,6 +40,7 @@ class Settings:
     policy: SandboxPolicy
     retries: int
     backend: str | None
+    keeps_changes: bool = False
 
 
 class _CannotStart(Exception):
@@ -67,7 +68,7 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
 
 def check_paths(policy: SandboxPolicy) -> None:
     workdir = None if policy.bind_at else policy.workdir  # It may exist only inside.
-    for path in (*policy.bind_ro, *policy.bind_rw, workdir):
+    for path in (*policy.bind_ro, *writable_binds(policy), workdir):
         if path is not None and not os.path.exists(path):
             raise SandboxPolicyError(
                 f"The batch's policy names {printable(path)}, which does not exist on {socket.gethostname()}. "
@@ -99,7 +100,7 @@ def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
     from governor._isolation.owner import owner_of
 
     try:
-        owner = owner_of(policy.bind_rw)
+        owner = owner_of(writable_binds(policy))
     except OSError:
         return None  # The run will say that the bind is missing.
     return None if owner == (0, 0) else owner
@@ -131,6 +132,7 @@ async def _run(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult
             agent=job.agent,
             pool=pool,
             backend=settings.backend,
+            keep_changes=settings.keeps_changes,
         )
     except EXPECTED as error:
         asks_more = any(getattr(policy, name) and not getattr(settings.policy, name) for name in _DEMANDS_ON_HOST)

@@ -48,6 +48,7 @@ def run_batch(
     pool: Pool | str | None = None,
     backend: str | None = None,
     ray: str | None = None,
+    keep_changes: bool = False,
 ) -> Generator[dict[str, Any], None, None]:
     """Run the jobs as the generator is read, and give each one's result as it finishes. Closing it kills the rest.
 
@@ -61,7 +62,9 @@ def run_batch(
         policy = load_config().profile("workspace")
     if not isinstance(policy, SandboxPolicy):
         raise SandboxPolicyError(f"policy must be a SandboxPolicy, such as SANDBOX_STRICT, not {quoted(policy)}.")
-    runner = choose_runner(policy, parallel=parallel, retries=retries, pool=pool, backend=backend, ray=ray)
+    runner = choose_runner(
+        policy, parallel=parallel, retries=retries, pool=pool, backend=backend, ray=ray, keep_changes=keep_changes
+    )
     path = None if out is None else os.fspath(out)
     if isinstance(jobs, Collection):
         for _ in _checked(jobs, policy, path):
@@ -88,6 +91,7 @@ def choose_runner(
     pool: Pool | str | None,
     backend: str | None,
     ray: str | None,
+    keep_changes: bool = False,
 ) -> AbstractContextManager[Runner]:
     """Check the options. Nothing starts until the result is entered."""
     if parallel is not None:
@@ -97,7 +101,7 @@ def choose_runner(
     chosen = backend if backend is not None else os.environ.get("GOVERNOR_BACKEND") or "auto"
     if chosen not in ("auto", "systemd", "cgroup", "portable"):
         raise SandboxPolicyError(f"The backend must be auto, systemd, cgroup or portable, not {quoted(chosen)}.")
-    settings = Settings(policy, retries, backend)
+    settings = Settings(policy, retries, backend, bool(keep_changes))
     if ray is None:
         return on_this_host(settings, parallel, load_config().pool(pool) if isinstance(pool, str) else pool)
     if pool is not None:

@@ -16,6 +16,13 @@ COMMANDS = {
     "run": ("run", "run a command inside limits"),
     "open": ("open", "open a sandbox that lasts for many commands, and print its id"),
     "exec": ("exec", "run a command in an open sandbox"),
+    "diff": ("changes", "show what a sandbox, a run or a snapshot has changed in its --cow folders"),
+    "apply": ("changes", "write those changes to your folders"),
+    "discard": ("changes", "drop those changes"),
+    "snapshot": ("snapshots", "keep an open sandbox's files as they are now"),
+    "restore": ("snapshots", "put an open sandbox's files back as a snapshot has them"),
+    "snapshots": ("snapshots", "list the snapshots, and the changes that were kept"),
+    "prune": ("snapshots", "free the room that the store of snapshots doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
@@ -41,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and command in ("open", "exec"):
+    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots"):
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):
@@ -115,7 +122,7 @@ def _without_command(words: list[str]) -> int:
         hint = f"Did you mean {near[0]}?" if near else "To run a program: governor run -- PROGRAM"
         complain(f"there is no command {words[0]!r}. {hint}")
         return 2
-    listing = "".join(f"  {name:<9}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    listing = "".join(f"  {name:<11}{summary}\n" for name, (_, summary) in COMMANDS.items())
     usage = f"usage: governor COMMAND [OPTIONS]\n\n{listing}\n`governor COMMAND --help` lists a command's options."
     print(usage, file=sys.stdout if words else sys.stderr)
     return 0 if words else 2

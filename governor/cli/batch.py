@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         "--retries", type=int, default=RETRIES, metavar="N", help="of a run that the host spoilt (default: %(default)s)"
     )
     add("--ray", metavar="ADDRESS", help="run them on this Ray cluster: HOST:PORT, or auto")
+    add("--keep-changes", action="store_true", help="keep each job's changes to --cow folders, as a snapshot")
     add("--json", action="store_true", help="print the closing summary as JSON")
     flags.add_policy_flags(parser, default_profile="workspace")
 
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
         pool=flags.pool_from(args),
         backend=args.backend,
         ray=args.ray,
+        keep_changes=args.keep_changes,
     )
     _check_out(args.out, args.job_file)
     summary = Summary()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from governor._state.named_files import Grants, open_place, place_of
 from governor.cli import OWN_FAILURE, complain
-from governor.errors import OutsideViewError, SandboxPolicyError
+from governor.errors import EXPECTED, OutsideViewError, SandboxPolicyError
 from governor.policy import SANDBOX_OFF
 
 if TYPE_CHECKING:
@@ -54,6 +54,11 @@ def conclude(
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
     if _is_worth_telling(result):
         complain(result.message)
+    if result.snapshot:
+        from governor.cli.changes import tell_of_changes
+
+        with suppress(*EXPECTED):  # The status must stay the command's.
+            tell_of_changes(result.snapshot)
     if result_path is not None:
         _write_result(result_path, place, result)
     return _exit_status(result, stop_signal)
@@ -61,6 +66,8 @@ def conclude(
 
 def _is_worth_telling(result: SandboxResult) -> bool:
     if result.outcome not in ("exited", "signaled") or (result.denied and not result.ok):
+        return True
+    if result.message.endswith(f"lists them as {result.run_id}."):  # Its changes are not yet a snapshot.
         return True
     # A sandbox gives its news, as of a server that a limit killed, only once. Shells are silent on these two signals.
     return result.sandbox is not None and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)

@@ -101,6 +101,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--landlock", action="store_true", help="isolate with Landlock instead; with --isolate, as its fallback")
     add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
     add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
+    add("--cow", **many, metavar="HOST[:INSIDE]", help="bind a folder copy-on-write, so that yours stays as it is")
     add("--with-home", action="store_true", help="allow a bind that is or holds your home folder")
     add("--python", **many, nargs="?", metavar="EXE", help="bind a Python and its packages (default: your python3)")
     add("--hide", **many, metavar="PATH", help="hide a path or a glob inside a bind")
@@ -170,7 +171,7 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 
 
 def _needs_isolation(args: argparse.Namespace) -> bool:
-    shapes_view = args.ro or args.rw or args.python or args.hide or args.protect_git or args.readonly_root
+    shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
     closes_network = args.network is False or args.allow_host or args.host_port
     return bool(args.isolate or args.landlock or args.deny_syscalls or shapes_view or closes_network)
 
@@ -200,11 +201,11 @@ def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy
     """The profile with the kind of isolation, the binds and the hidden paths that the flags ask for."""
     if not _needs_isolation(args):
         return profile
-    ro, rw = [paths.bind("--ro", text) for text in args.ro], [paths.bind("--rw", text) for text in args.rw]
-    for flag, binds in () if args.with_home else (("--ro", ro), ("--rw", rw)):
-        for host, _ in binds:
-            refuse_home(flag, host, "--with-home")
-    moved = [(host, inside) for host, inside in ro + rw if inside is not None]
+    binds = {kind: [paths.bind(f"--{kind}", text) for text in getattr(args, kind)] for kind in ("ro", "rw", "cow")}
+    for kind, pairs in () if args.with_home else binds.items():
+        for host, _ in pairs:
+            refuse_home(f"--{kind}", host, "--with-home")
+    moved = [(host, inside) for pairs in binds.values() for host, inside in pairs if inside is not None]
     # A profile that doesn't isolate has no view of its own, and no program would run in an empty one.
     system = () if isolates(profile) else PROFILES["strict"].bind_ro
     policy = profile.replace(
@@ -212,7 +213,7 @@ def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy
         use_landlock=args.landlock or profile.use_landlock,
         bind_ro=(*system, *profile.bind_ro),
         hide=(*profile.hide, *(paths.pattern("--hide", text) for text in args.hide)),
-    ).with_binds(ro=[host for host, _ in ro], rw=[host for host, _ in rw], with_home=True)
+    ).with_binds(**{kind: [host for host, _ in pairs] for kind, pairs in binds.items()}, with_home=True)
     return policy.replace(bind_at=(*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved))
 
 

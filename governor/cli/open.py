@@ -22,6 +22,7 @@ from governor._values.names import quoted
 from governor.cli import complain, descriptors, flags
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.sandbox import Sandbox
+from governor.snapshot import Snapshot
 
 _COMPLAINED = 3  # The maker's exit status when it has said what went wrong.
 
@@ -32,11 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument(
         "--idle", default="1h", metavar="TIME", help="end it this long after its last command, or none (default: 1h)"
     )
+    parser.add_argument(
+        "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files and, without --cow, with its folders"
+    )
     flags.add_policy_flags(parser, default_profile="workspace")
 
 
 def run(args: argparse.Namespace) -> int:
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    snapshot = None if args.snapshot is None else Snapshot.get(args.snapshot)
+    if snapshot and not policy.bind_cow:
+        policy = policy.with_binds(cow=snapshot.bind_cow, with_home=True)
+        moved = snapshot._holder().load().bind_at
+        policy = policy.replace(
+            bind_at=dict(policy.bind_at) | {one: moved[one] for one in snapshot.bind_cow if one in moved}
+        )
     make = partial(
         Sandbox,
         policy,
@@ -45,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         pool=pool and pool._with_shared_queue(),
         backend=args.backend,
         idle_seconds=_idle_seconds(args.idle),
+        snapshot=snapshot,
     )
     if sys.stdout is None:
         raise SandboxPolicyError("stdout is closed, so nobody would learn the sandbox's id.")

@@ -7,6 +7,7 @@ import stat
 
 from governor._isolation.bubblewrap import hiding, repositories
 from governor._isolation.bubblewrap.mounts import (
+    COW,
     DEV,
     DEVICES,
     ON_DISK,
@@ -20,6 +21,7 @@ from governor._isolation.bubblewrap.mounts import (
 )
 from governor._isolation.bubblewrap.system_layer import SystemLayer
 from governor._isolation.bubblewrap.view import View
+from governor._isolation.git import linked_worktree
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
 from governor._protocol.specs import Policy
@@ -53,9 +55,10 @@ class ViewDraft(View):
 
         # The writable ones come last, so that a path in both lists is writable.
         binds = dict.fromkeys(policy.bind_ro, READ_ONLY) | dict.fromkeys(policy.bind_rw, WRITABLE)
+        binds |= dict.fromkeys(policy.bind_cow, COW)
         moved = {os.path.normpath(path): place for path, place in policy.bind_at}
         self.unmoved_binds = [path for path in binds if os.path.normpath(path) not in moved]
-        for path in sorted(self.unmoved_binds, key=lambda path: binds[path] == WRITABLE):
+        for path in sorted(self.unmoved_binds, key=lambda path: binds[path] != READ_ONLY):
             self._bind(path, binds[path])
         self.has_system = self.shows("/usr")
         if self.has_system:
@@ -66,7 +69,11 @@ class ViewDraft(View):
 
         checkouts = [os.path.realpath(path) for path in policy.bind_rw] if policy.protect_git else []
         repositories.bring_git_folders(mounts, checkouts)
+        for common, _ in filter(None, map(linked_worktree, map(os.path.realpath, policy.bind_cow))):
+            if common not in mounts.table:
+                mounts.add(common, COW, common)
         mounts.drop_needless_binds()
+        self._check_cow_folders()
         self.writable = {source: point for point, (kind, source) in mounts.table.items() if kind == WRITABLE}
         self._warn_of_devices(policy.bind_ro)
         self.protected = repositories.protect(mounts, checkouts)
@@ -115,7 +122,7 @@ class ViewDraft(View):
         in_use = {path for folder in self.folders for path in (folder, *parents_of(folder))}
         for point, (kind, _) in list(mounts.table.items()):
             parent = os.path.dirname(point)
-            is_scratch = kind == WRITABLE and self.is_private(parent) and self.is_writable(parent)
+            is_scratch = kind in (WRITABLE, COW) and self.is_private(parent) and self.is_writable(parent)
             if is_scratch and parent not in mounts.table and parent not in in_use:
                 mounts.add(parent, SEALED)
 
@@ -150,7 +157,7 @@ class ViewDraft(View):
             source = os.path.realpath(path)
             links, point = trace(place, self._read_link_in_view)
             for link in links:
-                if self.mounts.kind_at(link) == WRITABLE and not is_within(point, self.mounts.point_over(link)):
+                if self.mounts.kind_at(link) in (WRITABLE, COW) and not is_within(point, self.mounts.point_over(link)):
                     raise SandboxPolicyError(
                         f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
                         f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
@@ -184,6 +191,12 @@ class ViewDraft(View):
                     f"A device can't be opened through a read-only bind, even to read. Move {path} to bind_rw (--rw)."
                 )
 
+    def _check_cow_folders(self) -> None:
+        folders = [source for kind, source in self.mounts.table.values() if kind == COW]
+        for at, folder in enumerate(folders):
+            if any(is_within(folder, other) or is_within(other, folder) for other in folders[:at]):
+                raise SandboxPolicyError(f"bind_cow would have two copies of files in {folder}. Bind them only once.")
+
     def _check_size(self) -> None:
         mounts = (kind for point, (kind, _) in self.mounts.table.items() if point not in self.settings)
         count = sum(kind not in (TMPFS, PROC, DEV) for kind in mounts)
@@ -195,7 +208,7 @@ class ViewDraft(View):
 
 
 def _is_writable(bind: tuple[str, str]) -> bool:
-    return bind[1] == WRITABLE
+    return bind[1] != READ_ONLY
 
 
 def _for_source(kind: str, source: str) -> str:

@@ -17,7 +17,7 @@ from governor.errors import SandboxPolicyError
 
 def hide(mounts: MountsDraft, policy: Policy) -> tuple[set[str], set[str]]:
     """Returns the hidden paths of the sandbox, and the host's paths at which a new file must be hidden too."""
-    search = _Search(mounts, policy.bind_rw)
+    search = _Search(mounts, policy.writable)
     found: set[str] = set()
     for pattern in policy.hide:
         search.has_entered_view = False

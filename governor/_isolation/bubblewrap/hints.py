@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from governor._isolation.bubblewrap.mounts import BINDS, READ_ONLY, SEALED, TMPFS, parents_of
+from governor._isolation.bubblewrap.mounts import BINDS, COW, READ_ONLY, SEALED, TMPFS, parents_of
 from governor._isolation.bubblewrap.view import View
 from governor._protocol.specs import Policy
 from governor._values.names import printable
@@ -126,6 +126,11 @@ class Hints:
         mounts = self._view.mounts
         paths = self._paths_in(line, with_bare_names=True)
         points = list(dict.fromkeys(mounts.point_over(self._view.real(path)) for path in paths))
+        if len(points) == 1 and mounts.table[points[0]][0] == COW:
+            return (
+                "A folder that the host or a snapshot has can't be renamed in one step in a copy-on-write folder: "
+                "use plain `mv`, which copies it, and then `git add -A` in place of `git mv`."
+            )
         if len(points) < 2:
             return None
         return (

@@ -33,7 +33,7 @@ class Identity(NamedTuple):
 
 
 def identity_in(view: View, policy: Policy, host: Host) -> Identity:
-    owner = owner_of(policy.bind_rw) if policy.as_owner else None
+    owner = owner_of(policy.writable) if policy.as_owner else None
     if not owner:
         return Identity(host.uid, host.gid)
     if owner[0] != 0:

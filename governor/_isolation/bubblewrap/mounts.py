@@ -11,12 +11,13 @@ from governor._values.links import trace
 
 # What a mount is. The first three show the host's files, and are named after bwrap's options.
 READ_ONLY, WRITABLE, DEVICES = "ro-bind", "bind", "dev-bind"
+COW = "copy-on-write"  # It shows the host's files too. bwrap binds them read-only, and the keeper swaps that mount.
 TMPFS, PROC, DEV = "tmpfs", "proc", "dev"
 ON_DISK = "on disk"  # A private folder that the keeper made on the host.
 SEALED = "sealed"  # A read-only folder that holds only what is mounted in it.
 BLANK = "blank"  # An empty, read-only file.
 FOLDER = "dir"  # No mount, but a plain folder in a private one.
-BINDS = (READ_ONLY, WRITABLE, DEVICES)
+BINDS = (READ_ONLY, WRITABLE, DEVICES, COW)
 MADE_BY_BWRAP = (TMPFS, ON_DISK, SEALED)  # In these, bwrap may make folders and symlinks.
 
 
@@ -49,6 +50,10 @@ class Mounts:
             for point in self._points_of.get(source, ())
         )
         return [place for place in dict.fromkeys(places) if self.host_path(place) == host_path]
+
+    def mounts_on(self, point: str) -> tuple[str, ...]:
+        """The points of the mounts that lie directly on this one."""
+        return tuple(path for path in self.table if path != "/" and self.point_over(os.path.dirname(path)) == point)
 
     def follow(self, path: str) -> tuple[dict[str, str], str]:
         """As `trace`, in the sandbox. Past the edge of the view it goes on over the host, to name what is missing."""

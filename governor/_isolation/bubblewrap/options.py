@@ -7,7 +7,17 @@ import stat
 from collections.abc import Callable
 
 from governor._isolation.bubblewrap.abilities import Abilities
-from governor._isolation.bubblewrap.mounts import BLANK, DEV, MADE_BY_BWRAP, ON_DISK, READ_ONLY, SEALED, TMPFS, WRITABLE
+from governor._isolation.bubblewrap.mounts import (
+    BLANK,
+    COW,
+    DEV,
+    MADE_BY_BWRAP,
+    ON_DISK,
+    READ_ONLY,
+    SEALED,
+    TMPFS,
+    WRITABLE,
+)
 from governor._isolation.bubblewrap.plan import BubblewrapPlan
 from governor._isolation.bubblewrap.view import View
 from governor._kernel import calls
@@ -16,6 +26,7 @@ from governor._kernel import calls
 PassFd = Callable[[int], str]
 
 _LEAST_ROOT_BYTES = 64 << 10  # The root also holds the few files that Governor writes in /etc.
+_SPELT = {ON_DISK: WRITABLE, COW: READ_ONLY}
 _MOST_PASSED_FILES = 64
 _MOST_COPIED_BYTES = 256 << 10
 
@@ -63,7 +74,7 @@ def _mount_options(view: View, abilities: Abilities, pass_fd: PassFd | None) -> 
             passed += 1
             options += [*_file_mode(abilities), "--file", can_pass(fd), point]
         elif source:
-            options += [f"--{WRITABLE if kind == ON_DISK else kind}", source, point]
+            options += [f"--{_SPELT.get(kind, kind)}", source, point]
         else:
             options += [f"--{kind}", point]
             read_only += [point] * (kind == DEV)  # It is a tmpfs too, and can't be given a size.

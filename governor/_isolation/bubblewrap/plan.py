@@ -71,7 +71,7 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
     env[b"HOME"] = os.fsencode(home)
     view.provide("/var/tmp", scratch and f"{scratch}/var-tmp")
     fresh_folder = None
-    if scratch and not policy.bind_rw:
+    if scratch and not policy.writable:
         fresh_folder = next(filter(view.is_private, _FRESH_FOLDERS), "/dev/shm/workspace")
         view.provide(fresh_folder, f"{scratch}/work")
     warnings = {warning: warning for warning in (*view.warnings, *variables.mend_paths(env, view))}
@@ -116,7 +116,7 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
 
 def _make_home(view: ViewDraft, spec: BoxSpec, on_disk: str | None) -> str:
     home = os.fsdecode(spec.env.get(b"HOME", b""))
-    check_path("HOME", home, spec.policy.bind_rw)
+    check_path("HOME", home, spec.policy.writable)
     callers_home = home if home.startswith("/") and not spec.home_is_given else variables.home_of_user()
     # A HOME that the caller gave or bound is kept. An inherited one is not, as binds below it would fill it.
     if not home.startswith("/") or not (spec.home_is_given or _is_bound(view, home)):
@@ -133,9 +133,9 @@ def _make_home(view: ViewDraft, spec: BoxSpec, on_disk: str | None) -> str:
 def _workdir(view: ViewDraft, spec: BoxSpec, fresh_folder: str | None, home: str) -> str:
     """Unless one was chosen: a fresh one if any, else the caller's if it is bound, the first writable bind, or HOME."""
     folder = spec.folder
-    check_path("The working folder", folder, spec.policy.bind_rw)
+    check_path("The working folder", folder, spec.policy.writable)
     if folder is None:
-        places = (_place_of(view, path) for path in (spec.callers_folder, *spec.policy.bind_rw) if path)
+        places = (_place_of(view, path) for path in (spec.callers_folder, *spec.policy.writable) if path)
         return fresh_folder or next(filter(None, places), home)
     if _is_bound(view, folder) or (view.is_private(folder) and (folder in view.mounts.table or folder in view.folders)):
         return folder

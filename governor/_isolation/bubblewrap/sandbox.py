@@ -23,7 +23,7 @@ from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
 from governor._isolation.bubblewrap.diagnosis import diagnose
 from governor._isolation.bubblewrap.mending import Mender
-from governor._isolation.bubblewrap.mounts import PROC
+from governor._isolation.bubblewrap.mounts import COW, ON_DISK, PROC, TMPFS
 from governor._isolation.bubblewrap.options import options_for
 from governor._isolation.bubblewrap.plan import BubblewrapPlan
 from governor._isolation.bubblewrap.repositories import make_hooks_folders
@@ -45,7 +45,7 @@ class Bubblewrap(Isolation):
     def __init__(self, plan: Plan, bwrap: str) -> None:
         super().__init__(plan)
         self._bwrap = bwrap
-        self._mender = Mender(self.plan.view.before_hiding, self.plan.view.to_keep_hidden, plan.policy.bind_rw)
+        self._mender = Mender(self.plan.view.before_hiding, self.plan.view.to_keep_hidden, plan.policy.writable)
 
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
         make_hooks_folders(self.plan.view)
@@ -80,6 +80,14 @@ class Bubblewrap(Isolation):
 
     def mend_view(self) -> Steps[None]:
         return self._mender.mend(self.namespaces, f"/proc/self/fd/{self.namespaces['root']}")
+
+    def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
+        view = self.plan.view
+        return {
+            point: (None if kind == TMPFS else source, view.mounts.mounts_on(point))
+            for point, (kind, source) in view.mounts.table.items()
+            if kind in (COW, ON_DISK, TMPFS) and point != "/dev/shm" and view.is_writable(point)
+        }
 
     def enter_as_init(self, namespaces: Namespaces) -> None:
         join(namespaces)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Set
 
 from governor._isolation.bubblewrap.mounts import (
     BINDS,
+    COW,
     ON_DISK,
     TMPFS,
     WRITABLE,
@@ -45,7 +46,7 @@ class View:
         point = self.mounts.point_over(self.real(path))
         kind = self.mounts.table[point][0]
         is_read_only_root = point == "/" and kind == TMPFS and self.is_root_read_only
-        return kind in (WRITABLE, TMPFS, ON_DISK) and not is_read_only_root
+        return kind in (WRITABLE, COW, TMPFS, ON_DISK) and not is_read_only_root
 
     def real(self, path: str) -> str:
         return self.mounts.follow(path)[1]

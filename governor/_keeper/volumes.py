@@ -1,0 +1,167 @@
+"""A box's part in the store: its `bind_cow` folders, and the private folders that a snapshot holds as well.
+
+The keeper holds the lock that shows the box to be alive. All work on files is done in forks, from what is on disk.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from governor import errors
+from governor._git.layout import is_git_folder, linked_worktree
+from governor._isolation.base import Isolation
+from governor._isolation.owner import owner_of
+from governor._kernel.aside import aside
+from governor._kernel.waiting import Steps
+from governor._protocol.specs import BoxSpec
+from governor._store import ending, origin
+from governor._store.changes import applied_in, save_applied
+from governor._store.layout import Holder, Manifest, Store, Volume
+from governor._store.live import UNSETTLED, LiveFiles, Spot
+from governor._values.folders import holds
+from governor._values.names import printable
+
+
+class Volumes:
+    """Making one takes a folder in the store, which `close` gives up."""
+
+    def __init__(self, spec: BoxSpec) -> None:
+        assert spec.store
+        self._spec, self._store, policy = spec, Store(spec.store), spec.policy
+        self._binds = list(dict.fromkeys(map(os.path.realpath, policy.bind_cow)))
+        if around := next((bind for bind in self._binds if holds(bind, os.path.realpath(spec.store))), None):
+            raise errors.SandboxPolicyError(
+                f"bind_cow: {printable(around)} holds the store, where its changes would go. "
+                "Set GOVERNOR_STORE_DIR to a folder outside it."
+            )
+        self._store.create()
+        self._store.check_room(spec.store_bytes)
+        self._holder = self._store.holder("boxes", spec.id)
+        self._lock_fd = self._locked_folder()
+        self._source = Holder(self._store, spec.snapshot) if spec.snapshot else None
+        self._spots: dict[str, Spot] = {}
+        self._isolation: Isolation | None = None
+        self.kinds: set[str] = set()  # `overlay` or `copy`, for the folders of `bind_cow`.
+
+    @property
+    def is_settled(self) -> bool:
+        return not os.path.exists(f"{self._holder.path}/{UNSETTLED}")
+
+    def make_copies(self) -> Steps[dict[str, str]]:
+        """For Landlock, which can't put a folder at another's path. Gives where each copy is."""
+        owner = owner_of(self._spec.policy.writable) if self._spec.policy.as_owner else None
+        parent = self._holder.path
+        if owner and owner[0]:
+            os.mkdir(parent := ending.copies_folder(self._spec.id), 0o700)
+            os.chown(parent, 0, owner[1])
+            os.chmod(parent, 0o710)
+        linked = {bind: worktree for bind in self._binds if (worktree := linked_worktree(bind))}
+        folders = dict.fromkeys([*self._binds, *(common for common, _ in linked.values())])
+        tops = [folder for folder in folders if not any(holds(other, folder) for other in folders.keys() - {folder})]
+        copies = {top: f"{parent}/copy-{at}/{os.path.basename(top)}" for at, top in enumerate(tops)}
+        rewritten: dict[str, dict[str, str]] = {top: {} for top in tops}
+        for bind, (common, own) in linked.items():
+            if bind in copies and common in copies:
+                rewritten[bind][".git"] = f"gitdir: {copies[common]}{own[len(common) :]}\n"
+                rewritten[common][f"{own[len(common) + 1 :]}/gitdir"] = f"{copies[bind]}/.git\n"
+        for path in copies.values():
+            os.makedirs(path)
+            os.chmod(os.path.dirname(path), 0o711)
+        yield from self._add({top: Spot(copies[top], rewritten=rewritten[top]) for top in tops})
+        return copies
+
+    def open(self, isolation: Isolation, scratch: str | None) -> Steps[None]:
+        """Once the view has been built, and before its first command."""
+        self._isolation, spots = isolation, {}
+        for point, (source, below) in isolation.writable_mounts().items():
+            if source is None:
+                spots[f"tmpfs {point}"] = Spot(f"/proc/self/fd/{isolation.tmpfs_fds[point]}", None, below)
+            elif scratch and holds(scratch, source):
+                spots[os.path.basename(source)] = Spot(source, point, below)
+            else:
+                spots[source] = Spot(f"{self._holder.path}/copy-{len(spots)}", point, below)
+        if scratch and not isolation.namespaces:
+            spots = {name: Spot(f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
+        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or key.startswith("/")})
+
+    def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
+        namespaces = self._isolation.namespaces if self._isolation else {}
+        return aside(lambda: work(LiveFiles(self._holder, self._spots, namespaces)))
+
+    def snapshot(self, name: str | None, is_idle: bool, is_draft: bool) -> Steps[str]:
+        self._store.check_room(self._spec.store_bytes)
+        return self.do(lambda files: files.snapshot(name, is_idle, is_draft))
+
+    def restore(self, folder: str) -> Steps[None]:
+        return self.do(lambda files: files.restore(Holder(self._store, folder)))
+
+    def discard(self) -> Steps[None]:
+        volumes = self._holder.load().cow_volumes()
+        origins = {key: origin.record(self._holder, key, volume.worktree) for key, volume in volumes.items()}
+        return self.do(lambda files: files.discard(origins))
+
+    def close(self) -> Steps[tuple[str | None, tuple[str, ...]]]:
+        """Gives the id of the snapshot that holds the box's changes, if it had any, and sentences for the caller."""
+        try:
+            return self._spec.id if (yield from aside(lambda: ending.finish(self._holder))) else None, ()
+        except errors.EXPECTED as error:
+            why = printable(str(error.strerror if isinstance(error, OSError) and error.strerror else error))
+            return None, (
+                f"Its changes could not be made a snapshot yet ({why.rstrip('.')}). They are safe in the store. "
+                f"Once that is mended, `governor snapshots` lists them as {self._spec.id}.",
+            )
+        finally:
+            os.close(self._lock_fd)
+
+    def _locked_folder(self) -> int:
+        while True:  # A rescue may take the new folder for a dead box's before we have locked it.
+            try:
+                self._holder.make()
+                fd = os.open(self._holder.path, os.O_RDONLY)
+            except FileNotFoundError:
+                continue
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            if os.path.exists(f"{self._holder.path}/uses") and os.path.samestat(
+                os.fstat(fd), os.stat(self._holder.path)
+            ):
+                return fd
+            os.close(fd)
+
+    def _add(self, spots: dict[str, Spot]) -> Steps[None]:
+        """Take these volumes into the manifest, with the snapshot's layers if there is one, and show them."""
+        holder, spec, policy = self._holder, self._spec, self._spec.policy
+        bind_at = {os.path.realpath(host): inside for host, inside in policy.bind_at}
+        manifest = holder.load_if_there() or Manifest(
+            spec.id, spec.agent, time.time(), self._binds, bind_at, list(policy.hide)
+        )
+        stored = self._source.load().volumes if self._source else {}
+        for key, spot in spots.items():
+            volume = manifest.volumes[key] = stored.get(key, Volume())
+            below = (os.path.relpath(point, spot.point or key.removeprefix("tmpfs ")) for point in spot.mounts_below)
+            volume.skipped = sorted({*below, *(volume.skipped if key.startswith("/") else ())})
+            if self._source:
+                holder.use(volume.uses(), of=self._source)
+            if key.startswith("/") and not volume.origin:
+                volume.worktree = self._worktree_in(key)
+                volume.origin = origin.record(holder, key, volume.worktree)
+        if self._source and (applied := applied_in(self._source)):
+            save_applied(holder, applied)
+        manifest.keeps_changes = False  # Until the box is open, it has none of its own.
+        holder.save(manifest)
+        self._spots |= spots
+        if any(key.startswith("/") or manifest.volumes[key].layers for key in spots):
+            are_overlays = yield from self.do(lambda files: files.set_up(list(spots)))
+            self.kinds |= {"overlay" if is_one else "copy" for key, is_one in are_overlays.items() if key[0] == "/"}
+        if self._isolation and spec.keeps_changes:
+            (manifest := holder.load()).keeps_changes = True
+            holder.save(manifest)
+
+    def _worktree_in(self, folder: str) -> str | None:
+        for common, own in filter(None, map(linked_worktree, self._binds)):
+            if common == folder:
+                return os.path.relpath(own, common)
+        return "" if is_git_folder(folder) else None

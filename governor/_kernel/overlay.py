@@ -1,0 +1,81 @@
+"""Making overlay mounts, and swapping them into a sandbox's mount namespace. It needs Linux 5.11."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+
+from governor._kernel import calls, mounting
+from governor._kernel.namespaces import Namespaces
+
+
+class Swapper:
+    """Making one moves this process to a mount namespace of its own for good. Each method raises OSError."""
+
+    def __init__(self, namespaces: Namespaces) -> None:
+        self._view_fd = namespaces["mnt"]
+        # Root stays in the host's user namespace, where the owner of every file has an id.
+        if "owner" in namespaces and os.geteuid() != 0:
+            calls.setns(namespaces["owner"])
+        mounting.make_own_namespace()
+        self._own_fd = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+
+    def overlay(self, lowers: Sequence[str], upper: str, work: str) -> int:
+        """A mount that is attached nowhere. The topmost of `lowers` comes first."""
+        fds = [mounting.open_path(path) for path in (work, upper, *lowers)]
+        try:
+            # By descriptor, since the options have room for 4,096 bytes and would need commas and colons escaped.
+            at, top, *below = (f"/proc/self/fd/{fd}" for fd in fds)
+            # Without `volatile`, unmounting syncs the whole file system. Each layer is synced as it is sealed.
+            options = f"userxattr,volatile,lowerdir={':'.join(below)},upperdir={top},workdir={at}"
+            mounting.mount_overlay(work, options)
+        finally:
+            for fd in fds:
+                os.close(fd)
+        fd = mounting.copy_of(work)
+        mounting.detach(work)
+        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:  # So it ends up when it can't write in its work folder.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), work)
+        return fd
+
+    def bind(self, folder: str) -> int:
+        return mounting.copy_of(folder, is_harmless=True)
+
+    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str) -> None:
+        """Put each mount in place of the one at its point. It takes over the mounts that lay on the old one.
+
+        `blank` is a path at which an empty file may be made.
+        """
+        calls.setns(self._view_fd)
+        try:
+            for point, (fd, below) in sorted(mounts.items(), reverse=True):
+                carried = {path: mounting.copy_of(path) for path in below if os.path.lexists(path)}
+                mounting.detach(point)
+                mounting.attach(fd, point)
+                for path, inner in carried.items():
+                    _make_mount_point(path, stat.S_ISDIR((status := os.fstat(inner)).st_mode))
+                    # bwrap hides a file under one that it has deleted, and the kernel won't attach such a mount again.
+                    mounting.attach(inner if status.st_nlink else self._empty_file(blank), path)
+        finally:
+            calls.setns(self._own_fd)
+
+    def _empty_file(self, path: str) -> int:
+        calls.setns(self._own_fd)
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_RDONLY))
+            if os.stat(path).st_mode & 0o777 != 0o444:
+                os.chmod(path, 0o444)
+            return mounting.copy_of(path, is_harmless=True, is_read_only=True)
+        finally:
+            calls.setns(self._view_fd)
+
+
+def _make_mount_point(path: str, is_folder: bool) -> None:
+    if os.path.realpath(path) != path:
+        raise OSError(errno.ELOOP, "A symlink in the snapshot is where the policy has a bind or hides a file", path)
+    if not os.path.lexists(path):
+        os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
+        if not is_folder:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))

@@ -1,0 +1,97 @@
+"""Plain folders, for where there is no overlay: filling one from layers, and copying a layer out of one."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from governor._store.copying import Copier
+from governor._store.layout import Holder, Volume
+from governor._store.merged import lay_over, merge
+from governor._store.trees import Entry, Tree, ancestors, split
+
+_TICK_NS = 12_000_000  # A file's times move in steps of up to this.
+
+
+def fill(holder: Holder, key: str, volume: Volume, tree: str, should_clear: bool, rewritten: dict[str, str]) -> None:
+    """Make `tree` what the volume's layers come to. `rewritten` has new contents for some of the host's files."""
+    skipped, base = set(volume.skipped), {}
+    with ExitStack() as trees:
+        target = trees.enter_context(Tree(tree))
+        if should_clear:
+            target.remove("", skipped)
+        if key.startswith("/"):
+            _copy_host(trees.enter_context(Tree(key, may_unlock=False)), target, skipped)
+            for path, content in rewritten.items():
+                with open(f"{tree}/{path}", "wb") as file:
+                    file.write(os.fsencode(content))
+            base = {path: entry.stamp for path, entry in target.walk(skipped=skipped)}
+            time.sleep(_TICK_NS / 1e9)  # So that any later change shows in a stamp.
+        if volume.layers:
+            lay_over(merge(holder.store, volume.layers, trees), target, skipped)
+    holder.write(_name("base", key), base)
+
+
+def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool) -> list[str]:
+    """A layer with all that differs from the base, or none. It shares what it can with the volume's last copy."""
+    store, skipped = holder.store, set(volume.skipped)
+    base = (holder.read(_name("base", key)) if has_base else None) or {}
+    last: dict[str, Any] = holder.read(_name("last", key)) or {}
+    last = last if last.get("layer") == volume.last_copy is not None else {}
+    with ExitStack() as trees:
+        source, began_at_ns = trees.enter_context(Tree(tree)), time.time_ns()
+        entries = _entries_of(source, skipped, with_whiteouts=volume.upper is not None)
+        gone = (path for path in base if path not in entries and path not in skipped)
+        deleted = [path for path in gone if (above := entries.get(split(path)[0])) and above.is_folder]
+        changed = {path for path, entry in entries.items() if path and base.get(path) != entry.stamp}
+        if not changed and not deleted:
+            return []
+        changed.update([folder for path in (*changed, *deleted) for folder in ancestors(path)])
+        stamps = {path: entries[path].stamp for path in changed}
+        if volume.last_copy and (last.get("stamps"), last.get("deleted")) == (stamps, deleted):
+            return [volume.last_copy]
+        layer = holder.new_layer()
+        copier = Copier(trees.enter_context(Tree(store.files_of(layer))))
+        earlier = trees.enter_context(Tree(store.files_of(last["layer"]))) if last else None
+        for path, entry in entries.items():
+            if path not in changed:
+                continue
+            if entry.is_folder:
+                copier.folder(path, entry, volume.upper is not None and source.is_opaque(path))
+            elif entry.is_whiteout:
+                copier.whiteout(path)
+            elif not (earlier and last["stamps"].get(path) == entry.stamp and copier.share(earlier, path)):
+                copier.copy(source, path, entry)
+        for path in deleted:
+            copier.whiteout(path)
+        copier.finish()
+    store.seal(layer, copier.unmarked)
+    # A second change within the same tick would leave a stamp as it is.
+    sure = {path: stamp for path, stamp in stamps.items() if stamp[3] < began_at_ns - _TICK_NS}
+    holder.write(_name("last", key), {"layer": layer, "stamps": sure, "deleted": deleted})
+    volume.last_copy = layer
+    return [layer]
+
+
+def _entries_of(source: Tree, skipped: set[str], with_whiteouts: bool) -> dict[str, Entry]:
+    root = source.entry("")
+    assert root
+    found = source.walk(skipped=skipped)
+    return {"": root} | {path: one for path, one in found if one.can_be_copied or (with_whiteouts and one.is_whiteout)}
+
+
+def _copy_host(host: Tree, target: Tree, skipped: set[str]) -> None:
+    copier = Copier(target)
+    for path, entry in _entries_of(host, skipped, with_whiteouts=False).items():
+        if entry.is_folder:
+            copier.folder(path, entry)
+        else:
+            copier.copy(host, path, entry)
+    copier.finish()
+
+
+def _name(kind: str, key: str) -> str:
+    return f"{kind}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"

@@ -1,0 +1,315 @@
+"""The store on disk. docs/snapshots.md has the format.
+
+A **layer** is a tree in the overlay's format, and never changes once it is sealed. A **holder** is the folder of a
+snapshot or of a live box. It has a manifest, and a hard link to the token of each layer that it uses. So the kernel
+counts a layer's users, and a crash at any moment leaves nothing worse than a layer that nobody uses.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from governor._kernel import calls
+from governor._store.trees import Tree
+from governor._values.names import printable, quoted
+from governor._values.quantities import format_size
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+VERSION = 1
+_PARTS = ("layers", "snapshots", "boxes", "trash")
+_FREE_BYTES, _FREE_SHARE = 1 << 30, 0.05  # The lesser of these must stay free.
+_MOST_SYNCED_ONE_BY_ONE = 100
+
+
+@dataclass
+class Volume:
+    """One writable folder. Its key in a manifest is the host's path for a `bind_cow`, and a word for a private one."""
+
+    layers: list[str] = field(default_factory=list)  # The lowest comes first.
+    origin: str | None = None  # The layer that describes the host's folder at the first opening.
+    skipped: list[str] = field(default_factory=list)  # What is hidden in it, or covered by another mount.
+    worktree: str | None = None  # If it is a git folder: where in it the HEAD and the index of the checkout are.
+    # The rest is for a live box. The folder is either an overlay with `upper` on top, or a plain copy in `tree`.
+    upper: str | None = None
+    tree: str | None = None
+    last_copy: str | None = None  # The layer that was last copied from it, with which the next can share files.
+
+    def uses(self) -> list[str]:
+        return [layer for layer in (*self.layers, self.origin, self.upper, self.last_copy) if layer]
+
+    def stored(self, layers: list[str]) -> Volume:
+        return Volume(layers, self.origin, self.skipped, self.worktree)
+
+
+@dataclass
+class Manifest:
+    id: str
+    agent: str
+    created_at: float
+    bind_cow: list[str]
+    bind_at: dict[str, str]
+    hide: list[str]
+    keeps_changes: bool = True
+    name: str | None = None
+    size_bytes: int = 0
+    volumes: dict[str, Volume] = field(default_factory=dict)
+
+    def cow_volumes(self) -> dict[str, Volume]:
+        return {key: volume for key, volume in self.volumes.items() if key.startswith("/")}
+
+    def uses(self) -> set[str]:
+        return {layer for volume in self.volumes.values() for layer in volume.uses()}
+
+
+@dataclass
+class About:
+    """What a layer's token holds once the layer is sealed."""
+
+    size_bytes: int = 0
+    entries: int = 0
+    deleted: list[str] = field(default_factory=list)  # Paths that have no whiteout. No overlay can mount such a layer.
+
+
+class Store:
+    """Raises if it is of a later version, or another user's."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            with open(f"{path}/version") as file:
+                version, owner = file.read().strip(), os.fstat(file.fileno()).st_uid
+        except FileNotFoundError:
+            return
+        if owner != os.geteuid():
+            raise SandboxNotAvailable(
+                f"The store {printable(path)} is another user's. Set GOVERNOR_STORE_DIR to your own."
+            )
+        if version != str(VERSION):
+            raise SandboxNotAvailable(
+                f"The store {printable(path)} has version {quoted(version)}, and this Governor reads {VERSION}. "
+                "Upgrade Governor, or set GOVERNOR_STORE_DIR to another folder."
+            )
+
+    def create(self) -> None:
+        if os.path.exists(f"{self.path}/version"):
+            return
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
+        if os.path.isdir(self.path) and any(
+            name not in (*_PARTS, "version", "lost+found") for name in os.listdir(self.path)
+        ):
+            raise SandboxNotAvailable(
+                f"{printable(self.path)} holds other files, so it can't be the store. "
+                "Set GOVERNOR_STORE_DIR to a new or empty folder."
+            )
+        for part in ("", *_PARTS):
+            os.makedirs(f"{self.path}/{part}", 0o700, exist_ok=True)
+        write_whole(f"{self.path}/version", f"{VERSION}\n".encode(), draft=f"{self.path}/trash/{new_id()}")
+
+    def check_room(self, most_bytes: int) -> None:
+        disk = os.statvfs(self.path)
+        size_bytes, free_bytes = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+        if free_bytes < min(_FREE_BYTES, _FREE_SHARE * size_bytes):
+            problem, fix = f"has only {format_size(free_bytes)} free", "make room on that disk"
+        elif size_bytes - free_bytes > most_bytes and self.size_of(self.listed("layers")) > most_bytes:
+            problem, fix = f"holds over {format_size(most_bytes)}", "raise GOVERNOR_STORE_BYTES"
+        else:
+            return
+        raise SandboxNotAvailable(
+            f"The store of snapshots, {printable(self.path)}, {problem}. "
+            f"Run `governor prune --older-than 7d`, discard some of `governor snapshots`, or {fix}."
+        )
+
+    def listed(self, part: str) -> list[str]:
+        """Nothing, for a folder that was never made a store."""
+        return os.listdir(f"{self.path}/{part}") if os.path.exists(f"{self.path}/version") else []
+
+    def holder(self, part: str, holder_id: str) -> Holder:
+        return Holder(self, f"{self.path}/{part}/{holder_id}")
+
+    def snapshots(self) -> list[tuple[Holder, Manifest]]:
+        """The oldest comes first."""
+        holders = (self.holder("snapshots", name) for name in self.listed("snapshots"))
+        found = [(holder, manifest) for holder in holders if (manifest := holder.load_if_there())]
+        return sorted(found, key=lambda pair: pair[1].created_at)
+
+    def files_of(self, layer: str) -> str:
+        return f"{self.path}/layers/{layer}/files"
+
+    def token_of(self, layer: str) -> str:
+        return f"{self.path}/layers/{layer}/token"
+
+    def about(self, layer: str) -> About:
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self.token_of(layer), "rb") as token:
+            return About(**json.load(token))
+        return About()
+
+    def size_of(self, layers: Iterable[str]) -> int:
+        return sum(self.about(layer).size_bytes for layer in layers)
+
+    def seal(self, layer: str, deleted: Iterable[str] = ()) -> None:
+        """Measure it, and see that it is on disk."""
+        about = About(deleted=list(deleted))
+        with Tree(self.files_of(layer)) as tree:
+            entries = dict(tree.walk())
+            about.entries = len(entries)
+            about.size_bytes = sum(entry.size for entry in entries.values() if entry.is_file)
+            with open(self.token_of(layer), "r+") as token:
+                json.dump(asdict(about), token)
+                token.truncate()
+                # The whole file system is synced sooner than many files, unless another program is writing to it.
+                if len(entries) > _MOST_SYNCED_ONE_BY_ONE:
+                    calls.sync_file_system(token.fileno())
+                    return
+            for path, entry in entries.items():
+                with contextlib.suppress(FileNotFoundError):
+                    if entry.is_file:
+                        with tree.open(path) as file:
+                            os.fsync(file.fileno())
+                    elif entry.is_folder:
+                        sync(f"/proc/self/fd/{tree.folder(path)}")
+            sync(f"/proc/self/fd/{tree.folder('')}")
+        sync(self.token_of(layer))
+
+    def drop_if_unused(self, layer: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(self.token_of(layer)).st_nlink == 1:
+                remove_folder(self.to_trash(f"{self.path}/layers/{layer}"))
+
+    def to_trash(self, path: str) -> str:
+        """It is gone at one stroke, however long deleting it then takes."""
+        os.rename(path, trashed := f"{self.path}/trash/{new_id()}")
+        return trashed
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        fd = os.open(f"{self.path}/snapshots", os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(fd)
+
+    def check_name_is_free(self, name: str) -> None:
+        if taken := next((manifest for _, manifest in self.snapshots() if manifest.name == name), None):
+            raise SandboxPolicyError(
+                f"The snapshot {taken.id} has the name {quoted(name)} already. Remove that one, or choose another name."
+            )
+
+
+class Holder:
+    def __init__(self, store: Store, path: str) -> None:
+        self.store = store
+        self.path = path
+
+    def make(self) -> None:
+        os.makedirs(f"{self.path}/uses", 0o700, exist_ok=True)
+
+    def load(self) -> Manifest:
+        if manifest := self.load_if_there():
+            return manifest
+        raise SandboxPolicyError(
+            f"The snapshot {os.path.basename(self.path)} has been removed. `governor snapshots` lists the others."
+        )
+
+    def load_if_there(self) -> Manifest | None:
+        if (fields := self.read("manifest")) is None:
+            return None
+        return Manifest(**fields | {"volumes": {key: Volume(**each) for key, each in fields["volumes"].items()}})
+
+    def save(self, manifest: Manifest, is_durable: bool = False) -> None:
+        self.write("manifest", asdict(manifest), is_durable)
+
+    def read(self, name: str) -> Any:
+        try:
+            with open(path := f"{self.path}/{name}.json", "rb") as file:
+                return json.load(file)
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise SandboxNotAvailable(f"{printable(path)} is damaged. Move its folder out of the store.") from None
+
+    def write(self, name: str, value: object, is_durable: bool = False) -> None:
+        write_whole(f"{self.path}/{name}.json", json.dumps(value).encode(), is_durable=is_durable)
+
+    def new_layer(self) -> str:
+        layer = new_id()
+        os.makedirs(f"{self.path}/{layer}/files", 0o700)
+        os.close(os.open(f"{self.path}/uses/{layer}", os.O_CREAT | os.O_WRONLY, 0o600))
+        os.link(f"{self.path}/uses/{layer}", f"{self.path}/{layer}/token")
+        os.rename(f"{self.path}/{layer}", f"{self.store.path}/layers/{layer}")
+        return layer
+
+    def use(self, layers: Iterable[str], of: Holder) -> None:
+        """Linking through the other holder fails if that one has just let go, and so the layer may be gone."""
+        for layer in layers:
+            try:
+                os.link(f"{of.path}/uses/{layer}", f"{self.path}/uses/{layer}")
+            except FileExistsError:
+                pass
+            except FileNotFoundError:
+                of.load()
+                raise
+
+    def use_only(self, layers: set[str]) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for layer in set(os.listdir(f"{self.path}/uses")) - layers:
+                os.unlink(f"{self.path}/uses/{layer}")
+                self.store.drop_if_unused(layer)
+
+    def publish(self, manifest: Manifest) -> None:
+        """Make it a snapshot, by one rename. Its layers must be sealed."""
+        store = self.store
+        manifest.size_bytes = store.size_of(manifest.uses())
+        self.save(manifest, is_durable=True)
+        sync(f"{self.path}/uses")
+        with store.locked():
+            if manifest.name:
+                store.check_name_is_free(manifest.name)
+            os.rename(self.path, f"{store.path}/snapshots/{manifest.id}")
+        sync(f"{store.path}/snapshots")
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            trashed = Holder(self.store, self.store.to_trash(self.path))
+            layers = [layer for _, _, names in os.walk(f"{trashed.path}/uses") for layer in names]
+            remove_folder(trashed.path)
+            for layer in layers:
+                self.store.drop_if_unused(layer)
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def write_whole(path: str, data: bytes, draft: str | None = None, is_durable: bool = False) -> None:
+    draft = draft or f"{path}.{os.getpid()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            if is_durable:
+                os.fsync(file.fileno())
+        os.rename(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def sync(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def remove_folder(path: str) -> None:
+    parent, name = os.path.split(path)
+    with contextlib.suppress(FileNotFoundError), Tree(parent) as tree:
+        tree.remove(name)

@@ -1,0 +1,192 @@
+"""A live box's writable folders: showing layers in them, and making layers of them. It runs in a fork of the keeper.
+
+bwrap builds the view with the host's folder bound read-only where a `bind_cow` is to be. An overlay then takes that
+mount's place, and each later snapshot or restore swaps it for another. So the namespaces, and with them the sandbox's
+network and its published ports, last. Where no overlay can be mounted, a plain copy is bound there instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from governor._kernel.mountinfo import mounts
+from governor._kernel.namespaces import Namespaces
+from governor._kernel.overlay import Swapper
+from governor._store.capture import copy_out, fill
+from governor._store.changes import Changes, applied_in, save_applied
+from governor._store.comparison import Applied
+from governor._store.ending import cow_as_it_is, has_written
+from governor._store.layout import Holder, Manifest, Volume, new_id, remove_folder
+from governor._store.merged import shortened
+from governor._store.trees import Tree
+
+UNSETTLED = "unsettled"  # While a file of this name exists, the view may not match the manifest.
+
+
+class Spot(NamedTuple):
+    """Where one volume is."""
+
+    plain: str  # The keeper's path to the folder that holds it when it is no overlay.
+    point: str | None = None  # In the view. None where it can't be mounted over: a tmpfs, or anything under Landlock.
+    mounts_below: tuple[str, ...] = ()  # The points of those that lie directly on it.
+    rewritten: Mapping[str, str] = {}  # As for `fill`.
+
+
+class LiveFiles:
+    def __init__(self, holder: Holder, spots: Mapping[str, Spot], namespaces: Namespaces) -> None:
+        self._holder, self._store, self._spots, self._namespaces = holder, holder.store, spots, namespaces
+        self._manifest = holder.load()
+
+    def set_up(self, keys: list[str]) -> dict[str, bool]:
+        """At the opening. Says for each volume whether it is an overlay."""
+        volumes = self._manifest.volumes
+        self._show({key: volumes[key] for key in keys if key.startswith("/") or volumes[key].layers}, is_first=True)
+        return {key: self._manifest.volumes[key].upper is not None for key in keys}
+
+    def changes(self) -> Changes:
+        volumes = cow_as_it_is(self._holder, self._manifest)
+        if any(volume.tree for volume in self._manifest.cow_volumes().values()):
+            self._save()
+        return Changes(self._holder, self._manifest, volumes)
+
+    def snapshot(self, name: str | None, is_idle: bool, is_draft: bool) -> str:
+        """Gives its folder. `is_idle` says that no process can have a file open, so that overlays can be swapped."""
+        holder, manifest, store = self._holder, self._manifest, self._store
+        if name:
+            store.check_name_is_free(name)
+        stored, sealed = {}, {}
+        try:
+            for key, volume in manifest.volumes.items():
+                if not volume.upper:
+                    layers = copy_out(holder, key, volume, self._spots[key].plain, has_base=key.startswith("/"))
+                elif not has_written(holder, volume):
+                    layers = volume.layers
+                elif is_idle:
+                    store.seal(volume.upper)
+                    layers = shortened(holder, [*volume.layers, volume.upper])
+                    sealed[key] = volume.stored(layers)
+                else:
+                    layers = volume.layers + copy_out(holder, key, volume, store.files_of(volume.upper), has_base=False)
+                    layers = shortened(holder, layers)
+                stored[key] = volume.stored(layers)
+            snapshot = replace(manifest, id=new_id(), name=name, created_at=time.time(), volumes=stored)
+            draft = self._draft_of(snapshot)
+            try:
+                self._show(sealed, must_be_overlays=True)
+                if is_draft:
+                    return draft.path
+                for layer in (volume.origin for volume in stored.values() if volume.origin):
+                    if not store.about(layer).entries:
+                        store.seal(layer)
+                draft.publish(snapshot)
+            except BaseException:
+                draft.remove()
+                raise
+        finally:
+            holder.use_only(holder.load().uses())
+        return store.holder("snapshots", snapshot.id).path
+
+    def restore(self, source: Holder) -> None:
+        """No process may be left. A volume that the snapshot lacks stays as it is."""
+        snapshot, volumes = source.load(), self._manifest.volumes
+        self._holder.use(snapshot.uses(), of=source)
+        ours, applied = applied_in(self._holder), applied_in(source)
+        restored = {key: each for key, each in snapshot.volumes.items() if key in volumes}
+        for key, each in restored.items():
+            each.skipped = sorted({*each.skipped, *volumes[key].skipped})
+            if key in ours and each.origin == volumes[key].origin:  # What we have applied since is still our doing.
+                applied.setdefault(key, Applied()).written |= ours[key].written
+        self._show(restored, applied=applied)
+
+    def discard(self, origins: Mapping[str, str]) -> None:
+        """The folders start afresh, as at an opening."""
+        volumes = self._manifest.cow_volumes()
+        self._show({key: replace(each.stored([]), origin=origins[key]) for key, each in volumes.items()}, applied={})
+
+    def _draft_of(self, snapshot: Manifest) -> Holder:
+        draft = Holder(self._store, f"{self._holder.path}/draft-{snapshot.id}")
+        draft.make()
+        draft.use(snapshot.uses(), of=self._holder)
+        draft.save(snapshot)
+        if applied := applied_in(self._holder):
+            save_applied(draft, applied)
+        return draft
+
+    def _show(
+        self,
+        volumes: dict[str, Volume],
+        is_first: bool = False,
+        must_be_overlays: bool = False,
+        applied: dict[str, Applied] | None = None,
+    ) -> None:
+        """Have commands see these volumes' layers. Until the manifest is saved, a failure changes nothing."""
+        holder, spots, before = self._holder, self._spots, dict(self._manifest.volumes)
+        old_work = [name for key in volumes if (name := before[key].upper)]
+        wanted = [key for key, volume in volumes.items() if self._may_be_overlay(key, volume)]
+        needs_mounts = any(spots[key].point and (key in wanted or is_first or before[key].upper) for key in volumes)
+        swapper = Swapper(self._namespaces) if needs_mounts else None
+        new_mounts = {}
+        for key in wanted if swapper else ():
+            assert swapper
+            try:
+                new_mounts[key] = self._mount(swapper, key, volumes[key])
+            except OSError as error:
+                if must_be_overlays or error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+        with open(f"{holder.path}/{UNSETTLED}", "wb") if volumes else contextlib.nullcontext():
+            self._manifest.volumes |= volumes
+            try:
+                holder.save(self._manifest)
+            except OSError:
+                os.unlink(f"{holder.path}/{UNSETTLED}")
+                raise
+        if applied is not None:
+            save_applied(holder, applied)
+        for key in volumes.keys() - new_mounts.keys():
+            os.makedirs(plain := spots[key].plain, exist_ok=True)
+            fill(holder, key, volumes[key], plain, should_clear=not is_first, rewritten=dict(spots[key].rewritten))
+            volumes[key].tree = plain  # Only now, or a rescue would take a half-made copy for deleted files.
+            holder.save(self._manifest)
+            if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
+                new_mounts[key] = swapper.bind(plain)
+        if swapper:
+            by_point = {spots[key].point or "": (fd, spots[key].mounts_below) for key, fd in new_mounts.items()}
+            swapper.swap(by_point, blank=f"{holder.path}/blank")
+        if volumes:
+            os.unlink(f"{holder.path}/{UNSETTLED}")
+        for layer in old_work:
+            remove_folder(f"{holder.path}/work-{layer}")
+        holder.use_only(self._manifest.uses())
+
+    def _may_be_overlay(self, key: str, volume: Volume) -> bool:
+        if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):
+            return False
+        if not key.startswith("/"):
+            return bool(volume.layers)
+        # In a user's namespace the overlay can't copy up a file of another owner or group.
+        status = os.stat(key)
+        is_mapped = os.geteuid() == 0 or (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
+        return is_mapped and not any(mount.point.startswith(key.rstrip("/") + "/") for mount in mounts())
+
+    def _mount(self, swapper: Swapper, key: str, volume: Volume) -> int:
+        store, upper = self._store, self._holder.new_layer()
+        lowers = [*map(store.files_of, reversed(volume.layers)), *[key] * key.startswith("/")]
+        os.mkdir(work := f"{self._holder.path}/work-{upper}")
+        # The overlay's root has the owner and the mode of the upper folder.
+        with Tree(lowers[0], may_unlock=False) as top, Tree(store.files_of(upper)) as tree:
+            os.setxattr(work, "user.governor", b"")  # Without such attributes, a folder can't be made opaque.
+            if entry := top.entry(""):
+                tree.set_folder("", entry)
+        fd = swapper.overlay(lowers, store.files_of(upper), work)
+        volume.upper = upper
+        return fd
+
+    def _save(self) -> None:
+        self._holder.save(self._manifest)
+        self._holder.use_only(self._manifest.uses())

@@ -1,0 +1,132 @@
+"""What a list of layers comes to, read as the kernel's overlay would read it."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from governor._store.copying import Copier
+from governor._store.layout import Holder, Store
+from governor._store.trees import Entry, Tree, joined, split
+
+_MOST_LAYERS = 12
+
+
+@dataclass
+class Node:
+    """A path at which the layers have something. With no `entry`, they say that it is deleted."""
+
+    tree: Tree | None = None  # The layer that has it.
+    entry: Entry | None = None
+    hides_base: bool = True  # False for a folder that only adds to the one below the layers.
+    children: dict[str, Node] = field(default_factory=dict)
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.entry and self.entry.is_folder)
+
+    def walk(self, skipped: Container[str] = ()) -> Iterator[tuple[str, Node]]:
+        """Each folder comes before what it holds."""
+        pending = [("", self)]
+        while pending:
+            path, node = pending.pop()
+            if path not in skipped:
+                yield path, node
+                pending += [(joined(path, name), child) for name, child in node.children.items()]
+
+
+def merge(store: Store, layers: list[str], trees: ExitStack) -> Node:
+    """It reads the layers, and nothing of the folder below them. They stay open for as long as `trees` does."""
+    root = Node(hides_base=False)
+    for layer in layers:
+        tree = trees.enter_context(Tree(store.files_of(layer)))
+        root.tree, root.entry, folders = tree, tree.entry(""), {"": root}
+        for path, entry in tree.walk():
+            folder, name = split(path)
+            below = (siblings := folders[folder].children).get(name)
+            if not entry.is_folder:
+                siblings[name] = Node(tree, entry) if entry.can_be_copied else Node()
+            elif tree.is_opaque(path) or not (below and below.is_folder):
+                folders[path] = siblings[name] = Node(tree, entry, below is not None or tree.is_opaque(path))
+            else:
+                folders[path], below.tree, below.entry = below, tree, entry
+        for folder, name in map(split, store.about(layer).deleted):
+            folders[folder].children[name] = Node()
+    return root
+
+
+def lay_over(root: Node, target: Tree, skipped: Container[str]) -> None:
+    """Make a plain folder look as it would with the layers over it."""
+    copier = Copier(target)
+    for path, node in root.walk(skipped):
+        if node.hides_base or not ((found := target.entry(path)) and found.is_folder):
+            target.remove(path, skipped)
+        if node.entry and node.is_folder:
+            copier.folder(path, node.entry)
+        elif node.entry and node.tree and not target.entry(path):
+            copier.copy(node.tree, path, node.entry)
+    copier.finish()
+
+
+def shortened(holder: Holder, layers: list[str]) -> list[str]:
+    """The same files in fewer layers, since each slows every lookup. Only the small ones on top are joined."""
+    if len(layers) <= _MOST_LAYERS:
+        return layers
+    store = holder.store
+    sizes = [store.about(layer).entries for layer in layers]
+    first = next((at for at, size in enumerate(sizes[:-2]) if size <= sum(sizes[at + 1 :])), len(layers) - 2)
+    with ExitStack() as trees:
+        root, layer = merge(store, layers[first:], trees), holder.new_layer()
+        copier = Copier(trees.enter_context(Tree(store.files_of(layer))))
+        for path, node in root.walk():
+            if not (node.entry and node.tree):
+                copier.whiteout(path)
+            elif node.is_folder:
+                copier.folder(path, node.entry, node.hides_base)
+            elif not copier.share(node.tree, path):
+                copier.copy(node.tree, path, node.entry)
+        copier.finish()
+    store.seal(layer, copier.unmarked)
+    return [*layers[:first], layer]
+
+
+class Overlaid:
+    """The files that a command sees: the layers over the host's folder as it is now."""
+
+    def __init__(self, host: Tree, root: Node | None = None) -> None:
+        self._host = host
+        self._root = root or Node(hides_base=False)
+
+    def node(self, path: str) -> tuple[Node | None, bool]:
+        """What the layers have there, and whether the host's files show at and below it."""
+        node, shows_base = self._root, True
+        for name in path.split("/") if path else ():
+            if name not in node.children:
+                return None, shows_base
+            node = node.children[name]
+            shows_base &= not node.hides_base
+        return node, shows_base
+
+    def locate(self, path: str) -> tuple[Tree, Entry] | None:
+        node, shows_base = self.node(path)
+        if node and path:
+            return (node.tree, node.entry) if node.tree and node.entry else None
+        entry = self._host.entry(path) if shows_base else None
+        return (self._host, entry) if entry else None
+
+    def read(self, path: str, most_bytes: int = 256 << 20) -> bytes | None:
+        """None unless it is a regular file."""
+        if not ((found := self.locate(path)) and found[1].is_file):
+            return None
+        with found[0].open(path) as file:
+            return file.read(min(found[1].size, most_bytes))
+
+    def files_below(self, top: str) -> Iterator[str]:
+        pending = [top]
+        while pending:
+            node, shows_base = self.node(folder := pending.pop())
+            for name in {*(node.children if node else ()), *(self._host.names(folder) if shows_base else ())}:
+                if found := self.locate(path := joined(folder, name)):
+                    pending += [path] * found[1].is_folder
+                    yield from [path] * found[1].is_file

@@ -1,0 +1,226 @@
+"""Files below a folder that an agent has written. Paths are relative to that folder, and no symlink is followed."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Container, Iterator
+from typing import BinaryIO, NamedTuple, Self
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
+OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.
+
+_AS_FOLDER = os.O_PATH | os.O_DIRECTORY
+_MOST_OPEN_FOLDERS = 64
+
+
+class Entry(NamedTuple):
+    mode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int
+    device: int
+    uid: int
+    gid: int
+    links: int
+    is_whiteout: bool  # The overlay's mark for a deleted path, which is the character device 0:0.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Entry:
+        return cls(
+            *(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev),
+            *(status.st_uid, status.st_gid, status.st_nlink),
+            is_whiteout=stat.S_ISCHR(status.st_mode) and not status.st_rdev,
+        )
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    @property
+    def can_be_copied(self) -> bool:
+        """Sockets and devices can't."""
+        return self.is_folder or self.is_file or self.is_link or stat.S_ISFIFO(self.mode)
+
+    @property
+    def stamp(self) -> list[int]:
+        """It differs once the file has been changed in any way."""
+        return [self.inode, self.size, self.mtime_ns, self.ctime_ns]
+
+
+def joined(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def split(path: str) -> tuple[str, str]:
+    folder, _, name = path.rpartition("/")
+    return folder, name
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """From the nearest up to the root, which is the empty path."""
+    while path:
+        yield (path := split(path)[0])
+
+
+class Tree:
+    """With `may_unlock`, it lifts a mode that shuts out the file's own owner, and puts that back as it closes."""
+
+    def __init__(self, root: str, may_unlock: bool = True) -> None:
+        self.root = root
+        self._may_unlock = may_unlock and os.geteuid() != 0
+        self._root_fd = os.open(root, _AS_FOLDER)
+        self._fds: dict[str, int] = {}
+        self._true_modes: dict[str, int] = {}  # Of the folders that are unlocked.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for path in sorted(self._true_modes, key=len, reverse=True):
+            with contextlib.suppress(OSError):
+                os.chmod(_by_fd(self.folder(path)), self._true_modes[path])
+        self._forget_folders()
+        os.close(self._root_fd)
+
+    def folder(self, path: str, to_write: bool = False) -> int:
+        """A descriptor that stays good until the next call."""
+        missing = []
+        while path and path not in self._fds:
+            missing.append(path)
+            path = split(path)[0]
+        fd = self._fds[path] if path else self._root_fd
+        for below in reversed(missing):
+            self._unlock(path, fd, 0o500)
+            fd, path = os.open(split(below)[1], _AS_FOLDER | os.O_NOFOLLOW, dir_fd=fd), below
+            if len(self._fds) >= _MOST_OPEN_FOLDERS:
+                self._forget_folders()
+            self._fds[path] = fd
+        self._unlock(path, fd, 0o700 if to_write else 0o500)
+        return fd
+
+    def place(self, path: str, to_write: bool = False) -> tuple[int, str]:
+        """Its folder's descriptor, and its name in there."""
+        folder, name = split(path)
+        return self.folder(folder, to_write), name or "."
+
+    def entry(self, path: str) -> Entry | None:
+        try:
+            fd, name = self.place(path)
+            entry = Entry.of(os.lstat(name, dir_fd=fd))
+        except ABSENT:
+            return None
+        return entry._replace(mode=stat.S_IFDIR | self._true_modes[path]) if path in self._true_modes else entry
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return os.listdir(_by_fd(self.folder(path)))
+        except ABSENT:
+            return []
+
+    def walk(self, top: str = "", skipped: Container[str] = ()) -> Iterator[tuple[str, Entry]]:
+        """All that is below `top`, each folder before what it holds."""
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            try:
+                names = self.names(folder)
+            except PermissionError:  # It is another user's, so a command could not read it either.
+                continue
+            for path in (joined(folder, name) for name in names):
+                if path not in skipped and (entry := self.entry(path)):
+                    yield path, entry
+                    pending += [path] * entry.is_folder
+
+    def open(self, path: str) -> BinaryIO:
+        fd, name = self.place(path)
+        held = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+        try:
+            if not stat.S_ISREG(mode := os.fstat(held).st_mode):
+                raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", f"{self.root}/{path}")
+            if mode & 0o400 or not self._may_unlock:
+                return open(_by_fd(held), "rb")
+            os.chmod(_by_fd(held), mode | 0o400)
+            try:
+                return open(_by_fd(held), "rb")
+            finally:
+                os.chmod(_by_fd(held), mode)
+        finally:
+            os.close(held)
+
+    def target(self, link: str) -> str:
+        fd, name = self.place(link)
+        return os.readlink(name, dir_fd=fd)
+
+    def is_opaque(self, folder: str) -> bool:
+        try:
+            return os.getxattr(_by_fd(self.folder(folder)), OPAQUE) == b"y"
+        except OSError:
+            return False
+
+    def make_opaque(self, folder: str) -> None:
+        os.setxattr(_by_fd(self.folder(folder, to_write=True)), OPAQUE, b"y")
+
+    def make_folder(self, path: str) -> None:
+        fd, name = self.place(path, to_write=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=fd)
+
+    def set_folder(self, path: str, like: Entry, with_time: bool = True) -> None:
+        """Give it that one's owner and mode."""
+        name = _by_fd(self.folder(path))
+        give_owner(name, like)
+        if with_time:
+            os.utime(name, ns=(like.mtime_ns, like.mtime_ns))
+        self._true_modes.pop(path, None)
+        os.chmod(name, stat.S_IMODE(like.mode))
+
+    def remove_one(self, path: str, is_folder: bool) -> None:
+        fd, name = self.place(path, to_write=True)
+        (os.rmdir if is_folder else os.unlink)(name, dir_fd=fd)
+        if is_folder:
+            self._true_modes.pop(path, None)
+            if path in self._fds:
+                os.close(self._fds.pop(path))
+
+    def remove(self, path: str, kept: Container[str] = ()) -> None:
+        """With all that it holds, but for the `kept` paths and the folders on the way to them. The root stays."""
+        if entry := self.entry(path):
+            doomed = [(path, entry)] * bool(path) + (list(self.walk(path, kept)) if entry.is_folder else [])
+            for each, found in reversed(doomed):
+                try:
+                    self.remove_one(each, found.is_folder)
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                        raise
+
+    def _unlock(self, path: str, fd: int, needed: int) -> None:
+        if self._may_unlock and (status := os.fstat(fd)).st_mode & needed != needed and status.st_uid == os.geteuid():
+            self._true_modes.setdefault(path, stat.S_IMODE(status.st_mode))
+            os.chmod(_by_fd(fd), status.st_mode | 0o700)
+
+    def _forget_folders(self) -> None:
+        while self._fds:
+            os.close(self._fds.popitem()[1])
+
+
+def give_owner(path: str, like: Entry, folder_fd: int | None = None) -> None:
+    """Only root can, and only where its user namespace has those ids. With `folder_fd`, no link is followed."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.chown(path, like.uid, like.gid, dir_fd=folder_fd, follow_symlinks=folder_fd is None)
+
+
+def _by_fd(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"

@@ -1,0 +1,156 @@
+"""Snapshots, restores and forks, and the store that holds them."""
+
+import os
+import re
+import signal
+import socket
+
+import psutil
+import pytest
+from support.callers import GOVERNOR, call
+from support.cow import contents, cow_policy, kinds_of
+from support.waiting import until
+
+from cow.test_changes import EDITED, EDITS, OVERLAY, ran
+from governor import SANDBOX_WORKSPACE, Sandbox, SandboxNotAvailable, SandboxPolicyError, Snapshot
+from governor._state import live
+
+SET = 'echo {0} >a; echo {0} >~/h; echo {0} >"${{TMPDIR:-/tmp}}/t"'
+GET = 'cat a ~/h "${TMPDIR:-/tmp}/t" | tr -d "\n"'
+
+
+@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "with a process"])
+def test_a_snapshot_holds_the_folder_home_and_tmp(open_cow, box, is_busy):
+    writer = (
+        box.start("exec 3>>log; while read -r word; do echo $word >&3; echo ok; done", stdin=-1) if is_busy else None
+    )
+    ran(box, SET.format(1))
+    first = box.snapshot("first")
+    if writer:  # It goes on, and what it writes to its open file doesn't reach the snapshot.
+        os.write(writer.stdin.fileno(), b"later\n")
+        assert writer.stdout.readline() == b"ok\n"
+    ran(box, SET.format(2) + "; touch ~/more")
+    second = box.snapshot()
+    box.restore("first")
+    assert ran(box, f"{GET}; cat log 2>/dev/null; ls ~") == "111h\n"
+    assert not writer or writer.wait().outcome == "cancelled"
+    first.remove()
+    assert ran(box, GET) == "111" and ran(open_cow(snapshot=second.id[:8]), GET) == "222"
+
+
+def test_forks_are_apart_and_leave_no_snapshot(box):
+    ran(box, SET.format(0))
+    with box.fork() as one, box.fork(agent="other") as two:
+        ran(one, SET.format(1))
+        box.close()
+        assert (ran(one, GET), ran(two, GET)) == ("111", "000")
+    assert [snapshot.id for snapshot in Snapshot.list()] == [box.id]
+
+
+def test_a_sandbox_with_no_bind_can_be_forked():
+    with Sandbox(SANDBOX_WORKSPACE, backend="portable") as box:
+        ran(box, SET.format(1))
+        with box.fork() as fork:
+            assert ran(fork, GET) == "111" and fork.changes() == [] and fork.diff() == b""
+
+
+def test_many_snapshots_are_merged_into_few_layers(box, store):
+    snapshots = []
+    for number in range(30):
+        ran(box, f"echo {number} >a; rm -rf src; mkdir src; echo x >src/{number}")
+        snapshots.append(box.snapshot())
+    assert len(snapshots[-1]._holder().load().uses()) < 16
+    for number in (29, 14, 0):
+        box.restore(snapshots[number])
+        assert ran(box, "cat a; ls src") == f"{number}\n{number}\n"
+
+
+@OVERLAY
+def test_a_shell_and_a_published_port_last_through_a_restore(open_cow, kind):
+    box = open_cow()
+    shell, port = box.shell(), box.publish(8000)
+    shell.run("cd src; word=kept")
+    box.restore(box.snapshot())
+    assert shell.run("echo $word; cat c").stdout == b"kept\nthree\n"
+    serve = "import socket; s = socket.create_server(('', 8000)); print(flush=True); s.accept()[0].send(b'hi')"
+    box.start(["/usr/bin/python3", "-c", serve]).stdout.readline()
+    with socket.create_connection(("127.0.0.1", port), 30) as connection:
+        assert connection.recv(2) == b"hi"
+
+
+def test_a_snapshot_leaves_a_pause_in_place(box):
+    ticker = box.start("while :; do echo; sleep 0.05; done")
+    box.pause()
+    box.snapshot()
+    assert psutil.Process(ticker.pid).status() == "stopped"
+    box.resume()
+    box.snapshot()
+    assert psutil.Process(ticker.pid).status() != "stopped"
+
+
+def test_a_snapshot_of_a_copy_opens_on_an_overlay_and_the_other_way_round(work):
+    snapshot = None
+    for kind, line in (("copy", EDITS), ("overlay", "rm -r src; mkdir src"), ("copy", "true")):
+        with Sandbox(cow_policy(kind, work), snapshot=snapshot, backend="portable") as box:
+            ran(box, line)
+            snapshot = box.snapshot()
+    gone = {"src/c": "deleted", "src/deep/d": "deleted"}
+    assert kinds_of(snapshot.changes(), work) == {path: how for path, how in EDITED.items() if "src" not in path} | gone
+
+
+def test_the_changes_of_a_sandbox_whose_keeper_was_killed_are_kept(box, work):
+    ran(box, EDITS)
+    (status,) = (run.status for run in live.live_runs() if run.status["run_id"] == box.id)
+    os.kill(status["keeper_pid"], signal.SIGKILL)
+    (snapshot,) = until(Snapshot.list)
+    assert snapshot.id == box.id and kinds_of(snapshot.changes(), work) == EDITED
+
+
+@OVERLAY
+def test_each_mistake_gets_a_clear_error(box, kind, store, monkeypatch):
+    snapshot = box.snapshot("mine")
+    for action, words in [
+        (lambda: Snapshot.get("none"), "No snapshot has the name"),
+        (lambda: box.restore("none"), "No snapshot has the name"),
+        (lambda: box.snapshot("mine"), "has the name 'mine' already"),
+        (lambda: box.snapshot("a\nb"), "printable"),
+        (lambda: Sandbox(SANDBOX_WORKSPACE, snapshot=snapshot), "Give it the same folders"),
+        (lambda: (snapshot.remove(), box.restore(snapshot)), "has been removed"),
+    ]:
+        with pytest.raises(SandboxPolicyError, match=words):
+            action()
+    ran(box, "head -c 100K /dev/zero >large")
+    box.snapshot()
+    monkeypatch.setenv("GOVERNOR_STORE_BYTES", "10K")
+    with pytest.raises(SandboxNotAvailable, match="governor prune"):
+        box.fork()
+    box.close()
+    (store / "version").write_text("2\n")
+    with pytest.raises(SandboxNotAvailable, match="Upgrade Governor"):
+        Snapshot.list()
+
+
+def test_the_commands_show_apply_restore_and_prune(work, store):
+    def governor(*words, status=0):
+        done = call([*GOVERNOR, *words], "portable", cwd=work)
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    before, said = contents(work), governor("run", "--quiet", "--cow", ".", "--", "sh", "-c", EDITS)
+    (run,) = set(re.findall(r"governor \w+ (\w+)", said))
+    assert "6 changes (3 added, 1 deleted, 2 modified)" in said and contents(work) == before
+    assert "+more" in governor("diff", run) and "5 files changed" in governor("diff", run, "--stat")
+    box = governor("open", "--quiet", "--from", run).strip()
+    try:
+        governor("snapshot", box, "--name", "good")
+        governor("discard", box)
+        assert governor("diff", box) == ""
+        governor("restore", box[:6], "good")
+        (work / "a").write_text("mine")
+        assert "--force" in governor("apply", box, status=1)
+        assert "Applied 2 changes" in governor("apply", box, "src")
+    finally:
+        governor("kill", box)
+    assert "Removed 2 snapshots" in governor("prune", "--older-than", "0s") and "good" in governor("snapshots")
+    governor("discard", "good")
+    assert "No open sandbox and no snapshot" in governor("diff", run, status=1)
