@@ -12,7 +12,10 @@ def warn_of(unenforced: dict[str, str], fallback_reason: str | None = None) -> N
     """`unenforced` gives a sentence for each limit."""
     news = {name: why for name, why in unenforced.items() if _is_new(why)}
     if fallback_reason is not None and _is_new("fallback"):
-        gaps = {"cpu_cores": ", and cpu_cores is not enforced", "pool": ", and a pool is only a queue"}
+        gaps = {
+            "cpu_cores": ", and cpu_cores is not enforced",
+            "pool": ", and a pool's tasks and cores are not limited",
+        }
         also = "".join(gap for name, gap in gaps.items() if news.pop(name, None))
         cause = fallback_reason.partition(". ")[0].rstrip(".")
         _say(

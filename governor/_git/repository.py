@@ -42,7 +42,7 @@ class Repository:
 
     def watched(self) -> list[str]:
         """The paths whose status changes when there is something to check. git changes a ref by a rename."""
-        names = {*records.SINGLE, *records.TREES, "objects", *self.folder.entries("objects")}
+        names = {*records.SINGLE, *records.TREES, "index", "objects", *self.folder.entries("objects")}
         names |= set(self.folder.entries("objects/pack"))
         names |= {name for name, status in self.folder.walk("refs").items() if stat.S_ISDIR(status.st_mode)}
         refs = [name for name in self.files if name.startswith("refs/")]

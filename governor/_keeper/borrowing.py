@@ -25,7 +25,8 @@ from governor._verdict import lending
 from governor._verdict.lending import Account
 from governor.errors import SandboxPolicyError
 
-_NEAR = 0.9  # Of the grant.
+_NEAR, _NEAR_WHEN_GROWING = 0.9, 0.7  # Of the grant.
+_LONGEST_THROTTLE_S = 2.2
 _LEAST_STEP_BYTES = 1 << 20
 _ROOM_TO_STEER_BYTES = 16 << 20  # For a `kill` or an `rm` in a sandbox that is held, or a held command's last words.
 _TRIES = 3
@@ -169,10 +170,11 @@ class Borrower:
         used, cached = self._enclosure.memory_use()
         growers = self._holds.read(commands)
         self._read()
+        is_growing = used > self._account.used + _LEAST_STEP_BYTES
         if used > self._grown_to * 17 // 16:
             self._grown_to, self._grown_at = used, now
         if self._account.reserved < self._account.ceiling:
-            self._resize(used, cached if commands else 0, bool(commands), now)
+            self._resize(used, cached if commands else 0, bool(commands), is_growing, now)
         is_over = used > self._account.grant and self._account.grant < self._account.ceiling
         if is_over:
             self._holds.hold(growers)
@@ -181,7 +183,7 @@ class Borrower:
         self._report(used, commands, now)
         self._give_way_if_named(now)
         if commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
-            self._due = min(self._due, now + self._interval_s())
+            self._due = min(self._due, now + (_LOOK_WHEN_WANTED_S if is_growing else self._interval_s()))
             yield from self._enclosure.put_grant(self._grant_with_allowance(used, is_over, commands))
         self._has_new_command = False
 
@@ -198,21 +200,27 @@ class Borrower:
     def _is_wanted(self) -> bool:
         return self._has_queue or any(other.wanted for other in self._others)
 
-    def _resize(self, used: int, cached: int, has_processes: bool, now: float) -> None:
+    def _resize(self, used: int, cached: int, has_processes: bool, is_growing: bool, now: float) -> None:
         account = self._account
-        if used > max(account.reserved, _NEAR * account.grant):
+        # One that is growing asks early, since the kernel puts it to sleep as soon as it passes its grant.
+        if used > max(account.reserved, (_NEAR_WHEN_GROWING if is_growing else _NEAR) * account.grant):
             wish = (2 if self._is_wanted() else 4) * used + cached if has_processes else used
             self._borrow(_least_for(used, account) if has_processes else used, wish, now)
         elif used + cached > _NEAR * account.grant and not self._is_wanted():
             # Page cache is lent only from the first half of the pool, so it never makes anyone wait for long.
             spare = self._size() / 2 - sum(other.grant for other in self._others)
             self._borrow(account.grant + _LEAST_STEP_BYTES, int(min(2 * (used + cached), spare)), now)
-        elif not has_processes or now >= self._raised_at + (0.1 if self._is_wanted() else 1):
+        elif not has_processes or (not is_growing and now >= self._raised_at + self._kept_unused_s(used)):
             level = used + (0 if self._is_wanted() else cached)
             grant = account.reserved if level <= account.reserved else level * 9 // 8
             if grant < account.grant and (grant == account.reserved or grant < _NEAR * account.grant):
                 self._grown_to = used
                 self._post(account._replace(grant=grant, kept=min(account.kept, grant)))
+
+    def _kept_unused_s(self, used: int) -> float:
+        """How long a new loan stays before its unused part goes back. A throttled process only seems not to need it."""
+        may_be_throttled = self._enclosure.cgroup and used >= _NEAR * self._grown_to
+        return _LONGEST_THROTTLE_S if may_be_throttled else 0.1 if self._is_wanted() else 1
 
     def _borrow(self, least: int, wish: int, now: float) -> None:
         before = self._account

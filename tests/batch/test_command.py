@@ -140,9 +140,9 @@ def test_results_that_were_emptied_in_place_are_not_called_done(batch):
 
 def test_quiet_drops_a_batchs_warnings(batch):
     batch.write([{"id": 1, "argv": ["true"]}])
-    assert batch.run("--memory", "1000T", "--quiet", check=True).stderr == ""
+    assert batch.run("--memory", "1000T", "--memory-reserved", "none", "--quiet", check=True).stderr == ""
     batch.out.unlink()
-    assert "one at a time" in batch.run("--memory", "1000T", check=True).stderr
+    assert "one at a time" in batch.run("--memory", "1000T", "--memory-reserved", "none", check=True).stderr
 
 
 def test_a_second_driver_is_refused_the_file_and_leaves_the_firsts_folders(batch, tmp_path, scratch):

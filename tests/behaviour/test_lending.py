@@ -56,7 +56,7 @@ def start_held(start, pool, argv=None, **arguments):
 
 def until_held(run_id):
     """The first holds are brief, since the other borrower gives back what it doesn't use."""
-    until(lambda: (status(run_id)["held_for_s"] or 0) > scaled(0.4, 1))
+    until(lambda: (status(run_id)["held_for_s"] or 0) > scaled(0.4, 2.5))
 
 
 def status(run_id):
@@ -74,10 +74,10 @@ def stands_still(handle):
 
 
 @pytest.mark.verdict
-def test_a_run_is_held_until_there_is_room_and_the_hold_is_not_wall_time(start, pool, full, layer):
+def test_a_run_is_held_until_there_is_room_and_the_hold_is_not_wall_time(start, pool, full):
     events = []
     arguments = {"pool": pool, "on_event": events.append, "wall_seconds": scaled(3, 15), **LIMITS}
-    held = start(misbehave(GENTLE_BURST), layer, **arguments)
+    held = start(misbehave(GENTLE_BURST), **arguments)
     until_held(held.run_id)
     assert status(held.run_id)["state"] == "held" and stands_still(held)
     time.sleep(scaled(2, 0))
@@ -98,7 +98,7 @@ def test_nothing_is_held_with_room_in_the_pool_or_with_no_ceiling_on_it(run, nam
 @pytest.mark.slow_in_guest
 def test_a_run_within_its_reservation_is_never_held(start, pool, on_disk):
     """Its page cache is far more than its reservation."""
-    modest = start(misbehave(f"read hog 10 files {on_disk} 8 8192 sleep 0.3"), pool=pool, **LIMITS)
+    modest = start(misbehave(f"read hog 10 files {on_disk} {scaled(8, 3)} 8192 sleep 0.3"), pool=pool, **LIMITS)
     assert start(misbehave(BURST), pool=pool, **LIMITS).stdout.readline() == b"full\n"
     start_held(start, pool)
     result = modest.communicate(b"\n")
@@ -116,14 +116,14 @@ def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, 
             runs = [run_sandboxed_async(argv, policy, pool=pool, backend=backend) for _ in range(count)]
             return await asyncio.gather(*runs)
 
-    size_bytes = (72 + 8 * count) * MIB
+    size_bytes = (72 + 10 * count) * MIB  # Each can pass its 8 MiB by a huge page before the kernel stops it.
     lent = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes), 8 * MIB))
     assert all(result.ok for result in lent) and any(result.usage.held_s for result in lent)
     squeezed = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes, overcommit=8), None))
     assert {result.outcome for result in squeezed} == {Outcome.EXITED, Outcome.CROWDED_OUT}
 
 
-@pytest.mark.verdict
+@pytest.mark.slow_in_guest
 def test_a_hog_gets_memory_at_its_own_ceiling(start, pool, full):
     hog = start_held(start, pool, misbehave("hog 20 sleep 0.2 " * 3 + "hog 200 sleep 60"))
     assert full.communicate(b"\n").ok

@@ -16,6 +16,8 @@ SYSTEM = SANDBOX_STRICT.bind_ro
 ISOLATED = {"use_bubblewrap": True, "bind_ro": SYSTEM}
 CLOSED = ISOLATED | {"deny_network": True}
 CHANGES = {
+    "--memory-reserved 256M --priority low": {"memory_reserved_bytes": 256 << 20, "priority": "low"},
+    "--read-rate 2M/s --write-rate 1M": {"read_bytes_per_s": 2 << 20, "write_bytes_per_s": 1 << 20},
     "--memory 1G --swap 2G --tmp 3M": {"memory_bytes": GIB, "swap_bytes": 2 * GIB, "tmp_bytes": 3 * MIB},
     "--tasks 5 --cpus 0.5 --open-files 99": {"nproc": 5, "cpu_cores": 0.5, "nofile": 99},
     "--cpu-time 1m --timeout 1h --grace 250ms": {"cpu_seconds": 60, "wall_seconds": 3600, "grace_seconds": 0.25},

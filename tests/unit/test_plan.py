@@ -104,4 +104,5 @@ def test_a_server_goes_before_a_waited_for_command_only_if_it_is_larger_by_half_
 
 def test_every_escape_in_the_table_of_mounts_is_read():
     line = b"36 35 0:9 /a\\134x2db.slice /s\\040p\\011t\\012n\\134040 rw shared:1 - cgroup2 none rw,nsdelegate\n"
-    assert mountinfo.parsed(line) == [("/a\\x2db.slice", "/s p\tt\nn\\040", "cgroup2", ["rw", "nsdelegate"])]
+    paths = ("/a\\x2db.slice", "/s p\tt\nn\\040")
+    assert mountinfo.parsed(line) == [(*paths, "cgroup2", ("rw", "nsdelegate"), "0:9", "none")]

@@ -57,6 +57,10 @@ KEYWORD_ONLY = {
     "allow_hosts": (),
     "host_ports": (),
     "deny_syscalls": ("keyring", "bpf", "userfaultfd"),
+    "memory_reserved_bytes": None,
+    "priority": "normal",
+    "read_bytes_per_s": None,
+    "write_bytes_per_s": None,
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]
@@ -102,6 +106,7 @@ def test_the_workspace_profile():
     assert vars(SANDBOX_WORKSPACE) == vars(SANDBOX_STRICT) | {
         **dict.fromkeys(["use_landlock", "protect_git", "as_owner"], True),
         "memory_bytes": 4 * GIB,
+        "memory_reserved_bytes": 256 * MIB,
         "nproc": 1024,
         "cpu_cores": 4,
         "nofile": 65536,

@@ -64,7 +64,7 @@ def test_the_signature_and_the_members_of_a_handle(name):
 
 def test_the_signature_of_a_pool():
     keywords = dict.fromkeys(["memory_bytes", "nproc", "cpu_cores", "max_running"]) | {"overcommit": 1.0}
-    keywords["shared_queue"] = True
+    keywords |= {"shared_queue": True, "max_hold_seconds": 300}
     assert signature(governor.Pool) == ([("name", REQUIRED)], keywords)
 
 
