@@ -13,6 +13,7 @@ import evals
 import git_guard
 import landlock
 import launch
+import layers
 import pool_queue
 import proxy
 import sandboxes
@@ -28,6 +29,7 @@ ONCE = {
     "release": since_release.compare,
     "landlock": landlock.measure,
     "git": git_guard.measure,
+    "cow": layers.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,
     "cold": launch.cold,

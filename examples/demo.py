@@ -1,11 +1,13 @@
 """Contain four misbehaving programs, first each alone and then all in one sandbox, beside a server that lives on.
 
-Every one is bounded even without its limit.
+Then wreck a project, and undo that. Every program is bounded even without its limit.
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
-from governor import SANDBOX_DEFAULT, Sandbox, run_sandboxed
+from governor import SANDBOX_DEFAULT, SANDBOX_WORKSPACE, Sandbox, run_sandboxed
 
 MISBEHAVIOUR = [
     (
@@ -34,3 +36,15 @@ if sys.platform == "linux":
             result = box.run(argv, **limits)
             answer = box.run("echo >ask; cat answer", timeout=30).stdout.decode().strip()
             print(f"{name:<11} {result.outcome:<10} the server gives answer {answer}")
+
+    print("\nA project in a copy-on-write folder:")
+    with tempfile.TemporaryDirectory() as project:
+        Path(project, "notes.txt").write_text("a week of work\n")
+        with Sandbox(SANDBOX_WORKSPACE.with_binds(cow=[project]), agent="demo") as box:
+            before = box.snapshot()
+            box.run("rm -rf ./*")
+            print("after rm -rf:", [(Path(change.path).name, change.kind) for change in box.changes()])
+            print("on the host: ", Path(project, "notes.txt").read_text().strip())
+            box.restore(before)
+            print("restored:    ", box.run("cat notes.txt").stdout.decode().strip())
+            before.remove()

@@ -61,6 +61,7 @@ KEYWORD_ONLY = {
     "priority": "normal",
     "read_bytes_per_s": None,
     "write_bytes_per_s": None,
+    "bind_cow": (),
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]

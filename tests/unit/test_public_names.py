@@ -15,7 +15,7 @@ NAMES = """
     SANDBOX_WORKSPACE Denial Sandbox AsyncSandbox SandboxGone Shell AsyncShell Held Snapshot Change ApplyConflict
 """.split()  # noqa: SIM905
 RUN_OPTIONS = dict.fromkeys(["stdin", "env", "cwd", "extra_env", "agent", "pool", "backend"])
-RUN_OPTIONS |= {"stdout": PIPE, "stderr": PIPE, "pass_fds": ()}
+RUN_OPTIONS |= {"stdout": PIPE, "stderr": PIPE, "pass_fds": (), "keep_changes": True}
 REQUIRED = inspect.Parameter.empty
 
 

@@ -26,7 +26,8 @@ RESULT = SandboxResult(
 )
 FIELDS = {
     SandboxResult: "exit_code stdout stderr duration_s timed_out rlimit_hit killed outcome message retryable hits "
-    "usage enforced stdout_dropped stderr_dropped orphans_killed run_id agent backend sandbox isolation denied",
+    "usage enforced stdout_dropped stderr_dropped orphans_killed run_id agent backend sandbox isolation denied "
+    "snapshot",
     Usage: "cpu_s memory_peak_bytes tasks_peak write_bytes throttled_s cpu_stall_s memory_stall_s held_s",
     LimitHit: "limit owner count at_s run_id",
     BudgetWarning: "limit used budget run_id",
