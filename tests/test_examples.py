@@ -32,7 +32,18 @@ def test_demo():
         r"fork storm +pids +the server gives answer 2$",
         r"busy loop +cpu_time +the server gives answer 3$",
         r"sleeper +wall_time +the server gives answer 4$",
+        r"$",
+        r"A project in a copy-on-write folder",
+        r"after rm -rf: \[\('notes.txt', 'deleted'\)\]$",
+        r"on the host: +a week of work$",
+        r"restored: +a week of work$",
     )
+
+
+def test_best_of_n():
+    lines = printed_by("best_of_n.py")
+    assert [line[:6] for line in lines[:3]] == ["failed", "failed", "passed"] and "+echo $(($1 + $2))" in lines
+    assert lines[-1] == "The project now has: echo $(($1 + $2))"
 
 
 def test_coding_agent():

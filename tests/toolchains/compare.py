@@ -74,3 +74,12 @@ def test_in_one_run_on_a_users_checkout(project):
             subprocess.run(["chown", "-R", f"{NOBODY}:{NOBODY}", folder], check=True)
         assert_as_on_the_host(project, run_sandboxed(CHECK, SANDBOX_WORKSPACE.with_binds(rw=[folder]), env=ENV))
         assert {path.lstat().st_uid for path in folder.rglob("*")} == {folder.stat().st_uid}
+
+
+def test_on_a_copy_on_write_checkout(project):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as parent:
+        policy = SANDBOX_WORKSPACE.with_binds(cow=[folder := copy_of(project, parent)])
+        before = sorted(folder.rglob("*"))
+        result = run_sandboxed(CHECK, policy, env=ENV, keep_changes=False)
+        assert_as_on_the_host(project, result)
+        assert result.enforced["bind_cow"] == "overlay" and sorted(folder.rglob("*")) == before

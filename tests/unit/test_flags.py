@@ -37,6 +37,7 @@ CHANGES = {
     "--readonly-root": ISOLATED | {"readonly_root": True},
     "--allow-host example.com,example.net:8443": CLOSED | {"allow_hosts": ["example.com", "example.net:8443"]},
     "--host-port 80 --host-port 11434": CLOSED | {"host_ports": [80, 11434]},
+    "--cow /b:/work": ISOLATED | {"bind_ro": SYSTEM, "bind_cow": ["/b"], "bind_at": {"/b": "/work"}},
     "--landlock --rw /b": {"use_landlock": True, "bind_ro": SYSTEM, "bind_rw": ["/b"]},
     "--deny-syscalls bpf,ptrace": ISOLATED | {"deny_syscalls": ("bpf", "ptrace")},
     "--deny-syscalls none": ISOLATED | {"deny_syscalls": ()},
