@@ -38,5 +38,5 @@ def git(
         raise TimeoutError(f"git {words[0]} took over {timeout_s:g} s") from None
     if done.returncode not in good_statuses:
         command = next(word for word in words if word[0] != "-" and "=" not in word)
-        raise GitError(f"git {command} failed: {os.fsdecode(done.stderr).strip()[-200:]}")
+        raise GitError(f"git {command} failed: {os.fsdecode(done.stderr).strip()[:300]}")
     return done.stdout

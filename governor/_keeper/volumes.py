@@ -142,7 +142,7 @@ class Volumes:
         for key, spot in spots.items():
             volume = manifest.volumes[key] = stored.get(key, Volume())
             below = (os.path.relpath(point, spot.point or key.removeprefix("tmpfs ")) for point in spot.mounts_below)
-            volume.skipped = sorted({*below, *(volume.skipped if key.startswith("/") else ())})
+            volume.skipped = sorted(below)
             if self._source:
                 holder.use(volume.uses(), of=self._source)
             if key.startswith("/") and not volume.origin:

@@ -35,6 +35,8 @@ class Changes:
 
     def __init__(self, holder: Holder, manifest: Manifest, volumes: dict[str, Volume]) -> None:
         self._holder, self._manifest, self._volumes = holder, manifest, volumes
+        # What a sandbox has applied is no longer its change. A snapshot can be applied again after the user's revert.
+        self._settles = os.path.basename(os.path.dirname(holder.path)) == "boxes"
 
     def listed(self) -> Listed:
         with self._compared() as comparisons:
@@ -66,8 +68,15 @@ class Changes:
                     locks.callback(os.close, fd := os.open(folder, os.O_RDONLY))
                 with contextlib.suppress(OSError):
                     fcntl.flock(fd, fcntl.LOCK_EX)
-            with self._compared() as comparisons:
+            with self._compared(anew=tops if force else None) as comparisons:
                 work = [(each, _chosen(each, tops), self._repositories(each, tops)) for each in comparisons]
+                for top in tops or ():
+                    is_changed = any(_is_among(each, step.path, [top]) for each, steps, _ in work for step in steps)
+                    was_applied = any(
+                        _is_among(each, path, [top]) for each in comparisons for path in each.applied.written
+                    )
+                    if not (is_changed or was_applied or os.path.lexists(top) or "/.git" in top):
+                        raise SandboxPolicyError(f"Nothing at or below {printable(top)} has changed. Check the path.")
                 _refuse_conflicts(work, force)
                 self._write(work)
                 return sorted(change for each, steps, _ in work for change in _listed(each, steps))
@@ -91,7 +100,11 @@ class Changes:
         for each, _, _ in work:
             for path, wanted in list(each.applied.begun.items()):
                 if path in intended[each.folder] or fingerprint(each.host, path, each.host.entry(path)) == wanted:
-                    each.applied.written[path] = each.applied.settled[path] = each.applied.begun.pop(path)
+                    each.applied.written[path] = each.applied.begun.pop(path)
+                    if self._settles:
+                        each.applied.settled[path] = wanted
+                    else:
+                        each.applied.settled.pop(path, None)
         save_applied(self._holder, applied)
 
     def _repositories(self, comparison: Comparison, tops: list[str] | None) -> list[Repository]:
@@ -116,13 +129,17 @@ class Changes:
         )
 
     @contextlib.contextmanager
-    def _compared(self) -> Iterator[list[Comparison]]:
+    def _compared(self, anew: list[str] | None = None) -> Iterator[list[Comparison]]:
+        """Below the paths in `anew`, what has been applied before counts as a change again."""
         applied, comparisons = applied_in(self._holder), []
         with ExitStack() as trees:
             for folder, volume in self._volumes.items():
                 if volume.layers or folder in applied:
                     with self._explaining(folder):
                         known = applied.get(folder, Applied())
+                        for path in list(known.settled) if anew else ():
+                            if any(holds(top, os.path.join(folder, path)) for top in anew or ()):
+                                del known.settled[path]
                         comparisons.append(
                             Comparison(self._holder.store, folder, volume, known, self._manifest.hide, trees)
                         )

@@ -99,7 +99,7 @@ class LiveFiles:
         ours, applied = applied_in(self._holder), applied_in(source)
         restored = {key: each for key, each in snapshot.volumes.items() if key in volumes}
         for key, each in restored.items():
-            each.skipped = sorted({*each.skipped, *volumes[key].skipped})
+            each.skipped = volumes[key].skipped
             if key in ours and each.origin == volumes[key].origin:  # What we have applied since is still our doing.
                 applied.setdefault(key, Applied()).written |= ours[key].written
         self._show(restored, applied=applied)
@@ -178,9 +178,10 @@ class LiveFiles:
         store, upper = self._store, self._holder.new_layer()
         lowers = [*map(store.files_of, reversed(volume.layers)), *[key] * key.startswith("/")]
         os.mkdir(work := f"{self._holder.path}/work-{upper}")
+        with Tree(work) as trial:  # Without extended attributes an overlay mounts, and then fails in use.
+            trial.make_opaque("")
         # The overlay's root has the owner and the mode of the upper folder.
         with Tree(lowers[0], may_unlock=False) as top, Tree(store.files_of(upper)) as tree:
-            os.setxattr(work, "user.governor", b"")  # Without such attributes, a folder can't be made opaque.
             if entry := top.entry(""):
                 tree.set_folder("", entry)
         fd = swapper.overlay(lowers, store.files_of(upper), work)

@@ -23,7 +23,7 @@ from governor._kernel import children, files
 from governor._store.copying import copy_content
 from governor._store.layout import Holder, Store, write_whole
 from governor._store.merged import Overlaid
-from governor._store.refs import refs_in
+from governor._store.refs import packed_refs_in, refs_in
 from governor._store.trees import Entry, Tree, joined
 
 _AT_ONCE_S = 0.002
@@ -98,7 +98,7 @@ def submodules_in(view: Overlaid, git_folder: str, names_in: Callable[[str], Ite
 
 def _keep_repository(host: Tree, git_folder: str, own_folder: str, where: str) -> Iterator[None]:
     stem = _stem(where, git_folder)
-    refs = refs_in(Overlaid(host), git_folder, own_folder)
+    refs = [refs_in(Overlaid(host), git_folder, own_folder), packed_refs_in(Overlaid(host), git_folder)]
     with contextlib.suppress(FileNotFoundError), host.open(joined(own_folder, "index")) as index:
         yield  # git replaces an index whole, so the open file stays as it is.
         with open(f"{stem}.index", "wb") as copy:
@@ -137,12 +137,13 @@ class Origin:
             folder = joined(folder, name)
         return True if listing else None
 
-    def repository(self, git_folder: str) -> tuple[dict[str, str], str]:
-        """Its refs, and the path of a copy of its index. For a repository that was not there, neither has anything."""
+    def repository(self, git_folder: str) -> tuple[dict[str, str], dict[str, str], str]:
+        """Its refs, those in `packed-refs`, and the path of a copy of its index. All are empty if it was not there."""
         stem = _stem(self._where, git_folder)
         if not os.path.exists(f"{stem}.refs"):
             self._await_scan()
-        return json.loads(files.read(f"{stem}.refs") or "{}"), f"{stem}.index"
+        refs, packed = json.loads(files.read(f"{stem}.refs") or "[{}, {}]")
+        return refs, packed, f"{stem}.index"
 
     @functools.cached_property
     def _listings(self) -> dict[str, Any] | None:

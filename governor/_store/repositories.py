@@ -17,9 +17,11 @@ from governor._git.program import NO_SETTINGS, GitError, git
 from governor._store.comparison import Comparison
 from governor._store.merged import Overlaid
 from governor._store.origin import submodules_in
-from governor._store.refs import refs_in
+from governor._store.refs import packed_refs_in, refs_in
 from governor._store.trees import ancestors, give_owner, joined
 from governor._store.writing import put_file
+from governor._values.folders import holds
+from governor._values.names import printable
 from governor.errors import SandboxNotAvailable
 
 NO_PROGRAMS = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=")
@@ -41,7 +43,7 @@ def repositories_of(comparison: Comparison, scratch: str) -> Iterator[Repository
 
     for top in comparison.git_folders:
         for path in (top, *submodules_in(comparison.view, top, names_in)):
-            is_new = path == top and not comparison.host.entry(path) and not comparison.origin.had(path)
+            is_new = not comparison.host.entry(path) and not comparison.origin.repository(path)[0]
             if is_new or is_git_folder(os.path.join(comparison.folder, path)):
                 own = path if path or comparison.worktree is None else comparison.worktree
                 if (repository := Repository(comparison, path, own, is_new, scratch)).has_changes:
@@ -57,21 +59,29 @@ class Repository:
         self._comparison, self._own, self._scratch = comparison, own, scratch
         self._moves: dict[str, tuple[str | None, str]] = {}  # From what to what, for each ref.
         self._index_lines = b""
+        self._is_index_unreadable = False
         view = comparison.view
         if view.node(joined(path, "reftable"))[0]:
             raise SandboxNotAvailable(
                 f"{self._on_host(path)} keeps its refs in the reftable format, which apply can't read. "
                 "Name the paths to apply, which leaves the repository as it is."
             )
-        base_refs, base_index = comparison.origin.repository(path)
+        base_refs, base_packed, base_index = comparison.origin.repository(path)
         ours, theirs = refs_in(view, path, own), refs_in(Overlaid(comparison.host), path, own)
+        if view.node(joined(path, "packed-refs"))[0]:
+            # A ref that the sandbox has packed would be covered by a loose one that the host has written since.
+            for name, tip in packed_refs_in(view, path).items():
+                if tip != base_packed.get(name) and not view.node(joined(path, name))[0]:
+                    ours[name] = tip
+        self._theirs = theirs
         self._id_length = max((len(tip) for tip in (ours | theirs).values() if " " not in tip), default=40)
         for name, tip in ours.items():
             key = joined(own if name == "HEAD" else path, name)
             if self._is_change(key, base_refs.get(name), tip, theirs.get(name)) and not name.startswith(_UNCROSSED):
                 self._moves[name], self.fingerprints[key] = (theirs.get(name), tip), tip
                 is_ours = key in comparison.applied.begun and name == "HEAD" and not base_refs
-                if theirs.get(name) != self._as_we_know_it(key, base_refs.get(name)) and not is_ours:
+                has_moved = theirs.get(name) != self._as_we_know_it(key, base_refs.get(name)) and not is_ours
+                if has_moved or self._is_checked_out_elsewhere(name):
                     self.conflicts.append(self._on_host(key))
         if view.node(key := joined(own, "index"))[0] and (content := view.read(key)):
             self._compare_index(key, base_index, content)
@@ -84,7 +94,15 @@ class Repository:
         """Raises if a ref would then still lack one."""
         host, root = self._comparison.host, self._comparison.view.node(self.path)[0]
         assert root
+        for name in self._moves.keys() - self._theirs.keys():
+            if clash := next((one for one in self._theirs if holds(one, name) or holds(name, one)), None):
+                raise SandboxNotAvailable(
+                    printable(
+                        f"The new ref {name} can't exist beside your {clash}, so nothing was applied. Rename that."
+                    )
+                )
         if self.is_new:
+            self._make_folders_to(self.path)
             self._git(
                 "init", "-q", "--template=", *self._format(), env={"GIT_WORK_TREE": self._on_host(self.path + "/..")}
             )
@@ -98,9 +116,7 @@ class Repository:
         found = [(name, node) for name, node in root.walk() if _OBJECT.fullmatch(name)]
         for name, node in sorted(found, key=lambda pair: pair[0].endswith(".idx")):  # git finds a pack by its index.
             if node.tree and node.entry and node.entry.is_file and not host.entry(path := joined(self.path, name)):
-                for folder in reversed([folder for folder in ancestors(path) if not host.entry(folder)]):
-                    host.make_folder(folder)
-                    host.set_folder(folder, next(filter(None, map(host.entry, ancestors(folder)))), with_time=False)
+                self._make_folders_to(path)
                 put_file(node.tree, path, node.entry._replace(mode=node.entry.mode & ~0o333), host, None)
         tips = [tip for _, tip in self._moves.values() if " " not in tip]
         try:
@@ -133,7 +149,38 @@ class Repository:
             self._git("symbolic-ref", "-m", "governor apply", "HEAD", head[1].removeprefix("ref: "))
         elif head:
             self._git("update-ref", "-m", "governor apply", "--no-deref", "HEAD", head[1])
+        if self._is_index_unreadable and self._moves:
+            self._git("read-tree", "HEAD")
+        if self.is_new:
+            self._connect_submodule()
         self._hand_over()
+
+    def _make_folders_to(self, path: str) -> None:
+        host = self._comparison.host
+        for folder in reversed([folder for folder in ancestors(path) if not host.entry(folder)]):
+            host.make_folder(folder)
+            host.set_folder(folder, next(filter(None, map(host.entry, ancestors(folder)))), with_time=False)
+
+    def _connect_submodule(self) -> None:
+        """Its git folder is inside its parent's, and the two name each other."""
+        comparison, host = self._comparison, self._comparison.host
+        setting = re.search(rb"(?m)^\s*worktree = (\.\./.+)$", comparison.view.read(f"{self.path}/config") or b"")
+        checkout = os.path.normpath(f"{self.path}/{os.fsdecode(setting[1])}") if setting else ".."
+        if {"..", ".", ".git"} & set(checkout.split("/")) or not ((found := host.entry(checkout)) and found.is_folder):
+            return
+        if not host.entry(f"{checkout}/.git"):
+            self._git("config", "core.worktree", os.path.relpath(checkout, self.path))
+            fd = host.folder(checkout, to_write=True)
+            with open(os.open(".git", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=fd), "wb") as file:
+                file.write(os.fsencode(f"gitdir: {os.path.relpath(self.path, checkout)}\n"))
+            give_owner(".git", found, fd)
+
+    def _is_checked_out_elsewhere(self, name: str) -> bool:
+        """Moving it would leave that worktree with the reverse of the new commits staged."""
+        host, worktrees = self._comparison.host, joined(self.path, "worktrees")
+        others = {self.path, *(joined(worktrees, one) for one in host.names(worktrees))} - {self._own}
+        heads = (Overlaid(host).read(joined(other, "HEAD")) or b"" for other in others)
+        return name in self._theirs and any(head.strip() == os.fsencode(f"ref: {name}") for head in heads)
 
     def _is_change(self, key: str, base: str | None, ours: str, theirs: str | None) -> bool:
         applied = self._comparison.applied
@@ -154,7 +201,9 @@ class Repository:
             try:
                 ours = _entries(git_folder, f"{folder}/index")
             except GitError:
-                return  # The sandbox's is damaged.
+                self._is_index_unreadable = True  # As a split one is. The host's then follows the new HEAD.
+                self.conflicts += [self._on_host(key)] * (not self.is_new and self._has_staged_anything())
+                return
             base, theirs = _entries(git_folder, base_path), _entries(git_folder, self._on_host(key))
         if not self._is_change(key, _digest(base), _digest(ours), _digest(theirs)):
             return

@@ -6,13 +6,15 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from collections.abc import Container, Iterator
 from typing import BinaryIO, NamedTuple, Self
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.
 
-_AS_FOLDER = os.O_PATH | os.O_DIRECTORY
+_O_PATH = getattr(os, "O_PATH", 0)
+_AS_FOLDER = _O_PATH | os.O_DIRECTORY
 _MOST_OPEN_FOLDERS = 64
 
 
@@ -145,7 +147,7 @@ class Tree:
 
     def open(self, path: str) -> BinaryIO:
         fd, name = self.place(path)
-        held = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+        held = os.open(name, _O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         try:
             if not stat.S_ISREG(mode := os.fstat(held).st_mode):
                 raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", f"{self.root}/{path}")
@@ -164,13 +166,14 @@ class Tree:
         return os.readlink(name, dir_fd=fd)
 
     def is_opaque(self, folder: str) -> bool:
-        try:
-            return os.getxattr(_by_fd(self.folder(folder)), OPAQUE) == b"y"
-        except OSError:
-            return False
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                return os.getxattr(_by_fd(self.folder(folder)), OPAQUE) == b"y"
+        return False
 
     def make_opaque(self, folder: str) -> None:
-        os.setxattr(_by_fd(self.folder(folder, to_write=True)), OPAQUE, b"y")
+        if sys.platform == "linux":
+            os.setxattr(_by_fd(self.folder(folder, to_write=True)), OPAQUE, b"y")
 
     def make_folder(self, path: str) -> None:
         fd, name = self.place(path, to_write=True)

@@ -52,7 +52,7 @@ def put_file(source: Tree, path: str, entry: Entry, host: Tree, was: Entry | Non
 def _draft_unseen(source: Tree, path: str, entry: Entry, folder_fd: int) -> bool:
     """The draft gets its name only when it is whole. False on a file system that can't do that, such as NFS."""
     try:
-        fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder_fd)
+        fd = os.open(".", getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o600, dir_fd=folder_fd)
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise

@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
         for change in changes:
             tables.print_line(f"{change.kind:<9}{change.path}")
         print(f"Applied {counted(changes)}." if changes else "No file had to be changed.")
+        if not chosen:
+            print("Any new commits and branches are in your repository too.")
     elif isinstance(holder, Sandbox):
         holder.discard()
         print(f"Dropped the changes of {holder.id}, and ended its processes.")

@@ -230,3 +230,23 @@ def test_a_bind_that_cannot_be_copy_on_write_is_refused(work, on_disk):
         governor.SANDBOX_WORKSPACE.with_binds(cow=[os.path.expanduser("~")])
     with pytest.raises(SandboxPolicyError, match="bind_cow"):
         governor.wrap_with_bubblewrap(["true"], cow_policy("overlay", work))
+
+
+def test_changes_can_be_applied_again_after_the_user_has_reverted_them(box, work):
+    ran(box, "echo ours >a")
+    snapshot = box.snapshot()
+    for holder, paths in ((snapshot, None), (box, ["a"])):
+        holder.apply(force=True)
+        (work / "a").write_text("one\n")
+        assert kinds_of(holder.apply(paths, force=True), work) == {"a": "modified"}
+        (work / "a").write_text("one\n")
+    assert b"+ours" in snapshot.diff()
+    with pytest.raises(SandboxPolicyError, match="Check the path"):
+        snapshot.apply(["misspelt"])
+
+
+@OVERLAY
+def test_a_folder_that_was_read_only_in_a_snapshots_sandbox_takes_changes_in_another(open_cow, work, kind):
+    snapshot = open_cow(bind_ro=[*governor.SANDBOX_WORKSPACE.bind_ro, work / "src"]).snapshot()
+    ran(box := open_cow(snapshot=snapshot), "echo ours >src/c")
+    assert kinds_of(box.changes(), work) == {"src/c": "modified"}

@@ -5,7 +5,7 @@ from support.cow import kinds_of
 from support.views import git
 
 from cow.test_changes import ran
-from governor import ApplyConflict, Snapshot
+from governor import ApplyConflict, SandboxNotAvailable, Snapshot
 
 COMMIT = "echo more >>a; git commit -qam second"
 
@@ -72,3 +72,46 @@ def test_a_linked_worktrees_repository_is_copy_on_write_too(repo, open_cow, on_d
         assert kinds_of(fork.apply(), linked) == {"a": "modified"}
     assert subjects(linked) == ["second", "first"] and subjects(repo) == ["first"]
     assert git(linked, "status", "-s") == git(repo, "status", "-s") == ""
+
+
+def test_a_commit_that_the_sandbox_has_packed_is_not_lost(repo, open_cow):
+    git(repo, "gc", "-q")
+    ran(box := open_cow(), f"git switch -qc fix; {COMMIT}")
+    box.apply()
+    ran(box, "git commit -qm third --allow-empty; git gc -q")
+    box.apply()
+    assert subjects(repo) == ["third", "second", "first"]
+    git(repo, "gc", "-q")
+    ran(box := open_cow(), "git commit -qm fourth --allow-empty; git gc -q")
+    git(repo, "commit", "-qm", "mine", "--allow-empty")
+    with pytest.raises(ApplyConflict):
+        box.apply()
+
+
+def test_a_new_submodule_gets_its_repository(repo, open_cow):
+    ran(
+        box := open_cow(),
+        'git -c protocol.file.allow=always submodule add -q "$PWD" sub; git -C sub commit -qm inner --allow-empty',
+    )
+    ran(box, "git commit -qam outer")
+    box.apply()
+    assert subjects(repo / "sub") == ["inner", "first"] and git(repo, "status", "-s") == ""
+
+
+def test_a_split_index_follows_the_new_commit(repo, open_cow):
+    ran(box := open_cow(), "git update-index --split-index; echo new >n; git add n; git commit -qm second")
+    box.apply()
+    assert subjects(repo) == ["second", "first"] and git(repo, "status", "-s") == ""
+
+
+def test_a_ref_that_cannot_be_moved_safely_stops_the_apply_before_it_writes(repo, open_cow, on_disk):
+    git(repo, "branch", "fix")
+    git(repo, "worktree", "add", "-qb", "other", on_disk / "linked")
+    for line, error in (
+        ("git branch -qD fix; git switch -qc fix/one", SandboxNotAvailable),
+        ("git update-ref refs/heads/other HEAD", ApplyConflict),
+    ):
+        ran(box := open_cow(), f"{COMMIT}; {line}")
+        with pytest.raises(error):
+            box.apply()
+        assert (repo / "a").read_text() == "one\n"

@@ -164,7 +164,7 @@ def test_a_bad_number_is_refused_by_name(name):
         ({"bind_ro": ["/a"], "bind_at": {"/a": "/b"}}, "bind_at needs isolation"),
         ({"hide": [".env"]}, "absolute"),
         ({"as_owner": "yes"}, "True or False"),
-        ({"bind_at": {"/a": "/b"}}, "Add it to bind_ro or bind_rw"),
+        ({"bind_at": {"/a": "/b"}}, "Add it to bind_ro, bind_rw or bind_cow"),
         ({"bind_ro": ["/a"], "bind_at": {"/a": "b"}}, "absolute"),
         ({"bind_ro": ["/a"], "bind_at": ["/a:/b"]}, "map a host path to a path inside"),
         ({"bind_ro": ["/a"], "bind_at": [("/a", "/b"), ("/a", "/c")]}, "two places"),
