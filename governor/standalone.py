@@ -81,7 +81,8 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.diagnosis import find_bwrap
 
     bwrap = find_bwrap()
-    assert sys.platform == "linux"  # Anywhere else, that has raised.
+    if sys.platform != "linux":
+        raise AssertionError("find_bwrap refuses every other system")
     from governor._client.request import policy_record
     from governor._isolation.bubblewrap.abilities import abilities_of
     from governor._isolation.bubblewrap.command_line import words_before_program
