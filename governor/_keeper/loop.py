@@ -16,6 +16,7 @@ from governor._kernel.waiting import NEVER, Steps
 T = TypeVar("T")
 
 _LONGEST_POLL_S = 86400
+_MOST_ROUNDS_UNPOLLED = 8  # What keeps a task busy may end only with a message that is waiting to be read.
 
 
 class Loop:
@@ -42,12 +43,12 @@ class Loop:
         self._tasks.append(task)
 
     def stir(self) -> None:
-        """A task has changed what another may be waiting for, so each takes one more step before the next poll."""
+        """A task has changed what another may be waiting for, so each takes one more step without waiting."""
         self._has_news = True
 
     def run(self, main: Steps[T]) -> T:
         """Until `main` ends. In each round it goes last, after the other tasks in the order that they were added."""
-        tasks = self._tasks
+        tasks, unpolled = self._tasks, 0
         try:
             while True:
                 self._has_news, due, index = False, NEVER, 0
@@ -59,7 +60,10 @@ class Loop:
                         due, index = min(due, wish), index + 1
                 due = min(due, next(main))
                 if self._has_news or len(tasks) > index:
-                    continue
+                    due, unpolled = 0, unpolled + 1
+                    if unpolled < _MOST_ROUNDS_UNPOLLED:
+                        continue
+                unpolled = 0
                 for fd, _ in self._poller.poll(min(max(due - time.monotonic(), 0), _LONGEST_POLL_S) * 1000):
                     if callback := self._callbacks.get(fd):
                         callback()

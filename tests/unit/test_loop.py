@@ -1,0 +1,26 @@
+"""A keeper's event loop."""
+
+import os
+import signal
+
+from governor._keeper.loop import Loop
+from governor._kernel.waiting import NEVER
+
+
+def test_a_task_that_always_has_news_does_not_keep_descriptors_unread():
+    """As when each sample of a dead fork bomb ends it again, while its init waits to report what it has reaped."""
+    read_fd, write_fd = os.pipe()
+    loop, heard = Loop(), []
+    signal.set_wakeup_fd(-1)
+    loop.watch(read_fd, lambda: heard.append(os.read(read_fd, 100)))
+    os.write(write_fd, b"reaped")
+
+    def restless():
+        for _ in range(100):
+            loop.stir()
+            yield NEVER
+
+    loop.run(restless())
+    os.close(read_fd)
+    os.close(write_fd)
+    assert heard == [b"reaped"]
