@@ -32,6 +32,7 @@ def isolation_findings() -> Iterator[Finding]:
 
 def _cow_finding() -> Finding:
     name = "bind_cow"
+    fix = "An overlay needs bubblewrap, Linux 5.11, and a GOVERNOR_STORE_DIR on a local disk that is no overlay itself."
     try:
         with tempfile.TemporaryDirectory(dir="/var/tmp" if os.access("/var/tmp", os.W_OK) else None) as folder:
             (file := Path(folder, "file")).write_text("mine")
@@ -40,10 +41,10 @@ def _cow_finding() -> Finding:
     except EXPECTED as error:
         return failed(name, error)
     if not was_held:
-        return Finding(name, False, f"A test program could not work in a copy-on-write folder. {result.message}")
+        detail = f"A test program could not work in a copy-on-write folder. {result.message}"
+        return Finding(name, False, detail, fix)
     if result.enforced["bind_cow"] == "overlay":
         return Finding(name, True, "It gets an overlay, which opens at once whatever the folder's size.")
-    fix = "An overlay needs bubblewrap, Linux 5.11, and a GOVERNOR_STORE_DIR on a local disk that is no overlay itself."
     return Finding(name, True, "It gets a copy, which takes as long as the folder is large.", fix)
 
 

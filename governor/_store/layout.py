@@ -86,6 +86,8 @@ class Store:
                 version, owner = file.read().strip(), os.fstat(file.fileno()).st_uid
         except FileNotFoundError:
             return
+        except OSError as error:
+            raise self._unusable(error) from None
         if owner != os.geteuid():
             raise SandboxNotAvailable(
                 f"The store {printable(path)} is another user's. Set GOVERNOR_STORE_DIR to your own."
@@ -99,6 +101,18 @@ class Store:
     def create(self) -> None:
         if os.path.exists(f"{self.path}/version"):
             return
+        try:
+            self._lay_out()
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _unusable(self, error: OSError) -> SandboxNotAvailable:
+        return SandboxNotAvailable(
+            f"The store {printable(self.path)} can't be used ({error.strerror}). "
+            "Set GOVERNOR_STORE_DIR to a folder that you can write to."
+        )
+
+    def _lay_out(self) -> None:
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         if os.path.isdir(self.path) and any(
             name not in (*_PARTS, "version", "lost+found") for name in os.listdir(self.path)

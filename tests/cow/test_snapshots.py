@@ -154,3 +154,10 @@ def test_the_commands_show_apply_restore_and_prune(work, store):
     assert "Removed 2 snapshots" in governor("prune", "--older-than", "0s") and "good" in governor("snapshots")
     governor("discard", "good")
     assert "No open sandbox and no snapshot" in governor("diff", run, status=1)
+
+
+@pytest.mark.parametrize("path", ["/dev/null/store", "/proc/store"])
+def test_a_store_that_cannot_be_made_gets_a_clear_error(work, monkeypatch, path):
+    monkeypatch.setenv("GOVERNOR_STORE_DIR", path)
+    with pytest.raises(SandboxNotAvailable, match=f"{path} can't be used .* Set GOVERNOR_STORE_DIR"):
+        Sandbox(SANDBOX_WORKSPACE.with_binds(cow=[work]))
