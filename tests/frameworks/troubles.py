@@ -34,7 +34,8 @@ limits = pytest.mark.parametrize(
 
 
 def recorded(agent):
-    return [record for record in history.Reader() if record["agent"] == agent]
+    """The records of its commands. A sandbox leaves one of another kind when it ends."""
+    return [record for record in history.Reader() if (record["kind"], record["agent"]) == ("run", agent)]
 
 
 @contextmanager
