@@ -88,10 +88,18 @@ def test_a_commit_that_the_sandbox_has_packed_is_not_lost(repo, open_cow):
         box.apply()
 
 
+def test_a_clone_by_path_works_or_the_message_gives_the_way_round(repo, open_cow):
+    """The kernel can't keep a file's inode number through an ordinary user's overlay, and git checks it."""
+    result = (box := open_cow()).run("git clone -q . by-path")
+    assert result.ok or "`file://` URL, or pass `--no-hardlinks`" in result.message, result.stderr
+    ran(box, 'git clone -q "file://$PWD" by-url && git clone -q --no-hardlinks . by-copy')
+
+
 def test_a_new_submodule_gets_its_repository(repo, open_cow):
     ran(
         box := open_cow(),
-        'git -c protocol.file.allow=always submodule add -q "$PWD" sub; git -C sub commit -qm inner --allow-empty',
+        'git -c protocol.file.allow=always submodule add -q "file://$PWD" sub; '
+        "git -C sub commit -qm inner --allow-empty",
     )
     ran(box, "git commit -qam outer")
     box.apply()

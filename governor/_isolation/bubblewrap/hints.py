@@ -13,6 +13,7 @@ _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot ope
 _READ_ONLY = ("read-only file system", "erofs")
 _BUSY = ("resource busy", "ebusy")
 _CROSS_DEVICE = ("cross-device link", "exdev")
+_NEW_INODE = ("hardlink different from source",)
 _NO_NETWORK = (
     *("network is unreachable", "enetunreach", "temporary failure in name resolution", "temporary failure resolving"),
     *("could not resolve host", "unable to resolve host", "eai_again", "unknownhostexception", "[::1]:53", ".1:53"),
@@ -39,6 +40,7 @@ class Hints:
             (_READ_ONLY, self._read_only),
             (_BUSY, self._busy),
             (_CROSS_DEVICE, self._cross_device),
+            (_NEW_INODE, self._new_inode),
             (_NO_NETWORK, self._no_network),
             (_MISSING, self._missing),
         )
@@ -121,6 +123,15 @@ class Hints:
                     f"bind its folder, {os.path.dirname(source)}, instead."
                 )
         return None
+
+    def _new_inode(self, line: str) -> str | None:
+        """A link makes the overlay copy the file up, and only root's overlay can keep its inode number then."""
+        if not self._policy.bind_cow:
+            return None
+        return (
+            "git can't hard-link the host's objects in a copy-on-write folder: "
+            "name the repository with a `file://` URL, or pass `--no-hardlinks` to `git clone`."
+        )
 
     def _cross_device(self, line: str) -> str | None:
         mounts = self._view.mounts
