@@ -32,9 +32,11 @@ def polled(condition: Callable[[], object], timeout_s: float) -> Steps[bool]:
 
 def until(condition: Callable[[], object], timeout_s: float = NEVER) -> Steps[bool]:
     """Wait for something that one of the loop's events brings about. False if time ran out."""
-    deadline = time.monotonic() + timeout_s
+    deadline = None
     while not condition():
-        if time.monotonic() >= deadline:
+        now = time.monotonic()
+        deadline = deadline or now + timeout_s  # From the end of the first look, so that the loop always gets a turn.
+        if now >= deadline:
             return False
         yield deadline
     return True

@@ -2,9 +2,10 @@
 
 import os
 import signal
+import time
 
 from governor._keeper.loop import Loop
-from governor._kernel.waiting import NEVER
+from governor._kernel.waiting import NEVER, until
 
 
 def test_a_task_that_always_has_news_does_not_keep_descriptors_unread():
@@ -24,3 +25,8 @@ def test_a_task_that_always_has_news_does_not_keep_descriptors_unread():
     os.close(read_fd)
     os.close(write_fd)
     assert heard == [b"reaped"]
+
+
+def test_a_wait_gives_the_loop_a_turn_however_slow_its_first_look_is():
+    """Reading a large tree that was killed can outlast the wait for it, and only the loop can reap that tree."""
+    assert list(until(lambda: time.sleep(0.02), 0.01))
