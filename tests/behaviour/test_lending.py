@@ -118,7 +118,8 @@ def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, 
 
     size_bytes = (72 + 10 * count) * MIB  # Each can pass its 8 MiB by a huge page before the kernel stops it.
     lent = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes), 8 * MIB))
-    assert all(result.ok for result in lent) and any(result.usage.held_s for result in lent)
+    assert all(result.ok for result in lent), [result.message for result in lent]
+    assert any(result.usage.held_s for result in lent)
     squeezed = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes, overcommit=8), None))
     assert {result.outcome for result in squeezed} == {Outcome.EXITED, Outcome.CROWDED_OUT}
 
