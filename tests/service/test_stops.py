@@ -46,7 +46,8 @@ class Caller:
 
         def read():
             lines = [line for path in self.state.glob("history/*.jsonl") for line in path.read_text().splitlines()]
-            return len(lines) >= count and list(map(json.loads, lines))
+            runs = [record for record in map(json.loads, lines) if record["kind"] != "sandbox"]
+            return len(runs) >= count and runs
 
         return until(read, 200)[:count]
 
