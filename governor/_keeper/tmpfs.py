@@ -2,6 +2,9 @@
 
 Whatever the folders grew by between two readings is shared among the commands that ran meanwhile. One that ran alone
 gets all of it. Otherwise each gets a share by the bytes that it passed to write calls, and never more than those.
+
+The folders and the processes can't be read at one instant, and a process that is exiting shows no figures until it has
+been reaped. So growth that nobody explains is kept for later readings, and so are bytes that no growth explains.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ class _Account:
     found_it_full: bool
     file_bytes: int = 0
     passed_bytes: int = 0
+    spare_bytes: int = 0  # Those that it passed before the last reading, beyond its share of the growth.
 
 
 class TmpfsLedger:
@@ -35,7 +39,7 @@ class TmpfsLedger:
         self.writers: list[Command] = []  # Those that added to the folders before the last reading.
         self._fds = fds
         self._accounts: dict[Command, _Account] = {}
-        self._growth = 0
+        self._growth = self._unexplained = 0
         self._read_at = 0.0
 
     def add(self, command: Command) -> None:
@@ -43,7 +47,8 @@ class TmpfsLedger:
         self._accounts[command] = _Account(self._growth, self.full is not None)
 
     def remove(self, command: Command) -> None:
-        self._accounts.pop(command, None)
+        if self._accounts.pop(command, None):
+            self._unexplained = 0
 
     def file_bytes_of(self, command: Command) -> int:
         return min(self._accounts[command].file_bytes, self.used_bytes) if command in self._accounts else 0
@@ -57,26 +62,33 @@ class TmpfsLedger:
             self.used_bytes += (use.f_blocks - use.f_bfree) * use.f_frsize + (use.f_files - use.f_ffree) * _INODE_BYTES
             if use.f_blocks - use.f_bfree >= _NEARLY_FULL * use.f_blocks:
                 self.full = self.full or ("root folder" if path == "/" else path, use.f_blocks * use.f_frsize)
-        if self.used_bytes > before:
-            self._share_out(self.used_bytes - before)
+        self._unexplained = min(self._unexplained, self.used_bytes)
+        if self.used_bytes > before or self._unexplained:
+            self._share_out(max(self.used_bytes - before, 0))
         for account in self._accounts.values() if was_full and not self.full else ():
             account.found_it_full = False
         self._read_at = time.monotonic()
 
     def _share_out(self, growth: int) -> None:
         self._growth += growth
-        shares = {}
+        fresh, claims = {}, {}
         for command, account in self._accounts.items():
-            if command.tree.changed_at > self._read_at or command.tree.has_run():
-                before, account.passed_bytes = account.passed_bytes, command.tree.passed_bytes()
-                shares[command] = account.passed_bytes - before
-        scale = min(1, growth / (sum(shares.values()) or 1))
-        for command, share in shares.items():
-            account = self._accounts[command]
-            account.file_bytes += growth if len(shares) == 1 else int(share * scale)
-            if len(shares) == 1 or share * scale >= _LEAST_SHARE * growth:
+            tree = command.tree
+            if account.spare_bytes or not tree.root or tree.changed_at > self._read_at or tree.has_run():
+                before, account.passed_bytes = account.passed_bytes, tree.passed_bytes()
+                fresh[command] = account.passed_bytes - before
+                unclaimed = self._growth - account.growth_at_start - account.file_bytes
+                claims[command] = min(fresh[command] + account.spare_bytes, unclaimed)
+        self._unexplained = total = self._unexplained + growth
+        scale = min(1, total / (sum(claims.values()) or 1))
+        for command, claim in claims.items():
+            account, share = self._accounts[command], max(int(claim * scale), growth if len(claims) == 1 else 0)
+            account.file_bytes += share
+            account.spare_bytes = max(fresh[command] - share, 0)
+            self._unexplained -= share
+            if share >= _LEAST_SHARE * total:
                 self.writers.append(command)
-            is_cause = account.file_bytes >= _LEAST_SHARE * (self._growth - account.growth_at_start)
+            is_cause = share and account.file_bytes >= _LEAST_SHARE * (self._growth - account.growth_at_start)
             if self.full and is_cause and not account.found_it_full:
                 command.full_tmpfs = self.full
                 command.note_hit("disk")

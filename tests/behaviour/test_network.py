@@ -5,12 +5,13 @@ from support import callers
 from support.host import CHECKOUT
 
 CALLER = """
-    import socket, threading
+    import contextlib, socket, threading
     from governor import SANDBOX_WORKSPACE, Sandbox
 
     def greet(server):
         while True:
-            with server.accept()[0] as connection:
+            # The client of a tunnel hangs up without reading, and may have done so before we greet it.
+            with server.accept()[0] as connection, contextlib.suppress(ConnectionError):
                 connection.sendall(b"hello\\n")
 
     threading.Thread(target=greet, args=[socket.create_server(("", 80))], daemon=True).start()

@@ -104,9 +104,10 @@ def test_of_sixteen_commands_at_once_only_the_hog_fails(open_box, roomy_layer):
 def test_a_background_process_that_outgrows_the_ceiling_is_named_in_the_next_result(open_box, roomy_layer):
     box = open_box(roomy_layer, memory_bytes=48 * MIB)
     box.run(SERVER)
-    assert box.run(f": leak; mkfifo go; {line('read hog 96 sleep 200')} <go &").ok
+    assert box.run(f": leak; mkfifo go; {line('read hog 96 sleep 200')} 0<>go &").ok
+    until(survivors)  # Before its exec, the hog would look as if it had gone.
     assert "background" not in box.run("true").message
-    messages = [box.run(": >go").message]
+    messages = [box.run("echo >go").message]
     until(lambda: not survivors())
     messages += [box.run("true").message for _ in range(2)]
     (told,) = (message for message in messages if "background" in message)
@@ -117,8 +118,9 @@ def test_a_background_process_that_outgrows_the_ceiling_is_named_in_the_next_res
 @pytest.mark.backends("portable")
 def test_a_handle_whose_result_may_go_unread_takes_no_such_note(open_box):
     box = open_box(strict(), memory_bytes=48 * MIB)
-    assert box.run(f"mkfifo go; {line('read hog 96 sleep 200')} <go &").ok
-    with box.start(": >go; read word", stdin=-1) as handle:
+    assert box.run(f"mkfifo go; {line('read hog 96 sleep 200')} 0<>go &").ok
+    until(survivors)
+    with box.start("echo >go; read word", stdin=-1) as handle:
         until(lambda: not survivors())
         handle.stdin.close()
         assert "background" not in handle.wait().message
