@@ -52,7 +52,7 @@ def coding_agents():
 
 
 def bursting_agents():
-    """They wait until all have started, and then take 90% of their ceiling."""
+    """They wait until the pool has started all that it will, and then take 90% of their ceiling."""
     return [f"hog 11 read hog {0.9 * CEILING_BYTES / MIB - 11:.0f} sleep {scaled(0.1, 0.5)}"] * AGENTS
 
 
@@ -66,11 +66,16 @@ class Replay:
         self.samples = []  # Seconds, agents running, agents held, and bytes in use.
 
     async def play(self, scripts, all_at_once=False):
-        gate = asyncio.Barrier(len(scripts) if all_at_once else 1)
+        gate = asyncio.Event()
         async with self._pool:
             self._began = time.monotonic()
             sampler = asyncio.create_task(self._sample())
-            results = await asyncio.gather(*(self._run(script, gate) for script in scripts))
+            runs, started = asyncio.gather(*(self._run(script, gate) for script in scripts)), None
+            while all_at_once and (not started or started < len(self._running)):
+                started = len(self._running)
+                await asyncio.sleep(scaled(1, 10))
+            gate.set()
+            results = await runs
             self.time_s = time.monotonic() - self._began
             sampler.cancel()
             self.peak_bytes = max(sample[3] for sample in self.samples)

@@ -35,7 +35,9 @@ class PoolTicket(Ticket):
 
     def account(self) -> Account:
         """As its keeper will open it."""
-        return Account.opening(self.run_id, int(self.need[0]), self.policy.memory_bytes or 0, int(self.need[1]))
+        from governor._state.accounts import expected
+
+        return expected(self.run_id, int(self.need[0]), self.policy.memory_bytes or 0, int(self.need[1]))
 
     def description(self) -> dict[str, Any]:
         """For operators, while it waits."""

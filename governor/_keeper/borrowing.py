@@ -53,9 +53,8 @@ class Borrower:
         self._holds = Holds(tmpfs, spec.is_lasting)
         self._pool = membership.ceiling
         self._is_limited = self._pool["memory_bytes"] is not None
-        self._account = _with_limits(Account(spec.id), enclosure.limits)._replace(
-            priority=PRIORITIES.index(spec.policy.priority), pid=os.getpid()
-        )
+        account = Account(spec.id, priority=PRIORITIES.index(spec.policy.priority), pid=os.getpid())
+        self._account = self._with_overdraft(_with_limits(account, enclosure.limits))
         self._ledger = accounts.Ledger(membership.fd, self._account)
         self._others: list[Account] = []
         self._has_queue = False
@@ -228,10 +227,10 @@ class Borrower:
             grant = lending.offer(self._size(), self._others, before, now, least, wish)
             if grant == before.grant:
                 return
-            self._ledger.post(before._replace(grant=grant, overdraft=0))
+            self._ledger.post(after := self._with_overdraft(before._replace(grant=grant)))
             self._read()
             if grant <= lending.most_grant(self._size(), self._others, before, now):
-                self._account, self._raised_at = before._replace(grant=grant, overdraft=0), now
+                self._account, self._raised_at = after, now
                 return
             self._ledger.post(before)
 
@@ -246,8 +245,6 @@ class Borrower:
         self._post(
             account._replace(
                 used=used,
-                # Without a cgroup, an overdraft harms nobody's promise, and counting it could leave no box able to end.
-                overdraft=max(0, used - account.grant) if self._enclosure.cgroup and account.ceiling else 0,
                 kept=max(account.kept, min(used, account.grant)) if is_settled else account.kept,
                 running_since=first_to_go.description["started_at"] if first_to_go else 0.0,
                 wanted=_least_for(used, account) if is_waiting else 0,
@@ -292,8 +289,13 @@ class Borrower:
             return max(grant, min(in_force, used + _ROOM_TO_STEER_BYTES))
         return in_force if used < in_force and in_force > grant else min(used, 2 * grant) + _ROOM_TO_STEER_BYTES
 
+    def _with_overdraft(self, account: Account) -> Account:
+        """Without a cgroup, an overdraft harms nobody's promise, and counting it could leave no box able to end."""
+        return account.in_a_cgroup() if self._enclosure.cgroup else account
+
     def _post(self, account: Account) -> None:
-        before, self._account = self._account, account
+        before, account = self._account, self._with_overdraft(account)
+        self._account = account
         if account != before:
             self._ledger.post(account)
         if account.wanted and not before.wanted:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import os
 import signal
@@ -19,6 +20,7 @@ import zlib
 from collections.abc import Iterable
 from io import FileIO
 
+from governor._kernel.files import read
 from governor._state import queues
 from governor._verdict.lending import Account
 
@@ -90,10 +92,21 @@ def starting(shares: Iterable[queues.Summary]) -> list[Account]:
     Read the shares before the ledger. A box is in the ledger before it leaves its share, so then none is missed.
     """
     return [
-        Account.opening(share.path, int(share.used[0]), int(share.used[0] + share.headroom_bytes), int(share.used[1]))
+        expected(share.path, int(share.used[0]), int(share.used[0] + share.headroom_bytes), *map(int, share.used[1:]))
         for share in shares
         if share.used[2]
     ]
+
+
+def expected(box_id: str, reserved: int, ceiling: int, tasks: int, boxes: int = 1) -> Account:
+    """The account that so many boxes will open between them. Their backend is not known yet, so the host's counts."""
+    account = Account.opening(box_id, reserved, ceiling, tasks)
+    return account._replace(overdraft=boxes * account.in_a_cgroup().overdraft) if _has_cgroups() else account
+
+
+@functools.cache
+def _has_cgroups() -> bool:
+    return b"memory" in (read("/sys/fs/cgroup/cgroup.controllers") or b"")
 
 
 def ring(accounts: Iterable[Account]) -> None:

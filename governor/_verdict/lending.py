@@ -7,6 +7,9 @@ This is Dijkstra's banker's rule.
 
 Some memory doesn't come back, such as that of a server which stays in the background. It counts as `kept`, and the
 rule then aims for as much of each ceiling as the rest of the pool can give.
+
+A cgroup stops a box only once it has passed its grant, which a huge page does by 2 MiB at one stroke. In a full pool
+those overdrafts would leave no borrower able to finish, so room for one is set aside for each box from the start.
 """
 
 from __future__ import annotations
@@ -15,6 +18,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from governor._values.limits import PASSED_OVER_S
+
+USUAL_OVERDRAFT_BYTES = 4 << 20
 
 
 class Account(NamedTuple):
@@ -27,7 +32,7 @@ class Account(NamedTuple):
     kept: int = 0  # The part of the grant that nobody can count on coming back. It is at least the reservation.
     tasks: int = 0
     used: int = 0
-    overdraft: int = 0  # What it took beyond its grant before the kernel had stopped it.
+    overdraft: int = 0  # What it has taken, or may take, beyond its grant before the kernel stops it.
     priority: int = 1  # An index into `PRIORITIES`.
     pid: int = 0  # Its keeper's.
     running_since: float = 0.0  # When the command that would give way started. It is 0 if there is no command.
@@ -39,6 +44,11 @@ class Account(NamedTuple):
     @classmethod
     def opening(cls, box_id: str, reserved: int, ceiling: int, tasks: int = 0) -> Account:
         return cls(box_id, reserved=reserved, ceiling=ceiling, grant=reserved, kept=reserved, tasks=tasks)
+
+    def in_a_cgroup(self) -> Account:
+        """With its overdraft, which counts only where a cgroup would enforce the pool's ceiling."""
+        usual = min(USUAL_OVERDRAFT_BYTES, self.ceiling - self.grant)
+        return self._replace(overdraft=max(usual, self.used - self.grant) if self.ceiling else 0)
 
     @property
     def loan(self) -> int:
@@ -74,11 +84,12 @@ def may_admit(size: float, accounts: Sequence[Account], newcomer: Account) -> bo
         if books.need(borrower) > free:
             return False
         free += borrower.loan
-    unreserved = size - sum(account.reserved for account in everyone)
+    unreserved = size - sum(account.reserved + account.overdraft for account in everyone)
+    rooms = [(one, one.headroom(size) - one.overdraft) for one in everyone]
     # With what is kept out of the count, there must still be room for one of them to reach its ceiling.
-    needs = [one.headroom(size) - (one.kept - one.reserved) for one in everyone if one.ceiling > one.reserved]
-    has_headroom = unreserved >= max(one.headroom(size) for one in everyone) and books.unkept >= min(needs, default=0)
-    return books.free >= 0 and has_headroom
+    needs = [room - (one.kept - one.reserved) for one, room in rooms if one.ceiling > one.reserved]
+    has_headroom = unreserved >= max(room for _, room in rooms) and books.unkept >= min(needs, default=0)
+    return books.free + newcomer.overdraft >= 0 and has_headroom
 
 
 def most_grant(size: float, others: Sequence[Account], asker: Account, now: float) -> float:

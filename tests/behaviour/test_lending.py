@@ -116,7 +116,7 @@ def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, 
             runs = [run_sandboxed_async(argv, policy, pool=pool, backend=backend) for _ in range(count)]
             return await asyncio.gather(*runs)
 
-    size_bytes = (72 + 10 * count) * MIB  # Each can pass its 8 MiB by a huge page before the kernel stops it.
+    size_bytes = (56 + 8 * count) * MIB  # The reservations and one ceiling, with nothing to spare.
     lent = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes), 8 * MIB))
     assert all(result.ok for result in lent), [result.message for result in lent]
     assert any(result.usage.held_s for result in lent)

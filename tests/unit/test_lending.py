@@ -179,3 +179,14 @@ def test_a_sampled_pool_ends_a_run_only_where_holds_cannot_keep_it_within_its_ce
     assert who_overfills(SIZE, late) is None
     assert who_overfills(800, late).id == "a"
     assert who_overfills(SIZE, [late[1], Account("unlimited", used=700, running_since=1)]).id == "unlimited"
+
+
+def test_with_cgroups_a_full_pool_leaves_room_for_every_overdraft():
+    """Each box passes its grant by a huge page before it is stopped, and one must still reach its ceiling."""
+    mib, admitted = 1 << 20, []
+    newcomers = (Account.opening(str(n), 256 * mib, 4096 * mib).in_a_cgroup() for n in range(100))
+    while may_admit(16384 * mib, admitted, newcomer := next(newcomers)):
+        admitted.append(newcomer)
+    first, *others = (one._replace(used=259 * mib).in_a_cgroup() for one in admitted)
+    assert len(admitted) == 48 and most_grant(16384 * mib, others, first, 0) >= first.ceiling
+    assert may_admit(4096 * mib, [], newcomer) and may_admit(256 * mib, [], newcomer)
