@@ -47,7 +47,17 @@ lint: dev
 
 dev: .venv/installed-dev
 
-fixtures: $(patsubst tests/%.c,build/%,$(wildcard tests/fixtures/*.c))
+fixtures: $(patsubst tests/%.c,build/%,$(wildcard tests/fixtures/*.c)) build/fixtures/busybox
+
+build/fixtures/busybox:
+	tests/apt-install busybox-static
+	install -D /bin/busybox $@
+
+.PHONY: debian
+debian: build/images/made
+
+build/images/made: tests/images/fetch | .venv/installed-dev
+	tests/images/fetch
 
 # Static, so that one binary serves the host, both guests and an empty bubblewrap view.
 build/fixtures/%: tests/fixtures/%.c
@@ -73,7 +83,8 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	tests/apt-install bubblewrap curl default-jdk-headless gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev \
-		nodejs pkg-config procps prometheus python3-dev python3-venv strace wget
+	tests/apt-install apache2-utils apt-utils bubblewrap buildah curl debian-archive-keyring default-jdk-headless \
+		docker-registry gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev mmdebstrap nodejs pkg-config procps \
+		prometheus python3-dev python3-venv skopeo strace uidmap wget zstd
 	$(PIP) -e '.[dev,ray,systemd]'
 	touch $@ .venv/installed

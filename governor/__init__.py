@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 # Each name is imported on its first use, so that a short command or a keeper doesn't pay for asyncio and the rest.
 if TYPE_CHECKING:
     from governor.batch import run_batch
+    from governor.build import build_image
     from governor.config import load_config
     from governor.errors import ApplyConflict, SandboxGone, SandboxKilled, SandboxNotAvailable, SandboxPolicyError
     from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicy
@@ -48,6 +49,7 @@ __all__ = [
     "Snapshot",
     "Usage",
     "apply_rlimits_in_child",
+    "build_image",
     "detect_isolation_tools",
     "load_config",
     "run_batch",
@@ -58,6 +60,7 @@ __all__ = [
 
 _MODULES = {
     "batch": ("run_batch",),
+    "build": ("build_image",),
     "config": ("load_config",),
     "errors": ("ApplyConflict", "SandboxGone", "SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
     "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SANDBOX_WORKSPACE", "SandboxPolicy"),

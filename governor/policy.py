@@ -10,17 +10,19 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from governor._values import limits
-from governor._values.folders import ImportPath, ProfilePattern, refuse_home
+from governor._values.folders import SYSTEM_BINDS, ImportPath, ProfilePattern, refuse_home
 from governor._values.hosts import checked_hosts, checked_ports
+from governor._values.images import checked_image
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
 
+_TERMINALS = ("TERM", "COLORTERM", "NO_COLOR")
 _KILL_ON = ("memory", "pids", "output")
 _FLAGS = (
     *("use_bubblewrap", "deny_network", "new_session", "require_cgroup"),
     *("protect_git", "readonly_root", "as_owner", "use_landlock"),
 )
-_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root")
+_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root", "image")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class SandboxPolicy:
     read_bytes_per_s: int | None = None
     write_bytes_per_s: int | None = None
     bind_cow: tuple[str, ...] = ()
+    image: str | None = None
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -85,6 +88,8 @@ class SandboxPolicy:
         )
         if self.workdir is not None:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
+        if self.image is not None:
+            stored["image"] = checked_image(self.image)
         if self.keep_env is not None:
             stored["keep_env"] = _words("keep_env", self.keep_env)
         for name, choices in (("kill_on", _KILL_ON), ("deny_syscalls", limits.SYSCALL_GROUPS)):
@@ -171,6 +176,8 @@ def _among(paths: Iterable[str], others: Iterable[str]) -> list[str]:
 
 def kept_variables(policy: SandboxPolicy) -> tuple[str, ...] | None:
     """The names and globs that a run inherits, or None for all."""
+    if policy.image:
+        return _TERMINALS
     return SANDBOX_STRICT.keep_env if policy.keep_env is None and isolates(policy) else policy.keep_env
 
 
@@ -252,11 +259,7 @@ SANDBOX_STRICT = SandboxPolicy(
     nofile=256,
     wall_seconds=300,
     use_bubblewrap=True,
-    bind_ro=tuple(
-        path
-        for path in ("/usr", "/lib", "/lib64", "/etc/resolv.conf")
-        if sys.platform != "win32" and os.path.exists(path)
-    ),
+    bind_ro=tuple(path for path in SYSTEM_BINDS if sys.platform != "win32" and os.path.exists(path)),
     deny_network=True,
     readonly_root=True,
     cpu_cores=1,

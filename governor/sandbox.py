@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
-from governor._client.arguments import Command, Env, Path
+from governor._client.arguments import Command, Env, Path, User
 from governor._client.handle import guarded
 from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
@@ -92,16 +92,19 @@ class Sandbox(SandboxCore):
         on_output: OnOutput | None = None,
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
+        user: User = None,
         **limits: float | str | None,
     ) -> SandboxResult:
         """Run an argv, or a string with bash, and say why it ended. What it leaves in the background goes on."""
         return self._run(
-            partial(self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits)
+            partial(
+                self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, user=user
+            )
         )
 
-    def shell(self) -> Shell:
+    def shell(self, *, user: User = None) -> Shell:
         """A new shell, which starts in `workdir` with the sandbox's variables."""
-        return Shell(self, self._run)
+        return Shell(self, self._run, user)
 
     def _run(self, steps_for: RunSteps) -> SandboxResult:
         with Deferred():
@@ -117,21 +120,22 @@ class Sandbox(SandboxCore):
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
         pty: bool = False,
+        user: User = None,
         **limits: float | str | None,
     ) -> SandboxedProcess:
         """Start a command, and give its handle. It has no wall or CPU budget unless `limits` gives it one."""
         process = SandboxedProcess.__new__(SandboxedProcess)
-        session = self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits)
+        session = self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits, user)
         process._start(session, self._on_event)
         return process
 
-    def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
+    def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20, user: User = None) -> bytes:
         """A regular file's content, with a command's view and rights."""
-        return drive(self._reading(path, max_bytes))
+        return drive(self._reading(path, max_bytes, user))
 
-    def write(self, path: Path, data: bytes | str) -> None:
+    def write(self, path: Path, data: bytes | str, *, user: User = None) -> None:
         """Make or replace a regular file, and the folders above it, with a command's view and rights."""
-        drive(self._writing(path, data))
+        drive(self._writing(path, data, user))
 
     def publish(self, port: int) -> int:
         """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
-from governor._client.arguments import Command, Env, Path
+from governor._client.arguments import Command, Env, Path, User
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
@@ -85,14 +85,17 @@ class AsyncSandbox(SandboxCore):
         on_output: OnOutput | None = None,
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
+        user: User = None,
         **limits: float | str | None,
     ) -> SandboxResult:
         return await self._run(
-            partial(self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits)
+            partial(
+                self._running, command, stdin, cwd, extra_env, timeout, on_output, stdout, stderr, limits, user=user
+            )
         )
 
-    def shell(self) -> AsyncShell:
-        return AsyncShell(self, self._run)
+    def shell(self, *, user: User = None) -> AsyncShell:
+        return AsyncShell(self, self._run, user)
 
     async def _run(self, steps_for: RunSteps) -> SandboxResult:
         events: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -118,21 +121,22 @@ class AsyncSandbox(SandboxCore):
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
         pty: bool = False,
+        user: User = None,
         **limits: float | str | None,
     ) -> AsyncSandboxedProcess:
         """The handle is live already. An `async with` around it ends the command on leaving."""
         process = AsyncSandboxedProcess.__new__(AsyncSandboxedProcess)
         process._adopt(
-            self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits), self._on_event
+            self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits, user), self._on_event
         )
         await process._start()
         return process
 
-    async def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20) -> bytes:
-        return await drive_async(self._reading(path, max_bytes))
+    async def read(self, path: Path, *, max_bytes: int | str | None = 100 << 20, user: User = None) -> bytes:
+        return await drive_async(self._reading(path, max_bytes, user))
 
-    async def write(self, path: Path, data: bytes | str) -> None:
-        await drive_async(self._writing(path, data))
+    async def write(self, path: Path, data: bytes | str, *, user: User = None) -> None:
+        await drive_async(self._writing(path, data, user))
 
     async def publish(self, port: int) -> int:
         return await drive_async(self._publishing(port))

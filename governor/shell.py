@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
+from governor._client.arguments import User, checked_user
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
 from governor._client.shell import State, calling
@@ -21,8 +22,10 @@ class Shell:
     jobs last for one call. Without bash, only the folder and exported variables last.
     """
 
-    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], SandboxResult]) -> None:
-        self._calling = partial(calling, sandbox, State(sandbox._opened.shell, sandbox.workdir))
+    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], SandboxResult], user: User) -> None:
+        self._calling = partial(
+            calling, sandbox, State(sandbox._opened.shell, sandbox.workdir), checked_user(user, sandbox._opened)
+        )
         self._run = run
         self._turns: dict[int, threading.Lock] = {}  # By pid, since a fork can inherit a lock that is taken.
 
@@ -43,8 +46,10 @@ class Shell:
 class AsyncShell:
     """As `Shell`, from `AsyncSandbox.shell()`."""
 
-    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], Awaitable[SandboxResult]]) -> None:
-        self._calling = partial(calling, sandbox, State(sandbox._opened.shell, sandbox.workdir))
+    def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], Awaitable[SandboxResult]], user: User) -> None:
+        self._calling = partial(
+            calling, sandbox, State(sandbox._opened.shell, sandbox.workdir), checked_user(user, sandbox._opened)
+        )
         self._run = run
         self._turns: dict[int, AbstractAsyncContextManager[None]] = {}
 

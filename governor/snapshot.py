@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from governor._client.arguments import Path, checked_paths, given_path
 from governor._client.warnings import warn_of
@@ -19,7 +19,6 @@ from governor.policy import SandboxPolicy
 from governor.result import Change
 
 if TYPE_CHECKING:
-    from governor._store.changes import Changes
     from governor._store.layout import Holder, Manifest, Store
 
 
@@ -67,15 +66,16 @@ class Snapshot:
 
     def changes(self) -> builtins.list[Change]:
         """How it differs from the `bind_cow` folders as they are now."""
-        return [Change(*change) for change in self._changes().listed()]
+        return [Change(*change) for change in self._with_changes("listed")]
 
     def diff(self, bind: Path | None = None) -> bytes:
         """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
-        return self._changes().patch(None if bind is None else given_path("bind", bind, self.bind_cow))
+        return bytes(self._with_changes("patch", None if bind is None else given_path("bind", bind, self.bind_cow)))
 
     def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> builtins.list[Change]:
         """Write the changes to the host, or raise ApplyConflict and write none. The snapshot stays."""
-        return [Change(*change) for change in self._changes().apply(checked_paths(paths, self.bind_cow), bool(force))]
+        made = self._with_changes("apply", checked_paths(paths, self.bind_cow), bool(force))
+        return [Change(*change) for change in made]
 
     def remove(self) -> None:
         """No other snapshot, and no sandbox that was opened from it, is harmed."""
@@ -95,11 +95,17 @@ class Snapshot:
     def _holder(self) -> Holder:
         return _holder_at(self._folder)
 
-    def _changes(self) -> Changes:
+    def _with_changes(self, method: str, *arguments: object) -> Any:
+        from governor._store.all_ids import with_all_ids
         from governor._store.changes import Changes
 
         manifest = (holder := self._holder()).load()
-        return Changes(holder, manifest, manifest.cow_volumes())
+        call = getattr(Changes(holder, manifest, manifest.cow_volumes()), method)
+        return with_all_ids(call, *arguments) if manifest.root_ids else call(*arguments)
+
+    def _image(self) -> dict[str, Any] | None:
+        """As it was then, whatever its name has come to mean."""
+        return self._holder().load().image
 
     def _fitted(self, policy: SandboxPolicy) -> SandboxPolicy:
         """The policy, with all that was hidden from the snapshot's sandbox. Raises if it has other folders."""
@@ -111,6 +117,12 @@ class Snapshot:
             raise SandboxPolicyError(
                 f"The snapshot {self.name or self.id} is of a sandbox with {wants} in bind_cow, and this policy has "
                 f"{has}. Give it the same folders."
+            )
+        image, has_only_changes = manifest.image and manifest.image["name"], manifest.volumes == manifest.cow_volumes()
+        if policy.image != image and not has_only_changes:
+            raise SandboxPolicyError(
+                f"The snapshot {self.name or self.id} is of a sandbox with {printable(image or 'no image')}, and this "
+                f"policy has {printable(policy.image or 'none')}. Give it the same image."
             )
         hidden = [ProfilePattern(pattern) for pattern in manifest.hide if pattern not in policy.hide]
         return policy.replace(hide=(*policy.hide, *hidden)) if hidden else policy

@@ -65,9 +65,9 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
             "allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
-    if policy.bind_cow:
+    if name := next((name for name in ("bind_cow", "image") if getattr(policy, name)), None):
         raise SandboxPolicyError(
-            "bind_cow needs a keeper to mount it, which a command line can't bring. "
+            f"{name} needs a keeper to mount it, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
     if policy.use_landlock and not policy.use_bubblewrap:

@@ -13,6 +13,7 @@ from support import host
 from support.callers import environment
 
 import governor
+from governor._kernel.user_ids import callers_ids
 
 BACKENDS = ("portable", "cgroup", "systemd")
 MARKERS = {
@@ -27,6 +28,8 @@ MARKERS = {
     "ordinary_user": "runs only as an ordinary user",
     "login_scope": "must start from the login's own cgroup, so never in a session with `delegated` tests",
     "whole_host": "makes users and sweeps everyone's runs, so only in a guest, alone, and when -m names it",
+    "many_ids": "needs root, or a user with subordinate ids",
+    "one_id": "needs a user with no subordinate ids",
     "swap": "needs a host with swap",
 }
 
@@ -74,6 +77,8 @@ def _applies(item, config):
     if config.getoption("guest") and one_user_will_do and not marks & {"root", "ordinary_user"}:
         # The two users run side by side, and this evens out their shares.
         marks.add("root" if "delegated" in marks else "ordinary_user")
+    if marks & {"many_ids", "one_id"}:
+        placed &= ("many_ids" if callers_ids().others else "one_id") in marks
     other_user = "ordinary_user" if host.IS_ROOT else "root"
     return placed and other_user not in marks and ("swap" not in marks or host.has_swap())
 

@@ -24,6 +24,7 @@ Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
 Command: TypeAlias = str | Argv
 Env: TypeAlias = Mapping[str, str]
+User: TypeAlias = str | int | None
 
 # The libraries of the first row fall back on OMP_NUM_THREADS, so a value given for that speaks for them too.
 _OPENMP_POOLS = (b"OMP_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"MKL_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
@@ -31,6 +32,7 @@ _OTHER_POOLS = (
     *(b"GOMAXPROCS", b"RAYON_NUM_THREADS", b"TOKIO_WORKER_THREADS", b"POLARS_MAX_THREADS"),
     *(b"NUMBA_NUM_THREADS", b"VECLIB_MAXIMUM_THREADS", b"PYTHON_CPU_COUNT"),
 )
+_MOST_USER_CHARACTERS = 100
 _NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes", *limits.WHOLE_BOX)
 
 
@@ -50,8 +52,9 @@ class BoxArguments:
             raise SandboxPolicyError(f"keep_changes must be True or False, not {quoted(keep_changes)}.")
         self.policy, self.keeps_changes = policy, keep_changes
         self.snapshot: str | None = None  # The folder of the one to start from.
-        extra = _checked_env("extra_env", extra_env)
-        given = ({} if env is None else _checked_env("env", env)) | extra
+        self.image: dict[str, Any] | None = None  # The policy's, once it is known to be in the store.
+        extra = checked_env("extra_env", extra_env)
+        given = ({} if env is None else checked_env("env", env)) | extra
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy) | given
         self.callers_proxies = callers_proxies(environment()) if policy.allow_hosts else None
@@ -68,7 +71,7 @@ class BoxArguments:
         self.agent = agent.encode(errors="backslashreplace").decode()
         self.backend = backend_name(backend)
         check_paths(policy, with_workdir=cwd is None)
-        if self.cwd is not None and not policy.bind_at and not os.path.isdir(self.cwd):
+        if self.cwd is not None and not has_own_paths(policy) and not os.path.isdir(self.cwd):
             os.stat(self.cwd)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
 
@@ -111,13 +114,15 @@ class CommandArguments:
         extra_env: Env | None,
         timeout: float | str | None,
         changes: Limits,
+        user: User = None,
     ) -> None:
+        self.user = checked_user(user, sandbox)
         if isinstance(command, (bytes, os.PathLike)) or not hasattr(command, "__iter__"):
             raise SandboxPolicyError(f"command must be a string for the shell, or a list, not {quoted(command)}.")
         self.text = command if isinstance(command, str) else None
         self.argv = checked_argv(command) if self.text is None else _for_shell(self.text, sandbox.shell)
         self.cwd = None if cwd is None else os.fsdecode(checked_path("cwd", cwd))
-        self.extra_env = _checked_env("extra_env", extra_env)
+        self.extra_env = checked_env("extra_env", extra_env)
         if timeout is not None and "wall_seconds" in changes:
             raise SandboxPolicyError("timeout and wall_seconds are the same limit. Give only one of them.")
         self.limits: dict[str, Any] = {}
@@ -130,7 +135,7 @@ class CommandArguments:
 
 def _for_shell(text: str, shell: str | None) -> list[bytes]:
     if shell is None:
-        raise SandboxNotAvailable("A string needs bash or sh, and the sandbox has neither. Pass a list, or bind /usr.")
+        raise SandboxNotAvailable("A string needs bash or sh, and the sandbox has neither. Pass a list of words.")
     script = _as_bytes("command", text)
     return [os.fsencode(shell), b"-c", *[b"--"] * script.startswith((b"-", b"+")), script]
 
@@ -174,6 +179,23 @@ def checked_argv(argv: Any) -> list[bytes]:
     return words
 
 
+def has_own_paths(policy: SandboxPolicy) -> bool:
+    """Whether a folder may exist only in the sandbox, where the keeper checks it."""
+    return bool(policy.bind_at or policy.image)
+
+
+def checked_user(user: object, sandbox: Opened) -> str | None:
+    if user is None:
+        return None
+    if isinstance(user, bool) or not isinstance(user, (str, int)) or not 0 < len(str(user)) <= _MOST_USER_CHARACTERS:
+        raise SandboxPolicyError(f"user takes a name or a number, not {quoted(user)}.")
+    if not sandbox.policy.image:
+        raise SandboxPolicyError(
+            f"A sandbox with no image has one user, and can't act as {quoted(user)}. Give its policy an image."
+        )
+    return os.fsdecode(_as_bytes("user", str(user)))
+
+
 def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
     for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw), ("bind_cow", policy.bind_cow)):
         for path in paths:
@@ -193,8 +215,7 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
             )
         if os.path.realpath(path) in map(os.path.realpath, policy.bind_rw):
             raise SandboxPolicyError(f"{printable(path)} is in both bind_cow and bind_rw (--cow and --rw). Keep one.")
-    # With bind_at, a folder may exist only in the sandbox, and the view checks it.
-    if with_workdir and policy.workdir is not None and not policy.bind_at and not os.path.isdir(policy.workdir):
+    if with_workdir and policy.workdir is not None and not has_own_paths(policy) and not os.path.isdir(policy.workdir):
         hint = (
             " Binds appear at the same path as on the host, unless bind_at moves them." if policy.use_bubblewrap else ""
         )
@@ -215,7 +236,7 @@ def _as_bytes(name: str, value: Any) -> bytes:
     return encoded
 
 
-def _checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
+def checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
     if variables is None:
         return {}
     if not hasattr(variables, "items"):

@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Callable
 
-from governor._client.arguments import Path, checked_path
+from governor._client.arguments import Path, User, checked_path, checked_user
 from governor._client.lease import Lease
 from governor._client.pump import checked_input
 from governor._client.steps import Call, Steps, T
@@ -20,7 +20,7 @@ from governor.errors import SandboxPolicyError
 _CHUNK_BYTES = 1 << 20
 
 
-def read(lease: Lease, path: Path, max_bytes: int | str | None) -> Steps[bytes]:
+def read(lease: Lease, path: Path, max_bytes: int | str | None, user: User) -> Steps[bytes]:
     name = checked_path("path", path)
     given = parse_size(max_bytes) if isinstance(max_bytes, str) else 1 << 62 if max_bytes is None else max_bytes
     most_bytes = int(checked_number("max_bytes", given, 0, 1 << 62, whole=True))
@@ -36,17 +36,18 @@ def read(lease: Lease, path: Path, max_bytes: int | str | None) -> Steps[bytes]:
             read_bytes += len(chunk)
         raise OSError(errno.EFBIG, f"File too large: max_bytes is {format_size(most_bytes)}")
 
-    return _with_file(lease, OpenFile(name, None), read_all)
+    return _with_file(lease, OpenFile(name, None, checked_user(user, lease.opened)), read_all)
 
 
-def write(lease: Lease, path: Path, data: bytes | str) -> Steps[None]:
+def write(lease: Lease, path: Path, data: bytes | str, user: User) -> Steps[None]:
     if data is None:
         raise SandboxPolicyError("data must be bytes or text, not None. For an empty file, pass b''.")
     name, content = checked_path("path", path), checked_input(data, "data")
     if len(content) > (most_bytes := lease.opened.policy.fsize_bytes or len(content)):
         raise OSError(errno.EFBIG, f"File too large: fsize_bytes is {format_size(most_bytes)}", os.fsdecode(name))
 
-    return _with_file(lease, OpenFile(name, len(content)), lambda fd: _replace_content(fd, content))
+    request = OpenFile(name, len(content), checked_user(user, lease.opened))
+    return _with_file(lease, request, lambda fd: _replace_content(fd, content))
 
 
 def _replace_content(fd: int, content: memoryview) -> None:

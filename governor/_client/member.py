@@ -73,6 +73,7 @@ class MemberSession(Session):
                 rlimits=own_rlimits(),
                 is_waited_for=self._is_waited_for,
                 shown_as=self._shown_as,
+                user=arguments.user,
             )
             self._started_at = time.time()
             yield from told(channel, Start(command, self.changes_folder), fds)

@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any
 
-from governor._client.arguments import Arguments
+from governor._client.arguments import Arguments, has_own_paths
 from governor._client.exchange import Exchange
 from governor._client.keepers import Keeper
 from governor._client.request import BoxRequest, SharedCeiling
@@ -53,7 +53,7 @@ class OneOffSession(Session):
         self._close_theirs()
         self._channel = None
         streams, fds = self._open_streams()
-        self._folder_fd = None if self.box.arguments.policy.bind_at else _open_folder(self.box.arguments.folder)
+        self._folder_fd = None if has_own_paths(self.box.policy) else _open_folder(self.box.arguments.folder)
         if self._folder_fd is not None:
             fds.append(self._folder_fd)
         command = CommandSpec(
@@ -89,7 +89,7 @@ class OneOffSession(Session):
             "backend": keeper.backend or arguments.backend,
             "limits": in_force(vars(self.box.policy)),
             "started_at": self._started_at,
-            "store": store_dir() if self.box.policy.bind_cow else None,
+            "store": store_dir() if self.box.policy.bind_cow or self.box.policy.image else None,
         }
         sweep.sweep_after(keeper.name)
         sweep.end_run(description, keeper.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from typing import Any, Protocol
 
 from governor._client.admission import Admission, Ticket
@@ -12,12 +13,11 @@ from governor._client.pool_ticket import PoolTicket, need_of
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
-from governor._protocol.specs import BoxSpec, Policy
-from governor._state.folder import store_dir
+from governor._protocol.specs import BoxSpec, Image, Policy
+from governor._state.folder import store_bytes, store_dir
 from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
-from governor._values.quantities import parse_size
-from governor.errors import SandboxPolicyError
+from governor.errors import SandboxNotAvailable
 from governor.policy import SandboxPolicy, writable_binds
 
 if sys.platform != "win32":
@@ -51,7 +51,12 @@ class BoxRequest:
         self.ticket = pool._ticket(policy, *who) if pool else None
 
     def admitted(self, launch: Steps[None]) -> Steps[None]:
-        """Wait for the box's turn, and then launch it."""
+        """Pull the box's image, wait for its turn, and then launch it."""
+        if self.policy.image and not self.arguments.image:
+            from governor._images import catalog
+
+            image = catalog.find(self.policy.image) or (yield Call(partial(image_named, self.policy.image)))
+            self.arguments.image = image._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
         turn = Ticket(_LAUNCHES, (1,))
@@ -65,7 +70,7 @@ class BoxRequest:
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments, folder = self.arguments, self.arguments.folder
         settings = self.ticket.settings if isinstance(self.ticket, PoolTicket) else {}
-        needs_store = is_lasting or self.policy.bind_cow
+        needs_store = is_lasting or self.policy.bind_cow or self.policy.image
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,
@@ -88,9 +93,10 @@ class BoxRequest:
             callers_proxies=arguments.callers_proxies,
             waited_s=self.ticket.waited_s if self.ticket else None,
             store=store_dir() if needs_store else None,
-            store_bytes=_store_bytes() if needs_store else 0,
+            store_bytes=store_bytes() if needs_store else 0,
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
+            image=arguments.image,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:
@@ -113,6 +119,15 @@ class BoxRequest:
     def leave(self) -> None:
         if self.ticket:
             self.ticket.leave()
+
+
+def image_named(name: str) -> Image:
+    """It is pulled, unless the store has it."""
+    if sys.platform != "linux":
+        raise SandboxNotAvailable("An image needs Linux.")
+    from governor._images.pulling import obtain
+
+    return obtain(name)
 
 
 def own_rlimits() -> tuple[tuple[int, int], ...]:
@@ -138,13 +153,6 @@ def _as_record(policy: SandboxPolicy) -> Policy:
     if source is not policy or record is None:
         _last_policy = (policy, record := policy_record(policy))
     return record
-
-
-def _store_bytes() -> int:
-    try:
-        return parse_size(os.environ.get("GOVERNOR_STORE_BYTES") or "100G")
-    except SandboxPolicyError as error:
-        raise SandboxPolicyError(f"GOVERNOR_STORE_BYTES: {error}") from None
 
 
 def _umask() -> int:

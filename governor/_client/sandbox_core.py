@@ -13,6 +13,7 @@ from governor._client.arguments import (
     CommandArguments,
     Env,
     Path,
+    User,
     check_policy,
     checked_paths,
     given_path,
@@ -46,6 +47,7 @@ class Fitting(Protocol):
 
     @property
     def _folder(self) -> str: ...
+    def _image(self) -> dict[str, Any] | None: ...
     def _fitted(self, policy: SandboxPolicy) -> SandboxPolicy: ...
 
 
@@ -64,7 +66,7 @@ class SandboxCore:
         given = (options["env"], options["cwd"], options["extra_env"], agent, options["backend"])
         arguments = BoxArguments(policy, *given, keep_changes)
         if snapshot:
-            arguments.snapshot = snapshot._folder
+            arguments.snapshot, arguments.image = snapshot._folder, snapshot._image()
             if not isolates(policy):
                 raise SandboxPolicyError("A snapshot needs isolation. Start from SANDBOX_WORKSPACE.")
         if sys.platform != "linux":
@@ -140,9 +142,10 @@ class SandboxCore:
         shown_as: str | None = None,
         pass_fds: Iterable[int] | Mapping[int, int] = (),
         changes_folder: bool = False,
+        user: User = None,
     ) -> Steps[SandboxResult]:
         """`pass_fds` may map the command's number for each descriptor to ours. History shows `shown_as`."""
-        arguments = CommandArguments(command, self._opened, cwd, extra_env, timeout, limits)
+        arguments = CommandArguments(command, self._opened, cwd, extra_env, timeout, limits, user)
         check_callable("on_output", on_output, "a stream's name and some bytes")
         data = checked_input(stdin, "stdin")
         streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
@@ -160,17 +163,18 @@ class SandboxCore:
         stderr: Stream,
         pty: bool,
         limits: Limits,
+        user: User,
     ) -> MemberSession:
         limits = dict(limits)
-        arguments = CommandArguments(command, self._opened, cwd, extra_env, limits.pop("timeout", None), limits)
+        arguments = CommandArguments(command, self._opened, cwd, extra_env, limits.pop("timeout", None), limits, user)
         streams = Streams(DEVNULL if stdin is None and not pty else stdin, stdout, stderr, (), pty)
         return MemberSession(self._lease, arguments, streams, arguments.text, is_waited_for=False)
 
-    def _reading(self, path: Path, max_bytes: int | str | None) -> Steps[bytes]:
-        return files.read(self._open_lease, path, max_bytes)
+    def _reading(self, path: Path, max_bytes: int | str | None, user: User = None) -> Steps[bytes]:
+        return files.read(self._open_lease, path, max_bytes, user)
 
-    def _writing(self, path: Path, data: bytes | str) -> Steps[None]:
-        return files.write(self._open_lease, path, data)
+    def _writing(self, path: Path, data: bytes | str, user: User = None) -> Steps[None]:
+        return files.write(self._open_lease, path, data, user)
 
     def _asking(self, action: messages.Action, argument: object = None) -> Steps[Any]:
         return self._lease.ask(messages.Control(action, self.id, argument))

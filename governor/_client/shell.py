@@ -173,7 +173,9 @@ class State:
 
     def __init__(self, program: str | None, workdir: str) -> None:
         if program is None:
-            raise SandboxNotAvailable("A shell needs bash or sh, and the sandbox has neither. Bind /usr.")
+            raise SandboxNotAvailable(
+                "A shell needs bash or sh, and the sandbox has neither. Pass lists of words to its `run`."
+            )
         self.has_bash = has_bash = is_bash(program)
         self.argv = [program, "-c", _BASH, "bash"] if has_bash else [program, "-c", _SH, "sh"]
         self.numbers = (26, 27) if has_bash else (8, 9)
@@ -263,6 +265,7 @@ def _refusal(why_word: bytes) -> bytes:
 def calling(
     sandbox: SandboxCore,
     state: State,
+    user: str | None,
     text: str,
     stdin: bytes | str | None,
     timeout: float | str | None,
@@ -286,6 +289,7 @@ def calling(
             text or " ",
             files.by_number,
             changes_folder=True,
+            user=user,
         )
         try:
             result = yield from steps

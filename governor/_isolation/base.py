@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from governor._kernel.namespaces import Namespaces
+from governor._kernel.user_ids import IdMap
 from governor._kernel.waiting import Steps
 from governor._protocol.specs import Policy
 from governor._values.names import printable
@@ -30,6 +31,8 @@ class Plan:
     warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
     copies: Mapping[str, str] = field(default_factory=dict)  # Under Landlock: where the copy of each `bind_cow` is.
+    ids: IdMap | None = None  # With an image: those that its users have on the host.
+    user: str = ""  # With an image: who its commands are, unless they name another user.
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raise if the view keeps this program from starting, with an error that says how."""
@@ -92,11 +95,15 @@ class Isolation:
         """Those that a snapshot holds, by point: the host's folder, or None for a tmpfs, and the mounts on it."""
         return {}
 
+    def added_files(self) -> Mapping[str, bytes]:
+        """With an image: those that Governor lays over it, by their paths."""
+        return {}
+
     def enter(self, namespaces: Namespaces) -> None:
         """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""
 
     def enter_as_init(self, namespaces: Namespaces) -> None:
-        """The same in the init, which keeps its rights for now."""
+        """The same in the init."""
 
     def duties(self) -> dict[int, Callable[[], None]]:
         """In the spawner: descriptors to watch after `enter`, and what to call when each is readable."""

@@ -23,6 +23,11 @@ def read_host(spec: BoxSpec) -> Host:
     obstacle = obstacle_to_bubblewrap(spec) if policy.use_bubblewrap and policy.use_landlock else None
     if spec.bwrap and not obstacle:
         return host._replace(bwrap=abilities_of(spec.bwrap)._replace(is_setuid=False))  # See `start_bwrap`.
+    if policy.image:
+        raise SandboxNotAvailable(
+            f"An image needs bubblewrap, and {obstacle or 'the policy has only Landlock'}. "
+            + ("`governor doctor` prints the fix." if obstacle else "Set use_bubblewrap=True.")
+        )
     if not policy.use_landlock:
         return host
     from governor._isolation.landlock.host import abi_of_host
@@ -35,11 +40,17 @@ def read_host(spec: BoxSpec) -> Host:
 
 def needs_scratch(spec: BoxSpec, host: Host) -> bool:
     """Whether the box has private folders on disk. Under bubblewrap, a one-off run's are in memory."""
+    if spec.image:
+        return False
     return bool(host.landlock_abi) or (spec.is_lasting and (host.bwrap is not None or spec.folder is None))
 
 
 def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
     """It looks at the host's files, and changes none. Every check of the view is made here."""
+    if spec.image:
+        from governor._isolation.bubblewrap.image import plan_image
+
+        return plan_image(spec, host, places)
     if host.bwrap:
         from governor._isolation.bubblewrap.plan import plan_bubblewrap
 
@@ -62,6 +73,10 @@ def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
 
 
 def isolation_for(plan: Plan, spec: BoxSpec) -> Isolation:
+    if spec.image and spec.bwrap:
+        from governor._isolation.bubblewrap.image import InImage
+
+        return InImage(plan, spec.bwrap)
     if plan.isolation == "bubblewrap" and spec.bwrap:
         from governor._isolation.bubblewrap.sandbox import Bubblewrap
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
 import stat
@@ -34,6 +35,14 @@ def hand_over_streams(fds: dict[int, int], terminal_number: int | None, owner: t
     for number, fd in fds.items():
         if owner and (number == terminal_number or os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:")):
             os.fchown(fd, *owner)
+
+
+def share_streams(fds: dict[int, int]) -> None:
+    """The same for an image, whose commands may become any of its users. Nobody else can reach a pipe to open it."""
+    for fd in fds.values():
+        if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
+            with contextlib.suppress(PermissionError):
+                os.fchmod(fd, 0o666)
 
 
 def give_up_rights(owner: tuple[int, int] | None) -> None:

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import functools
 import os
+import stat
 import struct
 from collections.abc import Iterable
 
@@ -40,6 +41,10 @@ _MISSING = {
 }
 _OWN_GROUP = "own_group"  # Governor adds this one for a command in its caller's process group: it refuses `kill 0`.
 _TRACING = ("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd")
+_NEED_IDS = (
+    *("chown", "fchown", "lchown", "fchownat", "setgroups", "capset"),
+    *("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setfsuid", "setfsgid"),
+)
 
 
 def groups_for(spec: BoxSpec) -> tuple[str, ...]:
@@ -61,6 +66,16 @@ def filter_for(machine: str, groups: tuple[str, ...], then: tuple[Instruction, .
     program += [(IF_EQUAL, 1, 0, native.audit), fail(errno.ENOSYS)]
     program += [LOAD_NUMBER, (_IF_AT_LEAST, 0, 1, _FIRST_X32_CALL), fail(errno.ENOSYS)]
     return packed([*program, *_denying(native, groups), *(then or ()), ALLOW])
+
+
+def filter_for_one_id(machine: str) -> bytes:
+    """Where an image has only root, the calls that would need another id or a device succeed, and do nothing."""
+    native, succeed = MACHINES[machine][0], [fail(0)]
+    program = [LOAD_NUMBER, *on((native.numbers[name] for name in _NEED_IDS if name in native.numbers), succeed)]
+    for name, mode_at in (("mknod", 1), ("mknodat", 2)):
+        is_device = [argument(mode_at), (AND, 0, 0, 0o170000), *on((stat.S_IFCHR, stat.S_IFBLK), succeed), ALLOW]
+        program += on([native.numbers[name]] if name in native.numbers else [], is_device)
+    return packed([_LOAD_ARCHITECTURE, *on((native.audit,), program), ALLOW])
 
 
 def install(program: bytes, with_listener: bool = False) -> int:

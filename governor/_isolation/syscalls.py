@@ -26,12 +26,16 @@ _X86_64 = """
     fremovexattr 199 tkill 200 tgkill 234 utimes 235 add_key 248 request_key 249 keyctl 250 openat 257 fchownat 260
     futimesat 261 fchmodat 268 unshare 272 utimensat 280 rt_tgsigqueueinfo 297 perf_event_open 298 prlimit64 302
     process_vm_readv 310 process_vm_writev 311 seccomp 317 bpf 321 userfaultfd 323
+    setuid 105 setgid 106 setreuid 113 setregid 114 setgroups 116 setresuid 117 setresgid 119 setfsuid 122 setfsgid 123
+    capset 126 mknod 133 mknodat 259
 """
 _ARM64 = """
     setxattr 5 lsetxattr 6 fsetxattr 7 removexattr 14 lremovexattr 15 fremovexattr 16 fcntl 25 ioctl 29 truncate 45
     fchmod 52 fchmodat 53 fchownat 54 fchown 55 openat 56 utimensat 88 unshare 97 ptrace 117 kill 129 tkill 130
     tgkill 131 rt_sigqueueinfo 138 socket 198 add_key 217 request_key 218 keyctl 219 clone 220 rt_tgsigqueueinfo 240
     perf_event_open 241 prlimit64 261 process_vm_readv 270 process_vm_writev 271 seccomp 277 bpf 280 userfaultfd 282
+    mknodat 33 capset 91 setregid 143 setgid 144 setreuid 145 setuid 146 setresuid 147 setresgid 149 setfsuid 151
+    setfsgid 152 setgroups 159
 """
 # Only `deny_syscalls` applies to 32-bit programs, since Landlock refuses them altogether.
 _X86 = """

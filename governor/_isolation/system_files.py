@@ -14,7 +14,7 @@ from governor._kernel.files import entries_of
 from governor._kernel.patterns import matches
 
 _FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-_HARDWARE = ("/sys/devices/system/cpu",)
+HARDWARE = ("/sys/devices/system/cpu",)
 _IN_ETC = (
     # The loader, the clock, and what says which system this is.
     "ld.so.cache alternatives localtime timezone locale.alias shells hostname "
@@ -44,7 +44,7 @@ def system_files() -> tuple[list[str], dict[str, str]]:
     global _found
     now, changed_ns = time.monotonic(), os.stat("/etc").st_mtime_ns if os.path.isdir("/etc") else 0
     if now > _found[0] or changed_ns != _found[1]:
-        paths = [path for path in (*_FOLDERS, *_HARDWARE) if os.path.exists(path)]
+        paths = [path for path in (*_FOLDERS, *HARDWARE) if os.path.exists(path)]
         links: dict[str, str] = {}
         for pattern in _IN_ETC.split():
             for path in _expand(pattern):

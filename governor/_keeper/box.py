@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from governor import errors
-from governor._isolation.owner import hand_over_streams
+from governor._isolation.owner import hand_over_streams, owner_of, share_streams
 from governor._keeper import filters
 from governor._keeper.ceilings import Ceilings
 from governor._keeper.command import LATER_VICTIM, Command, Reports
@@ -52,6 +52,8 @@ class Box:
         self._awaiting_end: list[tuple[Peer, str]] = []
         self._is_stirred = False
         self._may_clone = "user_namespaces" not in spec.policy.deny_syscalls  # That group takes clone3 with it.
+        if spec.image and owner_of(spec.policy.writable) not in (None, (0, 0)):
+            self._may_clone = False  # The spawner is then that owner, and only a descriptor of root's opens the cgroup.
 
     def _launch(
         self, command: Command, fds: list[int], start: Callable[[Spawn, Spawning], Steps[Spawned]] | None = None
@@ -64,7 +66,10 @@ class Box:
         by_number = dict(zip(streams.numbers, fds, strict=False))
         files = {number: by_number[number] for number in streams.file_numbers}
         warnings = {**command.plan.warnings, **check_logs(command.limits, files), **place.plan.warnings_for(spec.argv)}
-        hand_over_streams(by_number, streams.terminal_number, place.plan.owner)
+        if ids := place.plan.ids:
+            share_streams(by_number)
+        owner = (ids.uid, ids.gid) if ids and ids.uid != os.geteuid() else place.plan.owner
+        hand_over_streams(by_number, streams.terminal_number, owner)
         command.pipes = filters.pipes_among(by_number.values())
         command.container_times = place.container.times_enforced()
         place.commands[spec.run_id] = command
@@ -85,6 +90,7 @@ class Box:
             is_short_of_memory=min(shared_bytes, enclosure.limits.get("memory_bytes", NEVER)) < ROOM_TO_SPAWN_BYTES,
             joins_callers_group=not (self.spec.is_lasting or self.spec.policy.new_session or has_terminal),
             ignores_hangup=self.spec.is_lasting and spec.is_waited_for and has_terminal,
+            user=spec.user,
         )
         sent = [*by_number.values(), *([] if cgroup_fd is None else [cgroup_fd])]
 

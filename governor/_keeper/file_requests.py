@@ -44,7 +44,9 @@ class FileRequests:
         try:
             yield from until(lambda: not self._entering)
             check_open()
-            return (yield from self._serve(request.action, request.argument))
+            answer = yield from self._serve(request.action, request.argument)
+            yield from self._place.follow_root()
+            return answer
         finally:
             self.is_busy = False
             self._place.loop.stir()

@@ -29,6 +29,8 @@ class Folders:
             return self._plan.workdir
         if path == "~" or path.startswith("~/"):
             if not (home := self._plan.env.get(b"HOME")):
+                if self._plan.ids:
+                    return path
                 raise OSError(errno.ENOENT, "The sandbox has no HOME for ~ to stand for. Give a whole path", path)
             path = os.fsdecode(home) + path[1:]
         return moved(os.path.join(self._plan.workdir, path), self._plan.copies)

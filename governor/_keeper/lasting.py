@@ -406,7 +406,9 @@ class LastingBox(Box):
             cgroup_fd = self._files_part.cgroup_fd(self._may_clone) if needs_cgroup and self._files_part else None
             path = os.fsencode(self._folders.resolve(os.fsdecode(request.path)))
             fds = [] if cgroup_fd is None else [cgroup_fd]
-            opening = OpenInView(path=path, size_to_write=request.size_to_write, has_cgroup_fd=bool(fds))
+            opening = OpenInView(
+                path=path, size_to_write=request.size_to_write, has_cgroup_fd=bool(fds), user=request.user
+            )
             fd = yield from self._spawner.open_file(opening, fds)
         except errors.EXPECTED as error:
             self._note_file_done(peer)

@@ -38,6 +38,7 @@ from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import Steps, until
 from governor._limits.base import Backend, Enclosure, Order
 from governor._limits.choice import remove_pool
+from governor._protocol.spawning import OpenRoot
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch
 from governor._state.pools import Membership
@@ -70,7 +71,7 @@ class Place:
         self.network: Network | None = None  # Only a box with an opening has one.
         self.membership: Membership | None = None
         self.borrower: Borrower | None = None
-        self.volumes: Volumes | None = None  # Only a box with `bind_cow`, or one that has met a snapshot, has them.
+        self.volumes: Volumes | None = None  # Only with `bind_cow` or an image, or once it has met a snapshot.
         self.kept_as: str | None = None  # Once it is removed: the snapshot that holds its changes,
         self.last_words: tuple[str, ...] = ()  # or why there is none yet.
         self.levels = Levels()
@@ -122,7 +123,7 @@ class Place:
         copies = self.loop.run(self._new_volumes().make_copies()) if policy.bind_cow and host.landlock_abi else {}
         self.plan = plan_for(_with_copies(spec, copies) if copies else spec, host, places)
         self.plan = dataclasses.replace(self.plan, copies=copies) if copies else self.plan
-        if (policy.bind_cow or spec.snapshot) and not self.volumes:
+        if (policy.bind_cow or spec.snapshot or spec.image) and not self.volumes:
             self._new_volumes()
         if enclosure.cgroup and limits.limits.keys() & RATES:
             enclosure.order = order._replace(disks=self._disks())
@@ -151,16 +152,25 @@ class Place:
         self.loop.on_signal[signal.SIGCHLD] = lambda: self._reap(stopped=link.pid)
         self.enclosure.open(link.pid)
         self.isolation.open(link.make_init)
-        shell = self.loop.run(link.enter(rlimits))
         if self.volumes:
             self.loop.run(self.volumes.open(self.isolation, self._scratch))
             self.enforced |= {"bind_cow": min(self.volumes.kinds)} if self.volumes.kinds else {}
+            self.enforced |= {"image": "overlay"} if self.spec.image else {}
+        shell = self.loop.run(link.enter(rlimits))
+        self.loop.run(self.follow_root())
         if self.network:
             self.loop.run(self.network.listen())
             self.enforced |= {
                 name: "proxy" for name in ("allow_hosts", "host_ports") if getattr(self.spec.policy, name)
             }
         return link, shell
+
+    def follow_root(self) -> Steps[None]:
+        """An image's root is a new mount after the opening, and after each snapshot and restore."""
+        if self.spec.image and isinstance(self.starter, SpawnerLink):
+            fd = yield from self.starter.open_file(OpenRoot(), [])
+            os.close(self.isolation.namespaces["root"])
+            self.isolation.namespaces["root"] = fd
 
     def opened_volumes(self) -> Steps[Volumes]:
         if not self.volumes:
@@ -270,7 +280,7 @@ class Place:
         policy, own = self.spec.policy, [self._scratch] if self._scratch else []
         if self.plan.isolation == "none":
             return disks_behind(own or [self.spec.folder or self.spec.callers_folder or "/"], ["/"])
-        own += [self.spec.store] if self.spec.store and policy.bind_cow else []
+        own += [self.spec.store] if self.spec.store and (policy.bind_cow or policy.image) else []
         return disks_behind([*policy.bind_rw, *own], (*policy.bind_ro, *policy.bind_cow))
 
     def _join_pool(self) -> None:

@@ -19,17 +19,17 @@ from typing import NoReturn
 
 from governor import errors
 from governor._isolation.base import Isolation
-from governor._isolation.owner import give_up_rights
 from governor._keeper import opening
+from governor._keeper.users import acting_as, find_user
 from governor._kernel import calls, children, files, mark, program, signals, spawn
 from governor._kernel.command_line import rewrite_command_line
 from governor._kernel.descendants import all_below
 from governor._kernel.namespaces import join
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, MakeInit, OpenInView, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenRoot, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
-from governor._values.names import INIT_NAME, SPAWNER_NAME
+from governor._values.names import INIT_NAME, SPAWNER_NAME, printable
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
 
@@ -121,7 +121,6 @@ class _Helper:
 class _Init(_Helper):
     def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> None:
         self._isolation.enter_as_init(namespaces)
-        give_up_rights(self._plan.owner)
 
 
 class _Spawner(_Helper):
@@ -142,9 +141,18 @@ class _Spawner(_Helper):
 
     def _answer(self, request: Message) -> None:
         if isinstance(request, Spawn):
-            self._keeper.tell_whole(self._spawn(request))
+            self._fds = self._keeper.take_fds(len(request.numbers) + request.has_cgroup_fd)
+            with self._as_user(request.user) as home:
+                spawned = self._spawn(request, home)
+            self._keeper.tell_whole(spawned)
         elif isinstance(request, OpenInView):
-            self._keeper.tell_whole(Value(), [self._open(request)])
+            self._fds = self._keeper.take_fds(request.has_cgroup_fd)
+            with self._as_user(request.user) as home:
+                fd = self._open(request._replace(path=_expanded(request.path, home)))
+            self._keeper.tell_whole(Value(), [fd])
+        elif isinstance(request, OpenRoot):
+            self._fds = [os.open("/", os.O_RDONLY)]
+            self._keeper.tell_whole(Value(), self._fds)
         elif isinstance(request, MakeInit):
             self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))
         else:
@@ -154,6 +162,12 @@ class _Spawner(_Helper):
         spawn.keep_rlimits(rlimits, least_file_bytes=0)
         self._isolation.enter(namespaces)
         self._take_on(self._isolation.duties())
+        if self._plan.ids:
+            find_user(self._plan.user, self._plan.ids)
+            if not os.path.isdir(self._plan.workdir):
+                raise errors.SandboxPolicyError(
+                    f"The working folder {printable(self._plan.workdir)} is not in the image. Name another."
+                )
         return next((shell for shell in _SHELLS if os.access(shell, os.X_OK)), None)
 
     def _fork_init(self, namespaces: dict[str, int]) -> int:
@@ -174,7 +188,6 @@ class _Spawner(_Helper):
             os._exit(1)
 
     def _open(self, request: OpenInView) -> int:
-        self._fds = self._keeper.take_fds(request.has_cgroup_fd)
         try:
             self._fds.append(fd := opening.open_regular(request.path, request.size_to_write is not None))
         except OSError as error:
@@ -186,16 +199,16 @@ class _Spawner(_Helper):
                 opening.charge(fd, request.size_to_write, self._fds[0])
         return fd
 
-    def _spawn(self, request: Spawn) -> Spawned:
-        fds = self._fds = self._keeper.take_fds(len(request.numbers) + request.has_cgroup_fd)
+    def _spawn(self, request: Spawn, home: bytes | None) -> Spawned:
+        fds, folder = self._fds, _expanded(os.fsencode(request.folder), home)
         cgroup_fd = fds[-1] if request.has_cgroup_fd else None
         try:
             if request.makes_folder:
                 os.makedirs(request.folder, exist_ok=True)
-            fds.append(folder_fd := os.open(request.folder + "/.", getattr(os, "O_PATH", os.O_RDONLY)))
+            fds.append(folder_fd := os.open(folder + b"/.", getattr(os, "O_PATH", os.O_RDONLY)))
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
-        child = child_for(request, fds, self._plan.env, folder_fd)
+        child = child_for(request, fds, {b"HOME": home, **self._plan.env} if home else self._plan.env, folder_fd)
         child.umask = self._spec.umask
         try:
             if request.joins_callers_group:
@@ -204,7 +217,7 @@ class _Spawner(_Helper):
             if cgroup_fd is None:
                 pid = child.start_in(None)
             else:
-                child.as_real_user = bool(self._plan.owner)
+                child.as_real_user = self._is_root_in_disguise()
                 with self._as_cgroups_owner():
                     pid = child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
         except FileNotFoundError as error:
@@ -215,12 +228,29 @@ class _Spawner(_Helper):
         return Spawned(pid=pid, released_at=child.released_at)
 
     @contextlib.contextmanager
+    def _as_user(self, name: str | None) -> Iterator[bytes | None]:
+        """In an image, act as that user, or as the image's own. Gives the user's home folder."""
+        if not self._plan.ids:
+            yield None
+            return
+        with acting_as(user := find_user(name or self._plan.user, self._plan.ids)):
+            yield user.home
+
+    def _is_root_in_disguise(self) -> bool:
+        return bool(self._plan.owner or (self._plan.ids and os.getuid()))
+
+    @contextlib.contextmanager
     def _as_cgroups_owner(self) -> Iterator[None]:
-        """Under `as_owner` we act as a user, who may not put a process in root's cgroups."""
-        if owner := self._plan.owner:
+        """The user that we act as may not put a process in the caller's cgroups."""
+        if is_disguised := self._is_root_in_disguise():
             os.seteuid(0)
         try:
             yield
         finally:
-            if owner:
-                os.seteuid(owner[0])
+            if is_disguised:
+                os.seteuid(os.getuid())
+
+
+def _expanded(path: bytes, home: bytes | None) -> bytes:
+    """The keeper leaves `~` to us if HOME depends on the user."""
+    return home + path[1:] if home and path.startswith(b"~") else path

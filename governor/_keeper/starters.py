@@ -15,11 +15,12 @@ from governor._kernel.children import Ending
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.spawn import Rlimits
 from governor._kernel.tree import Tree
+from governor._kernel.user_ids import ONE_ID_FIX
 from governor._kernel.waiting import Steps, until
 from governor._limits.base import Enclosure
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, MakeInit, OpenInView, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenRoot, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxGone, SandboxNotAvailable
 
@@ -106,6 +107,8 @@ class SpawnerLink:
             for answer in (*self._answers, *[line.expect(request, list(fds.values())) for line in self._lines[::-1]]):
                 shell = (yield from answer)[0]
         except (OSError, SandboxNotAvailable) as error:
+            if ONE_ID_FIX in str(error):
+                raise
             why = "it died" if isinstance(error, SandboxGone) else str(error).rstrip(".")
             raise SandboxNotAvailable(
                 f"Governor's helper could not enter the sandbox ({why}). Run `governor doctor`."
@@ -121,7 +124,7 @@ class SpawnerLink:
         assert isinstance(answer, Spawned)
         return answer
 
-    def open_file(self, request: OpenInView, fds: Sequence[int]) -> Steps[int]:
+    def open_file(self, request: OpenInView | OpenRoot, fds: Sequence[int]) -> Steps[int]:
         line, opened = self._lines[0], list[int]()
         yield from line.expect(
             request, fds, lambda got: opened.extend(line.connection.take_fds(isinstance(got, Value)))

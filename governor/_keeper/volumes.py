@@ -1,11 +1,10 @@
-"""A box's part in the store: its `bind_cow` folders, and the private folders that a snapshot holds as well.
+"""A box's part in the store: its image, its `bind_cow` folders, and the private folders that a snapshot holds as well.
 
 The keeper holds the lock that shows the box to be alive. All work on files is done in forks, from what is on disk.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from collections.abc import Callable
@@ -16,12 +15,14 @@ from governor._git.layout import is_git_folder, linked_worktree
 from governor._isolation.base import Isolation
 from governor._isolation.owner import owner_of
 from governor._kernel.aside import aside
+from governor._kernel.user_ids import become_root_of, callers_ids
 from governor._kernel.waiting import Steps
 from governor._protocol.specs import BoxSpec
 from governor._store import ending, origin
+from governor._store.all_ids import lacks_some_ids
 from governor._store.changes import applied_in, save_applied
-from governor._store.layout import Holder, Manifest, Store, Volume
-from governor._store.live import UNSETTLED, LiveFiles, Spot
+from governor._store.layout import ROOT, Holder, Manifest, Store, Volume
+from governor._store.live import UNSETTLED, LiveFiles, Spot, check_image_fits, is_laid_over
 from governor._values.folders import holds
 from governor._values.names import printable
 
@@ -41,7 +42,7 @@ class Volumes:
         self._store.create()
         self._store.check_room(spec.store_bytes)
         self._holder = self._store.holder("boxes", spec.id)
-        self._lock_fd = self._locked_folder()
+        self._lock_fd = self._holder.make_locked()
         self._source = Holder(self._store, spec.snapshot) if spec.snapshot else None
         self._spots: dict[str, Spot] = {}
         self._isolation: Isolation | None = None
@@ -78,7 +79,9 @@ class Volumes:
         """Once the view has been built, and before its first command."""
         self._isolation, spots = isolation, {}
         for point, (source, below) in isolation.writable_mounts().items():
-            if source is None:
+            if point == "/" and self._spec.image:
+                spots[ROOT] = self._image_spot(isolation, below)
+            elif source is None:
                 spots[f"tmpfs {point}"] = Spot(f"/proc/self/fd/{isolation.tmpfs_fds[point]}", None, below)
             elif scratch and holds(scratch, source):
                 spots[os.path.basename(source)] = Spot(source, point, below)
@@ -86,7 +89,7 @@ class Volumes:
                 spots[source] = Spot(f"{self._holder.path}/copy-{len(spots)}", point, below)
         if scratch and not isolation.namespaces:
             spots = {name: Spot(f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
-        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or key.startswith("/")})
+        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or is_laid_over(key)})
 
     def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
         namespaces = self._isolation.namespaces if self._isolation else {}
@@ -107,7 +110,7 @@ class Volumes:
     def close(self) -> Steps[tuple[str | None, tuple[str, ...]]]:
         """Gives the id of the snapshot that holds the box's changes, if it had any, and sentences for the caller."""
         try:
-            return self._spec.id if (yield from aside(lambda: ending.finish(self._holder))) else None, ()
+            return self._spec.id if (yield from aside(self._finish)) else None, ()
         except errors.EXPECTED as error:
             why = printable(str(error.strerror if isinstance(error, OSError) and error.strerror else error))
             return None, (
@@ -117,19 +120,34 @@ class Volumes:
         finally:
             os.close(self._lock_fd)
 
-    def _locked_folder(self) -> int:
-        while True:  # A rescue may take the new folder for a dead box's before we have locked it.
-            try:
-                self._holder.make()
-                fd = os.open(self._holder.path, os.O_RDONLY)
-            except FileNotFoundError:
-                continue
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            if os.path.exists(f"{self._holder.path}/uses") and os.path.samestat(
-                os.fstat(fd), os.stat(self._holder.path)
-            ):
-                return fd
-            os.close(fd)
+    def _finish(self) -> bool:
+        if self._spec.image and lacks_some_ids():  # A fork can go in by itself, which saves starting a Python.
+            become_root_of(callers_ids())
+        return ending.finish(self._holder)
+
+    def _image_spot(self, isolation: Isolation, below: tuple[str, ...]) -> Spot:
+        ids, folder = isolation.plan.ids, f"{self._holder.path}/added"
+        assert ids and self._spec.image
+        for path, content in isolation.added_files().items():
+            os.makedirs(os.path.dirname(folder + path), exist_ok=True)
+            with open(folder + path, "wb") as file:
+                file.write(content)
+        for parent, _, names in os.walk(folder):
+            for path, mode in ((parent, 0o755), *((f"{parent}/{name}", 0o644) for name in names)):
+                os.chown(path, ids.uid, ids.gid)
+                os.chmod(path, mode)
+        return Spot(folder, "/", below, needed_folders=("/tmp", self._spec.image["workdir"] or "/"))
+
+    def _take_image(self, manifest: Manifest) -> None:
+        ids = self._isolation and self._isolation.plan.ids
+        assert self._spec.image and ids
+        manifest.image, manifest.root_ids = self._spec.image, [ids.uid, ids.gid]
+        manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        manifest.volumes[ROOT].base = layers = self._spec.image["layers"]
+        if not all(map(self._holder.take, layers)):
+            raise errors.SandboxNotAvailable(f"The image {self._spec.image['name']} has just been removed. Try again.")
+        if self._source:
+            check_image_fits(self._source.load(), manifest)
 
     def _add(self, spots: dict[str, Spot]) -> Steps[None]:
         """Take these volumes into the manifest, with the snapshot's layers if there is one, and show them."""
@@ -148,12 +166,14 @@ class Volumes:
             if key.startswith("/") and not volume.origin:
                 volume.worktree = self._worktree_in(key)
                 volume.origin = origin.record(holder, key, volume.worktree)
+        if ROOT in spots:
+            self._take_image(manifest)
         if self._source and (applied := applied_in(self._source)):
             save_applied(holder, applied)
         manifest.keeps_changes = False  # Until the box is open, it has none of its own.
         holder.save(manifest)
         self._spots |= spots
-        if any(key.startswith("/") or manifest.volumes[key].layers for key in spots):
+        if any(is_laid_over(key) or manifest.volumes[key].layers for key in spots):
             are_overlays = yield from self.do(lambda files: files.set_up(list(spots)))
             self.kinds |= {"overlay" if is_one else "copy" for key, is_one in are_overlays.items() if key[0] == "/"}
         if self._isolation and spec.keeps_changes:

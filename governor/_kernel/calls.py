@@ -116,6 +116,15 @@ def drop_capabilities() -> None:
     checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
 
 
+def keep_capabilities(for_programs: int, for_us: int) -> None:
+    """Each is a mask. No program that this process or its children run can have more than the first."""
+    for capability in range(64):
+        if not for_programs >> capability & 1 and _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
+            break
+    sets = (ctypes.c_uint32 * 6)(for_us, for_us)
+    checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), sets))
+
+
 def forbid_new_privileges() -> None:
     """From now on a setuid program runs as an ordinary one."""
     checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))

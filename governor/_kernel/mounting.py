@@ -9,24 +9,72 @@ import stat
 from governor._kernel import calls, namespaces
 
 _libc = ctypes.PyDLL(None, use_errno=True)
-_OPEN_TREE, _MOVE_MOUNT = 428, 429  # These are the same on every architecture but Alpha and MIPS.
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # These are the same on every architecture but Alpha and MIPS.
 _CLONE_WITH_SUBMOUNTS = 1 | 0x1000 | 0x8000  # OPEN_TREE_CLONE, AT_EMPTY_PATH and AT_RECURSIVE.
 _BY_DESCRIPTORS = 0x04 | 0x40  # MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_EMPTY_PATH.
 _RDONLY, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
 _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # statvfs and mount use the same bits for these.
-_NOSUID_NODEV = 2 | 4
+_NOSUID_NODEV, _NODEV = 2 | 4, 4
 _LAZILY_WITHOUT_FOLLOWING = 2 | 8  # MNT_DETACH and UMOUNT_NOFOLLOW.
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
 def mount_own_proc() -> None:
     """For the first process of a new PID namespace: put that namespace's /proc over the one that is there."""
     _mount(b"/proc", _NOSUID_NODEV_NOEXEC, b"proc")
-    # Root can change the host's settings through these, even without capabilities.
-    for path in (b"/proc/sys", b"/proc/sysrq-trigger", b"/proc/irq", b"/proc/bus"):
-        if os.path.exists(path) and os.stat(path).st_uid == os.getuid():
-            calls.checked(_libc.mount(path, path, None, ctypes.c_ulong(_BIND | _REC), None))
-            _mount(path, _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
+
+
+def protect_hosts_nodes() -> None:
+    """Most of /proc, and the devices in /dev, are the host's own. So their owner can change them for everyone.
+
+    That takes no capability, only a write to /proc/sys or a `chmod -R` of the root. A device still
+    works on a read-only mount.
+    """
+    uid = os.getuid()
+    if os.stat("/proc/sys").st_uid == uid:
+        for entry in os.scandir(b"/proc"):
+            if not entry.name.isdigit() and not entry.is_symlink():
+                calls.checked(_libc.mount(entry.path, entry.path, None, ctypes.c_ulong(_BIND | _REC), None))
+                _mount(entry.path, _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
+    for entry in os.scandir(b"/dev"):
+        if stat.S_ISCHR((status := entry.stat(follow_symlinks=False)).st_mode) and status.st_uid == uid:
+            _mount(entry.path, _REMOUNT | _BIND | _RDONLY | os.statvfs(entry.path).f_flag & _NOSUID_NODEV_NOEXEC)
+
+
+def cover_with_tmpfs(path: bytes) -> None:
+    _mount(path, _NOSUID_NODEV_NOEXEC, b"tmpfs")
+
+
+def make_own_dev() -> None:
+    """Cover /dev with one that has only the harmless devices."""
+    devices = {path: copy_of(path) for path in (f"/dev/{name}" for name in _DEVICES) if os.path.exists(path)}
+    cover_with_tmpfs(b"/dev")
+    for path, fd in devices.items():
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
+        attach(fd, path)
+    for name, target in (("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")):
+        os.symlink(f"/proc/self/fd{target}", f"/dev/{name}")
+    os.symlink("pts/ptmx", "/dev/ptmx")
+    for folder in ("/dev/pts", "/dev/shm"):
+        os.mkdir(folder)
+    cover_with_tmpfs(b"/dev/shm")
+    calls.checked(_libc.mount(b"devpts", b"/dev/pts", b"devpts", ctypes.c_ulong(0), b"newinstance,ptmxmode=0666"))
+
+
+def make_root(mount_fd: int) -> None:
+    """Put a mount that is attached nowhere in place of the root, and let go of the old one with all that is on it."""
+    attach(mount_fd, "/proc")
+    os.fchdir(mount_fd)
+    calls.checked(_libc.pivot_root(b".", b"."))
+    detach(".")
+    os.chdir("/")
+
+
+def shift_ids(mount_fd: int, user_namespace_fd: int) -> None:
+    """On that mount, a file's ids on disk count as ids in the namespace."""
+    attributes = (ctypes.c_uint64 * 4)(0x100000, 0, 0, user_namespace_fd)  # MOUNT_ATTR_IDMAP
+    calls.syscall(_MOUNT_SETATTR, mount_fd, b"", 0x1000, attributes, ctypes.sizeof(attributes))
 
 
 def make_own_namespace() -> None:
@@ -34,10 +82,9 @@ def make_own_namespace() -> None:
     _mount(b"/", _REC | _PRIVATE)
 
 
-def mount_overlay(point: str, options: str) -> None:
-    calls.checked(
-        _libc.mount(b"overlay", os.fsencode(point), b"overlay", ctypes.c_ulong(_NOSUID_NODEV), options.encode())
-    )
+def mount_overlay(point: str, options: str, allows_setuid: bool) -> None:
+    flags = ctypes.c_ulong(_NODEV if allows_setuid else _NOSUID_NODEV)
+    calls.checked(_libc.mount(b"overlay", os.fsencode(point), b"overlay", flags, options.encode()))
 
 
 def copy_of(path: str, is_harmless: bool = False, is_read_only: bool = False) -> int:

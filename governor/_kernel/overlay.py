@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from governor._kernel import calls, mounting
 from governor._kernel.namespaces import Namespaces
+from governor._kernel.user_ids import IdMap, new_namespace
 
 
 class Swapper:
@@ -22,7 +23,7 @@ class Swapper:
         mounting.make_own_namespace()
         self._own_fd = os.open("/proc/self/ns/mnt", os.O_RDONLY)
 
-    def overlay(self, lowers: Sequence[str], upper: str, work: str) -> int:
+    def overlay(self, lowers: Sequence[str], upper: str, work: str, allows_setuid: bool) -> int:
         """A mount that is attached nowhere. The topmost of `lowers` comes first."""
         fds = [mounting.open_path(path) for path in (work, upper, *lowers)]
         try:
@@ -30,7 +31,7 @@ class Swapper:
             at, top, *below = (f"/proc/self/fd/{fd}" for fd in fds)
             # Without `volatile`, unmounting syncs the whole file system. Each layer is synced as it is sealed.
             options = f"userxattr,volatile,lowerdir={':'.join(below)},upperdir={top},workdir={at}"
-            mounting.mount_overlay(work, options)
+            mounting.mount_overlay(work, options, allows_setuid)
         finally:
             for fd in fds:
                 os.close(fd)
@@ -43,14 +44,37 @@ class Swapper:
     def bind(self, folder: str) -> int:
         return mounting.copy_of(folder, is_harmless=True)
 
-    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str) -> None:
+    def bind_with_ids(self, folder: str, point: str, ids: IdMap) -> None:
+        """In our own namespace, show the folder with root's files as those of `ids.uid`. It needs Linux 5.12."""
+        fd = mounting.copy_of(folder)
+        mounting.shift_ids(fd, new_namespace(ids, shifts_others=False))
+        mounting.attach(fd, point)
+
+    def swap_root(self, fd: int, below: Sequence[str], needed_folders: Sequence[str]) -> None:
+        """The same as `swap`, for the root. Every process in the view gets the new one."""
+        calls.setns(self._view_fd)
+        os.umask(0o022)
+        try:
+            carried = {path: mounting.copy_of(os.path.realpath(path)) for path in below}
+            mounting.make_root(fd)
+            for path in needed_folders:
+                _make_as_root(os.path.realpath(path), is_folder=True)
+            for path, inner in carried.items():
+                _make_as_root(point := os.path.realpath(path), stat.S_ISDIR(os.fstat(inner).st_mode))
+                mounting.attach(inner, point)
+        finally:
+            calls.setns(self._own_fd)
+
+    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str, follows_links: bool) -> None:
         """Put each mount in place of the one at its point. It takes over the mounts that lay on the old one.
 
-        `blank` is a path at which an empty file may be made.
+        `blank` is a path at which an empty file may be made. In an image, a point may lie behind the image's symlinks.
         """
         calls.setns(self._view_fd)
         try:
-            for point, (fd, below) in sorted(mounts.items(), reverse=True):
+            for given, (fd, inside) in sorted(mounts.items(), reverse=True):
+                point = os.path.realpath(given) if follows_links else given
+                below = [point + path[len(given) :] for path in inside]
                 carried = {path: mounting.copy_of(path) for path in below if os.path.lexists(path)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
@@ -79,3 +103,15 @@ def _make_mount_point(path: str, is_folder: bool) -> None:
         os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
         if not is_folder:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+
+
+def _make_as_root(path: str, is_folder: bool) -> None:
+    """Make it and its parents if they are missing, with the owner of the root folder."""
+    if not os.path.lexists(path):
+        _make_as_root(os.path.dirname(path), is_folder=True)
+        if is_folder:
+            os.mkdir(path)
+            os.chmod(path, 0o1777 if path == "/tmp" else 0o755)
+        else:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+        os.chown(path, (root := os.stat("/")).st_uid, root.st_gid)

@@ -104,11 +104,6 @@ def proportional_bytes(pid: int) -> tuple[int, int, int] | None:
     return anonymous << 10, (field(rollup, b"Pss_Shmem:") or 0) << 10, (field(rollup, b"SwapPss:") or 0) << 10
 
 
-def io_of(pid: int) -> tuple[int, int]:
-    """For a process and the children that it has reaped. Both figures are 0 if it is gone or not dumpable."""
-    return io_in(read(f"/proc/{pid}/io"))
-
-
 def io_in(counters: bytes | None) -> tuple[int, int]:
     """Bytes dirtied for storage, and bytes passed to any write call."""
     return field(counters, b"write_bytes:") or 0, field(counters, b"wchar:") or 0

@@ -57,6 +57,7 @@ class Child:
         self.as_real_user = False  # We act as root only to put it in a cgroup.
         self.is_short_of_memory = False  # Its cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
         self.forbids_new_privileges = False  # A setuid program then runs as an ordinary one.
+        self.user_namespace_fd: int | None = None
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
         """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
@@ -77,7 +78,7 @@ class Child:
         return self._fork(None, admit or _admit_anywhere)
 
     def _can_inherit(self) -> bool:
-        if self.terminal_fd is not None or self.forbids_new_privileges:
+        if self.terminal_fd is not None or self.forbids_new_privileges or self.user_namespace_fd is not None:
             return False
         if not self.fds.keys().isdisjoint(self.fds.values()):
             return False
@@ -148,6 +149,8 @@ class Child:
         try:
             if self.as_real_user:
                 os.seteuid(os.getuid())
+            if self.user_namespace_fd is not None:
+                calls.setns(self.user_namespace_fd)
             calls.die_with_parent()
             if self.process_group is None:
                 os.setsid()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from governor._kernel import procfs
 from governor._kernel.children import Ending, kill, kill_all
+from governor._kernel.io_counters import io_of_each
 from governor._kernel.procfs import Process
 from governor._kernel.waiting import Steps, until
 
@@ -129,7 +130,7 @@ class Tree:
         """Parents are read first, so that a child which is reaped meanwhile isn't counted twice."""
         if (members := self.last_members()) is not self._weighed:
             self._weighed = members
-            self._io_by_pid = {member.pid: procfs.io_of(member.live_task) for member in members}
+            self._io_by_pid = io_of_each(members)
         written, passed = map(sum, zip(self._dead_io, *self._io_by_pid.values(), strict=True))
         self._io = (max(self._io[0], written), max(self._io[1], passed))
         return self._io

@@ -136,6 +136,7 @@ class OpenFile(NamedTuple):
 
     path: bytes
     size_to_write: int | None  # None is for reading.
+    user: str | None = None
 
 
 @message

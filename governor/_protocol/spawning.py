@@ -37,6 +37,7 @@ class Spawn(NamedTuple):
     # As under nohup. When a terminal's first process exits, the kernel sends SIGHUP to what it left in the background.
     ignores_hangup: bool
     makes_folder: bool = False
+    user: str | None = None
 
 
 @message
@@ -52,6 +53,12 @@ class OpenInView(NamedTuple):
     path: bytes
     size_to_write: int | None
     has_cgroup_fd: bool
+    user: str | None
+
+
+@message
+class OpenRoot(NamedTuple):
+    """The answer is a Value with a descriptor of the view's root."""
 
 
 @message

@@ -48,12 +48,31 @@ class Policy(NamedTuple):
     read_bytes_per_s: int | None
     write_bytes_per_s: int | None
     bind_cow: tuple[str, ...]
+    image: str | None
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
 
     @property
     def writable(self) -> tuple[str, ...]:
         """The first is where commands start, and whose owner they act as."""
         return (*self.bind_cow, *self.bind_rw)
+
+
+class Image(NamedTuple):
+    """A stored image. It travels, and is stored, as a dict."""
+
+    name: str
+    id: str
+    layers: list[str]  # The lowest comes first.
+    ids: list[int]  # The `IdMap` that its files were unpacked for.
+    env: list[str]
+    workdir: str
+    user: str
+    entrypoint: list[str]
+    command: list[str]
+    size_bytes: int = 0
+    stored_at: float = 0.0
+    stamp: str = ""  # What its source was like, for a file or a build.
+    blobs: list[str] = []  # The digests that its layers came under.  # noqa: RUF012 - it is never changed
 
 
 @message
@@ -84,6 +103,7 @@ class BoxSpec(NamedTuple):
     store_bytes: int = 0
     snapshot: str | None = None  # The folder in the store of the one to start from.
     keeps_changes: bool = True
+    image: dict[str, Any] | None = None  # The fields of an `Image`.
 
 
 @message
@@ -112,3 +132,4 @@ class CommandSpec(NamedTuple):
     rlimits: tuple[tuple[int, int], ...] | None = None
     is_waited_for: bool = True  # False for one with a handle, which is likely to be a server.
     shown_as: str | None = None  # What history shows in place of argv.
+    user: str | None = None  # One of the image's.

@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
+from governor.errors import SandboxPolicyError
+
 
 def state_dir() -> str:
     """The path of this user's state folder, which may not exist yet."""
@@ -77,3 +79,16 @@ def _is_ours(path: str) -> bool:
         return sys.platform == "win32" or os.stat(path).st_uid == os.geteuid()
     except OSError:
         return False
+
+
+def store_bytes() -> int:
+    return size_setting("GOVERNOR_STORE_BYTES", "100G")
+
+
+def size_setting(variable: str, default: str) -> int:
+    from governor._values.quantities import parse_size
+
+    try:
+        return parse_size(os.environ.get(variable) or default)
+    except SandboxPolicyError as error:
+        raise SandboxPolicyError(f"{variable}: {error}") from None

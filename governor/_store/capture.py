@@ -54,7 +54,7 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
         if volume.last_copy and (last.get("stamps"), last.get("deleted")) == (stamps, deleted):
             return [volume.last_copy]
         layer = holder.new_layer()
-        copier = Copier(trees.enter_context(Tree(store.files_of(layer))))
+        copier = Copier(trees.enter_context(Tree(store.files_of(layer))), is_layer=True)
         earlier = trees.enter_context(Tree(store.files_of(last["layer"]))) if last else None
         for path, entry in entries.items():
             if path not in changed:

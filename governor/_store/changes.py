@@ -11,6 +11,7 @@ from dataclasses import asdict
 
 from governor._store.comparison import NOTHING, Applied, Comparison, Step, fingerprint
 from governor._store.layout import Holder, Manifest, Volume
+from governor._store.owners import Owners
 from governor._store.patch import patch_of
 from governor._store.repositories import Repository, repositories_of
 from governor._store.trees import ancestors
@@ -83,6 +84,10 @@ class Changes:
 
     def _write(self, work: list[tuple[Comparison, list[Step], list[Repository]]]) -> None:
         """What is about to be written is recorded first, so that a second try can tell it from the user's work."""
+        if root_ids := self._manifest.root_ids:
+            owners = Owners(root_ids)
+            for node in (node for each, _, _ in work for _, node in each.root.walk()):
+                node.entry = node.entry and owners.as_roots(node.entry)
         applied = applied_in(self._holder) | {each.folder: each.applied for each, _, _ in work}
         intended = {each.folder: _fingerprints(steps, repositories) for each, steps, repositories in work}
         for each, _, _ in work:

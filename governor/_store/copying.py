@@ -32,7 +32,7 @@ def copy_content(source: BinaryIO, target_fd: int) -> None:
             raise
 
 
-def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str) -> None:
+def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str, mode_mask: int = 0o1777) -> None:
     """Make a copy of a file, a symlink or a FIFO. The descriptor must not be one of `source`'s."""
     if entry.is_link:
         os.symlink(source.target(path), name, dir_fd=folder_fd)
@@ -47,14 +47,15 @@ def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str) 
         os.mkfifo(name, 0o600, dir_fd=folder_fd)
     give_owner(name, entry, folder_fd)
     if not entry.is_link:
-        os.chmod(name, entry.mode & 0o1777, dir_fd=folder_fd)
+        os.chmod(name, entry.mode & mode_mask, dir_fd=folder_fd)
     os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=folder_fd, follow_symlinks=False)
 
 
 class Copier:
     """It fills a tree, given each folder before what that holds. `finish` then sets the folders' modes."""
 
-    def __init__(self, target: Tree) -> None:
+    def __init__(self, target: Tree, is_layer: bool = False) -> None:
+        self._mode_mask = 0o7777 if is_layer else 0o1777  # Setuid files stay as they are only inside the store.
         self.unmarked: list[str] = []  # The deleted paths for which the file system took no whiteout.
         self._target = target
         self._folders: dict[str, Entry] = {}
@@ -79,7 +80,7 @@ class Copier:
         first = self._first_names.setdefault((entry.device, entry.inode), path) if entry.links > 1 else path
         if first == path or not self._link(self._target, first, path):
             with contextlib.suppress(*ABSENT, PermissionError):
-                make_like(source, path, entry, *self._target.place(path, to_write=True))
+                make_like(source, path, entry, *self._target.place(path, to_write=True), self._mode_mask)
 
     def share(self, source: Tree, path: str) -> bool:
         """Take a file of another layer by a hard link. False if that can't be had."""

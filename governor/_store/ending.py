@@ -10,9 +10,11 @@ from dataclasses import replace
 
 from governor import errors
 from governor._kernel.waiting import wait_until
+from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.capture import copy_out
 from governor._store.changes import Changes
 from governor._store.layout import Holder, Manifest, Store, Volume, remove_folder
+from governor._store.owners import Owners
 
 _KEPT = ("manifest.json", "applied.json", "uses")
 
@@ -45,6 +47,11 @@ def has_written(holder: Holder, volume: Volume) -> bool:
 def finish(holder: Holder) -> bool:
     """For a box with no process left. True if a snapshot was made. If it raises, it can be called again."""
     box_id, manifest = os.path.basename(holder.path), holder.load_if_there()
+    if manifest and manifest.root_ids:
+        if lacks_some_ids():
+            return with_all_ids(finish, holder)
+        for path in manifest.bind_rw:
+            Owners(manifest.root_ids).give_back(path, manifest.created_at)
     if not (manifest and manifest.keeps_changes):
         _remove(holder, box_id)
         return False
@@ -61,7 +68,7 @@ def finish(holder: Holder) -> bool:
     for volume in manifest.cow_volumes().values():
         for layer in filter(None, (volume.upper, volume.origin)):
             holder.store.seal(layer)
-    manifest = replace(manifest, volumes=volumes, created_at=time.time())
+    manifest = replace(manifest, volumes=volumes, created_at=time.time(), image=None, bind_rw=[])
     holder.save(manifest, is_durable=True)
     _remove_copies(box_id)
     for name in set(os.listdir(holder.path)).difference(_KEPT):
@@ -110,9 +117,17 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
         if manifest.name is None and time.time() - manifest.created_at >= (older_than_s or 0):
             holder.remove()
             removed.append(manifest)
+    if store.listed("builds"):
+        with contextlib.suppress(BlockingIOError), store.turn_for("builds", waits=False):
+            for name in store.listed("builds"):
+                store.to_trash(f"{store.path}/builds/{name}")
     for _ in range(2):  # A rescue may need the room, and may leave garbage of its own.
         for name in store.listed("trash"):
             remove_folder(f"{store.path}/trash/{name}")
+        for name in store.listed("images"):
+            with contextlib.suppress(BlockingIOError), store.turn_for(name, waits=False):
+                if not (holder := store.holder("images", name)).read("image"):  # Its pull was killed.
+                    holder.remove()
         for layer in store.listed("layers"):
             store.drop_if_unused(layer)
         rescue_all(store)

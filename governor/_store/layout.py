@@ -11,20 +11,25 @@ import contextlib
 import fcntl
 import json
 import os
+import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from governor._kernel import calls
+from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.trees import Tree
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 VERSION = 1
-_PARTS = ("layers", "snapshots", "boxes", "trash")
+_PARTS = ("layers", "snapshots", "boxes", "images", "builds", "trash")
+ROOT = "root"  # The key of an image's volume.
 _FREE_BYTES, _FREE_SHARE = 1 << 30, 0.05  # The lesser of these must stay free.
 _MOST_SYNCED_ONE_BY_ONE = 100
+_F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
 
 
 @dataclass
@@ -35,16 +40,17 @@ class Volume:
     origin: str | None = None  # The layer that describes the host's folder at the first opening.
     skipped: list[str] = field(default_factory=list)  # What is hidden in it, or covered by another mount.
     worktree: str | None = None  # If it is a git folder: where in it the HEAD and the index of the checkout are.
+    base: list[str] = field(default_factory=list)  # An image's own layers, which lie below the others.
     # The rest is for a live box. The folder is either an overlay with `upper` on top, or a plain copy in `tree`.
     upper: str | None = None
     tree: str | None = None
     last_copy: str | None = None  # The layer that was last copied from it, with which the next can share files.
 
     def uses(self) -> list[str]:
-        return [layer for layer in (*self.layers, self.origin, self.upper, self.last_copy) if layer]
+        return [layer for layer in (*self.base, *self.layers, self.origin, self.upper, self.last_copy) if layer]
 
     def stored(self, layers: list[str]) -> Volume:
-        return Volume(layers, self.origin, self.skipped, self.worktree)
+        return Volume(layers, self.origin, self.skipped, self.worktree, self.base)
 
 
 @dataclass
@@ -59,6 +65,9 @@ class Manifest:
     name: str | None = None
     size_bytes: int = 0
     volumes: dict[str, Volume] = field(default_factory=dict)
+    image: dict[str, Any] | None = None  # The fields of an `Image`.
+    root_ids: list[int] | None = None  # With an image: the uid and the gid on the host of its root.
+    bind_rw: list[str] = field(default_factory=list)  # With an image: where its users may have left files.
 
     def cow_volumes(self) -> dict[str, Volume]:
         return {key: volume for key, volume in self.volumes.items() if key.startswith("/")}
@@ -135,13 +144,14 @@ class Store:
         else:
             return
         raise SandboxNotAvailable(
-            f"The store of snapshots, {printable(self.path)}, {problem}. "
-            f"Run `governor prune --older-than 7d`, discard some of `governor snapshots`, or {fix}."
+            f"The store of snapshots and images, {printable(self.path)}, {problem}. "
+            f"Run `governor prune --older-than 7d`, remove some snapshots or images, or {fix}."
         )
 
     def listed(self, part: str) -> list[str]:
         """Nothing, for a folder that was never made a store."""
-        return os.listdir(f"{self.path}/{part}") if os.path.exists(f"{self.path}/version") else []
+        is_there = os.path.exists(f"{self.path}/version") and os.path.exists(f"{self.path}/{part}")
+        return os.listdir(f"{self.path}/{part}") if is_there else []
 
     def holder(self, part: str, holder_id: str) -> Holder:
         return Holder(self, f"{self.path}/{part}/{holder_id}")
@@ -192,8 +202,12 @@ class Store:
 
     def drop_if_unused(self, layer: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            if os.stat(self.token_of(layer)).st_nlink == 1:
-                remove_folder(self.to_trash(f"{self.path}/layers/{layer}"))
+            with open(self.token_of(layer), "rb") as token:
+                fcntl.flock(token, fcntl.LOCK_EX)  # See `Holder.take`.
+                if os.fstat(token.fileno()).st_nlink != 1:
+                    return
+                trashed = self.to_trash(f"{self.path}/layers/{layer}")
+            remove_folder(trashed)
 
     def to_trash(self, path: str) -> str:
         """It is gone at one stroke, however long deleting it then takes."""
@@ -208,6 +222,16 @@ class Store:
             yield
         finally:
             os.close(fd)
+
+    @contextlib.contextmanager
+    def turn_for(self, work: str, is_shared: bool = False, waits: bool = True) -> Iterator[None]:
+        """Of all threads and processes, one at a time does that work. Each has a byte of one file to lock."""
+        with open(f"{self.path}/version", "r+b") as file:
+            lock = struct.pack(
+                "hhqqi4x", fcntl.F_RDLCK if is_shared else fcntl.F_WRLCK, 0, zlib.crc32(os.fsencode(work)), 1, 0
+            )
+            fcntl.fcntl(file, _F_OFD_SETLKW if waits else _F_OFD_SETLK, lock)
+            yield
 
     def check_name_is_free(self, name: str) -> None:
         if taken := next((manifest for _, manifest in self.snapshots() if manifest.name == name), None):
@@ -251,13 +275,44 @@ class Holder:
     def write(self, name: str, value: object, is_durable: bool = False) -> None:
         write_whole(f"{self.path}/{name}.json", json.dumps(value).encode(), is_durable=is_durable)
 
+    def make_locked(self) -> int:
+        """For a folder in `boxes`. It counts as alive until the descriptor is closed."""
+        while True:  # A rescue may take the new folder for a dead box's before we have locked it.
+            try:
+                self.make()
+                fd = os.open(self.path, os.O_RDONLY)
+            except FileNotFoundError:
+                continue
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            if os.path.exists(f"{self.path}/uses") and os.path.samestat(os.fstat(fd), os.stat(self.path)):
+                return fd
+            os.close(fd)
+
     def new_layer(self) -> str:
         layer = new_id()
         os.makedirs(f"{self.path}/{layer}/files", 0o700)
-        os.close(os.open(f"{self.path}/uses/{layer}", os.O_CREAT | os.O_WRONLY, 0o600))
-        os.link(f"{self.path}/uses/{layer}", f"{self.path}/{layer}/token")
-        os.rename(f"{self.path}/{layer}", f"{self.store.path}/layers/{layer}")
+        self.add_layer(layer)
         return layer
+
+    def add_layer(self, layer: str, about: About | None = None) -> None:
+        """Move the layer of that name from our own folder into the store. With `about`, it is sealed as it goes."""
+        with open(os.open(f"{self.path}/uses/{layer}", os.O_CREAT | os.O_WRONLY, 0o600), "w") as token:
+            os.link(f"{self.path}/uses/{layer}", f"{self.path}/{layer}/token")
+            if about:
+                json.dump(asdict(about), token)
+                token.flush()
+                calls.sync_file_system(token.fileno())
+        os.rename(f"{self.path}/{layer}", f"{self.store.path}/layers/{layer}")
+
+    def take(self, layer: str) -> bool:
+        """Use a layer that may have no other user. False if the store lacks it."""
+        try:
+            with open(path := self.store.token_of(layer), "rb") as token, contextlib.suppress(FileExistsError):
+                fcntl.flock(token, fcntl.LOCK_SH)
+                os.link(path, f"{self.path}/uses/{layer}")
+        except FileNotFoundError:
+            return False
+        return True
 
     def use(self, layers: Iterable[str], of: Holder) -> None:
         """Linking through the other holder fails if that one has just let go, and so the layer may be gone."""
@@ -325,5 +380,11 @@ def sync(path: str) -> None:
 
 def remove_folder(path: str) -> None:
     parent, name = os.path.split(path)
-    with contextlib.suppress(FileNotFoundError), Tree(parent) as tree:
-        tree.remove(name)
+    try:
+        with contextlib.suppress(FileNotFoundError), Tree(parent) as tree:
+            tree.remove(name)
+    except PermissionError:
+        if not lacks_some_ids():
+            raise
+    if os.path.lexists(path) and lacks_some_ids():
+        with_all_ids(remove_folder, path)

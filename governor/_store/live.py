@@ -15,16 +15,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from governor._kernel import calls
 from governor._kernel.mountinfo import mounts
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.overlay import Swapper
+from governor._kernel.user_ids import IdMap
 from governor._store.capture import copy_out, fill
 from governor._store.changes import Changes, applied_in, save_applied
 from governor._store.comparison import Applied
 from governor._store.ending import cow_as_it_is, has_written
-from governor._store.layout import Holder, Manifest, Volume, new_id, remove_folder
+from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remove_folder
 from governor._store.merged import shortened
 from governor._store.trees import Tree
+from governor._values.names import printable
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 UNSETTLED = "unsettled"  # While a file of this name exists, the view may not match the manifest.
 
@@ -32,21 +36,27 @@ UNSETTLED = "unsettled"  # While a file of this name exists, the view may not ma
 class Spot(NamedTuple):
     """Where one volume is."""
 
-    plain: str  # The keeper's path to the folder that holds it when it is no overlay.
+    # The keeper's path to the folder that holds it when it is no overlay. For an image, the files that Governor adds.
+    plain: str
     point: str | None = None  # In the view. None where it can't be mounted over: a tmpfs, or anything under Landlock.
     mounts_below: tuple[str, ...] = ()  # The points of those that lie directly on it.
     rewritten: Mapping[str, str] = {}  # As for `fill`.
+    needed_folders: tuple[str, ...] = ()  # For an image: those that are made if it lacks them.
 
 
 class LiveFiles:
     def __init__(self, holder: Holder, spots: Mapping[str, Spot], namespaces: Namespaces) -> None:
         self._holder, self._store, self._spots, self._namespaces = holder, holder.store, spots, namespaces
         self._manifest = holder.load()
+        self._own_ids = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+        if self._manifest.image and self._own_ids:  # Only in there can the files of the image's users be read.
+            calls.setns(namespaces["owner"])
+            self._own_ids = (0, 0)
 
     def set_up(self, keys: list[str]) -> dict[str, bool]:
         """At the opening. Says for each volume whether it is an overlay."""
         volumes = self._manifest.volumes
-        self._show({key: volumes[key] for key in keys if key.startswith("/") or volumes[key].layers}, is_first=True)
+        self._show({key: volumes[key] for key in keys if is_laid_over(key) or volumes[key].layers}, is_first=True)
         return {key: self._manifest.volumes[key].upper is not None for key in keys}
 
     def changes(self) -> Changes:
@@ -95,6 +105,7 @@ class LiveFiles:
     def restore(self, source: Holder) -> None:
         """No process may be left. A volume that the snapshot lacks stays as it is."""
         snapshot, volumes = source.load(), self._manifest.volumes
+        check_image_fits(snapshot, self._manifest)
         self._holder.use(snapshot.uses(), of=source)
         ours, applied = applied_in(self._holder), applied_in(source)
         restored = {key: each for key, each in snapshot.volumes.items() if key in volumes}
@@ -139,6 +150,12 @@ class LiveFiles:
             except OSError as error:
                 if must_be_overlays or error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise
+                if key == ROOT:
+                    raise SandboxNotAvailable(
+                        f"An image needs an overlay, and none could be mounted in {printable(self._store.path)} "
+                        f"({error.strerror}). That takes Linux 5.11, or 5.19 where root binds another user's folder. "
+                        "Set GOVERNOR_STORE_DIR to a folder on a local disk, which is no overlay itself."
+                    ) from None
         with open(f"{holder.path}/{UNSETTLED}", "wb") if volumes else contextlib.nullcontext():
             self._manifest.volumes |= volumes
             try:
@@ -156,8 +173,11 @@ class LiveFiles:
             if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
                 new_mounts[key] = swapper.bind(plain)
         if swapper:
+            root_fd = new_mounts.pop(ROOT, None)
             by_point = {spots[key].point or "": (fd, spots[key].mounts_below) for key, fd in new_mounts.items()}
-            swapper.swap(by_point, blank=f"{holder.path}/blank")
+            swapper.swap(by_point, blank=f"{holder.path}/blank", follows_links=ROOT in spots)
+            if root_fd is not None:
+                swapper.swap_root(root_fd, spots[ROOT].mounts_below, spots[ROOT].needed_folders if is_first else ())
         if volumes:
             os.unlink(f"{holder.path}/{UNSETTLED}")
         for layer in old_work:
@@ -168,15 +188,16 @@ class LiveFiles:
         if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):
             return False
         if not key.startswith("/"):
-            return bool(volume.layers)
+            return bool(volume.layers) or key == ROOT
         # In a user's namespace the overlay can't copy up a file of another owner or group.
         status = os.stat(key)
-        is_mapped = os.geteuid() == 0 or (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
+        is_mapped = self._own_ids in (None, (status.st_uid, status.st_gid))
         return is_mapped and not any(mount.point.startswith(key.rstrip("/") + "/") for mount in mounts())
 
     def _mount(self, swapper: Swapper, key: str, volume: Volume) -> int:
         store, upper = self._store, self._holder.new_layer()
         lowers = [*map(store.files_of, reversed(volume.layers)), *[key] * key.startswith("/")]
+        lowers += self._image_folders(swapper, volume) if key == ROOT else []
         os.mkdir(work := f"{self._holder.path}/work-{upper}")
         with Tree(work) as trial:  # Without extended attributes an overlay mounts, and then fails in use.
             trial.make_opaque("")
@@ -184,10 +205,38 @@ class LiveFiles:
         with Tree(lowers[0], may_unlock=False) as top, Tree(store.files_of(upper)) as tree:
             if entry := top.entry(""):
                 tree.set_folder("", entry)
-        fd = swapper.overlay(lowers, store.files_of(upper), work)
+        fd = swapper.overlay(lowers, store.files_of(upper), work, allows_setuid=key == ROOT)
         volume.upper = upper
         return fd
+
+    def _image_folders(self, swapper: Swapper, volume: Volume) -> list[str]:
+        """The files that Governor adds to an image lie between its own layers and those of a snapshot."""
+        assert self._manifest.image and self._manifest.root_ids
+        ids, (uid, gid) = IdMap(*self._manifest.image["ids"]), self._manifest.root_ids
+        if (uid, gid) != (ids.uid, ids.gid):
+            os.makedirs(layers := f"{self._holder.path}/shifted", exist_ok=True)
+            swapper.bind_with_ids(f"{self._store.path}/layers", layers, ids._replace(uid=uid, gid=gid))
+        else:
+            layers = f"{self._store.path}/layers"
+        return [self._spots[ROOT].plain, *(f"{layers}/{layer}/files" for layer in reversed(volume.base))]
 
     def _save(self) -> None:
         self._holder.save(self._manifest)
         self._holder.use_only(self._manifest.uses())
+
+
+def is_laid_over(key: str) -> bool:
+    """Whether that volume has files below its layers: a folder of the host's, or an image."""
+    return key.startswith("/") or key == ROOT
+
+
+def check_image_fits(snapshot: Manifest, box: Manifest) -> None:
+    if snapshot.image and box.image and snapshot.image["id"] != box.image["id"]:
+        raise SandboxPolicyError(
+            f"The snapshot is of another version of {box.image['name']}. Open a new sandbox from the snapshot instead."
+        )
+    if snapshot.image and snapshot.root_ids != box.root_ids:
+        raise SandboxPolicyError(
+            "In the snapshot, the image's root is another user of the host. "
+            "Give the policy a first writable bind with the same owner as the snapshot's sandbox had."
+        )

@@ -78,7 +78,7 @@ def shortened(holder: Holder, layers: list[str]) -> list[str]:
     first = next((at for at, size in enumerate(sizes[:-2]) if size <= sum(sizes[at + 1 :])), len(layers) - 2)
     with ExitStack() as trees:
         root, layer = merge(store, layers[first:], trees), holder.new_layer()
-        copier = Copier(trees.enter_context(Tree(store.files_of(layer))))
+        copier = Copier(trees.enter_context(Tree(store.files_of(layer))), is_layer=True)
         for path, node in root.walk():
             if not (node.entry and node.tree):
                 copier.whiteout(path)

@@ -66,6 +66,9 @@ class ProfilePattern(str):
     """A `hide` pattern from a config file. A profile serves many projects, so it may lie outside a run's binds."""
 
 
+SYSTEM_BINDS = ("/usr", "/lib", "/lib64", "/etc/resolv.conf")  # The isolating profiles have them. An image has its own.
+
+
 class ImportPath(str):
     """A read-only bind that only a `.pth` file asked for. `sites` are the real paths of that file's folder.
 

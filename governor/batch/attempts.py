@@ -14,6 +14,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 
+from governor._client.arguments import has_own_paths
 from governor._values.names import printable
 from governor._verdict.judge import may_have_failed_of_hold
 from governor.batch import record
@@ -67,7 +68,7 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
 
 
 def check_paths(policy: SandboxPolicy) -> None:
-    workdir = None if policy.bind_at else policy.workdir  # It may exist only inside.
+    workdir = None if has_own_paths(policy) else policy.workdir
     for path in (*policy.bind_ro, *writable_binds(policy), workdir):
         if path is not None and not os.path.exists(path):
             raise SandboxPolicyError(
@@ -109,10 +110,12 @@ def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
 def _placed_in(folder: JobFolder, job: Job) -> Job:
     """The job with its folder as its cwd, unless it has one, and with a TMPDIR that no other job uses."""
     policy, env = job.policy, job.env
+    if policy.image and not job.files:  # It starts in the image's own folder, and has a /tmp of its own.
+        return job
     own = [folder.path] if job.cwd is None else []
     is_isolated = policy.use_bubblewrap or policy.use_landlock
     # Temporary files must stay in the private /tmp for tmp_bytes to hold them.
-    if "TMPDIR" not in env and not (is_isolated and policy.tmp_bytes is not None):
+    if "TMPDIR" not in env and not (is_isolated and policy.tmp_bytes is not None) and not policy.image:
         env = env | {"TMPDIR": folder.tmp_path}
         own.append(folder.tmp_path)
     if is_isolated:

@@ -22,7 +22,8 @@ COMMANDS = {
     "snapshot": ("snapshots", "keep an open sandbox's files as they are now"),
     "restore": ("snapshots", "put an open sandbox's files back as a snapshot has them"),
     "snapshots": ("snapshots", "list the snapshots, and the changes that were kept"),
-    "prune": ("snapshots", "free the room that the store of snapshots doesn't need"),
+    "image": ("image", "pull, build, list and remove images"),
+    "prune": ("snapshots", "free the room that the store of snapshots and images doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
@@ -48,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots"):
+    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image"):
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

@@ -13,7 +13,6 @@ from governor._client.streams import PIPE, STDOUT, Streams
 from governor._client.warnings import redirect
 from governor._state import live
 from governor._state.named_files import Grants
-from governor._values.limits import Limits
 from governor._values.names import quoted
 from governor.cli import complain, descriptors, flags, foreground
 from governor.cli.conclusion import EXIT_STATUSES, conclude
@@ -31,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument(
         "--timeout", dest="wall_seconds", metavar="TIME", help="running time, or none (default: the sandbox's)"
     )
+    parser.add_argument("--user", metavar="USER", help="one of the image's users, by name or number")
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="NAME[=VALUE]", help="set a variable, or pass yours on"
+    )
+    parser.add_argument("--workdir", metavar="PATH", help="start in this folder of the sandbox")
+    parser.add_argument("--quiet", action="store_true", help="print no warnings")
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
     # Unlike REMAINDER, this leaves the options between SANDBOX and the program's name to us.
     parser.add_argument("argv", nargs=argparse.PARSER, metavar="COMMAND", help="the program and its arguments")
@@ -38,20 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[0] == "--" else args.argv
-    limits = flags.limits_from(args)
+    limits, extra_env = flags.limits_from(args), flags.extra_env_from(args)
     descriptors.fill_closed_streams()
-    redirect(complain)
+    redirect((lambda text: None) if args.quiet else complain)
     lease = Lease()
 
     def attach() -> Grants:
         drive(lease.attach(_id_of(args.sandbox)))
         return lease.opened.policy
 
-    return conclude(lambda: _run_inside(lease, argv, limits), argv[0], args.result, attach)
+    def attend() -> tuple[SandboxResult, int | None]:
+        return _run_inside(
+            lease, CommandArguments(argv, lease.opened, args.workdir, extra_env, None, limits, args.user)
+        )
+
+    return conclude(attend, argv[0], args.result, attach)
 
 
-def _run_inside(lease: Lease, argv: list[str], limits: Limits) -> tuple[SandboxResult, int | None]:
-    arguments = CommandArguments(argv, lease.opened, None, None, None, limits)
+def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResult, int | None]:
     terminal, fds = foreground.own_terminal(), descriptors.named_in(arguments.argv)
     # After `2>&1` one pipe carries both streams, which keeps their lines in order.
     stderr = STDOUT if os.path.sameopenfile(1, 2) else PIPE

@@ -99,6 +99,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     ).add_argument
     add("--isolate", action="store_true", help="show only the system's programs and what is bound, with bubblewrap")
     add("--landlock", action="store_true", help="isolate with Landlock instead; with --isolate, as its fallback")
+    add("--image", metavar="NAME", help="use an OCI image as the root, in place of this host's programs")
     add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
     add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
     add("--cow", **many, metavar="HOST[:INSIDE]", help="bind a folder copy-on-write, so that yours stays as it is")
@@ -121,8 +122,7 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     profile = _isolated(args, _profile(args))
     changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
-    if args.priority is not None:
-        changes["priority"] = args.priority
+    changes |= {field: getattr(args, field) for field in ("priority", "image") if getattr(args, field) is not None}
     if args.workdir is not None:
         changes["workdir"] = paths.whole("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):
@@ -130,7 +130,7 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
             changes[field] = [word for word in _words(given) if word != "none"]
     if args.keep_env:
         names = _words(args.keep_env)
-        inherited = () if "none" in names else kept_variables(profile) or ()
+        inherited = () if "none" in names else kept_variables(profile.replace(image=None)) or ()
         changes["keep_env"] = (*inherited, *(name for name in names if name != "none"))
     policy = profile.replace(**changes)
     for executable in args.python:
@@ -173,7 +173,9 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
     closes_network = args.network is False or args.allow_host or args.host_port
-    return bool(args.isolate or args.landlock or args.deny_syscalls or shapes_view or closes_network)
+    return bool(
+        args.isolate or args.landlock or args.image is not None or args.deny_syscalls or shapes_view or closes_network
+    )
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:

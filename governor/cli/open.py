@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         "--idle", default="1h", metavar="TIME", help="end it this long after its last command, or none (default: 1h)"
     )
     parser.add_argument(
-        "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files and, without --cow, with its folders"
+        "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files, and by default its image and --cow"
     )
     flags.add_policy_flags(parser, default_profile="workspace")
 
@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         policy = policy.replace(
             bind_at=dict(policy.bind_at) | {one: moved[one] for one in snapshot.bind_cow if one in moved}
         )
+    if snapshot and not policy.image and (image := snapshot._image()):
+        policy = policy.replace(image=image["name"])
     make = partial(
         Sandbox,
         policy,

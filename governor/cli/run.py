@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from governor._client.arguments import Arguments
+from governor._client.request import image_named
 from governor.cli import flags
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
@@ -17,14 +18,18 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.epilog = EXIT_STATUSES
     flags.add_policy_flags(parser)
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
-    parser.add_argument("argv", nargs="...", metavar="COMMAND", help="the program and its arguments")
+    parser.add_argument(
+        "argv", nargs="...", metavar="COMMAND", help="the program and its arguments (default: the image's)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
-    if not argv:
-        raise SandboxPolicyError("Name a command to run, as in: governor run --memory 256M -- python3 train.py")
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    # It is pulled before our signal handlers are set, so that Ctrl-C ends the wait.
+    image = image_named(policy.image) if policy.image else None
+    if not (argv := argv or (image and image.entrypoint + image.command)):
+        raise SandboxPolicyError("Name a command to run, as in: governor run --memory 256M -- python3 train.py")
     pool = pool and pool._with_shared_queue()  # A queue of our own would hold nothing back.
     arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
 

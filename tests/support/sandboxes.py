@@ -29,3 +29,10 @@ def is_alive(box, pid):
 
 def folders_of(box_id):
     return [path for parent in ("/var/tmp", "/tmp") for path in Path(parent).glob(f"governor-sandbox-{box_id}")]
+
+
+def said(box, command, **options):
+    """The words that a command printed, on one line. It must succeed."""
+    result = box.run(command, **options)
+    assert result.ok, result.for_model()
+    return " ".join(result.stdout.decode().split())

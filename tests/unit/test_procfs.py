@@ -66,7 +66,7 @@ def test_a_zombie_is_not_alive_and_a_reaped_process_is_not_there(spawn):
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
     assert not procfs.process(child.pid).is_alive
     child.wait()
-    assert [look(child.pid) for look in (procfs.process, procfs.cpu_clock_ns, procfs.io_of)] == [None, None, (0, 0)]
+    assert [look(child.pid) for look in (procfs.process, procfs.cpu_clock_ns)] == [None, None]
 
 
 @pytest.mark.parametrize("lists_children", sorted({False, descendants.HAS_CHILDREN_FILES}))

@@ -23,8 +23,9 @@ from governor._isolation.bubblewrap.system_layer import SystemLayer
 from governor._isolation.bubblewrap.view import View
 from governor._isolation.git import linked_worktree
 from governor._isolation.links import check_binds
-from governor._isolation.system_files import system_files
+from governor._isolation.system_files import HARDWARE, system_files
 from governor._protocol.specs import Policy
+from governor._values.folders import SYSTEM_BINDS
 from governor._values.links import is_within, trace
 from governor.errors import SandboxPolicyError
 
@@ -45,18 +46,24 @@ class ViewDraft(View):
         memory_bytes = policy.memory_bytes
         size_bytes = policy.tmp_bytes or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
         self.tmpfs_bytes = size_bytes
-        self.is_root_read_only = policy.readonly_root
+        self.has_image = policy.image is not None
+        self.is_root_read_only = policy.readonly_root and not self.has_image
         mounts = self.mounts = MountsDraft()
         self.folders: list[str] = []  # Empty private folders that are not mounts.
         self.settings = set()
         self.warnings: list[str] = []
-        for point, kind in (("/proc", PROC), ("/dev", DEV), ("/dev/shm", TMPFS), ("/tmp", TMPFS)):
+        for point, kind in (("/proc", PROC), ("/dev", DEV), ("/dev/shm", TMPFS)):
             mounts.add(point, kind)
+        mounts.add(*("/sys", SEALED) if self.has_image else ("/tmp", TMPFS))
 
         # The writable ones come last, so that a path in both lists is writable.
         binds = dict.fromkeys(policy.bind_ro, READ_ONLY) | dict.fromkeys(policy.bind_rw, WRITABLE)
         binds |= dict.fromkeys(policy.bind_cow, COW)
         moved = {os.path.normpath(path): place for path, place in policy.bind_at}
+        if self.has_image:  # Each bind is at the path that it was given by, with none of the host's symlinks.
+            binds = {path: kind for path, kind in binds.items() if path not in SYSTEM_BINDS or path in moved}
+            binds |= dict.fromkeys(filter(os.path.exists, HARDWARE), READ_ONLY)
+            moved = {os.path.normpath(path): path for path in binds} | moved
         self.unmoved_binds = [path for path in binds if os.path.normpath(path) not in moved]
         for path in sorted(self.unmoved_binds, key=lambda path: binds[path] != READ_ONLY):
             self._bind(path, binds[path])
@@ -131,7 +138,7 @@ class ViewDraft(View):
 
         So the whole tree is mounted, to be listed in mountinfo, and then covered but for the run's own folder.
         """
-        if is_within(folder, _CGROUPS) and self.has_system and self.is_private(_CGROUPS):
+        if is_within(folder, _CGROUPS) and (self.has_image or (self.has_system and self.is_private(_CGROUPS))):
             self.mounts.add(_CGROUPS, SEALED, _CGROUPS)
             self.mounts.add(at, READ_ONLY, folder)
 

@@ -42,7 +42,7 @@ class Hints:
             (_CROSS_DEVICE, self._cross_device),
             (_NEW_INODE, self._new_inode),
             (_NO_NETWORK, self._no_network),
-            (_MISSING, self._missing),
+            (() if self._view.has_image else _MISSING, self._missing),
         )
         hints = {}
         lines = os.fsdecode(tail).replace("\0", " ").splitlines()[::-1]
@@ -137,9 +137,9 @@ class Hints:
         mounts = self._view.mounts
         paths = self._paths_in(line, with_bare_names=True)
         points = list(dict.fromkeys(mounts.point_over(self._view.real(path)) for path in paths))
-        if len(points) == 1 and mounts.table[points[0]][0] == COW:
+        if len(points) == 1 and (mounts.table[points[0]][0] == COW or (points == ["/"] and self._view.has_image)):
             return (
-                "A folder that the host or a snapshot has can't be renamed in one step in a copy-on-write folder: "
+                "A folder of the host's, an image's or a snapshot's can't be renamed in one step under copy-on-write: "
                 "use plain `mv`, which copies it, and then `git add -A` in place of `git mv`."
             )
         if len(points) < 2:

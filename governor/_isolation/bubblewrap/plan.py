@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from governor._isolation import seccomp, variables
 from governor._isolation.base import SYSTEM_TEMPORARY, Plan
@@ -65,7 +66,6 @@ class BubblewrapPlan(Plan):
 def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: bool = True) -> BubblewrapPlan:
     """A bare command line can't make files, so for one the host's own passwd, group and hosts are bound."""
     policy, scratch, env = spec.policy, places.scratch, dict(spec.env)
-    assert host.bwrap
     view = ViewDraft(policy)
     home = _make_home(view, spec, scratch and f"{scratch}/home")
     env[b"HOME"] = os.fsencode(home)
@@ -86,31 +86,45 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
     files = {}
     if view.has_system and can_make_files:
         files = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)
-        files |= _name_files(identity, home, host.name, with_hosts=not policy.deny_network)
+        files |= name_files(identity, home, host.name, with_hosts=not policy.deny_network)
     elif view.has_system:
         for path in filter(view.is_private, _NAME_FILES):
             view.add_setting(path)
 
-    has_filter = host.machine in MACHINES and sys.maxsize > 1 << 32
+    files = {path: content for path, content in files.items() if view.is_private(path)}
+    return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, env=env, workdir=workdir, files=files)
+
+
+def finished_plan(
+    kind: type[BubblewrapPlan],
+    spec: BoxSpec,
+    host: Host,
+    view: ViewDraft,
+    identity: Identity,
+    warnings: Mapping[str, str],
+    **fields: Any,
+) -> BubblewrapPlan:
+    """Add the filter, and say what is enforced."""
+    assert host.bwrap
+    policy, has_filter = spec.policy, host.machine in MACHINES and sys.maxsize > 1 << 32
     gaps = {
         "tmp_bytes": None if host.bwrap.can_bound_tmpfs else host.bwrap.why_tmpfs_is_unbounded(),
         "as_owner": identity.why_not,
         "deny_syscalls": None if has_filter else "deny_syscalls needs a 64-bit Python on x86-64 or arm64.",
     }
-    enforced = {name: "namespace" for name in _HELD_BY_MOUNTS if getattr(policy, name)}
+    moot = ("tmp_bytes", "readonly_root") if view.has_image else ()
+    enforced = {name: "namespace" for name in _HELD_BY_MOUNTS if getattr(policy, name) and name not in moot}
     enforced |= {"deny_syscalls": "seccomp"} if policy.deny_syscalls else {}
-    return BubblewrapPlan(
+    return kind(
         policy=policy,
-        env=env,
-        workdir=workdir,
         enforced=enforced | {name: "none" for name, why in gaps.items() if why},
-        warnings=warnings | {name: why for name, why in gaps.items() if why},
+        warnings={**warnings, **{name: why for name, why in gaps.items() if why}},
         owner=identity.switch_to,
         view=view.finished(),
         identity=identity,
         abilities=host.bwrap,
-        files={path: content for path, content in files.items() if view.is_private(path)},
         filter=seccomp.filter_for(host.machine, seccomp.groups_for(spec)) if has_filter else None,
+        **fields,
     )
 
 
@@ -120,7 +134,7 @@ def _make_home(view: ViewDraft, spec: BoxSpec, on_disk: str | None) -> str:
     callers_home = home if home.startswith("/") and not spec.home_is_given else variables.home_of_user()
     # A HOME that the caller gave or bound is kept. An inherited one is not, as binds below it would fill it.
     if not home.startswith("/") or not (spec.home_is_given or _is_bound(view, home)):
-        place = _place_of(view, home) if home.startswith("/") else None
+        place = place_of(view, home) if home.startswith("/") else None
         home = place or next(filter(view.is_private, _HOMES), "/dev/shm/agent")
     if view.provide(home, on_disk):
         for below, path in variables.settings_below(callers_home, view.unmoved_binds):
@@ -135,11 +149,11 @@ def _workdir(view: ViewDraft, spec: BoxSpec, fresh_folder: str | None, home: str
     folder = spec.folder
     check_path("The working folder", folder, spec.policy.writable)
     if folder is None:
-        places = (_place_of(view, path) for path in (spec.callers_folder, *spec.policy.writable) if path)
+        places = (place_of(view, path) for path in (spec.callers_folder, *spec.policy.writable) if path)
         return fresh_folder or next(filter(None, places), home)
     if _is_bound(view, folder) or (view.is_private(folder) and (folder in view.mounts.table or folder in view.folders)):
         return folder
-    if place := _place_of(view, folder):
+    if place := place_of(view, folder):
         return place
     try:
         view.require(folder, "The working folder")
@@ -148,7 +162,7 @@ def _workdir(view: ViewDraft, spec: BoxSpec, fresh_folder: str | None, home: str
     raise SandboxPolicyError(f"The working folder {folder} is not a folder in the sandbox. Name another.")
 
 
-def _name_files(identity: Identity, home: str, host_name: str, with_hosts: bool) -> dict[str, bytes]:
+def name_files(identity: Identity, home: str, host_name: str, with_hosts: bool) -> dict[str, bytes]:
     """They give the sandbox a user and a host name without showing it the host's."""
     user, uid, gid = identity.name, identity.uid, identity.gid
     # git makes up no address for a commit unless the host's name has a domain.
@@ -168,7 +182,7 @@ def _is_bound(view: View, folder: str) -> bool:
     return os.path.isdir(view.on_host(folder)) and not view.hidden_part(folder)
 
 
-def _place_of(view: View, host_folder: str) -> str | None:
+def place_of(view: View, host_folder: str) -> str | None:
     """Where a folder of the host's is in the sandbox, by the name given if that leads there."""
     if not os.path.isdir(host_folder):
         return None

@@ -30,7 +30,7 @@ from governor._isolation.bubblewrap.repositories import make_hooks_folders
 from governor._isolation.bubblewrap.trial import start_bwrap
 from governor._isolation.owner import give_up_rights
 from governor._kernel import calls, children, files
-from governor._kernel.mounting import mount_own_proc
+from governor._kernel.mounting import mount_own_proc, protect_hosts_nodes
 from governor._kernel.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
 from governor._kernel.waiting import Steps, wait_until
 
@@ -45,6 +45,7 @@ class Bubblewrap(Isolation):
     def __init__(self, plan: Plan, bwrap: str) -> None:
         super().__init__(plan)
         self._bwrap = bwrap
+        self._user_namespace_fd: int | None = None  # One for bwrap to start in.
         self._mender = Mender(self.plan.view.before_hiding, self.plan.view.to_keep_hidden, plan.policy.writable)
 
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
@@ -65,7 +66,7 @@ class Bubblewrap(Isolation):
                 gate.shutdown(socket.SHUT_WR)  # bwrap's last step is to copy this empty stream, and to close it.
                 options = [*options_for(self.plan, pass_fd), "--file", gate_fd, "/dev/null", "--chdir", "/"]
                 options += ["--json-status-fd", status_fd, "--block-fd", block_fd]
-                bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd), self.console_fd)
+                bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd), self.console_fd, self._user_namespace_fd)
             children.helpers.add(bwrap_pid)
             try:
                 pid = _pid_in(status)
@@ -93,6 +94,9 @@ class Bubblewrap(Isolation):
         join(namespaces)
         if self.plan.view.mounts.table["/proc"][0] == PROC:
             mount_own_proc()
+            if not self.plan.owner:
+                protect_hosts_nodes()
+        give_up_rights(self.plan.owner)
 
     def enter(self, namespaces: Namespaces) -> None:
         join(namespaces)

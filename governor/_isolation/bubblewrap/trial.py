@@ -16,7 +16,13 @@ _RETRY_S = 30  # A refusal can pass, as when the user's namespaces had run out.
 _tried: dict[tuple[object, ...], tuple[float, str | None]] = {}  # When to try again, and the obstacle.
 
 
-def start_bwrap(bwrap: str, options: list[str], complaint_fd: int, console_fd: int | None = None) -> int:
+def start_bwrap(
+    bwrap: str,
+    options: list[str],
+    complaint_fd: int,
+    console_fd: int | None = None,
+    user_namespace_fd: int | None = None,
+) -> int:
     """It sets up a sandbox for a program that doesn't exist, and then fails by naming that program.
 
     If its output is a terminal, bwrap binds that at /dev/console.
@@ -27,6 +33,7 @@ def start_bwrap(bwrap: str, options: list[str], complaint_fd: int, console_fd: i
     child.fds, child.oom_score = {2: complaint_fd} | ({} if console_fd is None else {1: console_fd}), None
     # A setuid bwrap would make namespaces that belong to root, which the spawner could not join.
     child.forbids_new_privileges = abilities_of(bwrap).is_setuid
+    child.user_namespace_fd = user_namespace_fd
     return child.start_in(None)
 
 

@@ -30,10 +30,12 @@ class View:
     tmpfs_bytes: int
     is_root_read_only: bool
     has_system: bool
+    has_image: bool  # The table then has a tmpfs at the root, whose place the image takes.
 
     @property
     def tmpfs_paths(self) -> list[str]:
-        return [point for point, (kind, _) in self.mounts.table.items() if kind == TMPFS]
+        points = (point for point, (kind, _) in self.mounts.table.items() if kind == TMPFS)
+        return [point for point in points if point != "/" or not self.has_image]
 
     def shows(self, path: str) -> bool:
         """Whether a file of the host's is at this path, which has no symlink among its folders."""

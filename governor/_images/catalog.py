@@ -1,0 +1,69 @@
+"""The stored images, by name. Each name is a holder in the store, so its layers last for as long as it does."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+
+from governor._kernel.user_ids import callers_ids
+from governor._protocol.specs import Image
+from governor._state.folder import store_dir
+from governor._store.layout import Holder, Store, sync
+from governor._store.trees import Tree
+from governor._values.images import path_in
+from governor._values.names import quoted
+from governor.errors import SandboxPolicyError
+
+SHARING = "images"  # A pull counts on the layers of the other images, so none may be removed meanwhile.
+
+
+def find(name: str) -> Image | None:
+    """None too if the file that it came from has changed, or if the caller's subordinate ids have."""
+    fields = holder_of(Store(store_dir()), name).read("image")
+    if not fields or (image := Image(**fields)).ids != list(callers_ids()):
+        return None
+    return image if not path_in(name) or stamp_of(name) in (image.stamp, None) else None
+
+
+def listed(store: Store) -> list[Image]:
+    found = (store.holder("images", name).read("image") for name in store.listed("images"))
+    return sorted((Image(**fields) for fields in found if fields), key=lambda image: image.name)
+
+
+def holder_of(store: Store, name: str) -> Holder:
+    return store.holder("images", hashlib.sha256(os.fsencode(name)).hexdigest()[:32])
+
+
+def save(store: Store, image: Image) -> Image:
+    """In its name's turn, and while another holder has its layers."""
+    (holder := holder_of(store, image.name)).make()
+    for layer in image.layers:
+        holder.take(layer)
+    sync(f"{holder.path}/uses")
+    image = image._replace(size_bytes=store.size_of(image.layers), stored_at=time.time())
+    holder.write("image", image._asdict(), is_durable=True)
+    holder.use_only(set(image.layers))
+    return image
+
+
+def remove(store: Store, name: str) -> None:
+    """Sandboxes and snapshots that use the image keep its layers."""
+    if not (holder := holder_of(store, name)).read("image"):
+        raise SandboxPolicyError(f"No stored image has the name {quoted(name)}. `governor image list` lists them.")
+    with store.turn_for(SHARING):
+        holder.remove()
+
+
+def stamp_of(source: str) -> str | None:
+    """It differs once anything in that file or folder has changed. None if there is no such path."""
+    path = os.path.realpath((path_in(source) or "") + "/index.json" * source.startswith("oci:"))
+    try:
+        status = os.stat(path)
+        times = [status.st_ctime_ns]
+        if os.path.isdir(path):
+            with Tree(path, may_unlock=False) as tree:
+                times += (entry.ctime_ns for _, entry in tree.walk())
+    except OSError:
+        return None
+    return f"{status.st_ino}-{status.st_size}-{len(times)}-{max(times)}"

@@ -1,0 +1,80 @@
+"""Having skopeo copy an image into a folder, with the user's own logins and mirrors."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable
+
+from governor._images.unpacking import Allowance
+from governor._values.images import path_in
+from governor._values.names import printable
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+_LOOK_S = 0.2
+_REFUSED = ("unauthorized", "authentication required", "denied", "invalid username", "no basic auth")
+_UNKNOWN = ("manifest unknown", "name unknown", "no image found in")
+
+
+def copy(source: str, work: str, stored_blobs: Iterable[str], most_bytes: int, lock_fd: int) -> str:
+    """Gives a folder in the OCI layout. It holds `lock_fd`, so that `work` is not swept away under it."""
+    if not (program := shutil.which("skopeo")):
+        raise SandboxNotAvailable("That takes skopeo, which is not on PATH. Install the skopeo package.")
+    layout = prepare_layout(work, stored_blobs)
+    options = ["--remove-signatures", "--dest-oci-accept-uncompressed-layers", *["--quiet"] * (not os.isatty(2))]
+    origin = source if path_in(source) else "docker://" + re.sub(r":[\w.-]+@", "@", source)
+    argv = [program, "--tmpdir", work, "copy", *options, origin, "oci:layout:image"]
+    with open(f"{work}/errors", "w+", errors="replace") as errors:
+        # Its progress bars go to its standard output.
+        stdout = 2 if os.isatty(2) else subprocess.DEVNULL
+        process = subprocess.Popen(
+            argv, cwd=work, stdin=subprocess.DEVNULL, stdout=stdout, stderr=errors, pass_fds=[lock_fd]
+        )
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_LOOK_S)
+                Allowance(most_bytes, 0).spend(_size_of(layout), 0)
+        finally:
+            process.kill()
+            process.wait()
+        if process.returncode:
+            errors.seek(0)
+            raise _explained(source, errors.read(), process.returncode)
+    return layout
+
+
+def prepare_layout(work: str, stored_blobs: Iterable[str]) -> str:
+    """A blob that is there already is not fetched, so each one that has been unpacked gets an empty stand-in."""
+    os.makedirs(blobs := f"{work}/layout/blobs/sha256")
+    for digest in set(stored_blobs):
+        os.close(os.open(f"{blobs}/{digest.removeprefix('sha256:')}", os.O_CREAT | os.O_WRONLY, 0o600))
+    return f"{work}/layout"
+
+
+def _size_of(layout: str) -> int:
+    """Of the blobs that are on their way, which lie at its top."""
+    with contextlib.suppress(OSError), os.scandir(layout) as entries:
+        return sum(entry.stat().st_size for entry in entries if entry.is_file())
+    return 0
+
+
+def _explained(source: str, errors: str, status: int) -> Exception:
+    last = errors.strip().rpartition("\n")[2]
+    said = printable(last.partition('msg="')[2].removesuffix('"').replace('\\"', '"') or last or f"status {status}")[
+        -600:
+    ]
+    if "no space left" in errors or "quota exceeded" in errors:
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if path_in(source) or any(words in errors.lower() for words in _UNKNOWN):
+        return SandboxPolicyError(f"skopeo says: {said}. Check its name.")
+    if any(words in errors.lower() for words in _REFUSED):
+        return SandboxNotAvailable(
+            f"The registry refused, as it also does for a name that it doesn't have. Check the name, and log in with "
+            f"`skopeo login`. skopeo says: {said}."
+        )
+    return SandboxNotAvailable(f"It is not in the store, and skopeo could not pull it: {said}.")

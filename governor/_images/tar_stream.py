@@ -1,0 +1,75 @@
+"""Reading a layer's tar once, from start to end, whatever it is compressed with."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import IO
+
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+CHUNK_BYTES = 1 << 20
+# Another process decompresses while this one writes the files. Each program has a package of its own name, but for xz.
+_PROGRAMS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2"}
+_MOST_HEADER_BYTES = 1 << 20
+_MOST_TRAILING_BYTES = 16 << 20
+
+
+class TarStream:
+    """As much of a file as `tarfile` needs. It can only go forward, and it works out the digest as it goes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._hash = hashlib.sha256()
+        self._position = 0
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MOST_HEADER_BYTES:
+            raise SandboxPolicyError("One of its layers has a header of over 1 MiB, so it is no ordinary tar.")
+        self._hash.update(data := self._file.read(size))
+        self._position += len(data)
+        self.last_read = data
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise SandboxPolicyError("One of its layers has entries that overlap, so it is no ordinary tar.")
+        while position > self._position and self.read(min(position - self._position, CHUNK_BYTES)):
+            pass
+
+    def finish(self) -> tuple[str, bool]:
+        """Read what follows the last entry. Gives the digest, and whether the tar was ended as it should be."""
+        end, is_ended = self._position + _MOST_TRAILING_BYTES, self.last_read == bytes(512)
+        while self._position < end and (data := self.read(CHUNK_BYTES)):
+            is_ended &= not data.strip(b"\0")
+        return f"sha256:{self._hash.hexdigest()}", is_ended
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[TarStream]:
+    with open(path, "rb", buffering=0) as file:
+        head = file.read(8)
+        file.seek(0)
+        if not (name := next((name for magic, name in _PROGRAMS.items() if head.startswith(magic)), None)):
+            with open(file.fileno(), "rb", buffering=CHUNK_BYTES, closefd=False) as buffered:
+                yield TarStream(buffered)
+            return
+        if not (program := shutil.which(name)):
+            raise SandboxNotAvailable(f"It is compressed with {name}, which is not on PATH. Install that program.")
+        pipes = {"stdin": file, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen([program, "-dc"], bufsize=CHUNK_BYTES, **pipes) as process:  # type: ignore[call-overload]
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+            yield TarStream(process.stdout)
+        if process.returncode == 1:
+            raise SandboxPolicyError(f"It is damaged: {name} can't read one of its layers. Get a new copy.")

@@ -1,0 +1,226 @@
+"""Turning an image's tar files into layers of the store. A tar is not trusted: no link in it is ever followed."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+import tarfile
+from dataclasses import dataclass
+from typing import Any, cast
+
+from governor._images import tar_stream
+from governor._images.oci import Blob, wrong_digest
+from governor._images.tar_stream import CHUNK_BYTES, TarStream
+from governor._kernel.user_ids import callers_ids
+from governor._store.layout import About, Holder
+from governor._store.trees import Entry, Tree, ancestors, joined, split
+from governor._values.names import quoted
+from governor._values.quantities import format_size
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+
+_WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+_MOST_PATH_CHARACTERS = 4096
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+
+@dataclass
+class Allowance:
+    """What one image may come to. Its layers use it up."""
+
+    most_bytes: int
+    most_files: int
+    size_bytes: int = 0
+    files: int = 0
+
+    def spend(self, size_bytes: int, files: int) -> None:
+        self.size_bytes += size_bytes
+        self.files += files
+        if self.size_bytes > self.most_bytes:
+            raise SandboxPolicyError(
+                f"It is over {format_size(self.most_bytes)}, the most for one image. Raise GOVERNOR_IMAGE_BYTES."
+            )
+        if self.files > self.most_files:
+            raise SandboxPolicyError(f"It has over {self.most_files:,} files, the most for one image.")
+
+
+def unpack_all(
+    holder: Holder, blobs: list[Blob], ids: list[int], known: dict[str, str], allowance: Allowance
+) -> list[str]:
+    """The image's layers, the lowest first, which the holder then uses. `known` has some by their tar's digest."""
+    store, layers = holder.store, list[str]()
+    for blob in blobs:
+        key = repr((blob.content_digest or blob.digest, blob.root_ids, ids))
+        layer = known.get(blob.content_digest or "") or hashlib.sha256(key.encode()).hexdigest()[:32]
+        with store.turn_for(layer):
+            if holder.take(layer):
+                allowance.spend((about := store.about(layer)).size_bytes, about.entries)
+            else:
+                os.makedirs(folder := f"{holder.path}/{layer}/files", 0o700)
+                holder.add_layer(layer, _unpack(blob, folder, allowance))
+        with Tree(store.files_of(layer), may_unlock=False) as tree:
+            # The overlay takes no layer twice, and ignores the mark on a layer's own root.
+            layers = [*([] if tree.is_opaque("") else [one for one in layers if one != layer]), layer]
+    return layers
+
+
+def digest_of(path: str) -> str:
+    with open(path, "rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _unpack(blob: Blob, folder: str, allowance: Allowance) -> About:
+    if blob.content_digest and not (os.path.isfile(blob.path) and digest_of(blob.path) == blob.digest):
+        raise wrong_digest(blob.digest)
+    before = (allowance.size_bytes, allowance.files)
+    with tar_stream.opened(blob.path) as stream, Tree(folder) as tree:
+        writer = _Writer(tree, stream, blob.root_ids, allowance)
+        try:
+            with (
+                tarfile.TarFile(fileobj=cast(Any, stream))
+                if os.path.getsize(blob.path)
+                else contextlib.nullcontext() as tar
+            ):
+                while tar and (member := tar.next()):
+                    writer.add(tar, member)
+                    cast(Any, tar).members.clear()
+        except (tarfile.TarError, OverflowError, RecursionError) as error:
+            raise SandboxPolicyError(f"It is damaged, or is no tar file ({error}).") from None
+        digest, is_ended = stream.finish()
+        if blob.content_digest and digest != blob.content_digest:
+            raise wrong_digest(blob.content_digest)
+        if not blob.content_digest:
+            _check_is_a_root(tree, is_ended)
+        writer.finish()
+    return About(allowance.size_bytes - before[0], allowance.files - before[1])
+
+
+def _check_is_a_root(tree: Tree, is_ended: bool) -> None:
+    if not is_ended:
+        raise SandboxPolicyError("It is damaged: the tar file is cut short. Get a new copy.")
+    if tree.entry("oci-layout") or tree.entry("manifest.json"):
+        kinds = "oci: or oci-archive:" if tree.entry("oci-layout") else "docker-archive:"
+        raise SandboxPolicyError(f"It is a saved image, and not a root. Write {kinds} before its path.")
+
+
+class _Writer:
+    def __init__(self, tree: Tree, stream: TarStream, root_ids: tuple[int, int], allowance: Allowance) -> None:
+        self._tree, self._stream, self._root_ids, self._allowance = tree, stream, root_ids, allowance
+        self._ids = callers_ids()
+        self._folders: dict[str, tarfile.TarInfo | None] = {"": None}  # None for one that the tar doesn't list.
+        self._deleted: list[str] = []
+        self._opaque: list[str] = []
+
+    def add(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        self._allowance.spend(max(member.size, 0), 1)
+        folder, name = split(path := _inside(member.name))
+        if member.ischr() or member.isblk() or (not path and not member.isdir()):
+            return
+        if folder not in self._folders:
+            self._make_parents(path)
+        if name == _OPAQUE:
+            self._opaque.append(folder)
+        elif name.startswith(_WHITEOUT):
+            self._deleted += [joined(folder, _inside(name.removeprefix(_WHITEOUT)) or name)] * (name[4:8] != _WHITEOUT)
+        elif member.isdir() and path in self._folders:
+            self._folders[path] = member
+        else:
+            try:
+                self._make(tar, member, path)
+            except FileExistsError:  # Of two entries with one name, the later one counts.
+                self._tree.remove(path)
+                if path in self._folders:
+                    self._folders = {
+                        one: info for one, info in self._folders.items() if not f"{one}/".startswith(f"{path}/")
+                    }
+                self._make(tar, member, path)
+
+    def finish(self) -> None:
+        """A deletion is of what the lower layers have. It spares this layer's own files, whichever comes first."""
+        tree = self._tree
+        try:
+            for path in (path for path in self._deleted if split(path)[0] in self._folders):
+                if path in self._folders:
+                    tree.make_opaque(path)
+                elif not tree.entry(path):
+                    fd, name = tree.place(path)
+                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
+            for path in self._folders.keys() & self._opaque:
+                tree.make_opaque(path)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.EOPNOTSUPP):
+                raise
+            raise SandboxNotAvailable(
+                "The store's file system can't hold an overlay's layers. "
+                "Set GOVERNOR_STORE_DIR to a folder on a local disk, which is no overlay itself."
+            ) from None
+        for path, member in reversed(self._folders.items()):
+            uid, gid = self._owner(member) if member else (self._ids.uid, self._ids.gid)
+            mode, time_ns = (member.mode, int(member.mtime) * 10**9) if member else (0o755, 0)
+            tree.set_folder(path, Entry(mode & 0o7777, 0, time_ns, 0, 0, 0, uid, gid, 0, False), with_time=bool(member))
+
+    def _make_parents(self, path: str) -> None:
+        for folder in reversed(list(ancestors(path))):
+            if folder not in self._folders:
+                if self._tree.entry(folder):
+                    raise SandboxPolicyError(
+                        f"It would write {quoted(path)} through a link or a file, which is refused."
+                    )
+                self._allowance.spend(0, 1)
+                self._tree.make_folder(folder)
+                self._folders[folder] = None
+
+    def _make(self, tar: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+        if member.islnk():
+            self._link(_inside(member.linkname), path)
+            return
+        fd, name = self._tree.place(path)
+        if member.isdir():
+            os.mkdir(name, 0o700, dir_fd=fd)
+            self._folders[path] = member
+            return
+        if member.issym():
+            os.symlink(member.linkname.partition("\0")[0] or ".", name, dir_fd=fd)
+        elif member.isfifo():
+            os.mkfifo(name, 0o600, dir_fd=fd)
+        else:
+            with open(os.open(name, _CREATE, 0o600, dir_fd=fd), "wb") as file:
+                source, left = tar.extractfile(member) if member.sparse else self._stream, member.size
+                while left > 0:
+                    if not (source and (chunk := source.read(min(left, CHUNK_BYTES)))):
+                        raise tarfile.ReadError("it is cut short")
+                    left -= file.write(chunk)
+        if (owner := self._owner(member)) != (self._ids.uid, self._ids.gid):
+            os.chown(name, *owner, dir_fd=fd, follow_symlinks=False)
+        if not member.issym():
+            os.chmod(name, member.mode & 0o7777, dir_fd=fd)
+        os.utime(name, (member.mtime, member.mtime), dir_fd=fd, follow_symlinks=False)
+
+    def _link(self, old_path: str, path: str) -> None:
+        if not (old := self._tree.entry(old_path)) or old.is_folder or f"{old_path}/".startswith(f"{path}/"):
+            raise SandboxPolicyError(
+                f"Its {quoted(path)} is a hard link to {quoted(old_path)}, which that layer lacks."
+            )
+        old_fd, old_name = self._tree.place(old_path)
+        old_fd = os.dup(old_fd)
+        try:
+            fd, name = self._tree.place(path)
+            os.link(old_name, name, src_dir_fd=old_fd, dst_dir_fd=fd, follow_symlinks=False)
+        finally:
+            os.close(old_fd)
+
+    def _owner(self, member: tarfile.TarInfo) -> tuple[int, int]:
+        uid, gid = self._root_ids
+        return self._ids.on_host(member.uid * (member.uid != uid), member.gid * (member.gid != gid))
+
+
+def _inside(name: str) -> str:
+    """The path below the layer's root. One that starts with a slash is taken from there too."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if ".." in parts or "\0" in name or len(name) > _MOST_PATH_CHARACTERS:
+        raise SandboxPolicyError(
+            f"It has an entry named {quoted(name)}, which is no path inside a root. That is refused."
+        )
+    return "/".join(parts)

@@ -1,0 +1,121 @@
+"""A box on an image: its plan, and how its helpers become the image's root.
+
+bwrap builds the usual view on an empty root, and the keeper then puts the image's overlay in that root's place
+(`_store/live.py`). Commands live in a user namespace in which the image's users have ids of their own. A caller who
+isn't root starts bwrap in that namespace. Root builds the view as itself, since only root may be able to reach what it
+binds, and then only the spawner goes in.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from governor._isolation import seccomp
+from governor._isolation.bubblewrap.draft import ViewDraft
+from governor._isolation.bubblewrap.identity import Identity
+from governor._isolation.bubblewrap.mounts import PROC
+from governor._isolation.bubblewrap.plan import BubblewrapPlan, finished_plan, name_files, place_of
+from governor._isolation.bubblewrap.sandbox import Bubblewrap
+from governor._isolation.git import git_files
+from governor._isolation.host import Host, Places
+from governor._isolation.owner import owner_of
+from governor._isolation.syscalls import MACHINES
+from governor._kernel import calls, files
+from governor._kernel.mounting import mount_own_proc, protect_hosts_nodes
+from governor._kernel.namespaces import Namespaces, join
+from governor._kernel.user_ids import IdMap, new_namespace
+from governor._protocol.specs import BoxSpec, Image
+
+_USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Those that Docker gives: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
+# NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP. They count only for the image's own users and files.
+_ROOTS_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31))
+_SYS_RESOURCE = 1 << 24  # With it, a helper can read the mark of another user's process.
+_APT_CONFIG = "/etc/apt-with-one-id.conf"
+APT_WITH_ONE_ID = b'APT::Sandbox::User "root";\n'  # apt checks that it has become another user, and can't.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePlan(BubblewrapPlan):
+    added: Mapping[str, bytes]
+
+    def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
+        """Only the spawner can see the image."""
+
+    def warnings_for(self, argv: list[bytes]) -> dict[str, str]:
+        return {}
+
+
+def plan_image(spec: BoxSpec, host: Host, places: Places) -> BubblewrapPlan:
+    policy, image = spec.policy, Image(**spec.image or {})
+    view, ids, identity = ViewDraft(policy), IdMap(*image.ids), Identity(host.uid, host.gid)
+    if owner := owner_of(policy.writable):
+        ids = ids._replace(uid=owner[0], gid=owner[1])
+    if places.cgroup and places.own_cgroup:
+        view.show_cgroup(places.cgroup, places.own_cgroup)
+    own = {name: value for name, _, value in (os.fsencode(pair).partition(b"=") for pair in image.env)}
+    env = {b"PATH": _USUAL_PATH} | own | spec.env
+    if (java := b"JAVA_TOOL_OPTIONS") in own and java in spec.env:  # Ours name the proxy.
+        env[java] = own[java] + b" " + spec.env[java]
+    added = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)
+    added["/etc/hosts"] = name_files(identity, "/", host.name, with_hosts=not policy.deny_network)["/etc/hosts"]
+    added["/etc/hostname"] = os.fsencode(host.name + "\n")
+    added["/etc/resolv.conf"] = b"" if policy.deny_network else files.read("/etc/resolv.conf") or b""
+    if not ids.others:
+        added[_APT_CONFIG], env[b"APT_CONFIG"] = APT_WITH_ONE_ID, _APT_CONFIG.encode()
+    fields = {"env": env, "workdir": _workdir(view, spec, image), "files": {}, "added": added}
+    warnings = {warning: warning for warning in view.warnings}
+    return finished_plan(ImagePlan, spec, host, view, identity, warnings, ids=ids, user=image.user, **fields)
+
+
+def _workdir(view: ViewDraft, spec: BoxSpec, image: Image) -> str:
+    """One that was chosen is a path in the image, unless it is a folder of the host's that is bound."""
+    if spec.folder:
+        return place_of(view, spec.folder) or spec.folder
+    bound = (place_of(view, path) for path in (spec.callers_folder, *spec.policy.writable) if path)
+    return image.workdir if image.workdir not in ("", "/") else next(filter(None, bound), "/")
+
+
+class InImage(Bubblewrap):
+    plan: ImagePlan
+
+    def open(self, make_init: Callable[[Namespaces], None]) -> None:
+        assert self.plan.ids
+        fd = self.namespaces["user"] = new_namespace(self.plan.ids)
+        self._user_namespace_fd = None if os.geteuid() == 0 else fd
+        super().open(make_init)
+        if self._user_namespace_fd is not None:  # It is the `owner` of bwrap's namespaces.
+            os.close(self.namespaces.pop("user"))
+        os.fchmod(self.tmpfs_fds["/dev/shm"], 0o1777)
+
+    def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
+        return super().writable_mounts() | {"/": (None, self.plan.view.mounts.mounts_on("/"))}
+
+    def added_files(self) -> Mapping[str, bytes]:
+        return self.plan.added
+
+    def enter_as_init(self, namespaces: Namespaces) -> None:
+        join(namespaces)
+        if self.plan.view.mounts.table["/proc"][0] == PROC:
+            mount_own_proc()
+            if "net" in namespaces:
+                files.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")
+            protect_hosts_nodes()
+        calls.keep_capabilities(for_programs=0, for_us=_SYS_RESOURCE * ("owner" in namespaces))
+
+    def enter(self, namespaces: Namespaces) -> None:
+        assert self.plan.ids
+        join(namespaces)
+        if "user" in namespaces:
+            calls.setns(namespaces["user"])
+        if self.plan.ids.others:
+            os.setgroups([])
+        os.setgid(0)
+        os.setuid(0)
+        if self.plan.filter:
+            seccomp.install(self.plan.filter)
+        if not self.plan.ids.others and (machine := os.uname().machine) in MACHINES:
+            seccomp.install(seccomp.filter_for_one_id(machine))
+        calls.keep_capabilities(for_programs=_ROOTS_CAPABILITIES, for_us=_ROOTS_CAPABILITIES | _SYS_RESOURCE)

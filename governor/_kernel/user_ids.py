@@ -1,0 +1,124 @@
+"""Which ids of the host an image's users have, and making the user namespace in which they have them."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+from typing import NamedTuple
+
+from governor._kernel import calls, files
+from governor.errors import SandboxNotAvailable
+
+NEW_USERS = 0x10000000
+NOBODY = 65534
+ONE_ID_FIX = (
+    "Install the uidmap package, and have root run: usermod --add-subuids 100000-165535 --add-subgids 100000-165535 "
+    "$USER, with a range that /etc/subuid doesn't list yet."
+)
+_OTHERS = 65535
+_ROOTS_FIRST = 0x70000001  # Neither useradd nor systemd gives out ids this high.
+
+
+class IdMap(NamedTuple):
+    """The image's root is `uid` and `gid` on the host, and its ids 1 to `others` start at the two first ones."""
+
+    uid: int
+    gid: int
+    first_uid: int = 0
+    first_gid: int = 0
+    others: int = 0
+
+    def on_host(self, uid: int, gid: int) -> tuple[int, int]:
+        """An id that the range lacks becomes nobody's, or else root's."""
+        uid, gid = (one if 0 <= one <= self.others else NOBODY * (self.others >= NOBODY) for one in (uid, gid))
+        return self.first_uid + uid - 1 if uid else self.uid, self.first_gid + gid - 1 if gid else self.gid
+
+    def inside(self, uid: int, gid: int) -> tuple[int, int]:
+        """Every id outside the range is taken for root's."""
+        uid, gid = uid - self.first_uid + 1, gid - self.first_gid + 1
+        return uid * (0 < uid <= self.others), gid * (0 < gid <= self.others)
+
+
+def callers_ids() -> IdMap:
+    uid, gid = os.geteuid(), os.getegid()
+    if uid == 0:
+        first = next((first for first in (_ROOTS_FIRST, 1) if _ids_from(first)), 0)
+        return IdMap(0, 0, first, first, min(_ids_from(first), _OTHERS) if first else 0)
+    (first_uid, uids), (first_gid, gids) = _subordinate("/etc/subuid", uid), _subordinate("/etc/subgid", uid)
+    if (others := min(uids, gids, _OTHERS)) and others <= _ids_from(first_uid) and _mapper("newuidmap"):
+        return IdMap(uid, gid, first_uid, first_gid, others)
+    return IdMap(uid, gid)
+
+
+def _ids_from(first: int) -> int:
+    """How many exist from that one on. A container has only some."""
+    ranges = [list(map(int, line.split())) for line in (files.read("/proc/self/uid_map") or b"").splitlines()]
+    return max([0, *(start + count - first for start, _, count in ranges if start <= first)])
+
+
+def new_namespace(ids: IdMap, shifts_others: bool = True) -> int:
+    """Its descriptor. The caller must have one thread. Without `shifts_others`, only root's ids differ in there."""
+    (ready, is_ready), (gate, open_gate) = os.pipe(), os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.close(open_gate)
+            calls.unshare(NEW_USERS)
+            os.write(is_ready, b"!")
+            os.read(gate, 1)
+        finally:
+            os._exit(0)
+    os.close(is_ready)
+    try:
+        if not os.read(ready, 1):
+            raise SandboxNotAvailable(
+                "An image needs a user namespace, and this host refuses one. `governor doctor` prints the fix."
+            )
+        for kind, own, first in (("uid", ids.uid, ids.first_uid), ("gid", ids.gid, ids.first_gid)):
+            _map(pid, kind, [(0, own, 1), *[(1 if shifts_others else first, first, ids.others)] * bool(ids.others)])
+        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+    finally:
+        for fd in (ready, gate, open_gate):
+            os.close(fd)
+        os.waitpid(pid, 0)
+
+
+def become_root_of(ids: IdMap) -> None:
+    calls.setns(fd := new_namespace(ids))
+    os.close(fd)
+
+
+def _map(pid: int, kind: str, ranges: list[tuple[int, int, int]]) -> None:
+    words, mapper = [str(number) for one in ranges for number in one], _mapper(f"new{kind}map")
+    try:
+        if len(ranges) == 1 and kind == "gid":
+            files.write(f"/proc/{pid}/setgroups", b"deny")
+        if len(ranges) == 1 or os.geteuid() == 0 or not mapper:
+            files.write(f"/proc/{pid}/{kind}_map", b"\n".join(b"%d %d %d" % one for one in ranges))
+        elif os.waitpid(os.posix_spawn(mapper, [mapper, str(pid), *words], {}), 0)[1]:
+            raise PermissionError(0, f"{mapper} refused")
+    except OSError as error:
+        raise SandboxNotAvailable(
+            f"The image's users could not be given ids ({error.strerror}). "
+            f"Check /etc/sub{kind}, and that this program may run setuid programs (NoNewPrivileges=no)."
+        ) from None
+
+
+def _mapper(name: str) -> str | None:
+    return shutil.which(name, path="/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin")
+
+
+def _subordinate(path: str, uid: int) -> tuple[int, int]:
+    """The first id and the size of this user's largest range."""
+    names = {str(uid)}
+    try:
+        names.add(pwd.getpwuid(uid).pw_name)
+    except KeyError:
+        pass
+    lines = (line.strip().split(":") for line in os.fsdecode(files.read(path) or b"").splitlines())
+    own = [
+        (int(one[1]), int(one[2]))
+        for one in lines
+        if len(one) == 3 and one[0] in names and all(map(str.isdigit, one[1:]))
+    ]
+    return max(own, key=lambda found: found[1], default=(0, 0))

@@ -1,0 +1,39 @@
+"""Files that an image's other users have left outside the image. On the host, their ids belong to nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from governor._kernel.user_ids import callers_ids
+from governor._store.trees import Entry, Tree
+
+
+class Owners:
+    """`root_ids` are the uid and the gid that the image's root has on the host."""
+
+    def __init__(self, root_ids: list[int]) -> None:
+        self._ids = callers_ids()
+        # Inside the image's user namespace, where the other ids start at 1, its root is 0.
+        self._uid, self._gid = (0, 0) if self._ids.first_uid == 1 else root_ids
+
+    def as_roots(self, entry: Entry) -> Entry:
+        uid, gid = self._ids.inside(entry.uid, entry.gid)
+        return entry._replace(uid=self._uid if uid else entry.uid, gid=self._gid if gid else entry.gid)
+
+    def give_back(self, top: str, since: float) -> None:
+        """Give root what the others have made or changed at or below `top`. Older files may be a container's."""
+        if not self._ids.others:
+            return
+        folder, name = os.path.split(top)
+        with contextlib.suppress(OSError), Tree(folder) as tree:
+            if entry := tree.entry(name):
+                self._give(tree, name, entry, since)
+            for path, each in tree.walk(name):
+                self._give(tree, path, each, since)
+
+    def _give(self, tree: Tree, path: str, entry: Entry, since: float) -> None:
+        if (wanted := self.as_roots(entry)) != entry and entry.ctime_ns >= (since - 1) * 1e9:
+            with contextlib.suppress(OSError):
+                fd, name = tree.place(path)
+                os.chown(name, wanted.uid, wanted.gid, dir_fd=fd, follow_symlinks=False)

@@ -1,0 +1,74 @@
+"""Building Dockerfiles."""
+
+import pytest
+from support import callers
+from support.images import entry, on_image, tar_of
+from support.programs import MIB
+
+from governor import SANDBOX_WORKSPACE, SandboxNotAvailable, SandboxPolicyError, build_image, run_sandboxed
+from governor._images.dockerfile import images_in
+from governor._images.pulling import obtain
+
+
+@pytest.fixture
+def context(make_image, work):
+    obtain(
+        make_image(tar_of(entry("srv/a"), entry("srv/b")), tar_of(entry("srv/.wh.a")), Env=["A=base"]), "base:latest"
+    )
+    return work
+
+
+def test_a_dockerfile_builds_on_a_stored_image_with_a_cache(context, store):
+    text = """\ufeffARG BASE=none
+FROM ${BASE} AS tools
+RUN cat /proc/sys/kernel/random/uuid >/stamp && ls /sys >>/stamp
+FROM base
+COPY --from=tools /stamp /
+WORKDIR /app
+COPY a .
+RUN touch /srv/c && chown 1000 /srv/c && \\
+    rm /srv/b
+ENV B=built
+CMD cat a /stamp; ls /srv; echo $A $B
+"""
+    (context / "Dockerfile").write_bytes(text.replace("\n", "\r\n").encode())
+    base_layers = set((store / "layers").iterdir())
+    name = build_image(context, build_args={"BASE": "base"})
+    one, stamp, *rest = callers.words([*callers.GOVERNOR, "run", "--image", name])
+    assert (one, rest) == ("one", ["c", "base", "built"])
+    assert len(set((store / "layers").iterdir()) - base_layers) <= 4
+    assert build_image(context, build_args={"BASE": "base"}) == name
+    (context / "a").write_text("two\n")
+    build = [*callers.GOVERNOR, "image", "build", context, "--tag", "mine", "--build-arg", "BASE=base"]
+    assert callers.words(build) == ["mine:latest"]
+    assert run_sandboxed(["cat", "a", "/stamp"], on_image("mine")).stdout.decode().split() == ["two", stamp]
+
+
+def test_a_failed_build_shows_the_step_and_its_output_and_a_hog_meets_the_limit(context):
+    (context / "Dockerfile").write_text("FROM base\nRUN echo earlier\nRUN echo the-$A-reason; exit 3\n")
+    with pytest.raises(SandboxPolicyError, match=r"(?s)failed at STEP 3/3: RUN echo the.*the-base-reason") as raised:
+        build_image(context)
+    assert "earlier" not in str(raised.value)
+    (context / "hog").write_text("FROM base\nRUN misbehave hog 400 sleep 1\n")
+    with pytest.raises(SandboxPolicyError, match="out of memory"):
+        build_image(context, dockerfile="hog", policy=SANDBOX_WORKSPACE.replace(memory_bytes=256 * MIB))
+    assert build_image(context, dockerfile="hog", tag="hog") == "hog:latest"
+
+
+def test_bad_arguments_are_refused_before_anything_starts(work, monkeypatch):
+    with pytest.raises(SandboxPolicyError, match=r"no file .*/Dockerfile"):
+        build_image(work)
+    with pytest.raises(SandboxPolicyError, match="is not a folder"):
+        build_image(work / "a")
+    with pytest.raises(SandboxPolicyError, match="lower case"):
+        build_image(work, dockerfile="a", tag="Mine")
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(SandboxNotAvailable, match="Install the buildah package"):
+        build_image(work, dockerfile="a")
+
+
+def test_the_images_that_a_dockerfile_names_are_found():
+    text = (
+        "arg V=3\nfrom --platform=linux/amd64 py:$V as one\nFROM one\nCOPY --from=uv:${U:-1} /a /\nCOPY --from=one / /"
+    )
+    assert images_in(text, {}) == {"py:3", "uv:1"} and images_in(text, {"V": "4"}) == {"py:4", "uv:1"}

@@ -1,0 +1,225 @@
+"""What a command sees and may do in an image."""
+
+import asyncio
+import os
+import stat
+
+import pytest
+from support import callers
+from support.images import BUSYBOX, entry, folder, link, on_image, tar_of, write_layout
+from support.sandboxes import said
+
+from governor import (
+    SANDBOX_DEFAULT,
+    AsyncSandbox,
+    Sandbox,
+    SandboxNotAvailable,
+    SandboxPolicyError,
+    Snapshot,
+    run_batch,
+    run_sandboxed,
+    wrap_with_bubblewrap,
+)
+
+MANY_IDS = pytest.mark.many_ids
+
+
+def test_the_image_is_the_root_and_all_of_it_is_writable_and_private(open_image):
+    first, second = open_image(), open_image()
+    assert (
+        said(first, "id -u; test ! -e /usr/bin/python3 && echo x >/bin/new && echo y >/tmp/t && cat /bin/new") == "0 x"
+    )
+    assert said(second, "ls /bin/new /tmp/t 2>/dev/null | wc -l") == "0"
+    enforced = first.run("true").enforced
+    assert enforced["image"] == "overlay" and not enforced.keys() & {"readonly_root", "tmp_bytes"}
+
+
+def test_its_variables_and_its_folder_apply_and_none_of_the_callers(make_image, monkeypatch):
+    monkeypatch.setenv("LANG", "callers")
+    monkeypatch.setenv("TERM", "vt100")
+    policy = on_image(make_image(Env=["A=image", "B=image", "PATH=/bin"], WorkingDir="/made/here"))
+    script = ["sh", "-c", "echo $A $B $PATH $HOME $TERM ${LANG-none} $PWD"]
+    assert (
+        run_sandboxed(script, policy, extra_env={"B": "given"}).stdout
+        == b"image given /bin /root vt100 none /made/here\n"
+    )
+    assert run_sandboxed(["pwd"], policy, cwd="/srv").stdout == b"/srv\n"
+    with pytest.raises(SandboxPolicyError, match="/nowhere is not in the image"):
+        run_sandboxed(["pwd"], policy, cwd="/nowhere")
+    with pytest.raises(FileNotFoundError):
+        run_sandboxed(["python3"], policy)
+
+
+def test_the_command_runs_the_images_own_program_unless_it_is_given_one(make_image):
+    run = [*callers.GOVERNOR, "run", "--image", make_image(Entrypoint=["echo", "entry"], Cmd=["own"])]
+    assert callers.words(run) == ["entry", "own"]
+    assert callers.words([*run, "--", "echo", "given"]) == ["given"]
+
+
+def test_an_image_needs_no_shell_and_no_folders(on_disk):
+    image = write_layout(on_disk / "bare", [tar_of(entry("echo", BUSYBOX.read_bytes(), mode=0o755))])
+    with Sandbox(on_image(image)) as box:
+        assert box.run(["/echo", "hello"]).stdout == b"hello\n"
+        box.write("/tmp/a", "b")
+        with pytest.raises(SandboxNotAvailable, match="needs bash or sh"):
+            box.run("true")
+
+
+def test_a_shell_works_without_bash(box):
+    shell = box.shell()
+    shell.run("cd /srv; export A=kept")
+    assert shell.run("echo $PWD $A").stdout == b"/srv kept\n"
+
+
+@MANY_IDS
+def test_each_call_can_act_as_another_user(box):
+    assert said(box, "id -u; id -G; echo $HOME >/dev/stdout", user="app") == "1000 1000 50 /home/app"
+    assert said(box, "id -u; id -g", user=4242) == "4242 0" and said(box, "id -g", user="app:staff") == "50"
+    assert said(box, "id -u; id -G") == "0 0"
+    box.write("~/note", "mine", user="app")
+    assert said(box, "stat -c %u /home/app/note") == "1000" and box.read("/home/app/note", user="app") == b"mine"
+    with pytest.raises(PermissionError):
+        box.read("/home/app/note", user="other")
+    with pytest.raises(PermissionError):
+        box.write("/etc/new", "x", user="app")
+    assert not box.run("chown app /etc/passwd", user="app").ok
+    assert box.shell(user="app").run("whoami; touch /dev/shm/a").stdout == b"app\n"
+    with box.start(["whoami"], user="other", pty=True) as process:
+        assert b"other" in process.communicate().stdout
+    exec_ = [*callers.GOVERNOR, "exec", box.id, "--user", "app", "--workdir", "~", "--env", "A=b", "--quiet", "--"]
+    assert callers.words([*exec_, "sh", "-c", "whoami; pwd; echo $A"]) == ["app", "/home/app", "b"]
+    with pytest.raises(SandboxPolicyError, match="no user 'ghost'"):
+        box.run("true", user="ghost")
+
+
+@MANY_IDS
+def test_the_images_own_user_applies_and_setuid_programs_work(make_image, open_image):
+    box = open_image(make_image(tar_of(entry("srv/su", BUSYBOX.read_bytes(), mode=0o4755)), User="app"))
+    assert said(box, "whoami") == "app" and said(box, "whoami", user="root") == "root"
+    box.run("echo 'root::0:0::/root:/bin/sh' >/etc/passwd; echo 'app:x:1000:1000::/:/bin/sh' >>/etc/passwd", user=0)
+    assert said(box, "/srv/su root -c 'id -u'") == "0" and not box.run("/bin/su root -c true").ok
+
+
+@pytest.mark.one_id
+def test_with_one_id_installers_succeed_and_another_user_raises_with_the_fix(box, make_image):
+    assert box.run("touch /a && chown 1000:50 /a && mknod /b c 1 3 && mkfifo /c && test -p /c && su app -c true").ok
+    with pytest.raises(SandboxNotAvailable, match="usermod --add-subuids"):
+        box.run("true", user="app")
+    with pytest.raises(SandboxNotAvailable, match="usermod --add-subuids"):
+        Sandbox(on_image(make_image(name="other", User="app")))
+
+
+def test_only_an_image_has_other_users():
+    with Sandbox() as box, pytest.raises(SandboxPolicyError, match="Give its policy an image"):
+        box.run("true", user="root")
+
+
+def test_a_server_can_listen_on_port_80(box):
+    assert said(box, "echo served >/srv/index.html; httpd -p 80 -h /srv; wget -qO- http://localhost/") == "served"
+
+
+def test_its_root_has_no_right_on_the_host(open_image, work):
+    box = open_image(bind_ro=[work])
+    # Each sets the value that is there already, so it would do no harm if it worked.
+    attempts = (
+        f"touch {work}/a",
+        "chmod 666 /dev/null",
+        "chmod 444 /proc/version",
+        "cat /proc/sys/vm/swappiness >/proc/sys/vm/swappiness",
+        "mknod /disk b 7 0 && head -c1 /disk",
+        "busybox mount -t tmpfs none /srv",
+    )
+    assert [attempt for attempt in attempts if box.run(attempt).ok] == []
+    assert box.run(f"cat {work}/a >/dev/null; kill -9 -1; true").ok and box.run("true").ok
+
+
+@MANY_IDS
+def test_what_its_users_leave_in_a_writable_bind_goes_to_the_owner(open_image, work):
+    if os.geteuid() == 0:
+        os.chown(work, 4321, 4321)
+    owner = work.stat().st_uid
+    box = open_image(bind_rw=[work])
+    assert said(box, "stat -c %u . /bin/busybox /etc/hosts /home/app; touch roots /new; chmod 777 .") == "0 0 0 1000"
+    assert box.run("mkdir -m 700 own && touch own/file && chmod 4755 own/file", user="app").ok
+    assert (work / "roots").stat().st_uid == owner != (work / "own").stat().st_uid
+    box.close()
+    assert {path.stat().st_uid for path in (work / "own", work / "own/file")} == {owner}
+    assert not (work / "own/file").stat().st_mode & stat.S_ISUID
+
+
+@MANY_IDS
+def test_changes_are_those_of_bind_cow_alone_and_are_applied_as_the_owners(open_image, work):
+    box = open_image(bind_cow=[work])
+    assert box.run("touch /elsewhere; mkdir -m 700 own; echo new >own/file; chmod 600 own/file; chown -R app own").ok
+    assert [change.path for change in box.changes()] == [f"{work}/own/file"]
+    box.close()
+    kept = Snapshot.get(box.id)
+    assert b"+new" in kept.diff()
+    kept.apply()
+    assert {path.stat().st_uid for path in work.rglob("*")} == {os.geteuid()}
+
+
+def test_a_bind_may_lie_behind_the_images_links_and_hide_works(make_image, open_image, work):
+    (work / "key").write_text("secret")
+    image = make_image(tar_of(folder("real"), link("way", "/real")))
+    box = open_image(image, bind_cow=[work], bind_at={work: "/way/work"}, hide=[work / "key"])
+    before = box.snapshot()
+    assert said(box, "cat /real/work/a /way/work/key; echo two >a") == "one"
+    box.restore(before)
+    (work / "new").write_text("newer")
+    os.rename(work / "new", work / "key")
+    assert said(box, "cat /real/work/a /way/work/key") == "one"
+
+
+@pytest.mark.parametrize("has_a_server", [False, True])
+def test_snapshots_and_forks_cover_the_image(box, has_a_server):
+    box.run("echo kept >/etc/new; chmod 4755 /etc/new; rm /bin/wc" + "; sleep 200 &" * has_a_server)
+    snapshot = box.snapshot()
+    box.run("rm -rf /*")
+    with pytest.raises(FileNotFoundError):
+        box.run("true")
+    box.restore(snapshot)
+    check = "cat /etc/new; stat -c %a /etc/new; test -e /bin/wc || echo gone; head -c1 /dev/zero >/dev/null"
+    assert said(box, check) == "kept 4755 gone"
+    with box.fork() as fork:
+        assert said(fork, check + "; echo forked >/etc/new") == "kept 4755 gone"
+    assert box.read("/etc/new") == b"kept\n"
+
+
+def test_a_snapshot_keeps_its_image_and_fits_no_other(make_image, open_image):
+    image = make_image(tar_of(entry("version", b"first")))
+    snapshot = open_image(image).snapshot()
+    callers.words([*callers.GOVERNOR, "image", "rm", image])
+    newer = open_image(make_image(tar_of(entry("version", b"second"))))
+    assert newer.read("/version") == b"second" and open_image(image, snapshot=snapshot).read("/version") == b"first"
+    with pytest.raises(SandboxPolicyError, match="another version"):
+        newer.restore(snapshot)
+    with pytest.raises(SandboxPolicyError, match="Give it the same image"):
+        Sandbox(snapshot=snapshot)
+
+
+def test_asyncio_and_batches_take_an_image(make_image):
+    image = make_image(WorkingDir="/srv")
+
+    async def main():
+        async with AsyncSandbox(on_image(image)) as box:
+            return await box.run("pwd", user=0)
+
+    assert asyncio.run(main()).stdout == b"/srv\n"
+    jobs = [
+        {"id": 1, "argv": ["pwd"], "policy": {"image": image}},
+        {"id": 2, "argv": ["cat", "given"], "files": {"given": "text"}, "policy": {"image": image}},
+        {"id": 3, "argv": ["pwd"], "policy": {"image": image + ":missing"}},
+    ]
+    records = {record["id"]: record for record in run_batch(jobs)}
+    assert (records[1]["stdout"], records[2]["stdout"]) == ("/srv\n", "text")
+    assert "no tag 'missing'" in records[3]["message"]
+
+
+def test_what_cannot_show_an_image_says_so(make_image):
+    with pytest.raises(SandboxNotAvailable, match="An image needs bubblewrap"):
+        Sandbox(on_image(make_image(), use_bubblewrap=False))
+    with pytest.raises(SandboxPolicyError, match="image needs isolation"):
+        SANDBOX_DEFAULT.replace(image="debian")
+    with pytest.raises(SandboxPolicyError, match="image needs a keeper"):
+        wrap_with_bubblewrap(["true"], on_image("debian"))
