@@ -74,6 +74,16 @@ build/frameworks/installed: pyproject.toml tests/frameworks/requirements.txt | .
 		-e '.[inspect,pydantic-ai,deepagents,mini-swe-agent,mcp]'
 	touch $@
 
+# Harbor needs Python 3.12. Where uv finds none, conda-forge has one.
+.PHONY: harbor
+harbor: build/harbor/installed
+
+build/harbor/installed: pyproject.toml tests/harbor/requirements.txt | .venv/installed-dev
+	PYENV_VERSION=3.12 $(BIN)/uv venv -q --allow-existing --no-python-downloads --python '>=3.12' $(@D) || \
+		micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.12
+	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/harbor/requirements.txt -e '.[harbor]'
+	touch $@
+
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tests/apt-install python3-venv
 	$(PYTHON) -m venv .venv

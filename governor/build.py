@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import pickle
@@ -54,13 +53,20 @@ def build_image(
         raise SandboxNotAvailable("Building an image needs Linux.")
     if not (buildah := shutil.which("buildah")):
         raise SandboxNotAvailable("Building an image takes buildah, which is not on PATH. Install the buildah package.")
-    from governor._images import pulling
+    from governor._images import builder, pulling
+    from governor._images.dockerfile import with_images_replaced
     from governor._store.layout import Store
 
+    def pulled(word: str) -> str:
+        bases.append(pulling.obtain(checked_name(word.removeprefix("docker://"), "FROM")))
+        return builder.local_name(bases[-1])
+
+    bases: list[Image] = []
+    text = with_images_replaced(text, values, pulled)
     (store := Store(store_dir())).create()
     # Of several callers that build one folder at once, the first fills the cache for the others.
     with store.turn_for("builds", is_shared=True), store.turn_for(folder), pulling.workshop(store) as (holder, _):
-        _run_builder(buildah, holder, folder, text, values, policy)
+        _run_builder(buildah, holder, folder, text, values, bases, policy)
         with pulling.explaining(f"The image built from {printable(folder)}", store):
             return _store_result(holder, name).name
 
@@ -81,20 +87,21 @@ def _read_dockerfile(folder: str, given: Path | None) -> str:
 
 
 def _run_builder(
-    buildah: str, holder: Holder, folder: str, text: str, values: dict[str, str], policy: SandboxPolicy
+    buildah: str,
+    holder: Holder,
+    folder: str,
+    text: str,
+    values: dict[str, str],
+    bases: list[Image],
+    policy: SandboxPolicy,
 ) -> None:
-    from governor._images import builder, catalog, pulling, skopeo
-    from governor._images.dockerfile import images_in
+    from governor._images import builder, pulling, skopeo
     from governor._isolation.bubblewrap.image import APT_WITH_ONE_ID
     from governor._kernel.user_ids import callers_ids
     from governor._store.all_ids import python_running
     from governor._store.layout import write_whole
 
-    work, stored, bases = holder.path, pulling.stored_images(holder.store), {}
-    for word in images_in(text, values):
-        with contextlib.suppress(SandboxPolicyError):
-            if image := catalog.find(checked_name(word)):
-                bases[word] = image
+    work, stored = holder.path, pulling.stored_images(holder.store)
     skopeo.prepare_layout(work, (digest for image in stored for digest in image.blobs))
     write_whole(f"{work}/Dockerfile", os.fsencode(text))
     arguments = [f"--file={work}/Dockerfile", *(f"--build-arg={name}={value}" for name, value in values.items())]

@@ -54,7 +54,11 @@ class OutsideViewError(SandboxPolicyError, FileNotFoundError):
     """A program exists on the host but not in the sandbox: a fault of the policy, and a missing file to the agent."""
 
 
-_KINDS = (OutsideViewError, SandboxPolicyError, SandboxNotAvailable, SandboxGone, ApplyConflict)
+class NoSuchUser(SandboxPolicyError):
+    """The image lacks the user or the group that a call named."""
+
+
+_KINDS = (NoSuchUser, OutsideViewError, SandboxPolicyError, SandboxNotAvailable, SandboxGone, ApplyConflict)
 _BY_NAME: dict[str, type[Exception]] = {kind.__name__: kind for kind in _KINDS}
 
 EXPECTED = (SandboxPolicyError, SandboxNotAvailable, ApplyConflict, OSError)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from governor._doctor.finding import Finding, failed, try_out
 from governor._isolation.landlock import abi
+from governor._state.folder import store_dir
 from governor.errors import EXPECTED
 from governor.policy import SANDBOX_STRICT, SANDBOX_WORKSPACE
 
@@ -28,6 +29,38 @@ def isolation_findings() -> Iterator[Finding]:
     yield _landlock_finding()
     yield _workspace_finding(bubblewrap)
     yield _cow_finding()
+    yield _image_finding()
+
+
+def _image_finding() -> Finding:
+    """The trial's image holds only links to the host's programs, which it binds at another path."""
+    from governor._images import catalog
+    from governor._kernel.user_ids import ONE_ID_FIX, callers_ids
+    from governor._store.layout import Store
+
+    name, tops = "images", [path for path in ("/usr", "/bin", "/lib", "/lib64") if os.path.exists(path)]
+    try:
+        with tempfile.TemporaryDirectory() as root:
+            for top in tops:
+                os.symlink(f"host{top}", root + top)
+            places = {top: f"/host{top}" for top in tops}
+            try:
+                result = try_out(
+                    ["id", "-u"], SANDBOX_WORKSPACE.replace(image=root, bind_ro=tops, bind_at=places), "portable"
+                )
+            finally:
+                if catalog.find(root):
+                    catalog.remove(Store(store_dir()), root)
+    except EXPECTED as error:
+        return failed(name, error)
+    if result.stdout != b"0\n":
+        return Finding(name, False, f"A test program could not run as an image's root. {result.message}")
+    lacks = {"pulling": "skopeo", "building": "buildah", "some layers": "zstd"}
+    missing = {what: program for what, program in lacks.items() if not shutil.which(program)}
+    fixes = [f"For {what}, install {program}." for what, program in missing.items()]
+    if not callers_ids().others:
+        return Finding(name, True, "They have root, but no other user.", " ".join([ONE_ID_FIX, *fixes]))
+    return Finding(name, True, "They have root and other users.", " ".join(fixes) or None)
 
 
 def _cow_finding() -> Finding:

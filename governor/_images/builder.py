@@ -31,8 +31,12 @@ class Order(NamedTuple):
     store: str
     work: str  # It holds a `layout` to write the image to, and gets its `id` and the `known` layers.
     arguments: list[str]  # For `buildah bud`.
-    bases: dict[str, Image]  # By the words that name them in the Dockerfile.
+    bases: list[Image]  # The Dockerfile names each by its `local_name`.
     built_before: list[str]  # An image with one of these ids needn't be written again.
+
+
+def local_name(base: Image) -> str:
+    return f"localhost/governor-base:{base.id[:32]}"
 
 
 def main() -> None:
@@ -71,10 +75,9 @@ def _build(order: Order, has_one_id: bool) -> None:
             argv, cwd=work, env=env, stdin=subprocess.DEVNULL, stdout=stdout, check=True, text=True
         ).stdout
 
-    known, contexts = dict[str, str](), []
-    for word, image in order.bases.items():
-        name = f"localhost/governor-base:{image.id[:32]}"
-        with store.turn_for(name):
+    known: dict[str, str] = {}
+    for image in order.bases:
+        with store.turn_for(name := local_name(image)):
             if not os.path.exists(note := f"{cache}/base-{image.id}.json"):
                 layers = export(store, image, f"{work}/base")
                 buildah("tag", buildah("pull", "--quiet", "oci:base", stdout=subprocess.PIPE).split()[-1], name)
@@ -82,9 +85,10 @@ def _build(order: Order, has_one_id: bool) -> None:
                 write_whole(note, json.dumps(layers).encode())
         with open(note, "rb") as file:
             known |= json.load(file)
-        contexts += ["--build-context", f"{word}=container-image://{name}"]
     write_whole(f"{work}/known", json.dumps(known).encode())
-    buildah("bud", "--layers", "--format=docker", "--isolation=chroot", "--iidfile=id", *contexts, *order.arguments)
+    buildah(
+        "bud", "--layers", "--format=docker", "--isolation=chroot", "--pull-never", "--iidfile=id", *order.arguments
+    )
     with open(f"{work}/id") as text:
         image_id = text.read()
     if image_id not in order.built_before:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from governor._keeper.opening import open_regular
 from governor._kernel.user_ids import ONE_ID_FIX, IdMap
 from governor._values.names import quoted
-from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.errors import NoSuchUser, SandboxNotAvailable, SandboxPolicyError
 
 _MOST_BYTES = 4 << 20
 
@@ -30,11 +30,11 @@ def find_user(wanted: str, ids: IdMap) -> User:
     rows = (row for row in _rows(b"/etc/passwd", 6) if row[3].isdigit() and len(row[3]) <= 10)
     row = next((row for row in rows if name in (row[0], row[2])), None)
     if row is None and not name.isdigit():
-        raise SandboxPolicyError(f"The image has no user {quoted(wanted)}. Name one in its /etc/passwd, or a number.")
+        raise NoSuchUser(f"The image has no user {quoted(wanted)}. Name one in its /etc/passwd, or a number.")
     login, _, uid, gid, _, home, *_ = row or (b"", b"", name, b"0", b"", b"/root" if name == b"0" else b"/")
     groups = _rows(b"/etc/group", 4) if group or int(uid) else []
     if group and not (gid := group if group.isdigit() else next((one[2] for one in groups if one[0] == group), b"")):
-        raise SandboxPolicyError(f"The image has no group for {quoted(wanted)}. Name one in its /etc/group.")
+        raise NoSuchUser(f"The image has no group for {quoted(wanted)}. Name one in its /etc/group.")
     if max(int(uid), int(gid)) > ids.others:
         if ids.others:
             raise SandboxPolicyError(f"The user {quoted(wanted)} has an id above {ids.others}, the highest here.")

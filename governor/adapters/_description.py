@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from governor._values.folders import SYSTEM_BINDS
 from governor._values.quantities import format_size, format_time
 from governor.policy import SandboxPolicy, writable_binds
 
@@ -44,10 +45,15 @@ def files(policy: SandboxPolicy, isolation: str, workdir: str) -> str:
     inside = dict(policy.bind_at)
     lasting = [inside.get(path, path) for path in writable_binds(policy)]
     temporary = ["$HOME", "$TMPDIR"] if isolation == "landlock" else ["$HOME", "/tmp", "/var/tmp"]
-    if not lasting:
+    if policy.image:
+        temporary = [f"everything else, which is the image {policy.image}"]
+    elif not lasting:
         temporary.insert(0, "the starting folder")
     kept = f" Writable, and kept: {', '.join(lasting)}." if lasting else ""
-    readable = ", ".join(inside.get(path, path) for path in policy.bind_ro) or "nothing"
+    readable = (
+        ", ".join(inside.get(path, path) for path in policy.bind_ro if not (policy.image and path in SYSTEM_BINDS))
+        or "nothing"
+    )
     return f"{start}{kept} Writable, and removed at the end: {', '.join(temporary)}. Read-only: {readable}."
 
 

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
 from governor._values.quantities import format_size
 from governor.adapters import _replies
+from governor.adapters._containers import Container, from_compose, read_compose
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent, within_wall_limit
-from governor.errors import SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.errors import NoSuchUser, SandboxPolicyError
+from governor.policy import SANDBOX_OFF, SandboxPolicy
 from governor.pool import Pool
 from governor.sandbox_async import AsyncSandbox
 
 with needs_extra("inspect"):
     import anyio
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
         SandboxConnection,
@@ -26,6 +29,7 @@ with needs_extra("inspect"):
         SandboxEnvironmentLimits,
         SandboxTimeoutError,
         SandboxUserUnsupportedError,
+        is_dockerfile,
         sandboxenv,
     )
     from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator
@@ -90,37 +94,57 @@ def _config(config: BaseModel | str | None) -> GovernorConfig:
     return config
 
 
-def _refuse(user: str | None) -> None:
-    if user is not None:
-        raise SandboxUserUnsupportedError(f"A Governor sandbox has one user, and can't act as {user!r}. Give no user.")
+def _container(config: BaseModel | str | None, metadata: dict[str, str]) -> Container | None:
+    """From a Dockerfile, which as in Inspect's own sandbox gets no network, or from a compose file."""
+    variables = {**os.environ, **{f"SAMPLE_METADATA_{key.upper()}": str(value) for key, value in metadata.items()}}
+    if isinstance(config, ComposeConfig):
+        return from_compose(config.model_dump(exclude_none=True, by_alias=True), "compose.yaml", variables)
+    if isinstance(config, str) and is_dockerfile(config):
+        return Container(context=os.path.dirname(os.path.abspath(config)), dockerfile=os.path.abspath(config))
+    return read_compose(config, variables) if isinstance(config, str) and config.endswith((".yaml", ".yml")) else None
 
 
 @sandboxenv(name="governor")
 class GovernorSandboxEnvironment(SandboxEnvironment):
     """One sandbox for each sample. `sandbox` is the open `AsyncSandbox`."""
 
-    def __init__(self, sandbox: AsyncSandbox, policy: SandboxPolicy) -> None:
+    def __init__(self, sandbox: AsyncSandbox, policy: SandboxPolicy, user: str | None = None) -> None:
         super().__init__()
+        self._user = user
+        self._program: object = None  # The container's own.
         self.sandbox = sandbox
         self._policy = policy
 
     @classmethod
+    def config_files(cls) -> list[str]:
+        return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
+
+    @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
-        return GovernorConfig(**config)
+        return ComposeConfig(**config) if "services" in config else GovernorConfig(**config)
 
     @classmethod
     async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
-        _config(config)  # A wrong name fails the task once, and not each of its samples.
+        if not _container(config, {}):  # A wrong file or name fails the task once, and not each of its samples.
+            _config(config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options = with_agent(dict(_config(config)), task_name)
-        options.setdefault("keep_changes", False)
-        sandbox = AsyncSandbox(**options)
-        await sandbox.open()
-        return {"default": cls(sandbox, options["policy"])}
+        container = _container(config, metadata)
+        options = with_agent(dict(_config(None if container else config)), task_name)
+        if container:
+            container = await container.built(options["policy"])
+            options |= {"policy": container.policy_over(options["policy"]), "extra_env": container.env}
+        sandbox = await AsyncSandbox(keep_changes=False, **options).open()
+        environment = cls(sandbox, options["policy"], container.user if container else None)
+        try:
+            environment._program = container and await container.start_in(sandbox)
+        except BaseException:
+            await cls.sample_cleanup(task_name, config, {"default": environment}, True)
+            raise
+        return {"default": environment}
 
     @classmethod
     async def sample_cleanup(
@@ -145,10 +169,12 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _refuse(user)
+        user = self._acting(user)
         if any("\0" in word for word in cmd):
             raise ValueError("embedded null byte")  # By these words Inspect knows it for the model's mistake.
-        output_bytes = min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, self._policy.output_bytes or 1 << 62)
+        output_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        if self._policy.output_bytes not in (None, SANDBOX_OFF.output_bytes):  # Only one that was chosen lowers it.
+            output_bytes = min(output_bytes, self._policy.output_bytes)
         try:
             result = await self.sandbox.run(
                 cmd,
@@ -157,9 +183,12 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
                 extra_env=env,
                 timeout=within_wall_limit(timeout, self._policy.wall_seconds),
                 output_bytes=output_bytes,
+                user=user,
             )
         except PermissionError:
             raise
+        except NoSuchUser as error:
+            return ExecResult(success=False, returncode=126, stdout="", stderr=f"{error}\n")
         except OSError as error:
             status, complaint = _replies.failed_start(error)
             return ExecResult(success=False, returncode=status, stdout="", stderr=complaint)
@@ -174,9 +203,8 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         return ExecResult(success=result.ok, returncode=_replies.exit_status(result), stdout=stdout, stderr=stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _refuse(user)
         try:
-            await self.sandbox.write(file, contents)
+            await self.sandbox.write(file, contents, user=self._acting(user))
         except OSError as error:
             if error.errno == errno.EROFS:  # Inspect shows a PermissionError to the model. Any other ends the sample.
                 raise PermissionError(errno.EACCES, error.strerror, file) from error
@@ -189,9 +217,9 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _refuse(user)
+        most_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            data = await self.sandbox.read(file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+            data = await self.sandbox.read(file, max_bytes=most_bytes, user=self._acting(user))
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from error
@@ -199,8 +227,24 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        _refuse(user)
-        return SandboxConnection(type="governor", command=f"governor exec {self.sandbox.id} -- bash -l")
+        flags = ["--user", user] if (user := self._acting(user)) else []
+        argv = [
+            "governor",
+            "exec",
+            self.sandbox.id,
+            *flags,
+            "--",
+            os.path.basename(self.sandbox._opened.shell or "sh"),
+            "-l",
+        ]
+        return SandboxConnection(type="governor", command=shlex.join(argv))
+
+    def _acting(self, user: str | None) -> str | None:
+        if user is not None and not self._policy.image:
+            raise SandboxUserUnsupportedError(
+                f"With no image, a Governor sandbox has one user, and can't act as {user!r}."
+            )
+        return user or self._user
 
     def default_polling_interval(self) -> float:
         return 0.2

@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 import platform
+import weakref
+from collections.abc import Sequence
 from subprocess import STDOUT
 from typing import Any, Self
 
+from governor._values.names import quoted
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
 from governor.errors import SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy, isolates, writable_binds
 from governor.sandbox import Sandbox
 
 with needs_extra("mini-swe-agent"):
@@ -24,32 +27,52 @@ _NO_STATUS = -1  # what mini-swe-agent's environments give for a timeout, or a c
 
 
 class GovernorEnvironment(LocalEnvironment):
-    """One sandbox, in which each action is a new shell. It ends on `cleanup()`, or on leaving the `with` block.
+    """One sandbox, in which each action is a new shell. It ends on `cleanup()`, after its block, or when it is dropped.
 
-    `env` adds to the variables, as in mini-swe-agent's other environments. `timeout` lowers the policy's wall time.
+    `image`, `env`, `forward_env` and `interpreter` are as in mini-swe-agent's Docker environment. `timeout` lowers the
+    policy's wall time. A profile that names no image and no writable folder gets the project, which is `cwd` or ours.
     """
 
     def __init__(
         self,
         policy: SandboxPolicy | str = "workspace",
         *,
+        image: str | None = None,
         cwd: str | os.PathLike[str] | None = None,
         env: dict[str, str] | None = None,
+        forward_env: Sequence[str] = (),
+        interpreter: Sequence[str] | None = None,
         timeout: float | None = None,
         **options: Any,
     ) -> None:
         check_options(options)
-        self._policy = policy_named(policy)
+        self._policy = policy_named(policy).replace(**{"image": image} if image else {})
+        if (
+            isinstance(policy, str)
+            and isolates(self._policy)
+            and not (self._policy.image or writable_binds(self._policy))
+        ):
+            if not os.path.isdir(cwd or "."):
+                raise SandboxPolicyError(
+                    f"cwd: {quoted(cwd)} is no folder here. If it is one in an image, name that image."
+                )
+            self._policy = self._policy.with_binds(rw=[cwd or "."])
+        self._interpreter = interpreter
         self._timeout_s = within_wall_limit(timeout, self._policy.wall_seconds)
         super().__init__(env=env or {})
-        options["extra_env"] = {**self.config.env, **(options.get("extra_env") or {})}
+        forwarded = {name: os.environ[name] for name in forward_env if name in os.environ}
+        options["extra_env"] = {**forwarded, **self.config.env, **(options.get("extra_env") or {})}
         self.sandbox = Sandbox(self._policy, cwd=cwd or None, **with_agent(options, "mini-swe-agent"))
         self.config.cwd = self.sandbox.workdir
+        # Its runners never call `cleanup`. Letting go of the keeper ends the sandbox, and is safe in any thread.
+        weakref.finalize(self, self.sandbox._lease.drop)
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         timeout_s = within_wall_limit(timeout or self._timeout_s, self._policy.wall_seconds)
+        text = action.get("command", "")
+        command = [*self._interpreter, text] if self._interpreter else text
         try:
-            result = self.sandbox.run(action.get("command", ""), cwd=cwd or None, stderr=STDOUT, timeout=timeout_s)
+            result = self.sandbox.run(command, cwd=cwd or None, stderr=STDOUT, timeout=timeout_s)
         except OSError as error:
             return {"output": "", "returncode": _NO_STATUS, "exception_info": _replies.failed_start(error)[1].strip()}
         except SandboxPolicyError as error:  # The model wrote what no shell can be given, such as a NUL.

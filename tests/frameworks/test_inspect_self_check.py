@@ -3,8 +3,9 @@
 import pytest
 from inspect_ai.util import SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from support.images import DEBIAN, on_image
 
-from governor.adapters.inspect_ai import GovernorSandboxEnvironment
+from governor.adapters.inspect_ai import GovernorConfig, GovernorSandboxEnvironment
 
 pytestmark = pytest.mark.anyio
 EXPECTED_FAILURES = {
@@ -14,10 +15,11 @@ EXPECTED_FAILURES = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(params=["host", pytest.param("image", marks=pytest.mark.many_ids)])
 async def sandbox_env(request):
-    if reason := EXPECTED_FAILURES.get(request.node.originalname):
+    config = GovernorConfig(policy=on_image(DEBIAN)) if request.param == "image" else None
+    if not config and (reason := EXPECTED_FAILURES.get(request.node.originalname)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
-    environments = await GovernorSandboxEnvironment.sample_init("self-check", None, {})
+    environments = await GovernorSandboxEnvironment.sample_init("self-check", config, {})
     yield environments["default"]
-    await GovernorSandboxEnvironment.sample_cleanup("self-check", None, environments, False)
+    await GovernorSandboxEnvironment.sample_cleanup("self-check", config, environments, False)

@@ -1,0 +1,209 @@
+"""An environment for Harbor: `harbor run --env governor.adapters.harbor:GovernorEnvironment`."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import functools
+import io
+import os
+import posixpath
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from governor.adapters import _replies
+from governor.adapters._containers import Container, read_compose
+from governor.adapters._extras import needs_extra
+from governor.adapters._settings import policy_named, with_agent
+from governor.errors import SandboxGone, SandboxPolicyError
+from governor.policy import SandboxPolicy
+from governor.result import SandboxResult
+from governor.run import run_sandboxed
+from governor.sandbox_async import AsyncSandbox
+
+with needs_extra("harbor"):
+    from harbor.environments import definition
+    from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
+    from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
+    from harbor.environments.options import EnvironmentOptions
+    from harbor.models.trial.config import ResourceMode
+    from harbor.models.trial.paths import EnvironmentPaths
+    from pydantic import Field
+
+__all__ = ["GovernorEnvironment"]
+
+_UNPACK = 'mkdir -p "$0" && tar -xf - -C "$0"'
+
+
+class GovernorOptions(EnvironmentOptions):
+    policy: Any = Field(default="workspace", description="A profile's name. A task's own resources win over it.")
+    pool: Any = Field(default=None, description="The name of a pool in Governor's config file.")
+    backend: str | None = Field(default=None, description="auto, systemd, cgroup or portable.")
+
+
+class GovernorEnvironment(BaseEnvironment):
+    """One sandbox on the task's image, for each trial. `sandbox` is the open `AsyncSandbox`."""
+
+    options_model = GovernorOptions
+    _sandbox: AsyncSandbox | None = None
+
+    @staticmethod
+    def type() -> str:
+        return "governor"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        entries = ("hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv6_addresses")
+        kinds = {f"network_allowlist_{kind}": True for kind in entries}
+        return EnvironmentCapabilities(disable_internet=True, network_allowlist=True, **kinds)
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        has_cgroup = _has_cgroup()
+        return EnvironmentResourceCapabilities(
+            memory_limit=True, memory_request=has_cgroup, cpu_limit=has_cgroup, fractional_cpus=True
+        )
+
+    @property
+    def sandbox(self) -> AsyncSandbox:
+        if not self._sandbox:
+            raise SandboxGone("This trial's sandbox has not been started, or has been stopped.")
+        return self._sandbox
+
+    async def start(self, force_build: bool) -> None:
+        profile = policy_named(self.options.policy)
+        try:
+            container = await self._container(force_build).built(profile)
+        except SandboxPolicyError as error:
+            raise SandboxBuildFailedError(str(error)) from error
+        options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
+        env = container.env | self._startup_env()
+        self._sandbox = AsyncSandbox(self._policy(container, profile), extra_env=env, keep_changes=False, **options)
+        await self._sandbox.open()
+        self._user, self._program = container.user, await container.start_in(self._sandbox)
+        paths = EnvironmentPaths()
+        await self._upload({}, self.task_env_config.workdir or ".")
+        await self.ensure_dirs([paths.agent_dir, paths.verifier_dir, paths.artifacts_dir])
+        await self._upload_environment_dir_after_start()
+
+    async def stop(self, delete: bool) -> None:
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            await asyncio.shield(sandbox.close())
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        user, callback = self._resolve_user(user), self._output_callback()
+        try:
+            result = await self.sandbox.run(
+                command,
+                cwd=cwd or self.task_env_config.workdir,
+                extra_env=self._merge_env(env),
+                timeout=timeout_sec or None,
+                user=self._user if user is None else user,
+                on_output=callback and (lambda stream, chunk: callback(_replies.text(chunk), stream)),
+            )
+        except OSError as error:
+            status, complaint = _replies.failed_start(error)
+            return ExecResult(stdout="", stderr=complaint, return_code=status)
+        _replies.raise_unless_agents_doing(result)
+        if result.timed_out:
+            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As its other environments do.
+        # Some of Harbor's agents show the model stderr only when stdout is empty.
+        stdout, stderr, verdict = _replies.text(result.stdout), _replies.text(result.stderr), _replies.verdict(result)
+        stdout = _replies.followed_by(stdout, verdict) if stdout and not result.ok else stdout
+        return ExecResult(
+            stdout=stdout, stderr=_replies.followed_by(stderr, verdict), return_code=_replies.exit_status(result)
+        )
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        folder, name = posixpath.split(target_path)
+        await self._upload({name or Path(source_path).name: Path(source_path).resolve()}, folder or ".")
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self._upload({path.name: path for path in Path(source_dir).iterdir()}, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        data = await self.sandbox.read(source_path, max_bytes=None, user="root")
+        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
+        Path(target_path).write_bytes(data)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        with tempfile.TemporaryFile() as file:
+            result = await self.sandbox.run(["tar", "-cf", "-", "-C", source_dir, "."], stdout=file, user="root")
+            if b"changed as we read it" not in result.stderr or result.exit_code != 1:
+                _check(result, f"Downloading {source_dir}")
+            file.seek(0)
+            Path(target_dir).mkdir(parents=True, exist_ok=True)
+            with tarfile.open(fileobj=file) as tar:
+                await asyncio.to_thread(tar.extractall, target_dir, filter=transfer_tar_filter)
+
+    def _validate_definition(self) -> None:
+        image = self.task_env_config.docker_image
+        definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
+        self._container(force_build=False)
+
+    def _container(self, force_build: bool) -> Container:
+        """As in Harbor, a compose file only adds to the task's own image or Dockerfile."""
+        folder, image = self.environment_dir, self.task_env_config.docker_image
+        compose = folder / definition.COMPOSE_FILE_NAME
+        container = read_compose(str(compose), os.environ) if compose.exists() else Container(has_network=True)
+        is_prebuilt = definition.should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build)
+        if not (container.image or container.context):
+            container = dataclasses.replace(container, image=image, context=None if is_prebuilt else str(folder))
+        mounts = [(one["source"], one["target"], bool(one.get("read_only"))) for one in self._host_mounts]
+        command = container.command or Container().command
+        return dataclasses.replace(container, binds=container.binds + mounts, command=command)
+
+    def _policy(self, container: Container, profile: SandboxPolicy) -> SandboxPolicy:
+        """Harbor has its own timeouts, and an agent's whole work may be one command."""
+        policy = profile.replace(wall_seconds=None)
+        if not self._network_is_public:
+            hosts = [f"[{host}]" if ":" in host else host for host in self.network_policy.allowed_hosts]
+            policy = policy.replace(deny_network=True, allow_hosts=hosts, host_ports=())
+        limit_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
+        request_mb = self._resource_request_value("memory", auto_mode=ResourceMode.LIMIT)
+        limits = {
+            "cpu_cores": self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT),
+            "memory_bytes": limit_mb and limit_mb << 20,
+            "memory_reserved_bytes": request_mb and request_mb << 20,
+        }
+        return dataclasses.replace(
+            container,
+            has_network=container.has_network and self._network_is_public,
+            limits=container.limits | {name: value for name, value in limits.items() if value},
+        ).policy_over(policy)
+
+    async def _upload(self, paths: dict[str, Path], folder: str) -> None:
+        def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
+            member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+            return member
+
+        def pack() -> bytes:
+            with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+                for name, path in paths.items():
+                    tar.add(path, name, filter=as_roots)
+            return data.getvalue()
+
+        result = await self.sandbox.run(["sh", "-c", _UNPACK, folder], stdin=await asyncio.to_thread(pack), user="root")
+        _check(result, f"Uploading to {folder}")
+
+
+def _check(result: SandboxResult, what: str) -> None:
+    _replies.raise_unless_agents_doing(result)
+    if not result.ok:
+        raise RuntimeError(f"{what} failed: {_replies.text(result.stderr).strip() or result.message}")
+
+
+@functools.cache
+def _has_cgroup() -> bool:
+    result = run_sandboxed(["true"], SandboxPolicy(cpu_cores=1), agent="harbor preflight")
+    return result.enforced["cpu_cores"] != "none"

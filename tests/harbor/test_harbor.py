@@ -1,0 +1,135 @@
+"""Harbor's own command and its oracle agent, on tasks of ours."""
+
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from support.images import busybox_root, entry, tar_of, write_layout
+from support.waiting import until
+
+from governor._images.pulling import obtain
+from governor._store.layout import remove_folder
+
+ENVIRONMENT = "governor.adapters.harbor:GovernorEnvironment"
+CHECK = 'test "$(cat answer)" = "{}" && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt'
+
+
+@pytest.fixture
+def tasks(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
+    bash = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
+    obtain(write_layout(tmp_path / "image", [busybox_root(), tar_of(bash)], WorkingDir="/srv"), "ground:1")
+    yield tmp_path / "tasks"
+    remove_folder(str(store))
+
+
+@pytest.fixture
+def server():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nfetched")
+
+    with http.server.ThreadingHTTPServer(("203.0.113.7", 80), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield
+        server.shutdown()
+
+
+def add_task(folder, solution, answer, settings='docker_image = "ground:1"', agent="", **files):
+    files |= {
+        "../instruction.md": "Write the answer.",
+        "../task.toml": f"[agent]\n{agent}\n[environment]\n{settings}\n",
+    }
+    files |= {
+        "../solution/solve.sh": f"#!/bin/sh\n{solution}\n",
+        "../tests/test.sh": f"#!/bin/sh\n{CHECK.format(answer)}\n",
+    }
+    for name, text in files.items():
+        (path := Path(os.path.normpath(folder / "environment" / name))).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (folder / "environment").mkdir(exist_ok=True)
+
+
+def harbor_run(tasks, *options):
+    argv = [Path(sys.executable).with_name("harbor"), "run", "-p", tasks, "-a", "oracle", "--env", ENVIRONMENT]
+    return subprocess.Popen([*argv, "-o", tasks.with_name("jobs"), "--quiet", *options], cwd=tasks.parent)
+
+
+def trials(tasks):
+    """For each task, the reward or the error of each trial, and the folder of one of them."""
+    found, folders = {}, {}
+    for path in tasks.with_name("jobs").glob("*/*/result.json"):
+        result = json.loads(path.read_text())
+        reward = (result["verifier_result"] or {}).get("rewards", {}).get("reward")
+        error = result["exception_info"] and "{exception_type}: {exception_message}".format(**result["exception_info"])
+        found.setdefault(result["task_name"], []).append((reward, error) if error else reward)
+        folders[result["task_name"]] = path.parent
+    return found, folders
+
+
+def test_five_tasks_eight_trials_at_once(tasks, server):
+    fetch = "wget -qO answer http://203.0.113.7/"
+    image = 'docker_image = "ground:1"\n'
+    dockerfile = "FROM ground:1\nWORKDIR /app\nRUN echo built >seed\n"
+    add_task(
+        tasks / "built", "httpd -p 80 && wget -qO answer http://localhost/seed", "built", "", Dockerfile=dockerfile
+    )
+    add_task(tasks / "user", "whoami >answer", "app", image + 'workdir = "/home/app"', 'user = "app"')
+    add_task(tasks / "listed", fetch, "fetched", image + 'network_mode = "allowlist"\nallowed_hosts = ["203.0.113.7"]')
+    add_task(tasks / "offline", f"{fetch} || echo closed >answer", "closed", image + 'network_mode = "no-network"')
+    add_task(tasks / "hog", "misbehave hog 256 sleep 5 && echo fit >answer", "fit", image + "memory_mb = 128")
+    assert harbor_run(tasks, "--n-concurrent", "8", "--n-attempts", "2").wait() == 0
+    found, folders = trials(tasks)
+    assert found == {"built": [1, 1], "user": [1, 1], "listed": [1, 1], "offline": [1, 1], "hog": [0, 0]}
+    assert (folders["hog"] / "agent/exit-code.txt").read_text().strip() == "137"
+
+
+def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot_run(tasks):
+    add_task(tasks / "lost", "sleep 77", "none")
+    add_task(tasks / "broken", "true", "", "", Dockerfile="FROM ground:1\nRUN echo the-reason; false\n")
+    with harbor_run(tasks) as harbor:
+
+        def sleepers():
+            return [one for one in psutil.Process(harbor.pid).children(recursive=True) if one.name() == "sleep"]
+
+        until(sleepers)
+        next(parent for parent in sleepers()[0].parents() if parent.name() == "governor-keeper").kill()
+    found, _ = trials(tasks)
+    assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
+    assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]
+
+
+def environment_of(task):
+    from harbor.models.task.task import Task
+    from harbor.models.trial.paths import TrialPaths
+
+    from governor.adapters.harbor import GovernorEnvironment
+
+    config = Task(task).config.environment
+    return GovernorEnvironment(task / "environment", task.name, "session", TrialPaths(task / "trial"), config)
+
+
+def test_several_containers_are_refused_and_the_verdict_reaches_the_model(tasks):
+    import asyncio
+
+    add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
+    with pytest.raises(ValueError, match=r"2 services .* one container"):
+        environment_of(tasks / "two")
+    add_task(tasks / "hog", "true", "", 'docker_image = "ground:1"\nmemory_mb = 64')
+
+    async def main():
+        await (environment := environment_of(tasks / "hog")).start(force_build=False)
+        try:
+            return [await environment.exec(f"misbehave hog {mib} sleep 0.5") for mib in (8, 128)]
+        finally:
+            await environment.stop(delete=True)
+
+    fits, hog = asyncio.run(main())
+    assert (fits.return_code, fits.stderr) == (0, "") and "out of memory (limit 64 MiB)" in hog.stderr
