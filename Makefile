@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
 # The rest is the keeper and what talks to it, which Windows never calls.
 RUNS_ON_WINDOWS := $(addprefix governor/,_doctor _verdict _values batch _isolation/bubblewrap/diagnosis.py \
 	$(addsuffix .py,__init__ config errors _named_pool policy pool result run run_async standalone _windows \
-		$(addprefix cli/,__init__ batch doctor flags paths run) \
+		$(addprefix cli/,__init__ batch doctor flags run) \
 		$(addprefix _client/,admission arguments handle output settings warnings)))
 
 .PHONY: bench demo test lint fixtures dev
@@ -94,7 +94,7 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	tests/apt-install apache2-utils apt-utils bubblewrap buildah curl debian-archive-keyring default-jdk-headless \
-		docker-registry gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev mmdebstrap nodejs pkg-config procps \
+		docker-registry gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev mmdebstrap nodejs openssh-client pkg-config procps \
 		prometheus python3-dev python3-venv skopeo strace uidmap wget zstd
 	$(PIP) -e '.[dev,ray,systemd]'
 	touch $@ .venv/installed

@@ -10,15 +10,17 @@ import sys
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
 import governor  # Its names load on first use, so a file with no pools does not import what runs them.
-from governor._values.folders import ProfilePattern
+from governor._values.folders import ProfilePattern, home_within, refuse_home
 from governor._values.limits import NO_LIMIT, RANGES, SIZES, TIMES
 from governor._values.names import printable, quoted
+from governor._values.paths import whole_path, whole_pattern
+from governor._values.secrets import checked_secrets, checked_variables
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SANDBOX_OFF, SandboxPolicy
 
@@ -59,6 +61,9 @@ _MEANT = {
     "tmp": "tmp_bytes",
     "grace": "grace_seconds",
 }
+_BINDS = ("bind_ro", "bind_rw", "bind_cow")
+
+_RelativeBinds = dict[str, list[tuple[str, str]]]  # For each profile, the field and the whole path of each.
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,15 @@ class Config:
     profiles: dict[str, SandboxPolicy]
     pools: dict[str, governor.Pool]
     files: tuple[str, ...] = ()
+    # `profiles` lacks each one whose relative bind is or holds the home folder. Here it is, with that field and path.
+    _at_home: dict[str, tuple[SandboxPolicy, str, str]] = field(default_factory=dict, repr=False)
 
-    def profile(self, name: str) -> SandboxPolicy:
+    def profile(self, name: str, *, with_home: bool = False) -> SandboxPolicy:
+        if name in self._at_home:
+            policy, key, path = self._at_home[name]
+            if not with_home:
+                refuse_home(f"profile {quoted(name)}: {key}", path, "--with-home (with_home=True)")
+            return policy
         if name not in self.profiles:
             raise self._missing("profile", name, self.profiles)
         return self.profiles[name]
@@ -94,9 +106,14 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
         path = os.environ.get("GOVERNOR_CONFIG") or None
     files = [os.fsdecode(path)] if path is not None else [found for found in _usual_paths() if os.path.lexists(found)]
     config = Config(dict(PROFILES), {}, tuple(files))
+    relative: _RelativeBinds = {}
     for file in reversed(files):
         with _within(printable(file)):
-            _add(config, _read(file))
+            _add(config, _read(file), relative)
+    at_home = set(filter(home_within, {path for binds in relative.values() for _, path in binds}))
+    for name, binds in relative.items():
+        if found := next((bind for bind in binds if bind[1] in at_home), None):
+            config._at_home[name] = (config.profiles.pop(name), *found)
     return config
 
 
@@ -106,7 +123,10 @@ def policy_with(policy: SandboxPolicy, fields: Mapping[str, Any]) -> SandboxPoli
 
 
 def _laid_over(base: SandboxPolicy, fields: dict[str, Any]) -> SandboxPolicy:
-    """A list replaces the base's, except that what the base hides stays hidden."""
+    """A list replaces the base's, but what the base hides stays hidden. Variables and secrets add up by name."""
+    for key, check in (("env", checked_variables), ("secrets", checked_secrets)):
+        if fields.get(key):
+            fields = fields | {key: dict(getattr(base, key)) | dict(check(fields[key]))}
     policy = base.replace(**fields)
     return policy.replace(hide=tuple(dict.fromkeys((*base.hide, *policy.hide)))) if base.hide else policy
 
@@ -152,7 +172,7 @@ def _read(path: str) -> dict[str, Any]:
         ) from None
 
 
-def _add(config: Config, document: dict[str, Any]) -> None:
+def _add(config: Config, document: dict[str, Any], relative: _RelativeBinds) -> None:
     version = document.get("version", VERSION)
     if version not in (VERSION, str(VERSION)):
         raise SandboxPolicyError(
@@ -162,7 +182,7 @@ def _add(config: Config, document: dict[str, Any]) -> None:
         if key in _POLICY_KEYS:
             raise SandboxPolicyError(f"{key} belongs in a table. Put a line such as [profiles.NAME] above it.")
     _check_keys(document, ("profiles", "pools", "version"))
-    _add_profiles(config.profiles, _tables(document, "profiles"))
+    _add_profiles(config.profiles, _tables(document, "profiles"), relative)
     for name, table in _tables(document, "pools").items():
         from governor.pool import Pool
 
@@ -179,7 +199,9 @@ def _tables(document: dict[str, Any], section: str) -> dict[str, dict[str, Any]]
     return tables
 
 
-def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str, Any]]) -> None:
+def _add_profiles(
+    profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str, Any]], relative: _RelativeBinds
+) -> None:
     """Each is built after the one that it extends, wherever in the file that stands."""
     waiting = dict(tables)
     chain: dict[str, None] = {}  # It is a stack that can be searched quickly.
@@ -204,22 +226,29 @@ def _add_profiles(profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str
                 )
             fields = _values(waiting.pop(chain.popitem()[0]), (*_POLICY_KEYS, "extends"))
             fields.pop("extends", None)
-            for key in fields.keys() & {"bind_ro", "bind_rw", "bind_cow", "workdir", "hide", "bind_at"}:
-                fields[key] = _home_expanded(fields[key])
+            relative[name] = [bind for bind in relative.get(base, ()) if bind[0] not in fields] + [
+                (key, whole_path(key, path))
+                for key in _BINDS
+                for path in (fields[key] if isinstance(fields.get(key), list) else ())
+                if _is_path(path) and not os.path.isabs(os.path.expanduser(path))
+            ]
+            for key in fields.keys() & {*_BINDS, "workdir", "hide", "bind_at"}:
+                fields[key] = _with_whole_paths(key, fields[key])
             policy = _laid_over(profiles[base], fields)
             profiles[name] = policy.replace(hide=tuple(map(ProfilePattern, policy.hide))) if policy.hide else policy
 
 
-def _home_expanded(value: object) -> object:
-    if isinstance(value, list):
-        return list(map(_path_expanded, value))
+def _with_whole_paths(key: str, value: object) -> object:
+    def whole(path: Any) -> object:
+        return (whole_pattern if key == "hide" else whole_path)(key, path) if _is_path(path) else path
+
     if isinstance(value, dict):  # In bind_at, only the keys are paths of the host.
-        return {_path_expanded(host): inside for host, inside in value.items()}
-    return _path_expanded(value)
+        return {whole(host): inside for host, inside in value.items()}
+    return list(map(whole, value)) if isinstance(value, list) else whole(value)
 
 
-def _path_expanded(value: object) -> object:
-    return os.path.expanduser(value) if isinstance(value, str) and "\0" not in value else value
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and "\0" not in value
 
 
 def _values(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from governor._values import limits
@@ -14,6 +14,7 @@ from governor._values.folders import SYSTEM_BINDS, ImportPath, ProfilePattern, r
 from governor._values.hosts import checked_hosts, checked_ports
 from governor._values.images import checked_image
 from governor._values.names import quoted
+from governor._values.secrets import Secrets, checked_secrets, checked_variables
 from governor.errors import SandboxPolicyError
 
 _TERMINALS = ("TERM", "COLORTERM", "NO_COLOR")
@@ -72,6 +73,8 @@ class SandboxPolicy:
     write_bytes_per_s: int | None = None
     bind_cow: tuple[str, ...] = ()
     image: str | None = None
+    env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Frameworks log a policy's repr.
+    secrets: Secrets = ()
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -103,10 +106,15 @@ class SandboxPolicy:
         stored["bind_at"] = _bind_at(self.bind_at, (*self.bind_ro, *writable))
         stored["allow_hosts"] = checked_hosts(_items("allow_hosts", self.allow_hosts))
         stored["host_ports"] = checked_ports(_items("host_ports", self.host_ports))
+        stored["env"], stored["secrets"] = checked_variables(self.env), checked_secrets(self.secrets)
+        if both := dict(self.env).keys() & dict(self.secrets).keys():
+            raise SandboxPolicyError(
+                f"{min(both)} is in both env and secrets. A secret's value is your own variable's."
+            )
         for name in ("deny_network", *_NEED_ISOLATION):
             if stored[name] and not isolates(self):
                 raise SandboxPolicyError(f"{name} needs isolation. Set use_bubblewrap=True as well.")
-        for name in ("allow_hosts", "host_ports"):
+        for name in ("allow_hosts", "host_ports", "secrets"):
             if stored[name] and not self.deny_network:
                 raise SandboxPolicyError(f"{name} is an opening in a closed network. Set deny_network=True as well.")
 
@@ -167,6 +175,11 @@ def isolates(policy: SandboxPolicy) -> bool:
 
 def writable_binds(policy: SandboxPolicy) -> tuple[str, ...]:
     return (*policy.bind_cow, *policy.bind_rw)
+
+
+def reachable_hosts(policy: SandboxPolicy) -> tuple[str, ...]:
+    """A secret's hosts count as allowed."""
+    return (*policy.allow_hosts, *(host for _, hosts in policy.secrets for host in hosts))
 
 
 def _among(paths: Iterable[str], others: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from governor._client.handle import guarded
 from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.secrets import handed_on
 from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
@@ -141,6 +142,10 @@ class Sandbox(SandboxCore):
         """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""
         return drive(self._publishing(port))
 
+    def set_secret(self, name: str, value: str) -> None:
+        """Replace the value of one of the policy's `secrets`, for every request from now on."""
+        drive(self._setting_secret(name, value))
+
     def changes(self) -> list[Change]:
         """How its `bind_cow` folders differ from the host's."""
         return drive(self._listing_changes())
@@ -170,7 +175,8 @@ class Sandbox(SandboxCore):
         arguments = self._fork_arguments(arguments)
         draft = Snapshot._at(drive(self._asking("draft")))
         try:
-            return type(self)(snapshot=draft, **arguments)
+            with handed_on(self._secrets):
+                return type(self)(snapshot=draft, **arguments)
         finally:
             draft.remove()
 

@@ -11,6 +11,7 @@ from governor._client.arguments import Command, Env, Path, User
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.secrets import handed_on
 from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
@@ -141,6 +142,9 @@ class AsyncSandbox(SandboxCore):
     async def publish(self, port: int) -> int:
         return await drive_async(self._publishing(port))
 
+    async def set_secret(self, name: str, value: str) -> None:
+        await drive_async(self._setting_secret(name, value))
+
     async def changes(self) -> list[Change]:
         return await drive_async(self._listing_changes())
 
@@ -164,7 +168,9 @@ class AsyncSandbox(SandboxCore):
         arguments = self._fork_arguments(arguments)
         draft = Snapshot._at(await drive_async(self._asking("draft")))
         try:
-            return await type(self)(snapshot=draft, **arguments).open()
+            with handed_on(self._secrets):
+                fork = type(self)(snapshot=draft, **arguments)
+            return await fork.open()
         finally:
             draft.remove()
 

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from governor._client.arguments import Argv, check_paths, checked_argv, inherited_env
+from governor._client.arguments import Argv, check_paths, checked_argv, checked_env, inherited_env
 from governor._client.settings import environment
 from governor._client.warnings import warn_of
 from governor._values.limits import in_force
@@ -60,9 +60,9 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
 def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     """The command line that runs `argv` in the policy's view; `argv` itself for a policy without isolation."""
     words = list(map(os.fsdecode, checked_argv(argv)))
-    if policy.allow_hosts or policy.host_ports:
+    if policy.allow_hosts or policy.host_ports or policy.secrets:
         raise SandboxPolicyError(
-            "allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
+            "secrets, allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
     if name := next((name for name in ("bind_cow", "image") if getattr(policy, name)), None):
@@ -93,6 +93,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
 
     abilities, system, everything = abilities_of(bwrap), os.uname(), environment()
     env = inherited_env(policy) | {name: value for name, value in everything.items() if name == b"HOME"}
+    env |= checked_env("env", dict(policy.env))
     spec = BoxSpec(policy=policy_record(policy), env=env, folder=policy.workdir, callers_folder=os.getcwd())
     host = Host(os.getuid(), os.getgid(), system.nodename, system.machine, abilities)
     plan = plan_bubblewrap(spec, host, Places(), can_make_files=False)

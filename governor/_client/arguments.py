@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from governor._client import certificates, secrets
 from governor._client.settings import backend_name, environment
 from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
@@ -17,8 +18,9 @@ from governor._values import limits
 from governor._values.folders import holds
 from governor._values.limits import Limits
 from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
+from governor._values.secrets import masked, stand_in
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy, isolates, kept_variables
+from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
@@ -55,11 +57,20 @@ class BoxArguments:
         self.image: dict[str, Any] | None = None  # The policy's, once it is known to be in the store.
         extra = checked_env("extra_env", extra_env)
         given = ({} if env is None else checked_env("env", env)) | extra
+        given = checked_env("env", dict(policy.env)) | given if policy.env else given
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy) | given
-        self.callers_proxies = callers_proxies(environment()) if policy.allow_hosts else None
-        if policy.allow_hosts or policy.host_ports:
-            self.env = with_proxy(self.env, policy.host_ports, extra)
+        is_proxied = bool(reachable_hosts(policy))
+        self.callers_proxies = callers_proxies(environment()) if is_proxied else None
+        if is_proxied or policy.host_ports:
+            self.env = with_proxy(self.env, policy.host_ports, checked_env("env", dict(policy.env)) | extra)
+        self.certificates: certificates.Bundles | None = None
+        self.secrets, self.trusted = secrets.values_for(policy), b""
+        self.authority = secrets.authority() if policy.secrets else None
+        if isolates(policy) and (is_proxied or not policy.deny_network):
+            self._carry_certificates(given, inherits=env is None and policy.keep_env != ())
+        if self.secrets:
+            self.env = masked(self.env, self.secrets) | {name.encode(): stand_in(name) for name in self.secrets}
         if policy.cpu_cores is not None:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
@@ -74,6 +85,22 @@ class BoxArguments:
         if self.cwd is not None and not has_own_paths(policy) and not os.path.isdir(self.cwd):
             os.stat(self.cwd)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
+
+    def _carry_certificates(self, given: dict[bytes, bytes], inherits: bool) -> None:
+        """Behind a company's proxy nothing can be fetched without them."""
+        own = certificates.named_in(environment())
+        paths = {name: path for name, path in own.items() if inherits and name not in given}
+        if self.authority:
+            bundles = certificates.bundles_of(paths | certificates.named_in(given))
+            self.certificates = certificates.with_authority(bundles, self.authority[0])
+            self.trusted = certificates.all_trusted(certificates.bundles_of(own))
+        elif certificates.are_the_systems(paths) and "/usr" in self.policy.bind_ro and not self.policy.image:
+            self.env = paths | self.env
+            return
+        else:
+            bundles = certificates.bundles_of(paths)
+            self.certificates = {name: bundle for name, bundle in bundles.items() if name not in given}
+        self.env = {name: value for name, value in self.env.items() if name not in paths}
 
     @property
     def folder(self) -> str | None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 OnOutput: TypeAlias = Callable[[str, bytes], object]
 
 _NAMES = {1: "stdout", 2: "stderr"}
-_TAIL_BYTES = 4096
+TAIL_BYTES = 4096
 # More than a pipe can hold: the keeper hears that the limit is near before the agent can have passed it.
 _NEAR_BYTES = 2 << 20
 _WIDE_BYTES = 256 << 10  # a narrower ring would make for small reads
@@ -56,9 +56,9 @@ class Kept:
 
     def tail(self) -> bytes:
         if not self.dropped_bytes:
-            return bytes(self._head[-_TAIL_BYTES:])
-        return (bytes(self._ring[self._oldest :][-_TAIL_BYTES:]) + self._ring[: self._oldest][-_TAIL_BYTES:])[
-            -_TAIL_BYTES:
+            return bytes(self._head[-TAIL_BYTES:])
+        return (bytes(self._ring[self._oldest :][-TAIL_BYTES:]) + self._ring[: self._oldest][-TAIL_BYTES:])[
+            -TAIL_BYTES:
         ]
 
     def value(self) -> bytes:

@@ -97,6 +97,10 @@ class BoxRequest:
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
             image=arguments.image,
+            certificates=arguments.certificates,
+            secrets=arguments.secrets,
+            authority=arguments.authority,
+            trusted=arguments.trusted,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:

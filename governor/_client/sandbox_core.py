@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from governor._client import files
 from governor._client.arguments import (
@@ -32,11 +32,13 @@ from governor._values.folders import ProfilePattern
 from governor._values.hosts import checked_port
 from governor._values.limits import Limits, checked, checked_changes
 from governor._values.names import quoted
+from governor._values.secrets import checked_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates
 from governor.result import Change, SandboxResult, Usage
 
 _MOST_NAME_CHARACTERS = 200
+_Twin = TypeVar("_Twin", bound="SandboxCore")
 
 # The steps of one run, given where its events are to go.
 RunSteps = Callable[[OnEvent | None], Steps[SandboxResult]]
@@ -57,6 +59,7 @@ class SandboxCore:
     _request: BoxRequest | None  # Until it is opened.
     _idle_seconds: float | None
     _options: dict[str, Any]  # Those of its arguments that a fork inherits.
+    _secrets: dict[str, bytes]  # The values that this process knows, which a fork inherits too.
 
     def _prepare(self, policy: SandboxPolicy, snapshot: Fitting | None, keep_changes: bool, **options: Any) -> None:
         check_policy(policy)
@@ -77,7 +80,7 @@ class SandboxCore:
         except SandboxPolicyError as error:
             raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
         self._request = BoxRequest(arguments, options["pool"])
-        self._on_event = on_event
+        self._on_event, self._secrets = on_event, dict(arguments.secrets)
         self._lease = Lease()
 
     def _opening(self) -> Steps[None]:
@@ -88,7 +91,14 @@ class SandboxCore:
 
     def _attaching(self, sandbox_id: str) -> Steps[None]:
         self._request, self._on_event, self._lease, self._options = None, None, Lease(), {}
+        self._secrets = {}
         return self._lease.attach(sandbox_id)
+
+    def _async_twin(self, kind: type[_Twin]) -> _Twin:
+        """The same open sandbox, behind the other set of methods."""
+        twin = kind.__new__(kind)
+        vars(twin).update(vars(self))
+        return twin
 
     @property
     def id(self) -> str:
@@ -189,6 +199,16 @@ class SandboxCore:
 
     def _publishing(self, port: int) -> Steps[int]:
         return self._asking("publish", checked_port("port", port))
+
+    def _setting_secret(self, name: str, value: str) -> Steps[None]:
+        names = [known for known, _ in self._opened.policy.secrets]
+        if name not in names:  # It isn't shown, in case the two arguments were swapped.
+            raise SandboxPolicyError(f"This sandbox has no secret of that name. It has {', '.join(names) or 'none'}.")
+        if not isinstance(value, str):
+            raise SandboxPolicyError(f"A secret's value must be text, not of type {type(value).__name__}.")
+        encoded = checked_value(name, value.encode(errors="surrogateescape"))
+        yield from self._asking("set_secret", (str.__str__(name), encoded))
+        self._secrets[name] = encoded
 
     def _listing_changes(self) -> Steps[list[Change]]:
         return [Change(*change) for change in (yield from self._asking("changes"))]

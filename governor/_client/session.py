@@ -167,7 +167,8 @@ class Session:
     def let_go_of_output(self, fds: list[int]) -> None:
         """Call it before closing our ends of the output."""
 
-    def result(self) -> SandboxResult:
+    def result(self, relayed: bytes = b"") -> SandboxResult:
+        """`relayed` is the end of the output, for a caller that has carried the streams itself."""
         if self._error:
             raise self._error
         assert self._report is not None
@@ -175,8 +176,9 @@ class Session:
         report = self._report
         if out.dropped_bytes or err.dropped_bytes:  # What was cut after the verdict changes only these.
             report = report | {"stdout_dropped": out.dropped_bytes, "stderr_dropped": err.dropped_bytes}
-        if self._finished and (out.seen_bytes or err.seen_bytes):
-            report = report | {"message": " ".join((report["message"], *hints_for(self._finished, self.output.tail())))}
+        if self._finished and (out.seen_bytes or err.seen_bytes or relayed):
+            hints = hints_for(self._finished, relayed or self.output.tail())
+            report = report | {"message": " ".join((report["message"], *hints))}
         return result_from(report, out.value(), err.value())
 
     def _request(self) -> Steps[None]:

@@ -10,5 +10,8 @@ process for each caller, which stays outside and makes every onward connection. 
 5. The proxy reports each refusal there before it tells the agent, and asks for sockets that lead to a published port.
 6. When the keeper closes the control socket, the proxy closes all that belongs to the box.
 
+A tunnel is relayed unread, unless it leads to one of a secret's hosts (`proxy.interception`). The keeper holds the
+secrets' values and the authority's key too, but only to hand them to a new proxy if this one dies.
+
 `door`, `sockets` and `variables` are imported by keepers, and must stay light.
 """

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-_FIRST_PORT = 61080  # It is above the ports that Linux gives out by itself, and no common server uses it.
+from governor._values.hosts import proxy_port
+
 _URLS = (b"http_proxy", b"https_proxy", b"all_proxy")
 _JAVA = b"JAVA_TOOL_OPTIONS"
+# Without these, Maven 3.9 and Maven 4 ignore Java's proxy settings.
+_FOR_MAVEN = (
+    b"-Daether.connector.http.useSystemProperties=true",
+    b"-Daether.transport.apache.useSystemProperties=true",
+)
 _JAVA_OTHERS = (b"JDK_JAVA_OPTIONS", b"_JAVA_OPTIONS", b"JAVA_OPTS", b"MAVEN_OPTS", b"GRADLE_OPTS")
-
-
-def proxy_port(host_ports: Collection[int]) -> int:
-    """Where the proxy listens on the box's own loopback."""
-    return next(port for port in range(_FIRST_PORT, 1 << 16) if port not in host_ports)
 
 
 def callers_proxies(env: Mapping[bytes, bytes]) -> dict[str, str]:
@@ -35,11 +36,11 @@ def with_proxy(
             result[name] = b" ".join(word for word in result[name].split() if not _sets_javas_proxy(word))
     for name in _URLS:
         result[name] = result[name.upper()] = url
-    result[b"no_proxy"] = result[b"NO_PROXY"] = b"localhost,127.0.0.1,::1"
+    result[b"no_proxy"] = result[b"NO_PROXY"] = b"localhost,127.0.0.1,::1,0.0.0.0"
     result[b"YARN_HTTP_PROXY"] = result[b"YARN_HTTPS_PROXY"] = url
     result[b"NODE_USE_ENV_PROXY"] = b"1"
     java = [b"-D%s.proxyHost=127.0.0.1 -D%s.proxyPort=%d" % (scheme, scheme, port) for scheme in (b"http", b"https")]
-    result[_JAVA] = b" ".join([result.get(_JAVA, b""), *java]).strip()
+    result[_JAVA] = b" ".join([result.get(_JAVA, b""), *java, *_FOR_MAVEN]).strip()
     return result | {name: value for name, value in chosen.items() if name.lower().endswith(b"_proxy")}
 
 

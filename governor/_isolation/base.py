@@ -27,6 +27,7 @@ class Plan:
     policy: Policy
     env: Mapping[bytes, bytes]
     workdir: str  # As a command sees it.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # Made for the sandbox, by their paths in it.
     enforced: Mapping[str, str] = field(default_factory=dict)
     warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.

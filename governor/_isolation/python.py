@@ -23,7 +23,9 @@ def venv_warning(search_path: str, is_in_view: Callable[[str], bool]) -> str | N
 
 def may_start_python(argv: list[bytes]) -> bool:
     """Whether a command line names Python or one of its usual tools, so that the warning is worth giving."""
-    words = b" ".join(argv).translate(_ONLY_LETTERS).split()
+    # A program that is given by its path is not looked up on PATH.
+    bare = [word for word in b" ".join(argv).replace(b";", b" ").split() if b"/" not in word]
+    words = b" ".join(bare).translate(_ONLY_LETTERS).split()
     return not {b"python", b"pip", b"pytest"}.isdisjoint(words)
 
 

@@ -457,7 +457,9 @@ class LastingBox(Box):
         enclosure = self.place.enclosure
         if request.action == "publish":
             return (yield from self._publish_port(request.argument))
-        if request.action == "pause":
+        if request.action == "set_secret":
+            yield from self.place.opened_network().set_secret(*request.argument)
+        elif request.action == "pause":
             yield from self._pause()
         elif request.action == "resume":
             check_thawable(enclosure)

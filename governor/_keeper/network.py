@@ -9,14 +9,24 @@ from collections.abc import Callable
 
 from governor import errors
 from governor._egress import sockets
-from governor._egress.variables import proxy_port
 from governor._keeper.site import Site
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.waiting import Steps, polled, until
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error
-from governor._protocol.proxying import InnerSockets, Knock, ListenInside, ListenOutside, NeedSockets, Refused, Rules
+from governor._protocol.proxying import (
+    InnerSockets,
+    Knock,
+    ListenInside,
+    ListenOutside,
+    NeedSockets,
+    NewValue,
+    Refused,
+    Rules,
+)
 from governor._protocol.specs import BoxSpec
+from governor._values.hosts import proxy_port
+from governor._values.secrets import masked, with_value
 
 _START_S = 120
 _MOST_TRIES = 3
@@ -39,6 +49,7 @@ class Network:
         self._inside: list[socket.socket] = []
         self._published: dict[int, socket.socket] = {}
         self._new_denials = 0
+        self._values = list((spec.secrets or {}).items())
 
     def connect(self) -> Steps[None]:
         """Until the proxy has accepted the rules. It is started if need be."""
@@ -86,6 +97,17 @@ class Network:
             self._hand_over([], {port: self._published[port]})
         return int(self._published[port].getsockname()[1])
 
+    def set_secret(self, name: str, value: bytes) -> Steps[None]:
+        """Until the proxy has it. If that dies meanwhile, the next one gets the value with its rules."""
+        yield from self.connect()
+        self._values, self._answer = with_value(self._values, name, value), None
+        self._tell(NewValue(name, value))
+        if not (yield from until(lambda: self._answer, _START_S)):
+            raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
+
+    def masked(self, env: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        return masked(env, dict(self._values))
+
     def catch_up(self) -> None:
         """Read the refusals so far. Call it before a command joins the box, and before one is judged."""
         for _ in range(_MOST_READS):
@@ -106,10 +128,11 @@ class Network:
     def _knock(self) -> Steps[bool]:
         """False if it is worth another try."""
         door, spec = self._door, self._spec
+        secrets = (spec.policy.secrets, self._values, spec.authority, spec.trusted)
         control, their_fd = Connection.pair()
         self._control, self._answer = control, None
         try:
-            self._tell(Rules(spec.policy.allow_hosts, spec.callers_proxies or {}))
+            self._tell(Rules(spec.policy.reachable, spec.callers_proxies or {}, *secrets))
             door.tell(Knock(), [their_fd])
             yield from polled(door.flush, _START_S)
         except ConnectionError:

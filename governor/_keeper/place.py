@@ -136,7 +136,7 @@ class Place:
         self.container = ContainerWatch(backend.guards())
         description.update(unit=enclosure.unit, cgroup=enclosure.cgroup, isolation=self.plan.isolation)
         description["limits"] = enclosure.limits_in_force()
-        if policy.allow_hosts or policy.host_ports:
+        if policy.reachable or policy.host_ports:
             self.loop.run(self.opened_network().connect())
 
     def open_directly(self, folder_fd: int | None) -> None:
@@ -161,7 +161,7 @@ class Place:
         if self.network:
             self.loop.run(self.network.listen())
             self.enforced |= {
-                name: "proxy" for name in ("allow_hosts", "host_ports") if getattr(self.spec.policy, name)
+                name: "proxy" for name in ("allow_hosts", "host_ports", "secrets") if getattr(self.spec.policy, name)
             }
         return link, shell
 
@@ -204,7 +204,9 @@ class Place:
         import pickle
 
         env = {name: value for name, value in self.plan.env.items() if name == b"PATH"}
-        return None if self.plan.isolation == "none" else pickle.dumps(dataclasses.replace(self.plan, env=env))
+        if self.plan.isolation == "none":
+            return None
+        return pickle.dumps(dataclasses.replace(self.plan, env=env, files={}))
 
     def started(self) -> list[Command]:
         return [command for command in self.commands.values() if command.is_live or command.is_in_background]

@@ -18,7 +18,7 @@ from governor._protocol.connection import message
 from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 
 FileAction = Literal["changes", "diff", "apply", "discard", "snapshot", "draft", "restore"]
-Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish"] | FileAction
+Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish", "set_secret"] | FileAction
 
 VERSION = 4  # Raise it in each release that changes a message, or the file that describes a live run.
 

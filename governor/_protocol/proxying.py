@@ -16,6 +16,18 @@ class Rules(NamedTuple):
 
     allow_hosts: tuple[str, ...]
     callers_proxies: dict[str, str]
+    secrets: tuple[tuple[str, tuple[str, ...]], ...]
+    values: list[tuple[str, bytes]]  # Each replaces the earlier ones of its name, which a reply may still repeat.
+    authority: tuple[bytes, bytes] | None
+    trusted: bytes
+
+
+@message
+class NewValue(NamedTuple):
+    """For a secret. It gets a Value."""
+
+    name: str
+    value: bytes
 
 
 @message

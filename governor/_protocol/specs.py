@@ -49,12 +49,18 @@ class Policy(NamedTuple):
     write_bytes_per_s: int | None
     bind_cow: tuple[str, ...]
     image: str | None
+    env: tuple[tuple[str, str], ...]
+    secrets: tuple[tuple[str, tuple[str, ...]], ...]
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
 
     @property
     def writable(self) -> tuple[str, ...]:
         """The first is where commands start, and whose owner they act as."""
         return (*self.bind_cow, *self.bind_rw)
+
+    @property
+    def reachable(self) -> tuple[str, ...]:
+        return (*self.allow_hosts, *(host for _, hosts in self.secrets for host in hosts))
 
 
 class Image(NamedTuple):
@@ -104,6 +110,10 @@ class BoxSpec(NamedTuple):
     snapshot: str | None = None  # The folder in the store of the one to start from.
     keeps_changes: bool = True
     image: dict[str, Any] | None = None  # The fields of an `Image`.
+    certificates: dict[bytes, bytes] | None = None  # For each variable, the content of the file that it is to name.
+    secrets: dict[str, bytes] | None = None  # Their values, which are for the proxy alone.
+    authority: tuple[bytes, bytes] | None = None  # With secrets: the proxy's certificate and key.
+    trusted: bytes = b""  # With secrets: the certificates that the proxy checks servers against.
 
 
 @message

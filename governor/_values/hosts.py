@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Literal
 
 from governor._values.limits import checked_number
@@ -19,6 +19,7 @@ Match = Literal["listed", "wildcard"]
 
 MOST_NAME_CHARS = 253
 _MOST_HOST_PORTS = 100  # Each needs two listeners, and all of them travel in one message.
+_FIRST_PROXY_PORT = 61080  # It is above the ports that Linux gives out by itself, and no common server uses it.
 _WEB_PORTS = (80, 443)
 _LABEL = r"[a-z0-9_-]{1,63}"
 _NUMBER = r"[0-9]+|0x[0-9a-f]*"
@@ -40,6 +41,11 @@ class AllowList:
         labels = host.split(".")
         patterns = (".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1))
         return "wildcard" if any((pattern, port) in self._places for pattern in patterns) else None
+
+
+def proxy_port(host_ports: Collection[int]) -> int:
+    """Where the proxy listens on the box's own loopback."""
+    return next(port for port in range(_FIRST_PROXY_PORT, 1 << 16) if port not in host_ports)
 
 
 def split_port(text: str) -> tuple[str, int | None]:

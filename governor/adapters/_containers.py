@@ -134,7 +134,7 @@ def _container(service: dict[str, Any], folder: str, variables: Mapping[str, str
     return Container(
         image=service.get("image"),
         context=None if build is None else os.path.join(folder, build.get("context", ".")),
-        dockerfile=build and build.get("dockerfile"),
+        dockerfile=(build or {}).get("dockerfile"),
         build_args=_pairs((build or {}).get("args"), variables),
         workdir=service.get("working_dir"),
         user=str(service["user"]) if "user" in service else None,

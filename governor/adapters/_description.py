@@ -7,7 +7,7 @@ from typing import Any
 
 from governor._values.folders import SYSTEM_BINDS
 from governor._values.quantities import format_size, format_time
-from governor.policy import SandboxPolicy, writable_binds
+from governor.policy import SandboxPolicy, reachable_hosts, writable_binds
 
 _Wording = dict[str, tuple[Callable[[Any], str], str]]
 _CEILINGS: _Wording = {
@@ -58,7 +58,7 @@ def files(policy: SandboxPolicy, isolation: str, workdir: str) -> str:
 
 
 def reaches_out(policy: SandboxPolicy) -> bool:
-    return not policy.deny_network or bool(policy.allow_hosts or policy.host_ports)
+    return not policy.deny_network or bool(reachable_hosts(policy) or policy.host_ports)
 
 
 def network(policy: SandboxPolicy, isolation: str) -> str:
@@ -67,8 +67,8 @@ def network(policy: SandboxPolicy, isolation: str) -> str:
     if isolation == "landlock":
         return "Network: none, not even localhost."
     openings = ["the sandbox's own localhost"]
-    if policy.allow_hosts:
-        openings.append(f"these hosts, through the proxy that https_proxy names: {', '.join(policy.allow_hosts)}")
+    if hosts := reachable_hosts(policy):
+        openings.append(f"these hosts, through the proxy that https_proxy names: {', '.join(hosts)}")
     if policy.host_ports:
         openings.append(f"these ports of the host, on localhost: {', '.join(map(str, policy.host_ports))}")
     return f"Network: closed, except for {'; and '.join(openings)}."

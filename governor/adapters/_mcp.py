@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import itertools
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -18,11 +19,12 @@ from governor.snapshot import Snapshot
 
 with needs_extra("mcp"):
     import anyio
-    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver import Context, MCPServer
     from mcp.types import CallToolResult, TextContent, ToolAnnotations
     from pydantic import Field
 
 _MOST_READ_BYTES = 256 << 10  # More would crowd all else out of a model's context.
+_PROGRESS_EVERY_S = 5
 _FILE_PATH = "An absolute path, or one relative to the starting folder, whatever folder the shell is in."
 
 _Reply = tuple[str, bool]  # the text, and whether the call succeeded
@@ -42,6 +44,7 @@ class _Tools:
 
     async def run(
         self,
+        context: Context,
         command: Annotated[str, Field(description="Shell text, of one line or many.")],
         timeout: Annotated[float | None, Field(gt=0, description="Seconds. It can only lower the time limit.")] = None,
     ) -> CallToolResult:
@@ -53,7 +56,11 @@ class _Tools:
                 reply = _replies.followed_by(reply, f"[timeout can't go above the limit of {format_time(timeout_s)}]")
             return reply, result.ok
 
-        return await self._answer(call)
+        progress = asyncio.create_task(_report_progress(context))
+        try:
+            return await self._answer(call)
+        finally:
+            progress.cancel()
 
     async def read_file(self, path: Annotated[str, Field(description=_FILE_PATH)]) -> CallToolResult:
         async def call() -> _Reply:
@@ -106,6 +113,13 @@ class _Tools:
                     f"[governor] {why} This call ran in a new sandbox, starting in {self.sandbox.workdir}. "
                     "The shell's state, background processes and temporary files are gone.\n"
                 )
+
+
+async def _report_progress(context: Context) -> None:
+    """Clients give up on a call that is silent for a minute. Nothing is sent to one that gave no progress token."""
+    for waited_s in itertools.count(_PROGRESS_EVERY_S, _PROGRESS_EVERY_S):
+        await asyncio.sleep(_PROGRESS_EVERY_S)
+        await context.report_progress(waited_s, message=f"Running for {format_time(waited_s)}")
 
 
 async def serve(policy: SandboxPolicy, **options: Any) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import errno
 import functools
+import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from subprocess import STDOUT
 from typing import Any, ParamSpec, Self, TypeVar
@@ -14,9 +17,11 @@ from typing import Any, ParamSpec, Self, TypeVar
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
+from governor.adapters._spill import Spill
 from governor.policy import SandboxPolicy
-from governor.result import Outcome
+from governor.result import Outcome, SandboxResult
 from governor.sandbox import Sandbox
+from governor.sandbox_async import AsyncSandbox
 
 with needs_extra("deepagents"):
     from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
@@ -41,26 +46,36 @@ _T = TypeVar("_T")
 
 def _file_tool(method: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(method)
-    def marked(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        token = _in_file_tool.set(True)
-        try:
-            return method(*arguments, **keywords)
-        finally:
-            _in_file_tool.reset(token)
+    def adapted(*arguments: Any, **keywords: Any) -> _T:
+        with _adapted_call(method, arguments, keywords) as (call, spill):
+            return spill.shown(method(*call.args, **call.kwargs))
 
-    return marked
+    return adapted
 
 
 def _async_file_tool(method: Callable[_P, Awaitable[_T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:
     @functools.wraps(method)
-    async def marked(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
-        token = _in_file_tool.set(True)
-        try:
-            return await method(*arguments, **keywords)
-        finally:
-            _in_file_tool.reset(token)
+    async def adapted(*arguments: Any, **keywords: Any) -> _T:
+        await arguments[0]._opened()
+        with _adapted_call(method, arguments, keywords) as (call, spill):
+            return spill.shown(await method(*call.args, **call.kwargs))
 
-    return marked
+    return adapted
+
+
+@contextlib.contextmanager
+def _adapted_call(
+    method: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Iterator[tuple[inspect.BoundArguments, Spill]]:
+    call, spill = inspect.signature(method).bind(*arguments, **keywords), arguments[0]._spill
+    for name in ("path", "file_path"):
+        if call.arguments.get(name):
+            call.arguments[name] = spill.path(call.arguments[name])
+    token = _in_file_tool.set(True)
+    try:
+        yield call, spill
+    finally:
+        _in_file_tool.reset(token)
 
 
 class GovernorSandbox(BaseSandbox):
@@ -76,6 +91,7 @@ class GovernorSandbox(BaseSandbox):
         self._sandbox: Sandbox | None = None
         self._opening = threading.Lock()
         self._held = _replies.HeldVerdicts()
+        self._spill = Spill(lambda: self.sandbox)
 
     @property
     def sandbox(self) -> Sandbox:
@@ -91,6 +107,7 @@ class GovernorSandbox(BaseSandbox):
 
     def close(self) -> None:
         if self._sandbox is not None:
+            self._spill.remove()
             self._sandbox.close()
 
     def __enter__(self) -> Self:
@@ -102,13 +119,29 @@ class GovernorSandbox(BaseSandbox):
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         sandbox = self.sandbox
         try:
-            # To deepagents, a timeout of 0 is none.
-            result = sandbox.run(
-                command, stderr=STDOUT, timeout=within_wall_limit(timeout or None, self._policy.wall_seconds)
-            )
+            return self._response(sandbox.run(self._text(command), stderr=STDOUT, timeout=self._timeout_s(timeout)))
         except OSError as error:
-            status, complaint = _replies.failed_start(error)
-            return ExecuteResponse(complaint, status)
+            return ExecuteResponse(*reversed(_replies.failed_start(error)))
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """It takes no thread, and cancelling it ends the command."""
+        sandbox = (await self._opened())._async_twin(AsyncSandbox)
+        try:
+            result = await sandbox.run(self._text(command), stderr=STDOUT, timeout=self._timeout_s(timeout))
+        except OSError as error:
+            return ExecuteResponse(*reversed(_replies.failed_start(error)))
+        return self._response(result)
+
+    async def _opened(self) -> Sandbox:
+        return self._sandbox or await asyncio.to_thread(lambda: self.sandbox)
+
+    def _text(self, command: str) -> str:
+        return self._spill.command(command, is_own=_in_file_tool.get())
+
+    def _timeout_s(self, timeout: int | None) -> float | None:
+        return within_wall_limit(timeout or None, self._policy.wall_seconds)  # To deepagents, a timeout of 0 is none.
+
+    def _response(self, result: SandboxResult) -> ExecuteResponse:
         _replies.raise_unless_agents_doing(result)
         output = _replies.text(result.stdout)
         if _in_file_tool.get() and result.outcome is Outcome.EXITED:
@@ -119,12 +152,12 @@ class GovernorSandbox(BaseSandbox):
         return ExecuteResponse(output, status, truncated=result.stdout_dropped > 0)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        sandbox = self.sandbox
-        return [FileUploadResponse(path, _attempt(sandbox.write, path, data)[1]) for path, data in files]
+        write = self.sandbox.write
+        return [FileUploadResponse(path, _attempt(write, self._spill.path(path), data)[1]) for path, data in files]
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         sandbox = self.sandbox
-        return [FileDownloadResponse(path, *_attempt(sandbox.read, path)) for path in paths]
+        return [FileDownloadResponse(path, *_attempt(sandbox.read, self._spill.path(path))) for path in paths]
 
     ls, als = _file_tool(BaseSandbox.ls), _async_file_tool(BaseSandbox.als)
     read, aread = _file_tool(BaseSandbox.read), _async_file_tool(BaseSandbox.aread)

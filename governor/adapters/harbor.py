@@ -169,6 +169,8 @@ class GovernorEnvironment(BaseEnvironment):
         if not self._network_is_public:
             hosts = [f"[{host}]" if ":" in host else host for host in self.network_policy.allowed_hosts]
             policy = policy.replace(deny_network=True, allow_hosts=hosts, host_ports=())
+            listed = [(name, host) for name, own in policy.secrets for host in own if host in hosts]
+            policy = policy.replace(secrets=listed)  # A secret must not open a host that the task has closed.
         limit_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         request_mb = self._resource_request_value("memory", auto_mode=ResourceMode.LIMIT)
         limits = {

@@ -37,6 +37,9 @@ with needs_extra("inspect"):
 __all__ = ["GovernorConfig"]
 
 
+_NOT_LOGGED = "(not logged)"
+
+
 class GovernorConfig(BaseModel):
     """`Sandbox`'s arguments, for `SandboxEnvironmentSpec("governor", config)`.
 
@@ -59,6 +62,10 @@ class GovernorConfig(BaseModel):
     @classmethod
     def _as_policy(cls, value: Any) -> SandboxPolicy:
         return policy_named("workspace").replace(**value) if isinstance(value, dict) else policy_named(value)
+
+    @field_serializer("policy")
+    def _without_values(self, policy: SandboxPolicy) -> SandboxPolicy:
+        return policy.replace(env={name: _NOT_LOGGED for name, _ in policy.env})
 
     @field_serializer("pool")
     def _pool_name(self, pool: Pool | str | None) -> str | None:
@@ -84,9 +91,8 @@ def _config(config: BaseModel | str | None) -> GovernorConfig:
             f"The governor sandbox takes a profile's name or a GovernorConfig, not {type(config).__name__}."
         )
     # This process's own values are no stand-in: the task may have given a dummy in place of a real key.
-    if names := [
-        name for env in (config.env, config.extra_env) for name, value in (env or {}).items() if value is None
-    ]:
+    pairs = (*config.policy.env, *(config.env or {}).items(), *(config.extra_env or {}).items())
+    if names := [name for name, value in pairs if value in (None, _NOT_LOGGED)]:
         raise SandboxPolicyError(
             f"The sandbox's config has no value for {', '.join(names)}, since a log keeps only the names. "
             "Run the task itself again, as eval_set does, or pass the variables on by name, with the policy's keep_env."

@@ -106,4 +106,5 @@ class GovernorEnvironment(LocalEnvironment):
         self.cleanup()
 
     def _settings(self) -> dict[str, Any]:
-        return {**self.config.model_dump(), "timeout": self._timeout_s, "policy": dataclasses.asdict(self._policy)}
+        policy = dataclasses.asdict(self._policy) | {"env": [name for name, _ in self._policy.env]}
+        return {**self.config.model_dump(), "timeout": self._timeout_s, "policy": policy}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
@@ -31,6 +33,8 @@ with needs_extra("pydantic-ai"):
 __all__ = ["GovernorWorkspace"]
 
 _PROVIDER = "governor"
+_MOVE = 'mv -f -- "$0" "$1"'
+_COPY = 'new="${1%/*}/.copy-$$" && { cp -RPp -- "$0" "$new" && mv -f -- "$new" "$1" || ! rm -rf -- "$new"; }'
 # A ref must stay good when the backend that made its sandbox has been dropped.
 _MADE_HERE: dict[str, AsyncSandbox] = {}
 
@@ -109,6 +113,12 @@ class GovernorWorkspace:
     async def remove(self, path: str) -> None:
         await self._derived.remove(path)
 
+    async def move(self, src: str, dst: str) -> None:
+        await self._transfer(_MOVE, src, dst)
+
+    async def copy(self, src: str, dst: str) -> None:
+        await self._transfer(_COPY, src, dst)
+
     async def exists(self, path: str) -> bool:
         return await self._derived.exists(path)
 
@@ -160,6 +170,15 @@ class GovernorWorkspace:
         self._ref = WorkspaceRef(provider=_PROVIDER, id=sandbox.id)
         _MADE_HERE[sandbox.id] = sandbox
         return sandbox
+
+    async def _transfer(self, script: str, src: str, dst: str) -> None:
+        """Left to itself, pydantic-ai would read and write each file, which loses modes and links."""
+        argv = ["sh", "-c", f'mkdir -p -- "${{1%/*}}/" && {script}', src, dst]
+        result = await self._run(argv, None, False, {"LC_ALL": "C"}, None, is_for_model=False)
+        if result.exit_code:
+            complaint = result.stderr.strip().partition("\n")[0]
+            number = next((one for one in errno.errorcode if complaint.endswith(os.strerror(one))), errno.EIO)
+            raise OSError(errno.ENOTDIR if number == errno.EEXIST else number, complaint, dst)
 
     async def _run(
         self,

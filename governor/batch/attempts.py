@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import dataclass, replace
 
 from governor._client.arguments import has_own_paths
+from governor._client.secrets import values_for
 from governor._values.names import printable
 from governor._verdict.judge import may_have_failed_of_hold
 from governor.batch import record
@@ -29,7 +30,7 @@ from governor.run_async import run_sandboxed_async
 _SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
 _DEMANDS_ON_HOST = (
     *("use_bubblewrap", "use_landlock", "deny_network", "require_cgroup"),
-    *("hide", "bind_at", "allow_hosts", "host_ports"),  # Landlock can give none of these.
+    *("hide", "bind_at", "secrets", "allow_hosts", "host_ports"),  # Landlock can give none of these.
 )
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
 
@@ -125,6 +126,7 @@ def _placed_in(folder: JobFolder, job: Job) -> Job:
 
 async def _run(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
     policy = job.policy
+    values_for(policy)  # A variable that isn't set is no fault of the job's.
     try:
         return await run_sandboxed_async(
             job.argv,

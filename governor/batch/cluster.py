@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from governor._client.secrets import handed_on, values_for
 from governor._values.limits import reservation
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
@@ -88,7 +89,7 @@ class Cluster:
         cores = math.ceil(cores) if cores > 1 else round(cores, 4)  # the only fractions that Ray takes
         self._warn_unless_it_fits(job, cores)
         task = self._task.options(num_cpus=cores, memory=reservation(vars(job.policy)) or None)
-        self._running[task.remote(job, self._settings)] = job, deaths
+        self._running[task.remote(job, self._settings, values_for(job.policy))] = job, deaths
 
     def take(self, timeout_s: float) -> record.Record | None:
         ready, _ = self._ray.wait(list(self._running), timeout=timeout_s)
@@ -151,7 +152,7 @@ class Cluster:
             )
 
 
-def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[Any, ...]]:
+def _on_node(job: Job, settings: Settings, secrets: dict[str, bytes]) -> record.Record | tuple[str, tuple[Any, ...]]:
     """The job's result, or the node's name and what is wrong with it. Raised, that would come as a traceback."""
     # Ray cancels a task with SIGINT, which a node that was started with `&` from a script ignores.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN and threading.current_thread() is threading.main_thread():
@@ -159,6 +160,7 @@ def _on_node(job: Job, settings: Settings) -> record.Record | tuple[str, tuple[A
     try:
         _tidy_node()
         with ExitStack() as stack:
+            stack.enter_context(handed_on(secrets))
             # Ray counts only the reservations, so the jobs of a node borrow the rest from one pool.
             may_borrow = reservation(vars(job.policy)) < (job.policy.memory_bytes or 0)
             pool = enter_default_pool(stack, capacity.measure(), job.policy) if may_borrow else None

@@ -13,7 +13,8 @@ from governor._client.warnings import redirect
 from governor._git.program import git
 from governor._state import live
 from governor._values.names import printable, quoted
-from governor.cli import complain, paths, selection, tables
+from governor._values.paths import whole_path
+from governor.cli import complain, selection, tables
 from governor.errors import SandboxPolicyError
 from governor.result import Change
 from governor.sandbox import Sandbox
@@ -37,10 +38,10 @@ def run(args: argparse.Namespace) -> int:
     redirect(complain)
     holder = open_sandbox(args.id, may_be_snapshot=True) or _snapshot(args.id)
     if args.command == "diff":
-        patch = holder.diff(args.folder and paths.whole("FOLDER", args.folder))
+        patch = holder.diff(args.folder and whole_path("FOLDER", args.folder))
         _show(git("apply", "--stat", given=patch) if args.stat and patch else patch, is_patch=not args.stat)
     elif args.command == "apply":
-        chosen = [paths.whole("PATH", path) for path in args.paths] or None
+        chosen = [whole_path("PATH", path) for path in args.paths] or None
         changes = holder.apply(chosen, force=args.force)
         for change in changes:
             tables.print_line(f"{change.kind:<9}{change.path}")

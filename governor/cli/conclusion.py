@@ -70,7 +70,8 @@ def _is_worth_telling(result: SandboxResult) -> bool:
     if result.message.endswith(f"lists them as {result.run_id}."):  # Its changes are not yet a snapshot.
         return True
     # A sandbox gives its news, as of a server that a limit killed, only once. Shells are silent on these two signals.
-    return result.sandbox is not None and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)
+    may_have_news = result.sandbox is not None or result.isolation != "none"
+    return may_have_news and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)
 
 
 def _exit_status(result: SandboxResult, stop_signal: int | None) -> int:

@@ -20,8 +20,6 @@ from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxGone, SandboxPolicyError
 from governor.result import SandboxResult
 
-_STALLED_AFTER_S = 1
-
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.usage = "governor exec SANDBOX [OPTIONS] -- COMMAND..."
@@ -78,8 +76,8 @@ def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResul
             pipe.close(session.let_go_of_output)
         if terminal:
             terminal.close(session.let_go_of_output)
-    _flush(pipes, signals_fd, is_hurried=stop_signal is not None)
-    return session.result(), stop_signal
+    foreground.flush(pipes, signals_fd, is_hurried=stop_signal is not None)
+    return session.result(foreground.tail_of(terminal, pipes)), stop_signal
 
 
 def _id_of(word: str) -> str:
@@ -98,18 +96,3 @@ def _id_of(word: str) -> str:
         f"No open sandbox has the id {quoted(word)}: it has ended, or was never this user's. "
         "`governor ps` lists the open ones."
     )
-
-
-def _flush(pipes: list[PipeRelay], signals_fd: int, is_hurried: bool) -> None:
-    """Once we have been told to stop, a reader that has stalled doesn't keep us."""
-    while any(pipe.unsent for pipe in pipes):
-        readable, writable = foreground.wait_for(pipes, signals_fd, timeout_s=_STALLED_AFTER_S if is_hurried else None)
-        if not readable and not writable:
-            return
-        if readable:
-            is_hurried |= any(number in foreground.STOP_SIGNALS for number in os.read(signals_fd, 100))
-        for pipe in pipes:
-            pipe.step([], writable)
-    for error in (pipe.error for pipe in pipes):
-        if error and not isinstance(error, BrokenPipeError):
-            raise OSError(error.errno, f"The command ran, but its output could not be written: {error.strerror}")

@@ -9,11 +9,12 @@ from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 from governor._client import warnings
+from governor._values import paths
 from governor._values.folders import refuse_home
 from governor._values.limits import NO_LIMIT, PRIORITIES, SYSCALL_GROUPS, checked
 from governor._values.names import printable, quoted
 from governor._values.quantities import parse_rate, parse_size, parse_time
-from governor.cli import command_line, complain, paths
+from governor.cli import command_line, complain
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy, isolates, kept_variables
 
@@ -109,6 +110,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--workdir", metavar="PATH", help="start in this folder")
     add("--network", action=argparse.BooleanOptionalAction, help="leave the network open, or cut it off")
     add("--allow-host", **many, metavar="NAME[:PORT],...", help="cut off the network but for these hosts")
+    add("--secret", **many, metavar="NAME@HOST,...", help="let it use your variable at these hosts, and not read it")
     add("--host-port", **many, metavar="PORT,...", help="cut off the network but for these ports of the loopback")
     add("--deny-syscalls", **many, metavar="GROUP,...", help=f"which of {', '.join(SYSCALL_GROUPS)} fail, or none")
     for field, summary in _SWITCHES.items():
@@ -124,7 +126,7 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     changes |= {field: getattr(args, field) for field in ("priority", "image") if getattr(args, field) is not None}
     if args.workdir is not None:
-        changes["workdir"] = paths.whole("--workdir", args.workdir)
+        changes["workdir"] = paths.whole_path("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):
         if given := getattr(args, field):
             changes[field] = [word for word in _words(given) if word != "none"]
@@ -167,22 +169,26 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
         return PROFILES[name]
     from governor.config import load_config
 
-    return load_config(args.config).profile(name)
+    return load_config(args.config).profile(name, with_home=args.with_home)
 
 
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
-    closes_network = args.network is False or args.allow_host or args.host_port
+    closes_network = args.network is False or args.allow_host or args.host_port or args.secret
     return bool(
         args.isolate or args.landlock or args.image is not None or args.deny_syscalls or shapes_view or closes_network
     )
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
-    has_openings = args.allow_host or args.host_port
+    has_openings = args.allow_host or args.host_port or args.secret
     if args.network and has_openings:
         raise SandboxPolicyError(
-            "--network opens all of it, so it can't go with --allow-host or --host-port. Drop one."
+            "--network opens all of it, so it can't go with --secret, --allow-host or --host-port. Drop one."
+        )
+    if args.network and profile.secrets:
+        raise SandboxPolicyError(
+            "--network goes round the proxy, which this profile's secrets need. Use --allow-host '*'."
         )
     if args.network:
         return {"deny_network": False, "allow_hosts": (), "host_ports": ()}
@@ -196,14 +202,24 @@ def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]
         "deny_network": True,
         "allow_hosts": (*profile.allow_hosts, *_words(args.allow_host)),
         "host_ports": (*profile.host_ports, *ports),
+        "secrets": (*profile.secrets, *map(_secret, args.secret)),
     }
+
+
+def _secret(text: str) -> tuple[str, list[str]]:
+    name, has_hosts, hosts = text.partition("@")
+    if not has_hosts or "=" in name:  # It may hold the key itself, so it isn't shown.
+        raise SandboxPolicyError("--secret takes NAME@HOST, such as API_KEY@api.example.com. The value is your NAME's.")
+    return name, _words([hosts])
 
 
 def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy:
     """The profile with the kind of isolation, the binds and the hidden paths that the flags ask for."""
     if not _needs_isolation(args):
         return profile
-    binds = {kind: [paths.bind(f"--{kind}", text) for text in getattr(args, kind)] for kind in ("ro", "rw", "cow")}
+    binds = {
+        kind: [paths.split_bind(f"--{kind}", text) for text in getattr(args, kind)] for kind in ("ro", "rw", "cow")
+    }
     for kind, pairs in () if args.with_home else binds.items():
         for host, _ in pairs:
             refuse_home(f"--{kind}", host, "--with-home")
@@ -214,7 +230,7 @@ def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy
         use_bubblewrap=args.isolate or (not args.landlock and (profile.use_bubblewrap or not profile.use_landlock)),
         use_landlock=args.landlock or profile.use_landlock,
         bind_ro=(*system, *profile.bind_ro),
-        hide=(*profile.hide, *(paths.pattern("--hide", text) for text in args.hide)),
+        hide=(*profile.hide, *(paths.whole_pattern("--hide", text) for text in args.hide)),
     ).with_binds(**{kind: [host for host, _ in pairs] for kind, pairs in binds.items()}, with_home=True)
     return policy.replace(bind_at=(*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved))
 

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import select
 import signal
+import stat
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from governor._client.one_off import OneOffSession
+from governor._client.output import TAIL_BYTES
 from governor._client.session import Session
 from governor._client.steps import drive
-from governor._client.streams import Streams
+from governor._client.streams import PIPE, STDOUT, Streams
 from governor._isolation.tools import is_isolated
 from governor._kernel.signals import wakeup_fd
 from governor.cli import descriptors
+from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from governor.result import SandboxResult
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_STALLED_AFTER_S = 1
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -40,20 +45,33 @@ def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxR
     """The result, and the signal that told us to stop, if one did."""
     terminal = own_terminal()
     fds = descriptors.named_in(arguments.argv) if is_isolated(arguments.policy) else descriptors.inherited()
-    streams = terminal.streams(fds, None) if terminal else Streams(None, None, None, fds)
+    # A hint about the view needs the command's errors. A pipe is relayed for that, and a file is read afterwards.
+    errors = os.fstat(2) if is_isolated(arguments.policy) and sys.stderr else None
+    stderr = PIPE if errors and (stat.S_ISFIFO(errors.st_mode) or stat.S_ISSOCK(errors.st_mode)) else None
+    if terminal:
+        streams = terminal.streams(fds, stderr)
+    elif stderr and sys.stdout and os.path.sameopenfile(1, 2):  # One pipe keeps their lines in order.
+        streams = Streams(None, PIPE, STDOUT, fds)
+    else:
+        streams = Streams(None, None, stderr, fds)
     session = OneOffSession(arguments, streams, pool)
     if ticket := session.box.ticket:  # Before our handlers are set, so that Ctrl-C ends the wait.
         ticket.wait()
         session.box.is_admitted = True
-    signals_fd = catch_signals()
+    signals_fd, pipes = catch_signals(), []
     try:
         drive(session.launch())
-        stop_signal = attend(session, "governor run", signals_fd, terminal)
+        pipes = [PipeRelay(streams.ours.pop(number), number) for number in list(streams.ours)]
+        stop_signal = attend(session, "governor run", signals_fd, terminal, *pipes)
     finally:
+        for pipe in pipes:
+            pipe.close(session.let_go_of_output)
         if terminal:
             terminal.close()
         session.close()
-    return session.result(), stop_signal
+    flush(pipes, signals_fd, is_hurried=stop_signal is not None)
+    logged = _tail_of_log(errors.st_size) if errors and stat.S_ISREG(errors.st_mode) else b""
+    return session.result(logged or tail_of(terminal, pipes)), stop_signal
 
 
 def own_terminal() -> TerminalRelay | None:
@@ -127,3 +145,32 @@ def _suspend(session: Session, terminal: TerminalRelay | None) -> None:
         drive(session.ask("resume"))
     except (ProcessLookupError, SandboxNotAvailable):
         pass  # it is ending, or can't be paused
+
+
+def flush(pipes: list[PipeRelay], signals_fd: int, is_hurried: bool) -> None:
+    """Once we have been told to stop, a reader that has stalled doesn't keep us."""
+    while any(pipe.unsent for pipe in pipes):
+        readable, writable = wait_for(pipes, signals_fd, timeout_s=_STALLED_AFTER_S if is_hurried else None)
+        if not readable and not writable:
+            return
+        if readable:
+            is_hurried |= any(number in STOP_SIGNALS for number in os.read(signals_fd, 100))
+        for pipe in pipes:
+            pipe.step([], writable)
+    for error in (pipe.error for pipe in pipes):
+        if error and not isinstance(error, BrokenPipeError):
+            raise OSError(error.errno, f"The command ran, but its output could not be written: {error.strerror}")
+
+
+def tail_of(terminal: TerminalRelay | None, pipes: list[PipeRelay]) -> bytes:
+    return b"\n".join(relay.tail for relay in (*pipes, terminal) if relay and relay.tail)
+
+
+def _tail_of_log(start: int) -> bytes:
+    """What was written since `start` to the file that is our stderr."""
+    try:
+        with open("/proc/self/fd/2", "rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return file.read(TAIL_BYTES)
+    except OSError:
+        return b""

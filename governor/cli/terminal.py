@@ -10,6 +10,7 @@ import termios
 import tty
 from collections.abc import Callable
 
+from governor._client.output import TAIL_BYTES
 from governor._client.pump import waiting_in
 from governor._client.streams import Stream, Streams
 from governor._kernel import files
@@ -22,7 +23,7 @@ class TerminalRelay:
         termios.tcsetattr(self._slave, termios.TCSANOW, self._modes)
         self.resize()
         os.set_blocking(self._master, False)
-        self._typed = b""
+        self._typed = self.tail = b""
         self._has_input = self._has_output = True
         self._is_raw = False
         self._main_pid = 0
@@ -84,6 +85,7 @@ class TerminalRelay:
         os.close(self._master)
 
     def _show(self, rest: bytes) -> None:
+        self.tail = (self.tail + rest)[-TAIL_BYTES:]
         while rest and self._has_output:
             try:
                 rest = rest[os.write(1, rest) :]

@@ -2,6 +2,10 @@ import os
 import tempfile
 
 import pytest
+from support.images import busybox_root, entry, folder, tar_of, write_layout
+
+from governor._images.pulling import obtain
+from governor._store.layout import remove_folder
 
 
 def pytest_configure(config):
@@ -33,3 +37,13 @@ def config(tmp_path, monkeypatch):
     path = tmp_path / "governor.toml"
     path.write_text('[profiles.small]\nextends = "workspace"\nnofile = 77\n')
     monkeypatch.setenv("GOVERNOR_CONFIG", str(path))
+
+
+@pytest.fixture
+def image(tmp_path, monkeypatch):
+    """The name of a stored image with busybox, the user `app` and the folder /testbed."""
+    monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
+    extras = tar_of(entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755), folder("testbed"))
+    obtain(write_layout(tmp_path / "image", [busybox_root(), extras]), "ground:1")
+    yield "ground:1"
+    remove_folder(str(store))

@@ -1,7 +1,9 @@
 """LangChain's standard suite for a sandbox, and whole agent runs."""
 
+import asyncio
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from deepagents import create_deep_agent
@@ -118,3 +120,34 @@ def test_one_files_failure_does_not_stop_the_others(small):
         "invalid_path",
         None,
     ]
+
+
+@pytest.mark.parametrize("isolation", ["bubblewrap", "landlock"])
+def test_long_output_and_history_are_offloaded_and_can_be_read_back(isolation):
+    with GovernorSandbox(SANDBOX_WORKSPACE.replace(use_bubblewrap=isolation == "bubblewrap")) as backend:
+        (reply,) = replies(backend, "seq 300000")
+        assert len(reply) < 10_000
+        (entry,) = backend.ls("/large_tool_results").entries
+        assert entry["path"] in reply and "299999" in backend.read(entry["path"], offset=299_990).file_data["content"]
+        assert [match["path"] for match in backend.grep("299999", "/large_tool_results/").matches] == [entry["path"]]
+        assert backend.execute(f"grep -c 299999 {entry['path']}").output == "1\n"
+        path, long = "/conversation_history/one.md", "said\n" * 50_000
+        assert backend.write(path, long).path == path and backend.edit(path, long, long + "more").error is None
+        assert backend.download_files([path])[0].content == (long + "more").encode()
+
+
+def test_async_calls_take_no_thread_and_end_when_cancelled(small):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        meeting = "touch /tmp/met-$$; until set -- /tmp/met-*; [ $# = 13 ]; do sleep 0.2; done"
+        with GovernorSandbox() as roomy:
+            met = await asyncio.gather(*(roomy.aexecute(meeting, timeout=60) for _ in range(13)))
+        assert [one.exit_code for one in met] == [0] * 13
+        call = asyncio.create_task(small.aexecute("touch /tmp/begun; exec sleep 60"))
+        while (await small.aexecute("test -e /tmp/begun && pgrep -x sleep")).exit_code:
+            pass
+        call.cancel()
+        await asyncio.wait([call])
+        assert (await small.aexecute("pgrep -x sleep")).exit_code == 1
+
+    asyncio.run(main())

@@ -163,3 +163,37 @@ def test_only_the_names_of_variables_go_into_the_log(evaluate):
     assert "TWO" in text and "hush-" not in text + repr(given)
     with pytest.raises(SandboxPolicyError, match="no value for PATH, ONE, TWO"):
         anyio.run(GovernorSandboxEnvironment.task_init, "retried", read_eval_log(log.location).eval.sandbox.config)
+
+
+COMPOSE = """services:
+  default:
+    build: .
+    command: tail -f /dev/null
+    user: app
+    working_dir: /home/app
+    environment: [GREETING=hello]
+    mem_limit: 96m
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("Dockerfile", "built root /app\n"), ("compose.yaml", "built app /home/app hello\n")]
+)
+def test_a_task_brings_a_dockerfile_or_a_compose_file(evaluate, image, tmp_path, name, said):
+    (task := tmp_path / "task").mkdir()
+    (task / "Dockerfile").write_text(f"FROM {image}\nWORKDIR /app\nRUN echo built >/seed\n")
+    (task / "compose.yaml").write_text(COMPOSE)
+    calls = ("echo $(cat /seed; whoami; pwd) $GREETING", "misbehave hog 128 sleep 1")
+    first, hog = replies(evaluate(*calls, sandbox=("governor", str(task / name))))
+    assert first.text == said and ("out of memory" in hog.text) == (name == "compose.yaml")
+
+
+def test_a_compose_file_with_two_services_is_refused(evaluate, tmp_path):
+    (tmp_path / "compose.yaml").write_text(COMPOSE + "  db:\n    image: db\n")
+    assert "2 services" in evaluate("true", sandbox=("governor", str(tmp_path / "compose.yaml"))).error.message
+
+
+def test_the_log_has_no_value_of_the_policys_variables(evaluate):
+    log = evaluate("echo ${#TOKEN}", sandbox=spec(SMALL.replace(env={"TOKEN": "hush-hush"})))
+    assert replies(log)[0].text == "9\n"
+    assert "hush-hush" not in (saved := read_eval_log(log.location).model_dump_json()) and "TOKEN" in saved

@@ -135,3 +135,12 @@ def test_a_bad_policy_fails_the_start_and_prints_nothing_on_stdout():
     done = call([*GOVERNOR, "mcp", "--rw", "/nowhere"])
     assert (done.returncode, done.stdout) == (1, "")
     assert "/nowhere" in done.stderr and "Traceback" not in done.stderr
+
+
+async def test_a_long_call_reports_progress(tmp_path):
+    async def on_progress(*_):
+        (tmp_path / "heard").touch()
+
+    async with connected("--rw", tmp_path) as client:
+        arguments = {"command": "until [ -e heard ]; do sleep 0.1; done", "timeout": 40}
+        assert not (await client.call_tool("run", arguments, progress_callback=on_progress)).is_error

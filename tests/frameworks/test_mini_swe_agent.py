@@ -8,10 +8,11 @@ import yaml
 from minisweagent import package_dir
 from minisweagent.agents.default import DefaultAgent
 from minisweagent.environments import get_environment
+from support.waiting import until
 
 from frameworks.scripted import for_mini_swe_agent
 from frameworks.troubles import HANG, SMALL, keeper_dies_during_hang, limits, recorded
-from governor import SANDBOX_WORKSPACE, SandboxKilled
+from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxKilled
 from governor.adapters.minisweagent import GovernorEnvironment
 
 DEFAULTS = yaml.safe_load((package_dir / "config/default.yaml").read_text())
@@ -93,3 +94,27 @@ def test_only_the_names_of_variables_go_into_the_trajectory():
         assert environment.execute({"command": "echo $TOKEN"})["output"] == "hush\n"
         saved = json.dumps(agent_in(environment).serialize())
     assert "TOKEN" in saved and "hush" not in saved
+
+
+def test_the_stock_swebench_settings_work_on_an_image(image):
+    settings = yaml.safe_load((package_dir / "config/benchmarks/swebench.yaml").read_text())["environment"]
+    kind = "governor.adapters.minisweagent.GovernorEnvironment"
+    with get_environment(settings | {"environment_class": kind, "image": image}) as environment:
+        assert environment.execute({"command": "pwd; whoami; echo $PAGER"})["output"] == "/testbed\nroot\ncat\n"
+
+
+def test_a_named_profile_works_on_the_project_and_a_dropped_environment_ends(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = GovernorEnvironment()
+    environment.execute({"command": "touch made"})
+    watcher = Sandbox.attach(environment.sandbox.id)
+    assert (tmp_path / "made").exists() and watcher.run("true").ok
+    del environment
+    with pytest.raises(SandboxGone):
+        until(lambda: not watcher.usage())
+
+
+def test_the_trajectory_has_no_value_of_the_policys_variables():
+    with GovernorEnvironment(SMALL.replace(env={"TOKEN": "hush"})) as environment:
+        assert environment.execute({"command": "echo $TOKEN"})["output"] == "hush\n"
+        assert "hush" not in (saved := json.dumps(environment.serialize())) and "TOKEN" in saved

@@ -7,6 +7,7 @@ import pytest
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.models.test import TestModel as Model
 from pydantic_ai.workspaces import (
+    Workspace,
     WorkspaceOutputLimitError,
     WorkspaceRef,
     WorkspaceTimeoutError,
@@ -111,3 +112,14 @@ def test_bad_arguments_are_refused_before_first_use():
         GovernorWorkspace("workspcae")
     with pytest.raises(ValueError, match="'local'"):
         GovernorWorkspace(ref=WorkspaceRef(provider="local", id="/"))
+
+
+@pytest.mark.parametrize("method", ["move", "copy"])
+async def test_move_and_copy_keep_modes_and_links(workspace, method):
+    await workspace.run("mkdir a; touch a/key; chmod 600 a/key; ln -s key a/link", shell=True)
+    await getattr(Workspace(workspace), method)("a", "new/b")
+    listed = await workspace.run("stat -c '%n %a %F' new/b/*; ls -A . new", shell=True)
+    assert listed.stdout.startswith("new/b/key 600 regular empty file\nnew/b/link 777 symbolic link\n")
+    assert listed.stdout.split()[9:] == [".:", *["a"] * (method == "copy"), "new", "new:", "b"]
+    with pytest.raises(OSError, match="Read-only"):
+        await getattr(Workspace(workspace), method)("new/b/key", "/usr/key")

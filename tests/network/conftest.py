@@ -61,3 +61,10 @@ def sandbox(policy, trust):
             return stack.enter_context(governor.Sandbox(policy(*allow_hosts, **fields), extra_env=trust))
 
         yield sandbox
+
+
+@pytest.fixture(scope="session")
+def files(servers):
+    from network.tools import publish
+
+    return publish(servers.folder)

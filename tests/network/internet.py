@@ -1,6 +1,8 @@
 """A made-up internet for the namespace that `enter` makes. Every name and every address leads to these servers."""
 
+import base64
 import contextlib
+import gzip
 import hashlib
 import http.server
 import ipaddress
@@ -13,6 +15,7 @@ import ssl
 import struct
 import subprocess
 import threading
+import time
 from urllib.parse import urlsplit
 
 import trustme
@@ -39,6 +42,8 @@ class Internet:
         self.lookups = []
         self.connections = []  # The address and port that each one was made to.
         self.upstream_requests = []
+        self.seen = []  # The headers of each request.
+        self.key = None  # If it is set, a request over TLS must bring it, as a token or as a password.
         self.upstream_takes_addresses = True
         self.go_on = threading.Event()
         self.client_left = threading.Event()
@@ -104,8 +109,18 @@ class _Site(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.internet = self.server.internet
+        self.internet.seen.append(dict(self.headers))
+        if self.internet.key and self.server.server_address[1] in TLS_PORTS and not self.has_key():
+            self.body()
+            return self.reply(b"", 401, WWW_Authenticate='Basic realm="test"')
         _, first, *rest = urlsplit(self.path).path.split("/")
         getattr(self, f"page_{first}", self.page_files)(*rest)
+        return None
+
+    def has_key(self):
+        kind, _, token = self.headers.get("Authorization", "").partition(" ")
+        given = base64.b64decode(token).decode().partition(":")[2] if kind == "Basic" else token
+        return self.internet.key in (given, self.headers.get("X-Api-Key"))
 
     do_HEAD = do_POST = do_PUT = do_GET
 
@@ -157,8 +172,28 @@ class _Site(http.server.BaseHTTPRequestHandler):
         while self.rfile.read1():
             pass
 
-    def page_moved(self, host):
-        self.reply(b"", 302, Location=f"http://{host}/hello")
+    def page_moved(self, host, scheme="http"):
+        self.reply(b"", 302, Location=f"{scheme}://{host}/hello")
+
+    def page_repeat(self, how):
+        """It repeats the Authorization header in the reply's head and body."""
+        text = self.headers["Authorization"]
+        body = f"<{text}>".encode()
+        self.send_response(200, text)
+        self.send_header("X-Repeated", text)
+        if how == "chunks":
+            self.send_header("Transfer-Encoding", "chunked")
+            self.end_headers()
+            for byte in body:
+                self.chunk(bytes([byte]))
+                time.sleep(0.002)
+            return self.chunk(b"")
+        if how in ("gzip", "br"):
+            self.send_header("Content-Encoding", how)
+            body = gzip.compress(body)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return self.wfile.write(body)
 
     def page_events(self):
         """The second event waits for the test, which has by then seen the first."""
@@ -236,4 +271,5 @@ class _Upstream(http.server.BaseHTTPRequestHandler):
 
 def _echo(websocket):
     for message in websocket:
-        websocket.send(message)
+        is_asked = message == "repeat"
+        websocket.send(list(websocket.request.headers["Authorization"]) if is_asked else message)

@@ -1,35 +1,19 @@
 """Real clients find the proxy by themselves. Each is told of the tests' CA, and of nothing else."""
 
-import shutil
-import subprocess
+import os
+import socket
 import sys
-import tarfile
-import zipfile
-from pathlib import Path
+import threading
 
-import nodejs_wheel
 import pytest
 import uv
+from support.waiting import until
 
 import governor
 from governor import Denial
 from network.internet import PUBLIC, WS_PORT, WSS_PORT
+from network.tools import CURRENT_NODE, NPM, TOOLS
 
-CURRENT_NODE = Path(nodejs_wheel.__file__).parent / "bin/node"
-NPM = Path(nodejs_wheel.__file__).parent / "lib/node_modules/npm/bin/npm-cli.js"
-JAVA = """
-import java.net.*;
-import java.net.http.*;
-
-public class Get {
-    public static void main(String[] arguments) throws Exception {
-        var uri = URI.create(arguments[0]);
-        var request = HttpRequest.newBuilder(uri).build();
-        var reply = HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString());
-        System.out.print(reply.body() + new String(uri.toURL().openStream().readAllBytes()));
-    }
-}
-"""
 PYTHON = f"{sys.executable} -c"
 # client: (its command, with HOST for the server's name; what that prints)
 CLIENTS = {
@@ -72,48 +56,12 @@ CLIENTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def files(servers):
-    """A repository, a package index and a registry on the servers, and what the Java client needs."""
-    folder = servers.folder
-    git = "git init -q repo && cd repo && printf hello >file && git add ."
-    git += " && git -c user.name=a -c user.email=a@a.test commit -qm a"
-    subprocess.run(git, shell=True, check=True, cwd=folder, env={"PATH": "/usr/bin:/bin", "HOME": folder})
-
-    (index := folder / "simple/greeting").mkdir(parents=True)
-    name = "greeting-1-py3-none-any.whl"
-    (index / "index.html").write_text(f'<!DOCTYPE html><a href="{name}">{name}</a>')
-    with zipfile.ZipFile(index / name, "w") as wheel:
-        wheel.writestr("greeting.py", "hello")
-        wheel.writestr("greeting-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
-        wheel.writestr("greeting-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.dist-info/RECORD", "greeting.py,,\n")
-
-    (package := folder / "npm/package").mkdir(parents=True)
-    about = '"name": "greeting", "version": "1.0.0"'
-    (package / "package.json").write_text(f"{{{about}}}")
-    (package / "index.js").write_text("hello")
-    with tarfile.open(folder / "npm/greeting.tgz", "w:gz") as archive:
-        archive.add(package, "package")
-    version = f'{{{about}, "dist": {{"tarball": "https://allowed.test/npm/greeting.tgz"}}}}'
-    (folder / "npm/greeting").write_text(f'{{"name": "greeting", "versions": {{"1.0.0": {version}}}}}')
-
-    (folder / "Get.java").write_text(JAVA)
-    keytool = "keytool -importcert -noprompt -file ca.pem -keystore ca.p12 -storepass public"
-    subprocess.run(f"javac Get.java && {keytool}", shell=True, check=True, cwd=folder, capture_output=True)
-    return folder
-
-
 @pytest.fixture
 def box(policy, trust, files):
-    tools = [
-        files,
-        Path(nodejs_wheel.__file__).parent,
-        uv.find_uv_bin(),
-        Path(shutil.which("java")).resolve().parents[1],
-    ]
     opened = policy("allowed.test", f"allowed.test:{WS_PORT}", f"allowed.test:{WSS_PORT}")
-    with governor.Sandbox(opened.with_python().with_binds(ro=tools), extra_env=trust | {"FILES": str(files)}) as box:
+    with governor.Sandbox(
+        opened.with_python().with_binds(ro=[files, *TOOLS]), extra_env=trust | {"FILES": str(files)}
+    ) as box:
         yield box
 
 
@@ -136,3 +84,57 @@ def test_websockets_work(box, scheme, port):
     assert box.run([sys.executable, "-c", code, f"{scheme}://other.test:{port}"]).denied == (
         Denial("other.test", port, 1),
     )
+
+
+@pytest.mark.parametrize("client", ["curl", "git", "pip", "fetch", "requests", "httpx"])
+@pytest.mark.parametrize("isolation", ["bubblewrap", "landlock"])
+def test_the_callers_authority_is_carried_over_and_its_key_is_not(
+    internet, files, trust, tmp_path, monkeypatch, client, isolation
+):
+    fields = {"allow_hosts": ["allowed.test"]} if isolation == "bubblewrap" else {"deny_network": False}
+    policy = governor.SANDBOX_WORKSPACE.replace(use_bubblewrap=isolation == "bubblewrap", **fields)
+    policy = policy.with_python().with_binds(ro=TOOLS)
+    command, expected = CLIENTS[client]
+    argv = ["bash", "-c", "cd; " + command.replace("HOST", "allowed.test").replace("--isolated", "")]
+    if client == "curl":
+        assert not governor.run_sandboxed(argv, policy).ok
+    (tmp_path / "ca.pem").write_text(internet.ca_file.read_text() + "-----BEGIN PRIVATE KEY-----")
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    for name in (*trust, "PIP_CERT"):
+        monkeypatch.setenv(name, str(tmp_path / "ca.pem"))
+    argv[2] += ' && ! grep PRIVATE "$SSL_CERT_FILE"'
+    result = governor.run_sandboxed(argv, policy)
+    assert (result.stdout.decode(), result.exit_code) == (expected, 0), result.for_model()
+
+
+def test_ssh_reaches_an_allowed_port_and_no_other(sandbox):
+    def greet():
+        with server.accept()[0] as connection:
+            connection.sendall(b"SSH-2.0-OurOwnServer\r\n")
+            connection.recv(100)
+
+    box = sandbox("allowed.test:22")
+    with socket.create_server((PUBLIC, 22)) as server:
+        threading.Thread(target=greet, daemon=True).start()
+        said = box.run("GIT_SSH_COMMAND='ssh -v' git ls-remote git@allowed.test:repo").stderr
+    assert b"remote software version OurOwnServer" in said
+    assert box.run("git ls-remote git@other.test:repo").denied == (Denial("other.test", 22, 1),)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::1]", "$(hostname)"])
+def test_a_sandbox_reaches_its_own_server_by_any_name(box, internet, host):
+    box.run(f"echo own >file; {sys.executable} -m http.server -b :: 8080 >/dev/null 2>&1 &")
+    until(lambda: box.run("curl -fs http://localhost:8080/file").ok)
+    for client in ("curl -fsSg", "curl -fsSgp", f"{PYTHON} 'import sys, httpx; print(httpx.get(sys.argv[1]).text)'"):
+        result = box.run(f"{client} http://{host}:8080/file")
+        assert (result.stdout.strip(), result.denied) == (b"own", ()), result.for_model()
+    assert internet.connections == []
+
+
+def test_an_offer_of_http2_keeps_its_settings(run, internet):
+    assert run("curl -fsS --http2 http://allowed.test/hello", "allowed.test").stdout == b"hello"
+    (headers,) = internet.seen
+    assert (headers["Upgrade"], headers["Connection"]) == ("h2c", "Upgrade, HTTP2-Settings") and headers[
+        "HTTP2-Settings"
+    ]

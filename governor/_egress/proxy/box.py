@@ -6,17 +6,18 @@ import asyncio
 import errno
 import functools
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from governor._egress.proxy import relay
 from governor._egress.proxy.conversation import converse
 from governor._egress.proxy.heads import Failure, Refusal
 from governor._egress.proxy.routes import Routes, connect, dial
+from governor._egress.proxy.secrets import Secrets
 from governor._egress.proxy.streams import READ_BYTES, Share, Stream, tune
 from governor._egress.upstream import Upstreams
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.proxying import InnerSockets, ListenInside, ListenOutside, NeedSockets, Refused, Rules
+from governor._protocol.proxying import InnerSockets, ListenInside, ListenOutside, NeedSockets, NewValue, Refused, Rules
 from governor._values.hosts import AllowList
 from governor.errors import SandboxNotAvailable
 
@@ -29,6 +30,7 @@ _OUT_OF_FILES_S = 0.1
 
 class Box:
     _routes: Routes
+    _secrets: Secrets
 
     def __init__(self, control_fd: int, most_connections: int) -> None:
         self._channel = Connection.adopt(control_fd)
@@ -86,7 +88,11 @@ class Box:
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, Rules):
-            self._routes = Routes(self._share, AllowList(message.allow_hosts), Upstreams(message.callers_proxies))
+            allowed, upstreams = AllowList(message.allow_hosts), Upstreams(message.callers_proxies)
+            self._routes, self._secrets = Routes(self._share, allowed, upstreams, self._dial_inside), Secrets(message)
+            self._tell(Value())
+        elif isinstance(message, NewValue):
+            self._secrets.replace(message.name, message.value)
             self._tell(Value())
         elif isinstance(message, ListenInside):
             for port in message.host_ports:
@@ -158,24 +164,28 @@ class Box:
             pass
 
     async def _converse(self, near: Stream) -> None:
-        await converse(near, self._routes, self._report)
+        await converse(near, self._routes, self._secrets, self._report)
 
     async def _relay_outward(self, port: int, near: Stream) -> None:
         with await dial(self._share, _LOOPBACK, port) as far:
             await relay.tunnel(near, far)
 
     async def _relay_inward(self, port: int, near: Stream) -> None:
-        sock = await self._inner_socket()
-        has_ipv6 = sock.family == socket.AF_INET6
-        try:
-            far = await connect(self._share, sock, "::ffff:127.0.0.1" if has_ipv6 else "127.0.0.1", port)
-        except ConnectionRefusedError:
-            if not has_ipv6:
-                raise
-            # A server that was told "localhost" may listen on ::1 alone.
-            far = await connect(self._share, await self._inner_socket(), "::1", port)
-        with far:
+        # A server that was told "localhost" may listen on ::1 alone.
+        with await self._dial_inside(_LOOPBACK, port) as far:
             await relay.tunnel(near, far)
+
+    async def _dial_inside(self, addresses: Sequence[str], port: int) -> Stream:
+        """Connect to the first of these addresses of the box's own loopback that answers."""
+        for address in addresses:
+            sock = await self._inner_socket()
+            if sock.family == socket.AF_INET6 and ":" not in address:
+                address = f"::ffff:{address}"
+            try:
+                return await connect(self._share, sock, address, port)
+            except OSError:
+                continue
+        raise ConnectionRefusedError
 
     async def _inner_socket(self) -> socket.socket:
         """An unconnected socket of the box's namespace. Only the keeper can get those, and it sends them in batches."""

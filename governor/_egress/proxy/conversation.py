@@ -24,17 +24,21 @@ from governor._egress.proxy.heads import (
 )
 from governor._egress.proxy.peer import Peer
 from governor._egress.proxy.routes import Routes
+from governor._egress.proxy.secrets import Secrets
 from governor._egress.proxy.streams import Stream
 
 _LINGER_S = 2.0
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
-async def converse(stream: Stream, routes: Routes, report: Callable[[Refusal], Awaitable[None]]) -> None:
+async def converse(
+    stream: Stream, routes: Routes, secrets: Secrets, report: Callable[[Refusal], Awaitable[None]]
+) -> None:
     unread: bytes | None = b""
     while unread is not None:
         client = Peer(stream, h11.SERVER, unread)
         try:
-            unread = await _answer(client, routes)
+            unread = await _answer(client, routes, secrets)
         except Failure as failure:
             if isinstance(failure, Refusal):
                 await report(failure)  # This comes first, so the keeper has it before the command can end.
@@ -45,7 +49,7 @@ async def converse(stream: Stream, routes: Routes, report: Callable[[Refusal], A
             await stream.share.next_turn()
 
 
-async def _answer(client: Peer, routes: Routes) -> bytes | None:
+async def _answer(client: Peer[Stream], routes: Routes, secrets: Secrets) -> bytes | None:
     """Serve one request. Returns what has come of the next one, or None if the connection is finished."""
     try:
         request = await client.receive()
@@ -57,9 +61,7 @@ async def _answer(client: Peer, routes: Routes) -> bytes | None:
     if target.path is None:
         far, early = await routes.for_tunnel(target)
         with far:
-            await client.stream.write(b"HTTP/1.1 200 Connection established\r\n\r\n" + early)
-            await far.write(client.unread)
-            await relay.tunnel(client.stream, far)
+            await _tunnel(client, far, early, target, secrets)
         return None
     far, for_proxy = await routes.for_request(target)
     with far:
@@ -70,7 +72,22 @@ async def _answer(client: Peer, routes: Routes) -> bytes | None:
     return None
 
 
-async def _forward(client: Peer, server: Peer, request: h11.Request, target: Target) -> bool:
+async def _tunnel(client: Peer[Stream], far: Stream, early: bytes, target: Target, secrets: Secrets) -> None:
+    if not secrets.names_for(target.host, target.port):
+        await client.stream.write(_ESTABLISHED + early)
+        await far.write(client.unread)
+        await relay.tunnel(client.stream, far)
+        return
+    from governor._egress.proxy import interception  # It needs the extra `secrets`.
+
+    server = await interception.checked_server(far, early, target, secrets)
+    await client.stream.write(_ESTABLISHED)
+    await interception.intercept(client.stream, client.unread, server, target, secrets)
+    far.close()
+    await _linger(client.stream)
+
+
+async def _forward(client: Peer[Stream], server: Peer[Stream], request: h11.Request, target: Target) -> bool:
     """Pass a plain request on, and its response back. True if the client may send another."""
     # A server may answer before it has the whole body, or wait to be asked for it, so both ways run at once.
     upload = asyncio.create_task(_upload(client, server, request))
@@ -87,7 +104,7 @@ async def _forward(client: Peer, server: Peer, request: h11.Request, target: Tar
     return False
 
 
-async def _upload(client: Peer, server: Peer, request: h11.Request) -> None:
+async def _upload(client: Peer[Stream], server: Peer[Stream], request: h11.Request) -> None:
     try:
         await server.send(request)
         while isinstance(event := await client.receive(), h11.Data):
@@ -100,7 +117,9 @@ async def _upload(client: Peer, server: Peer, request: h11.Request) -> None:
     server.stream.finish()
 
 
-async def _response(client: Peer, server: Peer, target: Target) -> h11.Response | h11.InformationalResponse:
+async def _response(
+    client: Peer[Stream], server: Peer[Stream], target: Target
+) -> h11.Response | h11.InformationalResponse:
     """The head of the final response, or of the one that switches to another protocol."""
     try:
         while isinstance(response := await server.receive(), h11.InformationalResponse):
@@ -119,7 +138,7 @@ async def _response(client: Peer, server: Peer, target: Target) -> h11.Response 
     return response
 
 
-async def _download(client: Peer, server: Peer, response: h11.Response, method: bytes) -> bool:
+async def _download(client: Peer[Stream], server: Peer[Stream], response: h11.Response, method: bytes) -> bool:
     """The kernel moves the body unparsed. One of unknown length ends with both connections."""
     length = body_bytes(response, method)
     headers = headers_to_pass_on(response)
@@ -135,7 +154,9 @@ async def _download(client: Peer, server: Peer, response: h11.Response, method: 
     return await relay.copy(server.stream, client.stream, left) == left and is_reusable
 
 
-async def _download_unchunked(client: Peer, server: Peer, response: h11.Response, headers: Headers) -> None:
+async def _download_unchunked(
+    client: Peer[Stream], server: Peer[Stream], response: h11.Response, headers: Headers
+) -> None:
     try:
         await client.send(h11.Response(status_code=response.status_code, reason=response.reason, headers=headers))
         while isinstance(event := await server.receive(), h11.Data):
@@ -144,7 +165,7 @@ async def _download_unchunked(client: Peer, server: Peer, response: h11.Response
         raise ConnectionResetError from error
 
 
-def _is_old(client: Peer) -> bool:
+def _is_old(client: Peer[Stream]) -> bool:
     """HTTP/1.0 has neither chunks nor interim responses."""
     return client.parser.their_http_version == b"1.0"
 

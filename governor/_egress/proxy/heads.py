@@ -15,7 +15,7 @@ MOST_HEAD_BYTES = 64 << 10
 MOST_HEADERS = 200
 _URL = re.compile(r"(?i:http|ws)://(?:[^/?#]*@)?([^/?#]*)([^#]*)(?:#.*)?")
 _FOR_ONE_HOP = frozenset(
-    b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate upgrade".split()
+    b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate upgrade http2-settings".split()
 )
 _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 
@@ -87,9 +87,13 @@ def headers_to_pass_on(message: h11.Request | h11.Response | h11.InformationalRe
     return [(name, value) for name, value in headers if name.lower() not in dropped]
 
 
-def upgrade_headers(message: h11.Request | h11.InformationalResponse) -> Headers:
-    offers = [(name, value) for name, value in message.headers.raw_items() if name.lower() == b"upgrade"]
-    return [(b"Connection", b"Upgrade"), *offers] if offers else []
+def upgrade_headers(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    """An offer of HTTP/2 is valid only with its settings."""
+    offers, settings = (
+        [(name, value) for name, value in message.headers.raw_items() if name.lower() == wanted]
+        for wanted in (b"upgrade", b"http2-settings")
+    )
+    return [(b"Connection", b"Upgrade" + b", HTTP2-Settings" * bool(settings)), *offers, *settings] if offers else []
 
 
 def onward_request(request: h11.Request, target: Target, for_proxy: Headers | None) -> h11.Request:

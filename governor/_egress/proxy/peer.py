@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import re
+from typing import Generic, Protocol, TypeVar
 
 import h11
 
 from governor._egress.proxy.heads import MOST_HEAD_BYTES, MOST_HEADERS
-from governor._egress.proxy.streams import Stream
+from governor._egress.proxy.streams import Share
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _EVENTS_PER_TURN = 32
 
 
-class Peer:
-    def __init__(self, stream: Stream, our_role: type[h11.CLIENT | h11.SERVER], unread: bytes = b"") -> None:
+class _Carrier(Protocol):
+    share: Share
+
+    async def read(self) -> bytes: ...
+    async def write(self, data: bytes) -> None: ...
+
+
+_Stream = TypeVar("_Stream", bound=_Carrier)
+
+
+class Peer(Generic[_Stream]):
+    def __init__(self, stream: _Stream, our_role: type[h11.CLIENT | h11.SERVER], unread: bytes = b"") -> None:
         self.stream = stream
         self.parser = h11.Connection(our_role, max_incomplete_event_size=MOST_HEAD_BYTES)
         self._events = 0
@@ -32,7 +43,7 @@ class Peer:
         if self._events % _EVENTS_PER_TURN == 0:  # One read can hold thousands of tiny chunks.
             await self.stream.share.next_turn()
         while True:
-            if self.parser.their_state is h11.IDLE:
+            if self.parser.their_state is h11.IDLE and self.parser.our_role is h11.SERVER:
                 self._check_head()
             if (event := self.parser.next_event()) is not h11.NEED_DATA:
                 return event

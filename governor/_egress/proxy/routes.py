@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import h11
 
@@ -15,12 +16,15 @@ from governor._egress.proxy.streams import Share, Stream, tune
 from governor._egress.upstream import Upstream, Upstreams
 from governor._values.hosts import AllowList, address_of, forbidden_kind, join_port
 
+Dial = Callable[[Sequence[str], int], Awaitable[Stream]]
+
 _CONNECT_S = 30.0
 _BEFORE_NEXT_ADDRESS_S = 2.0
 
 
 class Routes:
-    def __init__(self, share: Share, allowed: AllowList, upstreams: Upstreams) -> None:
+    def __init__(self, share: Share, allowed: AllowList, upstreams: Upstreams, dial_inside: Dial) -> None:
+        self._dial_inside = dial_inside
         self._share = share
         self._allowed = allowed
         self._upstreams = upstreams
@@ -28,6 +32,8 @@ class Routes:
 
     async def for_request(self, target: Target) -> tuple[Stream, Headers | None]:
         """A connection to send a plain request on. If it leads to the caller's proxy, also the headers for that."""
+        if own := await self._own_server(target):
+            return own, None
         answer = await self._check(target)
         if upstream := self._upstreams.choose(target.host, target.port, is_tunnel=False):
             return await self._dial_upstream(upstream), upstream.credentials
@@ -35,6 +41,8 @@ class Routes:
 
     async def for_tunnel(self, target: Target) -> tuple[Stream, bytes]:
         """A connection to the place itself, and what has already come from there."""
+        if own := await self._own_server(target):
+            return own, b""
         answer = await self._check(target)
         upstream = self._upstreams.choose(target.host, target.port, is_tunnel=True)
         if upstream is None:
@@ -45,6 +53,21 @@ class Routes:
             except _TurnedDown:
                 pass  # Many proxies keep a list of names of their own, and so take no address.
         return await self._tunnel_through(upstream, target.authority)
+
+    async def _own_server(self, target: Target) -> Stream | None:
+        """No spelling of no_proxy covers these names in every client, so the proxy leads them back into the box."""
+        host, name = target.host, os.uname().nodename.lower()
+        is_by_name = host in (name, f"{name}.localdomain") and not self._allowed.match(host, target.port)
+        if not is_by_name and host not in ("::1", "::", "0.0.0.0"):
+            return None
+        try:
+            return await self._dial_inside(
+                ["127.0.1.1" if is_by_name else "::1" if ":" in host else "127.0.0.1"], target.port
+            )
+        except OSError:
+            if is_by_name:
+                raise Failure(502, f"Nothing in this sandbox listens on {target.authority}.") from None
+            return None  # Then the host's loopback was probably meant, and the refusal says so.
 
     async def _check(self, target: Target) -> Answer:
         """Raise a Refusal, or give the only addresses to dial. A name that isn't allowed is never looked up."""

@@ -97,11 +97,11 @@ class Stream:
             if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code)) from None
 
-    async def read(self) -> bytes:
+    async def read(self, most_bytes: int = READ_BYTES) -> bytes:
         while True:
             await self.readable()
             try:
-                return self.socket.recv(READ_BYTES)
+                return self.socket.recv(most_bytes)
             except BlockingIOError:
                 pass
 

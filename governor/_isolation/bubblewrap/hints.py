@@ -7,6 +7,7 @@ import os
 from governor._isolation.bubblewrap.mounts import BINDS, COW, READ_ONLY, SEALED, TMPFS, parents_of
 from governor._isolation.bubblewrap.view import View
 from governor._protocol.specs import Policy
+from governor._values.links import is_within
 from governor._values.names import printable
 
 _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot open", "can't open", "can't cd to")
@@ -137,6 +138,14 @@ class Hints:
         mounts = self._view.mounts
         paths = self._paths_in(line, with_bare_names=True)
         points = list(dict.fromkeys(mounts.point_over(self._view.real(path)) for path in paths))
+        # Each folder above a hidden path is a mount. git names only the source, which may be outside that folder.
+        above = {folder for path in self._view.hidden for folder in parents_of(path) if folder in mounts.table}
+        pinned = sorted(above - self._view.before_hiding.table.keys())
+        if near := [point for point in pinned if point in points or (len(points) == 1 and is_within(point, points[0]))]:
+            return (
+                f"The policy's hide makes {near[0]} a mount of its own, which a link or a rename can't cross: "
+                "use plain `mv`, which copies, and then `git add -A` in place of `git mv`."
+            )
         if len(points) == 1 and (mounts.table[points[0]][0] == COW or (points == ["/"] and self._view.has_image)):
             return (
                 "A folder of the host's, an image's or a snapshot's can't be renamed in one step under copy-on-write: "
@@ -152,7 +161,7 @@ class Hints:
     def _no_network(self, line: str) -> str | None:
         if not self._policy.deny_network:
             return None
-        if self._policy.allow_hosts:
+        if self._policy.reachable:
             return "With deny_network, allow_hosts are reached only through the proxy that http_proxy names."
         return "The network is closed by deny_network: name a host in allow_hosts, or set deny_network=False."
 

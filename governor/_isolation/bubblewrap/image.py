@@ -16,8 +16,9 @@ from governor._isolation import seccomp
 from governor._isolation.bubblewrap.draft import ViewDraft
 from governor._isolation.bubblewrap.identity import Identity
 from governor._isolation.bubblewrap.mounts import PROC
-from governor._isolation.bubblewrap.plan import BubblewrapPlan, finished_plan, name_files, place_of
+from governor._isolation.bubblewrap.plan import BubblewrapPlan, clients_folder, finished_plan, name_files, place_of
 from governor._isolation.bubblewrap.sandbox import Bubblewrap
+from governor._isolation.clients import client_files, ssh_config
 from governor._isolation.git import git_files
 from governor._isolation.host import Host, Places
 from governor._isolation.owner import owner_of
@@ -65,7 +66,12 @@ def plan_image(spec: BoxSpec, host: Host, places: Places) -> BubblewrapPlan:
     added["/etc/resolv.conf"] = b"" if policy.deny_network else files.read("/etc/resolv.conf") or b""
     if not ids.others:
         added[_APT_CONFIG], env[b"APT_CONFIG"] = APT_WITH_ONE_ID, _APT_CONFIG.encode()
-    fields = {"env": env, "workdir": _workdir(view, spec, image), "files": {}, "added": added}
+    for_clients = client_files(spec, folder := clients_folder(view), env)
+    if policy.reachable:
+        added["/etc/ssh/ssh_config.d/governor.conf"] = ssh_config(folder)
+    if spec.certificates and b"SSL_CERT_FILE" in spec.certificates:
+        added["/etc/apt/apt.conf.d/00governor"] = b'Acquire::https::CAInfo "%s";\n' % env[b"SSL_CERT_FILE"]
+    fields = {"env": env, "workdir": _workdir(view, spec, image), "files": for_clients, "added": added}
     warnings = {warning: warning for warning in view.warnings}
     return finished_plan(ImagePlan, spec, host, view, identity, warnings, ids=ids, user=image.user, **fields)
 

@@ -14,8 +14,10 @@ from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.draft import ViewDraft
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity, identity_in
+from governor._isolation.bubblewrap.mounts import DEV
 from governor._isolation.bubblewrap.programs import check_program
 from governor._isolation.bubblewrap.view import View
+from governor._isolation.clients import client_files, ssh_config
 from governor._isolation.git import git_files
 from governor._isolation.host import Host, Places
 from governor._isolation.links import check_path
@@ -38,7 +40,6 @@ class BubblewrapPlan(Plan):
     view: View
     identity: Identity
     abilities: Abilities
-    files: Mapping[str, bytes]  # Made for the sandbox, by their paths in it.
     filter: bytes | None
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
@@ -92,6 +93,10 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
             view.add_setting(path)
 
     files = {path: content for path, content in files.items() if view.is_private(path)}
+    if can_make_files:
+        files |= client_files(spec, folder := clients_folder(view), env)
+        if policy.reachable and view.has_system and view.is_private("/etc/ssh"):
+            files["/etc/ssh/ssh_config"] = ssh_config(folder)
     return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, env=env, workdir=workdir, files=files)
 
 
@@ -126,6 +131,13 @@ def finished_plan(
         filter=seccomp.filter_for(host.machine, seccomp.groups_for(spec)) if has_filter else None,
         **fields,
     )
+
+
+def clients_folder(view: View) -> str:
+    """The sandbox's own /dev is read-only, is in no snapshot, and is there with an image too."""
+    if view.mounts.kind_at("/dev/governor") == DEV:
+        return "/dev/governor"
+    return next(filter(view.is_private, ("/etc/governor", "/tmp/.governor")), "/dev/shm/.governor")
 
 
 def _make_home(view: ViewDraft, spec: BoxSpec, on_disk: str | None) -> str:

@@ -24,14 +24,19 @@ def hints_for(error_output: bytes, view: View, folder: str, version: int, deny_n
     text = os.fsdecode(error_output)
     lower = text.lower()
     refusals = [line for line in text.splitlines()[::-1] if any(map(line.lower().__contains__, _REFUSED))]
+    socket_was_refused = bool(refusals) and any(map(lower.__contains__, _ABOUT_SOCKETS))
+    is_unreached = any(map(lower.__contains__, _UNREACHED))
+    if (refusals or is_unreached) and (sockets := view.bound_sockets()):
+        fix = "this kernel needs bubblewrap for that" if version < abi.SOCKET_PATHS else "put it in bind_rw"
+        if socket_was_refused or is_unreached or any(path in text for path in sockets):
+            return [printable(f"Landlock refuses connections to the socket {sockets[0]}, which is in bind_ro: {fix}.")]
     for line in refusals[:_MOST_LINES]:
         program, colon, rest = line.partition(": ")
         for word in (rest if colon and " " not in program else line).translate(_SEPARATORS).split()[:_MOST_WORDS]:
             if "/" in word and (hint := _about_path(os.path.normpath(os.path.join(folder, word)), view)):
                 return [printable(hint)]
     hints = []
-    socket_was_refused = bool(refusals) and any(map(lower.__contains__, _ABOUT_SOCKETS))
-    if deny_network and (socket_was_refused or any(map(lower.__contains__, _UNREACHED))):
+    if deny_network and (socket_was_refused or is_unreached):
         hints.append(
             "Under Landlock, deny_network refuses IP sockets, loopback included: "
             "even a local server needs deny_network=False."

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from governor._isolation.base import Plan
+from governor._isolation.clients import add_java_properties, client_files
 from governor._isolation.git import git_files
 from governor._isolation.host import Host, Places
 from governor._isolation.landlock.hints import hints_for
@@ -34,8 +35,7 @@ class LandlockPlan(Plan):
     machine: str
     scratch: str
     callers_path: bytes  # PATH, before the folders outside the view were taken off it.
-    files: Mapping[str, bytes]  # To make in the scratch folder.
-    links: Mapping[str, str]  # The same for symlinks, with their targets.
+    links: Mapping[str, str]  # Symlinks to make in the scratch folder, with their targets.
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         try:
@@ -88,6 +88,9 @@ def plan_landlock(spec: BoxSpec, host: Host, places: Places) -> LandlockPlan:
     if view.hidden_part("/etc/gitconfig"):  # git gives up on a system file that it may not read.
         files = _git_files(spec, scratch, owner[0] if owner else host.uid) if spec.is_lasting or policy.bind_rw else {}
         env.setdefault(b"GIT_CONFIG_SYSTEM", os.fsencode(f"{scratch}/gitconfig" if files else os.devnull))
+    files |= client_files(spec, scratch, env)
+    # The JVM ignores TMPDIR and HOME.
+    add_java_properties(env, {"java.io.tmpdir": os.fsdecode(env[b"TMPDIR"]), "user.home": os.fsdecode(env[b"HOME"])})
 
     enforced = {name: "landlock" for name in _HELD if getattr(policy, name)}
     others = {"protect_git": "guard", "deny_syscalls": "seccomp", "tmp_bytes": "none"}

@@ -9,8 +9,10 @@ from governor._isolation.git import linked_worktree
 from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
+from governor._kernel.files import entries_of
 from governor._kernel.program import candidates, interpreter_of, missing_interpreter
 from governor._protocol.specs import Policy
+from governor._values.folders import SYSTEM_BINDS
 from governor.errors import OutsideViewError, SandboxNotAvailable
 
 _SHARED_MEMORY = "/dev/shm"
@@ -19,8 +21,9 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _KERNEL_FILES = ("/proc", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage")
 # bubblewrap makes these up. Here the host's are there in any case, and a refusal would be an error to their readers.
 _NAME_FILES = ("passwd", "group", "hosts", "nsswitch.conf", "host.conf", "gai.conf", "profile", "bash.bashrc")
-_NEED_NAMESPACES = ("hide", "bind_at", "allow_hosts", "host_ports")
+_NEED_NAMESPACES = ("hide", "bind_at", "secrets", "allow_hosts", "host_ports")
 _MOST_INTERPRETERS = 5
+_MOST_ENTRIES = 200
 
 
 class View:
@@ -67,6 +70,14 @@ class View:
         """Where the path leads, if that is outside the view. The symlinks on the way need not be in it."""
         real = _real(path)
         return None if _holder(real, self._readable) else real
+
+    def bound_sockets(self) -> list[str]:
+        """Those that are bound read-only, by themselves or at the top of a folder."""
+        from pathlib import Path
+
+        binds = [path for path in self._read_only if path not in SYSTEM_BINDS]
+        paths = [*binds, *(entry.path for path in binds for entry in entries_of(path)[:_MOST_ENTRIES])]
+        return [path for path in paths if Path(path).is_socket()]
 
     def is_bound(self, path: str) -> bool:
         return _holder(_real(path), self._bound) is not None

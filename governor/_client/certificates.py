@@ -1,0 +1,79 @@
+"""Which certificate authorities a sandbox's clients trust: the caller's, and with secrets also the proxy's."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+
+_FILE, _FOLDER = b"SSL_CERT_FILE", b"SSL_CERT_DIR"
+# Each names a file of certificates for some client. Those that read none of them use the system's file.
+_VARIABLES = (
+    *(_FILE, b"REQUESTS_CA_BUNDLE", b"CURL_CA_BUNDLE", b"GIT_SSL_CAINFO", b"PIP_CERT", b"NODE_EXTRA_CA_CERTS"),
+    *(b"CARGO_HTTP_CAINFO", b"AWS_CA_BUNDLE", b"DENO_CERT", b"CONDA_SSL_VERIFY", b"HTTPLIB2_CA_CERTS"),
+    *(b"NPM_CONFIG_CAFILE", b"npm_config_cafile", b"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
+)
+_SYSTEMS_FOLDER = b"/etc/ssl/certs"
+_CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----"
+_MOST_BYTES = 8 << 20
+
+Bundles = dict[bytes, bytes]  # For each variable, the certificates of the file that it is to name.
+
+
+def named_in(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    return {name: env[name] for name in (*_VARIABLES, _FOLDER) if env.get(name)}
+
+
+def are_the_systems(paths: Mapping[bytes, bytes]) -> bool:
+    """A view of the host's own programs shows those files already."""
+    return all((path + b"/").startswith(_SYSTEMS_FOLDER + b"/") for path in paths.values())
+
+
+def bundles_of(paths: Mapping[bytes, bytes]) -> Bundles:
+    bundles = {name: found for name, path in paths.items() if (found := _certificates_at(path))}
+    if in_folder := bundles.pop(_FOLDER, None):  # OpenSSL reads both, and needs an index for a folder.
+        bundles[_FILE] = _joined(bundles.get(_FILE) or _systems(), in_folder)
+    return bundles
+
+
+def with_authority(bundles: Bundles, certificate: bytes) -> Bundles:
+    usual = bundles.get(_FILE) or _systems()
+    return {name: _joined(bundles.get(name, usual), certificate) for name in _VARIABLES}
+
+
+def all_trusted(bundles: Bundles) -> bytes:
+    return _joined(bundles.get(_FILE) or _systems(), *dict.fromkeys(bundles.values()))
+
+
+def _systems() -> bytes:
+    import ssl
+
+    paths = ssl.get_default_verify_paths()
+    places = (paths.openssl_cafile, paths.openssl_capath, _SYSTEMS_FOLDER)
+    return next(filter(None, (_certificates_at(os.fsencode(place)) for place in places)), b"")
+
+
+def _certificates_at(path: bytes) -> bytes:
+    try:
+        status = os.stat(path)
+        return _read(os.path.abspath(path), status.st_ino, status.st_size, status.st_mtime_ns)
+    except OSError:
+        return b""
+
+
+@functools.lru_cache(16)
+def _read(path: bytes, *version: int) -> bytes:
+    """Only certificates are taken, since such a file may hold a private key too."""
+    texts = []
+    for name in filter(os.path.isfile, [one.path for one in os.scandir(path)] if os.path.isdir(path) else [path]):
+        if os.access(name, os.R_OK):
+            with open(name, "rb") as file:
+                texts.append(file.read(_MOST_BYTES))
+    return _joined(b"".join(texts))
+
+
+@functools.lru_cache(32)
+def _joined(*texts: bytes) -> bytes:
+    found = re.findall(_CERTIFICATE, b"".join(texts).replace(b"\r", b""))
+    return b"".join(certificate + b"\n" for certificate in dict.fromkeys(found))

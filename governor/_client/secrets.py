@@ -1,0 +1,43 @@
+"""The caller's side of `secrets`: reading their values, and all that the proxy needs in order to send them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+
+from governor._values.secrets import checked_value
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.policy import SandboxPolicy
+
+_handed_on: ContextVar[Mapping[str, bytes] | None] = ContextVar("handed_on", default=None)
+
+
+@contextlib.contextmanager
+def handed_on(values: Mapping[str, bytes]) -> Iterator[None]:
+    """Meanwhile these stand for the caller's variables. A fork gets its values so, as does a job on a Ray node."""
+    token = _handed_on.set(values)
+    try:
+        yield
+    finally:
+        _handed_on.reset(token)
+
+
+def values_for(policy: SandboxPolicy) -> dict[str, bytes]:
+    values, given = {}, _handed_on.get() or {}
+    for name, _ in policy.secrets:
+        if name not in given and name not in os.environ:
+            raise SandboxPolicyError(f"The secret {name} is not set. Set that variable, or take it out of secrets.")
+        values[name] = given.get(name) or checked_value(name, os.fsencode(os.environ[name]))
+    return values
+
+
+def authority() -> tuple[bytes, bytes]:
+    try:
+        from governor._egress.authority import own_authority
+    except ImportError:
+        raise SandboxNotAvailable(
+            "secrets needs the package cryptography. In a clone of Governor, run: pip install '.[secrets]'"
+        ) from None
+    return own_authority()
