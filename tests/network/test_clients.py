@@ -97,7 +97,7 @@ def test_the_callers_authority_is_carried_over_and_its_key_is_not(
     command, expected = CLIENTS[client]
     argv = ["bash", "-c", "cd; " + command.replace("HOST", "allowed.test").replace("--isolated", "")]
     if client == "curl":
-        assert not governor.run_sandboxed(argv, policy).ok
+        assert b"certificate problem" in governor.run_sandboxed(argv, policy).stderr
     (tmp_path / "ca.pem").write_text(internet.ca_file.read_text() + "-----BEGIN PRIVATE KEY-----")
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
@@ -122,11 +122,15 @@ def test_ssh_reaches_an_allowed_port_and_no_other(sandbox):
     assert box.run("git ls-remote git@other.test:repo").denied == (Denial("other.test", 22, 1),)
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "[::1]", "$(hostname)"])
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::1]", "$(hostname)", "localhost"])
 def test_a_sandbox_reaches_its_own_server_by_any_name(box, internet, host):
     box.run(f"echo own >file; {sys.executable} -m http.server -b :: 8080 >/dev/null 2>&1 &")
     until(lambda: box.run("curl -fs http://localhost:8080/file").ok)
-    for client in ("curl -fsSg", "curl -fsSgp", f"{PYTHON} 'import sys, httpx; print(httpx.get(sys.argv[1]).text)'"):
+    for client in (
+        "curl -fsSg",
+        "curl -fsSgp --noproxy ''",
+        f"{PYTHON} 'import sys, httpx; print(httpx.get(sys.argv[1]).text)'",
+    ):
         result = box.run(f"{client} http://{host}:8080/file")
         assert (result.stdout.strip(), result.denied) == (b"own", ()), result.for_model()
     assert internet.connections == []

@@ -46,7 +46,9 @@ CLIENTS = {
 
 
 @pytest.fixture(autouse=True)
-def key(internet, monkeypatch):
+def key(internet, trust, monkeypatch):
+    for name in trust:
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("KEY", VALUE)
     monkeypatch.setenv("SSL_CERT_FILE", str(internet.ca_file))
 
@@ -148,7 +150,7 @@ def test_the_agent_finds_only_the_stand_in_and_no_record_has_the_value(tmp_path,
         folders = [store, os.environ["GOVERNOR_STATE_DIR"]]
         kept = [path.read_bytes() for top in folders for path in Path(top).rglob("*") if path.is_file()]
         assert any(stand_in(box).encode() in data for data in kept)
-        assert not any(VALUE.encode() in data or b"PRIVATE KEY" in data for data in kept)
+        assert not any(VALUE.encode() in data or b"BEGIN PRIVATE" in data for data in kept)
         assert VALUE not in repr((box, POLICY, found, found.to_dict(), caplog.text))
     snapshot.remove()
 

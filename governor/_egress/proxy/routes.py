@@ -18,6 +18,7 @@ from governor._values.hosts import AllowList, address_of, forbidden_kind, join_p
 
 Dial = Callable[[Sequence[str], int], Awaitable[Stream]]
 
+_OWN = {"localhost": ["127.0.0.1", "::1"], "0.0.0.0": ["127.0.0.1"], "127.0.0.1": ["127.0.0.1"], "::1": ["::1"]}
 _CONNECT_S = 30.0
 _BEFORE_NEXT_ADDRESS_S = 2.0
 
@@ -55,15 +56,13 @@ class Routes:
         return await self._tunnel_through(upstream, target.authority)
 
     async def _own_server(self, target: Target) -> Stream | None:
-        """No spelling of no_proxy covers these names in every client, so the proxy leads them back into the box."""
+        """Some clients ignore no_proxy, and no spelling of it suits all the others. So these lead back into the box."""
         host, name = target.host, os.uname().nodename.lower()
         is_by_name = host in (name, f"{name}.localdomain") and not self._allowed.match(host, target.port)
-        if not is_by_name and host not in ("::1", "::", "0.0.0.0"):
+        if not is_by_name and host not in _OWN:
             return None
         try:
-            return await self._dial_inside(
-                ["127.0.1.1" if is_by_name else "::1" if ":" in host else "127.0.0.1"], target.port
-            )
+            return await self._dial_inside(_OWN.get(host, ["127.0.1.1"]), target.port)
         except OSError:
             if is_by_name:
                 raise Failure(502, f"Nothing in this sandbox listens on {target.authority}.") from None
