@@ -130,7 +130,7 @@ def backend():
 
 
 def _policy_and_options(policy, arguments):
-    fields = {field.name for field in dataclasses.fields(governor.SandboxPolicy)}
+    fields = {field.name for field in dataclasses.fields(governor.SandboxPolicy)} - {"env"}  # That is the call's.
     # The wall limit is only there so that a failing test ends.
     policy = policy or governor.SandboxPolicy(wall_seconds=90)
     policy = policy.replace(**{name: value for name, value in arguments.items() if name in fields})

@@ -28,7 +28,7 @@ def test_run_and_exec_give_the_librarys_hints(tmp_path, command, streams):
         return done.stdout + (done.stderr or "") + (tmp_path / "log").read_text()
 
     with Sandbox() as box:
-        for start in (["run", "--isolate"], ["exec", box.id]):
+        for start in (["run", "--isolate", "--quiet"], ["exec", box.id]):
             assert FAILURES[command] in said([*GOVERNOR, *start, "--", "bash", "-c", command])
             assert said([*GOVERNOR, *start, "--", "bash", "-c", "echo own >&2; exit 3"]).strip() == "own"
 

@@ -41,6 +41,8 @@ CHANGES = {
     "--landlock --rw /b": {"use_landlock": True, "bind_ro": SYSTEM, "bind_rw": ["/b"]},
     "--deny-syscalls bpf,ptrace": ISOLATED | {"deny_syscalls": ("bpf", "ptrace")},
     "--deny-syscalls none": ISOLATED | {"deny_syscalls": ()},
+    "--image debian:12": ISOLATED | {"image": "debian:12"},
+    "--secret A@a.test,b.test --secret B@b.test": CLOSED | {"secrets": {"A": ["a.test", "b.test"], "B": ["b.test"]}},
     "--landlock --isolate": ISOLATED | {"use_landlock": True},
 }
 
@@ -68,7 +70,8 @@ def test_a_flag_changes_its_field_and_no_other(line):
 
 def test_no_field_lacks_a_flag():
     made = [vars(policy(f"--profile off {line}")) for line in CHANGES]
-    assert [name for name, value in vars(SANDBOX_OFF).items() if all(each[name] == value for each in made)] == []
+    unchanged = [name for name, value in vars(SANDBOX_OFF).items() if all(each[name] == value for each in made)]
+    assert unchanged == ["env"]  # --env sets the call's variables, which win over the policy's.
 
 
 def test_flags_undo_what_a_profile_turns_on(config):

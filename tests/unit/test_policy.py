@@ -62,6 +62,9 @@ KEYWORD_ONLY = {
     "read_bytes_per_s": None,
     "write_bytes_per_s": None,
     "bind_cow": (),
+    "image": None,
+    "env": (),
+    "secrets": (),
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]

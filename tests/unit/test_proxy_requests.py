@@ -78,7 +78,7 @@ def test_no_setting_of_the_callers_proxy_reaches_the_agent():
     inside = with_proxy(env, host_ports=[61080], chosen={})
     assert b"secret" not in b" ".join(inside.values())
     assert inside[b"https_proxy"] == inside[b"HTTP_PROXY"] == b"http://127.0.0.1:61081"
-    assert inside[b"no_proxy"] == b"localhost,127.0.0.1,::1" and inside[b"GOPROXY"] == b"direct"
+    assert inside[b"no_proxy"] == b"localhost,127.0.0.1,::1,0.0.0.0" and inside[b"GOPROXY"] == b"direct"
     assert inside[b"JAVA_TOOL_OPTIONS"].startswith(b"-Xss1m -Dhttp.proxyHost=127.0.0.1 ")
     assert with_proxy(env, [], chosen={b"https_proxy": b"mine"})[b"https_proxy"] == b"mine"
     assert callers_proxies(env) == {"HTTPS_PROXY": url.decode(), "no_proxy": "*"}

@@ -28,7 +28,8 @@ def hints_for(error_output: bytes, view: View, folder: str, version: int, deny_n
     is_unreached = any(map(lower.__contains__, _UNREACHED))
     if (refusals or is_unreached) and (sockets := view.bound_sockets()):
         fix = "this kernel needs bubblewrap for that" if version < abi.SOCKET_PATHS else "put it in bind_rw"
-        if socket_was_refused or is_unreached or any(path in text for path in sockets):
+        names_a_file = any("/" in line for line in refusals)
+        if socket_was_refused or not names_a_file or any(path in text for path in sockets):
             return [printable(f"Landlock refuses connections to the socket {sockets[0]}, which is in bind_ro: {fix}.")]
     for line in refusals[:_MOST_LINES]:
         program, colon, rest = line.partition(": ")
