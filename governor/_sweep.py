@@ -35,9 +35,9 @@ def sweep() -> int:
 
 
 def sweep_after(keeper_name: str, box_id: str | None = None) -> None:
-    """The same for the run of one keeper that is known to be dead. It waits for anyone else who is at it.
+    """Sweep the run of one keeper that is known to be dead, or wait for another process that is sweeping it.
 
-    Given a box's id, it is enough that the box has gone, since its keeper may live on.
+    With `box_id`, this returns as soon as that box has gone, since its keeper may still be alive.
     """
 
     def is_done(stem: str) -> bool:
@@ -51,7 +51,7 @@ def sweep_after(keeper_name: str, box_id: str | None = None) -> None:
 
 
 def note_seen(keeper_name: str) -> None:
-    """For a keeper that has only just died, so its run was there until now."""
+    """Record that a keeper's run was alive until now. Call this for a keeper that has only just died."""
     try:
         for shelf in shelves("live"):
             if os.path.exists(path := f"{shelf}{keeper_name}.run"):
@@ -61,8 +61,11 @@ def note_seen(keeper_name: str) -> None:
 
 
 def lost_report(description: Description) -> dict[str, Any]:
-    """For a run whose keeper died. If that had left word of a stop, the run was cancelled and not lost."""
-    # A caller can come to ask long after the sweep, and must hear the same.
+    """Return the report of a run whose keeper died.
+
+    The outcome is `lost`, or `cancelled` if the keeper had noted in its file that the run was being stopped.
+    """
+    # A caller may ask long after the sweep, and must get the same duration as the sweep recorded.
     duration_s = None if "seen_at" in description else journal.recorded_duration_s(description["run_id"])
     if duration_s is None:
         duration_s = max(0.0, description.get("seen_at", time.time()) - description["started_at"])
@@ -94,7 +97,8 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
         except OSError:
             pass
         if description["unit"]:
-            remove_pool(("systemd", folder))  # the same for a scope: stop it, if it is empty or has yet to start
+            # This works for a scope too: it stops the unit if that is empty or has yet to start.
+            remove_pool(("systemd", folder))
     is_lasting = bool(description.get("sandbox"))
     wait_until(
         lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id, is_lasting, keeper_name) if _is_alive(pid)),
@@ -104,9 +108,11 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
     if description.get("store"):
         from governor._store import ending, layout
 
-        with contextlib.suppress(*errors.EXPECTED):  # The changes then stay in the store, for the next listing.
+        # After a failure the changes stay in the store, and the next listing finds them.
+        with contextlib.suppress(*errors.EXPECTED):
             ending.rescue(layout.Store(description["store"]), run_id, KILL_WAIT_S)
-    from governor._git.guard import finish_for  # Callers import this module too, and few ever meet a dead keeper.
+    # This is imported late, because callers import this module too and few of them ever meet a dead keeper.
+    from governor._git.guard import finish_for
 
     finish_for(run_id)
 
@@ -121,10 +127,10 @@ def _is_alive(pid: int) -> bool:
 
 
 def _sweep_file(stem: str) -> bool:
-    """False if somebody holds it."""
+    """Clean up after the keeper of this file. Return False if that keeper, or another sweep, has the file locked."""
     try:
         fd = os.open(stem + ".run", os.O_RDWR)
-    except OSError:  # there is no such file, or none that a sweep can do anything about
+    except OSError:  # There is no such file, or none that a sweep can do anything about.
         return True
     try:
         try:
@@ -134,7 +140,8 @@ def _sweep_file(stem: str) -> bool:
         if os.fstat(fd).st_nlink:
             if description := live.read_description(stem):
                 end_run(description, live.keeper_name(stem))
-                for run in description.get("commands", [description]):  # A sandbox is no run itself.
+                # A sandbox gets no run record, but its commands do.
+                for run in description.get("commands", [description]):
                     _record_as_lost(run)
             live.remove(stem)
         return True
@@ -143,7 +150,7 @@ def _sweep_file(stem: str) -> bool:
 
 
 def _record_as_lost(description: Description) -> None:
-    if not journal.has_record(description["run_id"]):  # the keeper may have died just after writing its own
+    if not journal.has_record(description["run_id"]):  # The keeper may have died just after it wrote the record itself.
         history = journal.Journal()
         history.append(journal.run_record(description, lost_report(description)))
         history.close()

@@ -21,7 +21,7 @@ from governor.pool import Pool
 from governor.result import SandboxResult, result_from
 
 _HELD = ("wall_seconds", "output_bytes")
-_PIPE_WAIT_S = 1  # a process that was left behind can hold a pipe open
+_PIPE_WAIT_S = 1  # The wait is bounded, because a process that was left behind can hold a pipe open.
 
 
 def run_on_windows(
@@ -90,7 +90,7 @@ def _run(
             try:
                 while chunk := pipe.read(65536):
                     output.add(number, chunk)
-            except Exception as error:  # It came from on_output.
+            except Exception as error:  # The caller's on_output raised this.
                 failures.append(error)
                 process.kill()
 
@@ -122,4 +122,4 @@ def _feed(pipe: IO[bytes], data: bytes) -> None:
             while rest:
                 rest = rest[pipe.write(rest) :]
     except OSError:
-        pass  # it doesn't read
+        pass  # The program has closed its input.

@@ -48,7 +48,7 @@ _TRIALS = (
 
 
 def chosen_backend() -> tuple[str | None, str]:
-    """The backend that a run would get, and why; None and the error if the one asked for is not to be had."""
+    """Return the backend that a run would get and why, or None and the error if that backend is not available."""
     try:
         backend = try_out(["true"] if sys.platform != "win32" else ["cmd", "/c", "exit"], _PATIENT).backend
     except EXPECTED as error:
@@ -138,7 +138,7 @@ def _wall_finding() -> Finding:
 
 def _write_finding() -> Finding:
     try:
-        # /tmp is often in memory, and that doesn't count.
+        # /tmp is often a tmpfs, and writes to a tmpfs don't count towards write_bytes.
         with tempfile.TemporaryDirectory(dir="/var/tmp" if os.access("/var/tmp", os.W_OK) else None) as folder:
             writer = ["dd", "if=/dev/zero", "of=file", f"bs={_MIB}", "count=2"]
             result = try_out(writer, _PATIENT.replace(write_bytes=_MIB), "portable", folder)

@@ -29,7 +29,7 @@ def try_out(
 
 
 def failed(name: str, error: Exception) -> Finding:
-    """Governor's errors give the cause, then the fix."""
+    """Turn an error into a finding. Governor's messages give the cause in their first sentence, and then the fix."""
     cause, _, fix = str(error).removeprefix(f"The {name} backend is not available. ").partition(". ")
     if "controller" in cause and "manager" in cause:
         fix = DELEGATE

@@ -15,7 +15,8 @@ from governor._state.folder import store_dir
 from governor.errors import EXPECTED
 from governor.policy import SANDBOX_STRICT, SANDBOX_WORKSPACE
 
-# Each attempt that must be refused comes after one that shows the means to work.
+# The script first writes and reads a file of its own. That control shows that the later attempts fail because they are
+# refused.
 _TRIAL = """
 echo mine >own && cat own || exit
 cat "$1"; echo changed >"$1"; rm -f "$1"
@@ -33,7 +34,7 @@ def isolation_findings() -> Iterator[Finding]:
 
 
 def _image_finding() -> Finding:
-    """The trial's image holds only links to the host's programs, which it binds at another path."""
+    """Try an image that holds only links to the host's programs, which are bound into it under /host."""
     from governor._images import catalog
     from governor._kernel.user_ids import ONE_ID_FIX, callers_ids
     from governor._store.layout import Store
@@ -104,7 +105,8 @@ def _landlock_finding() -> Finding:
             (work := Path(folder, "work")).mkdir()
             (secret := Path(folder, "secret")).write_text("secret")
             policy = SANDBOX_STRICT.replace(use_bubblewrap=False, use_landlock=True, bind_rw=[work])
-            bash = shutil.which("bash", path="/usr/bin:/bin")  # Only bash can dial by itself.
+            # bash can open a TCP connection without another program, and sh can't.
+            bash = shutil.which("bash", path="/usr/bin:/bin")
             port = _listen(listener) if bash else ""
             result = try_out([bash or "sh", "-c", _TRIAL, "sh", str(secret), port], policy, "portable", str(work))
             was_held = result.stdout == b"mine\n" and secret.exists() and secret.read_text() == "secret"
@@ -122,7 +124,7 @@ def _landlock_finding() -> Finding:
 
 
 def _listen(listener: socket.socket) -> str:
-    """Its port. Empty where loopback is down."""
+    """Listen on loopback, and return the port. It is empty if loopback is down."""
     try:
         listener.bind(("127.0.0.1", 0))
         listener.listen()

@@ -1,4 +1,8 @@
-"""The template's side of the proxy: it is forked when a keeper knocks, and ends with the template."""
+"""The template's side of the proxy.
+
+The *door* is a socket pair. A keeper that needs the proxy sends a `Knock` through it, and the template forks the proxy
+if none is running. The proxy ends with the template.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,14 @@ _EXIT_WAIT_S = 3
 
 class Door:
     def __init__(self, poller: select.poll) -> None:
-        self.outside, inside_fd = Connection.pair()  # Keepers knock on the first.
+        self.outside, inside_fd = Connection.pair()  # Keepers send their knocks on `outside`.
         self.inside = Connection.adopt(inside_fd)
         self.proxy_pid = 0
         self._poller = poller
         poller.register(self.inside.fd, select.POLLIN)
 
     def start_proxy(self) -> None:
-        """Someone has knocked, and no proxy is running."""
+        """Fork the proxy. Call this when a keeper has knocked and no proxy is running."""
         try:
             self.proxy_pid = os.fork()
         except OSError as error:
@@ -47,7 +51,7 @@ class Door:
             self._poller.register(self.inside.fd, select.POLLIN)
 
     def close(self) -> None:
-        """Call it when the last keeper has ended. The proxy then sees the end of the door, and exits."""
+        """Close the door once the last keeper has ended. The proxy then reads end of file, and exits."""
         self.outside.close()
         if self.proxy_pid and not wait_until(lambda: os.waitpid(self.proxy_pid, os.WNOHANG)[0], _EXIT_WAIT_S):
             kill(self.proxy_pid, signal.SIGKILL)
@@ -61,7 +65,8 @@ class Door:
                 from governor._egress.proxy.main import main
 
                 main(self.inside)
-        except Exception as error:  # Left unanswered, the knock would start one such proxy after another.
+        except Exception as error:
+            # The knock must be answered. Left unread, it would start one failing proxy after another.
             self._turn_away(f"{type(error).__name__}: {error}. If a module is missing, install Governor again")
 
     def _turn_away(self, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Sockets of a box's network namespace. A socket stays in the one that it was made in, whoever comes to hold it."""
+"""Sockets in a box's network namespace. A socket stays in the namespace where it was made, whoever holds it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 
 def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
-    """On the loopback of the namespace that this process is in."""
+    """Listen on the loopback of the network namespace that this process is in."""
     sock = socket.socket(family)
     try:
         sock.bind(("127.0.0.1" if family == socket.AF_INET else "::1", port))
@@ -31,7 +31,7 @@ def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
 
 
 def listeners_inside(view: Namespaces, ports: tuple[int, ...]) -> Steps[list[socket.socket]]:
-    """One for each port and each kind of loopback that the box has."""
+    """Make listeners in the box's network: one for each port, on IPv4 loopback and on IPv6 if the box has it."""
 
     def make() -> list[socket.socket]:
         made = [listener(port) for port in ports]
@@ -46,7 +46,10 @@ def listeners_inside(view: Namespaces, ports: tuple[int, ...]) -> Steps[list[soc
 
 
 def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
-    """A batch. Where the kernel has IPv6, each can connect to either kind of loopback."""
+    """Make a batch of unconnected sockets in the box's network.
+
+    Where the kernel has IPv6, each can connect to both the IPv4 and the IPv6 loopback.
+    """
 
     def make() -> list[socket.socket]:
         try:
@@ -58,7 +61,10 @@ def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
 
 
 def _made_inside(view: Namespaces, make: Callable[[], list[socket.socket]]) -> Steps[list[socket.socket]]:
-    """A process can't leave a user namespace that it has joined, so a short-lived fork goes in."""
+    """Call `make` in the box's network namespace, and return its sockets.
+
+    A process can't leave a user namespace that it has joined, so a short-lived fork does the work.
+    """
     ours, their_fd = Connection.pair()
     theirs = Connection.adopt(their_fd)
 

@@ -1,5 +1,6 @@
 """State folders, as the operator's commands and the service read them and act on them.
 
-`own` is this process's. Root reaches any other through a `delegate`, a process that has only the rights of the folder's
-user and answers in JSON, so that root never loads that user's marshal data or acts on what it names.
+The module `own` handles this process's folder. Root reaches any other through a `delegate`: a process that has only the
+rights of the folder's user, and that answers in JSON. So root never loads that user's marshal data, and never acts on
+the processes and paths that the data names.
 """

@@ -13,31 +13,31 @@ PAGE_RECORDS = 500
 class Survey(NamedTuple):
     """What is live now."""
 
-    entries: list[Status]  # one for each live run and each sandbox, oldest first
-    waiters: list[Status]  # in pools' queues
+    entries: list[Status]  # There is one for each live run and each sandbox, oldest first.
+    waiters: list[Status]  # These wait in the queues of pools.
     pools: dict[str, dict[str, Reading]]
-    drained: list[str]  # the names of the pools that admit nothing
+    drained: list[str]  # These are the names of the pools that admit nothing.
 
 
 class Lost(NamedTuple):
     """A run whose keeper is dead, and that no sweep has reached yet."""
 
     status: Status
-    records: list[Record]  # those that the sweep will write
+    records: list[Record]  # These are the history records that the sweep will write.
 
 
 class Page(NamedTuple):
     """A stretch of the history."""
 
     records: list[Record]
-    cursor: Cursor  # after the last of them
+    cursor: Cursor  # The cursor points just after the last record.
     missed: int
     damaged: int
     is_last: bool
 
 
 class Folder(Protocol):
-    """Each method raises OSError if the folder can't be read."""
+    """A state folder. Each method raises OSError if the folder can't be read."""
 
     def survey(self, with_pools: bool) -> Survey: ...
 
@@ -46,10 +46,10 @@ class Folder(Protocol):
     def page(self, cursor: Cursor) -> Page: ...
 
     def start_of_newest(self, most_bytes: int) -> Cursor | None:
-        """Where to start for no more than this much of the history. None if all of it fits."""
+        """Return the cursor from which at most `most_bytes` of history remain, or None if the whole history fits."""
 
     def ask(self, run_id: str, verb: str, argument: object, timeout_s: float) -> Any:
-        """As `LiveRun.ask`, of a run, a sandbox or a command that the last survey listed."""
+        """Do what `LiveRun.ask` does, for a run, a sandbox or a command that the last survey listed."""
 
     def sweep(self) -> None: ...
 

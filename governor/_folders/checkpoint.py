@@ -12,7 +12,7 @@ from typing import Any
 from governor._state.folder import state_dir, subfolder
 from governor.errors import SandboxNotAvailable
 
-_VERSION = 1  # also changes with the histograms' buckets
+_VERSION = 1  # Raise this when the format changes, and also when the histograms' buckets do.
 _log = logging.getLogger("governor")
 
 

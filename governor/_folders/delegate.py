@@ -27,7 +27,8 @@ from governor._folders.own import OwnFolder
 from governor._kernel.waiting import wait_until
 from governor._state.history import Cursor
 
-_MOST_DATA_BYTES = 512 << 20  # A huge or crafted file then raises MemoryError here, and costs no one else.
+# With this limit, a huge or crafted file raises MemoryError in its own delegate and harms no other user.
+_MOST_DATA_BYTES = 512 << 20
 _STACK_BYTES = 1 << 20
 _END_WAIT_S = 0.2
 
@@ -35,7 +36,8 @@ _END_WAIT_S = 0.2
 def main() -> NoReturn:
     root = socket.socket(fileno=0)
     _import_ahead()
-    gc.freeze()  # The delegates then go on sharing these pages.
+    # The garbage collector then leaves these objects alone, so the forked delegates go on sharing their pages.
+    gc.freeze()
     delegates = set()
     try:
         while (request := socket.recv_fds(root, 1 << 20, 1))[0]:
@@ -59,14 +61,14 @@ def main() -> NoReturn:
 
 
 def _end(pid: int) -> bool:
-    """False while it outlives its SIGKILL, as on a dead network file system."""
+    """Kill and reap a delegate. Return False if it has yet to die, as when it hangs on a dead network file system."""
     os.kill(pid, signal.SIGKILL)
     return wait_until(lambda: bool(os.waitpid(pid, os.WNOHANG)[0]), _END_WAIT_S)
 
 
 def _serve(parents: socket.socket, control_fd: int, request: bytes) -> NoReturn:
     try:
-        # Whoever holds the parent's socket could ask for any user's rights.
+        # The delegate must drop the parent's socket, because whoever holds that can ask for any user's rights.
         os.dup2(os.open(os.devnull, os.O_RDONLY), parents.detach())
         os.set_inheritable(control_fd, False)
         control = socket.socket(fileno=control_fd)
@@ -101,7 +103,7 @@ def _become(uid: int, groups: list[int], view_pid: int | None) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_DATA_BYTES, _MOST_DATA_BYTES))
     try:
         with open("/proc/self/oom_score_adj", "w") as score:
-            score.write("0")  # The service's own protection is not for those that work for one user.
+            score.write("0")  # A delegate must not inherit the service's protection from the OOM killer.
     except OSError:
         pass
     if view_pid is not None:

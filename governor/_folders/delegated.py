@@ -1,4 +1,4 @@
-"""A state folder that root reaches through a `delegate`, none of whose answers is trusted to be prompt or sound."""
+"""A state folder that root reaches through a `delegate`, whose answers may be late or malformed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _ERRORS = {kind.__name__: kind for kind in (ProcessLookupError, TimeoutError)}
 
 
 class DelegatedFolder:
-    """Safe to call from several threads. A delegate that dies or hangs is replaced at the next call."""
+    """A `Folder` that is safe to call from several threads.
+
+    A delegate that dies or hangs is replaced at the next call.
+    """
 
     def __init__(self, site: Site, parent: Parent) -> None:
         self.site = site
@@ -34,7 +37,7 @@ class DelegatedFolder:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        """Return when there is a delegate. That waits for Python's start, and for nothing of the user's."""
+        """Start the delegate if there is none. This waits for Python to start, but not for the user's folder."""
         with self._lock:
             self._started()
 
@@ -112,7 +115,7 @@ class DelegatedFolder:
 
 
 def _is_closed(control: socket.socket) -> bool:
-    """A delegate says nothing on its control socket, so anything to read is its end."""
+    """Whether the delegate has gone. It never writes to its control socket, so a readable one means end of file."""
     try:
         control.recv(1)
     except OSError as error:

@@ -1,7 +1,7 @@
-"""Finding every user's state folders, for root. It looks at no more of a folder than its owner and identity.
+"""Finding every user's state folders, for root. Only a folder's owner and identity are read, never its contents.
 
-A folder is found at its usual place for each account, from the variables of a live helper or service that uses it, or
-because the service has seen it before.
+A folder is found in one of three ways: at its usual place for each account, from the environment of a live helper or
+service that uses it, or because the service has seen it before.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from governor._kernel.files import read
 from governor._state.folder import state_dir, usual_state_dir
 from governor._values.names import KEEPER_NAME, TEMPLATE_NAME
 
-MOST_FOLDERS = 16  # for one user
+MOST_FOLDERS = 16  # This bound is for each user.
 _PATIENCE_S = 2
 _VARIABLES = ("GOVERNOR_STATE_DIR", "HOME", "XDG_STATE_HOME")
 
@@ -34,12 +34,12 @@ class _Witness(NamedTuple):
 
 class Found(NamedTuple):
     sites: list[Site]
-    troubles: dict[int, str]  # by uid, for those whose folders may not all be listed
+    troubles: dict[int, str]  # For each uid whose list of folders may be incomplete, this says why.
 
 
 class Discovery:
     def __init__(self) -> None:
-        # A stat can hang, as in a home on a dead file server.
+        # Each user is searched on a thread, because a stat can hang, as in a home on a dead file server.
         self._errands: Errands[int, list[Site]] = Errands(_PATIENCE_S)
 
     def find(self, remembered: Iterable[tuple[int, str]] = ()) -> Found:
@@ -79,7 +79,10 @@ def _usual_places() -> Iterator[tuple[int, str]]:
 
 
 def _witnesses() -> dict[int, list[_Witness]]:
-    """By uid, oldest first: Governor's helpers, and services' main processes, which may start runs now and then."""
+    """Return the processes whose environment may name a state folder, by uid and oldest first.
+
+    They are Governor's helpers, and the main processes of services, which may start runs now and then.
+    """
     by_uid: dict[int, list[_Witness]] = {}
     our_pids = _link("/proc/self/ns/pid")
     for pid in filter(str.isdigit, os.listdir("/proc") if our_pids else ()):
@@ -98,7 +101,10 @@ def _witnesses() -> dict[int, list[_Witness]]:
 
 
 def _sites_of(uid: int, paths: list[str], witnesses: list[_Witness]) -> list[Site]:
-    """Each folder once: by a way through the host's own mount tree if there is one, since that way lasts."""
+    """Return a user's state folders, each once.
+
+    A path in the host's own mount tree is preferred, because a path through a process's tree ends with that process.
+    """
     usual_trees = {_link("/proc/1/ns/mnt"), _link("/proc/self/ns/mnt")}
     ways: list[tuple[str, View | None, _Witness | None]] = []
     seen = set()
@@ -121,7 +127,7 @@ def _sites_of(uid: int, paths: list[str], witnesses: list[_Witness]) -> list[Sit
 
 
 def _identify(uid: int, path: str, view: View | None, witness: _Witness | None) -> tuple[object, str] | None:
-    """What tells this folder from others now, and its lasting key. None if the user has no folder there."""
+    """Return the folder's present identity and its `Site.key`, or None if the user has no folder there."""
     try:
         found = os.stat(_through(view, path))
     except PermissionError:  # A file server may refuse root and yet admit the user.

@@ -29,7 +29,7 @@ class _Errand(threading.Thread, Generic[_Value]):
 
 
 class Errands(Generic[_Key, _Value]):
-    """Safe to call from several threads, whose rounds take turns."""
+    """Runs rounds of calls, each call on a thread. Rounds that are started from several threads take turns."""
 
     def __init__(self, patience_s: float) -> None:
         self.patience_s = patience_s
@@ -37,10 +37,10 @@ class Errands(Generic[_Key, _Value]):
         self._lock = threading.Lock()
 
     def run(self, calls: Mapping[_Key, Callable[[], _Value]]) -> dict[_Key, _Value | Exception]:
-        """What each call returned or raised, but for those that are overdue.
+        """Run the calls, and return what each returned or raised. Those that take over `patience_s` are left out.
 
-        An overdue call goes on, and a later round gives its result. That key is then not waited for until one of its
-        calls has been prompt again.
+        Such a call keeps running, and a later round returns its result. Rounds don't wait for that key again until one
+        of its calls has finished in time.
         """
         with self._lock:
             results: dict[_Key, _Value | Exception] = {}

@@ -11,7 +11,7 @@ from governor._folders.site import Site, pointed_at
 
 class OtherFolders:
     def __init__(self, all_users: bool) -> None:
-        """Without `all_users`, there is only the one that root's variables point at."""
+        """Without `all_users`, the only folder is the one that root's environment variables point at."""
         self.by_site: dict[Site, DelegatedFolder] = {}
         self._discovery = Discovery() if all_users else None
         self._parent = Parent()
@@ -21,7 +21,7 @@ class OtherFolders:
         return self._parent.slowness
 
     def update(self) -> list[str]:
-        """Take up the folders that are there now, and return what went wrong in looking for them."""
+        """Bring `by_site` up to date with the folders that exist now, and return what went wrong in the search."""
         sites, troubles = [site] if (site := pointed_at()) else [], []
         if self._discovery:
             known = [(site.uid, site.path) for site in (*sites, *self.by_site) if not site.view]
@@ -32,7 +32,9 @@ class OtherFolders:
         for site in sites:
             if site not in self.by_site:
                 self.by_site[site] = DelegatedFolder(site, self._parent)
-                self.by_site[site].start()  # Python's start must not count as a folder's slowness.
+                # The delegate is started now, so that Python's start-up time isn't charged to the folder's first
+                # answer.
+                self.by_site[site].start()
         return troubles
 
     def close(self) -> None:

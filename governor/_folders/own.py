@@ -20,15 +20,18 @@ from governor._values.quantities import format_size
 
 
 class OwnFolder:
-    """Safe to call from several threads."""
+    """A `Folder` that is safe to call from several threads."""
 
     def __init__(self) -> None:
         self._reachable: dict[str, tuple[live.LiveRun, Status]] = {}
         self._pools: list[tuple[Ceiling, list[PoolPlace]]] = []
-        self._pool_files = threading.Lock()  # Reading one drops the locks that this process's sweep holds on it.
+        # Closing a pool's file drops this process's POSIX locks on it, so one must not be read during a sweep.
+        self._pool_files = threading.Lock()
 
     def survey(self, with_pools: bool) -> Survey:
-        waiters = queues.waiting()  # First, so that one who is admitted in between is in both lists and not in neither.
+        # The queues are read first, so that a waiter that is admitted meanwhile is in both lists rather than in
+        # neither.
+        waiters = queues.waiting()
         runs = live.live_runs()
         entries = [_with_state(run.status) for run in runs]
         self._reachable = {status["run_id"]: (run, status) for run in runs for status in with_commands([run.status])}
@@ -43,7 +46,7 @@ class OwnFolder:
             if _is_unlocked(stem + ".run") and (description := live.read_description(stem)):
                 from governor._sweep import lost_report
 
-                runs = description.get("commands", [description])  # A sandbox is no run itself.
+                runs = description.get("commands", [description])  # A sandbox gets no run record, but its commands do.
                 records = [journal.run_record(run, lost_report(run)) for run in runs]
                 for run, record in zip(runs, records, strict=True):
                     run["duration_s"] = record["duration_s"]
@@ -87,7 +90,7 @@ class OwnFolder:
         pass
 
     def _pool_readings(self, entries: list[Status]) -> dict[str, dict[str, Reading]]:
-        """While a long sweep goes on, these are of the pools that were last listed."""
+        """Return each pool's use. While a long sweep holds the pools' files, the previous list of pools is used."""
         if self._pool_files.acquire(timeout=0.5):
             try:
                 self._pools = sorted(pools.listed(), key=lambda pool: pool[0]["name"])
@@ -103,7 +106,10 @@ class OwnFolder:
 
 
 def _with_state(entry: Status) -> Status:
-    """When a sandbox's keeper is silent or dead, its commands are known only from its file, and share its state."""
+    """Give a sandbox's state to those of its commands that have none.
+
+    When the keeper is dead or doesn't answer, the commands are known only from its file, which has no states.
+    """
     for command in entry.get("commands", ()):
         command.setdefault("state", entry["state"])
     return entry

@@ -1,4 +1,4 @@
-"""Root's hold on the process that delegates are forked from. `delegate` describes the steps."""
+"""Root's handle on the process from which delegates are forked. The module `delegate` describes the steps."""
 
 from __future__ import annotations
 
@@ -20,10 +20,14 @@ _MOST_SLOWNESS = 10
 
 
 class Parent:
-    """Safe to call from several threads. It starts when it is first needed, and again if it has died."""
+    """The delegates' parent process, which starts when it is first needed and again if it has died.
+
+    It is safe to call from several threads.
+    """
 
     def __init__(self) -> None:
-        # An operator needs every folder most when the host is overloaded, so waits grow with the time of our start.
+        # Timeouts are multiplied by this factor, which says how much longer than usual a delegate took to start. An
+        # overloaded host is just where an operator most needs every folder to be read.
         self.slowness = 1.0
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._lock = threading.Lock()
@@ -39,7 +43,10 @@ class Parent:
             return pid
 
     def end(self, pid: int) -> bool:
-        """False if the delegate has yet to die. One whose parent is gone exits when its control socket closes."""
+        """End a delegate, and return False if it has yet to die.
+
+        A delegate whose parent has gone counts as ended, because it exits when its control socket closes.
+        """
         with self._lock:
             try:
                 return self._running is None or bool(self._ask(str(pid)))
@@ -47,7 +54,7 @@ class Parent:
                 return True
 
     def close(self) -> None:
-        """This ends every delegate."""
+        """End the parent process, and with it every delegate."""
         with self._lock:
             self._stop()
 
@@ -76,7 +83,7 @@ class Parent:
 
 
 def _spawn() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """It gets none of root's variables but those that Python needs, and no way to root's terminal."""
+    """Start the parent process, without root's terminal and with only the variables that Python needs."""
     search_path = [*filter(os.path.isabs, sys.path), os.path.dirname(governor.__path__[0])]
     env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
     ours, theirs = socket.socketpair()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from governor._kernel.cgroupfs import limits, memory
 from governor._kernel.cgroupfs.group import Group
 
-Status = dict[str, Any]  # of a live run, or the record of a past one
+Status = dict[str, Any]  # This is the status of a live run, or the record of a past one.
 
-# Each limit that has a figure to approach it, spelt as its outcome, and its field in a policy.
+# These are the limits whose use can be measured. The name of each one's outcome maps to its field in a policy.
 FIELD_OF = {
     "memory": "memory_bytes",
     "pids": "nproc",
@@ -22,8 +22,8 @@ POOL_READINGS = ("memory", "pids", "reserved", "lent")
 
 
 class Reading(NamedTuple):
-    used: float | None  # None is unknown
-    limit: float | None  # None is no limit
+    used: float | None  # None means that the use is unknown.
+    limit: float | None  # None means that there is no limit.
 
     @property
     def ratio(self) -> float | None:
@@ -41,7 +41,10 @@ def with_commands(entries: Iterable[Status]) -> list[Status]:
 
 
 def count_held(entry: Status) -> int:
-    """Of a run, or of a sandbox's commands. A sandbox in which only background processes are held counts as one."""
+    """Count how many of a run, or of a sandbox's commands, are frozen until their pool can lend memory.
+
+    A sandbox in which only background processes are held counts as one.
+    """
     return max(entry["state"] == "held", sum(command["state"] == "held" for command in entry.get("commands", ())))
 
 
@@ -50,9 +53,9 @@ def longest_hold_s(entries: Iterable[Status]) -> float | None:
 
 
 def run_readings(run: Status) -> dict[str, Reading]:
-    """By limit. Memory and tasks are a live run's present ones, and a past run's peaks.
+    """Return a run's use of each limit. Memory and tasks are current for a live run, and peaks for a past one.
 
-    A sandbox's budgets are for each of its commands, so its own time and writes have no limit to approach.
+    A sandbox's budgets apply to each command separately, so its own total time and writes have no limit.
     """
     usage = run.get("usage", {})
     is_live = "state" in run
@@ -70,16 +73,17 @@ def run_readings(run: Status) -> dict[str, Reading]:
 
 
 def sum_known(figures: Iterable[float | None]) -> float | None:
-    """0 for no figures at all, and None if none of them is known."""
+    """Sum the figures that are known. Return 0 if there are no figures, and None if all of them are unknown."""
     listed = list(figures)
     known = [figure for figure in listed if figure is not None]
     return sum(known) if known or not listed else None
 
 
 def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: list[Status]) -> dict[str, Reading]:
-    """A pool's `memory` and `pids`: those of its cgroups, and of its live runs that are in none of them.
+    """Return a pool's use.
 
-    Its `reserved` and `lent` memory are the sums of its live runs'.
+    Its `memory` and `pids` are those of its cgroups, plus those of its live runs that are in none of these cgroups. Its
+    `reserved` and `lent` memory are summed over its live runs.
     """
     parts: list[dict[str, Reading]] = []
     in_cgroup = set()
@@ -94,7 +98,7 @@ def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: 
                 )
             in_cgroup.add(backend)
         except OSError:
-            pass  # not made yet, or just removed
+            pass  # The cgroup has not been made yet, or has just been removed.
     members = [run for run in runs if run["pool"] == ceiling["name"]]
     outside = [run_readings(run) for run in members if run["backend"] not in in_cgroup]
     promised = {

@@ -1,4 +1,4 @@
-"""The state folders that the service has seen, so that a moved one is still found when nothing is using it."""
+"""The state folders that the service has seen, so that one in an unusual place is found even while unused."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NAME = "folders"
 
 
 def load() -> list[tuple[int, str]]:
-    """(uid, path) of each."""
+    """Return the uid and the path of each remembered folder."""
     try:
         return [(uid, path) for uid, path in (Checkpoint(_NAME).load() or {}).get("folders", ())]
     except OSError:
@@ -19,11 +19,14 @@ def load() -> list[tuple[int, str]]:
 
 
 def update(before: list[tuple[int, str]], sites: list[Site]) -> list[tuple[int, str]]:
-    """One that is reached through a process's own mount tree goes with that process, and is not kept."""
+    """Remember these folders, and return the new list.
+
+    A folder that is reached through a process's own mount tree is left out, because that path ends with the process.
+    """
     now = sorted({(site.uid, os.path.normpath(site.path)) for site in sites if site.has_history and not site.view})
     if now != before:
         try:
             Checkpoint(_NAME).save({"folders": now})
         except OSError:
-            pass  # The totals can't be saved either, and that is reported.
+            pass  # Saving the totals fails in the same way, and that failure is reported.
     return now

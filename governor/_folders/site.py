@@ -23,19 +23,19 @@ class View(NamedTuple):
 class Site:
     uid: int
     user: str
-    path: str  # as that user's processes see it
-    key: str  # the same for as long as it is the same folder, so that a place in its history can be kept
-    groups: list[int] = field(compare=False)  # the primary one first
+    path: str  # This is the path as the user's processes see it.
+    key: str  # The key stays the same while the folder does, so a cursor into its history can be saved under it.
+    groups: list[int] = field(compare=False)  # The primary group comes first.
     view: View | None = None
 
     @property
     def has_history(self) -> bool:
-        """False where the folder could not be made, and live runs are on the spare shelf alone."""
+        """False if the folder could not be created. Its live runs are then only in the spare folder in /dev/shm."""
         return not self.key.startswith("missing ")
 
 
 def account(uid: int) -> tuple[str, list[int]]:
-    """A user's name and groups. One that the host doesn't know goes by its number."""
+    """Return a user's name and groups. A user that the host doesn't know is named by its uid."""
     try:
         entry = pwd.getpwuid(uid)
     except KeyError:
@@ -53,7 +53,7 @@ def _dynamic_name(uid: int) -> str:
 
 
 def pointed_at() -> Site | None:
-    """For root: the state folder that its variables name, if that is another user's."""
+    """Return the state folder that root's environment variables name, if it belongs to another user."""
     if (uid := other_owner()) is None:
         return None
     user, groups = account(uid)

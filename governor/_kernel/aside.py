@@ -32,7 +32,7 @@ def aside(call: Callable[[], Any]) -> Steps[Any]:
         finally:
             os.close(write_fd)
         children.helpers.add(pid)
-        while not children.has_helper_ended(pid):  # Its death wakes the loop.
+        while not children.has_helper_ended(pid):  # The fork's SIGCHLD wakes the keeper's loop.
             yield NEVER
             answer += _available(read_fd)
         answer += _available(read_fd)

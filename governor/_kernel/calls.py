@@ -44,7 +44,10 @@ def clone(cgroup_fd: int | None) -> int | None:
 
 
 def is_clone3_refused() -> bool:
-    """As by Docker's stock filter. A kernel that takes the call finds these arguments invalid."""
+    """Whether clone3 is blocked, as it is by Docker's default seccomp filter.
+
+    The probe passes invalid arguments, so a kernel that receives the call answers EINVAL.
+    """
     _libc.syscall(ctypes.c_long(_SYS_CLONE3), None, ctypes.c_size_t(0))
     return ctypes.get_errno() != errno.EINVAL
 
@@ -73,7 +76,7 @@ def become_subreaper(name: bytes) -> None:
 
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that turns readable when the process ends. None if it is gone, or the host has no pidfds."""
-    # Not os.pidfd_open, which conda's and uv's builds of Python lack, as they do os.memfd_create.
+    # os.pidfd_open is not used, because conda's and uv's builds of Python lack it. They lack os.memfd_create too.
     fd: int = _libc.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), pid, 0) if IS_LINUX else -1
     return None if fd < 0 else fd
 
@@ -94,7 +97,7 @@ def setns(fd: int) -> None:
 
 
 def syscall(number: int, *arguments: object) -> int:
-    """For one that the C library has no function for. Raises OSError."""
+    """Make a system call that the C library has no function for. Raises OSError."""
     words = (ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments))
     return checked(_libc.syscall(*words))
 
@@ -108,16 +111,16 @@ def sync_file_system(fd: int) -> None:
 
 
 def drop_capabilities() -> None:
-    """For good: no program that this process or its children run can gain any, whatever its user."""
+    """Drop all capabilities for good, so that no program that we or our children run can gain any, even as root."""
     for capability in range(64):
         if _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
-            break  # That was past the last one, or we have none to drop.
+            break  # Either that number was past the last capability, or we lack the right to drop any.
     forbid_new_privileges()
     checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
 
 
 def keep_capabilities(for_programs: int, for_us: int) -> None:
-    """Each is a mask. No program that this process or its children run can have more than the first."""
+    """Keep only the capabilities in the mask `for_us`, and bound those of any later program by `for_programs`."""
     for capability in range(64):
         if not for_programs >> capability & 1 and _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
             break
@@ -154,13 +157,13 @@ def ended_child() -> tuple[int, int | None] | None:
     Raises ChildProcessError if there is no child.
     """
     if sys.platform != "linux":
-        return -1, None  # There is no looking without reaping, so this stands for any child.
+        return -1, None  # Here a child can't be examined without reaping it, so -1 stands for any child.
     ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     return ended and (ended.si_pid, None if ended.si_code == os.CLD_EXITED else ended.si_status)
 
 
 def birth_time(path: str) -> float | None:
-    """None where the file system, the kernel or the C library doesn't say."""
+    """Return when a file was created, or None if the file system, the kernel or the C library doesn't say."""
     status = (ctypes.c_uint32 * 64)()
     if not hasattr(_libc, "statx") or _libc.statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, status) < 0:
         return None

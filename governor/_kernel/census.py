@@ -21,9 +21,9 @@ else:
 
 class Census:
     def __init__(self, box_id: str, is_lasting: bool) -> None:
-        # The processes whose children are the commands and their orphans: the keeper, or else its spawner and init.
+        # These are the parents of the commands and of their orphans: the keeper, or else its spawner and init.
         self.adopters = [os.getpid()]
-        # Every process that no command can be found for. In a one-off run, this is the command's own tree.
+        # This tree gets every process that can't be traced to a command. In a one-off run it is the command's own tree.
         self.unclaimed = Tree(mark.mark_in(box_id, 0) if is_lasting else mark.mark_of(box_id), self._read_one)
         self._box_id = box_id
         self._finder = Descendants()
@@ -47,7 +47,7 @@ class Census:
         del self._by_mark[tree.mark]
         if self._by_root.get(tree.root) is tree:
             del self._by_root[tree.root]
-        for process in tree.processes:  # These could not be killed.
+        for process in tree.processes:  # Any processes still in the tree could not be killed.
             self._by_pid.pop(process.pid, None)
 
     def trees(self) -> list[Tree]:

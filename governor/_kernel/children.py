@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from governor._kernel import calls, mark, procfs
 
-helpers: set[int] = set()  # Governor's own processes below this one, which belong to no command.
+helpers: set[int] = set()  # These are Governor's own processes below this one, which belong to no command.
 _io_fd: int | None = None
 
 
@@ -27,12 +27,12 @@ class Ending(NamedTuple):
     status: int
     cpu_s: float
     peak_rss_bytes: int
-    file_limit_bytes: int | None  # Its RLIMIT_FSIZE, if it died of SIGXFSZ.
+    file_limit_bytes: int | None  # This is the process's RLIMIT_FSIZE, if it died of SIGXFSZ.
     io: tuple[int, int]  # Bytes dirtied for storage, and bytes passed to any write call.
 
 
 def adopt_orphans(name: bytes) -> None:
-    """Call it in a new fork, while /proc still shows this process. `ps` then lists it under `name`."""
+    """Become a subreaper, which `ps` lists under `name`. Call this in a new fork, while /proc still shows it."""
     global _io_fd
     helpers.clear()
     calls.become_subreaper(name)
@@ -40,7 +40,7 @@ def adopt_orphans(name: bytes) -> None:
 
 
 def reap() -> Iterator[Ending]:
-    """Collect the dead, who count against pids.max until then."""
+    """Reap the children that have ended. Until then, they count against pids.max."""
     try:
         while ended := calls.ended_child():
             # The mark and the limit can be read only before the process is reaped.
@@ -65,14 +65,14 @@ def has_children() -> bool:
 
 
 def has_helper_ended(pid: int) -> bool:
-    """Reap it, if it has."""
+    """Whether a helper has ended. If it has, this also reaps it."""
     if pid in helpers and os.waitpid(pid, os.WNOHANG)[0]:
         helpers.remove(pid)
     return pid not in helpers
 
 
 def kill(pid: int, number: int = signal.SIGKILL) -> bool:
-    """False if we may not."""
+    """Send a signal, and return False if permission is denied. A process that has gone counts as success."""
     try:
         os.kill(pid, number)
     except ProcessLookupError:
@@ -83,8 +83,11 @@ def kill(pid: int, number: int = signal.SIGKILL) -> bool:
 
 
 def kill_all(processes: list[procfs.Process]) -> int:
-    """SIGKILL to each, and to their whole groups, which no fork can outrun. Returns how many were in reach."""
-    own_session = os.getsid(0)  # A group in it may be the caller's.
+    """Send SIGKILL to each process, and return how many we were allowed to signal.
+
+    Their process groups are killed too, because a fork can't outrun a signal to its group.
+    """
+    own_session = os.getsid(0)  # Groups in our own session are spared, because one may be the caller's.
     for group in {found.group for found in processes if found.session != own_session and found.group > 1}:
         kill(-group)
     return sum(kill(found.pid) for found in processes)
@@ -99,7 +102,10 @@ def _own_io() -> tuple[int, int]:
 
 
 def _fatal_file_limit(pid: int, fatal_signal: int | None) -> int | None:
-    """The signal is the same for a limit that the program set for itself."""
+    """Return the RLIMIT_FSIZE of a process that died of SIGXFSZ.
+
+    The signal alone doesn't tell the policy's limit from one that the program set for itself.
+    """
     if sys.platform == "linux" and fatal_signal == signal.SIGXFSZ:
         try:
             return resource.prlimit(pid, resource.RLIMIT_FSIZE)[0]

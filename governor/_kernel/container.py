@@ -16,14 +16,14 @@ _NO_V1_LIMIT = 1 << 62  # Cgroup v1 spells "no limit" as a number near 2**63.
 class Gauge:
     """One cgroup's use of one resource, beside its limit. Each figure is None where the kernel gives none."""
 
-    resource: str  # `memory` or `pids`, as hits spell it.
+    resource: str  # This is `memory` or `pids`, as in a hit.
     limit_file: str
     least_margin: int
     most_margin: int
 
     def __init__(self, folder: str, path: str = "") -> None:
         self.folder = folder
-        self._path = path  # As /proc/PID/cgroup spells it.
+        self._path = path  # This is the path as /proc/PID/cgroup spells it.
 
     def holds(self, pid: int) -> bool:
         return _path_of(pid, self.resource)[0].startswith(self._path + "/")
@@ -35,11 +35,11 @@ class Gauge:
         raise NotImplementedError
 
     def times_enforced(self) -> int:
-        """OOM kills or refused forks, so far."""
+        """Return the number of OOM kills or refused forks so far."""
         raise NotImplementedError
 
     def margin(self, limit: int) -> int:
-        """What runs must leave free, for their caller to grow into."""
+        """Return how much of the limit runs must leave free, so that their caller has room to grow."""
         return min(max(limit // 8, self.least_margin), self.most_margin)
 
     def _number(self, name: str) -> int | None:
@@ -50,10 +50,10 @@ class Gauge:
 class Memory(Gauge):
     resource, limit_file = "memory", "memory.max"
     least_margin, most_margin = 16 << 20, 256 << 20
-    shared_bytes = 0  # The part of the last `used` that was in tmpfs files and shared memory.
+    shared_bytes = 0  # This much of the last `used` was in tmpfs files and shared memory.
 
     def used(self) -> int | None:
-        """Less what the kernel would drop before it killed anything."""
+        """Return the memory in use, less the caches that the kernel would drop before it killed anything."""
         stat, current = read(self.folder + "/memory.stat"), self._number("memory.current")
         if stat is None or current is None:
             return None
@@ -69,7 +69,7 @@ class MemoryV1(Memory):
     limit_file = "memory.limit_in_bytes"
 
     def used(self) -> int | None:
-        """Without the kernel's own memory, since v1 doesn't say how much of that is cache."""
+        """The kernel's own memory is left out, because cgroup v1 doesn't say how much of that is cache."""
         stat = read(self.folder + "/memory.stat")
         anonymous, self.shared_bytes = field(stat, b"total_rss "), field(stat, b"total_shmem ") or 0
         return None if anonymous is None else anonymous + self.shared_bytes
@@ -90,14 +90,17 @@ class Tasks(Gauge):
 
 
 def limits_over(runs_folder: str | None = None) -> tuple[Gauge, ...]:
-    """The smallest limit on memory, and on tasks, that this process is under. With a folder, that is under it too."""
+    """Return gauges for the smallest memory limit and the smallest task limit that this process is under.
+
+    With `runs_folder`, only the limits that also cover that cgroup are considered.
+    """
     found = []
     for gauges in (own_gauges("memory"), own_gauges("pids")):
         limited = [
             (limit, gauge)
             for gauge in gauges
             if (runs_folder is None or (runs_folder + "/").startswith(gauge.folder + "/"))
-            # systemd gives each user's slice a third of the host's tasks, which is no container.
+            # systemd limits each user's slice to a third of the host's tasks. That is not a container's limit.
             and not (gauge.resource == "pids" and gauge.folder.endswith(".slice"))
             and (limit := gauge.limit()) is not None
         ]
@@ -107,7 +110,7 @@ def limits_over(runs_folder: str | None = None) -> tuple[Gauge, ...]:
 
 
 def own_gauges(controller: str) -> list[Gauge]:
-    """One for this process's cgroup, and for each above it that is mounted."""
+    """Return a gauge for this process's cgroup, and one for each of its ancestors that is mounted."""
     path, is_v1 = _path_of("self", controller)
     kind = Tasks if controller == "pids" else MemoryV1 if is_v1 else Memory
     for root, point in _mounts(controller if is_v1 else None):
@@ -119,7 +122,10 @@ def own_gauges(controller: str) -> list[Gauge]:
 
 
 def _path_of(pid: int | str, controller: str) -> tuple[str, bool]:
-    """A process's cgroup, ending in a slash, or "" if it is out of sight; and whether the controller is on v1."""
+    """Return the path of a process's cgroup, and whether the controller is on cgroup v1.
+
+    The path ends in a slash. It is empty if the cgroup is outside this process's cgroup namespace.
+    """
     paths = {}
     for line in os.fsdecode(read(f"/proc/{pid}/cgroup") or b"").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")

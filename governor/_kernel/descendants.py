@@ -14,17 +14,17 @@ _FEW_PIDS = 48  # Up to this many, trying each pid is quicker than listing /proc
 
 
 def all_below(pid: int, skip: Collection[int] = ()) -> list[Process]:
-    """Leaves out the pids in `skip`, and all below them."""
+    """Return the descendants of a process, without the pids in `skip` and their descendants."""
     return Descendants().find([pid], (), (), thorough=True, spared=skip)[0] if procfs.IS_THERE else []
 
 
 class Descendants:
     def __init__(self) -> None:
-        # A pid is handed out a moment before /proc shows it, so each scan also covers the one before it.
+        # A pid is handed out a moment before /proc shows it, so each scan also covers the range of the previous scan.
         self._scanned_to = (0, 0)
 
     def expect(self, pid: int) -> None:
-        """A main process has started. If it is the first, no older process need be scanned."""
+        """Note that a main process has started. If it is the first, no older pid needs to be scanned."""
         if not self._scanned_to[0]:
             self._scanned_to = (pid - 1, pid - 1)
 
@@ -36,9 +36,10 @@ class Descendants:
         thorough: bool,
         spared: Collection[int] = children.helpers,
     ) -> tuple[list[Process], bool]:
-        """The processes, parents first, and whether it is certain that none was missed.
+        """Return the descendants of `roots`, parents first, and whether it is certain that none was missed.
 
-        `known` were found last time and are to be read again. `unchanged` were too, and are left out.
+        The pids in `known` were found last time and are read again. Those in `unchanged` were found too, but are left
+        out.
         """
         if roots == [os.getpid()] and not children.has_children():
             return [], True
@@ -68,7 +69,7 @@ class Descendants:
             new = list(range(since + 1, last + 1))
         else:
             new = [pid for pid in procfs.all_pids() if pid > since or pid <= last < since]
-        # Children are read after their parents. So if a parent has gone, its children show their adopter already.
+        # Children are read after their parents. So if a parent has gone, its children already show their new parent.
         by_parent: dict[int, list[Process]] = {}
         for pid in dict.fromkeys((*known, *new)):
             if pid not in unchanged and (candidate := procfs.process(pid)) and not candidate.is_thread:

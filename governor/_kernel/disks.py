@@ -15,11 +15,12 @@ _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 class Disks(NamedTuple):
     devices: tuple[str, ...] = ()
-    diskless: str | None = None  # A folder that gets its storage from elsewhere, as an overlay or NFS does.
+    # This names a folder with no disk directly behind it, such as one on an overlay or NFS.
+    diskless: str | None = None
 
 
 def disks_behind(written: Iterable[str], others: Iterable[str]) -> Disks:
-    """Those of all the folders, and of the mounts below them. Only a folder in `written` can be `diskless`."""
+    """Return the disks behind all the folders and the mounts below them. Only one in `written` can be `diskless`."""
     table, written = mounts(), list(map(os.path.realpath, written))
     tops = {folder: _mount_of(folder, table) for folder in (*written, *map(os.path.realpath, others))}
     below = (one for one in table for folder in tops if one.point.startswith(folder.rstrip("/") + "/"))
@@ -35,7 +36,7 @@ def _mount_of(folder: str, table: list[MountEntry]) -> MountEntry | None:
 
 
 def _disks_of(mount: MountEntry) -> list[str]:
-    """btrfs gives its files a device number of its own making, so there only the mount's source tells."""
+    """Return the disks behind a mount. btrfs makes up its device numbers, so there the mount's source is used."""
     if disks := _whole_disks(f"/sys/dev/block/{mount.device}"):
         return disks
     try:
@@ -48,7 +49,10 @@ def _disks_of(mount: MountEntry) -> list[str]:
 
 
 def _whole_disks(folder: str) -> list[str]:
-    """`io.max` takes no partition. A device-mapper or RAID device comes with the disks that it is made of."""
+    """Return the whole disk for a block device's folder in /sys, because `io.max` accepts no partition.
+
+    For a device-mapper or RAID device, the disks that it is made of are included.
+    """
     folder = os.path.realpath(folder)
     if os.path.exists(folder + "/partition"):
         folder = os.path.dirname(folder)

@@ -14,7 +14,9 @@ def read(path: str, folder_fd: int | None = None) -> bytes | None:
         return None
     try:
         data = chunk = os.read(fd, 4096)
-        while len(chunk) > 2048:  # a list comes a page at a time, and stops short where an entry wouldn't fit
+        # The kernel returns a list a page at a time, and stops short where the next entry wouldn't fit. So a read of
+        # less than a full page need not be the last.
+        while len(chunk) > 2048:
             chunk = os.read(fd, 65536)
             data += chunk
     except OSError:
@@ -33,7 +35,7 @@ def write(path: str, data: bytes, folder_fd: int | None = None) -> None:
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:
-    """None at all for a folder that is absent or forbidden."""
+    """List a folder. The list is empty if the folder is absent or forbidden."""
     try:
         with os.scandir(folder) as entries:
             return list(entries)
@@ -44,7 +46,8 @@ def entries_of(folder: str) -> list[os.DirEntry[str]]:
 def close_all_above(highest: int, keep: Container[int] = ()) -> None:
     for fd in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd")):
         if fd > highest and fd not in keep:
-            os.closerange(fd, fd + 1)  # Unlike close, it passes over the listing's own descriptor, which has gone.
+            # Unlike close, closerange doesn't fail on the listing's own descriptor, which is closed by now.
+            os.closerange(fd, fd + 1)
 
 
 def field(data: bytes | None, key: bytes) -> int | None:
@@ -56,5 +59,5 @@ def field(data: bytes | None, key: bytes) -> int | None:
 
 
 def open_fds() -> set[int]:
-    """The listing itself takes one, which is closed again by the time that it is checked."""
+    """Return this process's open descriptors. Each is checked again, to leave out the one that the listing used."""
     return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}

@@ -22,13 +22,13 @@ _FILES_WORTH_A_LOOK = 1 << 20
 
 class Memory(NamedTuple):
     anonymous: int = 0
-    mapped: int = 0  # Shared mappings.
+    mapped: int = 0  # This counts shared mappings.
     swapped: int = 0
-    in_open_files: int = 0  # In a memfd or a tmpfs file that the process made.
+    in_open_files: int = 0  # This counts memfds and tmpfs files that the process made.
 
     @property
     def size_bytes(self) -> int:
-        """One file can be both mapped and open."""
+        """The total. One file can be both mapped and open, so only the larger of those two figures counts."""
         return self.anonymous + max(self.mapped, self.in_open_files) + self.swapped
 
 
@@ -41,9 +41,9 @@ class Footprint:
         self.tasks = 0
         self.memory = Memory()
         self.by_pid: dict[int, Memory] = {}
-        self.doubt_bytes = 0  # So much of `memory` may be shared pages that were counted more than once.
-        self.has_grown = False  # Since the reading before the last.
-        self.dying: set[int] = set()  # These have been killed, so their memory no longer counts.
+        self.doubt_bytes = 0  # Up to this much of `memory` may be shared pages that were counted more than once.
+        self.has_grown = False  # This compares the last reading with the one before it.
+        self.dying: set[int] = set()  # These processes have been killed, so their memory no longer counts.
         self._tree = tree
         self._measured: list[Process] | None = None
         self._resident_bytes = 0
@@ -57,13 +57,17 @@ class Footprint:
         return self.tasks
 
     def measure(self) -> None:
-        """From the tree's last reading, by resident sizes. It costs nothing if that reading was measured already."""
+        """Add up the resident sizes in the tree's last reading.
+
+        This does nothing if that reading was already measured.
+        """
         if (members := self._tree.processes) is self._measured:
             return
         self.count_tasks()
         self._measured = members
         sizes = {member.pid: member.size for member in members}
-        self.dying.intersection_update(member.live_task for member in members)  # A pid can be used again.
+        # Pids that have gone are forgotten, because they can be reused.
+        self.dying.intersection_update(member.live_task for member in members)
         pids = [
             member.live_task
             for member in members
@@ -85,9 +89,12 @@ class Footprint:
         shares = {pid: figure or resident_bytes(pid) for pid, figure in exact.items()}
         hidden = [one for one in self._tree.processes if exact.get(one.live_task, ()) is None]
         smallest_bytes = min((shares[one.live_task][0] for one in hidden), default=0)
-        for one in hidden[1:]:  # These are not dumpable. The first stands for what they all share.
+        # These processes are not dumpable, so only their resident sizes are known. The first is counted in full, and
+        # stands for the pages that they all share.
+        for one in hidden[1:]:
             if one.fresh_fork:
-                # A fork's own pages are those that it has touched since. One fault can bring a huge page, though.
+                # A fork's private pages are estimated from its page faults. One fault can bring in a huge page, though,
+                # so it counts at least what it has beyond the smallest of these processes.
                 anonymous, mapped, swapped = shares[one.live_task]
                 own_bytes = max(one.page_faults * resource.getpagesize(), anonymous - smallest_bytes)
                 shares[one.live_task] = (min(anonymous, own_bytes), mapped, swapped)
@@ -99,7 +106,11 @@ class Footprint:
         self.memory = summed(list(self.by_pid.values()))
 
     def _find_open_files(self, pids: list[int]) -> None:
-        """Reading every descriptor is slow, so it is done only when the host's memory in such files has changed."""
+        """Find the memfds and tmpfs files that the processes hold open.
+
+        Reading every descriptor is slow, so this is skipped while none is known and the host's Shmem has barely
+        changed.
+        """
         host_bytes = (field(read("/proc/meminfo"), b"Shmem:") or 0) << 10 if pids else self._host_shared_bytes
         if self._in_open_files or abs(host_bytes - self._host_shared_bytes) > _FILES_WORTH_A_LOOK:
             self._host_shared_bytes, self._in_open_files = host_bytes, {}

@@ -13,7 +13,10 @@ Counters = dict[int, tuple[int, int]]  # For each pid: bytes dirtied for storage
 
 
 def io_of_each(processes: list[procfs.Process]) -> Counters:
-    """Each includes the children that it has reaped. Both figures are 0 if it is gone or not dumpable."""
+    """Return each process's counters, which include those of the children that it has reaped.
+
+    Both figures are 0 for a process that is gone or not dumpable.
+    """
     texts = {one: read(f"/proc/{one.live_task}/io") for one in processes}
     counters = {one.pid: procfs.io_in(text) for one, text in texts.items()}
     if others := [one for one, text in texts.items() if text is None and _is_another_users(one)]:
@@ -30,7 +33,10 @@ def _is_another_users(process: procfs.Process) -> bool:
 
 
 def _from_their_namespace(processes: list[procfs.Process]) -> Counters:
-    """The file is open only to its owner, and to root in its user namespace. A fork of ours can become that."""
+    """Read the counters in a fork that joins the processes' user namespace.
+
+    /proc/PID/io is open only to its owner and to root in that namespace, which the fork becomes by joining.
+    """
     read_fd, write_fd = os.pipe()
     with open(read_fd, "rb") as answer:
         with open(write_fd, "wb", buffering=0) as pipe:

@@ -16,7 +16,8 @@ from governor._kernel.procfs import all_pids
 
 RLIMIT_LOCKS = 10
 _SIGNATURE = 0x676F
-_KEEPERS_SIGNATURE = _SIGNATURE + 1  # A hard limit has to be above every soft one.
+# The keeper's signature is larger, because a hard limit can't be below the soft one.
+_KEEPERS_SIGNATURE = _SIGNATURE + 1
 _ID_BITS = 48
 _SLOT_BITS = 16
 MOST_SLOTS = (1 << _SLOT_BITS) - 1
@@ -27,7 +28,10 @@ def mark_of(run_id: str, signature: int = _SIGNATURE) -> int:
 
 
 def mark_in(box_id: str, slot: int) -> int:
-    """The marks of a lasting box's commands differ only in their last bits, so that a sweep finds them all."""
+    """Return the mark of one command in a sandbox.
+
+    The marks of a sandbox's commands differ only in their last bits, so that a sweep can find them all.
+    """
     return mark_of(box_id) & ~MOST_SLOTS | slot
 
 
@@ -37,7 +41,7 @@ def is_of(number: int | None, box_id: str, is_lasting: bool) -> bool:
 
 
 def mark_on(pid: int) -> int | None:
-    """None if the process has none, is gone, or is out of our reach. 0 is this process."""
+    """Return a process's mark, or None if it has none, is gone or can't be read. Pid 0 means this process."""
     soft = _bounds(pid)[0]
     return soft if soft >> _ID_BITS == _SIGNATURE else None
 
@@ -54,7 +58,7 @@ def mark_keeper(name: str) -> None:
 
 
 def as_rlimit(number: int) -> dict[int, tuple[int, int]]:
-    """What gives a child of this keeper that mark. It is empty where there can be none."""
+    """Return the rlimit that gives this mark to a child of this keeper. It is empty where marks don't work."""
     hard = _bounds(0)[1]
     return {RLIMIT_LOCKS: (number, hard)} if hard >> _ID_BITS == _KEEPERS_SIGNATURE else {}
 
@@ -65,7 +69,7 @@ def inside_a_run() -> bool:
 
 
 def marked_pids(box_id: str, is_lasting: bool = False, dead_keeper: str | None = None) -> list[int]:
-    """The processes of a box and, given its name, whatever else its keeper left."""
+    """Return the processes of a box. With `dead_keeper`, a keeper's name, add any others that this keeper left."""
     pids = all_pids() if sys.platform == "linux" else []
     is_named = dead_keeper and not dead_keeper.strip("0123456789abcdef")
     keepers = mark_of(dead_keeper, _KEEPERS_SIGNATURE) if dead_keeper and is_named else None
@@ -73,12 +77,13 @@ def marked_pids(box_id: str, is_lasting: bool = False, dead_keeper: str | None =
 
 
 def _bounds(pid: int) -> tuple[int, int]:
-    """Both are 0 where they can't be read."""
+    """Return a process's soft and hard RLIMIT_LOCKS. Both are 0 if they can't be read."""
     try:
         if sys.platform == "linux":
             return resource.prlimit(pid, RLIMIT_LOCKS)
     except PermissionError:
-        # Root in a container lacks CAP_SYS_RESOURCE, and with as_owner its commands are another user's.
+        # prlimit on another user's process needs CAP_SYS_RESOURCE, which root lacks in a container. With as_owner,
+        # root's commands do run as another user, so /proc is read instead.
         limits = (read(f"/proc/{pid}/limits") or b"") if os.geteuid() == 0 else b""
         words = limits.partition(b"Max file locks")[2].split()[:2]
         if len(words) == 2:

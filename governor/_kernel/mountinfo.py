@@ -10,16 +10,16 @@ from governor._kernel.files import read
 
 
 class MountEntry(NamedTuple):
-    root: str  # The folder of its file system that the mount shows.
+    root: str  # This is the folder of its file system that the mount shows.
     point: str
     kind: str
-    options: tuple[str, ...]  # Those of the file system.
-    device: str  # As MAJOR:MINOR.
+    options: tuple[str, ...]  # These are the file system's options, not the mount's.
+    device: str  # The device is spelt MAJOR:MINOR.
     source: str
 
 
 def mounts() -> list[MountEntry]:
-    """In the kernel's order, so a later one covers an earlier one at the same point."""
+    """Return the mounts in the kernel's order, in which a later one covers an earlier one at the same point."""
     return parsed(read("/proc/self/mountinfo") or b"")
 
 
@@ -34,5 +34,5 @@ def parsed(table: bytes) -> list[MountEntry]:
 
 
 def _text(field: bytes) -> str:
-    """The kernel writes a space, a tab, a newline or a backslash as three octal digits."""
+    """Decode a field, in which the kernel writes a space, a tab, a newline or a backslash as three octal digits."""
     return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda escape: bytes([int(escape[1], 8)]), field))

@@ -10,7 +10,7 @@ from governor._kernel import calls, namespaces
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # These are the same on every architecture but Alpha and MIPS.
-_CLONE_WITH_SUBMOUNTS = 1 | 0x1000 | 0x8000  # OPEN_TREE_CLONE, AT_EMPTY_PATH and AT_RECURSIVE.
+_CLONE_WITH_SUBMOUNTS = 1 | 0x1000 | 0x8000  # These are OPEN_TREE_CLONE, AT_EMPTY_PATH and AT_RECURSIVE.
 _BY_DESCRIPTORS = 0x04 | 0x40  # MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_EMPTY_PATH.
 _RDONLY, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 0x20, 0x1000, 0x4000, 0x40000
 _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # statvfs and mount use the same bits for these.
@@ -26,10 +26,10 @@ def mount_own_proc() -> None:
 
 
 def protect_hosts_nodes() -> None:
-    """Most of /proc, and the devices in /dev, are the host's own. So their owner can change them for everyone.
+    """Make the host's entries in /proc, and its devices in /dev, read-only if this user owns them.
 
-    That takes no capability, only a write to /proc/sys or a `chmod -R` of the root. A device still
-    works on a read-only mount.
+    They are shared with the host, so their owner could change them for everyone. That takes no capability, only a write
+    to /proc/sys or a `chmod -R` of the root. A device still works on a read-only mount.
     """
     uid = os.getuid()
     if os.stat("/proc/sys").st_uid == uid:
@@ -63,7 +63,7 @@ def make_own_dev() -> None:
 
 
 def make_root(mount_fd: int) -> None:
-    """Put a mount that is attached nowhere in place of the root, and let go of the old one with all that is on it."""
+    """Make a detached mount the root, and unmount the old root with everything that is mounted on it."""
     attach(mount_fd, "/proc")
     os.fchdir(mount_fd)
     calls.checked(_libc.pivot_root(b".", b"."))
@@ -72,7 +72,7 @@ def make_root(mount_fd: int) -> None:
 
 
 def shift_ids(mount_fd: int, user_namespace_fd: int) -> None:
-    """On that mount, a file's ids on disk count as ids in the namespace."""
+    """ID-map a mount, so that a file's ids on disk are read as ids in the given user namespace."""
     attributes = (ctypes.c_uint64 * 4)(0x100000, 0, 0, user_namespace_fd)  # MOUNT_ATTR_IDMAP
     calls.syscall(_MOUNT_SETATTR, mount_fd, b"", 0x1000, attributes, ctypes.sizeof(attributes))
 
@@ -88,7 +88,7 @@ def mount_overlay(point: str, options: str, allows_setuid: bool) -> None:
 
 
 def copy_of(path: str, is_harmless: bool = False, is_read_only: bool = False) -> int:
-    """A bind of the path that is attached nowhere. With `is_harmless`, no device or setuid file works in it."""
+    """Return a detached bind mount of the path. With `is_harmless`, no device or setuid file works in it."""
     if is_harmless:
         encoded, kept = os.fsencode(path), os.statvfs(path).f_flag & _NOSUID_NODEV_NOEXEC
         calls.checked(_libc.mount(encoded, encoded, None, ctypes.c_ulong(_BIND), None))
@@ -110,10 +110,14 @@ def detach(point: str) -> None:
 
 
 class Mounter:
-    """Making one moves this process into the namespace for good. It needs Linux 5.2. Each method raises OSError."""
+    """Changes the mounts of a sandbox. It needs Linux 5.2, and each method raises OSError.
+
+    Creating a `Mounter` moves this process into the sandbox's mount namespace for good.
+    """
 
     def __init__(self, fds: namespaces.Namespaces) -> None:
-        self._own_proc_fd = os.open("/proc/self", _O_PATH)  # The /proc in there doesn't show this process.
+        # This is opened first, because the sandbox's /proc doesn't show this process.
+        self._own_proc_fd = os.open("/proc/self", _O_PATH)
         self._namespace_fd = fds["mnt"]
         namespaces.join(fds, ("mnt",))
 
@@ -129,7 +133,8 @@ class Mounter:
         target = open_path(path)
         _attach(copy := _copy(target), target)
         os.fchdir(self._own_proc_fd)
-        kept = os.fstatvfs(copy).f_flag & _NOSUID_NODEV_NOEXEC  # The kernel may refuse to clear them.
+        # These flags are kept, because the kernel may refuse to clear them.
+        kept = os.fstatvfs(copy).f_flag & _NOSUID_NODEV_NOEXEC
         _mount(b"fd/%d" % copy, _REMOUNT | _BIND | _RDONLY | kept)
         os.close(copy)
         os.close(target)
@@ -144,7 +149,10 @@ class Mounter:
         os.close(parent)
 
     def _blank(self, is_folder: bool) -> int:
-        """It is made in a namespace of our own, so that no command sees the tmpfs that it comes from."""
+        """Return a detached, read-only mount of an empty file or folder.
+
+        It is made in a private mount namespace, so that no command sees the tmpfs that it comes from.
+        """
         make_own_namespace()
         _mount(b"/proc", 0, b"tmpfs")
         if is_folder:

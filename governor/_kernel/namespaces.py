@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from governor._kernel import calls
 
-Namespaces = Mapping[str, int]  # A descriptor for each kind.
+Namespaces = Mapping[str, int]  # This has a descriptor for each kind of namespace.
 
 _KINDS = ("mnt", "net", "ipc", "uts")
 _NS_GET_USERNS = 0xB701
@@ -25,13 +25,16 @@ def open_namespaces(pid: int, fds: dict[str, int]) -> None:
 
 
 def open_nested_user_namespace(pid: int, fds: dict[str, int]) -> None:
-    """bwrap may move on to a second one, `user`. Only in the first can a process mount, or listen on a low port."""
+    """Add the process's user namespace to `fds` as `user`, if bwrap has moved it on to a second, nested one.
+
+    Only in the first, `owner`, can a process mount or listen on a low port.
+    """
     if "owner" in fds and not os.path.samestat(os.fstat(fds["owner"]), os.stat(f"/proc/{pid}/ns/user")):
         fds["user"] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
 
 
 def join(fds: Namespaces, kinds: tuple[str, ...] = _KINDS) -> None:
-    """Enter them with every right over them. The caller must have one thread.
+    """Enter the namespaces, with every capability over them. The caller must have one thread.
 
     After joining a mount namespace it can import nothing, since Python's own files are out of view.
     """

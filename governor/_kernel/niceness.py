@@ -11,7 +11,7 @@ STEPS = {"low": 19, "normal": 0, "high": -10}
 
 
 def renice(pid: int, priority: str) -> bool:
-    """Move it from our own niceness. False if the kernel refuses, as it does a step up to anyone but root."""
+    """Set a process's niceness relative to ours. Return False if that is refused: only root may raise a priority."""
     try:
         os.setpriority(os.PRIO_PROCESS, pid, max(-20, min(19, os.getpriority(os.PRIO_PROCESS, 0) + STEPS[priority])))
     except PermissionError:
@@ -20,9 +20,9 @@ def renice(pid: int, priority: str) -> bool:
 
 
 def renice_session(pid: int, priority: str) -> bool:
-    """A kernel with autogroups shares the CPU between sessions first, and each has a niceness of its own.
+    """Set the niceness of the session's autogroup, since a kernel with autogroups shares CPU between sessions first.
 
-    False if it must be tried again: an ordinary user may change only ten of them a second.
+    Return False if this must be tried again. An ordinary user may make only ten such changes a second.
     """
     with contextlib.suppress(OSError):
         try:

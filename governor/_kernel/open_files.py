@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from governor._kernel import calls
 
-_MOST_DESCRIPTORS = 4096  # For each look, so that it can't hold up a deadline.
+_MOST_DESCRIPTORS = 4096  # One look checks at most this many descriptors, so that it can't hold up a deadline.
 _LEAST_BYTES = 64 << 10
 _CLOCK_SLACK_S = 0.01  # File times come from a coarse clock.
-_is_in_memory: dict[int, bool] = {}  # By device.
+_is_in_memory: dict[int, bool] = {}  # The key is the device number.
 
 
 class OpenFile(NamedTuple):
@@ -23,7 +23,10 @@ class OpenFile(NamedTuple):
 
 
 def made_since(pids: list[int], since: float, given: set[tuple[int, int]]) -> dict[tuple[int, int], OpenFile]:
-    """By device and inode. Files in `given` came from the caller. A process that is not dumpable shows none."""
+    """Return the files created since `since` that the processes have open for writing, by device and inode.
+
+    Files in `given` came from the caller, and are left out. A process that is not dumpable shows no files.
+    """
     found: dict[tuple[int, int], OpenFile] = {}
     paths = ((pid, f"/proc/{pid}/fd/{name}") for pid in pids for name in _descriptors(pid))
     for (pid, path), _ in zip(paths, range(_MOST_DESCRIPTORS), strict=False):
@@ -41,7 +44,7 @@ def made_since(pids: list[int], since: float, given: set[tuple[int, int]]) -> di
             if (calls.birth_time(path) or (status.st_ctime if in_memory else 0)) >= since - _CLOCK_SLACK_S:
                 found[key] = OpenFile(pid, size_bytes, in_memory)
         except OSError:
-            pass  # It has been closed since.
+            pass  # The descriptor has been closed since the listing.
     return found
 
 

@@ -13,7 +13,10 @@ from governor._kernel.user_ids import IdMap, new_namespace
 
 
 class Swapper:
-    """Making one moves this process to a mount namespace of its own for good. Each method raises OSError."""
+    """Makes overlays and swaps them into a sandbox's view. Each method raises OSError.
+
+    Creating a `Swapper` moves this process to a mount namespace of its own for good.
+    """
 
     def __init__(self, namespaces: Namespaces) -> None:
         self._view_fd = namespaces["mnt"]
@@ -24,10 +27,11 @@ class Swapper:
         self._own_fd = os.open("/proc/self/ns/mnt", os.O_RDONLY)
 
     def overlay(self, lowers: Sequence[str], upper: str, work: str, allows_setuid: bool) -> int:
-        """A mount that is attached nowhere. The topmost of `lowers` comes first."""
+        """Return a detached overlay mount. The topmost of `lowers` comes first."""
         fds = [mounting.open_path(path) for path in (work, upper, *lowers)]
         try:
-            # By descriptor, since the options have room for 4,096 bytes and would need commas and colons escaped.
+            # The folders are named by descriptor, because the options have room for only 4,096 bytes, and commas and
+            # colons in a path would need escaping.
             at, top, *below = (f"/proc/self/fd/{fd}" for fd in fds)
             # Without `volatile`, unmounting syncs the whole file system. Each layer is synced as it is sealed.
             options = f"userxattr,volatile,lowerdir={':'.join(below)},upperdir={top},workdir={at}"
@@ -37,7 +41,8 @@ class Swapper:
                 os.close(fd)
         fd = mounting.copy_of(work)
         mounting.detach(work)
-        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:  # So it ends up when it can't write in its work folder.
+        # The kernel mounts an overlay read-only when it can't write in its work folder.
+        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), work)
         return fd
 
@@ -66,7 +71,7 @@ class Swapper:
             calls.setns(self._own_fd)
 
     def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str, follows_links: bool) -> None:
-        """Put each mount in place of the one at its point. It takes over the mounts that lay on the old one.
+        """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one.
 
         `blank` is a path at which an empty file may be made. In an image, a point may lie behind the image's symlinks.
         """
@@ -80,7 +85,8 @@ class Swapper:
                 mounting.attach(fd, point)
                 for path, inner in carried.items():
                     _make_mount_point(path, stat.S_ISDIR((status := os.fstat(inner)).st_mode))
-                    # bwrap hides a file under one that it has deleted, and the kernel won't attach such a mount again.
+                    # bwrap hides a file by mounting a deleted file over it. The kernel won't attach such a mount again,
+                    # so a new empty file replaces it.
                     mounting.attach(inner if status.st_nlink else self._empty_file(blank), path)
         finally:
             calls.setns(self._own_fd)
@@ -106,7 +112,7 @@ def _make_mount_point(path: str, is_folder: bool) -> None:
 
 
 def _make_as_root(path: str, is_folder: bool) -> None:
-    """Make it and its parents if they are missing, with the owner of the root folder."""
+    """Create the path and its parents if they are missing, and give them the owner of the root folder."""
     if not os.path.lexists(path):
         _make_as_root(os.path.dirname(path), is_folder=True)
         if is_folder:

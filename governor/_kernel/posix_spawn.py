@@ -5,17 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 
-INHERITED = -1  # As a process group. A child in a new PID namespace has no number for a group outside it.
+# As a process group, this keeps the child in ours. A number would not do, because a child in a new PID namespace has
+# none for a group outside it.
+INHERITED = -1
 _RESET_IDS, _SET_GROUP, _DEFAULT_SIGNALS, _SET_SESSION, _SET_CGROUP = 1, 2, 4, 0x80, 0x100
 
 _libc = ctypes.PyDLL(None)
 CAN_ENTER_CGROUP = hasattr(_libc, "posix_spawnattr_setcgroup_np")  # glibc has it since 2.39.
 
-# These are larger than any C library's structures.
+# These buffers are larger than the structures of any C library.
 _attributes, _actions = (ctypes.c_uint64 * 64)(), (ctypes.c_uint64 * 16)()
 _pid = (ctypes.c_int * 1)()
 _libc.posix_spawnattr_init(_attributes)
-_libc.posix_spawnattr_setsigdefault(_attributes, b"\xff" * 128)  # Otherwise glibc asks after each signal first.
+# All signals are reset to their default, because glibc would otherwise query each one's action first.
+_libc.posix_spawnattr_setsigdefault(_attributes, b"\xff" * 128)
 
 
 def spawn(

@@ -11,7 +11,8 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
 IS_THERE = os.path.exists("/proc/self/stat")
-# gVisor has the io files, but counts no bytes for storage in them. Unlike Linux since 4.5, it shows no RssAnon.
+# gVisor has /proc/PID/io, but counts no storage bytes in it. It is recognised by its lack of RssAnon, which Linux has
+# shown since 4.5.
 _IS_FROM_LINUX = b"RssAnon:" in (read("/proc/self/status") or b"")
 COUNTS_WRITES = _IS_FROM_LINUX and bool(read("/proc/self/io"))
 
@@ -23,15 +24,15 @@ class Process:
     threads = 1
     is_alive = True
     is_thread = False
-    cpu_s = 0.0  # its own, and that of the children that it has reaped
-    discards_children = False  # it ignores SIGCHLD, so their figures die with them
-    fresh_fork = False  # it has not called exec
+    cpu_s = 0.0  # This includes the time of the children that the process has reaped.
+    discards_children = False  # A process that ignores SIGCHLD never inherits its dead children's figures.
+    fresh_fork = False  # This is true if the process has not called exec since its fork.
     page_faults = 0
-    size = (b"", b"")  # virtual and resident
+    size = (b"", b"")  # These are the virtual and the resident size.
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.live_task = pid  # whom to ask about its memory: a main thread that has exited shows none
+        self.live_task = pid  # Memory is read from this task, because a main thread that has exited shows none.
 
 
 def process(pid: int) -> Process | None:
@@ -55,7 +56,10 @@ def process(pid: int) -> Process | None:
 
 
 def is_dying(pid: int) -> bool:
-    """A process gives up its memory before it closes a file or anyone is told of its end."""
+    """Whether a process is exiting or gone.
+
+    An exiting process gives up its memory before it closes its files or its parent is told, so that is the first sign.
+    """
     found = process(pid)
     return found.size[0] == b"0" if found else IS_THERE
 
@@ -68,7 +72,7 @@ def set_oom_score(pid: int, score: int) -> None:
     try:
         write(f"/proc/{pid}/oom_score_adj", b"%d" % score)
     except OSError:
-        pass  # It has gone, or is out of our reach.
+        pass  # The process has gone, or we may not change it.
 
 
 def cpu_clock_ns(pid: int) -> int | None:
@@ -116,7 +120,7 @@ def longest_cpu_wait_s(pid: int) -> float | None:
 
 
 def host_tasks_and_last_pid() -> tuple[int, int]:
-    """Both are 0 where /proc doesn't say."""
+    """Return the number of tasks on the host and the last pid handed out. Both are 0 where /proc doesn't say."""
     fields = (read("/proc/loadavg") or b"").replace(b"/", b" ").split()
     return (int(fields[4]), int(fields[5])) if len(fields) == 6 else (0, 0)
 
@@ -126,7 +130,7 @@ def all_pids() -> list[int]:
 
 
 def tasks_of_user(uid: int) -> int:
-    """What RLIMIT_NPROC counts."""
+    """Count a user's processes and threads, as RLIMIT_NPROC does."""
     statuses = (read(f"/proc/{pid}/status") for pid in all_pids())
     return sum(field(status, b"Threads:") or 1 for status in statuses if field(status, b"Uid:") == uid)
 
@@ -139,7 +143,10 @@ def threads_of(pid: int) -> list[str]:
 
 
 def has_files_open(pid: int, count: int) -> bool:
-    """Whether it holds every descriptor below `count`. The last one is tried first, which is nearly always enough."""
+    """Whether a process has every descriptor below `count` open.
+
+    The highest is checked first, which nearly always saves listing them.
+    """
     try:
         return os.path.lexists(f"/proc/{pid}/fd/{count - 1}") and len(os.listdir(f"/proc/{pid}/fd")) >= count
     except OSError:

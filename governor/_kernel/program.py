@@ -24,7 +24,9 @@ def candidates(name: bytes, env: Mapping[bytes, bytes], cwd_fd: int | None = Non
             os.stat(folder + b"/" + name if folder else name, dir_fd=cwd_fd)
             number = errno.EACCES
         except OSError as error:
-            if not folder and error.errno:  # a folder on PATH that we can't enter doesn't make the program exist
+            # Only an explicit path reports its error. EACCES from a folder on PATH would suggest that the program
+            # exists.
+            if not folder and error.errno:
                 number = error.errno
     raise OSError(number, os.strerror(number), os.fsdecode(name))
 
@@ -37,7 +39,7 @@ def interpreter_of(path: str, cwd_fd: int | None = None) -> list[str]:
             if head.startswith(b"#!"):
                 line = head[2:256].partition(b"\n")[0].partition(b"\0")[0]
                 return [os.fsdecode(word) for word in line.replace(b"\t", b" ").split(b" ") if word]
-            if head.startswith(b"\x7fELF\x02\x01"):  # 64 bits, little-endian
+            if head.startswith(b"\x7fELF\x02\x01"):  # This is a 64-bit, little-endian ELF file.
                 table, entry_bytes, entries = _number(head, 32, 8), _number(head, 54, 2), _number(head, 56, 2)
                 for entry in range(table, table + entries * entry_bytes, entry_bytes or 1):
                     if _number(head, entry, 4) == 3:  # PT_INTERP
@@ -49,7 +51,7 @@ def interpreter_of(path: str, cwd_fd: int | None = None) -> list[str]:
 
 
 def explained(error: OSError, path: bytes, cwd_fd: int | None) -> OSError:
-    """When exec can't find a program that is there, it means the interpreter."""
+    """Return a clearer error if the program's interpreter is missing, which exec reports as a missing program."""
     words = interpreter_of(os.fsdecode(path), cwd_fd)
     if words and not os.access(words[0], os.F_OK, dir_fd=cwd_fd):
         return missing_interpreter(words[0], error.filename)

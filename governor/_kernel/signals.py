@@ -7,8 +7,12 @@ import signal
 
 
 def take_over() -> None:
-    """Agents inherit whatever is ignored or blocked, but not handlers. So ignore by handling."""
-    faults = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # carrying on would repeat them for ever
+    """Make signals harmless by giving them a handler that does nothing.
+
+    Agents would inherit an ignored or blocked signal, but exec resets a handler.
+    """
+    # These keep their default, because returning from a handler would repeat the fault for ever.
+    faults = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL if number in faults else _carry_on)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -24,7 +28,10 @@ def wakeup_fd() -> int:
 
 
 def close_wakeup_fd(read_fd: int) -> None:
-    """The writing end goes first. With no reader, each signal would raise a SIGPIPE, and that the next, for ever."""
+    """Close the wakeup pipe, its writing end first.
+
+    With no reader, each signal's write to the pipe would raise SIGPIPE, which would cause another write, for ever.
+    """
     os.close(signal.set_wakeup_fd(-1))
     os.close(read_fd)
 

@@ -25,13 +25,14 @@ Rlimits = Mapping[int, tuple[int, int]]
 
 INHERITED = posix_spawn.INHERITED
 RLIMIT_KINDS: tuple[int, ...] = tuple(getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name))
-FIRST_VICTIM = 1000  # The highest oom_score_adj.
+FIRST_VICTIM = 1000  # This is the highest oom_score_adj.
 _UNSAFE_FOR_US = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
 _FILES_THAT_WE_NEED = 256
-# Until its exec, a child of posix_spawn shares our memory. So the OOM killer passes it over, and we can't go on.
+# Until its exec, a child of posix_spawn shares our memory, so the OOM killer won't kill it, and we are blocked. In a
+# cgroup with less room than this the launch could hang, so the child is forked instead.
 ROOM_TO_SPAWN_BYTES = 4 << 20
 
-_oom_score: tuple[int, bytes] | None = None  # The open file, and our own value.
+_oom_score: tuple[int, bytes] | None = None  # This holds the descriptor of oom_score_adj, and our own value.
 _own_rlimits: dict[int, tuple[int, int]] = {}
 _last_env: Mapping[bytes, bytes] = {}
 _last_env_array = calls.string_array([])
@@ -45,22 +46,25 @@ class Child:
         self._argv = argv
         self._env = env
         self.name = os.fsdecode(argv[0])
-        self.fds: dict[int, int] = {}  # Ours, by their number in the child. A standard stream left out is /dev/null.
+        # Each number in the child maps to a descriptor of ours. A standard stream that is left out is /dev/null.
+        self.fds: dict[int, int] = {}
         self.umask = 0o022
-        self.released_at = 0.0  # On the monotonic clock.
+        self.released_at = 0.0  # This is when the child was let run, on the monotonic clock.
         self.cwd_fd: int | None = None
         self.rlimits: Rlimits = {}
-        self.oom_score: int | None = FIRST_VICTIM  # None leaves it as ours.
-        self.process_group: int | None = None  # None is a session of its own, and INHERITED is our own group.
-        self.terminal_fd: int | None = None  # The child's number for its controlling terminal.
-        self.ignores_hangup = False  # It applies only to one with a terminal.
-        self.as_real_user = False  # We act as root only to put it in a cgroup.
-        self.is_short_of_memory = False  # Its cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
+        self.oom_score: int | None = FIRST_VICTIM  # With None, the child inherits our score.
+        # None gives the child a session of its own, and INHERITED keeps it in our group.
+        self.process_group: int | None = None
+        self.terminal_fd: int | None = None  # This is the number, in the child, of its controlling terminal.
+        self.ignores_hangup = False  # This applies only to a child with a terminal.
+        # This is set when our effective uid is root only so that we can put the child in a cgroup.
+        self.as_real_user = False
+        self.is_short_of_memory = False  # The child's cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
         self.forbids_new_privileges = False  # A setuid program then runs as an ordinary one.
         self.user_namespace_fd: int | None = None
 
     def start_in(self, cgroup_fd: int | None, admit: Callable[[int], None] | None = None) -> int:
-        """Start it, in a cgroup if one is given. `admit` moves it there where clone3 can't."""
+        """Start the child, in a cgroup if one is given. Where clone3 can't put it there, `admit` moves it."""
         self.rlimits = {which: bounds for which, bounds in self.rlimits.items() if bounds != own_rlimit(which)}
         if cgroup_fd is None:
             if self._can_inherit():
@@ -68,7 +72,8 @@ class Child:
         elif posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
             try:
                 return self._spawn(cgroup_fd)
-            except OSError as error:  # It may be the cgroup's or the program's. A fork tells the two apart.
+            except OSError as error:
+                # The error may be the cgroup's or the program's. Trying again with a fork tells which.
                 if error.errno == errno.EAGAIN:  # A second clone3 would be counted as a second refused fork.
                     return self.start_after(admit)
         return self._fork(cgroup_fd, None) or self.start_after(admit)
@@ -83,7 +88,8 @@ class Child:
         if not self.fds.keys().isdisjoint(self.fds.values()):
             return False
         for which, (_, hard) in self.rlimits.items():
-            if hard != own_rlimit(which)[1] or which in _UNSAFE_FOR_US:  # A hard limit could not be raised again.
+            # We couldn't raise a hard limit again afterwards, and might not survive a limit on our own memory.
+            if hard != own_rlimit(which)[1] or which in _UNSAFE_FOR_US:
                 return False
         most_files = self.rlimits.get(resource.RLIMIT_NOFILE, own_rlimit(resource.RLIMIT_NOFILE))[0]
         return calls.IS_LINUX and max((2, *self.fds, *self.fds.values())) < most_files
@@ -109,8 +115,11 @@ class Child:
             os.chdir("/")
 
     def _fork(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
-        """The pid, once the exec has succeeded. 0 if, with no `admit`, clone3 was refused."""
-        # All is worked out beforehand, since each page that the fork touches must be copied.
+        """Fork and exec, and return the pid once the exec has succeeded.
+
+        Without `admit` this uses clone3, and returns 0 if that is refused.
+        """
+        # Everything is prepared before the fork, because each page that the child writes to must be copied.
         self._has_high_fds = max(self.fds, default=0) > 2
         self._arrays = calls.string_array(self._argv), _env_array(self._env)
         failure_read, failure_write = os.pipe()
@@ -166,7 +175,8 @@ class Child:
             if self.forbids_new_privileges:
                 calls.forbid_new_privileges()
             fds = self.fds
-            if self._has_high_fds:  # A number that is wanted for one descriptor may hold another.
+            # A target number may still hold another source, so all the sources are first moved above the targets.
+            if self._has_high_fds:
                 clear = max(fds) + 1
                 failure_fd = fcntl.fcntl(failure_fd, fcntl.F_DUPFD_CLOEXEC, clear)
                 fds = {number: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, clear) for number, fd in fds.items()}
@@ -197,7 +207,10 @@ def own_rlimit(which: int) -> tuple[int, int]:
 
 
 def keep_rlimits(rlimits: Rlimits, least_file_bytes: int) -> None:
-    """Take these hard limits on for good, where we can work under them, so that children can inherit them."""
+    """Lower our own hard limits to these for good, so that children of posix_spawn can inherit them.
+
+    A limit under which this process could not work is skipped.
+    """
     floors = {resource.RLIMIT_NOFILE: _FILES_THAT_WE_NEED, resource.RLIMIT_FSIZE: least_file_bytes}
     for which, (_, hard) in rlimits.items():
         if hard != own_rlimit(which)[1] and hard >= floors.get(which, 0) and which in (*floors, resource.RLIMIT_CORE):
@@ -206,7 +219,10 @@ def keep_rlimits(rlimits: Rlimits, least_file_bytes: int) -> None:
 
 
 def set_oom_score(score: int | None) -> None:
-    """For a child to inherit, so that a host short of memory takes an agent before a helper. None restores ours."""
+    """Set our own oom_score_adj for a child to inherit, or restore it with None.
+
+    A host that is short of memory then kills an agent before it kills one of Governor's helpers.
+    """
     try:
         if _oom_score is None:
             open_oom_score()
@@ -217,7 +233,7 @@ def set_oom_score(score: int | None) -> None:
 
 
 def open_oom_score() -> None:
-    """A fork that will start children calls this, while it can still reach its own folder in /proc."""
+    """Open our oom_score_adj. A fork that will start children calls this while /proc still shows it."""
     global _oom_score
     _oom_score = None
     try:
@@ -228,7 +244,7 @@ def open_oom_score() -> None:
 
 
 def _admit_anywhere(pid: int) -> None:
-    """For a child that may stay in our own cgroup."""
+    """Do nothing, for a child that may stay in our own cgroup."""
 
 
 def _env_array(env: Mapping[bytes, bytes]) -> ctypes.Array[ctypes.c_char_p]:

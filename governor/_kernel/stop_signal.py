@@ -20,14 +20,14 @@ _SENDER = slice(12, 16)
 
 class StopSignal:
     def __init__(self) -> None:
-        self.unit_path = _own_unit_path()  # As /proc/PID/cgroup spells it.
+        self.unit_path = _own_unit_path()  # This is the path as /proc/PID/cgroup spells it.
         self.fd = calls.signal_fd(signal.SIGTERM) if self.unit_path else None
 
     def listen(self, is_on: bool) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK if is_on else signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def has_come(self) -> bool:
-        """Whether systemd has sent one since the last call."""
+        """Whether systemd has sent a SIGTERM since the last call."""
         try:
             info = b"" if self.fd is None else os.read(self.fd, _SIGINFO_BYTES)
         except BlockingIOError:
@@ -36,7 +36,7 @@ class StopSignal:
 
 
 def is_manager_busy(cgroup: str) -> bool:
-    """Whether the systemd that has this cgroup is running. It doesn't sleep while it signals a unit's processes."""
+    """Whether the systemd that manages this cgroup is awake, as it is while it signals a unit's processes."""
     above, is_users, below = cgroup.removeprefix(_CGROUPS).partition("/user@")
     own_scope = f"{_CGROUPS}{above}/user@{below.partition('/')[0]}/init.scope"
     pids = read(own_scope + "/cgroup.procs") if is_users else b"1"

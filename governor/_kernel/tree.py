@@ -18,36 +18,47 @@ _MOST_READINGS = 4
 
 
 class Tree:
-    """`read` has the box's census bring `processes` up to date. It returns False if a process may have been missed."""
+    """The processes of one command.
+
+    `read` asks the box's `Census` to update `processes`, and returns False if a process may have been missed.
+    """
 
     def __init__(self, mark: int, read: Callable[[Tree, bool], bool]) -> None:
         self.mark = mark
-        self.root = 0  # The main process.
+        self.root = 0  # This is the pid of the main process.
         self.root_status: int | None = None
-        self.processes: list[
-            Process
-        ] = []  # Zombies are included, and parents come first. Each reading makes a new list.
+        # Zombies are included, and parents come first. Each reading makes a new list.
+        self.processes: list[Process] = []
         self.changed_at = 0.0
-        self.on_end: Callable[[], None] = lambda: None  # Called when the main process or an orphan has been reaped.
-        self.fatal_file_limits: set[int] = set()  # The RLIMIT_FSIZE of each reaped process that died of it.
-        self.largest_rss_bytes = 0  # Among those that were reaped.
+        # This is called when the main process or an orphan has been reaped.
+        self.on_end: Callable[[], None] = lambda: None
+        # This has the RLIMIT_FSIZE of each reaped process that died of that limit.
+        self.fatal_file_limits: set[int] = set()
+        self.largest_rss_bytes = 0  # Only processes that were reaped count here.
         self._read = read
-        self._clocks: list[int | None] | None = []  # The CPU time of each process before the last reading.
+        self._clocks: list[int | None] | None = []  # This has each process's CPU time from before the last reading.
         self._is_gone = False
         self._cpu_s = self._dead_cpu_s = 0.0
         self._io = self._dead_io = (0, 0)
         self._io_by_pid: dict[int, tuple[int, int]] = {}
-        self._weighed: list[Process] | None = None  # The reading that `_io` is of.
+        self._weighed: list[Process] | None = None  # This is the reading from which `_io` was computed.
 
     def has_run(self) -> bool:
-        """False proves that nothing has changed since the last reading: to fork, allocate or write, a process runs."""
+        """Whether any process may have used CPU time since the last reading.
+
+        If none has, nothing has changed, because a process has to run in order to fork, allocate or write.
+        """
         return self._clocks is None or procfs.cpu_clocks_ns(self.processes) != self._clocks
 
     def invalidate(self) -> None:
         self._clocks, self.changed_at = None, time.monotonic()
 
     def take_reading(self, processes: list[Process], clocks_before: list[int | None]) -> None:
-        """`clocks_before` is of the old processes, from just before the reading, so that what ran during it shows."""
+        """Store a new reading.
+
+        `clocks_before` has the old processes' CPU times from just before it, so that `has_run` also notices a process
+        that ran during the reading.
+        """
         pids = [process.pid for process in processes]
         is_same = pids == [process.pid for process in self.processes]
         if not is_same:
@@ -66,20 +77,27 @@ class Tree:
         self.on_end()
 
     def members(self, thorough: bool = False) -> list[Process]:
-        """A fresh reading."""
+        """Read the tree's processes afresh, and return them."""
         if not self._is_gone:
             self._read(self, thorough)
         return self.processes
 
     def last_members(self) -> list[Process]:
-        """As `members`, but cheap for a sleeping tree: then it is the very same list as before."""
+        """Like `members`, but cheap for a sleeping tree.
+
+        If no process has run since the last reading, this returns the very same list without reading again.
+        """
         return self.members() if not self._is_gone and self.has_run() else self.processes
 
     def live_members(self, thorough: bool = False) -> list[Process]:
         return [member for member in self.members(thorough) if member.is_alive]
 
     def is_empty(self) -> bool:
-        """A process that forks and exits during a reading can hide its child from it, so a doubtful one is repeated."""
+        """Whether no process is left.
+
+        A process that forks and exits during a reading can hide its child, so a reading that may have missed one is
+        repeated.
+        """
         if not self._is_gone:
             for attempt in range(_MOST_READINGS):
                 if self._read(self, attempt > 1) or self.processes:
@@ -94,7 +112,10 @@ class Tree:
                 kill(member.pid, number)
 
     def kill(self, thorough: bool = False) -> int:
-        """SIGKILL to all. Returns how many were in reach: a process that became another user is not."""
+        """Send SIGKILL to every process, and return how many we were allowed to signal.
+
+        That leaves out a process that has become another user.
+        """
         return kill_all(self.live_members(thorough))
 
     def until_killed(self) -> Steps[int]:
@@ -109,7 +130,10 @@ class Tree:
         return 0
 
     def cpu_s(self) -> float:
-        """The dead are included. It can lag by a clock tick for each live process, and is never too high."""
+        """Return the CPU time of live and dead processes.
+
+        It can lag by a clock tick for each live process, and is never too high.
+        """
         live_s = sum(member.cpu_s for member in self.last_members())
         self._cpu_s = max(self._cpu_s, self._dead_cpu_s + live_s)
         return self._cpu_s
@@ -127,7 +151,10 @@ class Tree:
         return max((wait for wait in waits if wait is not None), default=None)
 
     def _weigh(self) -> tuple[int, int]:
-        """Parents are read first, so that a child which is reaped meanwhile isn't counted twice."""
+        """Return the bytes dirtied for storage and the bytes passed to write calls, by live and dead processes.
+
+        Parents are read first, so that a child that is reaped meanwhile isn't counted twice.
+        """
         if (members := self.last_members()) is not self._weighed:
             self._weighed = members
             self._io_by_pid = io_of_each(members)
@@ -140,7 +167,10 @@ class Tree:
         self._dead_io = (self._dead_io[0] + io[0], self._dead_io[1] + io[1])
 
     def _keep_figures_of_discarded(self, present: set[int]) -> None:
-        """The children of a parent that ignores SIGCHLD are reaped by the kernel, and nobody inherits their figures."""
+        """Keep the last known figures of dead children whose parent ignores SIGCHLD.
+
+        The kernel reaps such children itself, and adds their figures to nobody's.
+        """
         discarding = {member.pid for member in self.processes if member.discards_children} & present
         for member in self.processes:
             if member.parent in discarding and member.pid not in present and not procfs.process(member.pid):

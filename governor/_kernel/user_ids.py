@@ -21,7 +21,11 @@ _ROOTS_FIRST = 0x70000001  # Neither useradd nor systemd gives out ids this high
 
 
 class IdMap(NamedTuple):
-    """The image's root is `uid` and `gid` on the host, and its ids 1 to `others` start at the two first ones."""
+    """How an image's ids map to the host's.
+
+    The image's root is `uid` and `gid` on the host. Its ids 1 to `others` map to ranges that start at `first_uid` and
+    `first_gid`.
+    """
 
     uid: int
     gid: int
@@ -30,12 +34,15 @@ class IdMap(NamedTuple):
     others: int = 0
 
     def on_host(self, uid: int, gid: int) -> tuple[int, int]:
-        """An id that the range lacks becomes nobody's, or else root's."""
+        """Map the image's ids to the host's.
+
+        An unmapped id becomes nobody's if that is mapped, and otherwise root's.
+        """
         uid, gid = (one if 0 <= one <= self.others else NOBODY * (self.others >= NOBODY) for one in (uid, gid))
         return self.first_uid + uid - 1 if uid else self.uid, self.first_gid + gid - 1 if gid else self.gid
 
     def inside(self, uid: int, gid: int) -> tuple[int, int]:
-        """Every id outside the range is taken for root's."""
+        """Map the host's ids to the image's. Every id outside the range becomes root's."""
         uid, gid = uid - self.first_uid + 1, gid - self.first_gid + 1
         return uid * (0 < uid <= self.others), gid * (0 < gid <= self.others)
 
@@ -52,13 +59,16 @@ def callers_ids() -> IdMap:
 
 
 def _ids_from(first: int) -> int:
-    """How many exist from that one on. A container has only some."""
+    """Return how many consecutive uids exist from `first` on. A container's user namespace has only some."""
     ranges = [list(map(int, line.split())) for line in (files.read("/proc/self/uid_map") or b"").splitlines()]
     return max([0, *(start + count - first for start, _, count in ranges if start <= first)])
 
 
 def new_namespace(ids: IdMap, shifts_others: bool = True) -> int:
-    """Its descriptor. The caller must have one thread. Without `shifts_others`, only root's ids differ in there."""
+    """Make a user namespace with these ids, and return its descriptor. The caller must have one thread.
+
+    Without `shifts_others`, only root's ids are remapped, and the others are the same as on the host.
+    """
     (ready, is_ready), (gate, open_gate) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         try:

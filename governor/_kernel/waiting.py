@@ -15,11 +15,13 @@ Steps: TypeAlias = Generator[float, None, T]
 
 NEVER = float("inf")
 _LONGEST_PAUSE_S = 0.05
-_PAUSE_PER_LOOK = 10  # On a slow or busy host, looking must leave the CPU to whoever we are waiting for.
+# Each pause is this many times the CPU time of the last check, so that on a slow or busy host the process that we wait
+# for gets the CPU.
+_PAUSE_PER_LOOK = 10
 
 
 def polled(condition: Callable[[], object], timeout_s: float) -> Steps[bool]:
-    """Look again and again, quickly at first. False if time ran out."""
+    """Poll the condition, quickly at first, until it holds. Return False if time runs out."""
     deadline, pause_s = time.monotonic() + timeout_s, 0.0002
     looked_at_s = time.thread_time()
     while not condition():
@@ -35,7 +37,8 @@ def until(condition: Callable[[], object], timeout_s: float = NEVER) -> Steps[bo
     deadline = None
     while not condition():
         now = time.monotonic()
-        deadline = deadline or now + timeout_s  # From the end of the first look, so that the loop always gets a turn.
+        # The timeout starts after the first check, so that the keeper's loop always gets a turn.
+        deadline = deadline or now + timeout_s
         if now >= deadline:
             return False
         yield deadline
@@ -47,7 +50,7 @@ def pause(duration_s: float) -> Steps[None]:
 
 
 def finish(steps: Steps[T]) -> T:
-    """Take steps outside a loop, by sleeping between them."""
+    """Run steps to their end outside a keeper's loop, by sleeping between them."""
     try:
         while True:
             time.sleep(min(max(next(steps) - time.monotonic(), 0), _LONGEST_PAUSE_S))

@@ -31,7 +31,7 @@ class Anchor:
         self.fd = self._socket.fileno()
         self.is_alive = True
         self._was_signalled = False
-        self._answers_due = 1  # its greeting, which says that the trap is set
+        self._answers_due = 1  # The first answer is the anchor's greeting, which shows that its trap is set.
         streams = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, theirs.fileno(), 1)]
         try:
             # The script travels in the environment to keep `systemctl status` short.
@@ -50,8 +50,11 @@ class Anchor:
             self._listen()
 
     def took_sigterm(self, make_sure: bool) -> Steps[bool]:
-        """Whether it got a SIGTERM since the last call. `make_sure` also finds one that it has yet to report."""
-        # A signal wakes it at once, so while it sleeps it has nothing more to report.
+        """Return whether the anchor has received a SIGTERM since the last call.
+
+        With `make_sure`, this also finds a signal that the anchor has yet to report.
+        """
+        # A signal wakes the anchor at once, so a sleeping anchor has nothing more to report.
         if make_sure and b") S " not in (read(f"/proc/{self.pid}/stat") or b""):
             self._say(b"ping\n")
             self._answers_due += 1

@@ -13,78 +13,81 @@ from governor._limits.container import Guard, Sampler
 from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
 from governor.errors import SandboxNotAvailable
 
-Hit = tuple[str, str, int]  # A limit, its owner, and the count so far.
+Hit = tuple[str, str, int]  # A hit is the limit, whose limit it is, and the count so far.
 
 
 class Order(NamedTuple):
-    """What a box asks of its backend, or a command of its lasting box."""
+    """What a box asks of its backend, or what a command asks of its sandbox."""
 
     run_id: str
     limits: Limits
-    title: str = ""  # For people: the agent and its command.
+    title: str = ""  # The title names the agent and its command, for people to read.
     pool: PoolPlace | None = None
-    helper_tasks: int = 0  # The spawner and the init, which a scope has to hold beside the commands.
+    helper_tasks: int = 0  # This counts the spawner and the init, which a scope has to hold beside the commands.
     has_parts: bool = False
     kill_all_on_oom: bool = False
     require_cgroup: bool = False
     priority: str = "normal"
-    disks: Disks = Disks()  # For the limits on the rates of reading and writing.
+    disks: Disks = Disks()  # The limits on the rates of reading and writing apply to these disks.
 
 
 class Backend:
     name: str
-    reason = ""  # why it was chosen
-    is_fallback = False  # `auto` took it for want of a better one
-    container: tuple[Gauge, ...] = ()  # The limits that its runs share with their caller.
+    reason = ""  # This says why the backend was chosen.
+    is_fallback = False  # This is true if `auto` chose it because no better backend was available.
+    container: tuple[Gauge, ...] = ()  # These are the limits that its runs share with their caller.
 
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
-        """Changes nothing on the host until `start` or `open`."""
+        """Return an enclosure for a box. Nothing changes on the host until its `start` or `open` is called."""
         raise NotImplementedError
 
     def guards(self) -> list[Guard]:
-        """What keeps one box under those limits."""
+        """Return the guards that keep one box under the limits in `container`."""
         return [Sampler(gauge) for gauge in self.container]
 
     def pool_place(self, name: str) -> PoolPlace | None:
-        """None if the kernel holds no ceiling here."""
+        """Return where the pool's cgroup goes, or None if this backend has no cgroup for pools."""
         return None
 
     def build_pool(self, ceiling: Ceiling) -> None:
         raise NotImplementedError
 
     def unenforceable(self, name: str) -> str | None:
-        """Why this backend can't enforce a cgroup limit, and the fix."""
+        """Return why this backend can't enforce a cgroup limit and how to fix that, or None if it can."""
         raise NotImplementedError
 
     def rest(self) -> None:
-        """Let go of what only a launch needs."""
+        """Release what is needed only during a launch, such as the connection to systemd."""
 
 
 class Enclosure:
-    """A place in a backend, which holds a box's ceilings or those of one command in a lasting box.
+    """A place in a backend that enforces the ceilings of a box, or of one command in a sandbox.
 
-    It is made by `start` where the keeper starts the one command itself, and by `open` where a spawner does. A one-off
-    run is in its box's own enclosure. A lasting box gives each command a `part`.
+    `start` sets it up when the keeper starts the only command itself, and `open` does when a spawner starts the
+    commands. A one-off run lives in its box's own enclosure. A sandbox gives each command an inner enclosure, called a
+    `part`.
     """
 
     unit: str | None = None
     cgroup: str | None = None
-    commands_cgroup: str | None = None  # The folder that a one-off run's processes are in, or a lasting box's parts.
-    box: Enclosure | None = None  # For a part.
-    needs_fork = False  # For `start`.
-    is_asking = False  # `interruption` awaits an answer.
-    helper_tasks = 0  # Governor's own processes in it.
-    grant_bytes: int | None = None  # What its pool lets it use for now. Set it before `start` or `open`.
+    commands_cgroup: str | None = None  # This cgroup folder holds a one-off run's processes, or a sandbox's parts.
+    box: Enclosure | None = None  # A part has its sandbox's enclosure here.
+    needs_fork = False  # This is true if `start` can't use posix_spawn.
+    is_asking = False  # This is true while `interruption` waits for an answer.
+    helper_tasks = 0  # This counts Governor's own processes in the enclosure.
+    # This is how much memory the pool lets the box use for now. Set it before `start` or `open`.
+    grant_bytes: int | None = None
 
     def __init__(self, order: Order, tree: Tree) -> None:
         self.order = order
         self.tree = tree
-        self.limits = order.limits  # Its own. `change` and `refresh_limits` replace them.
+        # These are its own limits, without its sandbox's. `change` and `refresh_limits` replace them.
+        self.limits = order.limits
         self.enforced: dict[str, str] = {}
-        self.unenforced: dict[str, str] = {}  # A warning for each field.
+        self.unenforced: dict[str, str] = {}  # This has a warning for each field that is not enforced.
 
     def limits_in_force(self) -> Limits:
-        """For a part, they include the ceilings of its box."""
+        """Return the limits that apply here. For a part, they include the ceilings of its sandbox."""
         limits = {name: value for name, value in self.box.limits.items() if name in CGROUP_LIMITS} if self.box else {}
         return in_force({**limits, **self.limits})
 
@@ -101,11 +104,14 @@ class Enclosure:
         raise NotImplementedError
 
     def cgroup_fd(self, may_clone: bool) -> int | None:
-        """What a spawner needs to start a command in here. `may_clone` says that its filter lets it call clone3."""
+        """Return the descriptor that a spawner needs to start a command in this cgroup, if there is one.
+
+        `may_clone` says that the spawner's system call filter allows clone3.
+        """
         return None
 
     def backstops(self) -> Rlimits:
-        """The rlimits that stand behind this place's limits."""
+        """Return the rlimits that back up this enclosure's limits, in case the keeper is late."""
         return {}
 
     def events(self) -> dict[int, int]:
@@ -113,14 +119,17 @@ class Enclosure:
         return {}
 
     def rearm(self, fd: int) -> None:
-        """One of those has fired, and would go on firing until it is read."""
+        """Read a descriptor from `events` that has fired, since it would otherwise go on firing."""
 
     def hits(self, failed: bool = False) -> list[Hit]:
-        """The kernel's counts. `failed` says that the run ended badly, which lets in causes that are only inferred."""
+        """Return the limits that were hit, by the kernel's counters.
+
+        `failed` says that the run ended badly. Causes that can only be inferred are then included too.
+        """
         return []
 
     def interruption(self, final: bool = False) -> Steps[str | None]:
-        """`cancelled` or `lost`, if something outside Governor calls for that."""
+        """Return `cancelled` or `lost` if something outside Governor has stopped the box or killed its anchor."""
         yield from ()
         return None
 
@@ -136,15 +145,15 @@ class Enclosure:
         return self.tree.cpu_s()
 
     def usage(self) -> dict[str, Any]:
-        """The fields of `Usage` that it knows."""
+        """Return the fields of `Usage` that this backend can measure."""
         raise NotImplementedError
 
     def current(self) -> tuple[int | None, int | None]:
-        """Memory in use and tasks, now."""
+        """Return the memory in use and the number of tasks at this moment."""
         raise NotImplementedError
 
     def memory_use(self) -> tuple[int, int]:
-        """The memory that the kernel can't take back from it, and its page cache."""
+        """Return the memory that the kernel can't reclaim from the enclosure, and its page cache."""
         raise NotImplementedError
 
     def times_past_grant(self) -> int:
@@ -159,7 +168,10 @@ class Enclosure:
         yield from ()
 
     def starved_s(self, duration_s: float) -> float | None:
-        """Time spent waiting for a CPU that others held. A run that kept a CPU busy only waited for itself."""
+        """Return the time spent waiting for a CPU that others held.
+
+        It is 0 for a run that kept a CPU busy, because that run's processes only waited for each other.
+        """
         share = min(1, self.limits.get("cpu_cores") or 1) if self.enforced.get("cpu_cores") == "cgroup" else 1
         return 0.0 if (self.cpu_s() or 0) > duration_s * share / 2 else self.tree.longest_cpu_wait_s()
 
@@ -171,7 +183,7 @@ class Enclosure:
         raise NotImplementedError
 
     def follow(self) -> None:
-        """For a part: the ceilings of its box have changed."""
+        """Update a part after the ceilings of its sandbox have changed."""
 
     def freeze(self) -> Steps[None]:
         raise NotImplementedError

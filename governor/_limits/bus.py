@@ -14,14 +14,15 @@ from typing import Any
 
 from governor._values.names import escaped
 
-Property = tuple[str, str, Any]  # name, D-Bus type, value
+Property = tuple[str, str, Any]  # A property is its name, its D-Bus type and its value.
 
 _SERVICE = "org.freedesktop.systemd1"
 _PATH = "/org/freedesktop/systemd1"
 _MANAGER = "org.freedesktop.systemd1.Manager"
 _PATIENCE_S = 60
-# The bus allows a user only so many connections, and systemd leaves it for a moment when it re-executes.
-# dbus-daemon and dbus-broker each have their own words for that, and a bus that restarts drops every connection.
+# A call that fails with one of these messages is retried. The bus limits each user's connections, systemd leaves the
+# bus for a moment when it re-executes, and a bus that restarts drops every connection. dbus-daemon and dbus-broker word
+# these errors differently.
 _PASSING = (
     *("maximum number of active connections", "disconnected from message bus", "Remote peer disconnected"),
     *("Connection reset by peer", "Transport endpoint is not connected", "Broken pipe"),
@@ -46,7 +47,10 @@ def load_pystemd() -> Any:
 
 
 def slim_pystemd() -> None:
-    """Have `load_pystemd` skip the package's own start-up, whose lxml doubles the wait. For helpers only."""
+    """Make `load_pystemd` skip pystemd's `__init__`, which imports lxml and so doubles the time.
+
+    This leaves a stub of the package in `sys.modules`, so call it only in Governor's helpers, never in the caller.
+    """
     from importlib.machinery import PathFinder
 
     if "pystemd" not in sys.modules and (spec := PathFinder.find_spec("pystemd")) and spec.submodule_search_locations:
@@ -55,7 +59,7 @@ def slim_pystemd() -> None:
 
 
 class Bus:
-    """It connects on first use, and again after `close`."""
+    """A connection to systemd. It connects on first use, and again after `close`."""
 
     def __init__(self, avoid_pystemd: bool = False, is_system: bool = False) -> None:
         self._avoids_pystemd = avoid_pystemd
@@ -106,7 +110,7 @@ class Bus:
         return self._request(path, "org.freedesktop.DBus.Properties", "Get", (("s", interface), ("s", name)))
 
     def _request(self, path: str, interface: str, method: str, arguments: tuple[tuple[str, Any], ...]) -> str:
-        """The reply's one value, as text."""
+        """Call a method, retrying after temporary errors, and return the reply's single value as text."""
         deadline, pause_s = time.monotonic() + _PATIENCE_S, 0.01
         send = self._through_busctl if self._avoids_pystemd or not load_pystemd() else self._through_pystemd
         while True:
@@ -123,7 +127,8 @@ class Bus:
         from pystemd.dbusexc import DBusBaseError
 
         tokens = [token for kind, value in arguments for token in _tokens(kind, value)]
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # sd-bus gives up on EINTR
+        # Signals are blocked during the call, because sd-bus gives up on EINTR.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             if self._connection is None:
                 if self._address:
@@ -159,14 +164,16 @@ class Bus:
             reply = pipe.read().decode(errors="replace").strip()
         if os.waitpid(pid, 0)[1]:
             raise BusError(reply)
-        # {"type":"v","data":[{"type":"s","data":"active"}]}, where the only escape in our values is a backslash.
+        # A reply looks like {"type":"v","data":[{"type":"s","data":"active"}]}. The only character that is escaped in
+        # the values that we ask for is the backslash.
         return reply.rpartition('"data":')[2].rstrip("]}").strip('"').replace("\\\\", "\\")
 
 
 def _lingering_bus() -> str | None:
-    """This user's bus, where the environment doesn't lead to it: cron and sudo name none, and su another user's.
+    """Return the address of this user's bus if the environment doesn't lead to it, and otherwise None.
 
-    Only a manager that lingers will do. Any other stops at the user's last logout, and would take the runs with it.
+    cron and sudo name no bus, and su leaves another user's. The bus is used only if the user's manager lingers. Any
+    other manager stops at the user's last logout, and would take the runs with it.
     """
     import pwd
 

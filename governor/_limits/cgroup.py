@@ -53,7 +53,7 @@ class CgroupBackend(KernelBackend):
 
 
 def remove_pool(path: str) -> None:
-    """A pool that still holds a run stays: the kernel refuses."""
+    """Remove a pool's cgroup. The kernel refuses while the pool still holds a run, and then it stays."""
     try:
         os.rmdir(path)
     except OSError:

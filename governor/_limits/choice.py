@@ -1,4 +1,4 @@
-"""Choosing a backend. A named one never falls back."""
+"""Choosing a backend. Only `auto` falls back to another: a backend that was asked for by name never does."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class _NoneLeft(Exception):
 def _portable(reason: str) -> Backend:
     backend = PortableBackend()
     backend.reason = reason
-    if not inside_a_run():  # There the limit is the outer run's, whose verdict it must stay.
+    # Inside a run, the enclosing limit is the outer run's, and reaching it must stay the outer run's verdict.
+    if not inside_a_run():
         backend.container = limits_over()
     return backend
 

@@ -25,7 +25,7 @@ from governor._verdict.evidence import Crowding
 from governor.errors import SandboxNotAvailable
 
 _RUNS_FOLDER = "governor-runs"
-_FASTEST_GROWTH = {"memory": 4 << 30, "pids": 2000}  # a second
+_FASTEST_GROWTH = {"memory": 4 << 30, "pids": 2000}  # These rates are per second.
 _LEAST_ROOM = {"memory": 4 << 20, "pids": 1}
 _SHORTEST_S = 0.002
 _SHORTEST_STEADY_S = 0.01
@@ -35,7 +35,7 @@ _NEARLY_ALL = 0.9
 _MOST = 0.8  # A run with this much of all that the container holds is the largest, with no need to search.
 _PAUSE_PER_SEARCH = 10
 _LOOKS_PER_KILL = 4
-_FIT_KEPT_S = 0.02  # A quick row of launches shares one look.
+_FIT_KEPT_S = 0.02  # Launches within this time of each other share one adjustment of the runs' limit.
 
 _fitted_at: dict[str, float] = {}
 
@@ -49,29 +49,35 @@ class Guard:
         self.container = container
 
     def prepare(self) -> None:
-        """Before the box's first process starts. It may block."""
+        """Get ready before the box's first process starts. This may block."""
 
     def look(self, own_use: Callable[[], int]) -> Crowding | None:
-        """Not None if this box must give way."""
+        """Check the container's use. Return a `Crowding` if this box must be ended to make room, and otherwise None."""
         raise NotImplementedError
 
     def note_idle(self) -> None:
-        """There was nothing to watch, so the next look is not late."""
+        """Note that the box had nothing to watch, so that the gap before the next look is not taken for lateness."""
 
     def overdue_write(self) -> Callable[[], None] | None:
-        """A write that the last look called for, and that can block."""
+        """Return the write to a cgroup file that the last look called for, if any. Calling it can block."""
         return None
 
     def times_enforced(self) -> int:
         return self.container.times_enforced()
 
     def explain(self, peak: int | None, times_before: int) -> Crowding | None:
-        """For a run that has ended: not None if the container's limit was met since `times_enforced` gave that."""
+        """For a run that has ended, return a `Crowding` if the container's limit was reached while it ran.
+
+        `times_before` is what `times_enforced` returned at its start.
+        """
         raise NotImplementedError
 
 
 class RunsLimit(Guard):
-    """Keeps the limit of the runs' cgroup in step with what the caller uses. Any keeper may, and all agree."""
+    """Keeps the limit of the runs' cgroup in step with what the caller uses.
+
+    Any keeper may write the limit, since all of them compute it from the same figures.
+    """
 
     def __init__(self, container: Gauge, folder: str) -> None:
         self._runs = type(container)(folder)
@@ -101,7 +107,8 @@ class RunsLimit(Guard):
             self.next_look_s, self._due = _LONGEST_S, None if in_force is None else b"max"
             return None
         margin = container.margin(limit)
-        # The readings are not of one moment. If runs grew or died between them, what is outside can't be told.
+        # The files are not read at one instant. If the runs grew or died between the reads, the use outside their
+        # cgroup can't be worked out, so the limit stays as it is.
         if in_force is not None and abs(after - before) > margin // 4:
             return None
         left = limit - max(0, used - min(before, after))
@@ -113,7 +120,7 @@ class RunsLimit(Guard):
         return None
 
     def overdue_write(self) -> Callable[[], None] | None:
-        """Lowering memory.max returns only when the kernel has freed enough."""
+        """The write is left to the caller, because lowering memory.max blocks until the kernel has freed enough."""
         due, self._due = self._due, None
         return None if due is None else lambda: write(f"{self._runs.folder}/{self._runs.limit_file}", due)
 
@@ -125,20 +132,26 @@ class RunsLimit(Guard):
         if limit is None or room is None:
             return None
         was_met = self.times_enforced() > times_before
-        if self.container.resource == "pids":  # Before Linux 6.11 a refusal is not counted where the limit is.
+        # Before Linux 6.11 a refused fork is not counted in the cgroup that has the limit, so the peak is checked too.
+        if self.container.resource == "pids":
             was_met |= int(read(self._runs.folder + "/pids.peak") or 0) >= room
-        is_alone = peak is not None and peak >= _NEARLY_ALL * room - 2  # An isolation's two tasks are not in the peak.
+        # The run's peak leaves out the two helper tasks that its isolation adds.
+        is_alone = peak is not None and peak >= _NEARLY_ALL * room - 2
         return Crowding(self.container.resource, limit, room, is_alone) if was_met else None
 
 
 class Sampler(Guard):
-    """The best effort where no cgroup holds the runs together. It looks the more often the less room is left."""
+    """Guards the container by sampling, where no cgroup holds all the runs. This is only a best effort.
+
+    The less room is left, the more often it looks.
+    """
 
     def __init__(self, container: Gauge) -> None:
         super().__init__(container)
         self._used = 0
         self._looked_at: float | None = None
-        self._last_figures: tuple[int, int] | None = None  # The container's and our own, while the margin is gone.
+        # While the margin is used up, these are the container's use and this box's use at the last look.
+        self._last_figures: tuple[int, int] | None = None
         self._search_due = 0.0
         self._least_shared_bytes: int | None = None
 
@@ -171,22 +184,25 @@ class Sampler(Guard):
         if (container.used() or 0) < used - margin // 16:
             return None  # Another run has given way during the search, which may therefore have missed it.
         all_runs = own + sum(others)
-        # Where the caller itself has eaten into the margin, the runs may still have half of what it leaves.
+        # If the caller's own use has taken part of the margin, the runs may still have half of what the caller leaves.
         if max(all_runs, shared) <= free:
             return None
         is_largest = own >= max(others, default=0) and not is_one_dying
-        # A run that grows can't wait for a larger one's keeper to act. Files in /dev/shm may be any run's.
+        # The largest run gives way. Once half of the margin is gone, a growing run does too, because it can't wait for
+        # the largest run's keeper to act. If files in /dev/shm have grown by more than all runs' processes hold, this
+        # run gives way as well, since any run may have written them.
         if is_largest or (is_growing and 2 * free < margin) or shared > all_runs:
             return Crowding(container.resource, limit, max(all_runs, shared), own >= _NEARLY_ALL * all_runs)
         return None
 
     def explain(self, peak: int | None, times_before: int) -> Crowding | None:
-        """The kernel got there between two looks."""
+        """Explain a run that the kernel stopped at the container's limit between two samples."""
         limit, used = self.container.limit(), self.container.used()
         if limit is None or used is None or self.times_enforced() == times_before:
             return None
         room = max(0, limit - used)
-        # The peak of a run that was too quick for us says little, but no other run can have filled the container.
+        # The sampled peak of such a quick run says little. But if no other run uses anything, this one must have filled
+        # the container.
         is_alone = room > self.container.margin(limit) and not any(use_by_other_keepers(self.container)[0])
         return Crowding(self.container.resource, limit, room, is_alone or (peak or 0) > _MOST * limit)
 
@@ -194,7 +210,10 @@ class Sampler(Guard):
         self._looked_at = None
 
     def _growth_while_late(self, used: int) -> int:
-        """A keeper that is short of CPU will be slow to kill too, so it must begin sooner."""
+        """Return how much to widen the margin because this look came late.
+
+        A keeper that is short of CPU will be slow to kill too, so it must begin sooner.
+        """
         before, self._looked_at = self._looked_at, time.monotonic()
         if before is None or used <= self._used or (gap_s := self._looked_at - before) <= self.next_look_s:
             return 0

@@ -20,7 +20,10 @@ _CALLER_LEAF = "governor-caller"
 
 
 def delegated_backend(mount: Mount, caller_pid: int, needs_both: bool) -> CgroupBackend:
-    """Raises SandboxNotAvailable with the cause. `needs_both` insists on the memory and the pids controller."""
+    """Return a backend on a delegated cgroup, or raise SandboxNotAvailable with the cause.
+
+    With `needs_both`, the cgroup must have both the memory and the pids controller.
+    """
     if named := os.environ.get("GOVERNOR_CGROUP_ROOT"):
         root, reason = os.path.realpath(named), f"GOVERNOR_CGROUP_ROOT names {named}."
         holder = find_mount(holding=root)
@@ -68,7 +71,8 @@ def _own_delegated_folder(mount: Mount, caller_pid: int) -> str:
 
 def _is_delegated(mount: Mount, folder: str) -> bool:
     if folder == mount.point:
-        return os.path.exists(folder + "/cgroup.type")  # a container's root: the host's has no such file
+        # The root cgroup of a container has this file, and the host's real root does not.
+        return os.path.exists(folder + "/cgroup.type")
     if sys.platform == "linux":
         for attribute in ("user.delegate", "trusted.delegate"):
             try:
@@ -80,8 +84,9 @@ def _is_delegated(mount: Mount, folder: str) -> bool:
     if not unit.endswith((".service", ".scope")) or os.geteuid() == 0:
         return False
     if f"/user@{os.geteuid()}.service/" not in folder:
-        return True  # the system manager hands a folder to a user only when it delegates it
-    # A user's manager owns all of its folders, and marks none: ask it. Importing pystemd would double each keeper.
+        return True  # The system manager makes a cgroup writable for a user only when it delegates that cgroup.
+    # All the cgroups of a user's manager are writable for that user, and it marks none as delegated, so the manager has
+    # to be asked. pystemd is avoided, because importing it would double the size of each keeper.
     try:
         return Bus(avoid_pystemd=True).is_delegated(unit)
     except BusError:
@@ -92,7 +97,8 @@ def _is_delegated_subgroup(folder: str) -> bool:
     """Whether DelegateSubgroup= put the caller here, so that its unit's own cgroup is free to have children."""
     unit_folder, name = os.path.split(folder)
     unit = os.path.basename(unit_folder)
-    if not unit.endswith(".service") or unit.startswith("user@"):  # That one belongs to a user's manager.
+    # The cgroup of user@.service belongs to the user's systemd manager.
+    if not unit.endswith(".service") or unit.startswith("user@"):
         return False
     try:
         return Bus(avoid_pystemd=True, is_system="/user@" not in folder).delegated_subgroup(unit) == name
@@ -112,9 +118,13 @@ def _check_access(mount: Mount, root: str) -> None:
 
 
 def _hand_down(root: Group, controllers: tuple[str, ...], caller_pid: int) -> None:
-    """A cgroup that holds processes can't give its children controllers, so the caller moves to a leaf if it must."""
-    for _ in range(20):  # the caller may be forking helpers meanwhile
-        # Look first: with processes in it, the kernel would take some controllers and make it a threaded domain.
+    """Enable the controllers for the root's children.
+
+    The kernel refuses that while the cgroup itself holds processes, so the caller and its helpers move to a leaf first.
+    """
+    for _ in range(20):  # This is retried, because the caller may be forking helpers meanwhile.
+        # Processes are looked for before the write. With processes in the cgroup, the kernel would accept some
+        # controllers and turn it into a threaded domain.
         pids = root.own_pids() if root.read("cgroup.type") else []
         if others := [pid for pid in pids if not _is_ours(pid, caller_pid)]:
             raise SandboxNotAvailable(
@@ -142,7 +152,7 @@ def _is_ours(pid: int, caller_pid: int) -> bool:
         return True
     found = procfs.process(pid)
     if found is None:
-        return pid != 0  # it has gone
+        return pid != 0  # The process has exited, unless its pid is 0, which stands for one in another PID namespace.
     return procfs.name(pid) in (TEMPLATE_NAME, KEEPER_NAME, SPAWNER_NAME, INIT_NAME) and _is_ours(
         found.parent, caller_pid
     )

@@ -23,7 +23,8 @@ from governor._values.limits import CGROUP_LIMITS, RATES, Limits, reservation
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
-LEAST_SHARED_BYTES = 4 << 20  # for a cgroup that holds other cgroups, and helpers, beside the agent
+# This is the least memory for a cgroup that holds helpers and other cgroups as well as the agent.
+LEAST_SHARED_BYTES = 4 << 20
 _FREEZE_WAIT_S = 30
 _REMOVE_WAIT_S = 2
 _NEARLY_ALL = 0.75
@@ -34,14 +35,17 @@ class KernelBackend(Backend):
         self.mount = mount
         self.root = root
         self.controllers = controllers
-        self.counts_pids_at_limit: bool | None = None  # learnt from the first run
+        self.counts_pids_at_limit: bool | None = None  # This is learnt from the first run.
 
     def lacks(self, name: str) -> bool:
         return kernel_limits.CONTROLLER_OF[name] not in self.controllers
 
     @property
     def parts_controllers(self) -> tuple[str, ...]:
-        """The disks are shared out by box, and a controller less makes each command's cgroup quicker to make."""
+        """The controllers for the cgroup of each command in a sandbox.
+
+        `io` is left out: disk rates apply to a whole box, and a cgroup with fewer controllers is quicker to make.
+        """
         return tuple(controller for controller in self.controllers if controller != "io")
 
     def pool_values(self, ceiling: Limits) -> dict[str, Any]:
@@ -56,12 +60,16 @@ class KernelBackend(Backend):
 
 
 def protected_bytes(limits: Limits) -> int:
-    """For `memory.low`. Only a reservation that was asked for is protected."""
+    """Return the value for `memory.low`. Only a reservation that the policy states explicitly is protected."""
     return reservation(limits) if "memory_reserved_bytes" in limits else 0
 
 
 class InCgroup(Enclosure):
-    """`carrier` has the limits and `leaf` the agent's processes. In a raw cgroup they are the same."""
+    """An enclosure in a cgroup.
+
+    `carrier` is the cgroup that has the limits, and `leaf` is the one that holds the agent's processes. On the `cgroup`
+    backend they are the same.
+    """
 
     carrier: Group
     leaf: Group
@@ -77,7 +85,10 @@ class InCgroup(Enclosure):
         return Part(order, tree, self)
 
     def cgroup_fd(self, may_clone: bool) -> int:
-        """Without clone3 the spawner writes to cgroup.procs, which Landlock would not let it open."""
+        """Return the cgroup's folder, for clone3, or else its open cgroup.procs.
+
+        Without clone3 the spawner has to write to that file, which Landlock would not let it open itself.
+        """
         if may_clone and not calls.is_clone3_refused():
             return self.leaf.fd
         if self._procs_fd is None:
@@ -145,7 +156,7 @@ class InCgroup(Enclosure):
         return field(self._event("memory.events"), b"high ") or 0
 
     def put_grant(self, size_bytes: int | None) -> Steps[None]:
-        """A write below what is in use returns only when the kernel has reclaimed what it can."""
+        """Set `memory.high`. A value below the present use is written in a fork, since the write blocks on reclaim."""
         if size_bytes != self.grant_bytes:
             self.grant_bytes = size_bytes
             with contextlib.suppress(OSError, SandboxNotAvailable):  # The cgroup may have gone.
@@ -158,7 +169,7 @@ class InCgroup(Enclosure):
         for ancestor in self._ancestors():
             cores = kernel_limits.read(ancestor, "cpu_cores")
             if cores and (self.cpu_s() or 0) > _NEARLY_ALL * cores * duration_s:
-                return 0.0  # it used its pool's or container's whole quota by itself
+                return 0.0  # The run used its pool's or container's whole quota by itself.
         stalled_s = self.leaf.stall_s("cpu.pressure", b"full")
         if stalled_s is None:
             return super().starved_s(duration_s)
@@ -171,7 +182,7 @@ class InCgroup(Enclosure):
         wanted = kernel_limits.for_kernel(limits, self.helper_tasks)
         found = {name: self._limit(name) for name in CGROUP_LIMITS}
         if self.carrier.read("cgroup.type") is None:
-            return  # it has gone, and took the files with it
+            return  # The cgroup has been removed, so its missing files don't mean that the limits were lifted.
         for name, value in found.items():
             if self.enforced.get(name) == "none" or kernel_limits.matches(name, value, wanted[name]):
                 continue
@@ -208,7 +219,8 @@ class InCgroup(Enclosure):
 
     def freeze(self) -> Steps[None]:
         def has_settled() -> bool:
-            return self.leaf.is_frozen() or not self.leaf.number("cgroup.freeze")  # A kill thaws it meanwhile.
+            # A kill thaws the cgroup, which must also end the wait.
+            return self.leaf.is_frozen() or not self.leaf.number("cgroup.freeze")
 
         self.leaf.write("cgroup.freeze", b"1")
         if not (yield from polled(has_settled, _FREEZE_WAIT_S)):
@@ -238,7 +250,7 @@ class InCgroup(Enclosure):
             self._groups.pop().close()
 
     def _put(self, values: Limits) -> Steps[None]:
-        """A write that lowers memory.max returns only when the kernel has freed enough, which can take long."""
+        """Write the limits in a fork, because lowering memory.max blocks until the kernel has freed enough."""
         yield from aside(lambda: kernel_limits.write(self.carrier, values))
 
     def _protect(self, size_bytes: int) -> Steps[None]:
@@ -246,7 +258,10 @@ class InCgroup(Enclosure):
         yield from ()
 
     def _write_grant(self) -> None:
-        """A program that is throttled before its exec would hold up whoever starts it, so it has a floor."""
+        """Write the grant to `memory.high`, but never less than a floor.
+
+        A program that is throttled before its exec would hold up the process that starts it.
+        """
         size_bytes = self.grant_bytes and max(self.grant_bytes, LEAST_SHARED_BYTES)
         self.leaf.write("memory.high", b"%d" % size_bytes if size_bytes else b"max")
 
@@ -356,7 +371,7 @@ class Part(InCgroup):
         return {"agent": set(), "sandbox": own | sandbox} | above
 
     def refresh_limits(self) -> None:
-        pass  # Nobody but Governor changes this cgroup's.
+        pass  # Only Governor changes the limits of this cgroup.
 
     def change(self, limits: Limits) -> Steps[None]:
         before = self.limits

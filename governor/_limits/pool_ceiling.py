@@ -14,7 +14,7 @@ from governor.errors import SandboxNotAvailable
 
 
 def put_ceiling(place: PoolPlace, ceiling: Ceiling) -> dict[str, str]:
-    """Returns why, for each of its limits that the kernel can't hold there."""
+    """Put the ceiling on a pool's cgroup. Return the reason for each limit that the kernel can't enforce there."""
     kind, folder = place
     mount = find_mount(holding=folder)
     if mount is None:

@@ -23,7 +23,8 @@ _STOP_AGAIN_S = 0.002
 _RENICE_AGAIN_S = 0.1
 _TRIFLING_DOUBT_BYTES = 16 << 20
 _EXACT_EVERY_S = 0.05
-# RLIMIT_NPROC counts all of the user's tasks, so it stands this far above the host's count, and follows it.
+# RLIMIT_NPROC counts all of the user's tasks, not only the run's. So it is kept this far above the host's number of
+# tasks plus `nproc`, and is raised as that number grows.
 _SPARE_TASKS = 4096
 _NO_CGROUP = "needs a cgroup, and the portable backend has none. Run `governor doctor` to see how to get one."
 _NO_RATE = f"cpu_cores {_NO_CGROUP}"
@@ -45,8 +46,8 @@ class Watchdog(Enclosure):
         super().__init__(order, tree)
         self.footprint = Footprint(tree)
         self.memory_bytes = self.tasks = 0
-        self.file_bytes = 0  # In the box's private tmpfs folders.
-        self.is_rough = False  # `memory_bytes` may be well above the truth, so another sample is due.
+        self.file_bytes = 0  # This counts the files in the box's private tmpfs folders.
+        self.is_rough = False  # When this is true, `memory_bytes` may be much too high, so another sample is due.
         self._reason = reason
         self._parts: dict[Watchdog, None] = {}
         self._tasks_peak = self._host_tasks = 0
@@ -83,7 +84,11 @@ class Watchdog(Enclosure):
         return self._task_backstop() if "nproc" in self.limits else {}
 
     def measure(self, file_bytes: int = 0, must_be_exact: bool = False) -> None:
-        """Update the figures from the last reading of its trees. One that is past a ceiling or a grant is exact."""
+        """Update the figures from the last reading of the box's process trees.
+
+        Resident sizes count shared pages more than once, so memory that seems past the ceiling or the grant is measured
+        again exactly.
+        """
         footprints = [one.footprint for one in (self, *self._parts)]
         self.file_bytes, self.tasks = file_bytes, sum(one.count_tasks() for one in footprints)
         self._tasks_peak = max(self._tasks_peak, self.tasks)
@@ -96,7 +101,8 @@ class Watchdog(Enclosure):
         self._add_up(footprints)
         self.is_rough = sum(one.doubt_bytes for one in doubtful) > _TRIFLING_DOUBT_BYTES
         wants_exact = self.is_rough and (must_be_exact or time.monotonic() >= self._exact_due)
-        for _ in range(2):  # Twice, since the shares shift as processes come and go.
+        # The measurement may be repeated, because each process's share of a page shifts as others start and exit.
+        for _ in range(2):
             if doubtful and (wants_exact or self.memory_bytes > ceiling_bytes):
                 for one in doubtful:
                     one.measure_exactly()
@@ -116,11 +122,12 @@ class Watchdog(Enclosure):
         return self.memory_bytes, self.tasks
 
     def memory_use(self) -> tuple[int, int]:
-        """As of the last sample."""
+        """The figures are those of the last sample."""
         return self.footprint.memory.size_bytes if self.box else self.memory_bytes, 0
 
     def usage(self) -> dict[str, Any]:
-        # Samples miss a short peak. A dead process's own high-water mark doesn't, but it starts at the keeper's size.
+        # Samples miss a short peak, which a reaped process's ru_maxrss still shows. But that figure starts at the size
+        # of the keeper that forked it, so it counts only if it is larger.
         peak_bytes, largest_bytes = self._memory_peak_bytes, self.tree.largest_rss_bytes
         if largest_bytes > own_peak_rss_bytes():
             peak_bytes = max(peak_bytes or 0, largest_bytes)
@@ -136,7 +143,8 @@ class Watchdog(Enclosure):
 
     def freeze(self) -> Steps[None]:
         stopped = self._stopped = set[int]()
-        # Parents go first, so that no shell sees its child stop. Each later round is for what forked meanwhile.
+        # Parents are stopped first, so that no shell sees its child stop. Later rounds catch processes that were forked
+        # meanwhile.
         while self._stopped is stopped and (running := [one.pid for one in self._members() if one.pid not in stopped]):
             for pid in running:
                 kill(pid, signal.SIGSTOP)
@@ -144,7 +152,7 @@ class Watchdog(Enclosure):
             yield from pause(_STOP_AGAIN_S)
 
     def thaw(self) -> None:
-        """As with cgroups, a part goes on only when neither it nor its box is frozen."""
+        """As with cgroups, a command resumes only when neither it nor its sandbox is frozen."""
         was_frozen, self._stopped = self.is_frozen(), None
         if was_frozen and not (self.box and self.box.is_frozen()):
             for one in (self, *self._parts):
@@ -159,7 +167,7 @@ class Watchdog(Enclosure):
 
     def _add_up(self, footprints: list[Footprint]) -> None:
         memory = summed([one.memory for one in footprints])
-        # One file can be in all three: mapped, in a private tmpfs, and open.
+        # One file can be mapped, in a private tmpfs and open all at once, so only the largest of the three counts.
         shared_bytes = max(memory.mapped, self.file_bytes, memory.in_open_files)
         beyond_swap = max(0, memory.swapped - self.limits.get("swap_bytes", memory.swapped))
         self.memory_bytes = memory.anonymous + shared_bytes + beyond_swap

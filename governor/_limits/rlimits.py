@@ -15,12 +15,12 @@ EXACT = {
     "core_size": resource.RLIMIT_CORE,
     "stack_bytes": resource.RLIMIT_STACK,
 }
-if sys.platform != "darwin":  # macOS refuses any RLIMIT_AS that a program could live in
+if sys.platform != "darwin":  # macOS refuses any RLIMIT_AS that a program could run under.
     EXACT["address_space_bytes"] = resource.RLIMIT_AS
 
 
 def clamped(which: int, value: float | None) -> int:
-    """No higher than the hard limit, which only root may raise. None asks for the most."""
+    """Return the value, capped at this process's hard limit, which only root may raise. None gives the hard limit."""
     hard = resource.getrlimit(which)[1]
     if value is None:
         return hard
@@ -28,7 +28,7 @@ def clamped(which: int, value: float | None) -> int:
 
 
 def exact(limits: Limits) -> tuple[Rlimits, Limits]:
-    """The rlimits that mean just what a field means, and the fields that had to be lowered, with their new values."""
+    """Return the rlimits that enforce a field exactly, and the new values of the fields that had to be lowered."""
     rlimits, lowered = {}, {}
     for name, which in EXACT.items():
         if limits.get(name) is not None:
@@ -59,17 +59,20 @@ def lowered_notes(limits: Limits, lowered: Limits) -> dict[str, str]:
 
 
 def backstop(which: int, value: float | None) -> Rlimits:
-    """A soft limit only, so that it can follow a budget that is raised later."""
+    """Return an rlimit that backs up a budget. Only the soft limit is set, so it can follow if the budget is raised."""
     return {which: (clamped(which, value), clamped(which, None))}
 
 
 def cpu_backstop(cpu_seconds: float | None) -> Rlimits:
-    """RLIMIT_CPU is per process, so it only stands behind the tree's budget, for when the keeper is late."""
+    """Return the RLIMIT_CPU that stops a process if the keeper is late.
+
+    That rlimit counts each process separately, so it can only back up the budget of the whole tree.
+    """
     return backstop(resource.RLIMIT_CPU, None if cpu_seconds is None else cpu_seconds + 1)
 
 
 def apply_to(pids: list[int], backstops: Rlimits) -> None:
-    """Move backstops in live processes. One that has set a lower hard limit of its own keeps that."""
+    """Change the backstop rlimits of live processes. A process that has lowered its own hard limit is left alone."""
     if sys.platform == "linux":
         for pid, (which, bounds) in itertools.product(pids, backstops.items()):
             try:

@@ -39,19 +39,20 @@ _PROPERTIES = {
     "cpu_cores": "CPUQuotaPerSecUSec",
 }
 _RATE_PROPERTIES = {"read_bytes_per_s": "IOReadBandwidthMax", "write_bytes_per_s": "IOWriteBandwidthMax"}
-_COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # or failed units pile up
+_COLLECTED: Property = ("CollectMode", "s", "inactive-or-failed")  # Without this, failed units would pile up.
 _START_WAIT_S = 120
 _REMOVE_WAIT_S = 10
 _SELF_REMOVAL_WAIT_S = 2
 _SQUEEZE_WAIT_S = 5
 _HELPERS_BYTES = 4 << 20
-# The OOM killer compares resident sizes. In a smaller scope than this it would take the spawner and spare the agent.
+# The OOM killer picks the largest resident size. In a scope smaller than this, it would kill the spawner rather than
+# the agent.
 _LEAST_BESIDE_SPAWNER_BYTES = 24 << 20
 _POLLIN = 1
 
 
 def systemd_backend(mount: Mount) -> SystemdBackend:
-    """Raises SandboxNotAvailable with the cause."""
+    """Return the systemd backend, or raise SandboxNotAvailable with the cause."""
     if not os.path.isdir("/run/systemd/system"):
         raise SandboxNotAvailable("This host or container does not run systemd.")
     slim_pystemd()
@@ -84,7 +85,7 @@ class SystemdBackend(KernelBackend):
     def __init__(self, mount: Mount, root: str, controllers: tuple[str, ...]) -> None:
         super().__init__(mount, root, controllers)
         self.bus = Bus()
-        self.knows_oom_policy = True  # scopes have it since 252.5 and 253
+        self.knows_oom_policy = True  # Scopes have had OOMPolicy since systemd 252.5 and 253.
 
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
         return Scope(order, tree, self)
@@ -96,7 +97,7 @@ class SystemdBackend(KernelBackend):
         path = self.pool_place(ceiling["name"])[1]
         unit, values = os.path.basename(path), self.pool_values(ceiling)
         properties = [*_limit_properties(values), ("MemoryAccounting", "b", True), ("TasksAccounting", "b", True)]
-        values.pop("swap_bytes")  # the kernel may lack that file
+        values.pop("swap_bytes")  # The swap limit is not read back, because the kernel may lack its file.
 
         def is_in_force() -> bool:
             try:
@@ -108,7 +109,7 @@ class SystemdBackend(KernelBackend):
         try:
             try:
                 self.bus.start_transient(unit, [("Description", "s", "A pool of agents"), _COLLECTED, *properties])
-            except BusError:  # it is there already
+            except BusError:  # The slice exists already.
                 self.bus.start(unit)
                 self.bus.set_properties(unit, properties)
         except BusError as error:
@@ -129,9 +130,9 @@ class SystemdBackend(KernelBackend):
 
 
 def remove_pool(path: str) -> None:
-    """Stopping a slice stops all in it, so one that still holds a run stays.
+    """Stop a pool's slice unless it still holds a run, since stopping a slice stops everything in it.
 
-    One with no folder is stopped too: whoever asked for it may have died while systemd had yet to start it.
+    A slice with no cgroup folder is stopped too: whoever asked for it may have died before systemd started it.
     """
     bus = Bus()
     try:
@@ -154,9 +155,12 @@ def _holds_a_process(path: str) -> bool:
 
 
 def remove_scope(path: str) -> None:
-    """systemd removes a scope when it empties, but never hears of one whose processes died before it moved them."""
+    """Wait for systemd to remove an empty scope, and stop the scope if it doesn't.
+
+    systemd never notices that a scope is empty if its processes died before they were moved into it.
+    """
     if not wait_until(lambda: not os.path.exists(path), _SELF_REMOVAL_WAIT_S):
-        remove_pool(path)  # the same for any unit: stop it, if it is empty
+        remove_pool(path)  # This stops any empty unit, not only a pool's slice.
 
 
 class Scope(InCgroup):
@@ -173,17 +177,19 @@ class Scope(InCgroup):
         self.commands_cgroup = self.cgroup + "/agent"
         self._anchor: Anchor | None = None
         self._is_stopping = False
-        self._leaf_bytes: int | None = None  # A memory limit that would leave the helpers no room in the scope.
+        # This is the memory limit on agent/, if it has one. See `_choose_leaf_bytes`.
+        self._leaf_bytes: int | None = None
         self._sets_aside = False
         self._least_bytes = _LEAST_BESIDE_SPAWNER_BYTES if order.helper_tasks else LEAST_SHARED_BYTES
 
     def start(self, child: Child) -> int:
         self._start_anchor()
-        # The kernel won't let a login's process start another under the user's manager, so systemd must move it.
+        # The kernel won't let a process in a login session start a child in a cgroup of the user's manager. So the
+        # child is forked first, and systemd moves it.
         return child.start_after(lambda pid: self._admit(pid, is_helper=False))
 
     def open(self, spawner_pid: int) -> None:
-        """For the same reason, the spawner has to be in the scope."""
+        """Move the spawner into the scope, because the kernel wouldn't let it start commands there from outside."""
         self._start_anchor()
         self._admit(spawner_pid, is_helper=True)
 
@@ -203,8 +209,8 @@ class Scope(InCgroup):
         self.is_asking = True
         try:
             if (yield from self._anchor.took_sigterm(final and not self.is_frozen())) and not self._is_stopping:
-                # It may have been only `systemctl kill`, or a stray signal. But a manager that is going down stops
-                # its bus too, so no answer means a stop.
+                # The SIGTERM may have come from `systemctl kill` or from anyone else, so systemd is asked whether the
+                # unit is stopping. No answer counts as yes, because a manager that is shutting down stops its bus too.
                 try:
                     state = yield from self._ask(lambda bus: bus.active_state(self.unit))
                 except SandboxNotAvailable:
@@ -246,7 +252,11 @@ class Scope(InCgroup):
         return aside(ask)
 
     def _put(self, values: Limits) -> Steps[None]:
-        """A lowered limit kills until the use is below it, the anchor too. So the agent's cgroup takes it first."""
+        """Put new limits on the scope.
+
+        When a memory limit is lowered, the kernel kills until the use fits, and it could kill the anchor. So the new
+        limit goes on agent/ first, and on the scope only once the agent fits.
+        """
         yield from self._set({name: value for name, value in values.items() if name != "memory_bytes"})
         if "memory_bytes" not in values:
             return
@@ -257,14 +267,20 @@ class Scope(InCgroup):
             self._limit_leaf(leaf_bytes)
 
     def _choose_leaf_bytes(self, size_bytes: int | None) -> int | None:
-        """The limit of agent/, where it needs one so that an OOM kill spares the helpers beside it."""
+        """Return the memory limit for agent/, or None if it needs none.
+
+        A limit there makes the OOM killer choose among the agent's processes, and spare the helpers in anchor/.
+        """
         self._sets_aside = self.order.has_parts and (size_bytes or 0) >= self._least_bytes
         if size_bytes is None or size_bytes < self._least_bytes:
             return size_bytes
         return size_bytes - min(_HELPERS_BYTES, size_bytes // 8) if self._sets_aside else None
 
     def _squeeze(self, size_bytes: int) -> Steps[bool]:
-        """False if the agent died for it, or holds what can't be freed, as in a tmpfs."""
+        """Lower the memory limit of agent/, and wait until its use fits.
+
+        Return False if that killed the agent, or if it holds memory that can't be freed, such as files in a tmpfs.
+        """
 
         def fits() -> bool:
             return (self.leaf.number("memory.current") or 0) <= size_bytes
@@ -281,7 +297,8 @@ class Scope(InCgroup):
         self._leaf_bytes = size_bytes
 
     def _limit(self, name: str) -> float | None:
-        # What a lasting box sets aside for its helpers is part of its ceiling.
+        # A sandbox's ceiling includes what is set aside for its helpers, so there the scope's limit is the one to
+        # report.
         is_on_leaf = self._leaf_bytes and not self._sets_aside
         groups = (self.carrier, self.leaf) if name == "memory_bytes" and is_on_leaf else (self.carrier,)
         return min((value for group in groups if (value := kernel_limits.read(group, name)) is not None), default=None)
@@ -338,7 +355,8 @@ class Scope(InCgroup):
             if "OOMPolicy" in str(error) and self.backend.knows_oom_policy:
                 self.backend.knows_oom_policy = False
                 self._create(pids)
-            elif "already" not in str(error):  # as when a call is repeated because its reply was lost
+            elif "already" not in str(error):
+                # The scope already exists when a call is repeated because its reply was lost.
                 raise
 
     def _share_properties(self) -> list[Property]:
@@ -357,7 +375,10 @@ class Scope(InCgroup):
         yield from super()._protect(size_bytes)
 
     def _await_move(self, pids: list[int]) -> None:
-        """The call returns before its job has run. The kernel's word on the move is better evidence than the job's."""
+        """Wait until the processes are in the scope's cgroup.
+
+        StartTransientUnit returns before its job has run. /proc is better evidence of the move than the job's result.
+        """
 
         def are_moved() -> bool:
             return all(self.backend.mount.folder_of(pid) == self.cgroup for pid in pids)

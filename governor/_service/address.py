@@ -10,7 +10,10 @@ DEFAULT_ADDRESS = "127.0.0.1:9877"
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """Read `HOST:PORT`, `[IPV6]:PORT` or a port alone, which is on loopback: every address must be asked for."""
+    """Parse `HOST:PORT`, `[IPV6]:PORT` or a bare port.
+
+    A bare port means loopback, so that the service listens on every address only when it is explicitly told to.
+    """
     match = re.fullmatch(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]*)):)?([0-9]{1,5})", text.strip())
     if not match or int(match[3]) > 65535:
         raise SandboxPolicyError(

@@ -12,13 +12,14 @@ from governor._state.folder import state_dir
 
 
 class Exporter:
-    """Safe to call from several threads."""
+    """Makes metrics from this process's own state folder. It is safe to call from several threads."""
 
     def __init__(self, totals: Totals) -> None:
         self.subject = f"the runs in {state_dir()}"
         self._claim = Claim()
         self._feed = Feed(OWN, OwnFolder())
-        self._feed.is_current = True  # A scrape fails if it can't refresh it.
+        # Stale gauges are never shown here, because a scrape fails if it can't refresh the feed.
+        self._feed.is_current = True
         self._ledger = Ledger(totals, Checkpoint("totals"))
         self._ledger.feeds = [self._feed]
 

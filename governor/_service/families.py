@@ -21,7 +21,7 @@ from governor._folders.readings import (
 from governor._service.totals import BUCKETS, Labels
 
 _AGENT = ("agent", "pool")
-# short name in Totals: (name, help, labels)
+# Each counter's short name in `Totals` maps to its metric's name, help text and labels.
 _COUNTERS = {
     "runs": ("runs", "Runs that have ended, by why.", (*_AGENT, "outcome")),
     "hits": ("limit_hits", "Times that a limit was touched, fatally or not.", (*_AGENT, "limit", "owner")),
@@ -40,7 +40,7 @@ _HISTOGRAMS = {
     "memory_peak": ("run_memory_peak_bytes", "Peak memory of runs that have ended."),
 }
 _BOUNDS = {short: [*map(floatToGoString, bounds), "+Inf"] for short, bounds in BUCKETS.items()}
-# limit: (name of the use, name of the limit, what it counts)
+# Each limit maps to the name of the metric for its use, that of the metric for the limit, and what they count.
 _GAUGES = {
     "memory": ("memory_bytes", "memory_limit_bytes", "memory"),
     "pids": ("tasks", "tasks_limit", "processes and threads"),
@@ -91,7 +91,10 @@ def _add_histogram(
 
 
 def live_families(entries_by_agent: dict[Labels, list[Status]]) -> Iterator[Metric]:
-    """A sandbox's memory and tasks count once, as a whole. Its commands count as runs, and in the ratios."""
+    """Yield the gauges of the live runs and sandboxes.
+
+    A sandbox's memory and tasks count once, as a whole. Its commands count as active runs, and in the usage ratios.
+    """
     active = GaugeMetricFamily("governor_runs_active", "Live runs, and commands in sandboxes.", labels=_AGENT)
     held = GaugeMetricFamily("governor_runs_held", "Runs that are frozen until their pool has memory.", labels=_AGENT)
     sandboxes = GaugeMetricFamily("governor_sandboxes_active", "Open sandboxes.", labels=_AGENT)
@@ -126,7 +129,7 @@ def pool_families(pools: dict[str, dict[str, Reading]]) -> Iterator[Metric]:
 
 
 def merged(by_user: dict[str, list[Metric]]) -> list[Metric]:
-    """One family of each name, in which every series has a `user`."""
+    """Merge the users' metrics into one family for each name, and give every series a `user` label."""
     families: dict[str, Metric] = {}
     for user, metrics in by_user.items():
         for metric in metrics:
@@ -138,7 +141,7 @@ def merged(by_user: dict[str, list[Metric]]) -> list[Metric]:
 
 
 def _summed(readings: list[Reading]) -> Reading:
-    """One run without a limit leaves the sum without one."""
+    """Add up the readings. If any run has no limit, the sum has no limit either."""
     limits = [reading.limit for reading in readings]
     return Reading(sum_known(reading.used for reading in readings), (None not in limits and sum_known(limits)) or None)
 

@@ -1,7 +1,7 @@
 """The service's work with --all-users: every user's state folders, as metrics with a `user` label.
 
-The totals are kept in root's own state folder. So they outlast a service's private folder, and a user may still run a
-service of their own.
+The totals are kept in root's own state folder. That way they survive when a systemd service's private /var/tmp is
+removed, and each user can still run a `governor serve` of their own.
 """
 
 from __future__ import annotations
@@ -30,14 +30,20 @@ from governor._values.names import escaped, printable
 
 _SCRAPE_PATIENCE_S = 1
 _CHORE_PATIENCE_S = 0.5
-_STALE_S = 15  # A folder whose reading has been overdue for this long has no gauges.
-_DISCOVERY_SHARE = 0.05  # of a core. On a host with very many processes or accounts, folders are looked for less often.
-_TOTALS_KEPT_S = 30 * 86400  # for a user who is gone, as most that DynamicUser= makes soon are
+_STALE_S = 15  # A folder's gauges are dropped once its reading has been overdue for this long.
+# The search for folders may use this share of a core. So it runs less often on a host with very many processes or
+# accounts.
+_DISCOVERY_SHARE = 0.05
+# The totals of a user who has gone are kept for this long. Most users that DynamicUser= creates soon go.
+_TOTALS_KEPT_S = 30 * 86400
 _log = logging.getLogger("governor")
 
 
 class HostExporter:
-    """Safe to call from several threads. What goes wrong in one folder is reported, and costs only that folder."""
+    """Makes metrics from every user's state folders. It is safe to call from several threads.
+
+    A failure in one folder is reported, and does not affect the others.
+    """
 
     subject = "every user's runs"
 
@@ -48,13 +54,13 @@ class HostExporter:
         self._discovery = Discovery()
         self._discover_at = 0.0
         self._remembered = remembered.load()
-        self._ledgers: dict[str, Ledger] = {}  # by user
+        self._ledgers: dict[str, Ledger] = {}  # The key is the user's name.
         self._feeds: dict[Site, tuple[Ledger, Feed]] = {}
         self._scrapes: Errands[Site, None] = Errands(_SCRAPE_PATIENCE_S)
         self._catch_ups: Errands[Site, None] = Errands(_CHORE_PATIENCE_S)
         self._sweeps: Errands[Site, None] = Errands(_CHORE_PATIENCE_S)
         self._overdue_since: dict[Site, float] = {}
-        self._troubles: dict[str, list[str]] = {}  # by the kind of work
+        self._troubles: dict[str, list[str]] = {}  # The key is the kind of work that failed.
         self._discover()
 
     def close(self) -> None:
@@ -94,10 +100,13 @@ class HostExporter:
         return [*listed, *(f"saving the totals failed: {error}" for error in unsaved)]
 
     def _discover(self) -> None:
-        """The dictionaries are replaced whole, so that other threads can go on using the old ones."""
+        """Look for state folders, and update the feeds and ledgers to match.
+
+        The dictionaries are replaced, never changed in place, so that other threads can go on using the old ones.
+        """
         found = self._discovery.find(self._remembered)
         self._note("found", list(found.troubles.values()))
-        # A user whose folders could not be looked for keeps those of last time.
+        # If the search failed for a user, that user keeps the folders that were found last time.
         unsure = found.troubles.keys() - {site.uid for site in found.sites}
         sites = [*found.sites, *(site for site in self._feeds if site.uid in unsure)]
         ledgers = {user: ledger for user, ledger in self._ledgers.items() if ledger.totals.has_agents}
@@ -118,7 +127,8 @@ class HostExporter:
         feed = Feed(site.key, DelegatedFolder(site, self._parent), site.has_history)
         for old_site, (_, old) in self._feeds.items():
             if (old_site.user, old_site.key) == (site.user, site.key):
-                feed.reading = old.reading  # It is a new way to the same history, whose records must count once.
+                # Both feeds lead to the same history, so they share a lock. Otherwise a record could be counted twice.
+                feed.reading = old.reading
         return feed
 
     def _open_ledger(self, user: str) -> Ledger:
@@ -134,7 +144,7 @@ class HostExporter:
         return ledger
 
     def _report(self, work: str, results: dict[Site, Exception | None]) -> None:
-        """A folder that is overdue keeps the trouble that it had."""
+        """Note the folders for which this work failed. A folder that has yet to answer keeps its earlier trouble."""
         troubles = []
         for site in self._feeds:
             start = printable(f"{site.user}'s state folder {site.path} can't be {work}. ")

@@ -1,4 +1,7 @@
-"""One user's totals, kept up from that user's state folders and saved with the places in their histories."""
+"""One user's totals, counted from that user's state folders.
+
+The totals are saved together with a cursor into each folder's history, so a restart counts no record twice.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from governor._service import families
 from governor._service.totals import MOST_AGENTS, Labels, Totals, label
 from governor._state.history import Cursor
 
-OWN = ""  # the key of the service's own state folder
+OWN = ""  # This is the feed key of the service's own state folder.
 _MOST_CURSORS = 100
 _log = logging.getLogger("governor")
 
@@ -29,12 +32,15 @@ class Feed:
         self.folder = folder
         self.has_history = has_history
         self.survey: Survey | None = None
-        self.is_current = False  # whether `survey` may be shown as the present
+        self.is_current = False  # A scrape shows the gauges from `survey` only while this is true.
         self.reading = threading.Lock()
 
 
 class Ledger:
-    """Safe to call from several threads. It is never locked while a folder is read, so a hung one delays no scrape."""
+    """The totals and the feeds of one user. It is safe to call from several threads.
+
+    The ledger's lock is never held while a folder is read, so a folder that hangs delays no scrape.
+    """
 
     def __init__(self, totals: Totals, checkpoint: Checkpoint) -> None:
         self.feeds: list[Feed] = []
@@ -42,7 +48,9 @@ class Ledger:
         self.totals = totals
         self._checkpoint = checkpoint
         self._cursors: dict[str, Cursor] = {}
-        self._ended: deque[str] = deque(maxlen=1000)  # A keeper writes its record before it stops being listed.
+        # A keeper writes a run's record before it stops listing the run as live. The ids of the latest records are kept
+        # so that such a run can be dropped from a survey.
+        self._ended: deque[str] = deque(maxlen=1000)
         self._lock = threading.Lock()
         if saved := checkpoint.load():
             places = {OWN: saved["cursor"]} | saved.get("cursors", {})
@@ -57,7 +65,10 @@ class Ledger:
                     self._save()
 
     def refresh(self, feed: Feed) -> None:
-        """Live runs come first: one that ends in between is then in both readings, and never in neither."""
+        """Read a folder's live runs, and then its new history records.
+
+        In that order, a run that ends between the two readings appears in both. In the other it would be in neither.
+        """
         with feed.reading:
             survey = feed.folder.survey(with_pools=True)
             with self._lock:
@@ -70,9 +81,11 @@ class Ledger:
     def metrics(self, scraper: str | None) -> list[Metric]:
         with self._lock:
             agents, host = self.totals.show(scraper, time.time())
-            self._save()  # before anyone sees the values, so that a crash can't take them back
+            # The values are saved before anyone sees them, so that a crash can't make a counter go backwards.
+            self._save()
             surveys = [feed.survey for feed in self.feeds if feed.survey and feed.is_current]
-            # While a folder is unread, an agent that has no run in the others may well have one there.
+            # An agent with no live run gets gauges of zero only if every folder was read. Otherwise it may have a run
+            # in a folder that wasn't.
             entries: dict[Labels, list[Status]] = {labels: [] for labels in agents if len(surveys) == len(self.feeds)}
             for entry in (entry for survey in surveys for entry in survey.entries):
                 if labels := self.totals.labels_of_live(entry["run_id"]):
@@ -88,7 +101,7 @@ class Ledger:
         ]
 
     def _count_records(self, feed: Feed) -> bool:
-        """Whether the place in the history has moved."""
+        """Count the feed's new history records, and return whether its cursor has moved."""
         start = cursor = self._cursors.get(feed.key, Cursor())
         is_last, damaged = not feed.has_history, 0
         while not is_last:
@@ -130,7 +143,7 @@ class Ledger:
 
 
 def _pool_use(surveys: list[Survey]) -> dict[str, dict[str, Reading]]:
-    """Pools of one name in several of a user's folders have one series, which is their sum."""
+    """Return each pool's use. Pools with the same name in several of a user's folders are summed into one series."""
     parts: dict[str, list[dict[str, Reading]]] = {}
     for survey in surveys:
         for name, use in survey.pools.items():

@@ -1,4 +1,4 @@
-"""Accepting HTTP connections, in bounded threads, descriptors and memory however many clients say nothing."""
+"""Accepting HTTP connections with bounded threads, descriptors and memory, however many clients stay silent."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 from governor._service.address import format_address
 from governor.errors import SandboxNotAvailable
 
-Answerer = Callable[[socket.socket, Any, bytes], object]  # gets the connection, its client's address and the request
+# An answerer is called with the connection, the client's address and the request.
+Answerer = Callable[[socket.socket, Any, bytes], object]
 
 MOST_WAITING = 256
 _MOST_ANSWERED = 16
@@ -45,13 +46,17 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Acceptor:
-    """A connection gets a thread only once its request is whole. Until then, the oldest gives way to a new one."""
+    """Reads requests in one thread, and gives a connection a thread of its own only once its request is complete.
+
+    When too many connections are still sending their requests, the oldest is closed to make room for a new one.
+    """
 
     def __init__(self, listener: socket.socket, answer: Answerer) -> None:
         self._listener = listener
         self._answer = answer
         self._selector = selectors.DefaultSelector()
-        self._waiting: dict[socket.socket, tuple[Any, float, bytearray]] = {}  # address, deadline, request so far
+        # Each connection maps to its client's address, its deadline and the request so far.
+        self._waiting: dict[socket.socket, tuple[Any, float, bytearray]] = {}
         self._threads = threading.Semaphore(_MOST_ANSWERED)
 
     def run(self) -> NoReturn:
@@ -77,7 +82,8 @@ class Acceptor:
                 if self._waiting:
                     self._release(next(iter(self._waiting))).close()
                 else:
-                    time.sleep(0.1)  # The listener stays readable until a descriptor is free.
+                    # The listener stays readable until a descriptor is free, so the loop would spin without a pause.
+                    time.sleep(0.1)
             return
         connection.setblocking(False)
         self._waiting[connection] = (address, time.monotonic() + _REQUEST_WAIT_S, bytearray())

@@ -32,7 +32,7 @@ _log = logging.getLogger("governor")
 
 
 def serve(host: str, port: int, open_exporter: Callable[[], Exporter | HostExporter]) -> None:
-    """Until SIGTERM or SIGINT. What has been shown is saved already, so there is nothing to finish."""
+    """Serve until SIGTERM or SIGINT. Nothing needs saving then, because values are saved before they are shown."""
     with listen(host, port) as listener, closing(open_exporter()) as exporter:
         chores = [
             _Chore("reading the history", exporter.catch_up, _CATCH_UP_S),
@@ -84,7 +84,7 @@ class _Scraped:
 
 
 class _Handler(MetricsHandler):
-    timeout = 10  # A client that doesn't read its answer gives its thread back.
+    timeout = 10  # Without a timeout, a client that doesn't read its answer would hold a thread for ever.
 
     def __init__(
         self,
@@ -116,7 +116,8 @@ class _Handler(MetricsHandler):
             self._send_text(HTTPStatus.NOT_FOUND, "Governor serves /metrics and /healthz.")
 
     def _send_metrics(self) -> None:
-        # Only Prometheus and its kin send this header. Telling them apart keeps a curl from using up their zeros.
+        # Only Prometheus and compatible scrapers send this header. Each of them must see a new counter at 0 first (see
+        # `Totals.show`), and naming them keeps a request from curl from using up that first showing.
         is_scraper = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers
         scraper = f"{self.client_address[0]} {self.headers.get('User-Agent', '')[:100]}" if is_scraper else None
         try:
@@ -136,7 +137,10 @@ class _Handler(MetricsHandler):
 
 
 def _notify_ready() -> None:
-    """sd_notify(3). The variable is removed so that the programs that a sweep starts don't report too."""
+    """Tell systemd that the service is ready, as sd_notify(3) does.
+
+    NOTIFY_SOCKET is removed so that the programs that a sweep starts don't report to systemd too.
+    """
     if path := os.environ.pop("NOTIFY_SOCKET", ""):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             try:

@@ -1,7 +1,10 @@
-"""The counters: each run counted once, never a dip, a bounded number of series. Plain data, with no I/O.
+"""The service's counters, as plain data with no I/O.
 
-A live run's figures are added as they rise. What was added is remembered as the run's credit, so that its record
-adds only the rest. A sandbox is no run: its commands are. Only what it used beyond them, in the background, is added.
+Each run is counted once, no counter ever falls, and the number of series is bounded.
+
+A live run's figures are added as they rise. The amounts added so far are remembered as the run's *credit*, so that its
+history record adds only the rest. A sandbox does not count as a run, but each of its commands does. Of the sandbox's
+own figures, only what its background processes used beyond those commands is added.
 """
 
 from __future__ import annotations
@@ -27,7 +30,8 @@ BUCKETS: dict[str, tuple[float, ...]] = {
 _MOST_OTHER_POOLS = 20
 _LABEL_CHARACTERS = 120
 _MOST_SCRAPERS = 16
-_CREDIT_KEPT_S = 600  # for the record of a run whose keeper died, which waits for a sweep
+# A credit outlasts its run by this long, because a run whose keeper died gets its record only at the next sweep.
+_CREDIT_KEPT_S = 600
 
 # A counter's key is its short name and then its own labels' values, with spaces between.
 _USAGE_KEYS = {
@@ -55,11 +59,14 @@ _AGENT_KEYS = (
 _POOL_KEYS = (*_BUCKET_KEYS["wait"], "wait sum")
 _HOST_KEYS = ("missed", *(f"{name} {backend}" for name in ("starts", "start_failures") for backend in _BACKENDS))
 
-Labels = tuple[str, str]  # agent, pool
+Labels = tuple[str, str]  # The labels are the agent and the pool.
 
 
 def label(name: str | None) -> str:
-    """A name as the tables spell it, and of bounded length. Names that differ only at the far end stay apart."""
+    """Turn a name into a label value, escaped as in the command line's tables and of bounded length.
+
+    A name that is cut ends in a checksum, so that long names with the same beginning stay distinct.
+    """
     text = printable(name or "")
     if len(text) <= _LABEL_CHARACTERS:
         return text
@@ -68,11 +75,12 @@ def label(name: str | None) -> str:
 
 @dataclass
 class Counters:
-    """Those of one agent in one pool, of one pool, or the host's."""
+    """The counters of one agent in one pool, of one pool, or of the host."""
 
     values: dict[str, float] = field(default_factory=dict)
-    born: dict[str, int] = field(default_factory=dict)  # the generation in which each began
-    idle_since: float | None = None  # when a scrape first showed the values as they are now
+    # This is the generation in which each counter was created. See `Totals.show` for its use.
+    born: dict[str, int] = field(default_factory=dict)
+    idle_since: float | None = None  # This is when a scrape first showed the present values.
 
 
 @dataclass
@@ -82,8 +90,9 @@ class _Credit:
     amounts: dict[str, float] = field(default_factory=dict)
     has_started: bool = False
     gone_since: float | None = None
-    # Of a sandbox: all that has been added for it, by its commands or its own readings, is the larger of this and
-    # `amounts`. So neither a record that comes late nor a reading that comes late counts anything twice.
+    # Only a sandbox uses this. Its use is measured twice: by its own readings, in `amounts`, and as the sum of its
+    # commands, here. The counters have received the larger of the two, so nothing is counted twice, whichever measure
+    # arrives late.
     by_commands: dict[str, float] = field(default_factory=dict)
 
 
@@ -97,14 +106,15 @@ class Totals:
         self._credits: dict[str, _Credit] = {}
         self._generation = 0
         self._has_newborn = False
-        self._scrapers: dict[str, int] = {}  # each has been shown the counters that were born before this generation
+        # Each scraper has already been shown the counters that were created before the generation stored here.
+        self._scrapers: dict[str, int] = {}
         self._begin(self._host, _HOST_KEYS)
 
     def count_live(self, runs: list[Status], now: float) -> None:
         """Add what the live runs have used since they were last seen."""
         for credit in self._credits.values():
             credit.gone_since = now if credit.gone_since is None else credit.gone_since
-        # Commands come before their sandbox, whose first reading takes in what they have used.
+        # Commands are counted before their sandbox, because the sandbox's first reading includes what they have used.
         for run in sorted(with_commands(runs), key=is_sandbox):
             credit = self._credits.get(run["run_id"]) or _Credit(*self._labels_for(run))
             self._credits[run["run_id"]] = credit
@@ -130,7 +140,7 @@ class Totals:
         self._add(self._host, "missed", count)
 
     def labels_of_live(self, run_id: str) -> Labels | None:
-        """None once the run's record has been counted."""
+        """Return a live run's labels, or None once the run's history record has been counted."""
         credit = self._credits.get(run_id)
         return (credit.agent, credit.pool) if credit else None
 
@@ -139,10 +149,12 @@ class Totals:
         return bool(self._agents)
 
     def show(self, scraper: str | None, now: float) -> tuple[dict[Labels, dict[str, float]], dict[str, float]]:
-        """The agents' counters and the host's, for one scrape. Among the host's are the pools', as `wait KEY POOL`.
+        """Return the agents' counters and the host's, for one scrape.
 
-        increase() misses a counter's first step unless it saw the 0 before it, so a counter that is new to this
-        scraper shows 0. For a scraper without a name, new means that nobody has been shown it.
+        The host's include each pool's histogram of waits, under keys of the form `wait KEY POOL`.
+
+        Prometheus's increase() misses a counter's first step unless it saw a 0 before it. So a counter that is new to
+        this scraper is shown as 0. For a scraper without a name, a counter is new if nobody has been shown it.
         """
         self._expire(now)
         known_before = self._scrapers.pop(scraper or "", self._generation)
@@ -212,7 +224,11 @@ class Totals:
         return counters
 
     def _count_sandbox(self, sandbox: Status, credit: _Credit) -> None:
-        """Its first reading is only a starting point, since its ended commands are counted from their records."""
+        """Add what a sandbox has used beyond its commands.
+
+        The first reading only sets a baseline, because the commands that ended before it are counted from their
+        records.
+        """
         if not credit.has_started:
             credit.has_started = True
             self._count_wait(sandbox, credit)
@@ -250,7 +266,10 @@ class Totals:
             counters.idle_since = None
 
     def _expire(self, now: float) -> None:
-        """An agent's idle time starts at a scrape, so that no count is dropped before it has been shown."""
+        """Drop old credits, and the series of agents and pools that have long been idle.
+
+        An agent's idle time starts at a scrape, so that no count is dropped before it has been shown.
+        """
         for run_id, credit in list(self._credits.items()):
             if credit.gone_since is not None and now - credit.gone_since > _CREDIT_KEPT_S:
                 del self._credits[run_id]
@@ -263,13 +282,16 @@ class Totals:
 
 
 def _raise(amounts: dict[str, float], key: str, amount: float, other: float) -> float:
-    """Raise one of two measures of the same use, and return the rise of the larger."""
+    """Raise one of two measures of the same use to `amount`, and return how much the larger of the two rose."""
     before, amounts[key] = amounts[key], amount
     return max(amount, other) - max(before, other)
 
 
 def _denials(record: Status) -> int:
-    """Commands that overlap in one sandbox are told of the same refusals, and `new_denials` has each only once."""
+    """Return how many connections the proxy refused in a run.
+
+    Commands that overlap in a sandbox list the same refusals in `denied`, whereas `new_denials` counts each only once.
+    """
     count = record.get("new_denials", sum(denial["count"] for denial in record.get("denied", ())))
     return count if type(count) is int and 0 <= count < 1 << 64 else 0
 

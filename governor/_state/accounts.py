@@ -24,25 +24,28 @@ from governor._kernel.files import read
 from governor._state import queues
 from governor._verdict.lending import Account
 
-FIRST_SLOT = 8192  # What `Membership` stores comes before this.
-RING = signal.SIGURG  # It tells a keeper to look at the ledger. Any other process ignores it.
+FIRST_SLOT = 8192  # The file's first bytes are for `Membership`, and the slots start here.
+RING = signal.SIGURG  # This signal tells a keeper to read the ledger. Any other process ignores it by default.
 
 _FIELDS = struct.Struct("<16s7qbidq2d?")
 _SLOT_BYTES = _FIELDS.size + 4
 _EMPTY = bytes(_SLOT_BYTES)
-_READS = 5  # A read can overlap a write, which the checksum shows.
+_READS = 5  # A read that overlaps a write fails its checksum, and is tried up to this many times.
 _LIVENESS_KEPT_S = 0.1
 
 
 class Reader:
-    """It remembers which accounts are dead, since finding that out takes a system call for each."""
+    """Reads ledgers. It briefly remembers which accounts are dead, since checking takes a system call for each."""
 
     def __init__(self) -> None:
         self._dead: set[bytes] = set()
         self._checked_at = 0.0
 
     def of_pool(self, name: str) -> list[Account]:
-        """Not for a process that is a member of any pool: closing a file drops its locks."""
+        """Return a pool's live accounts.
+
+        A member of any pool must not call this, because closing a file drops all of the process's POSIX locks on it.
+        """
         accounts = []
         is_due = self._is_check_due()
         for path in queues.pool_files(name):
@@ -69,7 +72,7 @@ class Ledger(Reader):
         super().__init__()
         self._fd = fd
         slots = _slots(fd)
-        # The slots of dead keepers are taken again too, though only when there is no empty one.
+        # Empty slots are tried first, then those of dead keepers, and then new ones at the end of the file.
         places = itertools.chain(
             sorted(slots, key=lambda at: slots[at] != _EMPTY),
             itertools.count(FIRST_SLOT + len(slots) * _SLOT_BYTES, _SLOT_BYTES),
@@ -78,7 +81,7 @@ class Ledger(Reader):
         os.pwrite(fd, _encoded(account), self._at)
 
     def post(self, account: Account | None) -> None:
-        """None gives the slot up."""
+        """Write the account to this keeper's slot. None empties the slot."""
         with contextlib.suppress(OSError):
             os.pwrite(self._fd, _encoded(account) if account else _EMPTY, self._at)
 
@@ -99,7 +102,10 @@ def starting(shares: Iterable[queues.Summary]) -> list[Account]:
 
 
 def expected(box_id: str, reserved: int, ceiling: int, tasks: int, boxes: int = 1) -> Account:
-    """The account that so many boxes will open between them. Their backend is not known yet, so the host's counts."""
+    """Return the combined account that this many boxes are expected to open.
+
+    Their backend is not known yet, so they are assumed to get cgroups if the host has them.
+    """
     account = Account.opening(box_id, reserved, ceiling, tasks)
     return account._replace(overdraft=boxes * account.in_a_cgroup().overdraft) if _has_cgroups() else account
 
@@ -117,7 +123,7 @@ def ring(accounts: Iterable[Account]) -> None:
 
 
 def _slots(fd: int) -> dict[int, bytes]:
-    """Those that are whole or empty, by their offset."""
+    """Return the ledger's slots by offset. A slot that keeps failing its checksum counts as empty."""
     for _ in range(_READS):
         table = os.pread(fd, max(0, os.fstat(fd).st_size - FIRST_SLOT), FIRST_SLOT)
         slots = {FIRST_SLOT + at: table[at : at + _SLOT_BYTES] for at in range(0, len(table), _SLOT_BYTES)}

@@ -38,9 +38,10 @@ def usual_state_dir(uid: int, variables: Mapping[str, str], is_theirs: Callable[
 
 
 def subfolder(name: str, create: bool = False) -> str:
-    """A part of the state folder. Raises OSError if it can't be made, or is another user's.
+    """Return the path of a part of the state folder. Raises OSError if it can't be made, or is another user's.
 
-    That holds for root too: the files there are marshal data, and name processes to kill and units to stop.
+    Even root is refused another user's folder: the files there are marshal data, and name processes to kill and units
+    to stop.
     """
     root = state_dir()
     path = os.path.join(root, name)

@@ -40,31 +40,33 @@ _LATER_FIGURES = ("waited_s", "memory_usual_bytes")
 _DENIAL = {"host": _TEXT, "port": (int,), "count": (int,)}
 _HIT = {"limit": _TEXT, "owner": _TEXT, "count": (int,), "at_s": _NUMBER}
 _USAGE = dict.fromkeys(UNKNOWN_USAGE, (*_NUMBER, type(None)))
-MOST_LINE_BYTES = 1 << 20  # A record has about a thousandth of this.
-_LATEST_TIME = 1e11  # in the year 5138: every calendar function takes it
+MOST_LINE_BYTES = 1 << 20  # A real record is about a thousandth of this size.
+_LATEST_TIME = 1e11  # This is in the year 5138, which every calendar function still accepts.
 
 
 class Cursor(NamedTuple):
     """A place in the history."""
 
-    segment: int = 0  # the number of the segment's first line
-    offset: int = 0  # bytes into that segment
-    line: int = 0  # lines before this place, since the history began
-    checksum: int = 0  # of the segment's first line: a history that was deleted uses the same names again
+    segment: int = 0  # A segment is named by the number of its first line.
+    offset: int = 0  # The offset is in bytes from the start of that segment.
+    line: int = 0  # This counts the lines before this place, since the history began.
+    # The checksum of the segment's first line shows when a history was deleted and a new one uses the same names.
+    checksum: int = 0
 
 
 class Reader:
     """Reads on from a cursor. Damaged lines and records of a later version are skipped, one by one."""
 
     def __init__(self, cursor: Cursor | None = None) -> None:
-        self.cursor = cursor or Cursor()  # just after the last record given out
-        self.missed = 0  # records that left the capped history before they were read
+        self.cursor = cursor or Cursor()  # The cursor is just after the last record given out.
+        self.missed = 0  # This counts the records that left the capped history before they were read.
         self.damaged = 0
 
     def __iter__(self) -> Iterator[Record]:
         """Give each record that is new since the last pass, oldest first."""
         existing = segments(subfolder("history"))
-        # Segments go oldest first. If ours went before an older one, the history was deleted and has begun again.
+        # Segments are deleted oldest first. So if the cursor's segment is gone while an older one exists, the whole
+        # history was deleted and has begun again.
         if existing and existing[0][0] < self.cursor.segment and self.cursor.segment not in dict(existing):
             self.cursor = Cursor()
         for first, path in existing:
@@ -73,20 +75,23 @@ class Reader:
             try:
                 segment = open(path, "rb")  # noqa: SIM115
             except FileNotFoundError:
-                continue  # dropped since the listing: the next segment's name accounts for it
+                # It was deleted after the listing. The next segment's name shows how many records were missed.
+                continue
             with segment:
                 checksum = zlib.crc32(segment.readline(MOST_LINE_BYTES))
                 if (first, checksum) != (self.cursor.segment, self.cursor.checksum):
                     self.missed += max(0, first - self.cursor.line)
                     self.cursor = Cursor(first, 0, first, checksum)
                 elif (size := segment.seek(0, 2)) < self.cursor.offset:
-                    self.cursor = self.cursor._replace(offset=size)  # a power cut took lines that were read already
+                    # A power cut has removed lines that were already read.
+                    self.cursor = self.cursor._replace(offset=size)
                 segment.seek(self.cursor.offset)
                 for line, size_bytes in _lines(segment):
                     if not line.endswith(b"\n") and first == existing[-1][0]:
-                        return  # still being written
+                        return  # The last line is still being written.
                     if not self.cursor.offset and size_bytes <= MOST_LINE_BYTES:
-                        checksum = zlib.crc32(line)  # it may have been half written a moment ago
+                        # The first line may have been only half written when its checksum was taken above.
+                        checksum = zlib.crc32(line)
                     self.cursor = Cursor(first, self.cursor.offset + size_bytes, self.cursor.line + 1, checksum)
                     if (record := parse_record(line)) is not None:
                         yield record
@@ -95,7 +100,10 @@ class Reader:
 
 
 def _lines(segment: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Each line and its size. Of one that is too long, only the end is given, where a record may follow zeros."""
+    """Yield each line and its size.
+
+    Only the end of an overlong line is given, because after a power cut a whole record may follow a stretch of zeros.
+    """
     while piece := segment.readline(MOST_LINE_BYTES):
         line, size_bytes = piece, len(piece)
         while len(piece) == MOST_LINE_BYTES and not piece.endswith(b"\n"):
@@ -125,7 +133,7 @@ def parse_record(line: bytes) -> Record | None:
 
 
 def _has_sound_figures(record: Record) -> bool:
-    usage = {"held_s": None} | record["usage"]  # Records of earlier releases lack it.
+    usage = {"held_s": None} | record["usage"]  # Records of earlier releases lack `held_s`.
     if not _fits(usage, _USAGE) or not all(_fits(hit, _HIT) for hit in record["hits"]):
         return False
     denied = record.get("denied", ())

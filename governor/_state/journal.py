@@ -22,7 +22,7 @@ VERSION = 1
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False, default=str)
 _SEGMENTS = 8
 _DEFAULT_BYTES = 64 << 20
-_LOCK_WAIT_S = 5  # longer than that, its holder has been stopped
+_LOCK_WAIT_S = 5  # If the lock is held for longer than this, its holder must have been stopped.
 
 
 def history_bytes() -> int:
@@ -65,23 +65,24 @@ def sandbox_record(description: dict[str, Any], figures: dict[str, Any]) -> dict
 
 def start_failure_record(description: dict[str, Any], error: Exception) -> dict[str, Any]:
     kept = {key: description[key] for key in ("run_id", "agent", "backend", "started_at", "pool")}
-    text = str(error)[:1000] if description["command"] else type(error).__name__  # it can name the program
+    # An error's text can name the program, so it is left out when commands are not recorded.
+    text = str(error)[:1000] if description["command"] else type(error).__name__
     return {"v": VERSION, "kind": "start_failure", **kept, "error": text}
 
 
 class Journal:
-    """One process's way into the history. It keeps the newest segment open between records."""
+    """One process's writer of the history. It keeps the newest segment open between records."""
 
     def __init__(self) -> None:
         self._segment_bytes = history_bytes() // _SEGMENTS
         self._lock_fd = self._fd = -1
-        self.failure: str | None = None  # A warning, if the last record could not be written.
+        self.failure: str | None = None  # This is a warning, if the last record could not be written.
 
     def append(self, record: dict[str, Any]) -> None:
         finish(self.appending(record))
 
     def appending(self, record: dict[str, Any]) -> Steps[None]:
-        """Never raises: a full or read-only state folder costs the record, not the run."""
+        """Append a record. If the state folder is full or read-only, this sets `failure` and lets the run go on."""
         if not self._segment_bytes:
             return
         line, self.failure = encode_line(record), None
@@ -90,7 +91,7 @@ class Journal:
             try:
                 size = self._open_newest(len(line) if locked else None)
                 if size and os.pread(self._fd, 1, size - 1) != b"\n":
-                    line = b"\n" + line  # end the line that a crash or a full disk cut short
+                    line = b"\n" + line  # This ends the line that a crash or a full disk cut short.
                 if os.write(self._fd, line) < len(line):
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             finally:
@@ -119,7 +120,10 @@ class Journal:
         return True
 
     def _open_newest(self, room_bytes: int | None) -> int:
-        """Have `_fd` on the segment to write, and return its size. Without the lock (None), start no new one."""
+        """Open the segment to write to as `_fd`, and return its size.
+
+        `room_bytes` is None when the lock could not be had. A segment is then not replaced for being full.
+        """
         if self._fd >= 0:
             status = os.fstat(self._fd)
             if self._takes(status, room_bytes):

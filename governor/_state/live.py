@@ -26,7 +26,8 @@ from governor._state import shelves
 from governor._state.folder import state_dir
 from governor.errors import SandboxNotAvailable
 
-# run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid, sandbox, isolation
+# A description has the keys run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid,
+# sandbox and isolation.
 Description = dict[str, Any]
 
 _NO_RUN = wire.encode(())
@@ -45,11 +46,16 @@ class Entry:
         self._stem = ""
 
     def publish(self, description: Description) -> None:
-        """Never raises: if no shelf takes it, the run goes on, unseen by operators."""
+        """Write the description to the keeper's file.
+
+        This never raises. If neither the state folder nor its spare takes the file, the run goes on unseen by
+        operators.
+        """
         data = wire.encode(description | {"version": VERSION})
         for shelf in (shelves.main_shelf, shelves.spare_shelf):
             try:
-                while self._fd < 0 or not os.fstat(self._fd).st_nlink:  # a sweep may take the file before we lock it
+                # This is a loop because a sweep may delete the new file before it is locked.
+                while self._fd < 0 or not os.fstat(self._fd).st_nlink:
                     self._open(shelf("live", create=True) + self._keeper_name)
                 if os.pwrite(self._fd, data, 0) == len(data):
                     return
@@ -58,7 +64,7 @@ class Entry:
             self.close()
 
     def touch(self) -> None:
-        """Show that the run was still seen now."""
+        """Update the file's time, which tells a sweep when the run was last known to be alive."""
         try:
             if self._fd >= 0:
                 os.utime(self._fd)
@@ -95,7 +101,7 @@ class Entry:
         self._fd = os.open(stem + ".run", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # A sweep took it for a dead keeper's, so we start again with a new file.
+        except BlockingIOError:  # A sweep took the file for a dead keeper's, so `publish` starts again with a new one.
             self.close()
             return
         self.listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -104,7 +110,7 @@ class Entry:
         _at_socket(self._stem, self.listener.bind)
         self.listener.listen(1024)
         if sys.platform == "linux":
-            try:  # Unlike inotify, this has no limit for each user.
+            try:  # dnotify is used because, unlike inotify, it has no limit for each user.
                 self._folder_fd = os.open(state_dir(), os.O_RDONLY | os.O_DIRECTORY)
                 fcntl.fcntl(self._folder_fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
             except OSError:
@@ -129,7 +135,10 @@ def keeper_name(stem: str) -> str:
 
 
 def read_description(stem: str) -> Description | None:
-    """None for an idle keeper, and for a file that is gone or damaged. It adds `seen_at`, the last sign of life."""
+    """Return the description in a keeper's file, with the time of its last sign of life added as `seen_at`.
+
+    Return None for an idle keeper, and for a file that is gone or damaged.
+    """
     try:
         with open(stem + ".run", "rb") as file:
             description = wire.decode(file.read())[0]
@@ -191,7 +200,10 @@ class LiveRun:
 
 
 def _let_go_on(channel: Connection) -> None:
-    """A command may have stopped its keeper. The kernel, unlike the keeper's file, gives its pid as we see it."""
+    """Send SIGCONT to the keeper at the other end, in case a command has stopped it.
+
+    The pid comes from the socket, because the one in the keeper's file may be from another PID namespace.
+    """
     if sys.platform == "linux":
         credentials = channel.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         if pid := int.from_bytes(credentials[:4], sys.byteorder):
@@ -199,7 +211,7 @@ def _let_go_on(channel: Connection) -> None:
 
 
 def connect(stem: str) -> Connection | None:
-    """None if that keeper has gone. Raises BlockingIOError if it has taken no connection for long."""
+    """Connect to a keeper, or return None if it has gone. Raises BlockingIOError if its backlog is full."""
     sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         sock.setblocking(False)
@@ -235,7 +247,8 @@ def live_runs(timeout_s: float = 2) -> list[LiveRun]:
                 try:
                     if channel := run._send("status", None):
                         asked[channel] = run
-                except (BlockingIOError, SandboxNotAvailable):  # It lives, but is stopped or of another version.
+                except (BlockingIOError, SandboxNotAvailable):
+                    # The keeper is alive, but it is stopped or of another version.
                     alive.append(run)
             answered = _answered(list(asked), timeout_s)
             for channel, run in asked.items():
@@ -265,7 +278,10 @@ def _answered(channels: list[Connection], timeout_s: float) -> set[int]:
 
 
 def _at_socket(stem: str, use: Callable[[str], None]) -> None:
-    """Bind or connect. A socket's path can't be much longer than 100 bytes, and a state folder's can."""
+    """Call `use`, which binds or connects, with the socket's path.
+
+    A socket's path can't be much longer than 100 bytes, so a long one is reached through a descriptor of its folder.
+    """
     if sys.platform == "linux" and len(os.fsencode(stem)) > 95:
         folder, name = os.path.split(stem)
         fd = os.open(folder, os.O_PATH)

@@ -35,7 +35,10 @@ class Grants(Protocol):
 
 
 def place_of(path: str, grants: Grants) -> str | None:
-    """The path without links, or None if no part of it is in a writable bind. Raises for a link that leads out."""
+    """Return the path with its links resolved, or None if no part of it is in a writable bind.
+
+    Raises SandboxPolicyError if a link in such a bind leads to a place that the agent can't write.
+    """
     binds = [os.path.realpath(bind) for bind in grants.bind_rw]
     if sys.platform == "win32" or not binds or "/" in binds:
         return None

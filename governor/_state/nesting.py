@@ -9,7 +9,10 @@ from governor._state import live
 
 
 def enclosing_pools() -> set[str]:
-    """The pools of the run whose mark we carry, of the run whose mark its keeper carries, and so on outwards."""
+    """Return the pools of all the runs that this process is inside.
+
+    This process's mark names the innermost run. The mark on that run's keeper names the next, and so on outwards.
+    """
     found: set[str] = set()
     if sys.platform == "linux" and mark.inside_a_run():
         boxes = [box for stem in live.stems() if (box := live.read_description(stem))]

@@ -1,10 +1,11 @@
 """Who is using which pool. A pool's file holds its ceiling, the cgroups made for it, and its ledger (`accounts`).
 
-Two bytes of the file are locks: one guards changes, and every member holds the other shared. Whoever can take the
-second alone is the last one, and a member that crashes lets go by itself.
+Two bytes of the file serve as locks. The first guards changes to the file. Every member holds a shared lock on the
+second, so a member that can lock it exclusively is the last one. The kernel drops the locks of a member that crashes.
 
-While the state folder fills up or is freed, members can end up on different shelves, or on none. So a member also holds
-the pool's cgroup folder shared, and whoever removes that takes it alone first.
+While the state folder fills up or is freed, members can end up with files on different shelves (see `shelves`), or with
+no file. So each member also holds a shared lock on the pool's cgroup folder, and whoever removes that cgroup locks it
+exclusively first.
 
 The file keeps the ceiling that the first member asked for. What an operator has changed is in `steering`, and lasts
 while the pool has a member or anyone in its queue.
@@ -42,7 +43,10 @@ class Membership:
 
     @classmethod
     def join(cls, ceiling: Ceiling, tear_down: Callable[[PoolPlace], None]) -> Membership:
-        """If no shelf takes its file, the membership is private, and the pool is shared through the kernel alone."""
+        """Join a pool.
+
+        If its file can't be written anywhere, the membership is private: only the cgroup is shared with other members.
+        """
         # A pool that began on the spare shelf stays there.
         for shelf, create in ((shelves.spare_shelf, False), (shelves.main_shelf, True), (shelves.spare_shelf, True)):
             try:
@@ -58,12 +62,12 @@ class Membership:
 
     @property
     def ceiling(self) -> Ceiling:
-        """As it is in force now."""
+        """The ceiling that is in force now, with an operator's changes."""
         return _as_changed(self._asked)
 
     @property
     def fd(self) -> int:
-        """Of the pool's file. It is -1 for a private membership."""
+        """The descriptor of the pool's file, or -1 for a private membership."""
         return self._fd
 
     def ceiling_given(self, queues_files: list[str]) -> Ceiling:
@@ -77,7 +81,8 @@ class Membership:
             is_pinned = self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
             if place not in self._places or not is_pinned:
                 self._places = list(dict.fromkeys([*self._places, place]))
-                self._store()  # first, so that a crash in between leaves nothing unlisted
+                # The place is stored before it is built, so that a crash in between leaves no unlisted cgroup.
+                self._store()
                 build()
                 if not is_pinned:
                     self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
@@ -95,7 +100,7 @@ class Membership:
                 if self._path and not self._places:
                     os.unlink(self._path)
         except OSError:
-            pass  # the file stays, for a sweep
+            pass  # The file stays, and a later sweep removes it.
         finally:
             self._close()
 
@@ -103,7 +108,7 @@ class Membership:
         try:
             self._open(flags)
             if self._is_alone():
-                self._remove_places()  # what the last members left when they crashed
+                self._remove_places()  # These are left over from members that crashed.
                 _drop_changes_unless_queued(ceiling["name"])
                 self._ceiling = ceiling
             elif self._ceiling and ceiling != self._ceiling and ceiling != _as_changed(self._ceiling):
@@ -129,7 +134,7 @@ class Membership:
         self._load()
 
     def _pin(self, place: PoolPlace, how: int, timeout_s: float) -> bool:
-        """Lock the place's folder. False if it is not there, or can't be had."""
+        """Lock the place's cgroup folder. Return False if it is missing, or can't be locked in time."""
 
         def is_locked() -> bool:
             try:
@@ -187,7 +192,7 @@ class Membership:
 
 
 def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
-    """Remove each pool whose members have all died. Not for a process that is a member of any."""
+    """Remove each pool whose members have all died. A member of any pool must not call this: see `listed`."""
     queues.remove_dead()
     for path in shelves.files("pools", ".pool"):
         member = Membership(path, tear_down)
@@ -200,7 +205,10 @@ def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
 
 
 def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
-    """The pools in use. Not for a process that is a member of any: closing a file drops its locks."""
+    """Return the pools in use.
+
+    A member of any pool must not call this, because closing a file drops all of the process's POSIX locks on it.
+    """
     pools = {}
     for path in shelves.files("pools", ".pool"):
         try:
@@ -213,7 +221,7 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
 
 
 def changes_in_force(name: str) -> dict[str, Any]:
-    """What an operator has set, unless the pool has gone since. Not for a process that is a member of any."""
+    """Return what an operator has set, unless the pool has gone since. No pool member may call this: see `listed`."""
     paths = queues.files_of(name)
     if (changes := steering.changes_in(paths)) and not queues.summaries(paths) and not is_up(name):
         _drop_changes_unless_queued(name)
@@ -225,7 +233,7 @@ def change(name: str, changes: dict[str, Any], put: Callable[[PoolPlace, Ceiling
     """Add to a pool's changes, and have `put` give its cgroups the new ceiling. If that raises, all is undone."""
 
     def put_all() -> None:
-        # The changes are stored first, so a member that builds a place after this look builds it with them.
+        # The changes are stored before this runs, so a member that builds a cgroup later builds it with them.
         for path in _paths(name):
             member = Membership(path, lambda _: None)
             try:
@@ -253,11 +261,12 @@ def _paths(name: str) -> list[str]:
 
 
 def is_up(name: str) -> bool:
-    """Whether it has a live member. Not for a process that is a member of any."""
+    """Whether the pool has a live member. A member of any pool must not call this: see `listed`."""
     for path in _paths(name):
         try:
             with open(path, "rb+", buffering=0) as file:
-                # With the guard, or a member that joined just now would take us for another.
+                # The guard byte is locked too. Otherwise a process that joins just now would mistake this lock for a
+                # member's.
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 2, _GUARD)
         except (BlockingIOError, PermissionError):
             return True

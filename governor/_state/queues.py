@@ -28,7 +28,7 @@ _PART = "queues"
 _SUMMARY_BYTES = 256
 _MOST_DETAILS_BYTES = 64 << 20
 _PRIME = 2**61 - 1
-_READS = 5  # A read can overlap a write, which the checksum shows.
+_READS = 5  # A read that overlaps a write fails its checksum, and is tried up to this many times.
 _STALLED_AFTER_S = 5
 _SHELVES_KEPT_S = 0.1
 
@@ -39,14 +39,19 @@ class Summary(NamedTuple):
     """One process's part in a queue."""
 
     path: str
-    used: tuple[float, ...]  # The memory, tasks and runs that it has admitted, and that have yet to start.
-    first_at: float | None  # The turn of its first waiter, if that one takes turns with other processes.
+    # These are the memory, tasks and number of the runs that the process has admitted and that have yet to start.
+    used: tuple[float, ...]
+    # This time ranks the process's first waiter, if that waiter takes turns with other processes.
+    first_at: float | None
     written_at: float
-    headroom_bytes: float = 0  # The most that one of those runs may borrow.
+    headroom_bytes: float = 0  # This is the most that any one of the admitted runs may borrow.
 
     @property
     def turn(self) -> tuple[float, str] | None:
-        """Its rank. A process that is stopped, as by Ctrl-Z, is passed over until it goes on."""
+        """The process's rank in the queue, or None.
+
+        One that is stopped, as by Ctrl-Z, is passed over until it resumes.
+        """
         if self.first_at is None or time.monotonic() - self.written_at > _STALLED_AFTER_S:
             return None
         return self.first_at, self.path
@@ -63,7 +68,7 @@ class Share:
 
     @property
     def is_open(self) -> bool:
-        """False too once the state folder has been deleted."""
+        """Whether the file is open and still exists. Deleting the state folder makes this false."""
         return self._file is not None and not self._file.closed and os.fstat(self._file.fileno()).st_nlink > 0
 
     def open(self) -> None:
@@ -81,7 +86,10 @@ class Share:
         self._write(_sealed(details), _SUMMARY_BYTES)
 
     def silenced_bell(self) -> int | None:
-        """A descriptor that turns readable when the queue may have moved, or None if there can't be one."""
+        """Empty the bell, and return its descriptor, or None if the FIFO can't be made.
+
+        The descriptor turns readable when the queue may have moved.
+        """
         try:
             if self._bell is None and self.path:
                 os.mkfifo(_bell_of(self.path), 0o600)
@@ -107,7 +115,7 @@ class Share:
         self.path, self._file, self._bell = "", None, None
 
     def _open_on(self, shelf: str) -> None:
-        while not self.is_open:  # A sweep may take the file before we lock it.
+        while not self.is_open:  # This is a loop because a sweep may delete the new file before it is locked.
             self.close()
             self.path = f"{shelf}{escaped(self._pool)}.{os.urandom(6).hex()}.share"
             file = FileIO(self.path, "xb+")
@@ -145,14 +153,17 @@ def pool_files(pool: str) -> list[str]:
 
 
 def shelf_to_write(is_spare: bool) -> str:
-    """Raises OSError."""
+    """Return the main or the spare shelf, and create its folder. Raises OSError if that fails."""
     if is_spare:
         _known.clear()
     return (shelves.spare_shelf if is_spare else shelves.main_shelf)(_PART, create=True)
 
 
 def _known_shelves(part: str) -> list[str]:
-    """Checking whose the folders are takes longer than all else that a run does here, so it is done only so often."""
+    """Return `shelves.shelves(part)` from a short-lived cache.
+
+    Checking who owns the folders takes longer than everything else that a run does in this module.
+    """
     key = (state_dir(), os.geteuid(), time.monotonic() // _SHELVES_KEPT_S)
     known_for, found = _known.get(part, (None, []))
     if known_for != key:
@@ -165,11 +176,12 @@ def _known_shelves(part: str) -> list[str]:
 
 
 def summary_of(path: str) -> Summary | None:
-    """None if its process is dead or has left."""
+    """Read the summary of a share. Return None if its process has died or left the queue."""
     try:
         with FileIO(path, "rb") as file:
             if _is_held(file):
-                # One that can't be read is being written, so for now it must be taken to hold everything.
+                # An unreadable summary is in the middle of a write. To be safe, it counts as using the whole pool for
+                # now.
                 return Summary(path, *(_unsealed(file, 0) or ((1 << 62,) * 3, None, 0.0)))
     except (OSError, TypeError):
         pass
@@ -183,7 +195,8 @@ def summaries(paths: list[str]) -> list[Summary]:
 def ring(path: str) -> None:
     """Have the process of this share look at the queue again."""
     try:
-        with FileIO(_bell_of(path), "rb+") as bell:  # As a reader too, we can't get SIGPIPE.
+        # The FIFO is opened for reading too, so that the write can't raise SIGPIPE.
+        with FileIO(_bell_of(path), "rb+") as bell:
             os.set_blocking(bell.fileno(), False)
             bell.write(b".")
     except OSError:
@@ -191,7 +204,7 @@ def ring(path: str) -> None:
 
 
 def ring_first(paths: list[str], but: str) -> None:
-    """Tell the process whose turn is next."""
+    """Wake the process whose turn is next, leaving out the share `but`."""
     shares = [path.removesuffix(".bell") + ".share" for path in paths if path.endswith(".bell")]
     if turns := [turn for summary in summaries([path for path in shares if path != but]) if (turn := summary.turn)]:
         ring(min(turns)[1])

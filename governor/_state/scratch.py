@@ -1,4 +1,4 @@
-"""A box's private folders on disk. Their place follows from its id, so a sweep needs no record of them."""
+"""A box's private folders on disk. Their path follows from the box's id, so a sweep needs no record of them."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Where the files of live runs and pools go: the state folder or, while that takes none, a spare folder in memory.
+"""Where the files of live runs and pools go: the state folder or, if that can't be written, a spare in memory.
 
-A full disk is just when an operator must find the agent that fills it. A shelf is the start of a file's path.
+The spare exists because a full disk is just when an operator must find the agent that fills it. A *shelf* is one of
+these two places, given as a prefix to which a file's name is appended.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ def main_shelf(part: str, create: bool = False) -> str:
 
 
 def spare_shelf(part: str, create: bool = False) -> str:
-    """Raises OSError if the spare folder is not there, or not the user's alone."""
+    """Return the shelf in /dev/shm. Raises OSError if its folder is missing, or is not private to this user."""
     state, uid = state_dir(), os.geteuid()
     folder = f"/dev/shm/governor-{uid}"
     if create:
@@ -30,12 +31,12 @@ def spare_shelf(part: str, create: bool = False) -> str:
     status = os.lstat(folder)
     if (status.st_uid, status.st_mode & ~stat.S_ISGID) != (uid, stat.S_IFDIR | 0o700):
         raise PermissionError(errno.EACCES, "The spare state folder is not this user's alone", folder)
-    # One user may have several state folders, and each sees only its own runs.
+    # One user may have several state folders. A hash of the folder's path in the prefix keeps their runs apart.
     return f"{folder}/{int.from_bytes(os.fsencode(os.path.realpath(state))) % _PRIME:x}-{part}-"
 
 
 def shelves(part: str) -> list[str]:
-    """Those to look on."""
+    """Return the shelves on which this part's files may be."""
     try:
         spare = [spare_shelf(part)]
     except OSError:
@@ -45,7 +46,9 @@ def shelves(part: str) -> list[str]:
     except PermissionError:
         if os.geteuid() != 0:
             raise
-        return spare  # Root's runs are all here while it is pointed at another user's folder, and need sweeping.
+        # While root is pointed at another user's state folder, its own runs are all on the spare shelf, and they still
+        # need sweeping.
+        return spare
 
 
 def files(part: str, suffix: str) -> list[str]:

@@ -16,7 +16,10 @@ from governor._values.names import escaped
 
 
 def changes_in(paths: list[str]) -> dict[str, Any]:
-    """The limits that were set, by field, given a pool's `queues.files_of`. None lifts a limit."""
+    """Return the limits that an operator has set, by field. A value of None lifts that limit.
+
+    `paths` is what `queues.files_of` returns for the pool.
+    """
     stored = (_load(path) for path in paths if path.endswith(".set"))
     return next((changes for changes in stored if isinstance(changes, dict)), {})
 
@@ -26,7 +29,7 @@ def is_drained(paths: list[str]) -> bool:
 
 
 def drained() -> list[str]:
-    """The names of the pools that are."""
+    """Return the names of the pools that are drained."""
     names = (_load(path) for path in queues.files_of() if path.endswith(".drained"))
     return sorted({name for name in names if isinstance(name, str)})
 
@@ -40,12 +43,12 @@ def set_drained(pool: str, is_drained: bool) -> None:
 
 
 def _replace(pool: str, suffix: str, value: object) -> None:
-    """Store a value, or with None remove it, and tell those who wait."""
+    """Store a value, or remove it if it is None, and wake the processes that wait for the pool."""
     kept = None
     if value is not None:
         try:
             kept = _store(queues.shelf_to_write(is_spare=False) + escaped(pool) + suffix, value)
-        except OSError:  # A full disk is a good reason to drain a pool.
+        except OSError:  # The spare folder is tried next, since a full disk is a likely reason for draining a pool.
             kept = _store(queues.shelf_to_write(is_spare=True) + escaped(pool) + suffix, value)
     paths = queues.files_of(pool)
     for path in paths:

@@ -16,7 +16,10 @@ _RECORD_KEYS = ("run_id", "agent", "pool", "sandbox", "backend", "outcome", "exi
 
 
 def log_if_limited(record: dict[str, Any], unit: str | None, address: str = _SOCKET) -> None:
-    """`record` is a run's description and report. With no journal, or a full one, the entry is dropped at once."""
+    """Log the run if a limit ended it. `record` is the run's description and report.
+
+    If the journal is absent or full, the entry is dropped without waiting.
+    """
     if record["outcome"] in _NO_LIMIT:
         return
     try:
@@ -47,6 +50,6 @@ def _fields(record: dict[str, Any], unit: str | None) -> dict[str, object]:
 
 
 def _field(name: str, value: object) -> bytes:
-    """With its length in front, so that a newline in a user's text can't start another field."""
+    """Encode a field with its length in front, so that a newline in a user's text can't start another field."""
     data = str(value).encode("utf-8", "backslashreplace")
     return b"%s\n%s%s\n" % (name.encode(), len(data).to_bytes(8, "little"), data)

@@ -10,7 +10,7 @@ _WORKSPACE = "Real toolchains need more: use the workspace profile (SANDBOX_WORK
 
 
 def on_profile(evidence: Evidence) -> tuple[str, ...]:
-    """For a run that failed after it met one of those values."""
+    """Return the advice for a failed run, if it hit a limit that has one of the values in `_TIGHT`."""
     for limit, (name, values) in _TIGHT.items():
         if evidence.own(limit) and evidence.limits.get(name) in values:
             return (_WORKSPACE,)
@@ -18,5 +18,8 @@ def on_profile(evidence: Evidence) -> tuple[str, ...]:
 
 
 def on_open_files(source: str, nofile: int) -> str:
-    """The kernel counts no refusal at RLIMIT_NOFILE, so this is never the outcome, and says where it comes from."""
+    """Return a hint about RLIMIT_NOFILE, in which `source` says what points to it.
+
+    The kernel doesn't count refusals at that limit, so it can never be a run's outcome.
+    """
     return f"{source} too many files open (nofile is {nofile}). Close some or raise the limit."

@@ -27,14 +27,15 @@ class Hits(NamedTuple):
     """The limits that a run has hit so far."""
 
     touches: tuple[Touch, ...] = ()
-    last_owners: tuple[tuple[str, str], ...] = ()  # For each limit, whose it was the last time.
-    raised_from: tuple[tuple[str, Any], ...] = ()  # For each that was raised since its last hit, the value before.
+    last_owners: tuple[tuple[str, str], ...] = ()  # For each limit, this has its owner at the latest hit.
+    # For each limit that was raised after its last hit, this has the value from before.
+    raised_from: tuple[tuple[str, Any], ...] = ()
 
     def find(self, limit: str, owner: str) -> Touch | None:
         return next((touch for touch in self.touches if (touch.limit, touch.owner) == (limit, owner)), None)
 
     def with_count(self, limit: str, owner: str, count: int, at_s: float) -> Hits:
-        """With a limit's count so far. It is this very object if that is no news."""
+        """Return the hits with a limit's count updated, or this very object if the count has not risen."""
         known = self.find(limit, owner)
         if count <= (known.times if known else 0):
             return self
@@ -67,9 +68,9 @@ class Neighbours(NamedTuple):
 class Crowding(NamedTuple):
     """A limit of the caller's container that a run has met."""
 
-    limit: str  # `memory` or `pids`.
+    limit: str  # This is `memory` or `pids`.
     size: int
-    room: int  # How much of that was there for runs.
+    room: int  # This much of the limit was available to runs.
     is_alone: bool  # This run took nearly all of the room.
 
 
@@ -77,37 +78,40 @@ class Evidence(NamedTuple):
     run_id: str
     agent: str
     backend: str
-    limits: Limits  # As in force at the end.
+    limits: Limits  # These are the limits that were in force at the end.
     enforced: dict[str, str] | None = None
     kill_on: tuple[str, ...] = ()
-    pool: Limits | None = None  # Its name and ceilings.
+    pool: Limits | None = None  # This has the pool's name and ceilings.
     sandbox: str | None = None
     isolation: str = "none"
 
     returncode: int = -9
     duration_s: float = 0.0
-    stopped_for: str | None = None  # The outcome for which Governor ended the run.
-    stopped_by: str = "the caller"  # Who asked, when that is `cancelled`.
+    stopped_for: str | None = None  # This is the outcome for which Governor ended the run.
+    stopped_by: str = "the caller"  # This says who asked for the stop, if `stopped_for` is `cancelled`.
     signals_sent: tuple[int, ...] = ()
     hits: Hits = Hits()
     usage: dict[str, Any] = UNKNOWN_USAGE
-    starved_s: float | None = None  # Time spent waiting for a CPU that others held.
-    others_held_s: float = 0  # For how long its sandbox had a command on hold while it ran.
-    was_unread: bool = False  # At its timeout it had long been blocked, writing to a full pipe.
+    starved_s: float | None = None  # This is the time spent waiting for a CPU that others held.
+    others_held_s: float = 0  # While this command ran, its sandbox had a command on hold for this long.
+    was_unread: bool = False  # At its timeout, the run had long been blocked writing to a full pipe.
     is_bystander: bool = False  # The kernel killed it at its sandbox's ceiling, though another command held more.
     full_file: str | None = None
-    full_tmpfs: tuple[str, int] | None = None  # Where, and its size.
+    full_tmpfs: tuple[str, int] | None = None  # This has the path and the size of the tmpfs.
     dropped: tuple[int, int] = (0, 0)
     orphans_killed: int = 0
     survivors: int = 0
     crowdings: tuple[Crowding, ...] = ()
     neighbours: Neighbours = Neighbours()
-    denied: tuple[tuple[str, int, int], ...] = ()  # Host, port and count.
-    snapshot: str | None = None  # The id of the one that holds a one-off run's changes.
-    notes: tuple[str, ...] = ()  # Sentences that the message ends with.
+    denied: tuple[tuple[str, int, int], ...] = ()  # Each entry is a host, a port and a count.
+    snapshot: str | None = None  # This is the id of the snapshot that holds a one-off run's changes.
+    notes: tuple[str, ...] = ()  # These sentences are added to the end of the message.
 
     def as_when_hit(self, limit: str, name: str) -> Any:
-        """The value of the field `name` that the agent ran into."""
+        """Return the value that the policy's field `name` had when the run hit `limit`.
+
+        It may have been raised since.
+        """
         return dict(self.hits.raised_from).get(limit, self.limits.get(name))
 
     def own(self, limit: str) -> bool:

@@ -10,7 +10,7 @@ from governor._verdict.evidence import Evidence
 _SIGKILL = 9
 _LONG_HOLD_S = 1
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
-_NEARLY_ALL = 0.9  # a pool's counters also hold helpers and the caches of finished runs
+_NEARLY_ALL = 0.9  # This is below 1 because a pool's counters also include helpers, and the caches of finished runs.
 
 
 def judge(evidence: Evidence) -> dict[str, Any]:
@@ -68,7 +68,10 @@ def judge(evidence: Evidence) -> dict[str, Any]:
 
 
 def may_have_failed_of_hold(outcome: str, exit_code: int, held_s: float | None) -> bool:
-    """A program's own timers run on while it is frozen, and so do those of the servers that it talks to."""
+    """Whether a run may have failed because it was frozen while it waited for its pool's memory.
+
+    A program's own timers run on while it is frozen, and so do those of the servers that it talks to.
+    """
     return bool(exit_code) and outcome in ("exited", "signaled", "wall_time") and (held_s or 0) > _LONG_HOLD_S
 
 
@@ -87,7 +90,7 @@ def _outcome_of_own_ending(evidence: Evidence) -> str:
     """
     failed = evidence.returncode != 0
     if failed or "memory" in evidence.kill_on:
-        # A run that may outlive a kill can meet several limits. The last is the one that it did not outlive.
+        # A run that may survive an OOM kill can hit several owners' limits. The last hit is the one that ended it.
         was_own_last = evidence.last_owner("memory") in ("agent", "sandbox")
         if evidence.own("memory") and ("memory" in evidence.kill_on or was_own_last):
             return "memory"

@@ -28,35 +28,39 @@ class Account(NamedTuple):
     id: str
     reserved: int = 0
     ceiling: int = 0
-    grant: int = 0  # What it may use now: its reservation and its loan.
+    grant: int = 0  # This is what the box may use now: its reservation and its loan.
     kept: int = 0  # The part of the grant that nobody can count on coming back. It is at least the reservation.
     tasks: int = 0
     used: int = 0
-    overdraft: int = 0  # What it has taken, or may take, beyond its grant before the kernel stops it.
-    priority: int = 1  # An index into `PRIORITIES`.
-    pid: int = 0  # Its keeper's.
-    running_since: float = 0.0  # When the command that would give way started. It is 0 if there is no command.
-    wanted: int = 0  # The least grant with which it could go on. It is 0 unless the box is held.
-    held_since: float = 0.0  # This and the next are on the monotonic clock.
+    overdraft: int = 0  # This is what the box has taken, or may take, beyond its grant before the kernel stops it.
+    priority: int = 1  # This is an index into `PRIORITIES`.
+    pid: int = 0  # This is the pid of the box's keeper.
+    # This is the start time of the command that would be ended to free memory, or 0 if there is no command.
+    running_since: float = 0.0
+    wanted: int = 0  # This is the least grant with which a held box could go on, or 0 if the box is not held.
+    held_since: float = 0.0  # This and `overdue_at` are on the monotonic clock.
     overdue_at: float = 0.0
-    is_stuck: bool = False  # It is held, and has no other command that could free anything.
+    is_stuck: bool = False  # The box is held, and has no other command that could free anything.
 
     @classmethod
     def opening(cls, box_id: str, reserved: int, ceiling: int, tasks: int = 0) -> Account:
         return cls(box_id, reserved=reserved, ceiling=ceiling, grant=reserved, kept=reserved, tasks=tasks)
 
     def in_a_cgroup(self) -> Account:
-        """With its overdraft, which counts only where a cgroup would enforce the pool's ceiling."""
+        """Return the account with its overdraft set. That counts only where a cgroup enforces the pool's ceiling."""
         usual = min(USUAL_OVERDRAFT_BYTES, self.ceiling - self.grant)
         return self._replace(overdraft=max(usual, self.used - self.grant) if self.ceiling else 0)
 
     @property
     def loan(self) -> int:
-        """What it will give back when it finishes."""
+        """The memory that the box will give back when it finishes."""
         return self.grant - self.kept
 
     def headroom(self, size: float) -> float:
-        """What must stay unreserved for its sake. A ceiling above the pool's size counts as half of the pool."""
+        """Return how much of the pool must stay unreserved so that this box can grow to its ceiling.
+
+        A ceiling above the pool's size counts as half of the pool.
+        """
         return max(self.ceiling if self.ceiling <= size else size / 2, self.wanted, self.reserved) - self.reserved
 
 
@@ -69,7 +73,7 @@ class _Books:
         self.borrowers = sorted(borrowers, key=lambda account: (self.need(account), account.id))
 
     def need(self, account: Account) -> float:
-        """How much more it may take before it finishes."""
+        """Return how much more the box may take before it finishes."""
         return max(0, min(account.ceiling, account.kept + self.unkept) - account.grant)
 
 
@@ -86,7 +90,7 @@ def may_admit(size: float, accounts: Sequence[Account], newcomer: Account) -> bo
         free += borrower.loan
     unreserved = size - sum(account.reserved + account.overdraft for account in everyone)
     rooms = [(one, one.headroom(size) - one.overdraft) for one in everyone]
-    # With what is kept out of the count, there must still be room for one of them to reach its ceiling.
+    # Memory that is `kept` never comes back. Even without it, at least one box must be able to reach its ceiling.
     needs = [room - (one.kept - one.reserved) for one, room in rooms if one.ceiling > one.reserved]
     has_headroom = unreserved >= max(room for _, room in rooms) and books.unkept >= min(needs, default=0)
     return books.free + newcomer.overdraft >= 0 and has_headroom
@@ -96,8 +100,8 @@ def most_grant(size: float, others: Sequence[Account], asker: Account, now: floa
     """The largest grant that the pool could give the asker, if that had no ceiling."""
     books = _Books(size, [*others, asker._replace(overdraft=0)])
     free, need = books.free, books.need(asker)
-    # Those who wait are waiting for this borrower to finish, so it passes them. If not even the nearest can finish,
-    # as in a pool that was lowered, its chance is still the best.
+    # A borrower that can finish skips the queue, because the others are waiting for it to give its loan back. If no
+    # borrower can finish, as in a pool whose ceiling was lowered, the one that needs the least goes first.
     if asker.loan and (need <= free or books.borrowers[0].id == asker.id):
         return asker.grant + max(free, 0)
     turn = _turn(asker if asker.wanted else asker._replace(held_since=now))
@@ -114,7 +118,10 @@ def most_grant(size: float, others: Sequence[Account], asker: Account, now: floa
 
 
 def offer(size: float, others: Sequence[Account], asker: Account, now: float, least: int, wish: int) -> int:
-    """The asker's new grant, which is its old one if `least` can't be lent. It leaves half of the room to others."""
+    """Return the asker's new grant, or its old one if the pool can't raise it to `least`.
+
+    Unless `least` needs more, the asker gets at most half of the room that is left, so that others can borrow too.
+    """
     most, least = most_grant(size, others, asker, now), min(least, asker.ceiling)
     return asker.grant if most < least else int(max(least, min(wish, (asker.grant + most) / 2, asker.ceiling)))
 
@@ -141,9 +148,10 @@ def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Accoun
 
 
 def who_overfills(size: float, accounts: Sequence[Account]) -> Account | None:
-    """Where no kernel holds the pool's ceiling: the box that must give up a command because the pool is past it.
+    """Return the box that must give up a command because the pool is past its ceiling, where no cgroup enforces that.
 
-    While the grants fit and every box has one, holds are enough, and a box that was stopped late is left alone.
+    While every box has a grant and the grants fit in the pool, freezing is enough. A box that overshot its grant before
+    it was frozen is then left alone.
     """
     is_exposed = sum(one.grant for one in accounts) > size or not all(one.ceiling for one in accounts)
     if not is_exposed or sum(one.used for one in accounts) <= size:

@@ -18,7 +18,7 @@ _SURVIVED = {
     "output": "the middle of its output was cut",
 }
 _OWN_PID_NAMESPACE = ("bubblewrap",)
-_MUCH = 0.2  # Of a sandbox's ceiling.
+_MUCH = 0.2  # This share of a sandbox's ceiling is worth mentioning in a message.
 _MOST_COMMAND_CHARACTERS = 80
 _MOST_HOST_CHARACTERS = 100
 _MOST_PLACES_NAMED = 5
@@ -231,7 +231,7 @@ def maybe_full_file(path: str, size_bytes: int) -> str:
 
 
 def denied(evidence: Evidence) -> str:
-    """The hosts are the agent's own text, so they are cut and quoted."""
+    """Say what the proxy refused. The agent chose the host names, so they are shortened and quoted."""
     places = []
     for host, port, _ in evidence.denied[:_MOST_PLACES_NAMED]:
         shown = host if len(host) <= _MOST_HOST_CHARACTERS else host[:_MOST_HOST_CHARACTERS] + "..."

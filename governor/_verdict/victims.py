@@ -5,17 +5,17 @@ from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
 
-_ROOM_TO_CLEAR_BYTES = 8 << 20  # Enough for a shell and `rm`, when files have taken the whole ceiling.
+_ROOM_TO_CLEAR_BYTES = 8 << 20  # This is enough for a shell and `rm`, when files have taken the whole ceiling.
 _TRIFLING_BYTES = 64 << 10
 
 
 class Load(NamedTuple):
     """What one command holds, in bytes of memory or in tasks."""
 
-    held: int  # By its processes.
-    file_bytes: int = 0  # In the files that it wrote to a private tmpfs.
+    held: int  # This is what its processes hold.
+    file_bytes: int = 0  # This counts the files that it wrote to a private tmpfs.
     is_waited_for: bool = False
-    has_grown: bool = True  # Since the reading before this one.
+    has_grown: bool = True  # This compares the latest reading with the one before it.
 
 
 def who_gives_way(loads: Mapping[Key, Load], ceiling: int = 0, all_file_bytes: int = 0) -> Key | None:

@@ -30,7 +30,7 @@ from governor.run_async import run_sandboxed_async
 _SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
 _DEMANDS_ON_HOST = (
     *("use_bubblewrap", "use_landlock", "deny_network", "require_cgroup"),
-    *("hide", "bind_at", "secrets", "allow_hosts", "host_ports"),  # Landlock can give none of these.
+    *("hide", "bind_at", "secrets", "allow_hosts", "host_ports"),  # Landlock can give none of the fields on this line.
 )
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
 
@@ -46,7 +46,7 @@ class Settings:
 
 
 class _CannotStart(Exception):
-    """The job itself is why."""
+    """The job could not start, and the fault is the job's and not the host's."""
 
 
 async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Record:
@@ -64,7 +64,7 @@ async def run_job(job: Job, settings: Settings, pool: Pool | None) -> record.Rec
         except OSError as error:
             if is_last or not _is_shortage(error):
                 raise
-        await asyncio.sleep(pause_s)  # the crowd that it met is still there just now
+        await asyncio.sleep(pause_s)  # The pause gives the shortage that caused the failure time to pass.
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
@@ -86,17 +86,18 @@ async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxRe
     try:
         result = await _run(_placed_in(folder, job), settings, pool)
         if not folder.remove_if_quick():
-            await asyncio.to_thread(folder.remove)  # it may hold a million files, and other jobs' pipes need reading
+            # The folder may hold a million files, and the event loop must go on reading other jobs' pipes.
+            await asyncio.to_thread(folder.remove)
     finally:
         folder.remove()
-    # Still full without this job's files: its failure says nothing about the job.
+    # If the disk is still full now that this job's files are gone, the failure is the host's and not the job's.
     if not result.ok and disk_is_full():
         raise _folder_fault(errno.ENOSPC)
     return result
 
 
 def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
-    """The user and group that `as_owner` will make the job, which must be able to write its own folder."""
+    """Return the user and group that `as_owner` will run the job as, since they must be able to write its folder."""
     if sys.platform == "win32" or not policy.as_owner:
         return None
     from governor._isolation.owner import owner_of
@@ -111,11 +112,11 @@ def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
 def _placed_in(folder: JobFolder, job: Job) -> Job:
     """The job with its folder as its cwd, unless it has one, and with a TMPDIR that no other job uses."""
     policy, env = job.policy, job.env
-    if policy.image and not job.files:  # It starts in the image's own folder, and has a /tmp of its own.
+    if policy.image and not job.files:  # Such a job starts in the image's working folder, and has a /tmp of its own.
         return job
     own = [folder.path] if job.cwd is None else []
     is_isolated = policy.use_bubblewrap or policy.use_landlock
-    # Temporary files must stay in the private /tmp for tmp_bytes to hold them.
+    # With tmp_bytes, temporary files must stay in the private /tmp, because that is where the limit applies.
     if "TMPDIR" not in env and not (is_isolated and policy.tmp_bytes is not None) and not policy.image:
         env = env | {"TMPDIR": folder.tmp_path}
         own.append(folder.tmp_path)
@@ -126,7 +127,8 @@ def _placed_in(folder: JobFolder, job: Job) -> Job:
 
 async def _run(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
     policy = job.policy
-    values_for(policy)  # A variable that isn't set is no fault of the job's.
+    # This raises, outside the `try`, for a secret whose variable isn't set, because that is no fault of the job's.
+    values_for(policy)
     try:
         return await run_sandboxed_async(
             job.argv,

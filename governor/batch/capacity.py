@@ -21,7 +21,7 @@ class Capacity:
 
 
 def measure() -> Capacity:
-    """The least of the hardware and of every cgroup that this process is in. It reads limits, never what is free."""
+    """Return the smallest of the hardware's size and the limits of this process's cgroups, whatever is free now."""
     cores: list[float] = [os.cpu_count() or 1]
     memory_bytes = [psutil.virtual_memory().total]
     tasks: list[int] = []
@@ -32,7 +32,7 @@ def measure() -> Capacity:
             memory_bytes += _numbers(folder, "memory.max", "memory.limit_in_bytes")
             tasks += _numbers(folder, "pids.max")
             rate_us = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-            if len(rate_us) == 2:  # with no quota there is only the period
+            if len(rate_us) == 2:  # With no quota, only the period is a number.
                 cores.append(rate_us[0] / rate_us[1])
     return Capacity(min(cores), min(memory_bytes), min(tasks, default=None))
 
@@ -51,7 +51,7 @@ def _own_cgroups() -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """`max` and -1 stand for no limit, and are left out."""
+    """Return the numbers in these files. `max` and -1 stand for no limit, and are left out."""
     return [int(word) for name in names for word in _text(folder / name).split() if word.isdigit()]
 
 

@@ -42,10 +42,11 @@ def on_cluster(address: str, settings: Settings, parallel: int | None) -> Iterat
     except ImportError:
         raise SandboxNotAvailable("Ray is not installed. In a clone of Governor, run: pip install '.[ray]'") from None
     with ExitStack() as stack:
-        if not ray.is_initialized():  # a program's own connection is used as it is, and left open
+        # If the program is already connected to Ray, its connection is used as it is and left open.
+        if not ray.is_initialized():
             _join(ray, address)
             stack.callback(ray.shutdown)
-        stack.callback(remove_abandoned)  # this host may be a node as well
+        stack.callback(remove_abandoned)  # This host may be a node as well.
         cluster = Cluster(ray, settings, parallel)
         stack.callback(cluster.stop)
         yield cluster
@@ -64,7 +65,7 @@ def _join(ray: Any, address: str) -> None:
         raise SandboxNotAvailable(f"Can't join a Ray cluster at {printable(address)}: {error}{fix}") from None
     finally:
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
+            signal.signal(signal.SIGTERM, on_sigterm)  # ray.init replaces the handler with its own.
 
 
 class Cluster:
@@ -80,13 +81,14 @@ class Cluster:
         self._warned = False
 
     def width(self) -> int:
-        """Twice what the cluster can run: no node idles between jobs, and an autoscaler sees demand."""
+        """Return twice what the cluster can run, so that no node idles between jobs and an autoscaler sees demand."""
         cores = sum(node.get("CPU", 0) for node in self._live_nodes())
         return self._parallel or max(_LEAST_WIDTH, int(2 * cores / min(self._settings.policy.cpu_cores or 1, 1)))
 
     def start(self, job: Job, deaths: int = 0) -> None:
         cores = job.policy.cpu_cores or 1
-        cores = math.ceil(cores) if cores > 1 else round(cores, 4)  # the only fractions that Ray takes
+        # Ray accepts a fraction of a CPU only below 1, and only to four decimal places.
+        cores = math.ceil(cores) if cores > 1 else round(cores, 4)
         self._warn_unless_it_fits(job, cores)
         task = self._task.options(num_cpus=cores, memory=reservation(vars(job.policy)) or None)
         self._running[task.remote(job, self._settings, values_for(job.policy))] = job, deaths
@@ -109,7 +111,7 @@ class Cluster:
             if deaths < _FAILOVERS:
                 self.start(job, deaths + 1)
                 return None
-            # So many workers in a row point to the job, which must not hold up the rest.
+            # When so many workers die in a row, the job is the likely cause, and it must not hold up the rest.
             message = f"Ray's worker died under this job each time ({type(error).__name__})."
             return record.of_error(job.id, deaths + 1, None, message)
         except errors.RayError as error:
@@ -124,9 +126,13 @@ class Cluster:
         return answer | {"attempts": deaths + answer["attempts"]}
 
     def stop(self) -> None:
-        """Cancel before leaving: Ray kills a departed driver's workers, which then can't remove their folders."""
+        """Cancel the tasks before disconnecting.
+
+        Ray kills the workers of a driver that has left, and they then can't remove their jobs' folders.
+        """
         if self._running and self._ray.is_initialized():
-            for task in reversed(self._running):  # the waiting ones first, or they would take the freed places
+            # The newest tasks, which are still waiting, go first. Otherwise they would start in the freed places.
+            for task in reversed(self._running):
                 self._ray.cancel(task)
             self._ray.wait(
                 list(self._running), num_returns=len(self._running), timeout=_CANCEL_WAIT_S, fetch_local=False
@@ -153,7 +159,10 @@ class Cluster:
 
 
 def _on_node(job: Job, settings: Settings, secrets: dict[str, bytes]) -> record.Record | tuple[str, tuple[Any, ...]]:
-    """The job's result, or the node's name and what is wrong with it. Raised, that would come as a traceback."""
+    """Run a job on a Ray node, and return its result, or the node's name and what is wrong with the node.
+
+    The error is returned because Ray would deliver a raised one as a traceback.
+    """
     # Ray cancels a task with SIGINT, which a node that was started with `&` from a script ignores.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -170,7 +179,7 @@ def _on_node(job: Job, settings: Settings, secrets: dict[str, bytes]) -> record.
 
 
 async def _run_wakefully(job: Job, settings: Settings, pool: Pool | None) -> record.Record:
-    """Ray cancels with a make-believe SIGINT, which a sleeping event loop would not notice."""
+    """Run the job, and wake regularly. Ray cancels with a simulated SIGINT, which a sleeping loop would not notice."""
     task = asyncio.create_task(run_job(job, settings, pool))
     while not task.done():
         await asyncio.wait([task], timeout=_WAKE_EVERY_S)

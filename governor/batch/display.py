@@ -46,7 +46,7 @@ def _line_writer(summary: Summary, total: int) -> Callable[[], None]:
             try:
                 print(f"governor: {summary.count:,} of {total:,} jobs done, {summary.ok:,} ok", file=sys.stderr)
             except OSError:
-                pass  # a log that nobody reads any more is no reason to stop
+                pass  # A log that nobody reads any more is no reason to stop the batch.
 
     return write
 

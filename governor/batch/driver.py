@@ -23,19 +23,20 @@ from governor.policy import SandboxPolicy
 from governor.pool import Pool
 
 RETRIES = 2
-_WAKE_EVERY_S = 1.0  # a cluster may grow, and Windows sees Ctrl-C only between waits
+# The driver wakes this often because a cluster may grow, and because Windows sees Ctrl-C only between waits.
+_WAKE_EVERY_S = 1.0
 
 
 class Runner(Protocol):
     """Where jobs run."""
 
     def width(self) -> int:
-        """How many jobs it wants to have started and not yet taken."""
+        """Return how many jobs may be in flight, which means started but not yet returned by `take`."""
 
     def start(self, job: Job) -> None: ...
 
     def take(self, timeout_s: float) -> Record | None:
-        """A finished job's result. Raises for a fault that is no job's."""
+        """Return a finished job's result, or None after the timeout. A fault that no job caused is raised."""
 
 
 def run_batch(
@@ -97,7 +98,7 @@ def choose_runner(
     if parallel is not None:
         parallel = int(checked_number("The number of jobs at once", parallel, 1, 100_000, whole=True))
     retries = int(checked_number("The number of retries", retries, 0, 100, whole=True))
-    # Left to each run, a misspelt backend would be stored as the result of every job.
+    # The backend is checked here, because otherwise a misspelt one would be stored as the result of every job.
     chosen = backend if backend is not None else os.environ.get("GOVERNOR_BACKEND") or "auto"
     if chosen not in ("auto", "systemd", "cgroup", "portable"):
         raise SandboxPolicyError(f"The backend must be auto, systemd, cgroup or portable, not {quoted(chosen)}.")
@@ -132,20 +133,21 @@ def stream_to(
 def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
     job = next(jobs, None)
     if job is None:
-        return  # a finished batch needs neither a pool nor a cluster
+        return  # A finished batch needs neither a pool nor a cluster.
     fault: Exception | None = None
     with place as runner:
         runner.start(job)
         running, more = {job.id: job.checksum}, True
         while more or running:
             has_room = more and len(running) < runner.width()
-            # Results first: the next job may be long in coming.
+            # Results are taken before the next job is read, because the iterator may block for a long time.
             if running and (record := runner.take(0 if has_room else _WAKE_EVERY_S)) is not None:
                 yield record | {"job_checksum": running.pop(record["id"])}
             elif has_room:
                 try:
                     job = next(jobs, None)
-                except Exception as error:  # the jobs already started still deserve their results
+                except Exception as error:
+                    # The error is raised later, once the jobs that have started have given their results.
                     job, fault = None, error
                 more = job is not None
                 if job is not None:

@@ -47,7 +47,10 @@ class JobFolder:
             raise
 
     def _give_to(self, uid: int, gid: int) -> None:
-        """The outer folder stays ours, and is opened only now, and only for passing through."""
+        """Give the job's folders and files to this user.
+
+        The outer folder stays ours. Others may pass through it, but only once everything in it is ready.
+        """
         if sys.platform != "win32":
             for parent, folders, files in os.walk(self._outer):
                 for name in folders + files:
@@ -56,7 +59,10 @@ class JobFolder:
             os.chmod(self._outer, 0o711)
 
     def remove_if_quick(self) -> bool:
-        """Remove what most jobs leave, a few small files, in less time than it takes to wake a thread."""
+        """Remove the folders if they hold only a few small files, and return whether they are gone.
+
+        Most jobs leave no more than that, and removing it here takes less time than waking a thread.
+        """
         if self._lock_fd is None:
             return False
         try:
@@ -74,7 +80,7 @@ class JobFolder:
         return True
 
     def remove(self) -> None:
-        """Any thread may call it, any number of times. It returns when the work is done."""
+        """Remove the folders, and return when they are gone. Any thread may call this, any number of times."""
         with self._removing:
             if self._removed:
                 return
@@ -102,14 +108,16 @@ def remove_abandoned() -> None:
                 finally:
                     os.close(fd)
             except OSError:
-                pass  # another user's, gone already, or still being written by a tree that is about to die
+                # The folder is another user's, is gone already, or is still being written by a job that is about to
+                # die.
+                pass
 
 
 def disk_is_full() -> bool:
     """Whether the file system that job folders are on has no room left."""
     total_bytes, used_bytes, free_bytes = shutil.disk_usage(tempfile.gettempdir())
     if sys.platform != "win32" and os.geteuid() == 0:
-        free_bytes = total_bytes - used_bytes  # root may use the reserve
+        free_bytes = total_bytes - used_bytes  # Root may use the file system's reserved blocks.
     return total_bytes > 0 and free_bytes < _NEARLY_FULL_BYTES
 
 
@@ -119,7 +127,7 @@ def _new_outer() -> tuple[str, int | None]:
         os.mkdir(outer, 0o700)
         if sys.platform == "win32":
             return outer, None
-        # Until it is locked, another batch may take it for abandoned.
+        # Until the folder is locked, another batch may take it for abandoned and remove it.
         try:
             fd = os.open(outer, os.O_RDONLY)
         except FileNotFoundError:
@@ -175,7 +183,7 @@ def _remove_tree(outer: str) -> None:
                     os.unlink(entry)
                     continue
                 try:
-                    os.rmdir(entry)  # an empty one, or a junction on Windows
+                    os.rmdir(entry)  # This removes an empty folder, or a junction on Windows.
                 except OSError:
                     os.chmod(entry, 0o700)
                     pending.append(next(new_paths))

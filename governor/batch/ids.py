@@ -8,7 +8,10 @@ from governor.batch.job import JobId
 
 
 class Ids:
-    """Ids, each with the line or position where it stands. 7, 7.0 and "7" are one id: tools turn one into another."""
+    """Job ids, each with its line or position.
+
+    7, 7.0 and "7" are the same id, because tools that handle JSON turn one into another.
+    """
 
     def __init__(self) -> None:
         # With no name, SQLite keeps what outgrows its cache in a temporary file that it has already unlinked.
@@ -19,7 +22,7 @@ class Ids:
         self._is_empty = True
 
     def add(self, job_id: JobId, place: int, checksum: str | None = None) -> int | None:
-        """None if the id is new, and otherwise the place where it stood first."""
+        """Add an id. Return None if it is new, and otherwise the place where it first appeared."""
         self._is_empty = False
         added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", _key(job_id), place, checksum).rowcount
         return None if added else self.place_of(job_id)

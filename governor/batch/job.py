@@ -23,7 +23,7 @@ JobId = str | int | float
 _KEYS = ("id", "argv", "stdin", "env", "agent", "policy", "cwd", "files")
 _OTHER_WORDS = {"cmd": "argv", "command": "argv", "args": "argv", "input": "stdin", "limits": "policy", "name": "id"}
 _MOST_NAME_BYTES = 255
-_MOST_PATH_BYTES = 768  # with the folder's own path, it must fit in macOS's 1024
+_MOST_PATH_BYTES = 768  # Together with the path of the job's folder, a file's path must fit in macOS's 1,024 bytes.
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Job:
     env: dict[str, str]
     agent: str | None
     policy: SandboxPolicy
-    cwd: str | None  # None for a fresh folder
+    cwd: str | None  # None gives the job a fresh folder.
     files: dict[str, bytes]
     checksum: str
 
 
 def job_from(written: object, defaults: Defaults) -> Job:
-    """Raises SandboxPolicyError, to which the caller adds where the job stands."""
+    """Check a job as the user wrote it. Raises SandboxPolicyError, to which the caller adds the job's position."""
     if not isinstance(written, Mapping):
         raise SandboxPolicyError(f'a job is an object such as {{"id": 1, "argv": ["true"]}}, not {quoted(written)}.')
     for key in written:
@@ -89,7 +89,11 @@ def job_from(written: object, defaults: Defaults) -> Job:
 
 
 def _checksum(parts: Mapping[str, object]) -> str:
-    """Results store it, so the same job must give the same one in every release. Empty parts are left out for that."""
+    """Return a job's checksum.
+
+    Results store it, so it must not change between releases. Empty parts are left out so that a new key doesn't change
+    it.
+    """
     text = json.dumps({key: part for key, part in parts.items() if part}, sort_keys=True, default=_as_json)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -104,7 +108,7 @@ def _own_fields(written: SandboxPolicy | Mapping[str, Any], policy: SandboxPolic
     """What the job itself says of its policy. The batch's values are left out, since they may change on a resume."""
     if isinstance(written, SandboxPolicy):
         return {name: value for name, value in vars(written).items() if value != getattr(SANDBOX_OFF, name)}
-    checked = (*RANGES, "bind_at")  # These have several spellings.
+    checked = (*RANGES, "bind_at")  # These fields can be spelt in several ways, so their parsed values are used.
     return {
         name: getattr(policy, name) if name in checked else value
         for name, value in written.items()
@@ -209,7 +213,7 @@ def _content(what: str, value: object) -> bytes:
         raise SandboxPolicyError(f"{what} must be text, not {quoted(value)}. Put it in quotes.")
     try:
         return value.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError:  # a model's output, cut in the middle of an emoji
+    except UnicodeEncodeError:  # A lone surrogate appears when a model's output is cut in the middle of an emoji.
         return value.encode("utf-8", "surrogatepass")
 
 

@@ -23,7 +23,7 @@ from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
 
-_SHARE = 0.8  # of memory and tasks; the rest is for the driver, the keepers and the system
+_SHARE = 0.8  # Jobs get this share of the memory and tasks. The rest is for the driver, the keepers and the system.
 _HELPER_TASKS = 3
 _FDS_PER_JOB, _FDS_BESIDES = 7, 64
 
@@ -42,11 +42,12 @@ def on_this_host(settings: Settings, parallel: int | None, pool: Pool | None) ->
         else:
             stack.enter_context(pool)
         remove_abandoned()
-        stack.callback(remove_abandoned)  # again: a dead driver's jobs may have been writing still
+        # This is repeated at the end, because a dead driver's jobs may still have been writing the first time.
+        stack.callback(remove_abandoned)
         runner = ThisHost(settings, _within_open_files(parallel), pool)
         stack.callback(atexit.unregister, runner.stop)
         stack.callback(runner.stop)
-        atexit.register(runner.stop)  # for a program that ends without reading all the results
+        atexit.register(runner.stop)  # This stops the jobs of a program that exits without reading all the results.
         yield runner
 
 
@@ -58,7 +59,7 @@ class ThisHost:
         self._parallel = parallel
         self._pool = pool
         self._finished: queue.SimpleQueue[Record | Exception] = queue.SimpleQueue()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop itself holds them only weakly.
+        self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds only weak references to its tasks.
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="governor-batch", daemon=True)
@@ -106,7 +107,8 @@ def enter_default_pool(stack: ExitStack, host: capacity.Capacity, policy: Sandbo
     memory_bytes = int(host.memory_bytes * _SHARE) >> 20 << 20
     nproc = None if host.tasks is None else min(int(host.tasks * _SHARE), 1 << 20)
     overcommit = 1.0
-    # In a small container, a generous profile still runs the many jobs that use little of it.
+    # If one job's reservation is larger than the pool, as in a small container, the pool overcommits rather than
+    # refuse. Many jobs use little of what their profile allows.
     if (reserved_bytes := reservation(vars(policy))) > memory_bytes:
         overcommit = reserved_bytes / memory_bytes
         _warn_of_squeeze(f"{format_size(reserved_bytes)} of memory", format_size(memory_bytes))
@@ -119,8 +121,9 @@ def enter_default_pool(stack: ExitStack, host: capacity.Capacity, policy: Sandbo
         return stack.enter_context(Pool(name, memory_bytes=memory_bytes, nproc=nproc, overcommit=overcommit))
 
     try:
-        return enter("batch")  # one name, so that batches side by side stay under one ceiling
-    except SandboxPolicyError:  # taken by a batch in a container of another size, or by the user
+        return enter("batch")  # Batches share this name, so that those that run side by side stay under one ceiling.
+    except SandboxPolicyError:
+        # The name is in use with other limits, by the user or by a batch in a container of another size.
         return enter(f"batch-{memory_bytes >> 20}M-{nproc}")
 
 
@@ -144,7 +147,7 @@ def _within_open_files(parallel: int) -> int:
             allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
             try:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-            except (ValueError, OSError):  # macOS has a lower cap than it reports
+            except (ValueError, OSError):  # macOS has a lower cap than it reports.
                 allowed = soft
             if (fitting := max(1, (allowed - _FDS_BESIDES) // _FDS_PER_JOB)) < parallel:
                 _log.warning("Running %d jobs at once, not %d: raise `ulimit -n` to %d.", fitting, parallel, needed)

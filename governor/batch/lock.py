@@ -6,7 +6,7 @@ import sys
 
 
 def try_lock(fd: int) -> bool | None:
-    """True if it is now ours, False if another holds it, and None where there are no locks."""
+    """Try to lock the file. Return True on success, False if another holds the lock, and None if locks don't work."""
     if sys.platform == "win32":
         return None
     else:  # noqa: RET505 - mypy skips a platform's code only by its branch
@@ -16,6 +16,6 @@ def try_lock(fd: int) -> bool | None:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError:  # some network file systems
+        except OSError:  # Some network file systems have no locks.
             return None
         return True

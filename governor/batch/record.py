@@ -19,7 +19,7 @@ _SPARE_BYTES = 4096
 
 
 def of_run(job_id: JobId, attempts: int, node: str | None, result: SandboxResult, output_bytes: int | None) -> Record:
-    # The results file knows a torn line of its own by the first two keys.
+    # `id` and `attempts` must come first, because the results file recognises a half-written line by them.
     record = {"id": job_id, "attempts": attempts, "node": node, **result.to_dict()}
     for name, data in (("stdout", result.stdout), ("stderr", result.stderr)):
         record[name], is_exact = _as_text(data, output_bytes)
@@ -29,7 +29,10 @@ def of_run(job_id: JobId, attempts: int, node: str | None, result: SandboxResult
 
 
 def _as_text(data: bytes, output_bytes: int | None) -> tuple[str, bool]:
-    """A stream's text, and whether that is all of it. A flood of control characters is cut further."""
+    """Return a stream as text, and whether that text is exact.
+
+    Output that would grow too much as JSON, such as a flood of control characters, is cut further.
+    """
     try:
         text, is_exact = data.decode(), True
     except UnicodeDecodeError:
@@ -43,7 +46,7 @@ def _as_text(data: bytes, output_bytes: int | None) -> tuple[str, bool]:
 
 
 def of_error(job_id: JobId, attempts: int, node: str | None, error: str) -> Record:
-    """It has every key of a run's result, so that code which reads results needs no second case."""
+    """Return the record of a job that has no result. It has every key, so that readers need no special case."""
     blank = of_run(job_id, attempts, node, SandboxResult(0, b"", b"", 0, False, None, False), None)
     unknown = dict.fromkeys(("outcome", "exit_code", "duration_s", "run_id", "agent", "backend"))
     return blank | unknown | {"ok": False, "message": error, "error": error}

@@ -49,10 +49,11 @@ def open_results(
         except BaseException:
             try:
                 results.check_in_place()
-            except OSError as error:  # It must not take the place of the exception that is under way.
+            except OSError as error:
+                # This error is only logged, so that it doesn't replace the exception that is under way.
                 logging.getLogger("governor").error("%s", error)
             raise
-        os.fsync(file.fileno())  # a network file system may report a full disk only now
+        os.fsync(file.fileno())  # A network file system may report a full disk only now.
         results.check_in_place()
 
 
@@ -63,7 +64,7 @@ class ResultsFile:
         self._name = printable(path)
         self._file = file
         self._ids = ids
-        self._whole_path = os.path.abspath(path)  # The caller may change its folder between two results.
+        self._whole_path = os.path.abspath(path)  # The caller may change its working folder between two results.
         self._is_watched = self._is_at_its_path()  # Some FUSE mounts give a file no lasting identity.
         self._size_bytes = 0
 
@@ -72,7 +73,10 @@ class ResultsFile:
         return self._ids.place_of(job_id) is not None
 
     def refuse_edited(self, jobs: Iterable[Job]) -> None:
-        """Raise if a stored result is that of another job with the same id. One with no checksum counts for any."""
+        """Raise if a job differs from the one whose result is stored under its id.
+
+        A result with no checksum always fits.
+        """
         count, shown = 0, []
         for job in jobs:
             if self._ids.checksum_of(job.id) not in (None, job.checksum):
@@ -92,7 +96,10 @@ class ResultsFile:
         self.check_in_place(was_cut)
 
     def check_in_place(self, was_cut: bool = False) -> None:
-        """Raise OSError, once, if the path no longer leads to all the results. What is still open here is saved."""
+        """Raise OSError, once, if the results file was deleted, replaced or cut short.
+
+        If it was deleted or replaced, the results are first copied from the open descriptor to a new file.
+        """
         if not self._is_watched:
             return
         if not self._is_at_its_path():
@@ -114,7 +121,10 @@ class ResultsFile:
             return False
 
     def _copy(self) -> str:
-        """Beside the path, or in the temporary folder if the path's own is gone, full or now a link."""
+        """Copy the results to a new file, and return its path.
+
+        It goes in the results file's folder, or in the temporary folder if that one is gone, full or now a link.
+        """
         try:
             return self._copy_into(self._real_folder)
         except OSError:
@@ -135,14 +145,18 @@ class ResultsFile:
         return path
 
     def load(self, on_stored: Callable[[Record], None]) -> None:
-        """Read all of the file before changing any of it: it may turn out to be something else."""
+        """Load the stored results.
+
+        Nothing is changed until all is read, because this may not be a results file at all.
+        """
         number, line, any_result = 0, b"\n", False
         with open(self._file.fileno(), "rb", closefd=False) as reader:
             reader.seek(0)
             while start := reader.readline(_PEEK_BYTES):
                 number += 1
                 line = start
-                # Some other file may have gigabytes without a line break.
+                # A long line is read in full only if it may be a result. Another kind of file may have gigabytes on one
+                # line.
                 if not line.endswith(b"\n") and (any_result or _bare(line).startswith(b"{")):
                     line += reader.readline()
                 if not _bare(line):
@@ -168,7 +182,7 @@ class ResultsFile:
             self._write(b"\n")
 
     def _write(self, data: bytes) -> None:
-        """All of it or, short of SIGKILL, none."""
+        """Append all of the data or none of it. Only SIGKILL can leave a part behind."""
         size_bytes = self._file.seek(0, os.SEEK_END)
         try:
             rest = memoryview(data)
@@ -179,7 +193,7 @@ class ResultsFile:
             try:
                 self._file.truncate(size_bytes)
             except OSError:
-                pass  # the next start cuts the torn line off
+                pass  # The next start of the batch cuts the half-written line off.
             if isinstance(error, OSError):
                 error.filename = self._path
             raise

@@ -43,7 +43,10 @@ class Summary:
 
 
 class _Spread:
-    """Values that agree in three digits share a bucket, so there are few buckets however many jobs there are."""
+    """The distribution of one figure.
+
+    Values that agree in three digits share a bucket, so there are few buckets however many jobs there are.
+    """
 
     def __init__(self) -> None:
         self._counts: Counter[float] = Counter()
@@ -55,7 +58,7 @@ class _Spread:
         self._largest[bucket] = max(value, self._largest.get(bucket, value))
 
     def to_dict(self) -> dict[str, float] | None:
-        """By nearest rank, over the jobs that have the figure."""
+        """Return the nearest-rank percentiles over the jobs that have this figure, or None if no job has it."""
         total, seen = self._counts.total(), 0
         spread: dict[str, float] = {"jobs": total}
         for bucket in sorted(self._counts):

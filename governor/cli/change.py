@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         live.ask("update", changes)
         try:
             status: Status = live.status | live.ask("status")
-        except ProcessLookupError:  # the new limit may have ended it
+        except ProcessLookupError:  # The new limit may have ended the run.
             status = live.status | {"state": "ended", "limits": live.status["limits"] | changes}
         return status
 

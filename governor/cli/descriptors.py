@@ -6,25 +6,31 @@ import os
 
 
 def inherited() -> list[int]:
-    """The standard three, and others as for `<(...)` or make's jobserver. Our own are not inheritable."""
+    """Return the descriptors that we inherited: the standard three, and others as for `<(...)` or make's jobserver.
+
+    Those that Python opened are not inheritable, which tells them apart.
+    """
     fds = []
     for fd in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         try:
             fds += [fd] * os.get_inheritable(fd)
         except OSError:
-            pass  # That was the listing's own.
+            pass  # That was the listing's own descriptor, which is closed by now.
     return fds
 
 
 def named_in(argv: list[bytes]) -> list[int]:
-    """A descriptor that merely leaked to us must not be a way out of the view."""
+    """Return the inherited descriptors that an argument names, as /dev/fd/N does.
+
+    Only these are passed on, because one that merely leaked to us could be a way out of the sandbox's view.
+    """
     return [
         fd for fd in inherited() if any(word.endswith((b"/dev/fd/%d" % fd, b"/proc/self/fd/%d" % fd)) for word in argv)
     ]
 
 
 def fill_closed_streams() -> None:
-    """After `>&-`, one of our sockets would otherwise get the stream's number and be taken for it."""
+    """Open /dev/null on any closed standard stream, as after `>&-`, so that none of our sockets gets its number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)

@@ -86,7 +86,10 @@ def _outcome(word: str) -> str:
 
 
 def _moment(flag: str, text: str) -> float:
-    """Seconds since the epoch. A bare number could be an age, a year or an epoch time, so it is refused."""
+    """Parse a time into seconds since the epoch.
+
+    A bare number is refused: it could be an age, a year or an epoch time.
+    """
     words = text.strip()
     try:
         if words.startswith("@") and math.isfinite(epoch_s := float(words[1:])):
@@ -106,7 +109,7 @@ def _moment(flag: str, text: str) -> float:
 
 
 def _stream_json(records: Iterable[Record]) -> None:
-    """One array, a record a line, without holding the history in memory."""
+    """Print one JSON array, with a record on each line, without holding the history in memory."""
     opening = "["
     for record in records:
         print(opening, json.dumps(record | {"outcome": record.get("outcome")}), sep="\n", end="")
@@ -143,7 +146,7 @@ def _print_report(records: Iterable[Record], args: argparse.Namespace, where: st
 
 
 def print_commands(records: Iterable[Record]) -> None:
-    """Of one sandbox, so without what they have in common."""
+    """Print the past commands of one sandbox, without the columns that they all share."""
     shared = ("USER", "AGENT", "POOL", "SANDBOX", "ISOLATION")
     rows = [_row(record) | {"COMMAND": record.get("command") or tables.UNKNOWN} for record in records]
     tables.print_rows(rows, [title for title in _TITLES if title not in shared], _SPARE)

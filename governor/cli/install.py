@@ -85,7 +85,8 @@ def _is_taken(host: str, port: int) -> bool:
             words = " ".join(process.info["cmdline"] or ())
             if "governor serve" in words and process.info["uids"] and process.info["uids"].effective == os.geteuid():
                 with contextlib.suppress(psutil.Error):
-                    sockets = getattr(process, "net_connections", None) or process.connections  # before psutil 6
+                    # The method is called `connections` before psutil 6.
+                    sockets = getattr(process, "net_connections", None) or process.connections
                     if any(one.status == psutil.CONN_LISTEN and one.laddr.port == port for one in sockets("tcp")):
                         return False
         return True
@@ -96,7 +97,8 @@ def _is_taken(host: str, port: int) -> bool:
 
 def _files(args: argparse.Namespace) -> dict[Path, str]:
     package = Path(governor.__file__).parent
-    units = package / "units" if (package / "units").is_dir() else package.parent / "units"  # a wheel, or a checkout
+    # A wheel has the units inside the package, and a checkout has them beside it.
+    units = package / "units" if (package / "units").is_dir() else package.parent / "units"
     source = units / ("user" if args.user else "system")
     files = {}
     for path in sorted(path for path in source.rglob("*") if path.suffix in (".service", ".slice", ".conf")):
@@ -119,7 +121,7 @@ def _destination(args: argparse.Namespace) -> Path:
 
 
 def _start_lines(args: argparse.Namespace) -> str:
-    """Start this very interpreter, and on the state folder that this user's runs write to."""
+    """Return the unit's lines that start this very interpreter, on the state folder that this user's runs write to."""
     address = format_address(*parse_address(args.listen))
     # ":" turns $VARIABLES off, and -P keeps the working folder off the import path.
     lines = f"ExecStart={_quoted(':', sys.executable)} -P -m governor serve --listen {address}"
@@ -131,7 +133,7 @@ def _start_lines(args: argparse.Namespace) -> str:
 
 
 def _own_state_dir(args: argparse.Namespace) -> str | None:
-    """The state folder, if a variable moves it: the service doesn't get this shell's variables."""
+    """Return the state folder if a variable moves it. The unit must then name it, as it won't get these variables."""
     moved = os.environ.get("GOVERNOR_STATE_DIR") or (args.user and os.environ.get("XDG_STATE_HOME"))
     return state_dir() if moved else None
 
@@ -159,7 +161,7 @@ def _is_as_written(path: Path) -> bool:
 
 
 def _write_all(files: dict[Path, str]) -> None:
-    """None is put in place until all are written."""
+    """Write the files as drafts, and put them in place only once all of them are written."""
     drafts = {path: path.with_name(f".{path.name}.new") for path in files}
     umask = os.umask(0o022)
     try:
@@ -175,7 +177,7 @@ def _write_all(files: dict[Path, str]) -> None:
 
 
 def _reload(systemctl: list[str]) -> None:
-    """The files are of use without it, as when an image is built."""
+    """Have systemd read the units. A failure only warns, since systemd may not be running, as in an image build."""
     try:
         reload = subprocess.run([*systemctl, "daemon-reload"], capture_output=True, text=True, errors="replace")
         trouble = reload.returncode and (reload.stderr.strip() or f"exit code {reload.returncode}")

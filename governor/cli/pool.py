@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     parsers = {name: actions.add_parser(name, help=text, allow_abbrev=False) for name, text in _ACTIONS.items()}
     for each in (parser, *parsers.values()):
-        # Without a default, a flag before the action is not undone by its absence after it.
+        # With SUPPRESS, the action's parser doesn't overwrite a flag that was given before the action.
         each.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
         each.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help="a TOML file of pools")
     for name in ("set", "drain", "open"):
@@ -117,7 +117,10 @@ def _drain_or_open(row: Row, args: argparse.Namespace) -> list[str]:
 
 
 def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row]:
-    """By name. A broken config file does not keep an operator from the pool `for_name`, if that is known without it."""
+    """Return a row for each pool, by name.
+
+    The config file is not read if the pool `for_name` is known without it, so a broken file can't block a change.
+    """
     shares, drained = queues.described(), steering.drained()
     up = {ceiling["name"]: (ceiling, places) for ceiling, places in pools.listed() if pools.is_up(ceiling["name"])}
     in_use = {*up, *(share["pool"] for share in shares)}
@@ -129,7 +132,7 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
         asked = [share["settings"] for share in own] or [pool._settings() for pool in [configured.get(name)] if pool]
         ceiling, places = up.get(name, ({}, []))
         changes = pools.changes_in_force(name)
-        # Each caller is admitted by its own values, so the loosest tells how full the pool can get.
+        # Each caller admits runs by its own settings, so the loosest of them tells how full the pool can get.
         settings = max(asked, key=lambda each: each["max_running"] or float("inf"), default={}) | ceiling | changes
         use = pool_readings(settings | {"name": name}, places, runs)
         members = [run for run in runs if run["pool"] == name]

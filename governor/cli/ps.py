@@ -40,7 +40,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def rows(entry: Status) -> list[tables.Row]:
-    """A run's one row. Below a sandbox's come its commands and background processes, whose use its own includes."""
+    """Return the rows for a run or a sandbox.
+
+    A sandbox's row is followed by those of its commands and background processes, and its figures include theirs.
+    """
     return [_row(entry), *inner_rows(entry, _BRANCH, _MOST_BACKGROUND)]
 
 

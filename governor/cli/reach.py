@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from governor._folders.others import OtherFolders
     from governor._folders.site import Site
 
-_PATIENCE_S = 4  # more than a survey waits for a stopped keeper
-_MOST_HISTORY_BYTES = 128 << 20  # of each folder, with --all-users
+_PATIENCE_S = 4  # This is longer than a survey waits for a stopped keeper.
+_MOST_HISTORY_BYTES = 128 << 20  # With --all-users, at most this much of each folder's history is read.
 
 
 def add_all_users(parser: argparse.ArgumentParser, meaning: str = "every user's runs, not only root's own") -> None:
@@ -58,19 +58,22 @@ class PoolUse(NamedTuple):
 
 
 class Reach:
-    """With --all-users, every row gains `user`, and a folder that can't be read is complained of and left out."""
+    """The state folders that one command reads.
+
+    With --all-users every row gains `user`, and a folder that can't be read is reported and left out.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         check_all_users(args)
         self.all_users: bool = args.all_users
         self.troubles: list[str] = []
         self.complain: Callable[[str], None] = complain
-        self.damaged = 0  # lines of history that were skipped
+        self.damaged = 0  # This counts the lines of history that were skipped.
         self._surveys: Errands[Site | None, Survey] = Errands(_PATIENCE_S)
         self._folders: dict[Site | None, Folder] = {None: OwnFolder()}
         self._others: OtherFolders | None = None
         if self.all_users or (os.geteuid() == 0 and other_owner() is not None):
-            from governor._folders import others  # Loaded late, since it would slow every `governor ps`.
+            from governor._folders import others  # This is imported late, since it would slow every `governor ps`.
 
             self._others = others.OtherFolders(self.all_users)
 
@@ -96,7 +99,10 @@ class Reach:
         return f"Only this user's runs are seen, in {printable(state_dir())}.{hint}"
 
     def present(self, with_pools: bool = False) -> tuple[list[Target], list[PoolUse]]:
-        """The live runs and sandboxes, the lost runs and then the waiters, each oldest first; and the pools."""
+        """Return the targets and the pools.
+
+        Runs and sandboxes, live or lost, come before waiters, each oldest first.
+        """
 
         def survey(folder: Folder) -> Survey:
             live = folder.survey(with_pools)
@@ -121,7 +127,8 @@ class Reach:
 
         def begin(site: Site | None) -> tuple[list[Record], bool, Page | None]:
             folder = self._folders[site]
-            lost = [record for run in folder.lost() for record in run.records]  # first, in case a sweep comes between
+            # Lost runs are read before the history, so that none is missed if a sweep records it in between.
+            lost = [record for run in folder.lost() for record in run.records]
             if site and not site.has_history:
                 return lost, False, None
             start = folder.start_of_newest(_MOST_HISTORY_BYTES) if self.all_users else None
@@ -187,6 +194,9 @@ def duration_s(record: Record) -> float:
 
 
 def _waiter_status(waiter: Status) -> Status:
-    """With every key that a live run is sure to have. A run's `pid` is its program's, which a waiter has yet to get."""
+    """Return a waiter's status, with every key that a live run is sure to have.
+
+    A run's `pid` is its program's. A waiter has no program yet, so its `pid` becomes `caller_pid`.
+    """
     unknown = dict.fromkeys(("backend", "unit", "cgroup", "keeper_pid", "pid"))
     return waiter | unknown | {"started_at": waiter["waiting_since"], "caller_pid": waiter["pid"]}

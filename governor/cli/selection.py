@@ -15,7 +15,7 @@ from governor.cli.reach import Reach, Target, add_all_users
 from governor.errors import EXPECTED, SandboxPolicyError
 
 _Answer = TypeVar("_Answer")
-_AT_ONCE = 200  # each takes a thread and a descriptor
+_AT_ONCE = 200  # Each request takes a thread and a descriptor.
 _IDS = ("run_id", "sandbox")
 RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, or a unit's name"
 
@@ -33,7 +33,7 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
 
 
 def passes_filters(run: Status, args: argparse.Namespace) -> bool:
-    """A name matches as it was given, and as the tables spell it."""
+    """Whether a run matches --agent and --pool. A name matches as it is, or escaped as the tables print it."""
     return all(
         wanted is None or (name is not None and wanted in (name, printable(name)))
         for wanted, name in ((args.agent, run["agent"]), (args.pool, run["pool"]))
@@ -41,17 +41,17 @@ def passes_filters(run: Status, args: argparse.Namespace) -> bool:
 
 
 def start_of_id(word: str) -> str:
-    """What the operator has given of an id. A unit's name holds it, and so does the path of a cgroup."""
+    """Return the prefix of an id that the operator gave, alone or within a unit's name or a cgroup's path."""
     start = word.strip().lower()
     if unit := re.search(r"(?:^|/)governor-([0-9a-f]+)(?:\.scope)?(?:/|$)", start):
         return unit[1]
-    if not start:  # an unset shell variable must not come to mean the only run
+    if not start:  # An empty prefix matches every run, so an unset shell variable could otherwise select the only one.
         raise SandboxPolicyError("The run's id is empty. `governor ps` lists the ids.")
     return start
 
 
 def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
-    """The one run whose id starts so. Of two entries for one run, the later."""
+    """Return the one run whose id has this prefix, or None. If a run is listed twice, the later entry wins."""
     start = start_of_id(prefix)
     found = {(run["run_id"], run.get("user")): run for run in runs if (run["run_id"] or "").startswith(start)}
     if len(found) > 1:
@@ -61,7 +61,10 @@ def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
 
 
 def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
-    """At least one, or an error that says why not. An agent or a pool stands for its sandboxes as wholes."""
+    """Return the runs that the arguments select, or raise an error that says why there is none.
+
+    --agent and --pool select whole sandboxes, and not the commands in them.
+    """
     if args.run is None and args.agent is None and args.pool is None:
         raise SandboxPolicyError(f"Say which runs to {args.command}: RUN, --agent NAME or --pool NAME.")
     found = [target for target in reach.present()[0] if passes_filters(target.status, args)]
@@ -86,9 +89,9 @@ def is_whole(reach: Reach, args: argparse.Namespace) -> bool:
 
 
 def ask_each(runs: list[Target], ask: Callable[[Target], _Answer]) -> tuple[list[tuple[Target, _Answer]], bool]:
-    """The runs that did as asked, with their answers, and whether all went well. The others are complained of.
+    """Ask each run, and return those that did as asked, with their answers, and whether all went well.
 
-    They are asked side by side, so that a hundred graces take as long as one.
+    Failures are reported on standard error. The runs are asked side by side, so that their grace periods overlap.
     """
     from concurrent.futures import Future
 
@@ -103,14 +106,15 @@ def ask_each(runs: list[Target], ask: Callable[[Target], _Answer]) -> tuple[list
                 answer.set_exception(error)
 
     for _ in runs[:_AT_ONCE]:
-        threading.Thread(target=work, daemon=True).start()  # an executor would make Ctrl-C wait out the graces
+        # These are daemon threads, because an executor would make Ctrl-C wait for the grace periods to end.
+        threading.Thread(target=work, daemon=True).start()
     done, all_well = [], True
     for run, answer in zip(runs, answers, strict=True):
         try:
             done.append((run, answer.result()))
         except EXPECTED as error:
             complain(f"{named(run.status)}: {getattr(error, 'strerror', None) or error}")
-            # One of many that ends by itself meanwhile is no failure.
+            # When several runs were selected, one that ends by itself meanwhile is not a failure.
             all_well &= isinstance(error, ProcessLookupError) and len(runs) > 1
     return done, all_well
 

@@ -63,7 +63,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _find(reach: Reach, word: str) -> tuple[Status | None, list[Status]]:
-    """What the word names and, if that is a sandbox, its commands' records. Only those tell of one that has ended."""
+    """Return the run or sandbox that the word names and, for a sandbox, the records of its commands.
+
+    A sandbox that has ended is pieced together from those records.
+    """
     start = selection.start_of_id(word)
     live = with_commands(target.status for target in reach.present()[0])
     records = [

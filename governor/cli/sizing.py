@@ -10,7 +10,7 @@ from governor._folders.readings import FIELD_OF, Reading, Status, run_readings
 from governor.cli import tables
 
 Summary = dict[str, Any]
-_Who = tuple[str, str | None]  # the agent and, with --all-users, its user
+_Who = tuple[str, str | None]  # This is the agent and, with --all-users, its user.
 
 _ABOVE_USUAL, _ABOVE_PEAK, _ABOVE_A_HIT = 1.2, 1.5, 2
 _LEAST_ADVICE_BYTES = 16 << 20
@@ -23,13 +23,14 @@ class Sizing:
         self._hit: Counter[tuple[_Who, str]] = Counter()
         self._latest_limits: dict[_Who, dict[str, float]] = {}
         self._usual: dict[_Who, list[float]] = {}
-        self._too_little: dict[_Who, float] = {}  # The largest ceiling on memory that a run has hit.
+        self._too_little: dict[_Who, float] = {}  # This is the largest memory ceiling that a run has hit.
 
     def add(self, record: Status) -> None:
         agent = (record["agent"], record.get("user"))
         if usual_bytes := record.get("memory_usual_bytes"):
             self._usual.setdefault(agent, []).append(usual_bytes)
-        if record["kind"] == "sandbox":  # Its commands' records leave out their background processes.
+        # The sandbox's own peak is needed, because its commands' records leave out their background processes.
+        if record["kind"] == "sandbox":
             self._used.setdefault((agent, "memory"), []).append(record["memory_peak_bytes"])
             return
         if any(hit["limit"] == "memory" and hit["owner"] in ("agent", "sandbox") for hit in record["hits"]):
@@ -42,7 +43,7 @@ class Sizing:
                 self._used.setdefault((agent, limit), []).append(reading.used)
 
     def summaries(self) -> list[Summary]:
-        """One for each agent, the busiest first."""
+        """Return a summary for each agent, the busiest first."""
         return [
             {
                 "agent": agent[0],
@@ -56,7 +57,11 @@ class Sizing:
         ]
 
     def _advice(self, agent: _Who) -> dict[str, int | None]:
-        """A run that was killed at its ceiling shows only that it needs more. One that was brief has no usual level."""
+        """Return the advised reservation and ceiling.
+
+        The peak of a run that hit its ceiling understates its need, so the advice is well above that ceiling. Brief
+        runs record no usual level, so if there are no others, the median peak stands in for it.
+        """
         peaks = self._used.get((agent, "memory"))
         if not peaks:
             return dict.fromkeys(("memory_reserved_bytes", "memory_bytes"))
@@ -109,7 +114,7 @@ def _percentile(figures: list[float], percent: int) -> float:
 
 
 def _rounded_up(size_bytes: float) -> int:
-    """To a figure that people would type: a multiple of an eighth of the power of two below it."""
+    """Round up to a figure that people would type: a multiple of an eighth of the power of two below it."""
     size_bytes = max(size_bytes, _LEAST_ADVICE_BYTES)
     step = 1 << int(size_bytes).bit_length() - 4
     return math.ceil(size_bytes / step) * step

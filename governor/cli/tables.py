@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
-Cell = str | tuple[str, str]  # text, or text and its style
-Row = dict[str, Cell]  # by the title of the column
+Cell = str | tuple[str, str]  # A cell is text, or text and its style.
+Row = dict[str, Cell]  # The key is the column's title.
 
 UNKNOWN = "-"
 TITLES = {"memory": "MEMORY", "pids": "TASKS", "cpu_time": "CPU TIME", "wall_time": "TIME", "disk": "WRITTEN"}
@@ -29,7 +29,8 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "wall_time": format_time,
     "disk": format_size,
 }
-# These may be cut, down to this width, and get what room is left in this order. An id's prefix still names its run.
+# These columns may be cut down to this width, and share any room that is left in this order. Ids may be cut because a
+# prefix still names the run.
 _MAY_BE_CUT = {"AGENT": 10, "USER": 8, "POOL": 8, "MESSAGE": 24, "COMMAND": 14, "RUN": 8, "SANDBOX": 8}
 _IDS = ("RUN", "SANDBOX")
 _GAP = 2
@@ -46,7 +47,7 @@ def print_line(text: str) -> None:
 
 
 def console() -> Console:
-    """On a pipe nothing is cut or wrapped, so that grep finds it."""
+    """Return a console for standard output. On a pipe nothing is cut or wrapped, so that grep finds it."""
     from rich.console import Console
 
     _tolerate_any_character()
@@ -54,10 +55,10 @@ def console() -> Console:
 
 
 def table(rows: Sequence[Row], titles: Sequence[str], width: int, spare: Sequence[str] = ()) -> Table:
-    """One line a row, and only the columns that some row has.
+    """Build a table with one line for each row, and only the columns that some row has.
 
-    To fit the width, names are cut and the `spare` columns are left out, first to last. One such as `TIME /` loses only
-    its limits. A column that says nothing goes before the others, and one with a cell in colour after them.
+    To fit the width, names are cut and the `spare` columns are dropped, first to last. An entry such as `TIME /` drops
+    only the limits from that column. A column with nothing in it is dropped first, and one with a coloured cell last.
     """
     from rich.table import Table
     from rich.text import Text
@@ -110,12 +111,12 @@ def print_rows(rows: Sequence[Row], titles: Sequence[str], spare: Sequence[str] 
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], spare: Sequence[str] = ()) -> None:
-    """For rows that have every column."""
+    """Print rows that are given as a cell for every column."""
     print_rows([dict(zip(titles, row, strict=True)) for row in rows], titles, spare)
 
 
 def user_cell(status: Status) -> Row:
-    """Nothing without --all-users."""
+    """Return the USER cell. It is absent without --all-users."""
     return {"USER": status["user"]} if status.get("user") is not None else {}
 
 
@@ -134,7 +135,7 @@ def limit_text(field: str, value: float | None) -> str:
 
 
 def use_cell(limit: str, reading: Reading) -> Cell:
-    """`41 MiB / 64 MiB`, in colour when that is near."""
+    """Return a cell such as `41 MiB / 64 MiB`, in colour when the use is near the limit."""
     text = figure(limit, reading.used) + ("" if reading.limit is None else f" / {figure(limit, reading.limit)}")
     ratio = reading.ratio or 0
     return text, "red" if ratio >= 0.95 else "yellow" if ratio >= 0.8 else ""
@@ -145,7 +146,7 @@ def held_cell(count: int, longest_s: float | None) -> Cell:
 
 
 def age(seconds: float) -> str:
-    """In one whole unit, to keep the column narrow."""
+    """Format a duration as a whole number of one unit, to keep the column narrow."""
     unit, unit_s = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 60 else ("s", 1)
     return f"{max(0, seconds) // unit_s:.0f} {unit}"
 

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             _watch(reach, samples, interval_s)
             return 0
         if next(samples).runs:
-            time.sleep(interval_s)  # a rate takes two samples
+            time.sleep(interval_s)  # A rate takes two samples.
         runs, pool_rows = next(samples)
     if args.json:
         tables.print_json(runs)
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _samples(reach: Reach, args: argparse.Namespace) -> Iterator[_Sample]:
-    """The live runs, again and again, each with the cores that it has used since the last time."""
+    """Yield samples of the live runs for ever. Each run has the cores that it has used since the previous sample."""
     before: dict[str, float | None] = {}
     before_at = 0.0
     while True:
@@ -82,7 +82,7 @@ def _samples(reach: Reach, args: argparse.Namespace) -> Iterator[_Sample]:
             old, new = before.get(status["run_id"]), cpu_s[status["run_id"]]
             status["cpu_cores_used"] = None if old is None or new is None else max(0, new - old) / (now - before_at)
         before, before_at = cpu_s, now
-        # There are none for one agent, whose runs are not all of a pool's.
+        # With --agent no pool is shown, because a pool's figures include other agents' runs.
         pool_rows = [
             _pool_row(
                 pool, [status for status, folder in targets if (folder, status["pool"]) == (pool.folder, pool.name)]
@@ -99,7 +99,7 @@ def _watch(reach: Reach, samples: Iterator[_Sample], interval_s: float) -> None:
     from rich.text import Text
 
     terminal = tables.console()
-    reach.complain = lambda trouble: None  # They go on the screen.
+    reach.complain = lambda trouble: None  # Troubles are drawn on the screen instead.
     with _keyboard() as keys, Live(console=terminal, screen=True, auto_refresh=False) as screen:
         for runs, pool_rows in samples:
             parts: list[RenderableType] = [Text(f"{_headline(runs)}   q quits", no_wrap=True)]

@@ -1,4 +1,4 @@
-"""The proxy's life: it takes boxes from the door, and exits once it has had none for a while."""
+"""The proxy's main loop. It serves the boxes that keepers hand it, and exits once it has had none for a while."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _MOST_CONNECTIONS = 1024
 
 
 def main(door: Connection) -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # splice has no flag against it.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # Unlike send, splice has no flag that suppresses SIGPIPE.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    # A connection takes two descriptors, and one box may have a quarter of them all.
+    # A connection takes two descriptors, and one box may use a quarter of the proxy's descriptors.
     asyncio.run(_Proxy(door, min(_MOST_CONNECTIONS, files // 8)).serve())
 
 
@@ -36,13 +36,14 @@ class _Proxy:
             except TimeoutError:
                 if not self._boxes:
                     break
-        asyncio.get_running_loop().remove_reader(self._door.fd)  # Whoever comes now gets the next proxy.
+        # A keeper that knocks from now on is served by the next proxy.
+        asyncio.get_running_loop().remove_reader(self._door.fd)
 
     def _answer_door(self) -> None:
         try:
             self._door.receive()
         except OSError:
-            return  # There was no descriptor to spare, and that keeper sees its control socket close.
+            return  # There was no descriptor to spare. The keeper that knocked sees its control socket close.
         for fd in self._door.take_fds(len(self._door.fds)):
             task = asyncio.create_task(self._serve_box(fd))
             self._boxes.add(task)

@@ -40,7 +40,8 @@ async def copy(source: Stream, sink: Stream, most_bytes: int = sys.maxsize) -> i
                 await sink.write(rest)
             except OSError as error:
                 raise PeerGone from error
-            await sink.writable()  # Without room for it, the next piece would have to be copied too.
+            # If the sink had no room, the next piece could not be spliced and would have to be copied too.
+            await sink.writable()
     return most_bytes - left
 
 
@@ -59,7 +60,7 @@ async def _one_way(source: Stream, sink: Stream) -> None:
         await copy(source, sink)
         sink.finish()
     except PeerGone:
-        pass  # The other way still has that peer's last words to deliver, and then ends the tunnel.
+        pass  # The other direction still has to deliver what that peer sent, and it then ends the tunnel.
     except OSError:
         sink.reset_on_close()
         return
@@ -68,7 +69,10 @@ async def _one_way(source: Stream, sink: Stream) -> None:
 
 @functools.cache
 def _pipe() -> tuple[int, int]:
-    """One pipe serves all connections, since pipes count against an allowance that the user's other programs share."""
+    """Return the one pipe that all connections splice through.
+
+    Pipe buffers count against an allowance that is shared with the user's other programs.
+    """
     ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     try:
         fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, _SPLICE_BYTES)
@@ -78,7 +82,10 @@ def _pipe() -> tuple[int, int]:
 
 
 def _empty_pipe_into(sink: Stream, count: int) -> bytes:
-    """Return what the sink won't take now. Nothing may stay in the pipe, or another connection would get it."""
+    """Splice the pipe's contents into the sink, and return the bytes that it won't take now.
+
+    Nothing may stay in the shared pipe, or another connection would get it.
+    """
     try:
         count -= os.splice(_pipe()[0], sink.fd, count, flags=os.SPLICE_F_NONBLOCK)
     except OSError:

@@ -27,7 +27,11 @@ _ISATAP_MARKS = (b"\0\0\x5e\xfe", b"\2\0\x5e\xfe")
 
 @dataclass(frozen=True)
 class Answer:
-    """A name's addresses, and the kind of any that no entry allows (`forbidden`) or that no wildcard does (`inner`)."""
+    """The addresses of a name.
+
+    `forbidden` gives the kind of any address that no entry of allow_hosts may reach, and `inner` the kind of any that a
+    wildcard entry may not reach.
+    """
 
     addresses: tuple[str, ...] = ()
     forbidden: str | None = None
@@ -97,7 +101,8 @@ def _carried_by(address: IPv4Address | IPv6Address) -> list[IPv4Address]:
         # The network chooses a prefix of 48, 56, 64 or 96 bits, and the IPv4 address skips the ninth byte (RFC 6052).
         rest = packed[:8] + packed[9:]
         readings = [IPv4Address(rest[start : start + 4]) for start in (6, 7, 8, 11)]
-        # Read with another prefix than its own, an ordinary address starts with the zeros around it.
+        # An ordinary address that is read with the wrong prefix length starts with a zero from the padding, so such
+        # readings are dropped unless there is no other.
         return [reading for reading in readings if reading.packed[0]] or readings
     carried = [*(address.teredo or ()), *filter(None, [address.sixtofour])]
     if address in _COMPATIBLE or address in _TRANSLATED or packed[8:12] in _ISATAP_MARKS:
@@ -106,7 +111,7 @@ def _carried_by(address: IPv4Address | IPv6Address) -> list[IPv4Address]:
 
 
 def _families_in_turn(addresses: list[str]) -> tuple[str, ...]:
-    """Where IPv6 or IPv4 is broken, the second attempt then works."""
+    """Alternate IPv6 and IPv4 addresses, so that the second attempt works where one of the families is broken."""
     first = [text for text in addresses if (":" in text) == (":" in addresses[0])]
     other = [text for text in addresses if text not in first]
     return tuple(dict.fromkeys(text for pair in itertools.zip_longest(first, other) for text in pair if text))

@@ -23,7 +23,7 @@ _OPTIONS = (
 
 
 def tune(sock: socket.socket) -> socket.socket:
-    """Set the options of a relayed connection. Those that a listener accepts inherit them from it."""
+    """Set the options of a relayed connection. Connections that a listener accepts inherit the listener's."""
     for option in _OPTIONS:
         sock.setsockopt(*option)
     return sock
@@ -41,7 +41,10 @@ class Share:
         self.loop.add_reader(self.epoll.fileno(), self._take_turn)
 
     async def next_turn(self) -> None:
-        """For work that needs no read. Of the box's tasks that wait here, one goes on in each round of the loop."""
+        """Wait for the box's turn, before work that needs no read.
+
+        One waiting task goes on in each round of the loop.
+        """
         async with self._queue:
             await asyncio.sleep(0)
 
@@ -125,14 +128,15 @@ class Stream:
             pass
 
     def reset_on_close(self) -> None:
-        """A clean end would let the peer take a cut-off stream for a whole one."""
+        """Make `close` reset the connection, so that the peer can't take a cut-off stream for a complete one."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
         if self.share.streams.get(self.fd) is not self:
             return
         del self.share.streams[self.fd]
-        if self._is_registered:  # Closing isn't enough for a listener, of which the keeper holds a copy.
+        # Closing a listener would not remove it from the epoll, because the keeper holds a copy of it.
+        if self._is_registered:
             self.share.epoll.unregister(self.fd)
         self.socket.close()
         while self._waiters:

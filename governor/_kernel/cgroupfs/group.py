@@ -40,7 +40,7 @@ class Group:
         files.write(name, data, self.fd)
 
     def number(self, name: str) -> int | None:
-        """None for `max` too."""
+        """Read a file that holds one number. Return None if the file is absent or says `max`."""
         data = self.read(name)
         return int(data) if data and data[0] != ord("m") else None
 
@@ -59,7 +59,7 @@ class Group:
         return tuple(controller for controller in CONTROLLERS if controller in listed)
 
     def hand_down(self, controllers: tuple[str, ...]) -> None:
-        """Give controllers to the children. EBUSY while the group itself holds a process."""
+        """Enable controllers for the children. This fails with EBUSY while the group itself holds a process."""
         if controllers:
             self.write("cgroup.subtree_control", " ".join(f"+{name}" for name in controllers).encode())
 
@@ -67,7 +67,7 @@ class Group:
         self.write("cgroup.procs", b"%d" % pid)
 
     def own_pids(self) -> list[int]:
-        """A process in another PID namespace is listed as 0."""
+        """Return the pids in this cgroup itself. A process in another PID namespace is listed as 0."""
         return [int(pid) for pid in (self.read("cgroup.procs") or b"").split()]
 
     def is_populated(self) -> bool:
@@ -80,7 +80,7 @@ class Group:
         """Send SIGKILL to all in and below the group. They are not yet dead on return."""
         try:
             self.write("cgroup.kill", b"1")
-        except OSError:  # before Linux 5.14, or the group is gone
+        except OSError:  # Either Linux is older than 5.14 and has no cgroup.kill, or the group is gone.
             for folder, _, _ in os.walk(self.path):
                 for pid in map(int, (files.read(folder + "/cgroup.procs") or b"").split()):
                     try:
@@ -108,7 +108,7 @@ class Group:
                 wait_until(self.remove_if_empty, 2)
 
     def remove_if_empty(self) -> bool:
-        """True once the group, and any cgroup below it, has gone."""
+        """Try to remove the group and any cgroup below it, and return whether it has gone."""
         try:
             os.rmdir(self.path)
             return True

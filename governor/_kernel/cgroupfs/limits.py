@@ -29,7 +29,7 @@ def for_kernel(limits: Limits, helpers: int = 0) -> dict[str, Any]:
 
 
 def write(group: Group, values: Limits) -> None:
-    """A file that the host lacks is passed over: reading back shows it."""
+    """Write the limits to the cgroup. A file that the host lacks is skipped, which shows when they are read back."""
     for name, value in values.items():
         if value is None:
             text = b"max"
@@ -42,7 +42,7 @@ def write(group: Group, values: Limits) -> None:
 
 
 def read(group: Group, name: str) -> float | None:
-    """None where there is no limit, or no such file."""
+    """Read one limit from the cgroup. Return None if there is no limit, or no such file."""
     if name != "cpu_cores":
         return group.number(_FILES[name])
     quota, period = (group.read("cpu.max") or b"max 1").split()

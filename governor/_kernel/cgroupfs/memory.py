@@ -9,7 +9,8 @@ from collections import Counter
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.files import field, read
 
-_OF_KERNEL = ("kernel_stack", "pagetables", "percpu", "slab_unreclaimable")  # Linux has their sum since 5.18.
+# Since Linux 5.18, memory.stat has a `kernel` total that replaces this sum.
+_OF_KERNEL = ("kernel_stack", "pagetables", "percpu", "slab_unreclaimable")
 
 
 def in_use_bytes(group: Group) -> int | None:
@@ -19,9 +20,10 @@ def in_use_bytes(group: Group) -> int | None:
 
 
 def firm_and_cached_bytes(group: Group) -> tuple[int, int]:
-    """What it uses that the kernel can't reclaim without swap, and what it can. Files in a tmpfs are the first kind.
+    """Return the memory that the kernel can't reclaim without swap, which includes tmpfs files, and the rest.
 
-    The counters of memory.stat lag behind, so the first kind is both added up and subtracted, and the lesser counts.
+    The counters in memory.stat lag behind. So the first figure is worked out in two ways, by adding up its parts and by
+    subtracting the caches from memory.current, and the smaller result is used.
     """
     current, words = group.number("memory.current") or 0, (group.read("memory.stat") or b"").decode().split()
     stat = Counter(dict(zip(words[::2], map(int, words[1::2]), strict=True)))
@@ -32,14 +34,18 @@ def firm_and_cached_bytes(group: Group) -> tuple[int, int]:
 
 
 def kills_by_oomd(group: Group) -> int:
-    """systemd-oomd sends a plain SIGKILL, which no counter of the kernel's shows. It leaves a note on the cgroup."""
+    """Return how often systemd-oomd has killed in the cgroup.
+
+    It sends a plain SIGKILL, which no kernel counter shows, but it leaves a count in an extended attribute.
+    """
     if sys.platform == "linux":
         try:
             return int(os.getxattr(group.path, "user.oomd_ooms"))
         except (OSError, ValueError):
             pass
         try:
-            return min(1, int(os.getxattr(group.path, "user.oomd_kill")))  # An older one counts only the processes.
+            # An older systemd-oomd counts only the processes that it killed.
+            return min(1, int(os.getxattr(group.path, "user.oomd_kill")))
         except (OSError, ValueError):
             pass
     return 0
@@ -51,10 +57,13 @@ def _times_full(folder: str) -> int:
 
 
 class Kills:
-    """Whose limit each OOM kill in a run was for. The counters only add up, so it remembers where they stood."""
+    """Works out whose limit caused each OOM kill in a run.
+
+    The counters only rise, so it remembers their last values.
+    """
 
     def __init__(self, tree: str, carriers: dict[str, set[str]], is_fatal: bool) -> None:
-        """`carriers` has the cgroups that may carry a limit, for `agent` and for each owner above it, nearest first."""
+        """`carriers` maps `agent`, and each owner above it, nearest first, to the cgroups that may hold its limit."""
         self._tree = tree
         self._carriers = carriers
         self._is_fatal = is_fatal
@@ -64,10 +73,11 @@ class Kills:
         self._by_owner: dict[str, int] = {}
 
     def by_owner(self, events: bytes | None) -> dict[str, int]:
-        """How many times so far, for each owner and for `host`. `events` is the tree's memory.events."""
+        """Return the number of OOM kills so far for each owner and for `host`. `events` is the tree's memory.events."""
         kills = field(events, b"oom_kill ") or 0
-        # With memory.oom.group, oom_kill counts every task of the one blow.
-        blows = field(events, b"oom_group_kill ")  # Linux has it since 5.17.
+        # With memory.oom.group, oom_kill counts every task that one OOM event killed, and oom_group_kill counts the
+        # event.
+        blows = field(events, b"oom_group_kill ")  # Linux has had this counter since 5.17.
         times = min(kills, 1) if blows is None and self._is_fatal else kills and (blows or kills)
         if times > self._times:
             if owner := self._owner(field(events, b"oom ") or 0):
@@ -76,7 +86,7 @@ class Kills:
         return self._by_owner
 
     def hand_over(self, folder: str, owner: str) -> None:
-        """From now on the limit on this cgroup is that owner's."""
+        """Attribute the limit on this cgroup to `owner` from now on."""
         for folders in self._carriers.values():
             folders.discard(folder)
         self._carriers[owner].add(folder)

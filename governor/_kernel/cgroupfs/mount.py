@@ -15,7 +15,7 @@ class Mount:
         self.options = options
 
     def folder_of(self, pid: int | str) -> str | None:
-        """None if the process is gone, or outside the part of the tree that is mounted."""
+        """Return a process's cgroup folder, or None if it is gone or outside the part of the tree that is mounted."""
         for line in os.fsdecode(read(f"/proc/{pid}/cgroup") or b"").splitlines():
             if line.startswith("0::") and (line[3:] + "/").startswith(self._root + "/") and "/../" not in line + "/":
                 return (self.point + line[3 + len(self._root) :]).rstrip("/")
@@ -25,7 +25,10 @@ class Mount:
         return (folder + "/").startswith(self.point + "/")
 
     def counts_pids_at_limit(self, folder: str) -> bool:
-        """See `cgroupfs.pids`. `folder` is any cgroup but the root that has the controller."""
+        """Whether a refused fork is counted in the cgroup whose limit refused it. See `cgroupfs.pids`.
+
+        `folder` may be any cgroup that has the pids controller, except the root.
+        """
         return "pids_localevents" not in self.options and os.path.exists(folder + "/pids.events.local")
 
 

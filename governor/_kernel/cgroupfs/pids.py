@@ -1,7 +1,7 @@
-"""The pids controller's evidence. Where a refused fork is counted changed in Linux 6.11.
+"""The pids controller's evidence.
 
-Before, and with the `pids_localevents` mount option, it is counted in the cgroup that forked. Since, it is counted in
-the cgroup whose limit refused it.
+Before Linux 6.11, and with the `pids_localevents` mount option, a refused fork is counted in the cgroup that forked.
+Since 6.11 it is counted in the cgroup whose limit refused it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from governor._kernel.files import field, read
 
 
 class Refusals:
-    """Tells a run's own limit from an ancestor's."""
+    """Tells the forks that a run's own limit refused from those that an ancestor's limit refused."""
 
     def __init__(self, carrier: Group, counted_at_limit: bool) -> None:
         self._carrier = carrier
@@ -39,7 +39,10 @@ class Refusals:
         return self._own
 
     def share_out(self, events: bytes | None, limit: int | None) -> None:
-        """Before Linux 6.11: put the new refusals down to the limit that they met, or to an ancestor's."""
+        """Attribute each new refusal to the run's own `limit` or to an ancestor's.
+
+        Only kernels before 6.11 need this.
+        """
         new = (field(events, b"max ") or 0) - self._own - self._others - self._unclaimed
         if new <= 0 or self._counted_at_limit:
             return
@@ -51,7 +54,10 @@ class Refusals:
             self._others += new
 
     def by_ancestor(self) -> tuple[str, int] | None:
-        """After `own`: the folder of an ancestor that refused forks, and how many. The folder may be a guess."""
+        """Return the folder of an ancestor that refused forks, and how many. The folder may be a guess.
+
+        Call `own` first.
+        """
         if self._counted_at_limit:
             risen = ((folder, (_refused_by(folder) or 0) - before) for folder, before in self._before.items())
             return next(((folder, count) for folder, count in risen if count > 0), None)
@@ -67,9 +73,13 @@ class Refusals:
         return folder, self._others
 
     def _share_out_by_room(self, new: int, limit: int | None) -> None:
-        """A run's own tasks count at every level, so the order of the levels holds even after it has ended."""
+        """Attribute new refusals to the cgroup with the least room left, on kernels that have no pids.peak.
+
+        A run's tasks count at every level, so the tightest level is still the same after they have exited.
+        """
         now, before = self._tightest(limit), self._tightest_at_start
-        # A neighbour that filled a cgroup above may have ended since, for the same refusal.
+        # If no level is full now and an ancestor was tightest at the start, a neighbour may have filled that ancestor
+        # and ended since. Such refusals are attributed to nobody.
         if now is None or (now[0] > 0 and before is not None and len(before[1]) < len(now[1])):
             self._unclaimed += new
         elif now[1] == self._carrier.path:
@@ -90,7 +100,8 @@ class Refusals:
     def _has_reached(self, limit: int | None) -> bool:
         if limit is None or (self._carrier.number("pids.peak") or 0) < limit:
             return False
-        # The peak also counts a fork that an ancestor then refused. Below a smaller limit, ours is out of reach.
+        # The peak also counts a fork that an ancestor then refused. If an ancestor has a smaller limit, the run's own
+        # can't have been reached.
         folder = os.path.dirname(self._carrier.path)
         while above := read(folder + "/pids.max"):
             if above.strip().isdigit() and int(above) < limit:

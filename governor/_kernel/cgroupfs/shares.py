@@ -12,7 +12,7 @@ RATE_KEYS = {"read_bytes_per_s": "rbps", "write_bytes_per_s": "wbps"}
 
 
 def write_weight(group: Group, priority: str) -> None:
-    """Which of the files exist depends on the controllers and on the disk's scheduler."""
+    """Write the priority to each weight file. Which of them exist depends on the controllers and the I/O scheduler."""
     for name in ("cpu.weight", "io.weight", "io.bfq.weight"):
         _write(group, name, f"{WEIGHTS[priority]}")
 
@@ -34,10 +34,10 @@ def has_rate(group: Group, devices: tuple[str, ...], name: str, rate: int) -> bo
 
 
 def write_protection(group: Group, size_bytes: int) -> None:
-    """When its parent is full, the kernel takes page cache from a cgroup that is within this last of all."""
+    """Set `memory.low`. When the parent is full, the kernel reclaims last from a cgroup that is within this size."""
     _write(group, "memory.low", f"{size_bytes}")
 
 
 def _write(group: Group, name: str, text: str) -> None:
-    with contextlib.suppress(OSError):  # Reading it back shows that.
+    with contextlib.suppress(OSError):  # A failed write shows when the value is read back.
         group.write(name, text.encode())
