@@ -1,4 +1,4 @@
-# Every target does its own set-up. docs/testing.md has the details.
+# Every target does its own set-up. docs/contributing.md has the details.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
@@ -8,6 +8,10 @@ RUNS_ON_WINDOWS := $(addprefix governor/,_doctor _verdict _values batch _isolati
 		$(addprefix cli/,__init__ batch doctor flags run) \
 		$(addprefix _client/,admission arguments handle output settings warnings)))
 
+QUICK := tests/unit tests/release tests/test_docs.py tests/images/test_inside.py \
+	$(patsubst %,tests/cow/test_%.py,changes git snapshots) \
+	$(patsubst %,tests/behaviour/test_%.py,bad_input command contract defaults isolation one_verdict pools shell streams)
+
 .PHONY: bench demo test lint fixtures dev
 
 demo: .venv/installed
@@ -16,7 +20,11 @@ demo: .venv/installed
 test: dev fixtures
 	tests/run
 
-bench: dev fixtures
+.PHONY: quick
+quick: dev fixtures
+	$(BIN)/python -m pytest -q -n auto -m 'not kernel' $(QUICK)
+
+bench: dev fixtures debian
 	benchmarks/run $(PARTS)
 
 .PHONY: soak

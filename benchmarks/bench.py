@@ -11,6 +11,8 @@ import crowd
 import enforcement
 import evals
 import git_guard
+import images
+import keys
 import landlock
 import launch
 import layers
@@ -30,6 +32,8 @@ ONCE = {
     "landlock": landlock.measure,
     "git": git_guard.measure,
     "cow": layers.measure,
+    "image": images.measure,
+    "secret": keys.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,
     "cold": launch.cold,

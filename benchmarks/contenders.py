@@ -113,6 +113,11 @@ def cold_command(backend):
     return command([os.environ["BENCH_GOVERNOR"], "run", "--backend", backend, "--", "true"])
 
 
+def cold_exec(backend):
+    kept.append(box := governor.Sandbox(backend=backend))
+    return command([os.environ["BENCH_GOVERNOR"], "exec", box.id, "--", "true"])
+
+
 CONTENDERS = {
     "subprocess": lambda _: command(["true"]),
     "preexec": lambda _: command(["true"], preexec_fn=set_rlimits),
@@ -135,6 +140,7 @@ CONTENDERS = {
     "swerex": lambda _: swerex(),
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,
+    "governor-exec": cold_exec,
     "pipe": lambda _: plain_pipe,
     "governor-pipe": lambda backend: governed(backend, argv=FLOOD),
 }

@@ -53,11 +53,12 @@ def large_caller():
 def cold():
     backend = BACKENDS[-1]
     os.environ["BENCH_GOVERNOR"] = shutil.which("governor", path=f"{os.path.dirname(sys.executable)}:/usr/local/bin")
-    with workers({"python": ("python",), "governor": ("governor-cold", backend)}) as contenders:
+    names = {"run": "governor-cold", "exec": "governor-exec"}
+    with workers({"python": ("python",)} | {verb: (name, backend) for verb, name in names.items()}) as contenders:
         times = alternate(contenders, ROUNDS, BLOCK_S)
-    ratio_row(
-        f"cold `governor run`, {backend} / python -c pass", times["governor"], times["python"], at_most=6
-    ).report()
+    for verb, target in zip(names, (6, 4), strict=True):
+        figure = f"cold `governor {verb}`, {backend} / python -c pass"
+        ratio_row(figure, times[verb], times["python"], at_most=target).report()
 
 
 def flood():

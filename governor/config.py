@@ -18,7 +18,7 @@ from typing import Any
 import governor  # Its names load on first use, so a file with no pools does not import what runs them.
 from governor._values.folders import ProfilePattern, home_within, refuse_home
 from governor._values.limits import NO_LIMIT, RANGES, SIZES, TIMES
-from governor._values.names import printable, quoted
+from governor._values.names import printable, quoted, syntax_fault
 from governor._values.paths import whole_path, whole_pattern
 from governor._values.secrets import checked_secrets, checked_variables
 from governor.errors import SandboxPolicyError
@@ -165,6 +165,9 @@ def _read(path: str) -> dict[str, Any]:
             raise SandboxPolicyError(f"A key has over {_MOST_DEPTH} dots, where a config file needs 3. Check the path.")
         return tomllib.loads(text)
     except ValueError as error:
+        if place := re.fullmatch(r"(.{,500}) \(at line (\d+), column (\d+)\)", str(error)):
+            fault = syntax_fault(place[1], text.split("\n")[int(place[2]) - 1], int(place[3]))
+            raise SandboxPolicyError(printable(f"line {place[2]}: {fault}")) from None
         raise SandboxPolicyError(printable(f"{error!s:.500}")) from None
     except RecursionError:
         raise SandboxPolicyError(

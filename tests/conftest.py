@@ -1,4 +1,4 @@
-"""Which tests run where, and the fixtures that every suite shares. docs/testing.md describes both."""
+"""Which tests run where, and the fixtures that every suite shares. docs/contributing.md describes both."""
 
 import contextlib
 import dataclasses

@@ -50,3 +50,14 @@ def command_line(argv: list[bytes]) -> str:
         words.append(word if word and not word.strip(_UNQUOTED) else "'" + word.replace("'", "'\\''") + "'")
     line = printable(" ".join(words)[: _COMMAND_CHARACTERS + 1])
     return line if len(line) <= _COMMAND_CHARACTERS else line[:_COMMAND_CHARACTERS] + "..."
+
+
+def syntax_fault(complaint: str, line: str, column: int) -> str:
+    """A parser's complaint about a line, or better words where the line was pasted from a page or a chat."""
+    if line.lstrip().startswith("```"):
+        return "this is a Markdown code fence. Delete the line."
+    if not (found := line[column - 1 : column]).isascii():
+        from unicodedata import name
+
+        return f"column {column} has a {name(found, 'character').lower()} (U+{ord(found):04X}). Type it in plain ASCII."
+    return f"{complaint} at column {column}."

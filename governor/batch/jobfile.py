@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO, Any
 
 from governor._state.named_files import open_named, place_of
-from governor._values.names import printable, quoted
+from governor._values.names import printable, quoted, syntax_fault
 from governor._values.quantities import format_size
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, JobId, job_from
@@ -23,7 +23,7 @@ from governor.errors import SandboxPolicyError
 MOST_LINE_BYTES = 16 << 20
 _MOST_DEPTH = 32
 _MOST_FAULTS_SHOWN = 10
-# How a packed file starts: (its name, the command that unpacks it).
+# The first bytes of a compressed file map to the format's name and the command that unpacks it.
 _PACKED = {
     b"\x1f\x8b": ("gzip", "zcat"),
     b"(\xb5/\xfd": ("zstd", "zstdcat"),
@@ -37,7 +37,10 @@ _PADDING = " \t\n\f\xa0\ufeff\x1a"
 
 @contextmanager
 def open_jobs(path: str, defaults: Defaults, out: str | None = None) -> Iterator[JobFile]:
-    """A job file with no fault in it, or SandboxPolicyError. `-` is standard input. `out` is the results file."""
+    """Open a job file and check all of it, or raise SandboxPolicyError.
+
+    The path `-` means standard input. `out` is the path of the results file.
+    """
     with ExitStack() as stack:
         opener = (lambda *_: os.dup(0)) if path == "-" else partial(open_named, grants=defaults.policy)
         source: IO[bytes] = stack.enter_context(open(path, "rb", opener=opener))
@@ -101,13 +104,14 @@ class JobFile:
                     break
                 faults.append(f"{self._name}, line {number}: {error}")
                 if len(line) > MOST_LINE_BYTES or (not count and (line == "{" or _opens_array(line))):
-                    break  # the lines that follow are parts of this one
+                    # The lines that follow are parts of the same JSON value, so their faults would only be noise.
+                    break
         if faults:
             raise SandboxPolicyError("\n".join([*faults, "Nothing was run."]))
         return count
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        """Each line that isn't blank, with its number. One that is too long is cut, and stays too long."""
+        """Yield each line that isn't blank, with its number. An overlong line is cut to just over the limit."""
         self._text.seek(0)
         for number in range(1, sys.maxsize):
             try:
@@ -131,6 +135,8 @@ def _parsed(line: str) -> object:
         raise SandboxPolicyError("this is a JSON array. Write one job a line: jq -c '.[]' converts it.")
     try:
         return json.loads(line, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise SandboxPolicyError(syntax_fault(error.msg.removesuffix(" at"), line, error.colno)) from None
     except ValueError as error:
         raise SandboxPolicyError(str(error)) from None
     except RecursionError:

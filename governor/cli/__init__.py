@@ -5,8 +5,10 @@ A module has `add_arguments(parser, command)` and `run(args) -> exit status`.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
+from types import ModuleType
 
 from governor._values.names import printable
 from governor.errors import EXPECTED
@@ -60,9 +62,9 @@ def main(argv: list[str] | None = None) -> int:
             from governor._client.keepers import warm_up
 
             warm_up(_backend_in(words))  # the helper boots while the imports below run
+        module = _imported(module_name, is_own_process=argv is None)
         import argparse
 
-        module = __import__(f"governor.cli.{module_name}", fromlist=["run"])
         parser = argparse.ArgumentParser(
             prog=f"governor {command}",
             description=summary[0].upper() + summary[1:] + ".",
@@ -87,6 +89,17 @@ def main(argv: list[str] | None = None) -> int:
         return failure
     except KeyboardInterrupt:
         return 128 + 2
+
+
+def _imported(module_name: str, is_own_process: bool) -> ModuleType:
+    """Imports make no garbage, yet looking for it, then and again at exit, would take a tenth of a short command."""
+    if is_own_process:
+        gc.disable()
+    module: ModuleType = __import__(f"governor.cli.{module_name}", fromlist=["run"])
+    if is_own_process:
+        gc.freeze()
+        gc.enable()
+    return module
 
 
 def complain(what: object) -> None:

@@ -1,4 +1,5 @@
 import pytest
+from support.callers import GOVERNOR, call
 from support.leftovers import footprint, growth, runs_left
 from support.waiting import until
 
@@ -78,3 +79,21 @@ def test_a_root_that_is_no_cgroup_is_refused_and_left_alone(monkeypatch, tmp_pat
     with pytest.raises(SandboxNotAvailable, match=str(tmp_path)):
         run_sandboxed(["touch", tmp_path / "started"], backend="cgroup")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("config", "\n```toml\n", "line 2: this is a Markdown code fence"),
+        ("config", "[profiles.a]\nnproc\xa0= 3\n", "line 2: column 6 has a no-break space"),
+        ("config", "[profiles.a]\nnproc = \u201c3\u201d\n", "line 2: column 9 has a left double quotation mark"),
+        ("jobs", "\n```json\n", "line 2: this is a Markdown code fence"),
+        ("jobs", '\n{"id": 1,\xa0"argv": ["true"]}', "line 2: column 10 has a no-break space"),
+        ("jobs", '\n{"id": 1,}', "line 2: "),
+    ],
+)
+def test_text_that_was_pasted_from_a_page_is_named_with_one_line_number(tmp_path, name, text, said):
+    (path := tmp_path / name).write_text(text)
+    command = ["run", "--config", path, "true"] if name == "config" else ["batch", path, "--out", tmp_path / "out"]
+    complaint = call([*GOVERNOR, *command]).stderr.replace(str(path), "")
+    assert said in complaint and "line 1" not in complaint

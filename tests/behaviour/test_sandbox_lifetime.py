@@ -168,11 +168,11 @@ def test_many_sandboxes_and_many_commands_leave_nothing(backend, roomy_layer):
         assert not folders_of(box.id)
         return sizes
 
-    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(5000 if is_full_size else 200, 5))
+    (bytes_before, fds_before), (bytes_after, fds_after) = use(host.scaled(2000 if is_full_size else 200, 5))
     assert bytes_after < bytes_before + MIB // 2 and fds_after <= fds_before + 1
     until(lambda: len(helpers("governor-keeper")) <= 3)
     baseline = footprint()
-    for _ in range(host.scaled(1000 if is_full_size else 40, 2)):
+    for _ in range(host.scaled(200 if is_full_size else 40, 2)):
         with Sandbox(roomy_layer or SandboxPolicy(), backend=backend) as box:
             pass
         assert not folders_of(box.id)

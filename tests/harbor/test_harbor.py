@@ -10,13 +10,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.host import CHECKOUT
 from support.images import busybox_root, entry, tar_of, write_layout
+from support.manual import blocks
 from support.waiting import until
 
 from governor._images.pulling import obtain
 from governor._store.layout import remove_folder
 
 ENVIRONMENT = "governor.adapters.harbor:GovernorEnvironment"
+BASH = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
 CHECK = 'test "$(cat answer)" = "{}" && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt'
 
 
@@ -24,8 +27,7 @@ CHECK = 'test "$(cat answer)" = "{}" && echo 1 >/logs/verifier/reward.txt || ech
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
-    bash = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
-    obtain(write_layout(tmp_path / "image", [busybox_root(), tar_of(bash)], WorkingDir="/srv"), "ground:1")
+    obtain(write_layout(tmp_path / "image", [busybox_root(), tar_of(BASH)], WorkingDir="/srv"), "ground:1")
     yield tmp_path / "tasks"
     remove_folder(str(store))
 
@@ -133,3 +135,11 @@ def test_several_containers_are_refused_and_the_verdict_reaches_the_model(tasks)
 
     fits, hog = asyncio.run(main())
     assert (fits.return_code, fits.stderr) == (0, "") and "out of memory (limit 64 MiB)" in hog.stderr
+
+
+def test_the_guide_goes_from_a_task_to_its_score(tasks):
+    obtain(write_layout(tasks.with_name("debian"), [busybox_root(), tar_of(BASH)]), "debian:12")
+    script = "".join(blocks(CHECKOUT / "docs/guide-benchmark.md", "sh")[1:])
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", script], cwd=tasks.parent, env=os.environ | {"PATH": path}, check=True)
+    assert trials(tasks)[0] == {"sum": [1]}

@@ -34,7 +34,7 @@ class Internet:
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca_file)
         self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        authority.issue_cert("allowed.test", "*.allowed.test", "other.test").configure_cert(self.tls)
+        authority.issue_cert("allowed.test", "*.allowed.test", "other.test", "*.example.com").configure_cert(self.tls)
         self.reset()
 
     def reset(self):
@@ -44,6 +44,7 @@ class Internet:
         self.upstream_requests = []
         self.seen = []  # The headers of each request.
         self.key = None  # If it is set, a request over TLS must bring it, as a token or as a password.
+        self.commands, self.prompts = [], []  # What the scripted model is to ask for, and what it has been sent.
         self.upstream_takes_addresses = True
         self.go_on = threading.Event()
         self.client_left = threading.Event()
@@ -194,6 +195,15 @@ class _Site(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.end_headers()
         return self.wfile.write(body)
+
+    def page_v1(self, *_):
+        """A model's API, in OpenAI's format."""
+        self.internet.prompts.append(self.body().decode())
+        function = {"name": "bash", "arguments": json.dumps({"command": self.internet.commands.pop(0)})}
+        call = {"id": f"call-{len(self.internet.prompts)}", "type": "function", "function": function}
+        message = {"role": "assistant", "content": "Next step.", "tool_calls": [call]}
+        answer = {"id": "1", "model": "scripted", "choices": [{"message": message, "finish_reason": "tool_calls"}]}
+        self.reply(json.dumps(answer).encode(), Content_Type="application/json")
 
     def page_events(self):
         """The second event waits for the test, which has by then seen the first."""
