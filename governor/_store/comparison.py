@@ -69,7 +69,7 @@ class Comparison:
         assert volume.origin
         self.folder, self.applied, self.worktree = folder, applied, volume.worktree
         self.host = trees.enter_context(Tree(folder))
-        self.origin = Origin(store, volume.origin)
+        self.origin = Origin(store, volume.origin, folder)
         self.root = merge(store, volume.layers, trees)
         self.view = Overlaid(self.host, self.root)
         self.git_folders = [] if volume.worktree is None else [""]  # Those in which the layers have something.

@@ -111,13 +111,23 @@ def _stem(where: str, git_folder: str) -> str:
 
 
 class Origin:
-    def __init__(self, store: Store, layer: str) -> None:
+    def __init__(self, store: Store, layer: str, folder: str) -> None:
+        self._folder = folder
         self._where, self._token = store.files_of(layer), store.token_of(layer)
         self._opened_at_ns = int(files.read(f"{self._where}/opened") or 0)
 
     def is_recent(self, entry: Entry) -> bool:
-        """Whether it has changed since the opening. Some file systems keep only every second second."""
-        return entry.ctime_ns + (0 if entry.ctime_ns % _SECOND_NS else 2 * _SECOND_NS) > self._opened_at_ns
+        """Whether it has changed since the opening. Some file systems round a time down by up to two seconds."""
+        may_be_rounded = not entry.ctime_ns % _SECOND_NS and not self._keeps_fractions
+        return entry.ctime_ns + 2 * _SECOND_NS * may_be_rounded > self._opened_at_ns
+
+    @functools.cached_property
+    def _keeps_fractions(self) -> bool:
+        """One whole second proves nothing, since some kernels' clocks tick in whole milliseconds."""
+        parts = self._folder.split("/")
+        own, *above = (os.stat("/".join(parts[:end]) or "/") for end in range(len(parts), 0, -1))
+        times = ((one.st_ctime_ns, one.st_atime_ns) for one in (own, *above) if one.st_dev == own.st_dev)
+        return any(time_ns % _SECOND_NS for pair in times for time_ns in pair)
 
     def listing(self, folder: str) -> Listing | None:
         """None if it was no folder, or nothing is known."""

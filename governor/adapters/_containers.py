@@ -97,7 +97,8 @@ def read_compose(path: str, variables: Mapping[str, str]) -> Container:
 def from_compose(document: Any, path: str, variables: Mapping[str, str]) -> Container:
     """Relative paths start beside `path`. `variables` fill in `${NAME}`."""
     try:
-        services = document["services"]
+        if not (services := isinstance(document, dict) and document.get("services")):
+            raise SandboxPolicyError("it has no services. Give it one, with an image or a build.")
         if len(services) != 1:
             raise SandboxPolicyError(
                 f"it has {len(services)} services ({', '.join(map(quoted, services))}), and a Governor sandbox is "

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from support.callers import GOVERNOR, call
@@ -11,6 +12,8 @@ from support.views import git, make_files
 
 import governor
 from governor import ApplyConflict, AsyncSandbox, Sandbox, SandboxPolicyError, Snapshot
+from governor._store.layout import Store
+from governor._store.origin import Origin
 
 EDITS = "echo more >>a; rm b; echo new >src/e; touch src/c; chmod +x src/deep/d; mkdir empty; ln -s a link"
 EDITED = {
@@ -250,3 +253,11 @@ def test_a_folder_that_was_read_only_in_a_snapshots_sandbox_takes_changes_in_ano
     snapshot = open_cow(bind_ro=[*governor.SANDBOX_WORKSPACE.bind_ro, work / "src"]).snapshot()
     ran(box := open_cow(snapshot=snapshot), "echo ours >src/c")
     assert kinds_of(box.changes(), work) == {"src/c": "modified"}
+
+
+def test_a_file_made_on_the_stroke_of_a_second_before_the_opening_is_not_recent(box, work, store):
+    (layer,) = [path.parts[-3] for path in store.glob("layers/*/files/opened")]
+    opened_at_ns = int((store / "layers" / layer / "files/opened").read_text())
+    origin, stroke_ns = Origin(Store(str(store)), layer, str(work)), opened_at_ns // 10**9 * 10**9
+    assert not origin.is_recent(SimpleNamespace(ctime_ns=stroke_ns))
+    assert origin.is_recent(SimpleNamespace(ctime_ns=stroke_ns + 10**9))

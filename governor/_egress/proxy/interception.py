@@ -152,7 +152,8 @@ class _Interception:
         inflater = self._inflater_for(headers) if has_body else None
         if has_body:  # A stand-in has another length than its value, so the body goes on in chunks.
             headers = [pair for pair in headers if pair[0].lower() not in _OF_THE_OLD_BODY]
-        if any(name == b"connection" and b"close" in value.lower() for name, value in head.headers):
+        is_last = any(name == b"connection" and b"close" in value.lower() for name, value in head.headers)
+        if is_last or head.http_version == b"1.0":
             headers.append((b"Connection", b"close"))
         reason = self._secrets.swaps.of_whole(head.reason)
         events: list[h11.Event] = [h11.Response(status_code=head.status_code, reason=reason, headers=headers)]
