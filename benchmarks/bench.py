@@ -11,11 +11,11 @@ import crowd
 import enforcement
 import evals
 import git_guard
-import images
 import keys
 import landlock
 import launch
 import layers
+import on_image
 import pool_queue
 import proxy
 import sandboxes
@@ -32,7 +32,7 @@ ONCE = {
     "landlock": landlock.measure,
     "git": git_guard.measure,
     "cow": layers.measure,
-    "image": images.measure,
+    "image": on_image.measure,
     "secret": keys.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,

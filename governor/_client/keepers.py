@@ -21,7 +21,7 @@ _SETTINGS = (
 )
 _FOR_PYTHON = (b"PATH", b"PYTHONHOME", b"PYTHONPYCACHEPREFIX", b"LD_LIBRARY_PATH", b"LANG", b"LC_ALL", b"LC_CTYPE")
 _BOOT = (
-    "import os, sys; sys.path += os.environ['GOVERNOR_PATH'].split(os.pathsep); "
+    "import gc, os, sys; gc.disable(); sys.path += os.environ['GOVERNOR_PATH'].split(os.pathsep); "
     "from governor._keeper.template import main; main(int(sys.argv[1]), sys.argv[2])"
 )
 _MOST_TEMPLATES = 3

@@ -25,7 +25,6 @@ from governor._keeper.command_plan import CommandPlan
 from governor._keeper.crowding import ContainerWatch
 from governor._keeper.git_watch import GitWatch
 from governor._keeper.levels import Levels
-from governor._keeper.network import Network
 from governor._keeper.site import Site
 from governor._keeper.starters import LOST, DirectStarter, SpawnerLink
 from governor._keeper.stops import Stops
@@ -47,6 +46,7 @@ from governor._values.limits import CGROUP_LIMITS, RATES, Limits, in_force
 from governor._values.names import printable
 
 if TYPE_CHECKING:
+    from governor._keeper.network import Network
     from governor._keeper.volumes import Volumes
 
 
@@ -180,6 +180,8 @@ class Place:
 
     def opened_network(self) -> Network:
         if not self.network:
+            from governor._keeper.network import Network
+
             self.network = Network(self.spec, self.site, self.isolation.namespaces, self._note_refused)
             self._undo.append(self.network.close)
         return self.network

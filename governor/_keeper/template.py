@@ -34,6 +34,8 @@ _MOST_FILES = 1 << 16
 
 
 def main(caller_pid: int, backend_name: str) -> NoReturn:
+    gc.freeze()  # The imports ran with the collector off, since they make no garbage.
+    gc.enable()
     os.set_inheritable(_CALLER_FD, False)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files.close_all_above(_CALLER_FD)

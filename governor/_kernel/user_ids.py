@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pwd
-import shutil
 from typing import NamedTuple
 
 from governor._kernel import calls, files
@@ -115,6 +114,8 @@ def _map(pid: int, kind: str, ranges: list[tuple[int, int, int]]) -> None:
 
 
 def _mapper(name: str) -> str | None:
+    import shutil  # It is slow to import, and only a box on an image comes here.
+
     return shutil.which(name, path="/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin")
 
 

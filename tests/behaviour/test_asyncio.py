@@ -16,6 +16,8 @@ from support.waiting import until
 
 from governor import SANDBOX_DEFAULT, AsyncSandboxedProcess, Outcome, SandboxPolicy, run_sandboxed_async
 
+pytestmark = pytest.mark.slow_in_guest
+
 QUICK_END = SANDBOX_DEFAULT.replace(grace_seconds=0.1)
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 

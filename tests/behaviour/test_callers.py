@@ -11,6 +11,8 @@ from support.leftovers import is_dead, remains
 from support.programs import survivors
 from support.waiting import until
 
+pytestmark = pytest.mark.slow_in_guest
+
 TWO_RUNS = """
 def two_runs():
     hog = run_sandboxed(misbehave("hog 16 sleep 60"), SandboxPolicy(memory_bytes=8 << 20, wall_seconds=60))

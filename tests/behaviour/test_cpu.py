@@ -8,7 +8,7 @@ from support.programs import misbehave
 
 from governor import Outcome
 
-pytestmark = pytest.mark.verdict
+pytestmark = [pytest.mark.verdict, pytest.mark.slow_in_guest]
 
 
 @pytest.mark.also_in_guest

@@ -12,6 +12,8 @@ from support.waiting import until
 
 from governor import Outcome, SandboxNotAvailable, SandboxPolicyError
 
+pytestmark = pytest.mark.slow_in_guest
+
 
 @pytest.mark.also_in_guest
 def test_pause_stops_the_whole_tree_until_resume(start, layer):

@@ -15,6 +15,8 @@ from support.waiting import until
 
 from governor import Outcome, Pool, SandboxPolicy, SandboxPolicyError, run_sandboxed_async
 
+pytestmark = pytest.mark.slow_in_guest
+
 KERNEL = pytest.mark.backends("cgroup", "systemd")
 
 
