@@ -127,6 +127,7 @@ def _failure(folder: str, result: SandboxResult) -> str:
     at = max((at for at, line in enumerate(lines) if re.match(r"(\[\d+/\d+\] )?STEP \d+", line)), default=None)
     where, output = (" before its first step", lines) if at is None else (f" at {lines[at]}", lines[at + 1 :])
     said = [*output[-_MOST_SHOWN_LINES:], *[result.message] * result.killed]
+    said += ["If that is in a here-document, it takes buildah 1.33 or newer."] * ("Unknown instruction" in str(output))
     return "\n".join(printable(line[:1000]) for line in (f"The build of {folder} failed{where}", *said))
 
 

@@ -44,10 +44,11 @@ class ApplyConflict(RuntimeError):
             return f"{shown} was changed on the host while changes were being applied. Apply again for the rest."
         if was_forced:
             return f"Nothing was applied: a file would replace a folder that holds newer files: {shown}. Move those."
+        rescue = " With force, your own commits stay on a branch with `-before-apply-` in its name, for you to merge."
         return (
             f"Nothing was applied, because the host has changed these too since the sandbox was opened: {shown}. "
             "Apply only the other paths, merge the diff by hand, or overwrite them with force=True (--force)."
-        )
+        ) + rescue * any("/refs/heads/" in path for path in self.paths)
 
 
 class OutsideViewError(SandboxPolicyError, FileNotFoundError):

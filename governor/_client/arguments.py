@@ -18,7 +18,7 @@ from governor._values import limits
 from governor._values.folders import holds
 from governor._values.limits import Limits
 from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
-from governor._values.secrets import masked, stand_in
+from governor._values.secrets import masked, masked_env, stand_in
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
 
@@ -70,7 +70,7 @@ class BoxArguments:
         if isolates(policy) and (is_proxied or not policy.deny_network):
             self._carry_certificates(given, inherits=env is None and policy.keep_env != ())
         if self.secrets:
-            self.env = masked(self.env, self.secrets) | {name.encode(): stand_in(name) for name in self.secrets}
+            self.env = masked_env(self.env, self.secrets) | {name.encode(): stand_in(name) for name, _ in self.secrets}
         if policy.cpu_cores is not None:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
@@ -126,6 +126,7 @@ class Arguments(BoxArguments):
         if agent is None:
             agent = os.path.basename(self.argv[0]).decode(errors="replace")[:MOST_AGENT_CHARACTERS] or "agent"
         super().__init__(policy, env, cwd, extra_env, agent, backend, keep_changes)
+        self.argv = [masked(word, self.secrets) for word in self.argv]
         if timeout is not None:
             self.policy = policy.replace(wall_seconds=timeout)
 

@@ -32,7 +32,7 @@ from governor._values.folders import ProfilePattern
 from governor._values.hosts import checked_port
 from governor._values.limits import Limits, checked, checked_changes
 from governor._values.names import quoted
-from governor._values.secrets import checked_value
+from governor._values.secrets import Values, checked_value, with_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates
 from governor.result import Change, SandboxResult, Usage
@@ -59,7 +59,7 @@ class SandboxCore:
     _request: BoxRequest | None  # Until it is opened.
     _idle_seconds: float | None
     _options: dict[str, Any]  # Those of its arguments that a fork inherits.
-    _secrets: dict[str, bytes]  # The values that this process knows, which a fork inherits too.
+    _secrets: Values  # Those that this process knows, for a fork. A keeper gives none back, whoever asks.
 
     def _prepare(self, policy: SandboxPolicy, snapshot: Fitting | None, keep_changes: bool, **options: Any) -> None:
         check_policy(policy)
@@ -80,7 +80,7 @@ class SandboxCore:
         except SandboxPolicyError as error:
             raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
         self._request = BoxRequest(arguments, options["pool"])
-        self._on_event, self._secrets = on_event, dict(arguments.secrets)
+        self._on_event, self._secrets = on_event, arguments.secrets
         self._lease = Lease()
 
     def _opening(self) -> Steps[None]:
@@ -91,7 +91,7 @@ class SandboxCore:
 
     def _attaching(self, sandbox_id: str) -> Steps[None]:
         self._request, self._on_event, self._lease, self._options = None, None, Lease(), {}
-        self._secrets = {}
+        self._secrets = []
         return self._lease.attach(sandbox_id)
 
     def _async_twin(self, kind: type[_Twin]) -> _Twin:
@@ -208,7 +208,7 @@ class SandboxCore:
             raise SandboxPolicyError(f"A secret's value must be text, not of type {type(value).__name__}.")
         encoded = checked_value(name, value.encode(errors="surrogateescape"))
         yield from self._asking("set_secret", (str.__str__(name), encoded))
-        self._secrets[name] = encoded
+        self._secrets[:] = with_value(self._secrets, name, encoded)
 
     def _listing_changes(self) -> Steps[list[Change]]:
         return [Change(*change) for change in (yield from self._asking("changes"))]

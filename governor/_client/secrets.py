@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextvars import ContextVar
 
-from governor._values.secrets import checked_value
+from governor._values.secrets import Values, checked_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 
-_handed_on: ContextVar[Mapping[str, bytes] | None] = ContextVar("handed_on", default=None)
+_handed_on: ContextVar[Values | None] = ContextVar("handed_on", default=None)
 
 
 @contextlib.contextmanager
-def handed_on(values: Mapping[str, bytes]) -> Iterator[None]:
+def handed_on(values: Values) -> Iterator[None]:
     """Meanwhile these stand for the caller's variables. A fork gets its values so, as does a job on a Ray node."""
     token = _handed_on.set(values)
     try:
@@ -24,12 +24,13 @@ def handed_on(values: Mapping[str, bytes]) -> Iterator[None]:
         _handed_on.reset(token)
 
 
-def values_for(policy: SandboxPolicy) -> dict[str, bytes]:
-    values, given = {}, _handed_on.get() or {}
+def values_for(policy: SandboxPolicy) -> Values:
+    values: Values = []
     for name, _ in policy.secrets:
-        if name not in given and name not in os.environ:
+        given = [pair for pair in _handed_on.get() or () if pair[0] == name]
+        if not given and name not in os.environ:
             raise SandboxPolicyError(f"The secret {name} is not set. Set that variable, or take it out of secrets.")
-        values[name] = given.get(name) or checked_value(name, os.fsencode(os.environ[name]))
+        values += given or [(name, checked_value(name, os.fsencode(os.environ[name])))]
     return values
 
 

@@ -80,7 +80,7 @@ class Box:
         has_terminal = streams.terminal_number is not None
         request = Spawn(
             argv=spec.argv,
-            extra_env=place.network.masked(spec.extra_env) if place.network and spec.extra_env else spec.extra_env,
+            extra_env=spec.extra_env,
             folder=command.folder,
             numbers=streams.numbers,
             terminal_number=streams.terminal_number,

@@ -354,6 +354,7 @@ class LastingBox(Box):
         if isinstance(message, Start):
             if place.network:
                 place.network.catch_up()
+                message = message._replace(command=place.network.masked(message.command))
             spec, fds = message.command, peer.connection.take_fds(len(message.command.streams.numbers))
             shown = (
                 command_line(spec.argv) if spec.shown_as is None else printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])

@@ -24,9 +24,9 @@ from governor._protocol.proxying import (
     Refused,
     Rules,
 )
-from governor._protocol.specs import BoxSpec
+from governor._protocol.specs import BoxSpec, CommandSpec
 from governor._values.hosts import proxy_port
-from governor._values.secrets import masked, with_value
+from governor._values.secrets import masked, masked_env, with_value
 
 _START_S = 120
 _MOST_TRIES = 3
@@ -49,7 +49,7 @@ class Network:
         self._inside: list[socket.socket] = []
         self._published: dict[int, socket.socket] = {}
         self._new_denials = 0
-        self._values = list((spec.secrets or {}).items())
+        self._values = spec.secrets or []
 
     def connect(self) -> Steps[None]:
         """Until the proxy has accepted the rules. It is started if need be."""
@@ -105,8 +105,15 @@ class Network:
         if not (yield from until(lambda: self._answer, _START_S)):
             raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
 
-    def masked(self, env: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        return masked(env, dict(self._values))
+    def masked(self, command: CommandSpec) -> CommandSpec:
+        """The command with a stand-in wherever its caller has put a secret's value."""
+        if not (values := self._values):
+            return command
+        return command._replace(
+            argv=[masked(word, values) for word in command.argv],
+            extra_env=masked_env(command.extra_env or {}, values),
+            shown_as=command.shown_as and os.fsdecode(masked(os.fsencode(command.shown_as), values)),
+        )
 
     def catch_up(self) -> None:
         """Read the refusals so far. Call it before a command joins the box, and before one is judged."""

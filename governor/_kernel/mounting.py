@@ -50,6 +50,7 @@ def make_own_dev() -> None:
     """Cover /dev with one that has only the harmless devices."""
     devices = {path: copy_of(path) for path in (f"/dev/{name}" for name in _DEVICES) if os.path.exists(path)}
     cover_with_tmpfs(b"/dev")
+    os.chmod("/dev", 0o755)  # In a sticky folder, the kernel refuses `>/dev/null` if another user owns the device.
     for path, fd in devices.items():
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
         attach(fd, path)

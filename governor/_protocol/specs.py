@@ -111,7 +111,7 @@ class BoxSpec(NamedTuple):
     keeps_changes: bool = True
     image: dict[str, Any] | None = None  # The fields of an `Image`.
     certificates: dict[bytes, bytes] | None = None  # For each variable, the content of the file that it is to name.
-    secrets: dict[str, bytes] | None = None  # Their values, which are for the proxy alone.
+    secrets: list[tuple[str, bytes]] | None = None  # Their values, which are for the proxy alone.
     authority: tuple[bytes, bytes] | None = None  # With secrets: the proxy's certificate and key.
     trusted: bytes = b""  # With secrets: the certificates that the proxy checks servers against.
 

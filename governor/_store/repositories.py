@@ -58,6 +58,7 @@ class Repository:
         self.is_new = is_new
         self._comparison, self._own, self._scratch = comparison, own, scratch
         self._moves: dict[str, tuple[str | None, str]] = {}  # From what to what, for each ref.
+        self._rescued: dict[str, str] = {}  # New branches, for the user's commits that a forced move would drop.
         self._index_lines = b""
         self._is_index_unreadable = False
         view = comparison.view
@@ -81,6 +82,8 @@ class Repository:
                 self._moves[name], self.fingerprints[key] = (theirs.get(name), tip), tip
                 is_ours = key in comparison.applied.begun and name == "HEAD" and not base_refs
                 has_moved = theirs.get(name) != self._as_we_know_it(key, base_refs.get(name)) and not is_ours
+                if has_moved and name.startswith("refs/heads/") and (users := theirs.get(name)):
+                    self._rescued[f"{name}-before-apply-{users[:7]}"] = users
                 if has_moved or self._is_checked_out_elsewhere(name):
                     self.conflicts.append(self._on_host(key))
         if view.node(key := joined(own, "index"))[0] and (content := view.read(key)):
@@ -136,6 +139,8 @@ class Repository:
             ) from None
 
     def move_refs(self) -> None:
+        for name, tip in self._rescued.items():
+            self._git("update-ref", "-m", "governor apply", name, tip)
         if self._index_lines:
             self._git("update-index", "-z", "--index-info", given=self._index_lines)
         head = self._moves.get("HEAD")

@@ -27,6 +27,15 @@ def home_within(path: str) -> str | None:
     return None
 
 
+def folder_to_bind(path: str) -> str:
+    """What to bind so that a folder or a program is in view. A Python also needs the `lib` beside its `bin`."""
+    if os.path.isdir(path):
+        return path
+    prefix = os.path.dirname(folder := os.path.dirname(path))
+    is_installation = os.path.isfile(f"{prefix}/lib/{os.path.basename(os.path.realpath(path))}/os.py")
+    return prefix if is_installation and not home_within(prefix) else folder
+
+
 def refuse_home(name: str, path: str, way_round: str) -> None:
     if home := home_within(path):
         raise SandboxPolicyError(

@@ -11,11 +11,12 @@ from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
 
 Secrets = tuple[tuple[str, tuple[str, ...]], ...]  # Each variable's name, and the hosts that may be sent its value.
+Values = list[tuple[str, bytes]]  # A name may come several times, and then its last value is the current one.
 
 _MOST_SECRETS = 100
 _MOST_EARLIER_VALUES = 4
 _MOST_VALUE_BYTES = 16 << 10
-_LEAST_TELLING_BYTES = 8  # A shorter value may be a part of another variable by chance.
+_LEAST_VALUE_BYTES = 8  # A shorter value would be found by chance, and replaced, in ordinary text.
 _NAME = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
 _WHOLE_DOMAIN = r"\*(\.[^.]+|\.(ac|co|com|edu|gov|net|org)\.[a-z]{2})?\.?"
 
@@ -25,17 +26,18 @@ def stand_in(name: str) -> bytes:
     return b"stand-in-for-%s-kept-by-governor" % name.encode()
 
 
-def masked(env: Mapping[bytes, bytes], values: Mapping[str, bytes]) -> dict[bytes, bytes]:
+def masked(text: bytes, values: Values) -> bytes:
+    for name, value in sorted(values, key=lambda pair: -len(pair[1])):
+        text = text.replace(value, stand_in(name))
+    return text
+
+
+def masked_env(env: Mapping[bytes, bytes], values: Values) -> dict[bytes, bytes]:
     """People often keep one key under two names, or in a URL."""
-    result = dict(env)
-    for name, value in values.items():
-        for variable, text in result.items():
-            if len(value) >= _LEAST_TELLING_BYTES or (variable, text) == (name.encode(), value):
-                result[variable] = text.replace(value, stand_in(name))
-    return result
+    return {variable: masked(text, values) for variable, text in env.items()}
 
 
-def with_value(values: list[tuple[str, bytes]], name: str, value: bytes) -> list[tuple[str, bytes]]:
+def with_value(values: Values, name: str, value: bytes) -> Values:
     """A few of that name's earlier values are kept, since they may be valid still, and a reply may repeat them."""
     earlier = [pair for pair in values if pair[0] == name and pair[1] != value][-_MOST_EARLIER_VALUES:]
     return [*(pair for pair in values if pair[0] != name), *earlier, (name, value)]
@@ -51,6 +53,11 @@ def checked_value(name: str, value: bytes) -> bytes:
         fault = "holds a line break or another control character"
     elif value != value.strip():
         fault = "starts or ends with a space"
+    elif len(value) < _LEAST_VALUE_BYTES:
+        raise SandboxPolicyError(
+            f"The secret {name} has under {_LEAST_VALUE_BYTES} bytes, too few to tell it from other text in a reply. "
+            "If it is only a placeholder, give it in env (--env) and its hosts in allow_hosts."
+        )
     else:
         return value
     raise SandboxPolicyError(f"The secret {name} {fault}, so it can't go in a header. Set it to the key alone.")

@@ -11,10 +11,9 @@ _WORKSPACE = "Real toolchains need more: use the workspace profile (SANDBOX_WORK
 
 def on_profile(evidence: Evidence) -> tuple[str, ...]:
     """Return the advice for a failed run, if it hit a limit that has one of the values in `_TIGHT`."""
-    for limit, (name, values) in _TIGHT.items():
-        if evidence.own(limit) and evidence.limits.get(name) in values:
-            return (_WORKSPACE,)
-    return ()
+    tight = [limit for limit, (name, values) in _TIGHT.items() if evidence.limits.get(name) in values]
+    # Users often choose 512 MiB themselves, so only the limit on tasks shows that this is one of those profiles.
+    return (_WORKSPACE,) if "pids" in tight and any(map(evidence.own, tight)) else ()
 
 
 def on_open_files(source: str, nofile: int) -> str:

@@ -31,7 +31,7 @@ _MOOT = (
     *("container_name", "labels", "expose", "ports", "shm_size", "memswap_limit"),
 )
 _IDLE = (["tail", "-f", "/dev/null"], ["sleep", "infinity"], ["sh", "-c", "sleep infinity"])
-_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-+?])((?:[^{}]|\{[^{}]*\})*))?\}|(\{))")
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Container:
             policy = policy.replace(allow_hosts=(*policy.allow_hosts, "*"))
         ro, rw = ([host for host, _, is_read_only in self.binds if is_read_only == kind] for kind in (True, False))
         places = {host: place for host, place, _ in self.binds}
+        if twice := next((host for host, place, _ in self.binds if places[host] != place), None):
+            raise SandboxPolicyError(f"The task binds {printable(twice)} at two places, and Governor at only one.")
         return policy.with_binds(ro=ro, rw=rw).replace(bind_at=dict(policy.bind_at) | places)
 
     async def start_in(self, sandbox: AsyncSandbox) -> object:
@@ -157,7 +159,23 @@ def _filled_in(value: Any, variables: Mapping[str, str], depth: int) -> Any:
         return [_filled_in(item, variables, depth + 1) for item in value]
     if not isinstance(value, str):
         return value
-    return _VARIABLE.sub(lambda one: one[1] or variables.get(one[2] or one[3]) or one[4] or "", value)
+    return _expanded(value, variables)
+
+
+def _expanded(text: str, variables: Mapping[str, str]) -> str:
+    def value_of(found: re.Match[str]) -> str:
+        dollar, bare, name, operator, word, is_unreadable = found.groups("")
+        if is_unreadable:
+            raise SandboxPolicyError(f"Governor can't read the variable in {quoted(text)}. For a dollar, write $$.")
+        value = variables.get(bare or name)
+        is_set = bool(value) if operator.startswith(":") else value is not None
+        if operator.endswith("?") and not is_set:
+            raise SandboxPolicyError(f"it needs the variable {name} ({quoted(word)}). Set that.")
+        if operator.endswith("+" if is_set else "-"):
+            return _expanded(word, variables)
+        return dollar or value or ""
+
+    return _VARIABLE.sub(value_of, text)
 
 
 def _pairs(given: Any, variables: Mapping[str, str]) -> dict[str, str]:
@@ -180,7 +198,7 @@ def _bind(volume: Any, folder: str) -> tuple[str, str, bool]:
 
 def _size(value: object) -> int | None:
     """To Docker, `1gb` and `1g` are both a GiB."""
-    return None if value is None else parse_size(re.sub(r"(?i)(?<=[kmgt])i?b$", "", str(value)).upper())
+    return None if not value else parse_size(re.sub(r"(?i)(?<=[kmgt])i?b$", "", str(value)).upper())
 
 
 def _words(value: Any) -> list[str] | None:

@@ -10,9 +10,13 @@ import os
 import posixpath
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from governor._client.secrets import values_for
+from governor._values.hosts import AllowList, split_port
+from governor._values.secrets import masked
 from governor.adapters import _replies
 from governor.adapters._containers import Container, read_compose
 from governor.adapters._extras import needs_extra
@@ -79,7 +83,8 @@ class GovernorEnvironment(BaseEnvironment):
         except SandboxPolicyError as error:
             raise SandboxBuildFailedError(str(error)) from error
         options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
-        env = container.env | self._startup_env()
+        self._secrets = values_for(profile)
+        env = self._masked_env(container.env | self._startup_env())
         self._sandbox = AsyncSandbox(self._policy(container, profile), extra_env=env, keep_changes=False, **options)
         await self._sandbox.open()
         self._user, self._program = container.user, await container.start_in(self._sandbox)
@@ -104,9 +109,9 @@ class GovernorEnvironment(BaseEnvironment):
         user, callback = self._resolve_user(user), self._output_callback()
         try:
             result = await self.sandbox.run(
-                command,
+                self._masked(command),
                 cwd=cwd or self.task_env_config.workdir,
-                extra_env=self._merge_env(env),
+                extra_env=self._masked_env(self._merge_env(env)),
                 timeout=timeout_sec or None,
                 user=self._user if user is None else user,
                 on_output=callback and (lambda stream, chunk: callback(_replies.text(chunk), stream)),
@@ -115,6 +120,8 @@ class GovernorEnvironment(BaseEnvironment):
             status, complaint = _replies.failed_start(error)
             return ExecResult(stdout="", stderr=complaint, return_code=status)
         _replies.raise_unless_agents_doing(result)
+        if result.killed:  # An agent may drop a command's output, and the trial's log must still say why it ended.
+            self.logger.debug(result.message)
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As its other environments do.
         # Some of Harbor's agents show the model stderr only when stdout is empty.
@@ -147,15 +154,14 @@ class GovernorEnvironment(BaseEnvironment):
                 await asyncio.to_thread(tar.extractall, target_dir, filter=transfer_tar_filter)
 
     def _validate_definition(self) -> None:
+        """What Governor can't run is refused by `start`, since an error from here would end the other trials too."""
         image = self.task_env_config.docker_image
         definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
-        self._container(force_build=False)
 
     def _container(self, force_build: bool) -> Container:
         """As in Harbor, a compose file only adds to the task's own image or Dockerfile."""
         folder, image = self.environment_dir, self.task_env_config.docker_image
-        compose = folder / definition.COMPOSE_FILE_NAME
-        container = read_compose(str(compose), os.environ) if compose.exists() else Container(has_network=True)
+        container = self._compose() or Container(has_network=True)
         is_prebuilt = definition.should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build)
         if not (container.image or container.context):
             container = dataclasses.replace(container, image=image, context=None if is_prebuilt else str(folder))
@@ -163,14 +169,39 @@ class GovernorEnvironment(BaseEnvironment):
         command = container.command or Container().command
         return dataclasses.replace(container, binds=container.binds + mounts, command=command)
 
+    def _compose(self) -> Container | None:
+        """Harbor's own variables are filled in too. Logs are copied out of a sandbox, so their volumes are dropped."""
+        if not (path := self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
+            return None
+        paths, memory_mb = EnvironmentPaths(), self._effective_memory_mb
+        logs = {"AGENT_LOGS": paths.agent_dir, "VERIFIER_LOGS": paths.verifier_dir, "ARTIFACTS": paths.artifacts_dir}
+        own = {f"{side}_{name}_PATH": str(folder) for name, folder in logs.items() for side in ("HOST", "ENV")} | {
+            "CONTEXT_DIR": str(self.environment_dir.resolve()),
+            "MAIN_IMAGE_NAME": "",  # That is the task's own image.
+            "PREBUILT_IMAGE_NAME": self.task_env_config.docker_image or "",
+            "CPUS": str(self._effective_cpus or ""),
+            "MEMORY": f"{memory_mb}M" if memory_mb else "",
+        }
+        container = read_compose(str(path), {**os.environ, **self._startup_env(), **own})
+        binds = [bind for bind in container.binds if bind[0] not in map(str, logs.values())]
+        return dataclasses.replace(container, binds=binds)
+
+    def _masked(self, text: str) -> str:
+        """A secret whose hosts the task has closed is not in the sandbox's policy, and must still stay outside."""
+        return os.fsdecode(masked(os.fsencode(text), self._secrets))
+
+    def _masked_env(self, env: dict[str, str] | None) -> dict[str, str]:
+        return {name: self._masked(text) for name, text in (env or {}).items()}
+
     def _policy(self, container: Container, profile: SandboxPolicy) -> SandboxPolicy:
         """Harbor has its own timeouts, and an agent's whole work may be one command."""
         policy = profile.replace(wall_seconds=None)
         if not self._network_is_public:
             hosts = [f"[{host}]" if ":" in host else host for host in self.network_policy.allowed_hosts]
             policy = policy.replace(deny_network=True, allow_hosts=hosts, host_ports=())
-            listed = [(name, host) for name, own in policy.secrets for host in own if host in hosts]
-            policy = policy.replace(secrets=listed)  # A secret must not open a host that the task has closed.
+            # A secret must not open a host that the task has closed.
+            common = [(name, _among(own, hosts) + _among(hosts, own)) for name, own in policy.secrets]
+            policy = policy.replace(secrets=[pair for pair in common if pair[1]])
         limit_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         request_mb = self._resource_request_value("memory", auto_mode=ResourceMode.LIMIT)
         limits = {
@@ -197,6 +228,12 @@ class GovernorEnvironment(BaseEnvironment):
 
         result = await self.sandbox.run(["sh", "-c", _UNPACK, folder], stdin=await asyncio.to_thread(pack), user="root")
         _check(result, f"Uploading to {folder}")
+
+
+def _among(entries: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The entries whose HTTPS hosts are all covered by the others."""
+    allowed, places = AllowList(others), {entry: split_port(entry.lower()) for entry in entries}
+    return [entry for entry, (host, port) in places.items() if allowed.match(host.strip("[]"), port or 443)]
 
 
 def _check(result: SandboxResult, what: str) -> None:

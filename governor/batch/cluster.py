@@ -19,6 +19,7 @@ from governor._client.secrets import handed_on, values_for
 from governor._values.limits import reservation
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
+from governor._values.secrets import Values
 from governor.batch import capacity, record
 from governor.batch.attempts import Settings, run_job
 from governor.batch.folder import remove_abandoned
@@ -158,7 +159,7 @@ class Cluster:
             )
 
 
-def _on_node(job: Job, settings: Settings, secrets: dict[str, bytes]) -> record.Record | tuple[str, tuple[Any, ...]]:
+def _on_node(job: Job, settings: Settings, secrets: Values) -> record.Record | tuple[str, tuple[Any, ...]]:
     """Run a job on a Ray node, and return its result, or the node's name and what is wrong with the node.
 
     The error is returned because Ray would deliver a raised one as a traceback.

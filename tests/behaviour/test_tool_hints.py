@@ -68,3 +68,12 @@ def test_java_under_landlock_has_a_temporary_folder_and_a_home():
         box.write("Main.java", code)
         result = box.run([java, "Main.java"])
     assert result.stdout == b"true", result.for_model()
+
+
+def test_the_hint_for_a_python_names_its_whole_installation(on_disk):
+    (on_disk / "py/lib/python3.9").mkdir(parents=True)
+    (on_disk / "py/lib/python3.9/os.py").touch()
+    (on_disk / "py/bin").mkdir()
+    (on_disk / "py/bin/python3.9").touch(0o755)
+    with pytest.raises(FileNotFoundError, match=f"Bind {on_disk}/py with"):
+        run_sandboxed([on_disk / "py/bin/python3.9"], SANDBOX_WORKSPACE)

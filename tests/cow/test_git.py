@@ -42,6 +42,17 @@ def test_a_ref_that_the_user_has_moved_or_an_index_with_their_work_conflicts(rep
     assert raised.value.paths == [str(repo / path)] and (repo / "a").read_text() == "one\n"
 
 
+def test_a_forced_apply_keeps_the_users_commits_on_a_branch(repo, open_cow):
+    ran(box := open_cow(), COMMIT)
+    git(repo, "commit", "-qm", "mine", "--allow-empty")
+    branch = f"main-before-apply-{git(repo, 'rev-parse', 'HEAD')[:7]}"
+    with pytest.raises(ApplyConflict, match="-before-apply-"):
+        box.apply()
+    assert "before-apply" not in git(repo, "branch")
+    box.apply(force=True)
+    assert (subjects(repo), subjects(repo, branch)) == (["second", "first"], ["mine", "first"])
+
+
 def test_a_wrecked_repository_and_a_refreshed_index_are_no_change(repo, open_cow):
     for line in ("touch a; git status", "rm -rf .git"):
         ran(box := open_cow(), line)

@@ -91,11 +91,13 @@ def test_five_tasks_eight_trials_at_once(tasks, server):
     found, folders = trials(tasks)
     assert found == {"built": [1, 1], "user": [1, 1], "listed": [1, 1], "offline": [1, 1], "hog": [0, 0]}
     assert (folders["hog"] / "agent/exit-code.txt").read_text().strip() == "137"
+    assert "out of memory (limit 128 MiB)" in (folders["hog"] / "trial.log").read_text()
 
 
 def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot_run(tasks):
     add_task(tasks / "lost", "sleep 77", "none")
     add_task(tasks / "broken", "true", "", "", Dockerfile="FROM ground:1\nRUN echo the-reason; false\n")
+    add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
     with harbor_run(tasks) as harbor:
 
         def sleepers():
@@ -106,6 +108,34 @@ def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot
     found, _ = trials(tasks)
     assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
     assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]
+    assert found["two"][0][0] is None and "2 services" in found["two"][0][1]
+
+
+COMPOSE = """services:
+  main:
+    build: {context: "${CONTEXT_DIR}"}
+    image: ${MAIN_IMAGE_NAME}
+    environment: ["WORD=${GIVEN}"]
+    volumes: ["${HOST_VERIFIER_LOGS_PATH}:${ENV_VERIFIER_LOGS_PATH}"]
+    deploy: {resources: {limits: {cpus: "${CPUS}", memory: "${MEMORY}"}}}
+"""
+
+
+def test_a_compose_file_gets_harbors_variables_and_no_task_gets_a_secret(tasks, monkeypatch):
+    files = {"docker-compose.yaml": COMPOSE, "Dockerfile": "FROM ground:1\n"}
+    add_task(tasks / "composed", "echo $WORD >answer", "hi", 'env = { GIVEN = "hi" }', **files)
+    (config := tasks.with_name("config.toml")).write_text(
+        '[profiles.keyed]\nextends = "workspace"\nsecrets = { KEY = ["api.example.test"] }\n'
+    )
+    monkeypatch.setenv("GOVERNOR_CONFIG", str(config))
+    monkeypatch.setenv("KEY", "the-real-value")
+    keyed = 'docker_image = "ground:1"\nenv = { COPY = "${KEY}" }\nnetwork_mode = '
+    # Only a sandbox that has the secret has the proxy's authority, which is made for Java's clients too.
+    solution, stand_in = "echo $COPY $(ls /dev/governor | grep cacerts) >answer", "stand-in-for-KEY-kept-by-governor"
+    add_task(tasks / "closed", solution, stand_in, keyed + '"no-network"')
+    add_task(tasks / "wild", solution, f"{stand_in} cacerts", keyed + '"allowlist"\nallowed_hosts = ["*.example.test"]')
+    assert harbor_run(tasks, "--ek", "policy=keyed", "--yes").wait() == 0
+    assert trials(tasks)[0] == {"composed": [1], "closed": [1], "wild": [1]}
 
 
 def environment_of(task):
@@ -118,12 +148,9 @@ def environment_of(task):
     return GovernorEnvironment(task / "environment", task.name, "session", TrialPaths(task / "trial"), config)
 
 
-def test_several_containers_are_refused_and_the_verdict_reaches_the_model(tasks):
+def test_the_verdict_reaches_the_model(tasks):
     import asyncio
 
-    add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
-    with pytest.raises(ValueError, match=r"2 services .* one container"):
-        environment_of(tasks / "two")
     add_task(tasks / "hog", "true", "", 'docker_image = "ground:1"\nmemory_mb = 64')
 
     async def main():

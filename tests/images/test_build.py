@@ -25,7 +25,8 @@ RUN cat /proc/sys/kernel/random/uuid >/stamp && ls /sys >>/stamp
 FROM ground
 COPY --from=tools /stamp /
 WORKDIR /app
-COPY a .
+COPY --link a .
+VOLUME /srv
 RUN touch /srv/c && chown 1000 /srv/c && \\
     rm /srv/b
 ENV B=built
@@ -85,3 +86,9 @@ FROM scratch
 """
     wanted = text.replace("@py:$V", "PY:4").replace("@uv:${U:-1}", "UV:1").replace("@tools", "TOOLS")
     assert with_images_replaced(text.replace("@", ""), {"V": "4"}, str.upper) == wanted
+
+
+def test_from_sees_only_the_arguments_before_the_first_stage():
+    text = "ARG B=one\nFROM $B\nARG B=two\nCOPY --from=$B / /\nFROM $B\n"
+    wanted = "ARG B=one\nFROM ONE\nARG B=two\nCOPY --from=TWO / /\nFROM ONE\n"
+    assert with_images_replaced(text, {}, str.upper) == wanted

@@ -20,6 +20,7 @@ from support.waiting import until
 import governor
 from governor import AsyncSandbox, Sandbox, SandboxPolicyError
 from governor._store.layout import remove_folder
+from network.inside import proxy_process
 from network.internet import BLOCK, UPSTREAM_PORT, WSS_PORT
 from network.tools import CURRENT_NODE, TOOLS
 
@@ -155,6 +156,21 @@ def test_the_agent_finds_only_the_stand_in_and_no_record_has_the_value(tmp_path,
     snapshot.remove()
 
 
+def test_a_value_in_a_command_line_becomes_the_stand_in_and_so_does_an_earlier_value(internet, tmp_path, monkeypatch):
+    monkeypatch.setenv("GOVERNOR_STATE_DIR", str(tmp_path))
+    internet.key, line = VALUE, CLIENTS["curl"].replace("$KEY", VALUE) + f"; echo {VALUE}"
+    with Sandbox(POLICY, extra_env={"COPY": VALUE}) as box:
+        wanted = f"hello{stand_in(box)}\n".encode()
+        assert governor.run_sandboxed(["sh", "-c", line], POLICY).stdout == box.run(line).stdout == wanted
+        box.set_secret("KEY", "the-new-value")
+        with box.fork() as fork:
+            for one in (box, fork):
+                said = one.run("echo $COPY $OLD the-new-value", extra_env={"OLD": VALUE}).stdout
+                assert said.decode().split() == [stand_in(box)] * 3
+    history = "".join(path.read_text() for path in tmp_path.glob("history/*.jsonl"))
+    assert "echo stand-in" in history and VALUE not in history and "the-new-value" not in history
+
+
 @pytest.mark.parametrize("how", ["plain", "gzip", "chunks"])
 def test_a_reply_that_repeats_it_has_the_stand_in(box, internet, how):
     result = box.run(f"{CURL} -i --compressed https://allowed.test/repeat/{how}")
@@ -232,8 +248,7 @@ def test_a_new_value_takes_effect_on_an_open_connection_in_a_fork_and_in_a_new_p
         asker.stdin.close()
     with box.fork() as fork:
         assert fork.run(CLIENTS["curl"]).stdout == b"hello"
-    (proxy,) = [one for one in psutil.Process().children(recursive=True) if one.name() == "governor-proxy"]
-    proxy.send_signal(signal.SIGKILL)
+    proxy_process().send_signal(signal.SIGKILL)
     until(lambda: box.run(CLIENTS["curl"]).stdout == b"hello")
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from governor import SANDBOX_DEFAULT, SANDBOX_WORKSPACE, SandboxPolicyError, run_sandboxed, wrap_with_bubblewrap
-from governor._egress.proxy.secrets import Swaps
+from governor._egress.proxy.secrets import Swaps, _forms
 
 TEXTS = st.text("abc", max_size=12).map(str.encode)
 
@@ -20,6 +20,17 @@ def test_a_reply_in_any_parts_is_cleaned_as_the_whole_would_be(values, parts):
         clean += passed
     assert clean + swaps.of_whole(held) == swaps.of_whole(b"".join(parts))
     assert not any(value in clean for value in values)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(b"key/A%2Bb%3D", b"key%2FA%2Bb%3D", b"key%2fA%2bb%3d"),
+        *(rb"key\/A+b=", rb"key/A+b\u003d", rb"key/A\u002Bb="),
+    ],
+)
+def test_a_value_is_found_as_common_libraries_escape_it(form):
+    assert form in _forms(b"key/A+b=")
 
 
 def test_a_policy_holds_pairs_and_stays_hashable():
@@ -55,7 +66,10 @@ def test_what_cannot_keep_a_secret_raises_at_the_start(monkeypatch):
     policy = SANDBOX_WORKSPACE.replace(secrets={"NO_SUCH_KEY": ["a.test"]})
     with pytest.raises(SandboxPolicyError, match="NO_SUCH_KEY is not set"):
         run_sandboxed(["true"], policy)
-    monkeypatch.setenv("NO_SUCH_KEY", "value")
+    monkeypatch.setenv("NO_SUCH_KEY", "EMPTY")
+    with pytest.raises(SandboxPolicyError, match="under 8 bytes"):
+        run_sandboxed(["true"], policy)
+    monkeypatch.setenv("NO_SUCH_KEY", "a-long-value")
     with pytest.raises(SandboxPolicyError, match="secrets"):
         wrap_with_bubblewrap(["true"], policy)
     with pytest.raises(Exception, match="secrets needs bubblewrap"):

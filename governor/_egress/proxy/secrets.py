@@ -109,9 +109,20 @@ class Scrubber:
 
 
 def _forms(value: bytes) -> set[bytes]:
-    """A server that repeats a header may do so in JSON or in a URL."""
+    """A server that repeats a header may do so in JSON or in a URL, and libraries differ in what they escape."""
+
+    def escaped(text: bytes, characters: bytes, form: bytes) -> bytes:
+        return re.sub(b"[%s]" % characters, lambda found: form % found[0][0], text)
+
     in_json = json.dumps(value.decode("latin-1"))[1:-1].encode()
-    return {value, in_json, in_json.replace(b"/", b"\\/"), quote_from_bytes(value, safe="").encode()}
+    in_urls = {quote_from_bytes(value, safe=safe).encode() for safe in ("", "/")}
+    return {
+        *(value, in_json, in_json.replace(b"/", b"\\/"), *in_urls),
+        *(re.sub(rb"%..", lambda found: found[0].lower(), one) for one in in_urls),
+        escaped(in_json, b"<>&", rb"\u%04x"),  # Go's
+        escaped(in_json, b"<>&='", rb"\u%04x"),  # Gson's
+        escaped(in_json, b"<>&+'`", rb"\u%04X"),  # .NET's
+    }
 
 
 def _decoded(text: bytes) -> bytes:

@@ -12,7 +12,7 @@ from governor._isolation.system_files import system_files
 from governor._kernel.files import entries_of
 from governor._kernel.program import candidates, interpreter_of, missing_interpreter
 from governor._protocol.specs import Policy
-from governor._values.folders import SYSTEM_BINDS
+from governor._values.folders import SYSTEM_BINDS, folder_to_bind
 from governor.errors import OutsideViewError, SandboxNotAvailable
 
 _SHARED_MEMORY = "/dev/shm"
@@ -102,7 +102,7 @@ class View:
     def require(self, path: str, what: str, hint: str = "") -> None:
         if real := self.hidden_part(path):
             through = "" if real == path else f" leads to {real}, which"
-            to_bind = real if os.path.isdir(real) else os.path.dirname(real)
+            to_bind = folder_to_bind(real)
             raise OutsideViewError(
                 f"{what} {path}{through} is outside the sandbox's view. "
                 f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
