@@ -17,11 +17,6 @@ COMMANDS = [
     "echo fixed >notes.txt && git add -A notes.txt vendor/greeting.py && git commit -qm 'Fix the notes'",
     "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
 ]
-SETTINGS = {
-    "MSWEA_CONFIGURED": "true",
-    "MSWEA_COST_TRACKING": "ignore_errors",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-}
 
 
 def test_an_agent_edits_installs_and_commits_and_the_user_applies_it(internet, files, trust, tmp_path):
@@ -43,13 +38,7 @@ def test_an_agent_edits_installs_and_commits_and_the_user_applies_it(internet, f
 
     shell("git init -q && echo broken >notes.txt && git add . && git commit -qm First && echo hidden-word >.env")
     internet.commands += COMMANDS
-    flags = [
-        "--python",
-        VENV / "bin/python",
-        "--python",
-        sys.executable,
-        *(f"--env={name}={value}" for name, value in SETTINGS.items()),
-    ]
+    flags = ["--python", VENV / "bin/python", "--python", sys.executable]
     agent = [
         VENV / "bin/mini",
         "--yolo",
