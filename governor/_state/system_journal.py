@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket  # Importing `socket` would add 5 ms to the start of every helper.
 import os
-import socket
 from typing import Any
 
 from governor._values.names import printable
@@ -23,7 +23,7 @@ def log_if_limited(record: dict[str, Any], unit: str | None, address: str = _SOC
     if record["outcome"] in _NO_LIMIT:
         return
     try:
-        journal = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        journal = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         try:
             journal.setblocking(False)
             journal.sendto(b"".join(_field(*item) for item in _fields(record, unit).items()), address)
