@@ -14,6 +14,7 @@ from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.capture import copy_out
 from governor._store.changes import Changes
 from governor._store.layout import Holder, Manifest, Store, Volume, remove_folder
+from governor._store.origin import await_scan
 from governor._store.owners import Owners
 
 _KEPT = ("manifest.json", "applied.json", "uses")
@@ -52,6 +53,14 @@ def finish(holder: Holder) -> bool:
             return with_all_ids(finish, holder)
         for path in manifest.bind_rw:
             Owners(manifest.root_ids).give_back(path, manifest.created_at)
+    origins = [volume.origin for volume in manifest.cow_volumes().values() if volume.origin] if manifest else []
+    has_snapshot = _keep_or_remove(holder, box_id, manifest)
+    for layer in origins:  # Its listing would end with the keeper, and any snapshot that still uses it needs it whole.
+        await_scan(holder.store.files_of(layer))
+    return has_snapshot
+
+
+def _keep_or_remove(holder: Holder, box_id: str, manifest: Manifest | None) -> bool:
     if not (manifest and manifest.keeps_changes):
         _remove(holder, box_id)
         return False

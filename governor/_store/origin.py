@@ -39,11 +39,11 @@ class Listing(NamedTuple):
 def record(holder: Holder, folder: str, worktree: str | None) -> str:
     """Gives the new layer. `worktree` is as in a `Volume`."""
     layer = holder.new_layer()
-    where, token = holder.store.files_of(layer), holder.store.token_of(layer)
+    where = holder.store.files_of(layer)
     opened_at_ns, deadline = time.time_ns(), time.monotonic() + _AT_ONCE_S
     write_whole(f"{where}/opened", b"%d" % opened_at_ns)
-    with Tree(folder, may_unlock=False) as host, open(token, "rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with Tree(folder, may_unlock=False) as host, open(f"{where}/opened", "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # A lock on the layer's token would make closing wait for the listing.
         keepers_fds = files.open_fds() - {host.folder(""), lock.fileno(), 0, 1, 2}
         steps = _scan(host, where, opened_at_ns, worktree)
         with contextlib.closing(steps):
@@ -85,6 +85,12 @@ def _scan(host: Tree, where: str, opened_at_ns: int, worktree: str | None) -> Ge
     write_whole(f"{where}/folders", zlib.compress(json.dumps(listings).encode(), 1))
 
 
+def await_scan(where: str) -> None:
+    """`where` is the folder of the layer's files, which may be gone."""
+    with contextlib.suppress(FileNotFoundError), open(f"{where}/opened", "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+
+
 def submodules_in(view: Overlaid, git_folder: str, names_in: Callable[[str], Iterable[str]]) -> Iterator[str]:
     """The git folders that are kept inside this one, at any depth. A submodule's name may have slashes."""
     pending = [joined(git_folder, "modules")]
@@ -113,7 +119,7 @@ def _stem(where: str, git_folder: str) -> str:
 class Origin:
     def __init__(self, store: Store, layer: str, folder: str) -> None:
         self._folder = folder
-        self._where, self._token = store.files_of(layer), store.token_of(layer)
+        self._where = store.files_of(layer)
         self._opened_at_ns = int(files.read(f"{self._where}/opened") or 0)
 
     def is_recent(self, entry: Entry) -> bool:
@@ -151,21 +157,17 @@ class Origin:
         """Its refs, those in `packed-refs`, and the path of a copy of its index. All are empty if it was not there."""
         stem = _stem(self._where, git_folder)
         if not os.path.exists(f"{stem}.refs"):
-            self._await_scan()
+            await_scan(self._where)
         refs, packed = json.loads(files.read(f"{stem}.refs") or "[{}, {}]")
         return refs, packed, f"{stem}.index"
 
     @functools.cached_property
     def _listings(self) -> dict[str, Any] | None:
         """Reading these takes as long as the folder is large, so it is done only where the host has changed it."""
-        self._await_scan()
+        await_scan(self._where)
         try:
             with open(f"{self._where}/folders", "rb") as file:
                 listings: dict[str, Any] = json.loads(zlib.decompress(file.read()))
         except (FileNotFoundError, zlib.error):
             return None
         return listings
-
-    def _await_scan(self) -> None:
-        with open(self._token, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)

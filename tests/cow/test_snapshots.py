@@ -7,7 +7,7 @@ import socket
 
 import psutil
 import pytest
-from support.callers import GOVERNOR, call
+from support.callers import GOVERNOR, call, script
 from support.cow import contents, cow_policy, kinds_of
 from support.waiting import until
 
@@ -161,3 +161,38 @@ def test_a_store_that_cannot_be_made_gets_a_clear_error(work, monkeypatch, path)
     monkeypatch.setenv("GOVERNOR_STORE_DIR", path)
     with pytest.raises(SandboxNotAvailable, match=f"{path} can't be used .* Set GOVERNOR_STORE_DIR"):
         Sandbox(SANDBOX_WORKSPACE.with_binds(cow=[work]))
+
+
+NEVER_LISTED = """
+    import time
+    from governor._store import origin
+    from governor._store.layout import Store
+
+    def slow_scan(*_):
+        for _ in range(3000):
+            yield time.sleep(0.01)
+        print("listed", flush=True)
+
+    origin._scan = slow_scan
+    (store := Store(sys.argv[1])).create()
+    (holder := store.holder("boxes", "one")).make()
+    origin.record(holder, sys.argv[2], None)
+    holder.remove()
+    os.wait()
+    print("removed", *store.listed("layers"))
+"""
+
+
+def test_dropping_a_sandboxs_files_stops_the_listing_of_its_folder_and_does_not_wait_for_it(work, tmp_path):
+    assert call([*script(NEVER_LISTED), tmp_path / "other-store", work]).stdout == "removed\n"
+
+
+@pytest.mark.native
+def test_a_short_run_on_a_large_folder_leaves_a_snapshot_that_knows_what_was_there(open_cow, work):
+    for number in range(8000):
+        (work / f"tree/{number // 100}/{number}").mkdir(parents=True)
+    ran(box := open_cow(), "for folder in tree/*/; do : >${folder}new; done")
+    box.close()
+    for folder in (work / "tree").iterdir():
+        (folder / "mine").touch()
+    assert len(Snapshot.get(box.id).apply()) == 80
