@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import psutil
+from support.images import busybox_root, write_layout
 from support.programs import GIB, MIB, misbehave, sh, survivors
 from support.waiting import until
 
@@ -116,6 +117,18 @@ def check_python(ray):
     assert (record["node"], record["stdout_base64"], ray.is_initialized()) == ("head", "/w==", True)
 
 
+def check_image_and_secret(folder):
+    """The nodes started before the variable was set, so its value can only have come with the task."""
+    from governor import SANDBOX_WORKSPACE, run_batch
+
+    os.environ["KEY"] = "the-real-value"
+    image = write_layout(folder / "image", [busybox_root()], WorkingDir="/srv")
+    policy = SANDBOX_WORKSPACE.replace(cpu_cores=1, memory_bytes="256M", secrets={"KEY": ["api.example.test"]})
+    job = {"id": 1, "argv": ["sh", "-c", "echo $PWD $KEY"], "policy": {"image": image}}
+    (record,) = run_batch([job], policy, ray=ADDRESS)
+    assert (record["node"], record["stdout"]) == ("head", "/srv stand-in-for-KEY-kept-by-governor\n"), record
+
+
 def check_memory_monitor(ray, folder):
     """Only the new node has two CPUs, and Ray finds it short of memory at all times."""
     threshold = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
@@ -145,6 +158,7 @@ def main(folder):
     check_interrupt(folder)
     check_wrong_address(folder)
     check_python(ray)
+    check_image_and_secret(folder)
     check_memory_monitor(ray, folder)
     print("every check passed")
 
