@@ -132,7 +132,11 @@ class Store:
             )
         for part in ("", *_PARTS):
             os.makedirs(f"{self.path}/{part}", 0o700, exist_ok=True)
-        write_whole(f"{self.path}/version", f"{VERSION}\n".encode(), draft=f"{self.path}/trash/{new_id()}")
+        write_whole(draft := f"{self.path}/trash/{new_id()}", f"{VERSION}\n".encode())
+        with contextlib.suppress(FileExistsError):  # Another caller may hold a lock on the file, so it is not replaced.
+            os.link(draft, f"{self.path}/version")
+        with contextlib.suppress(FileNotFoundError):  # A prune may have emptied the trash by now.
+            os.unlink(draft)
 
     def check_room(self, most_bytes: int) -> None:
         disk = os.statvfs(self.path)
@@ -356,8 +360,8 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def write_whole(path: str, data: bytes, draft: str | None = None, is_durable: bool = False) -> None:
-    draft = draft or f"{path}.{os.getpid()}"
+def write_whole(path: str, data: bytes, is_durable: bool = False) -> None:
+    draft = f"{path}.{new_id()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(data)

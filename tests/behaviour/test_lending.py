@@ -318,7 +318,7 @@ def test_files_in_a_sandboxs_tmp_are_borrowed_until_they_are_deleted(box, full):
     until_held(box.id)
     assert full.communicate(b"\n").ok and writer.wait(60).ok
     assert status(box.id)["memory_lent_bytes"] >= 80 * MIB
-    assert box.run("rm /tmp/*").ok
+    assert box.run("find /tmp -maxdepth 1 -type f -delete").ok
     until(lambda: status(box.id)["memory_lent_bytes"] == 0)
 
 

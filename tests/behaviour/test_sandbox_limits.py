@@ -161,7 +161,7 @@ def test_a_full_tmp_is_named_and_can_be_cleared(open_box):
     assert filler.outcome is Outcome.DISK and "/tmp is full" in filler.message
     later = box.run("false")
     assert later.outcome is Outcome.EXITED and "/tmp is full" in later.message
-    assert box.run("rm /tmp/*").ok and box.run(misbehave("files /tmp 8 64")).ok
+    assert box.run("find /tmp -maxdepth 1 -type f -delete").ok and box.run(misbehave("files /tmp 8 64")).ok
 
 
 def test_a_command_that_wrote_nothing_is_not_blamed_for_a_full_tmp(open_box):
@@ -171,7 +171,7 @@ def test_a_command_that_wrote_nothing_is_not_blamed_for_a_full_tmp(open_box):
     box.write("/dev/shm/done", b"")
     result = bystander.wait()
     assert result.outcome is Outcome.EXITED and "/tmp is full" in result.message
-    assert box.run("rm /tmp/*").ok
+    assert box.run("find /tmp -maxdepth 1 -type f -delete").ok
     box.write("/tmp/large", bytes(2 * MIB))
     assert box.run("false").outcome is Outcome.EXITED
 

@@ -14,6 +14,7 @@ from support.sandboxes import said
 from governor import SandboxNotAvailable, SandboxPolicy, SandboxPolicyError, run_sandboxed
 from governor._images import pulling
 from governor._images.pulling import obtain
+from governor._store.layout import Store
 
 
 def layers_in(store):
@@ -177,3 +178,11 @@ def test_a_full_disk_leaves_the_store_sound(make_image, on_disk):
         "1",
         "1",
     ]
+
+
+def test_a_caller_that_was_late_in_making_the_store_still_waits_for_its_turn(store):
+    (first := Store(str(store))).create()
+    with first.turn_for("work"):
+        (late := Store(str(store)))._lay_out()
+        with pytest.raises(BlockingIOError), late.turn_for("work", waits=False):
+            pass
