@@ -21,7 +21,7 @@ from governor.pool import Pool
 from governor.process import SandboxedProcess
 from governor.result import Change, SandboxResult, Usage
 from governor.shell import Shell
-from governor.snapshot import Snapshot, snapshot_named
+from governor.snapshot import Snapshot, draft_in, snapshot_named
 
 
 class Sandbox(SandboxCore):
@@ -173,12 +173,8 @@ class Sandbox(SandboxCore):
     def fork(self, **arguments: Any) -> Self:
         """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
         arguments = self._fork_arguments(arguments)
-        draft = Snapshot._at(drive(self._asking("draft")))
-        try:
-            with handed_on(self._secrets):
-                return type(self)(snapshot=draft, **arguments)
-        finally:
-            draft.remove()
+        with draft_in(drive(self._asking("draft"))) as draft, handed_on(self._secrets):
+            return type(self)(snapshot=draft, **arguments)
 
     def usage(self) -> Usage:
         """The figures so far, over all of its commands and background processes."""

@@ -21,7 +21,7 @@ from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
 from governor.result import Change, SandboxResult, Usage
 from governor.shell import AsyncShell
-from governor.snapshot import Snapshot, snapshot_named
+from governor.snapshot import Snapshot, draft_in, snapshot_named
 
 
 class AsyncSandbox(SandboxCore):
@@ -166,13 +166,10 @@ class AsyncSandbox(SandboxCore):
     async def fork(self, **arguments: Any) -> Self:
         """The fork is open already. An `async with` around it closes it on leaving."""
         arguments = self._fork_arguments(arguments)
-        draft = Snapshot._at(await drive_async(self._asking("draft")))
-        try:
+        with draft_in(await drive_async(self._asking("draft"))) as draft:
             with handed_on(self._secrets):
                 fork = type(self)(snapshot=draft, **arguments)
             return await fork.open()
-        finally:
-            draft.remove()
 
     async def usage(self) -> Usage:
         return await drive_async(self._measuring())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from governor._client.warnings import warn_of
 from governor._state.folder import store_dir
 from governor._values.folders import ProfilePattern
 from governor._values.names import printable, quoted
-from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.result import Change
 
@@ -126,6 +127,20 @@ class Snapshot:
             )
         hidden = [ProfilePattern(pattern) for pattern in manifest.hide if pattern not in policy.hide]
         return policy.replace(hide=(*policy.hide, *hidden)) if hidden else policy
+
+
+@contextlib.contextmanager
+def draft_in(folder: str) -> Iterator[Snapshot]:
+    """The snapshot that a fork starts from. It lies in its sandbox's folder, and is removed if that sandbox ends."""
+    holder = _holder_at(folder)
+    try:
+        yield Snapshot._at(folder)
+    except (SandboxPolicyError, OSError):
+        if os.path.exists(folder):
+            raise
+        raise SandboxGone("The sandbox ended while it was being forked, so there is no fork.") from None
+    finally:
+        holder.remove()
 
 
 def snapshot_named(snapshot: Snapshot | str) -> Snapshot:

@@ -12,7 +12,7 @@ from support.cow import contents, cow_policy, kinds_of
 from support.waiting import until
 
 from cow.test_changes import EDITED, EDITS, OVERLAY, ran
-from governor import SANDBOX_WORKSPACE, Sandbox, SandboxNotAvailable, SandboxPolicyError, Snapshot
+from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxNotAvailable, SandboxPolicyError, Snapshot
 from governor._state import live
 
 SET = 'echo {0} >a; echo {0} >~/h; echo {0} >"${{TMPDIR:-/tmp}}/t"'
@@ -196,3 +196,14 @@ def test_a_short_run_on_a_large_folder_leaves_a_snapshot_that_knows_what_was_the
     for folder in (work / "tree").iterdir():
         (folder / "mine").touch()
     assert len(Snapshot.get(box.id).apply()) == 80
+
+
+def test_a_fork_whose_parent_ends_meanwhile_says_so(open_cow):
+    class Ending(dict):
+        def items(self):  # The fork reads its variables after its parent has saved the files for it.
+            parent.close()
+            return super().items()
+
+    parent = open_cow()
+    with pytest.raises(SandboxGone, match="while it was being forked"):
+        parent.fork(extra_env=Ending(A="b"))
