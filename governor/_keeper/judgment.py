@@ -184,15 +184,15 @@ def _full_file(place: Place, command: Command, returncode: int) -> tuple[str | N
             path = {1: "its standard output", 2: "its error output"}.get(full_streams[0], "a file")
         elif found := find_full_file(private | folders, shared, size_bytes, since):
             path = found.path
-            if not is_suspect and not _acextras_for(found, size_bytes, tree):
+            if not is_suspect and not _accounts_for(found, size_bytes, tree):
                 return None, (messages.maybe_full_file(path, size_bytes),)
     if was_fatal or path:
         command.note_hit("file_size")
     return path, ()
 
 
-def _acextras_for(found: FullFile, size_bytes: int, tree: Tree) -> bool:
-    """A neighbour may share the folder. So the file extras only if it explains the tree's writes better than others."""
+def _accounts_for(found: FullFile, size_bytes: int, tree: Tree) -> bool:
+    """A neighbour may share the folder. So the file counts only if it explains the tree's writes better than others."""
     own_bytes, stored_bytes = tree.passed_bytes(), tree.written_bytes()
     if stored_bytes is not None and not found.is_in_memory:
         own_bytes = min(own_bytes, stored_bytes)  # What it printed to a pipe doesn't count.

@@ -12,6 +12,10 @@ from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Outcome
+from governor._kernel.cgroupfs.group import Group
+from governor._kernel.cgroupfs.memory import Kills
+from governor._kernel.cgroupfs.mount import find_mount
+from governor._kernel.cgroupfs.pids import Refusals
 
 
 @pytest.mark.also_in_guest
@@ -87,3 +91,43 @@ def test_a_run_whose_anchor_dies_is_never_misjudged(start, backend):
     os.kill(int(anchor), signal.SIGKILL)
     assert agent.communicate(b"\n", timeout=60).outcome in (Outcome.MEMORY, Outcome.LOST)
     until(lambda: not remains(backend, agent.run_id))
+
+
+def _events_of_a_removed_scope(agent, name, read_at_once):
+    """Let the agent meet its limit, read an event file as its keeper would, and then let systemd remove the scope."""
+    keeper, path = keeper_of(agent), Path(agent.cgroup, name)
+    before = path.read_bytes()
+    keeper.suspend()
+    try:
+        agent.stdin.write(b"\n")
+        agent.stdin.flush()
+        until(lambda: b"populated 0" in Path(agent.cgroup, "agent/cgroup.events").read_bytes())
+        events = path.read_bytes()
+        assert events != before
+        control = read_at_once(events)
+    finally:
+        keeper.resume()
+    agent.wait(60)
+    until(lambda: not os.path.exists(agent.cgroup))
+    return events, control
+
+
+@pytest.mark.backends("systemd")
+def test_an_oom_kill_is_not_blamed_on_the_host_when_the_scope_goes_between_two_reads(start):
+    agent = start(misbehave("read hog 16 sleep 60"), memory_bytes=8 * MIB)
+    leaf = agent.cgroup + "/agent"
+    prompt, late = (Kills(leaf, {"agent": {agent.cgroup, leaf}}, is_fatal=True) for _ in range(2))
+    events, control = _events_of_a_removed_scope(agent, "agent/memory.events", prompt.by_owner)
+    assert control == {"agent": 1}
+    assert late.by_owner(events) == {}
+
+
+@pytest.mark.backends("systemd")
+def test_a_refused_fork_is_not_blamed_on_the_host_when_the_scope_goes_between_two_reads(start):
+    agent = start(misbehave("read threads 12"), nproc=8)
+    with Group(agent.cgroup) as scope:
+        prompt, late = (Refusals(scope, find_mount().counts_pids_at_limit(agent.cgroup)) for _ in range(2))
+        events, control = _events_of_a_removed_scope(agent, "pids.events", prompt.own)
+        assert control > 0
+        late.own(events)
+        assert late.by_ancestor() is None

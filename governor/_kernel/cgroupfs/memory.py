@@ -103,6 +103,9 @@ class Kills:
         kill_was_due = self._is_fatal or (own > self._by_owner.get("agent", 0) and not risen)
         if own > self._at_start["agent"] and kill_was_due:
             return "agent"
+        # systemd removes a scope whose anchor has died. If it did so meanwhile, the counters above prove nothing.
+        if read(self._tree + "/memory.events") is None:
+            return None
         if risen:
             return risen[0]
         if tree_was_full > max(own, _times_full(self._tree)):

@@ -61,7 +61,8 @@ class Refusals:
         if self._counted_at_limit:
             risen = ((folder, (_refused_by(folder) or 0) - before) for folder, before in self._before.items())
             return next(((folder, count) for folder, count in risen if count > 0), None)
-        if not self._others:
+        # If the run's cgroup has been removed, nothing shows that the limit was not its own.
+        if not self._others or self._carrier.read("pids.max") is None:
             return None
         if self._blamed:
             return self._blamed, self._others
