@@ -41,8 +41,9 @@ def load_pystemd() -> Any:
         try:
             from pystemd import dbuslib
         except ImportError:
-            dbuslib = None
-        _pystemd.append(dbuslib)
+            _pystemd.append(None)
+        else:
+            _pystemd.append(dbuslib)
     return _pystemd[0]
 
 
