@@ -1,5 +1,6 @@
 """Harbor's own command and its oracle agent, on tasks of ours."""
 
+import contextlib
 import http.server
 import json
 import os
@@ -100,11 +101,14 @@ def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot
     add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
     with harbor_run(tasks) as harbor:
 
-        def sleepers():
-            return [one for one in psutil.Process(harbor.pid).children(recursive=True) if one.name() == "sleep"]
+        def sleeper():
+            for process in psutil.Process(harbor.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):  # The other tasks' processes come and go.
+                    if process.name() == "sleep":
+                        return process
+            return None
 
-        until(sleepers)
-        next(parent for parent in sleepers()[0].parents() if parent.name() == "governor-keeper").kill()
+        next(parent for parent in until(sleeper).parents() if parent.name() == "governor-keeper").kill()
     found, _ = trials(tasks)
     assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
     assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]
