@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from functools import cache
 from typing import Any
 
 from governor._values.names import escaped
@@ -28,23 +29,20 @@ _PASSING = (
     *("Connection reset by peer", "Transport endpoint is not connected", "Broken pipe"),
     "timed out",  # On a busy host, systemd can be away for longer than a call waits.
 )
-_pystemd: list[Any] = []
 
 
 class BusError(Exception):
     """systemd refused, or could not be reached."""
 
 
+@cache
 def load_pystemd() -> Any:
     """pystemd's D-Bus module, or None."""
-    if not _pystemd:
-        try:
-            from pystemd import dbuslib
-        except ImportError:
-            _pystemd.append(None)
-        else:
-            _pystemd.append(dbuslib)
-    return _pystemd[0]
+    try:
+        from pystemd import dbuslib
+    except ImportError:
+        return None
+    return dbuslib
 
 
 def slim_pystemd() -> None:
