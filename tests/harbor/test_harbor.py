@@ -1,6 +1,5 @@
 """Harbor's own command and its oracle agent, on tasks of ours."""
 
-import contextlib
 import http.server
 import json
 import os
@@ -9,10 +8,10 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 from support.host import CHECKOUT
 from support.images import busybox_root, entry, tar_of, write_layout
+from support.leftovers import helpers, keeper_of
 from support.manual import blocks
 from support.waiting import until
 
@@ -99,16 +98,8 @@ def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot
     add_task(tasks / "lost", "sleep 77", "none")
     add_task(tasks / "broken", "true", "", "", Dockerfile="FROM ground:1\nRUN echo the-reason; false\n")
     add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
-    with harbor_run(tasks) as harbor:
-
-        def sleeper():
-            for process in psutil.Process(harbor.pid).children(recursive=True):
-                with contextlib.suppress(psutil.NoSuchProcess):  # The other tasks' processes come and go.
-                    if process.name() == "sleep":
-                        return process
-            return None
-
-        next(parent for parent in until(sleeper).parents() if parent.name() == "governor-keeper").kill()
+    with harbor_run(tasks):
+        keeper_of(until(lambda: helpers("sleep"))[0]).kill()
     found, _ = trials(tasks)
     assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
     assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]

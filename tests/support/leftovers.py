@@ -43,7 +43,7 @@ def is_dead(process):
 
 
 def helpers(name):
-    """This process's own `governor-tmpl` or `governor-keeper` processes."""
+    """This process's live descendants of one name, such as `governor-keeper`."""
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
