@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from governor._keeper.command import Command
 from governor._keeper.holds import Holds
 from governor._keeper.tmpfs import TmpfsLedger
-from governor._kernel.waiting import NEVER, Steps
+from governor._kernel.waiting import NEVER, Steps, until
 from governor._limits.base import Enclosure
 from governor._protocol.specs import BoxSpec
 from governor._state import accounts, queues
@@ -45,11 +45,13 @@ class Borrower:
         enclosure: Enclosure,
         tmpfs: TmpfsLedger,
         with_processes: Callable[[], list[Command]],
+        commands: Collection[Command],
     ) -> None:
         assert spec.pool and spec.max_hold_seconds is not None
         self._name, self._is_lasting = spec.pool["name"], spec.is_lasting
         self._overcommit, self._max_hold_s = spec.overcommit, spec.max_hold_seconds
         self._membership, self._enclosure, self._with_processes = membership, enclosure, with_processes
+        self._commands = commands  # This live view includes those that are about to start, or being cleared away.
         self._holds = Holds(tmpfs, spec.is_lasting)
         self._pool = membership.ceiling
         self._is_limited = self._pool["memory_bytes"] is not None
@@ -61,7 +63,7 @@ class Borrower:
         self._due = NEVER
         self._grown_to, self._grown_at, self._raised_at = 0, 0.0, 0.0
         self._times_past_grant = 0
-        self._has_new_command = self._is_changing = False
+        self._is_looking = self._is_changing = False
         self._victim: Command | None = None
         enclosure.grant_bytes = self._grant_in_force()
 
@@ -101,14 +103,15 @@ class Borrower:
         if abs(used_bytes - self._account.used) >= _LEAST_STEP_BYTES or used_bytes > self._account.grant > 0:
             self.wake()
 
-    def note_start(self) -> None:
-        self._has_new_command = True
+    def prepare_start(self) -> Steps[None]:
+        """Put the right grant in force for a new command, which could otherwise spend a loan that has gone back."""
+        yield from until(lambda: not (self._is_looking or self._is_changing))
         is_over = self._account.used > self._account.grant > 0
-        if (
-            is_over
-            or self._enclosure.grant_bytes != self._grant_in_force()
-            or self._account.grant > self._account.reserved
-        ):
+        if is_over or self._enclosure.grant_bytes != self._grant_in_force():
+            yield from self._look(is_for_start=True)
+
+    def note_start(self) -> None:
+        if max(self._account.used, self._account.grant) > self._account.reserved > 0:
             self.wake()
         elif self._is_limited and self._enclosure.cgroup is None:
             self._due = min(self._due, time.monotonic() + _LOOK_WHEN_WANTED_S)
@@ -120,10 +123,9 @@ class Borrower:
 
     def watch(self) -> Steps[None]:
         while True:
-            if time.monotonic() >= self._due and not self._is_changing:
-                self._due = NEVER
+            if time.monotonic() >= self._due and not (self._is_looking or self._is_changing):
                 yield from self._look()
-            yield NEVER if self._is_changing else self._due
+            yield NEVER if self._is_looking or self._is_changing else self._due
 
     def change(self, limits: Limits, put_in_force: Steps[None]) -> Steps[None]:
         """Change the box's limits, if the pool has room for the new ones."""
@@ -161,9 +163,10 @@ class Borrower:
             "or raise the pool's limit with `governor pool set`."
         )
 
-    def _look(self) -> Steps[None]:
-        commands, now = self._with_processes(), time.monotonic()
-        if self._victim in commands:  # Until its memory is free, the ledger must go on naming this box as the victim.
+    def _look(self, is_for_start: bool = False) -> Steps[None]:
+        commands, has_commands, now = self._with_processes(), bool(self._commands), time.monotonic()
+        self._due = NEVER
+        if self._victim in self._commands:  # Until its memory is free, the ledger must go on saying that it will be.
             self._due = now + _LOOK_WHEN_WANTED_S / 5
             return
         used, cached = self._enclosure.memory_use()
@@ -173,18 +176,22 @@ class Borrower:
         if used > self._grown_to * 17 // 16:
             self._grown_to, self._grown_at = used, now
         if self._account.reserved < self._account.ceiling:
-            self._resize(used, cached if commands else 0, bool(commands), is_growing, now)
+            self._resize(used, cached if has_commands else 0, has_commands, is_growing, now)
         is_over = used > self._account.grant and self._account.grant < self._account.ceiling
         if is_over:
             self._holds.hold(growers)
-        else:
-            self._holds.release()
-        self._report(used, commands, now)
+        self._report(used, commands, is_over and self._holds.is_waiting(), now)
         self._give_way_if_named(now)
-        if commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
+        if has_commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
             self._due = min(self._due, now + (_LOOK_WHEN_WANTED_S if is_growing else self._interval_s()))
-            yield from self._enclosure.put_grant(self._grant_with_allowance(used, is_over, commands))
-        self._has_new_command = False
+            grant = self._grant_with_allowance(used, commands, is_for_start) if is_over else self._grant_in_force()
+            self._is_looking = True
+            try:
+                yield from self._enclosure.put_grant(grant)
+            finally:
+                self._is_looking = False
+        if not is_over:  # This comes last, or a command that was held could spend the allowance.
+            self._holds.release(self._with_processes())
 
     def _read(self) -> None:
         paths = queues.files_of(self._name)
@@ -234,8 +241,8 @@ class Borrower:
                 return
             self._ledger.post(before)
 
-    def _report(self, used: int, commands: list[Command], now: float) -> None:
-        account, is_waiting = self._account, self._holds.is_waiting()
+    def _report(self, used: int, commands: list[Command], is_waiting: bool, now: float) -> None:
+        account = self._account
         patience_s = min(_SETTLED_AFTER_S, self._max_hold_s / 2)
         if not any(command.is_live for command in commands):
             patience_s = min(patience_s, _SETTLED_IN_BACKGROUND_AFTER_S) if commands else 0
@@ -251,20 +258,32 @@ class Borrower:
                 held_since=held_since,
                 overdue_at=held_since + self._max_hold_s,
                 is_stuck=is_waiting and not any(one.is_live and not one.is_held for one in commands),
+                freeing=0,
             )
         )
 
     def _give_way_if_named(self, now: float) -> None:
-        everyone = [*self._others, self._account]
-        named = lending.who_is_ended(self._size(), everyone, now)
-        if not named and not self._enclosure.cgroup:
-            named = lending.who_overfills(self._pool["memory_bytes"] or NEVER, everyone)
-        if named is self._account and (victim := self._holds.first_to_go(named.grant)):
-            self._victim = victim
-            victim.take_hit("memory", "pool", is_fatal=True)
-            victim.enclosure.kill()
-        elif named:
+        account, named = self._account, self._who_gives_way(now)
+        if named is account and (victim := self._holds.first_to_go(account.grant)):
+            # Another box may be giving way just now, for the same shortage. So say it first, and then read again.
+            self._ledger.post(giving := account._replace(freeing=self._holds.size_of(victim)))
+            self._read()
+            if (named := self._who_gives_way(now)) is account:
+                self._account, self._victim = giving, victim
+                victim.take_hit("memory", "pool", is_fatal=True)
+                victim.enclosure.kill()
+                named = self._who_gives_way(now)
+            else:
+                self._ledger.post(account)
+                self._due = min(self._due, now + _LOOK_WHEN_WANTED_S / 5)
+        if named:
             accounts.ring([named])
+
+    def _who_gives_way(self, now: float) -> Account | None:
+        everyone = [*self._others, self._account]
+        if (named := lending.who_is_ended(self._size(), everyone, now)) or self._enclosure.cgroup:
+            return named
+        return lending.who_overfills(self._pool["memory_bytes"] or NEVER, everyone)
 
     def _interval_s(self) -> float:
         """Whoever frees memory rings those who wait. These looks are for shrinking, and for keepers that have died."""
@@ -279,12 +298,12 @@ class Borrower:
     def _grant_in_force(self) -> int | None:
         return self._account.grant if self._is_limited and self._account.grant < self._account.ceiling else None
 
-    def _grant_with_allowance(self, used: int, is_over: bool, commands: list[Command]) -> int | None:
+    def _grant_with_allowance(self, used: int, commands: list[Command], is_for_start: bool) -> int | None:
         """The kernel slows every process in a cgroup that is past `memory.high`, and some must not be slowed."""
         grant, in_force = self._grant_in_force(), self._enclosure.grant_bytes
-        if not (is_over and grant and in_force and self._enclosure.cgroup):
+        if not (grant and in_force and self._enclosure.cgroup):
             return grant
-        must_steer = self._is_lasting and (self._has_new_command or self._account.wanted)
+        must_steer = self._is_lasting and (is_for_start or self._account.wanted)
         if not must_steer and not any(command.is_ending for command in commands):
             return max(grant, min(in_force, used + _ROOM_TO_STEER_BYTES))
         return in_force if used < in_force and in_force > grant else min(used, 2 * grant) + _ROOM_TO_STEER_BYTES

@@ -97,6 +97,8 @@ class Box:
         def spawn(request: Spawn) -> Steps[Spawned]:
             return place.starter.spawn(request, sent, command.tree)
 
+        if place.borrower:
+            yield from place.borrower.prepare_start()
         try:
             spawned = yield from (start(request, spawn) if start else spawn(request))
         except (FileNotFoundError, PermissionError) as error:

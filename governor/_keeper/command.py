@@ -306,7 +306,9 @@ class Command:
             self._held_since = time.monotonic()
             self._tell_event(HoldChanged(is_held=True))
         self.stop_clock(True)
-        self._reports.run_beside(self._freeze_for_hold())
+        freezing = self._freeze_for_hold()
+        next(freezing, None)  # It must begin at once, since its box is about to get room for other commands.
+        self._reports.run_beside(freezing)
 
     def release(self) -> None:
         if self.is_held:
@@ -420,8 +422,7 @@ class Command:
     def _freeze_for_hold(self) -> Steps[None]:
         # The freezer fails for a process that is stuck in the kernel. memory.high slows that one all the same.
         with contextlib.suppress(*errors.EXPECTED):
-            if self.is_held:
-                yield from self.enclosure.freeze()
+            yield from self.enclosure.freeze()
 
     def _note_loss(self, limit: str, owner: str) -> None:
         if not self.is_ending:

@@ -35,7 +35,7 @@ class Holds:
         Among several, one that is read for the first time may be a server that has long been that size. If it is
         growing, the next reading comes within milliseconds and shows that.
         """
-        before, self._sizes = self._sizes, {command: self._size_of(command) for command in commands}
+        before, self._sizes = self._sizes, {command: self._measure(command) for command in commands}
         self._sizes_when_held = {one: size for one, size in self._sizes_when_held.items() if one in self._sizes}
         return [
             command
@@ -58,7 +58,9 @@ class Holds:
                 command.release()
         self._keep_time()
 
-    def release(self) -> None:
+    def release(self, commands: list[Command]) -> None:
+        """Let these go on. Any other has gone since the last reading."""
+        self._sizes = {command: size for command, size in self._sizes.items() if command in commands}
         self._sizes_when_held.clear()
         for command in self._sizes:
             command.release()
@@ -77,7 +79,11 @@ class Holds:
         }
         return who_gives_way(loads, grant_bytes)
 
-    def _size_of(self, command: Command) -> int:
+    def size_of(self, command: Command) -> int:
+        """What it held at the last reading."""
+        return self._sizes[command]
+
+    def _measure(self, command: Command) -> int:
         """A cgroup is charged for the tmpfs files that it wrote, but /proc doesn't show them."""
         is_counted = command.enclosure.cgroup or not self._least_bytes
         return command.enclosure.memory_use()[0] + (0 if is_counted else self._tmpfs.file_bytes_of(command))

@@ -297,7 +297,9 @@ class Place:
             membership.provide(self.enclosure.order.pool, lambda: backend.build_pool(membership.ceiling))
         if self.spec.max_hold_seconds is not None:
             with contextlib.suppress(OSError):  # With no ledger, only its caller counts the box, and it is never held.
-                self.borrower = Borrower(self.spec, membership, self.enclosure, self.tmpfs, self.started)
+                self.borrower = Borrower(
+                    self.spec, membership, self.enclosure, self.tmpfs, self.started, self.commands.values()
+                )
                 self._undo.append(self.borrower.close)
         whys = (backend.unenforceable(name) for name in CGROUP_LIMITS if ceiling.get(name) is not None)
         if why := next(filter(None, whys), None):

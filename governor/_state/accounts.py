@@ -27,7 +27,7 @@ from governor._verdict.lending import Account
 FIRST_SLOT = 8192  # The file's first bytes are for `Membership`, and the slots start here.
 RING = signal.SIGURG  # This signal tells a keeper to read the ledger. Any other process ignores it by default.
 
-_FIELDS = struct.Struct("<16s7qbidq2d?")
+_FIELDS = struct.Struct("<16s7qbidq2d?q")
 _SLOT_BYTES = _FIELDS.size + 4
 _EMPTY = bytes(_SLOT_BYTES)
 _READS = 5  # A read that overlaps a write fails its checksum, and is tried up to this many times.

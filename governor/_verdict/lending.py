@@ -41,6 +41,7 @@ class Account(NamedTuple):
     held_since: float = 0.0  # This and `overdue_at` are on the monotonic clock.
     overdue_at: float = 0.0
     is_stuck: bool = False  # The box is held, and has no other command that could free anything.
+    freeing: int = 0  # This is the part of `used` that belongs to a command which has been ended to make room.
 
     @classmethod
     def opening(cls, box_id: str, reserved: int, ceiling: int, tasks: int = 0) -> Account:
@@ -134,6 +135,8 @@ def next_to_ask(accounts: Sequence[Account]) -> list[Account]:
 
 def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Account | None:
     """The box that must give up a command because waiting can't help, or has gone on for too long."""
+    if any(account.freeing for account in accounts):
+        return None
     held = [account for account in accounts if account.wanted]
     if hopeless := [account for account in held if account.wanted > size]:
         return hopeless[0]
@@ -154,9 +157,9 @@ def who_overfills(size: float, accounts: Sequence[Account]) -> Account | None:
     it was frozen is then left alone.
     """
     is_exposed = sum(one.grant for one in accounts) > size or not all(one.ceiling for one in accounts)
-    if not is_exposed or sum(one.used for one in accounts) <= size:
+    if not is_exposed or sum(one.used - one.freeing for one in accounts) <= size:
         return None
-    running = (one for one in accounts if one.running_since)
+    running = (one for one in accounts if one.running_since and not one.freeing)
     return max(running, key=lambda one: (one.used > one.reserved, one.used, one.id), default=None)
 
 

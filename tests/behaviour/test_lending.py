@@ -122,6 +122,8 @@ def test_when_all_burst_at_once_all_finish_where_overcommit_kills_some(backend, 
     assert any(result.usage.held_s for result in lent)
     squeezed = asyncio.run(outcomes(Pool(name, memory_bytes=size_bytes, overcommit=8), None))
     assert {result.outcome for result in squeezed} == {Outcome.EXITED, Outcome.CROWDED_OUT}
+    if backend == "portable":  # Two of them fit, and Governor ends no more than it must. The kernel is less exact.
+        assert sum(result.ok for result in squeezed) >= size_bytes // (58 * MIB)
 
 
 @pytest.mark.slow_in_guest
@@ -369,3 +371,17 @@ def test_a_command_that_fails_while_its_server_is_held_is_told_so(box, full):
     until_held(box.id)
     assert "other processes of its sandbox were held" in box.run("sleep 1.5; false").message
     assert "held" not in box.run("false").message
+
+
+@pytest.mark.backends("cgroup", "systemd")
+def test_sandboxes_that_burst_again_and_again_never_crowd_each_other_out(backend, name):
+    """Each command may find an earlier one's loan, or the room that a held sandbox gets, and must take neither."""
+    policy = SandboxPolicy(memory_bytes=64 * MIB, memory_reserved_bytes=16 * MIB)
+
+    def outcomes(pool):
+        with Sandbox(policy, pool=pool, backend=backend) as box:
+            box.run(f"{line('sleep 200')} &")
+            return [box.run(misbehave("hog 54 sleep 0.05")).outcome for _ in range(scaled(30, 8))]
+
+    with Pool(name, memory_bytes=104 * MIB) as pool, ThreadPoolExecutor() as threads:
+        assert {one for lane in threads.map(outcomes, [pool] * 3) for one in lane} == {Outcome.EXITED}

@@ -181,6 +181,18 @@ def test_a_sampled_pool_ends_a_run_only_where_holds_cannot_keep_it_within_its_ce
     assert who_overfills(SIZE, [late[1], Account("unlimited", used=700, running_since=1)]).id == "unlimited"
 
 
+def test_nobody_is_ended_for_memory_that_is_about_to_be_free():
+    def crowd(count):
+        return [borrower(str(n), grant=900, used=400 + n) for n in range(count)]
+
+    dying = borrower("dying", grant=900, used=390, freeing=390)
+    assert who_overfills(SIZE, [*crowd(2), dying._replace(freeing=0)]).id == "1"
+    assert who_overfills(SIZE, [*crowd(2), dying]) is None
+    assert who_overfills(SIZE, [*crowd(3), dying._replace(used=500, freeing=500)]).id == "2"
+    assert who_is_ended(SIZE, [waiter("held", since=1), dying._replace(freeing=0)], now=301)
+    assert who_is_ended(SIZE, [waiter("held", since=1), dying], now=301) is None
+
+
 def test_with_cgroups_a_full_pool_leaves_room_for_every_overdraft():
     """Each box passes its grant by a huge page before it is stopped, and one must still reach its ceiling."""
     mib, admitted = 1 << 20, []
