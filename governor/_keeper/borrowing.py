@@ -63,7 +63,7 @@ class Borrower:
         self._due = NEVER
         self._grown_to, self._grown_at, self._raised_at = 0, 0.0, 0.0
         self._times_past_grant = 0
-        self._is_looking = self._is_changing = False
+        self._is_writing = self._is_changing = False  # The first is for the grant, and the second for the limits.
         self._victim: Command | None = None
         enclosure.grant_bytes = self._grant_in_force()
 
@@ -105,7 +105,7 @@ class Borrower:
 
     def prepare_start(self) -> Steps[None]:
         """Put the right grant in force for a new command, which could otherwise spend a loan that has gone back."""
-        yield from until(lambda: not (self._is_looking or self._is_changing))
+        yield from until(lambda: not (self._is_writing or self._is_changing))
         is_over = self._account.used > self._account.grant > 0
         if is_over or self._enclosure.grant_bytes != self._grant_in_force():
             yield from self._look(is_for_start=True)
@@ -123,12 +123,13 @@ class Borrower:
 
     def watch(self) -> Steps[None]:
         while True:
-            if time.monotonic() >= self._due and not (self._is_looking or self._is_changing):
+            if time.monotonic() >= self._due and not (self._is_writing or self._is_changing):
                 yield from self._look()
-            yield NEVER if self._is_looking or self._is_changing else self._due
+            yield NEVER if self._is_writing or self._is_changing else self._due
 
     def change(self, limits: Limits, put_in_force: Steps[None]) -> Steps[None]:
         """Change the box's limits, if the pool has room for the new ones."""
+        yield from until(lambda: not self._is_writing)
         before, after = self._account, _with_limits(self._account, limits)
         # Until the kernel has the new limits, the box may use the larger of the old and the new.
         both = _with_sizes(before, max(before.reserved, after.reserved), max(before.ceiling, after.ceiling))
@@ -175,8 +176,9 @@ class Borrower:
         is_growing = used > self._account.used + _LEAST_STEP_BYTES
         if used > self._grown_to * 17 // 16:
             self._grown_to, self._grown_at = used, now
+        enough = None
         if self._account.reserved < self._account.ceiling:
-            self._resize(used, cached if has_commands else 0, has_commands, is_growing, now)
+            enough = self._resize(used, cached if has_commands else 0, has_commands, is_growing, now)
         is_over = used > self._account.grant and self._account.grant < self._account.ceiling
         if is_over:
             self._holds.hold(growers)
@@ -185,13 +187,27 @@ class Borrower:
         if has_commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
             self._due = min(self._due, now + (_LOOK_WHEN_WANTED_S if is_growing else self._interval_s()))
             grant = self._grant_with_allowance(used, commands, is_for_start) if is_over else self._grant_in_force()
-            self._is_looking = True
-            try:
-                yield from self._enclosure.put_grant(grant)
-            finally:
-                self._is_looking = False
-        if not is_over:  # This comes last, or a command that was held could spend the allowance.
+            yield from self._put_in_force(enough or grant)
+        # What follows must wait until the kernel has the grant. Before that, the box could still spend what it had.
+        if enough:
+            self._give_back(enough)
+        if not is_over:
             self._holds.release(self._with_processes())
+
+    def _put_in_force(self, grant: int | None) -> Steps[None]:
+        self._is_writing = True
+        try:
+            yield from self._enclosure.put_grant(grant)
+        finally:
+            self._is_writing = False
+
+    def _give_back(self, enough: int) -> None:
+        used, _ = self._enclosure.memory_use()
+        if used <= enough:
+            self._grown_to = used
+            self._post(self._account._replace(grant=enough, kept=min(self._account.kept, enough)))
+        else:  # It has grown meanwhile, so the next look puts its loan in force again.
+            self._due = 0
 
     def _read(self) -> None:
         paths = queues.files_of(self._name)
@@ -206,7 +222,8 @@ class Borrower:
     def _is_wanted(self) -> bool:
         return self._has_queue or any(other.wanted for other in self._others)
 
-    def _resize(self, used: int, cached: int, has_processes: bool, is_growing: bool, now: float) -> None:
+    def _resize(self, used: int, cached: int, has_processes: bool, is_growing: bool, now: float) -> int | None:
+        """Borrow if the box needs more. If a smaller grant would be enough, return that."""
         account = self._account
         # One that is growing asks early, since the kernel puts it to sleep as soon as it passes its grant.
         if used > max(account.reserved, (_NEAR_WHEN_GROWING if is_growing else _NEAR) * account.grant):
@@ -220,8 +237,8 @@ class Borrower:
             level = used + (0 if self._is_wanted() else cached)
             grant = account.reserved if level <= account.reserved else level * 9 // 8
             if grant < account.grant and (grant == account.reserved or grant < _NEAR * account.grant):
-                self._grown_to = used
-                self._post(account._replace(grant=grant, kept=min(account.kept, grant)))
+                return grant
+        return None
 
     def _kept_unused_s(self, used: int) -> float:
         """How long a new loan stays before its unused part goes back. A throttled process only seems not to need it."""

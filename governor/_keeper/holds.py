@@ -32,16 +32,14 @@ class Holds:
     def read(self, commands: list[Command]) -> list[Command]:
         """Gives those that have grown since the last reading.
 
-        Among several, one that is read for the first time may be a server that has long been that size. If it is
-        growing, the next reading comes within milliseconds and shows that.
+        Among several, one that is read for the first time may be a server that has long been that size, unless a caller
+        is waiting for it. If it is growing, the next reading shows that.
         """
         before, self._sizes = self._sizes, {command: self._measure(command) for command in commands}
         self._sizes_when_held = {one: size for one, size in self._sizes_when_held.items() if one in self._sizes}
-        return [
-            command
-            for command, size in self._sizes.items()
-            if size >= self._least_bytes and size > before.get(command, size if len(commands) > 1 else 0)
-        ]
+        servers = {one: size for one, size in self._sizes.items() if len(commands) > 1 and not _is_waited_for(one)}
+        before = servers | before
+        return [one for one, size in self._sizes.items() if size >= self._least_bytes and size > before.get(one, 0)]
 
     def hold(self, growers: list[Command]) -> None:
         for command in growers:
@@ -73,7 +71,7 @@ class Holds:
     def first_to_go(self, grant_bytes: int) -> Command | None:
         """Ending a small command would free nothing. That leaves none where files in a tmpfs are the whole loan."""
         loads = {
-            command: Load(size, is_waited_for=command.spec.is_waited_for and command.is_live)
+            command: Load(size, is_waited_for=_is_waited_for(command))
             for command, size in self._sizes.items()
             if size >= self._least_bytes or command.is_held
         }
@@ -91,3 +89,7 @@ class Holds:
     def _keep_time(self) -> None:
         self._past_s = self.held_s
         self._since = time.monotonic() if any(command.is_held for command in self._sizes) else None
+
+
+def _is_waited_for(command: Command) -> bool:
+    return command.spec.is_waited_for and command.is_live
