@@ -56,12 +56,19 @@ class Swapper:
         mounting.attach(fd, point)
 
     def swap_root(self, fd: int, below: Sequence[str], needed_folders: Sequence[str]) -> None:
-        """The same as `swap`, for the root. Every process in the view gets the new one."""
+        """The same as `swap`, for the root. Every process in the view gets the new one.
+
+        The overlay refuses to rename a folder of a lower layer, but not one that is made here. So each of those that
+        holds a mount becomes a mount itself, and then no mount can move.
+        """
         calls.setns(self._view_fd)
         os.umask(0o022)
         try:
-            carried = {path: mounting.copy_of(os.path.realpath(path)) for path in below}
+            carried = {path: mounting.copy_of(path) for path in below}
             mounting.make_root(fd)
+            for path in below:
+                for parent in _make_as_root(os.path.dirname(os.path.realpath(path)), is_folder=True):
+                    mounting.attach(mounting.copy_of(parent), parent)
             for path in needed_folders:
                 _make_as_root(os.path.realpath(path), is_folder=True)
             for path, inner in carried.items():
@@ -70,16 +77,22 @@ class Swapper:
         finally:
             calls.setns(self._own_fd)
 
-    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str, follows_links: bool) -> None:
+    def real_paths(self, paths: Sequence[str]) -> list[str]:
+        """Return where these paths lead in the view."""
+        calls.setns(self._view_fd)
+        try:
+            return list(map(os.path.realpath, paths))
+        finally:
+            calls.setns(self._own_fd)
+
+    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str) -> None:
         """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one.
 
-        `blank` is a path at which an empty file may be made. In an image, a point may lie behind the image's symlinks.
+        `blank` is a path at which an empty file may be made.
         """
         calls.setns(self._view_fd)
         try:
-            for given, (fd, inside) in sorted(mounts.items(), reverse=True):
-                point = os.path.realpath(given) if follows_links else given
-                below = [point + path[len(given) :] for path in inside]
+            for point, (fd, below) in sorted(mounts.items(), reverse=True):
                 carried = {path: mounting.copy_of(path) for path in below if os.path.lexists(path)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
@@ -111,13 +124,15 @@ def _make_mount_point(path: str, is_folder: bool) -> None:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
 
 
-def _make_as_root(path: str, is_folder: bool) -> None:
-    """Create the path and its parents if they are missing, and give them the owner of the root folder."""
-    if not os.path.lexists(path):
-        _make_as_root(os.path.dirname(path), is_folder=True)
-        if is_folder:
-            os.mkdir(path)
-            os.chmod(path, 0o1777 if path == "/tmp" else 0o755)
-        else:
-            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
-        os.chown(path, (root := os.stat("/")).st_uid, root.st_gid)
+def _make_as_root(path: str, is_folder: bool) -> list[str]:
+    """Create the path and its parents if they are missing, with the owner of the root folder. Return what was made."""
+    if os.path.lexists(path):
+        return []
+    parents = _make_as_root(os.path.dirname(path), is_folder=True)
+    if is_folder:
+        os.mkdir(path)
+        os.chmod(path, 0o1777 if path == "/tmp" else 0o755)
+    else:
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+    os.chown(path, (root := os.stat("/")).st_uid, root.st_gid)
+    return [*parents, path]

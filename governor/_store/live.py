@@ -27,6 +27,7 @@ from governor._store.ending import cow_as_it_is, has_written
 from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remove_folder
 from governor._store.merged import shortened
 from governor._store.trees import Tree
+from governor._values.folders import moved
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
@@ -173,16 +174,26 @@ class LiveFiles:
             if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
                 new_mounts[key] = swapper.bind(plain)
         if swapper:
-            root_fd = new_mounts.pop(ROOT, None)
-            by_point = {spots[key].point or "": (fd, spots[key].mounts_below) for key, fd in new_mounts.items()}
-            swapper.swap(by_point, blank=f"{holder.path}/blank", follows_links=ROOT in spots)
-            if root_fd is not None:
-                swapper.swap_root(root_fd, spots[ROOT].mounts_below, spots[ROOT].needed_folders if is_first else ())
+            self._swap(swapper, new_mounts, is_first)
         if volumes:
             os.unlink(f"{holder.path}/{UNSETTLED}")
         for layer in old_work:
             remove_folder(f"{holder.path}/work-{layer}")
         holder.use_only(self._manifest.uses())
+
+    def _swap(self, swapper: Swapper, new_mounts: dict[str, int], is_first: bool) -> None:
+        """A point may lie behind an image's symlink, which a command can remove. So where each one led is recorded."""
+        holder, spots = self._holder, self._spots
+        real = holder.read("points") or {}
+        below = {key: [moved(point, real) for point in spots[key].mounts_below] for key in new_mounts}
+        others = {
+            moved(spots[key].point or "", real): (fd, below[key]) for key, fd in new_mounts.items() if key != ROOT
+        }
+        swapper.swap(others, blank=f"{holder.path}/blank")
+        if ROOT in new_mounts:
+            swapper.swap_root(new_mounts[ROOT], below[ROOT], spots[ROOT].needed_folders if is_first else ())
+            if (found := swapper.real_paths(below[ROOT])) != below[ROOT]:
+                holder.write("points", dict(zip(spots[ROOT].mounts_below, found, strict=True)))
 
     def _may_be_overlay(self, key: str, volume: Volume) -> bool:
         if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):

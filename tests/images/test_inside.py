@@ -223,3 +223,25 @@ def test_what_cannot_show_an_image_says_so(make_image):
         SANDBOX_DEFAULT.replace(image="debian")
     with pytest.raises(SandboxPolicyError, match="image needs a keeper"):
         wrap_with_bubblewrap(["true"], on_image("debian"))
+
+
+@pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
+def test_the_folder_that_was_made_to_hold_a_bind_cannot_be_moved_from_under_it(open_image, work, bind):
+    box = open_image(**{bind: [work]}, bind_at={work: "/made/for/project"})
+    for parent in ("/made", "/made/for"):
+        assert b"busy" in box.run(f"mv {parent} {parent}-moved").stderr
+    assert said(box, "echo new >/made/for/new; cat a") == "one"
+    box.restore(box.snapshot())
+    assert said(box, "cat /made/for/project/a /made/for/new") == "one new"
+
+
+@pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
+def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, bind):
+    image = make_image(tar_of(folder("real"), link("way", "/real")))
+    box = open_image(image, **{bind: [work]}, bind_at={work: "/way/work"})
+    before = box.snapshot()
+    assert box.run("rm /way").ok
+    for request in (box.snapshot, box.discard, lambda: box.restore(before)):
+        request()
+        assert box.run("cat /real/work/a", cwd="/").stdout == b"one\n"
+    assert said(box, "cat /way/work/a") == "one"
