@@ -11,7 +11,6 @@ import time
 from governor._client.settings import backend_name, environment
 from governor._kernel.waiting import wait_until
 from governor._protocol.connection import Connection
-from governor._protocol.messages import NewKeeper
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 # What a helper's behaviour depends on. A change to any of it gets a template of its own.
@@ -71,6 +70,8 @@ class Template:
         return self._streak[1] >= _SETTLED_AFTER_RUNS
 
     def new_keeper(self, modules: tuple[str, ...]) -> Keeper:
+        from governor._protocol.messages import NewKeeper  # A new template boots during this slow import.
+
         channel, their_fd = Connection.pair()
         keeper = Keeper(self, channel, os.urandom(6).hex())
         try:
