@@ -9,8 +9,8 @@ import time
 from governor._kernel.user_ids import callers_ids
 from governor._protocol.specs import Image
 from governor._state.folder import store_dir
-from governor._store.layout import Holder, Store, sync
-from governor._store.trees import Tree
+from governor._store.layout import Holder, Store
+from governor._store.trees import Tree, sync
 from governor._values.images import path_in
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError

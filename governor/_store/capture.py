@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from governor._kernel import calls
 from governor._store.copying import Copier
 from governor._store.layout import Holder, Volume
 from governor._store.merged import lay_over, merge
@@ -51,11 +52,17 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
             return []
         changed.update([folder for path in (*changed, *deleted) for folder in ancestors(path)])
         stamps = {path: entries[path].stamp for path in changed}
-        if volume.last_copy and (last.get("stamps"), last.get("deleted")) == (stamps, deleted):
+        earlier = trees.enter_context(Tree(store.files_of(last["layer"]))) if last else None
+        same = {path for path in changed if earlier and last["stamps"].get(path) == stamps[path]}
+        # A write through a mapping changes a stamp only if its page has been saved to disk since the last such write.
+        # So files are synced before they are copied. On a tmpfs that never happens, and their bytes must be compared.
+        if earlier and calls.is_in_memory(tree):
+            same = {path for path in same if not entries[path].is_file or source.has_same_bytes(path, earlier)}
+        if volume.last_copy and same == changed == last.get("stamps", {}).keys() and last["deleted"] == deleted:
             return [volume.last_copy]
+        source.sync({path: entries[path] for path in changed - same if entries[path].is_file})
         layer = holder.new_layer()
         copier = Copier(trees.enter_context(Tree(store.files_of(layer))), is_layer=True)
-        earlier = trees.enter_context(Tree(store.files_of(last["layer"]))) if last else None
         for path, entry in entries.items():
             if path not in changed:
                 continue
@@ -63,7 +70,7 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
                 copier.folder(path, entry, volume.upper is not None and source.is_opaque(path))
             elif entry.is_whiteout:
                 copier.whiteout(path)
-            elif not (earlier and last["stamps"].get(path) == entry.stamp and copier.share(earlier, path)):
+            elif not (earlier and path in same and copier.share(earlier, path)):
                 copier.copy(source, path, entry)
         for path in deleted:
             copier.whiteout(path)

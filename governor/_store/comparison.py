@@ -21,7 +21,6 @@ from governor._store.origin import Origin
 from governor._store.trees import Entry, Tree, ancestors, joined, split
 
 NOTHING = "-"  # The fingerprint of a path that doesn't exist.
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass
@@ -195,11 +194,7 @@ class Comparison:
             return False
         if not ours.is_file or ours.size != theirs.size:
             return not ours.is_file and (not ours.is_link or node.tree.target(path) == self.host.target(path))
-        with node.tree.open(path) as one, self.host.open(path) as other:
-            while chunk := one.read(_CHUNK_BYTES):
-                if chunk != other.read(_CHUNK_BYTES):
-                    return False
-        return True
+        return node.tree.has_same_bytes(path, self.host)
 
     def _is_settled(self, path: str, node: Node) -> bool:
         return path in self.applied.settled and self.applied.settled[path] == fingerprint(node.tree, path, node.entry)

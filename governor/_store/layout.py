@@ -19,7 +19,7 @@ from typing import Any
 
 from governor._kernel import calls
 from governor._store.all_ids import lacks_some_ids, with_all_ids
-from governor._store.trees import Tree
+from governor._store.trees import Tree, sync
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -28,7 +28,6 @@ VERSION = 1
 _PARTS = ("layers", "snapshots", "boxes", "images", "builds", "trash")
 ROOT = "root"  # The key of an image's volume.
 _FREE_BYTES, _FREE_SHARE = 1 << 30, 0.05  # The lesser of these must stay free.
-_MOST_SYNCED_ONE_BY_ONE = 100
 _F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
 
 
@@ -190,17 +189,7 @@ class Store:
             with open(self.token_of(layer), "r+") as token:
                 json.dump(asdict(about), token)
                 token.truncate()
-                # The whole file system is synced sooner than many files, unless another program is writing to it.
-                if len(entries) > _MOST_SYNCED_ONE_BY_ONE:
-                    calls.sync_file_system(token.fileno())
-                    return
-            for path, entry in entries.items():
-                with contextlib.suppress(FileNotFoundError):
-                    if entry.is_file:
-                        with tree.open(path) as file:
-                            os.fsync(file.fileno())
-                    elif entry.is_folder:
-                        sync(f"/proc/self/fd/{tree.folder(path)}")
+            tree.sync(entries)
             sync(f"/proc/self/fd/{tree.folder('')}")
         sync(self.token_of(layer))
 
@@ -372,14 +361,6 @@ def write_whole(path: str, data: bytes, is_durable: bool = False) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
-
-
-def sync(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def remove_folder(path: str) -> None:

@@ -7,8 +7,10 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, Self
+
+from governor._kernel import calls
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.
@@ -16,6 +18,8 @@ OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lowe
 _O_PATH = getattr(os, "O_PATH", 0)
 _AS_FOLDER = _O_PATH | os.O_DIRECTORY
 _MOST_OPEN_FOLDERS = 64
+_MOST_SYNCED_ONE_BY_ONE = 100
+_CHUNK_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -161,6 +165,28 @@ class Tree:
         finally:
             os.close(held)
 
+    def has_same_bytes(self, path: str, other: Tree) -> bool:
+        with contextlib.suppress(*ABSENT), self.open(path) as ours, other.open(path) as theirs:
+            while chunk := ours.read(_CHUNK_BYTES):
+                if chunk != theirs.read(_CHUNK_BYTES):
+                    return False
+            return not theirs.read(1)
+        return False
+
+    def sync(self, entries: Mapping[str, Entry]) -> None:
+        """See that these files and folders are on disk."""
+        # The whole file system is synced sooner than many files, unless another program is writing to it.
+        if len(entries) > _MOST_SYNCED_ONE_BY_ONE:
+            sync(_by_fd(self.folder("")), calls.sync_file_system)
+            return
+        for path, entry in entries.items():
+            with contextlib.suppress(*ABSENT):
+                if entry.is_file:
+                    with self.open(path) as file:
+                        os.fsync(file.fileno())
+                elif entry.is_folder:
+                    sync(_by_fd(self.folder(path)))
+
     def target(self, link: str) -> str:
         fd, name = self.place(link)
         return os.readlink(name, dir_fd=fd)
@@ -223,6 +249,14 @@ def give_owner(path: str, like: Entry, folder_fd: int | None = None) -> None:
     if os.geteuid() == 0:
         with contextlib.suppress(OSError):
             os.chown(path, like.uid, like.gid, dir_fd=folder_fd, follow_symlinks=folder_fd is None)
+
+
+def sync(path: str, how: Callable[[int], None] = os.fsync) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        how(fd)
+    finally:
+        os.close(fd)
 
 
 def _by_fd(fd: int) -> str:

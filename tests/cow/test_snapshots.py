@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -207,3 +208,28 @@ def test_a_fork_whose_parent_ends_meanwhile_says_so(open_cow):
     parent = open_cow()
     with pytest.raises(SandboxGone, match="while it was being forked"):
         parent.fork(extra_env=Ending(A="b"))
+
+
+MAPPER = """
+import mmap, os, sys
+paths = ["a", os.path.expanduser("~/h"), os.environ.get("TMPDIR", "/tmp") + "/t"]
+maps = [mmap.mmap(os.open(path, os.O_RDWR), 0) for path in paths]
+for line in sys.stdin.buffer:
+    for each in maps:
+        each[:2] = line
+    print(flush=True)
+"""
+
+
+def test_a_snapshot_holds_what_was_written_through_a_mapping(box):
+    """Only the first such write to a page changes the file's times."""
+    ran(box, SET.format(0))
+    mapper = box.start(["/usr/bin/python3", "-c", MAPPER], stdin=-1)
+    for word in (b"1\n", b"2\n"):
+        os.write(mapper.stdin.fileno(), word)
+        assert mapper.stdout.readline() == b"\n"
+        time.sleep(0.05)
+        snapshot = box.snapshot()
+    assert b"+2" in box.diff()
+    box.restore(snapshot)
+    assert box.run(GET).stdout == b"222"
