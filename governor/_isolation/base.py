@@ -77,6 +77,7 @@ class Isolation:
         self.namespaces: dict[str, int] = {}
         self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
+        self._followed_fds: dict[str, int] = {}
 
     def prepare(self, streams: list[int]) -> list[int]:
         """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
@@ -100,6 +101,21 @@ class Isolation:
         """With an image: those that Governor lays over it, by their paths."""
         return {}
 
+    def points_to_follow(self) -> list[str]:
+        """With an image: its root, and the mounts that a command can move by renaming a folder above them."""
+        return []
+
+    def follow(self, point: str, fd: int) -> None:
+        """Take over a descriptor of the mount that now stands for one of `points_to_follow`."""
+        if (old_fd := self._followed_fds.pop(point, None)) is not None:
+            os.close(old_fd)
+        self._followed_fds[point] = fd
+
+    def places(self) -> dict[str, str]:
+        """Where each followed mount is now, by its point in the policy. These paths have no symlink in them."""
+        links = {point: f"/proc/self/fd/{fd}" for point, fd in self._followed_fds.items() if point != "/"}
+        return {point: os.readlink(link).removesuffix(" (deleted)") for point, link in links.items()}
+
     def enter(self, namespaces: Namespaces) -> None:
         """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""
 
@@ -112,6 +128,6 @@ class Isolation:
 
     def close(self) -> None:
         """Its processes have been killed already."""
-        for fds in (self.tmpfs_fds, self.namespaces):
+        for fds in (self.tmpfs_fds, self._followed_fds, self.namespaces):
             while fds:
                 os.close(fds.popitem()[1])

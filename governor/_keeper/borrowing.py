@@ -63,7 +63,8 @@ class Borrower:
         self._due = NEVER
         self._grown_to, self._grown_at, self._raised_at = 0, 0.0, 0.0
         self._times_past_grant = 0
-        self._is_writing = self._is_changing = False  # The first is for the grant, and the second for the limits.
+        self._is_writing = False  # A new grant is on its way to the kernel.
+        self._is_changing = False  # New limits are on their way.
         self._victim: Command | None = None
         enclosure.grant_bytes = self._grant_in_force()
 
@@ -189,7 +190,7 @@ class Borrower:
             grant = self._grant_with_allowance(used, commands, is_for_start) if is_over else self._grant_in_force()
             yield from self._put_in_force(enough or grant)
         # What follows must wait until the kernel has the grant. Before that, the box could still spend what it had.
-        if enough:
+        if enough and (self._enclosure.grant_bytes == enough or not has_commands):
             self._give_back(enough)
         if not is_over:
             self._holds.release(self._with_processes())
@@ -317,13 +318,13 @@ class Borrower:
 
     def _grant_with_allowance(self, used: int, commands: list[Command], is_for_start: bool) -> int | None:
         """The kernel slows every process in a cgroup that is past `memory.high`, and some must not be slowed."""
-        grant, in_force = self._grant_in_force(), self._enclosure.grant_bytes
-        if not (grant and in_force and self._enclosure.cgroup):
+        grant, in_force = self._grant_in_force(), self._enclosure.grant_bytes or self._account.ceiling
+        if not (grant and self._enclosure.cgroup):
             return grant
         must_steer = self._is_lasting and (is_for_start or self._account.wanted)
-        if not must_steer and not any(command.is_ending for command in commands):
-            return max(grant, min(in_force, used + _ROOM_TO_STEER_BYTES))
-        return in_force if used < in_force and in_force > grant else min(used, 2 * grant) + _ROOM_TO_STEER_BYTES
+        if used >= in_force and (must_steer or any(command.is_ending for command in commands)):
+            return min(used, 2 * grant) + _ROOM_TO_STEER_BYTES
+        return max(grant, min(in_force, used + _ROOM_TO_STEER_BYTES))
 
     def _with_overdraft(self, account: Account) -> Account:
         """Without a cgroup, an overdraft harms nobody's promise, and counting it could leave no box able to end."""

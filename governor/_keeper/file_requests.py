@@ -21,7 +21,7 @@ class FileRequests:
     def __init__(self, place: Place, has_open_file: Callable[[], bool], is_paused: Callable[[], bool]) -> None:
         self.is_busy = False  # Meanwhile no command starts, and no file is opened.
         self.has_frozen = False
-        self._entering = 0
+        self.entering = 0  # This many commands are being started.
         self._place, self._has_open_file, self._is_paused = place, has_open_file, is_paused
 
     @property
@@ -32,20 +32,25 @@ class FileRequests:
     @contextlib.contextmanager
     def entry(self) -> Iterator[None]:
         """Around the start of a command, which a request has to wait for."""
-        self._entering += 1
+        self.entering += 1
         try:
             yield
         finally:
-            self._entering -= 1
+            self.entering -= 1
 
     def serve(self, request: Control, check_open: Callable[[], None]) -> Steps[Any]:
         yield from until(lambda: not self.is_busy)
         self.is_busy = True
         try:
-            yield from until(lambda: not self._entering)
+            yield from until(lambda: not self.entering)
             check_open()
-            answer = yield from self._serve(request.action, request.argument)
-            yield from self._place.follow_root()
+            places = self._place.isolation.places()
+            try:
+                answer = yield from self._serve(request.action, request.argument)
+            except errors.EXPECTED:
+                yield from self._place.follow_mounts(places)
+                raise
+            yield from self._place.follow_mounts({} if request.action == "restore" else places)
             return answer
         finally:
             self.is_busy = False

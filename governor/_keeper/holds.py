@@ -32,8 +32,8 @@ class Holds:
     def read(self, commands: list[Command]) -> list[Command]:
         """Gives those that have grown since the last reading.
 
-        Among several, one that is read for the first time may be a server that has long been that size, unless a caller
-        is waiting for it. If it is growing, the next reading shows that.
+        Among several, one that is read for the first time may be a server that has long been that size, so it takes a
+        second reading to show growth. One that a caller is waiting for is no server, and counts at once.
         """
         before, self._sizes = self._sizes, {command: self._measure(command) for command in commands}
         self._sizes_when_held = {one: size for one, size in self._sizes_when_held.items() if one in self._sizes}
@@ -57,7 +57,7 @@ class Holds:
         self._keep_time()
 
     def release(self, commands: list[Command]) -> None:
-        """Let these go on. Any other has gone since the last reading."""
+        """Release these commands, and forget those that have gone since the last reading."""
         self._sizes = {command: size for command, size in self._sizes.items() if command in commands}
         self._sizes_when_held.clear()
         for command in self._sizes:

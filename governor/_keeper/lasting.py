@@ -483,7 +483,8 @@ class LastingBox(Box):
     def _pause(self) -> Steps[None]:
         self._paused_at = self._paused_at or time.monotonic()
         try:
-            yield from until(lambda: not self._spawner.is_busy, KILL_WAIT_S)  # What it is starting must be paused too.
+            # A command that is being started must be paused too.
+            yield from until(lambda: not (self._spawner.is_busy or self._files.entering), KILL_WAIT_S)
             yield from self.place.enclosure.freeze()
         except BaseException:
             self._paused_at = None

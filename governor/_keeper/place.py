@@ -12,7 +12,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from governor import errors
@@ -37,7 +37,7 @@ from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import Steps, until
 from governor._limits.base import Backend, Enclosure, Order
 from governor._limits.choice import remove_pool
-from governor._protocol.spawning import OpenRoot
+from governor._protocol.spawning import OpenMount
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch
 from governor._state.pools import Membership
@@ -157,7 +157,7 @@ class Place:
             self.enforced |= {"bind_cow": min(self.volumes.kinds)} if self.volumes.kinds else {}
             self.enforced |= {"image": "overlay"} if self.spec.image else {}
         shell = self.loop.run(link.enter(rlimits))
-        self.loop.run(self.follow_root())
+        self.loop.run(self.follow_mounts({}))
         if self.network:
             self.loop.run(self.network.listen())
             self.enforced |= {
@@ -165,12 +165,15 @@ class Place:
             }
         return link, shell
 
-    def follow_root(self) -> Steps[None]:
-        """An image's root is a new mount after the opening, and after each snapshot and restore."""
-        if self.spec.image and isinstance(self.starter, SpawnerLink):
-            fd = yield from self.starter.open_file(OpenRoot(), [])
-            os.close(self.isolation.namespaces["root"])
-            self.isolation.namespaces["root"] = fd
+    def follow_mounts(self, places: Mapping[str, str]) -> Steps[None]:
+        """An image's mounts are new after the opening, and may be after any request that finds no command running.
+
+        `places` says where each one is, unless it is at the point that the policy gave it.
+        """
+        if self.spec.image and isinstance(self.starter, SpawnerLink) and not self.commands:
+            for point in self.isolation.points_to_follow():
+                fd = yield from self.starter.open_file(OpenMount(places.get(point, point)), [])
+                self.isolation.follow(point, fd)
 
     def opened_volumes(self) -> Steps[Volumes]:
         if not self.volumes:

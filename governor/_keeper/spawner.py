@@ -27,7 +27,7 @@ from governor._kernel.descendants import all_below
 from governor._kernel.namespaces import join
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenRoot, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenMount, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor._values.names import INIT_NAME, SPAWNER_NAME, printable
 
@@ -150,8 +150,8 @@ class _Spawner(_Helper):
             with self._as_user(request.user) as home:
                 fd = self._open(request._replace(path=_expanded(request.path, home)))
             self._keeper.tell_whole(Value(), [fd])
-        elif isinstance(request, OpenRoot):
-            self._fds = [os.open("/", os.O_RDONLY)]
+        elif isinstance(request, OpenMount):
+            self._fds = [os.open(request.path, getattr(os, "O_PATH", 0))]
             self._keeper.tell_whole(Value(), self._fds)
         elif isinstance(request, MakeInit):
             self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import stat
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,12 @@ from governor._kernel.user_ids import IdMap, new_namespace
 class Swapper:
     """Makes overlays and swaps them into a sandbox's view. Each method raises OSError.
 
-    Creating a `Swapper` moves this process to a mount namespace of its own for good.
+    Creating a `Swapper` moves this process to a mount namespace of its own for good. It may leave files in
+    `spare_folder`, which must stay for as long as the view does.
     """
 
-    def __init__(self, namespaces: Namespaces) -> None:
-        self._view_fd = namespaces["mnt"]
+    def __init__(self, namespaces: Namespaces, spare_folder: str) -> None:
+        self._view_fd, self._spare_folder = namespaces["mnt"], spare_folder
         # Root stays in the host's user namespace, where the owner of every file has an id.
         if "owner" in namespaces and os.geteuid() != 0:
             calls.setns(namespaces["owner"])
@@ -55,64 +57,64 @@ class Swapper:
         mounting.shift_ids(fd, new_namespace(ids, shifts_others=False))
         mounting.attach(fd, point)
 
-    def swap_root(self, fd: int, below: Sequence[str], needed_folders: Sequence[str]) -> None:
+    def swap_root(self, fd: int, moves: Mapping[str, str], needed_folders: Sequence[str]) -> None:
         """The same as `swap`, for the root. Every process in the view gets the new one.
 
-        The overlay refuses to rename a folder of a lower layer, but not one that is made here. So each of those that
-        holds a mount becomes a mount itself, and then no mount can move.
+        `moves` says where each mount on the old root is, and where it goes on the new one.
         """
         calls.setns(self._view_fd)
         os.umask(0o022)
         try:
-            carried = {path: mounting.copy_of(path) for path in below}
+            carried = {new: self._carried(old) for old, new in moves.items()}
             mounting.make_root(fd)
-            for path in below:
-                for parent in _make_as_root(os.path.dirname(os.path.realpath(path)), is_folder=True):
-                    mounting.attach(mounting.copy_of(parent), parent)
-            for path in needed_folders:
-                _make_as_root(os.path.realpath(path), is_folder=True)
-            for path, inner in carried.items():
-                _make_as_root(point := os.path.realpath(path), stat.S_ISDIR(os.fstat(inner).st_mode))
+            # The points are all made before any mount is back, so that no symlink can lead to the host's files.
+            points = {os.path.realpath(path): inner for path, inner in carried.items()}
+            for point, inner in points.items():
+                _make_as_root(point, stat.S_ISDIR(os.fstat(inner).st_mode))
+            for path in map(os.path.realpath, needed_folders):
+                if not os.path.lexists(path):
+                    _make_as_root(path, is_folder=True)
+            for point, inner in points.items():
                 mounting.attach(inner, point)
         finally:
             calls.setns(self._own_fd)
 
-    def real_paths(self, paths: Sequence[str]) -> list[str]:
-        """Return where these paths lead in the view."""
-        calls.setns(self._view_fd)
-        try:
-            return list(map(os.path.realpath, paths))
-        finally:
-            calls.setns(self._own_fd)
-
-    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]], blank: str) -> None:
-        """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one.
-
-        `blank` is a path at which an empty file may be made.
-        """
+    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]]) -> None:
+        """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one."""
         calls.setns(self._view_fd)
         try:
             for point, (fd, below) in sorted(mounts.items(), reverse=True):
-                carried = {path: mounting.copy_of(path) for path in below if os.path.lexists(path)}
+                carried = {path: self._carried(path) for path in below if os.path.lexists(path)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
                 for path, inner in carried.items():
-                    _make_mount_point(path, stat.S_ISDIR((status := os.fstat(inner)).st_mode))
-                    # bwrap hides a file by mounting a deleted file over it. The kernel won't attach such a mount again,
-                    # so a new empty file replaces it.
-                    mounting.attach(inner if status.st_nlink else self._empty_file(blank), path)
+                    _make_mount_point(path, stat.S_ISDIR(os.fstat(inner).st_mode))
+                    mounting.attach(inner, path)
         finally:
             calls.setns(self._own_fd)
 
-    def _empty_file(self, path: str) -> int:
-        calls.setns(self._own_fd)
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_RDONLY))
-            if os.stat(path).st_mode & 0o777 != 0o444:
-                os.chmod(path, 0o444)
-            return mounting.copy_of(path, is_harmless=True, is_read_only=True)
-        finally:
-            calls.setns(self._view_fd)
+    def _carried(self, path: str) -> int:
+        """Return a detached copy of the mount at this path of the view.
+
+        The kernel won't attach a mount of a deleted file again. bwrap hides files with such mounts, and the host may
+        have replaced a file that was bound. A read-only copy of the file then takes its place.
+        """
+        if (status := os.lstat(path)).st_nlink:
+            return mounting.copy_of(path)
+        has_content = stat.S_ISREG(status.st_mode) and status.st_size
+        with open(path, "rb") if has_content else io.BytesIO() as original:
+            calls.setns(self._own_fd)
+            try:
+                copy = f"{self._spare_folder}/deleted-{os.urandom(8).hex()}"
+                if stat.S_ISDIR(status.st_mode):
+                    os.mkdir(copy)
+                else:
+                    with open(copy, "xb") as file:
+                        file.writelines(original)
+                os.chmod(copy, 0o555 if status.st_mode & 0o100 else 0o444)
+                return mounting.copy_of(copy, is_harmless=True, is_read_only=True)
+            finally:
+                calls.setns(self._view_fd)
 
 
 def _make_mount_point(path: str, is_folder: bool) -> None:
@@ -124,15 +126,18 @@ def _make_mount_point(path: str, is_folder: bool) -> None:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
 
 
-def _make_as_root(path: str, is_folder: bool) -> list[str]:
-    """Create the path and its parents if they are missing, with the owner of the root folder. Return what was made."""
-    if os.path.lexists(path):
-        return []
-    parents = _make_as_root(os.path.dirname(path), is_folder=True)
-    if is_folder:
-        os.mkdir(path)
-        os.chmod(path, 0o1777 if path == "/tmp" else 0o755)
-    else:
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
-    os.chown(path, (root := os.stat("/")).st_uid, root.st_gid)
-    return [*parents, path]
+def _make_as_root(path: str, is_folder: bool) -> None:
+    """Create the path and its parents if they are missing, and give them the owner of the root folder.
+
+    A file that stands where a folder must be is removed. That changes only the overlay's upper folder.
+    """
+    if is_folder and os.path.lexists(path) and not os.path.isdir(path):
+        os.unlink(path)
+    if not os.path.lexists(path):
+        _make_as_root(os.path.dirname(path), is_folder=True)
+        if is_folder:
+            os.mkdir(path)
+            os.chmod(path, 0o1777 if path == "/tmp" else 0o755)
+        else:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
+        os.chown(path, (root := os.stat("/")).st_uid, root.st_gid)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 from collections.abc import Iterator
@@ -158,12 +157,14 @@ class InCgroup(Enclosure):
     def put_grant(self, size_bytes: int | None) -> Steps[None]:
         """Set `memory.high`. A value below the present use is written in a fork, since the write blocks on reclaim."""
         if size_bytes != self.grant_bytes:
-            self.grant_bytes = size_bytes
-            with contextlib.suppress(OSError, SandboxNotAvailable):  # The cgroup may have gone.
+            before, self.grant_bytes = self.grant_bytes, size_bytes
+            try:
                 if size_bytes and size_bytes < (self.leaf.number("memory.current") or 0):
                     yield from aside(self._write_grant)
                 else:
                     self._write_grant()
+            except (OSError, SandboxNotAvailable):  # The cgroup may have gone, or the fork may have failed.
+                self.grant_bytes = before
 
     def starved_s(self, duration_s: float) -> float | None:
         for ancestor in self._ancestors():

@@ -57,8 +57,10 @@ class OpenInView(NamedTuple):
 
 
 @message
-class OpenRoot(NamedTuple):
-    """The answer is a Value with a descriptor of the view's root."""
+class OpenMount(NamedTuple):
+    """The answer is a Value with a descriptor that only names what is at this path of the view."""
+
+    path: str
 
 
 @message

@@ -46,7 +46,12 @@ class Spot(NamedTuple):
 
 
 class LiveFiles:
-    def __init__(self, holder: Holder, spots: Mapping[str, Spot], namespaces: Namespaces) -> None:
+    """`places` says where an image's binds are now, since a symlink or a rename can have put them elsewhere."""
+
+    def __init__(
+        self, holder: Holder, spots: Mapping[str, Spot], namespaces: Namespaces, places: Mapping[str, str]
+    ) -> None:
+        self._places = places
         self._holder, self._store, self._spots, self._namespaces = holder, holder.store, spots, namespaces
         self._manifest = holder.load()
         self._own_ids = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
@@ -89,7 +94,7 @@ class LiveFiles:
             snapshot = replace(manifest, id=new_id(), name=name, created_at=time.time(), volumes=stored)
             draft = self._draft_of(snapshot)
             try:
-                self._show(sealed, must_be_overlays=True)
+                self._show(sealed, is_same=True)
                 if is_draft:
                     return draft.path
                 for layer in (volume.origin for volume in stored.values() if volume.origin):
@@ -134,22 +139,25 @@ class LiveFiles:
         self,
         volumes: dict[str, Volume],
         is_first: bool = False,
-        must_be_overlays: bool = False,
+        is_same: bool = False,
         applied: dict[str, Applied] | None = None,
     ) -> None:
-        """Have commands see these volumes' layers. Until the manifest is saved, a failure changes nothing."""
+        """Have commands see these volumes' layers. Until the manifest is saved, a failure changes nothing.
+
+        With `is_same`, the layers come to the files that commands see already, and only an overlay will do.
+        """
         holder, spots, before = self._holder, self._spots, dict(self._manifest.volumes)
         old_work = [name for key in volumes if (name := before[key].upper)]
         wanted = [key for key, volume in volumes.items() if self._may_be_overlay(key, volume)]
         needs_mounts = any(spots[key].point and (key in wanted or is_first or before[key].upper) for key in volumes)
-        swapper = Swapper(self._namespaces) if needs_mounts else None
+        swapper = Swapper(self._namespaces, holder.path) if needs_mounts else None
         new_mounts = {}
         for key in wanted if swapper else ():
             assert swapper
             try:
                 new_mounts[key] = self._mount(swapper, key, volumes[key])
             except OSError as error:
-                if must_be_overlays or error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if is_same or error.errno in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 if key == ROOT:
                     raise SandboxNotAvailable(
@@ -174,26 +182,25 @@ class LiveFiles:
             if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
                 new_mounts[key] = swapper.bind(plain)
         if swapper:
-            self._swap(swapper, new_mounts, is_first)
+            self._swap(swapper, new_mounts, is_first, is_same)
         if volumes:
             os.unlink(f"{holder.path}/{UNSETTLED}")
         for layer in old_work:
             remove_folder(f"{holder.path}/work-{layer}")
         holder.use_only(self._manifest.uses())
 
-    def _swap(self, swapper: Swapper, new_mounts: dict[str, int], is_first: bool) -> None:
-        """A point may lie behind an image's symlink, which a command can remove. So where each one led is recorded."""
-        holder, spots = self._holder, self._spots
-        real = holder.read("points") or {}
-        below = {key: [moved(point, real) for point in spots[key].mounts_below] for key in new_mounts}
+    def _swap(self, swapper: Swapper, new_mounts: dict[str, int], is_first: bool, is_same: bool) -> None:
+        """`is_same` says that the files stay as they are. Otherwise an image's binds go back to where they began."""
+        spots, places = self._spots, self._places
         others = {
-            moved(spots[key].point or "", real): (fd, below[key]) for key, fd in new_mounts.items() if key != ROOT
+            moved(spots[key].point or "", places): (fd, [moved(point, places) for point in spots[key].mounts_below])
+            for key, fd in new_mounts.items()
+            if key != ROOT
         }
-        swapper.swap(others, blank=f"{holder.path}/blank")
+        swapper.swap(others)
         if ROOT in new_mounts:
-            swapper.swap_root(new_mounts[ROOT], below[ROOT], spots[ROOT].needed_folders if is_first else ())
-            if (found := swapper.real_paths(below[ROOT])) != below[ROOT]:
-                holder.write("points", dict(zip(spots[ROOT].mounts_below, found, strict=True)))
+            moves = {(now := moved(point, places)): now if is_same else point for point in spots[ROOT].mounts_below}
+            swapper.swap_root(new_mounts[ROOT], moves, spots[ROOT].needed_folders if is_first else ())
 
     def _may_be_overlay(self, key: str, volume: Volume) -> bool:
         if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):

@@ -226,22 +226,49 @@ def test_what_cannot_show_an_image_says_so(make_image):
 
 
 @pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
-def test_the_folder_that_was_made_to_hold_a_bind_cannot_be_moved_from_under_it(open_image, work, bind):
-    box = open_image(**{bind: [work]}, bind_at={work: "/made/for/project"})
-    for parent in ("/made", "/made/for"):
-        assert b"busy" in box.run(f"mv {parent} {parent}-moved").stderr
-    assert said(box, "echo new >/made/for/new; cat a") == "one"
-    box.restore(box.snapshot())
-    assert said(box, "cat /made/for/project/a /made/for/new") == "one new"
+@pytest.mark.parametrize("then", ["true", "mkdir -p /made/for/project", "rmdir /made; echo file >/made"])
+def test_a_bind_moves_with_its_parent_until_a_restore_puts_it_back(open_image, work, bind, then):
+    box = open_image(**{bind: [work]}, bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
+    assert box.run(f"mv /made/for /moved && {then}").ok
+    snapshot = box.snapshot("taken")
+    with pytest.raises(SandboxPolicyError, match="taken"):
+        box.snapshot("taken")
+    box.discard()
+    assert sees_only_what_it_may(box, "/moved/project", hidden)
+    box.restore(snapshot)
+    with box.fork() as fork:
+        assert all(sees_only_what_it_may(each, "/made/for/project", hidden) for each in (box, fork))
+    assert (work / "a").read_text() == "one\n"
 
 
 @pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
 def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, bind):
     image = make_image(tar_of(folder("real"), link("way", "/real")))
-    box = open_image(image, **{bind: [work]}, bind_at={work: "/way/work"})
+    box = open_image(image, **{bind: [work]}, bind_at={work: "/way/work"}, hide=[hidden := secret_in(work)])
     before = box.snapshot()
-    assert box.run("rm /way").ok
+    assert sees_only_what_it_may(box, "/way/work", hidden) and box.run("rm /way").ok
     for request in (box.snapshot, box.discard, lambda: box.restore(before)):
         request()
-        assert box.run("cat /real/work/a", cwd="/").stdout == b"one\n"
+        assert sees_only_what_it_may(box, "/real/work", hidden)
     assert said(box, "cat /way/work/a") == "one"
+
+
+def secret_in(work):
+    (work / "key").write_text("secret")
+    return work / "key"
+
+
+def sees_only_what_it_may(box, bound_at, hidden):
+    """The host first replaces the hidden file, which takes the mount that hid it away."""
+    hidden.unlink()
+    hidden.write_text("newer secret")
+    return box.run(f"cat {bound_at}/a {bound_at}/key", cwd="/").stdout == b"one\n"
+
+
+def test_a_bound_file_that_the_host_has_replaced_stays_through_a_snapshot(open_image, work):
+    box = open_image(bind_ro=[work / "a"], bind_at={work / "a": "/etc/settings"})
+    (work / "a").unlink()
+    for number in range(2):
+        assert box.run(f"touch /{number}").ok
+        box.restore(box.snapshot())
+        assert said(box, "cat /etc/settings; echo two >/etc/settings || echo refused") == "one refused"

@@ -34,6 +34,7 @@ _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP. They count only for the image's own users and files.
 _ROOTS_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31))
 _SYS_RESOURCE = 1 << 24  # With it, a helper can read the mark of another user's process.
+_FIXED_POINTS = ("/proc", "/dev", "/sys")
 _APT_CONFIG = "/etc/apt-with-one-id.conf"
 APT_WITH_ONE_ID = b'APT::Sandbox::User "root";\n'  # apt checks that it has become another user, and can't.
 
@@ -98,6 +99,9 @@ class InImage(Bubblewrap):
 
     def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
         return super().writable_mounts() | {"/": (None, self.plan.view.mounts.mounts_on("/"))}
+
+    def points_to_follow(self) -> list[str]:
+        return ["/", *(point for point in self.plan.view.mounts.mounts_on("/") if point not in _FIXED_POINTS)]
 
     def added_files(self) -> Mapping[str, bytes]:
         return self.plan.added

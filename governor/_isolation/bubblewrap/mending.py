@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from governor._isolation.bubblewrap.mounts import COW, READ_ONLY, WRITABLE, Mounts, parents_of
 from governor._kernel.aside import aside
 from governor._kernel.mounting import Mounter
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.waiting import Steps
+from governor._values.folders import moved
 from governor._values.links import link_out_of
 from governor.errors import SandboxNotAvailable
 
@@ -35,14 +36,17 @@ class Mender:
             and mounts.host_path(parent) == os.path.dirname(source)
         ]
 
-    def mend(self, namespaces: Namespaces, root: str) -> Steps[None]:
-        """While nothing has changed, this costs two stats for each hidden path and one for each read-only one."""
-        exposed = list(dict.fromkeys(place for path in self._to_hide for place in self._exposed(path, root)))
-        unprotected = [place for place in self._read_only if _is_writable(root + place)]
-        if exposed or unprotected:
-            yield from aside(lambda: self._mount_again(namespaces, exposed, unprotected))
+    def mend(self, namespaces: Namespaces, root: str, now_at: Mapping[str, str]) -> Steps[None]:
+        """`now_at` says where an image's binds really are.
 
-    def _exposed(self, path: str, root: str) -> Iterator[str]:
+        While nothing has changed, this costs two stats for each hidden path and one for each read-only one.
+        """
+        exposed = list(dict.fromkeys(place for path in self._to_hide for place in self._exposed(path, root, now_at)))
+        unprotected = [place for place in self._read_only if _is_writable(root + moved(place, now_at))]
+        if exposed or unprotected:
+            yield from aside(lambda: self._mount_again(namespaces, exposed, unprotected, now_at))
+
+    def _exposed(self, path: str, root: str, now_at: Mapping[str, str]) -> Iterator[str]:
         """The places at which the sandbox shows the very file that the host has at this path."""
         try:
             if stat.S_ISLNK((on_host := os.lstat(path)).st_mode):
@@ -53,7 +57,7 @@ class Mender:
             return
         for place in self._mounts.places_of(path):
             try:
-                shown = os.lstat(root + place)
+                shown = os.lstat(root + moved(place, now_at))
                 if os.path.samestat(on_host, shown) or (
                     self._mounts.kind_at(place) == COW and _is_alike(on_host, shown)
                 ):
@@ -61,7 +65,9 @@ class Mender:
             except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
                 pass  # It is in a hidden folder, or the sandbox is gone.
 
-    def _mount_again(self, namespaces: Namespaces, exposed: list[str], unprotected: list[str]) -> None:
+    def _mount_again(
+        self, namespaces: Namespaces, exposed: list[str], unprotected: list[str], now_at: Mapping[str, str]
+    ) -> None:
         os.umask(0)
         place = (exposed or unprotected)[0]
         try:
@@ -74,7 +80,7 @@ class Mender:
                 (mounter.make_read_only, unprotected),
                 (mounter.pin, to_pin),
             ):
-                for place in sorted(places, reverse=True):
+                for place in sorted((moved(place, now_at) for place in places), reverse=True):
                     try:
                         if os.path.realpath(place) == place:  # An agent's symlink must not steer a mount elsewhere.
                             mount(place)

@@ -80,7 +80,8 @@ class Bubblewrap(Isolation):
             self._take_over(pid)
 
     def mend_view(self) -> Steps[None]:
-        return self._mender.mend(self.namespaces, f"/proc/self/fd/{self.namespaces['root']}")
+        root_fd = self._followed_fds.get("/", self.namespaces["root"])
+        return self._mender.mend(self.namespaces, f"/proc/self/fd/{root_fd}", self.places())
 
     def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
         view = self.plan.view
