@@ -77,6 +77,7 @@ class Isolation:
         self.namespaces: dict[str, int] = {}
         self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
+        self.first_places: dict[str, str] = {}  # What `places` said at the opening.
         self._followed_fds: dict[str, int] = {}
 
     def prepare(self, streams: list[int]) -> list[int]:
@@ -110,6 +111,7 @@ class Isolation:
         if (old_fd := self._followed_fds.pop(point, None)) is not None:
             os.close(old_fd)
         self._followed_fds[point] = fd
+        self.first_places = self.places() | self.first_places
 
     def places(self) -> dict[str, str]:
         """Where each followed mount is now, by its point in the policy. These paths have no symlink in them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args
 
 from governor import errors
@@ -44,14 +44,7 @@ class FileRequests:
         try:
             yield from until(lambda: not self.entering)
             check_open()
-            places = self._place.isolation.places()
-            try:
-                answer = yield from self._serve(request.action, request.argument)
-            except errors.EXPECTED:
-                yield from self._place.follow_mounts(places)
-                raise
-            yield from self._place.follow_mounts({} if request.action == "restore" else places)
-            return answer
+            return (yield from self._serve(request.action, request.argument))
         finally:
             self.is_busy = False
             self._place.loop.stir()
@@ -72,9 +65,23 @@ class FileRequests:
             return (yield from self._frozen(volumes.do(lambda files: files.changes().apply(*argument))))
         if action in ("snapshot", "draft"):
             is_idle = not (place.commands or place.census.unclaimed.live_members() or self._has_open_file())
-            return (yield from self._frozen(volumes.snapshot(argument, is_idle, is_draft=action == "draft")))
+            work = volumes.snapshot(argument, is_idle, is_draft=action == "draft")
+            return (yield from self._swapping(work) if is_idle else self._frozen(work))
         yield from self._end_processes(f"a {action} of its sandbox")
-        return (yield from volumes.restore(argument) if action == "restore" else volumes.discard())
+        if action == "restore":
+            return (yield from self._swapping(volumes.restore(argument), place.isolation.first_places))
+        return (yield from self._swapping(volumes.discard()))
+
+    def _swapping(self, work: Steps[Any], new_places: Mapping[str, str] | None = None) -> Steps[Any]:
+        """For work that may replace the view's mounts. No process is alive, so nothing else can move them."""
+        places = self._place.isolation.places()
+        try:
+            answer = yield from work
+        except errors.EXPECTED:
+            yield from self._place.follow_mounts(places)
+            raise
+        yield from self._place.follow_mounts(new_places or places)
+        return answer
 
     def _frozen(self, work: Steps[Any]) -> Steps[Any]:
         place = self._place

@@ -166,11 +166,8 @@ class Place:
         return link, shell
 
     def follow_mounts(self, places: Mapping[str, str]) -> Steps[None]:
-        """An image's mounts are new after the opening, and may be after any request that finds no command running.
-
-        `places` says where each one is, unless it is at the point that the policy gave it.
-        """
-        if self.spec.image and isinstance(self.starter, SpawnerLink) and not self.commands:
+        """Find an image's mounts after a swap. One that `places` lacks is at the point that the policy gave it."""
+        if self.spec.image and isinstance(self.starter, SpawnerLink):
             for point in self.isolation.points_to_follow():
                 fd = yield from self.starter.open_file(OpenMount(places.get(point, point)), [])
                 self.isolation.follow(point, fd)

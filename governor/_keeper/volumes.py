@@ -92,8 +92,12 @@ class Volumes:
         yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or is_laid_over(key)})
 
     def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
-        namespaces, places = (self._isolation.namespaces, self._isolation.places()) if self._isolation else ({}, {})
-        return aside(lambda: work(LiveFiles(self._holder, self._spots, namespaces, places)))
+        def work_on_files() -> Any:
+            view = self._isolation
+            where = (view.namespaces, view.places(), view.first_places) if view else ({}, {}, {})
+            return work(LiveFiles(self._holder, self._spots, *where))
+
+        return aside(work_on_files)
 
     def snapshot(self, name: str | None, is_idle: bool, is_draft: bool) -> Steps[str]:
         self._store.check_room(self._spec.store_bytes)

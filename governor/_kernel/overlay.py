@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import os
+import shutil
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from governor._kernel import calls, mounting
 from governor._kernel.namespaces import Namespaces
@@ -57,39 +59,46 @@ class Swapper:
         mounting.shift_ids(fd, new_namespace(ids, shifts_others=False))
         mounting.attach(fd, point)
 
-    def swap_root(self, fd: int, moves: Mapping[str, str], needed_folders: Sequence[str]) -> None:
-        """The same as `swap`, for the root. Every process in the view gets the new one.
-
-        `moves` says where each mount on the old root is, and where it goes on the new one.
-        """
-        calls.setns(self._view_fd)
-        os.umask(0o022)
-        try:
-            carried = {new: self._carried(old) for old, new in moves.items()}
+    def put_first_root(self, fd: int, below: Sequence[str], needed_folders: Sequence[str]) -> None:
+        """Give every process in the view an image as its root. The mounts `below` go where its symlinks lead."""
+        with self._in_view():
+            carried = {path: self._carried(path) for path in below}
             mounting.make_root(fd)
-            # The points are all made before any mount is back, so that no symlink can lead to the host's files.
-            points = {os.path.realpath(path): inner for path, inner in carried.items()}
-            for point, inner in points.items():
-                _make_as_root(point, stat.S_ISDIR(os.fstat(inner).st_mode))
-            for path in map(os.path.realpath, needed_folders):
-                if not os.path.lexists(path):
-                    _make_as_root(path, is_folder=True)
-            for point, inner in points.items():
+            for path in needed_folders:
+                _make_as_root(os.path.realpath(path), is_folder=True)
+            for path, inner in carried.items():
+                _make_as_root(point := os.path.realpath(path), _is_folder(inner))
                 mounting.attach(inner, point)
-        finally:
-            calls.setns(self._own_fd)
+
+    def swap_root(self, fd: int, moves: Mapping[str, str]) -> None:
+        """Replace that root. `moves` has the real path of each mount on the old one, and its path on the new one."""
+        with self._in_view():
+            outermost = (old for old in moves if not any(old.startswith(f"{other}/") for other in moves))
+            carried = {moves[old]: self._carried(old) for old in outermost}
+            mounting.make_root(fd)
+            for point, inner in carried.items():  # No mount is back yet, so this can't touch the host's files.
+                _clear_way(point, _is_folder(inner))
+                _make_as_root(point, _is_folder(inner))
+            for point, inner in carried.items():
+                mounting.attach(inner, point)
 
     def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]]) -> None:
         """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one."""
-        calls.setns(self._view_fd)
-        try:
+        with self._in_view():
             for point, (fd, below) in sorted(mounts.items(), reverse=True):
                 carried = {path: self._carried(path) for path in below if os.path.lexists(path)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
                 for path, inner in carried.items():
-                    _make_mount_point(path, stat.S_ISDIR(os.fstat(inner).st_mode))
+                    _make_mount_point(path, _is_folder(inner))
                     mounting.attach(inner, path)
+
+    @contextlib.contextmanager
+    def _in_view(self) -> Iterator[None]:
+        calls.setns(self._view_fd)
+        os.umask(0o022)
+        try:
+            yield
         finally:
             calls.setns(self._own_fd)
 
@@ -111,7 +120,9 @@ class Swapper:
                 else:
                     with open(copy, "xb") as file:
                         file.writelines(original)
-                os.chmod(copy, 0o555 if status.st_mode & 0o100 else 0o444)
+                with contextlib.suppress(OSError):  # An ordinary caller's namespace has no id for another owner.
+                    os.chown(copy, status.st_uid, status.st_gid)
+                os.chmod(copy, status.st_mode & 0o555 | (0 if has_content else 0o444))
                 return mounting.copy_of(copy, is_harmless=True, is_read_only=True)
             finally:
                 calls.setns(self._view_fd)
@@ -126,13 +137,23 @@ def _make_mount_point(path: str, is_folder: bool) -> None:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
 
 
-def _make_as_root(path: str, is_folder: bool) -> None:
-    """Create the path and its parents if they are missing, and give them the owner of the root folder.
+def _is_folder(fd: int) -> bool:
+    return stat.S_ISDIR(os.fstat(fd).st_mode)
 
-    A file that stands where a folder must be is removed. That changes only the overlay's upper folder.
-    """
-    if is_folder and os.path.lexists(path) and not os.path.isdir(path):
-        os.unlink(path)
+
+def _clear_way(path: str, is_folder: bool) -> None:
+    """Remove whatever a snapshot has at this path, or above it, that a mount point can't be."""
+    if path != "/":
+        _clear_way(os.path.dirname(path), is_folder=True)
+        mode = os.lstat(path).st_mode if os.path.lexists(path) else 0
+        if stat.S_ISDIR(mode) and not is_folder:
+            shutil.rmtree(path)
+        elif stat.S_ISLNK(mode) or (mode and is_folder and not stat.S_ISDIR(mode)):
+            os.unlink(path)
+
+
+def _make_as_root(path: str, is_folder: bool) -> None:
+    """Create the path and its parents if they are missing, and give them the owner of the root folder."""
     if not os.path.lexists(path):
         _make_as_root(os.path.dirname(path), is_folder=True)
         if is_folder:

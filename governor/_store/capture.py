@@ -55,7 +55,7 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
         earlier = trees.enter_context(Tree(store.files_of(last["layer"]))) if last else None
         same = {path for path in changed if earlier and last["stamps"].get(path) == stamps[path]}
         # A write through a mapping changes a stamp only if its page has been saved to disk since the last such write.
-        # So files are synced before they are copied. On a tmpfs that never happens, and their bytes must be compared.
+        # So files are synced before they are copied. A tmpfs saves no pages, so there the bytes are compared.
         if earlier and calls.is_in_memory(tree):
             same = {path for path in same if not entries[path].is_file or source.has_same_bytes(path, earlier)}
         if volume.last_copy and same == changed == last.get("stamps", {}).keys() and last["deleted"] == deleted:

@@ -185,7 +185,7 @@ class Store:
         with Tree(self.files_of(layer)) as tree:
             entries = dict(tree.walk())
             about.entries = len(entries)
-            about.size_bytes = sum(entry.size for entry in entries.values() if entry.is_file)
+            about.size_bytes = sum(min(entry.size, entry.allocated) for entry in entries.values() if entry.is_file)
             with open(self.token_of(layer), "r+") as token:
                 json.dump(asdict(about), token)
                 token.truncate()

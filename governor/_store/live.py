@@ -46,12 +46,20 @@ class Spot(NamedTuple):
 
 
 class LiveFiles:
-    """`places` says where an image's binds are now, since a symlink or a rename can have put them elsewhere."""
+    """A symlink or a rename can put an image's binds elsewhere than at their points.
+
+    `places` says where they are now, and `first_places` where they were at the opening.
+    """
 
     def __init__(
-        self, holder: Holder, spots: Mapping[str, Spot], namespaces: Namespaces, places: Mapping[str, str]
+        self,
+        holder: Holder,
+        spots: Mapping[str, Spot],
+        namespaces: Namespaces,
+        places: Mapping[str, str],
+        first_places: Mapping[str, str],
     ) -> None:
-        self._places = places
+        self._places, self._first_places = places, first_places
         self._holder, self._store, self._spots, self._namespaces = holder, holder.store, spots, namespaces
         self._manifest = holder.load()
         self._own_ids = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
@@ -144,7 +152,7 @@ class LiveFiles:
     ) -> None:
         """Have commands see these volumes' layers. Until the manifest is saved, a failure changes nothing.
 
-        With `is_same`, the layers come to the files that commands see already, and only an overlay will do.
+        With `is_same`, the layers hold the same files that commands see now, and only an overlay will do.
         """
         holder, spots, before = self._holder, self._spots, dict(self._manifest.volumes)
         old_work = [name for key in volumes if (name := before[key].upper)]
@@ -198,9 +206,12 @@ class LiveFiles:
             if key != ROOT
         }
         swapper.swap(others)
-        if ROOT in new_mounts:
-            moves = {(now := moved(point, places)): now if is_same else point for point in spots[ROOT].mounts_below}
-            swapper.swap_root(new_mounts[ROOT], moves, spots[ROOT].needed_folders if is_first else ())
+        if ROOT in new_mounts and is_first:
+            swapper.put_first_root(new_mounts[ROOT], spots[ROOT].mounts_below, spots[ROOT].needed_folders)
+        elif ROOT in new_mounts:
+            goals = places if is_same else self._first_places
+            moves = {places.get(point, point): goals.get(point, point) for point in spots[ROOT].mounts_below}
+            swapper.swap_root(new_mounts[ROOT], moves)
 
     def _may_be_overlay(self, key: str, volume: Volume) -> bool:
         if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):

@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     gid: int
     links: int
     is_whiteout: bool  # The overlay's mark for a deleted path, which is the character device 0:0.
+    allocated: int = 0  # The bytes that it takes on disk, which for a sparse file are fewer than its size.
 
     @classmethod
     def of(cls, status: os.stat_result) -> Entry:
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
             *(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev),
             *(status.st_uid, status.st_gid, status.st_nlink),
             is_whiteout=stat.S_ISCHR(status.st_mode) and not status.st_rdev,
+            allocated=status.st_blocks * 512,
         )
 
     @property
@@ -167,10 +169,13 @@ class Tree:
 
     def has_same_bytes(self, path: str, other: Tree) -> bool:
         with contextlib.suppress(*ABSENT), self.open(path) as ours, other.open(path) as theirs:
-            while chunk := ours.read(_CHUNK_BYTES):
-                if chunk != theirs.read(_CHUNK_BYTES):
+            fds, at = (ours.fileno(), theirs.fileno()), 0
+            size, their_size = (os.fstat(fd).st_size for fd in fds)
+            while (at := min(_next_data(fd, at, size) for fd in fds)) < size:  # A sparse file can be huge.
+                if os.pread(fds[0], _CHUNK_BYTES, at) != os.pread(fds[1], _CHUNK_BYTES, at):
                     return False
-            return not theirs.read(1)
+                at += _CHUNK_BYTES
+            return size == their_size
         return False
 
     def sync(self, entries: Mapping[str, Entry]) -> None:
@@ -257,6 +262,16 @@ def sync(path: str, how: Callable[[int], None] = os.fsync) -> None:
         how(fd)
     finally:
         os.close(fd)
+
+
+def _next_data(fd: int, at: int, size: int) -> int:
+    """Skip the hole that may be at this offset."""
+    try:
+        return os.lseek(fd, at, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return size
 
 
 def _by_fd(fd: int) -> str:

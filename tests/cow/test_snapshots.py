@@ -233,3 +233,13 @@ def test_a_snapshot_holds_what_was_written_through_a_mapping(box):
     assert b"+2" in box.diff()
     box.restore(snapshot)
     assert box.run(GET).stdout == b"222"
+
+
+def test_a_snapshot_neither_reads_nor_counts_the_holes_of_a_sparse_file(work):
+    """Reading them all would take hours, and counting them would fill the store for everyone."""
+    with Sandbox(cow_policy("overlay", work, fsize_bytes=None), backend="portable") as box:
+        ran(box, "truncate -s 8T /tmp/sparse && echo end >>/tmp/sparse")
+        time.sleep(0.05)
+        box.snapshot()
+        box.restore(box.snapshot())
+        assert box.run("tail -c4 /tmp/sparse").stdout == b"end\n"

@@ -8,6 +8,7 @@ import pytest
 from support import callers
 from support.images import BUSYBOX, entry, folder, link, on_image, tar_of, write_layout
 from support.sandboxes import said
+from support.waiting import until
 
 from governor import (
     SANDBOX_DEFAULT,
@@ -226,7 +227,9 @@ def test_what_cannot_show_an_image_says_so(make_image):
 
 
 @pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
-@pytest.mark.parametrize("then", ["true", "mkdir -p /made/for/project", "rmdir /made; echo file >/made"])
+@pytest.mark.parametrize(
+    "then", ["true", "mkdir -p /made/for/project", "rmdir /made; echo file >/made", "ln -s /srv /made/for"]
+)
 def test_a_bind_moves_with_its_parent_until_a_restore_puts_it_back(open_image, work, bind, then):
     box = open_image(**{bind: [work]}, bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
     assert box.run(f"mv /made/for /moved && {then}").ok
@@ -253,6 +256,35 @@ def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, b
     assert said(box, "cat /way/work/a") == "one"
 
 
+def test_a_bind_that_a_command_moves_during_a_request_is_still_followed(open_image, work):
+    box = open_image(bind_rw=[work], bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
+    for number in range(12):
+        old, new = f"/made/{number - 1}" if number else "/made/for", f"/made/{number}"
+        box.run(f"(sleep 0.00{number % 6}; mv {old} {new}; mkdir -p {old}/project) &", cwd="/")
+        until(lambda new=new: not box.diff() and box.run(f"test -d {new}", cwd="/").ok)
+        assert sees_only_what_it_may(box, f"{new}/project", hidden)
+
+
+def test_a_restore_puts_each_bind_back_whatever_the_snapshot_has_in_its_place(open_image, work):
+    at = {work / "src": "/m/new/p", work / "docs": "/m/cur/p", work / "a": "/cfg/app/a"}
+    for name in ("src", "docs"):
+        (work / name).mkdir(exist_ok=True)
+        (work / name / "name").write_text(f"{name}\n")
+    box = open_image(bind_rw=[work / "src"], bind_ro=[work / "docs", work / "a"], bind_at=at)
+    assert box.run("mv /m/cur /m/old && ln -s new /m/cur && mv /cfg/app /cfg/old && mkdir -p /cfg/app/a/b").ok
+    box.restore(box.snapshot())
+    assert said(box, "cat /m/new/p/name /m/cur/p/name /cfg/app/a") == "src docs one"
+
+
+def test_one_bind_may_lie_in_another_by_way_of_a_link(make_image, open_image, work, on_disk):
+    (inner := on_disk / "inner").mkdir()
+    (inner / "b").write_text("two\n")
+    image = make_image(tar_of(folder("real"), link("way", "/real")))
+    box = open_image(image, bind_rw=[work, inner], bind_at={work: "/real/w", inner: "/way/w/sub"})
+    box.restore(box.snapshot())
+    assert said(box, "cat /real/w/a /real/w/sub/b") == "one two"
+
+
 def secret_in(work):
     (work / "key").write_text("secret")
     return work / "key"
@@ -267,8 +299,10 @@ def sees_only_what_it_may(box, bound_at, hidden):
 
 def test_a_bound_file_that_the_host_has_replaced_stays_through_a_snapshot(open_image, work):
     box = open_image(bind_ro=[work / "a"], bind_at={work / "a": "/etc/settings"})
+    (work / "a").chmod(0o640)
     (work / "a").unlink()
     for number in range(2):
         assert box.run(f"touch /{number}").ok
         box.restore(box.snapshot())
         assert said(box, "cat /etc/settings; echo two >/etc/settings || echo refused") == "one refused"
+        assert said(box, "stat -c %A /etc/settings").endswith("---")
