@@ -49,7 +49,7 @@ class Account(NamedTuple):
 
     def in_a_cgroup(self) -> Account:
         """Return the account with its overdraft set. That counts only where a cgroup enforces the pool's ceiling."""
-        usual = min(USUAL_OVERDRAFT_BYTES, self.ceiling - self.grant)
+        usual = min(USUAL_OVERDRAFT_BYTES, self.ceiling - self.reserved)
         return self._replace(overdraft=max(usual, self.used - self.grant) if self.ceiling else 0)
 
     @property
@@ -108,12 +108,13 @@ def most_grant(size: float, others: Sequence[Account], asker: Account, now: floa
     turn = _turn(asker if asker.wanted else asker._replace(held_since=now))
     if any(other.wanted and _turn(other) < turn for other in others):
         return asker.grant
-    room = free
+    # Its own overdraft is free for the asker to finish with. If it must wait for others, that stays set aside.
+    room, set_aside = free, min(asker.overdraft, USUAL_OVERDRAFT_BYTES)
     for borrower in books.borrowers:
         if need <= free:
             break
         if borrower.id != asker.id:
-            room = min(room, free - books.need(borrower))
+            room = min(room, free - set_aside - books.need(borrower))
             free += borrower.loan
     return asker.grant + max(room, 0)
 

@@ -1,14 +1,17 @@
 """The lending rule's promises, over generated lives of a pool. The model here plays the keepers and the queue."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 from hypothesis import strategies as st
 
 from governor._values.limits import PASSED_OVER_S
+from governor._verdict import lending
 from governor._verdict.lending import Account, may_admit, most_grant, offer, who_is_ended, who_overfills
 from unit.seeded import for_all
 
 SIZE = 1000
+OVERDRAFT = 30
 
 
 @dataclass
@@ -27,13 +30,19 @@ def agents(draw, most_ceiling=SIZE):
 
 
 class Model:
-    """`may_settle` lets a loan count as never coming back, as that of a server or of a run that sits on it does."""
+    """`may_settle` lets a loan count as never coming back, as that of a server or of a run that sits on it does.
 
-    def __init__(self, cast, may_settle=False):
+    With `has_cgroups`, each account has room for an overdraft, which everyone may be using at once.
+    """
+
+    def __init__(self, cast, may_settle=False, has_cgroups=False):
+        self.posted = Account.in_a_cgroup if has_cgroups else lambda account: account
         self.queue = [
             Agent(Account.opening(f"{at:02}", reserved, ceiling)._replace(priority=priority), list(levels))
             for at, (reserved, ceiling, priority, levels) in enumerate(cast)
         ]
+        for agent in self.queue:
+            agent.account = self.posted(agent.account)
         self.running, self.finished, self.ended = [], [], []
         self.now, self.may_settle = 0.0, may_settle
 
@@ -83,7 +92,7 @@ class Model:
                 since, agent.was_held = account.held_since or self.now, True
                 agent.account = account._replace(wanted=least, held_since=since, overdue_at=since + 300, is_stuck=True)
                 return agent.account != before
-        agent.account = account._replace(wanted=0, held_since=0, is_stuck=False)
+        agent.account = self.posted(account._replace(wanted=0, held_since=0, is_stuck=False))
         self.check()
         return True
 
@@ -104,10 +113,14 @@ class Model:
 
 def can_all_reach_their_ceilings(accounts):
     """One after another, with nobody giving back more than a loan."""
-    free, left = SIZE - sum(account.grant for account in accounts), list(accounts)
-    while able := next((account for account in left if account.ceiling - account.grant <= free), None):
+
+    def taken(account):
+        return min(account.ceiling, account.grant + account.overdraft)
+
+    free, left = SIZE - sum(map(taken, accounts)), list(accounts)
+    while able := next((account for account in left if account.ceiling - taken(account) <= free), None):
         left.remove(able)
-        free += able.grant - able.reserved
+        free += taken(able) - taken(able._replace(grant=able.reserved))
     return not left
 
 
@@ -117,6 +130,13 @@ CHOICES = st.lists(st.integers(0, 200), max_size=120)
 @for_all(st.lists(agents(), min_size=1, max_size=14), CHOICES, examples=300)
 def test_everyone_finishes_and_can_always_reach_the_ceiling(cast, choices):
     model = Model(cast).play(choices)
+    assert (len(model.finished), model.ended) == (len(cast), [])
+
+
+@for_all(st.lists(agents(most_ceiling=SIZE // 2), min_size=3, max_size=14), CHOICES, examples=300)
+def test_that_holds_with_cgroups_too_though_everyone_may_overdraw(cast, choices):
+    with mock.patch.object(lending, "USUAL_OVERDRAFT_BYTES", OVERDRAFT):
+        model = Model(cast, has_cgroups=True).play(choices)
     assert (len(model.finished), model.ended) == (len(cast), [])
 
 
