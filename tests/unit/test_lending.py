@@ -222,3 +222,10 @@ def test_with_cgroups_a_full_pool_leaves_room_for_every_overdraft():
     first, *others = (one._replace(used=259 * mib).in_a_cgroup() for one in admitted)
     assert len(admitted) == 48 and most_grant(16384 * mib, others, first, 0) >= first.ceiling
     assert may_admit(4096 * mib, [], newcomer) and may_admit(256 * mib, [], newcomer)
+
+
+def test_a_box_that_must_wait_for_another_cannot_borrow_its_own_overdraft():
+    mib = 1 << 20
+    first, second = (Account.opening(name, 16 * mib, 64 * mib) for name in "ab")
+    ahead = first._replace(grant=60 * mib).in_a_cgroup()
+    assert most_grant(100 * mib, [ahead], second.in_a_cgroup(), 0) == (100 - 64 - 2 * 4) * mib
