@@ -15,8 +15,15 @@ from governor._kernel.namespaces import Namespaces
 from governor._kernel.user_ids import IdMap, new_namespace
 
 
+class InTheWay(Exception):
+    """A mount needs a folder or a file at `point`, but something else is at `path`, which is there or above it."""
+
+    def __init__(self, point: str, needed: str, path: str, found: str) -> None:
+        self.point, self.needed, self.path, self.found = point, needed, path, found
+
+
 class Swapper:
-    """Makes overlays and swaps them into a sandbox's view. Each method raises OSError.
+    """Makes overlays and swaps them into a sandbox's view. Each method raises OSError, and a swap also `InTheWay`.
 
     Creating a `Swapper` moves this process to a mount namespace of its own for good. It may leave files in
     `spare_folder`, which must stay for as long as the view does.
@@ -67,7 +74,8 @@ class Swapper:
             for path in needed_folders:
                 _make_as_root(os.path.realpath(path), is_folder=True)
             for path, inner in carried.items():
-                _make_as_root(point := os.path.realpath(path), _is_folder(inner))
+                _check_way(point := os.path.realpath(path), _is_folder(inner))
+                _make_as_root(point, _is_folder(inner))
                 mounting.attach(inner, point)
 
     def swap_root(self, fd: int, moves: Mapping[str, str]) -> None:
@@ -129,8 +137,7 @@ class Swapper:
 
 
 def _make_mount_point(path: str, is_folder: bool) -> None:
-    if os.path.realpath(path) != path:
-        raise OSError(errno.ELOOP, "A symlink in the snapshot is where the policy has a bind or hides a file", path)
+    _check_way(path, is_folder)
     if not os.path.lexists(path):
         os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
         if not is_folder:
@@ -141,15 +148,28 @@ def _is_folder(fd: int) -> bool:
     return stat.S_ISDIR(os.fstat(fd).st_mode)
 
 
-def _clear_way(path: str, is_folder: bool) -> None:
-    """Remove whatever a snapshot has at this path, or above it, that a mount point can't be."""
-    if path != "/":
-        _clear_way(os.path.dirname(path), is_folder=True)
-        mode = os.lstat(path).st_mode if os.path.lexists(path) else 0
-        if stat.S_ISDIR(mode) and not is_folder:
-            shutil.rmtree(path)
-        elif stat.S_ISLNK(mode) or (mode and is_folder and not stat.S_ISDIR(mode)):
-            os.unlink(path)
+def _obstacle(path: str, is_folder: bool) -> tuple[str, str] | None:
+    """Return the path and the kind of whatever is at this path, or above it, that a mount point can't be."""
+    if not path.strip("/"):
+        return None
+    if above := _obstacle(os.path.dirname(path), is_folder=True):
+        return above
+    if os.path.islink(path):
+        return path, "symlink"
+    if os.path.exists(path) and os.path.isdir(path) != is_folder:
+        return path, "file" if is_folder else "folder"
+    return None
+
+
+def _check_way(point: str, is_folder: bool) -> None:
+    if obstacle := _obstacle(point, is_folder):
+        raise InTheWay(point, "folder" if is_folder else "file", *obstacle)
+
+
+def _clear_way(point: str, is_folder: bool) -> None:
+    if obstacle := _obstacle(point, is_folder):
+        path, kind = obstacle
+        (shutil.rmtree if kind == "folder" else os.unlink)(path)
 
 
 def _make_as_root(path: str, is_folder: bool) -> None:

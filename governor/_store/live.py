@@ -18,7 +18,7 @@ from typing import NamedTuple
 from governor._kernel import calls
 from governor._kernel.mountinfo import mounts
 from governor._kernel.namespaces import Namespaces
-from governor._kernel.overlay import Swapper
+from governor._kernel.overlay import InTheWay, Swapper
 from governor._kernel.user_ids import IdMap
 from governor._store.capture import copy_out, fill
 from governor._store.changes import Changes, applied_in, save_applied
@@ -190,7 +190,14 @@ class LiveFiles:
             if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
                 new_mounts[key] = swapper.bind(plain)
         if swapper:
-            self._swap(swapper, new_mounts, is_first, is_same)
+            try:
+                self._swap(swapper, new_mounts, is_first, is_same)
+            except InTheWay as found:
+                source = "snapshot" if any(volume.layers for volume in volumes.values()) else "image"
+                raise SandboxPolicyError(
+                    f"A bind or a hidden path needs a {found.needed} at {printable(found.point)}, but the {source} "
+                    f"has a {found.found} at {printable(found.path)}. Change the policy's binds, `bind_at` or `hide`."
+                ) from None
         if volumes:
             os.unlink(f"{holder.path}/{UNSETTLED}")
         for layer in old_work:

@@ -243,3 +243,22 @@ def test_a_snapshot_neither_reads_nor_counts_the_holes_of_a_sparse_file(work):
         box.snapshot()
         box.restore(box.snapshot())
         assert box.run("tail -c4 /tmp/sparse").stdout == b"end\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "what", "where"),
+    [
+        ("rm -r src; echo file >src", "file", "src"),
+        ("rm src/c; mkdir src/c", "folder", "src/c"),
+        ("mv src other; ln -s other src", "symlink", "src"),
+    ],
+)
+def test_a_snapshot_with_something_else_where_a_file_is_hidden_says_what_is_in_the_way(work, command, what, where):
+    with Sandbox(cow_policy("overlay", work), backend="portable") as box:
+        ran(box, command)
+        snapshot = box.snapshot()
+    hiding, words = cow_policy("overlay", work, hide=[work / "src/c"]), f"has a {what} at {work / where}\\. Change"
+    with pytest.raises(SandboxPolicyError, match=words):
+        Sandbox(hiding, snapshot=snapshot, backend="portable")
+    with Sandbox(hiding, backend="portable") as box, pytest.raises(SandboxGone, match=words):
+        box.restore(snapshot)

@@ -306,3 +306,29 @@ def test_a_bound_file_that_the_host_has_replaced_stays_through_a_snapshot(open_i
         box.restore(box.snapshot())
         assert said(box, "cat /etc/settings; echo two >/etc/settings || echo refused") == "one refused"
         assert said(box, "stat -c %A /etc/settings").endswith("---")
+
+
+@pytest.mark.parametrize(
+    ("source", "point", "words"),
+    [
+        (".", "/file", "needs a folder at /file, but the image has a file at /file"),
+        (".", "/file/below", "needs a folder at /file/below, but the image has a file at /file"),
+        ("a", "/file/below", "needs a file at /file/below, but the image has a file at /file"),
+        ("a", "/folder", "needs a file at /folder, but the image has a folder at /folder"),
+        (".", "/loop/below", "needs a folder at /loop/below, but the image has a symlink at /loop"),
+    ],
+)
+def test_a_bind_that_the_image_has_no_place_for_says_what_is_in_the_way(
+    make_image, open_image, work, source, point, words
+):
+    image = make_image(tar_of(entry("file", b"x"), folder("folder"), link("loop", "loop")))
+    with pytest.raises(SandboxPolicyError, match=f"{words}\\. Change .*bind_at"):
+        open_image(image, bind_ro=[work / source], bind_at={work / source: point})
+
+
+def test_a_fork_that_has_no_place_for_a_bind_says_what_is_in_the_way(open_image, work):
+    box = open_image(bind_rw=[work], bind_at={work: "/made/for/project"})
+    assert box.run("mv /made/for /moved && echo file >/made/for").ok
+    with pytest.raises(SandboxPolicyError, match="but the snapshot has a file at /made/for\\."):
+        box.fork()
+    assert said(box, "cat /moved/project/a", cwd="/") == "one"
