@@ -44,6 +44,11 @@ def traced(box, log, *options):
             yield pid
         finally:
             strace.terminate()
+            try:
+                strace.wait(5)
+            except subprocess.TimeoutExpired:
+                # strace can't detach from a keeper that is in vfork while it holds the child. Its death frees both.
+                strace.kill()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
