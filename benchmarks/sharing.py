@@ -74,15 +74,26 @@ class Replay:
             while all_at_once and (not started or started < len(self._running)):
                 started = len(self._running)
                 await asyncio.sleep(scaled(1, 10))
-            gate.set()
-            results = await runs
-            self.time_s = time.monotonic() - self._began
+            with self._taking_peak() if all_at_once else contextlib.nullcontext():
+                gate.set()
+                results = await runs
+                self.time_s = time.monotonic() - self._began
             sampler.cancel()
-            self.peak_bytes = max(sample[3] for sample in self.samples)
-            if self._pools_folder:
-                self.peak_bytes = int((self._pools_folder / "memory.peak").read_text())
         self.killed = sum(not result.ok for result in results)
         return self
+
+    @contextlib.contextmanager
+    def _taking_peak(self):
+        if self._pools_folder:
+            yield
+            self.peak_bytes = int((self._pools_folder / "memory.peak").read_text())
+            return
+        argv = [sys.executable, Path(__file__).with_name("memory_rise.py")]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+            watcher.stdout.readline()
+            first_bytes = sum(map(_anonymous_bytes, self._running))
+            yield
+            self.peak_bytes = first_bytes + int(watcher.communicate()[0])
 
     async def _run(self, script, gate):
         def on_event(event):
