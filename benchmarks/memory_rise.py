@@ -1,18 +1,18 @@
-"""Print how far the host's anonymous memory rose, in bytes, between this program's first line and the end of its stdin.
+"""Print how far the host's anonymous memory rose, in bytes, from printing `watching` until stdin ends.
 
 It is a process of its own, at real-time priority where that is allowed, because a burst starves others for seconds.
 """
 
 import contextlib
 import os
-import re
 import select
 import sys
-from pathlib import Path
+
+from governor._kernel.files import field, read
 
 
 def anonymous_bytes():
-    return 1024 * int(re.search(r"AnonPages: +(\d+)", Path("/proc/meminfo").read_text())[1])
+    return 1024 * field(read("/proc/meminfo"), b"AnonPages:")
 
 
 if __name__ == "__main__":

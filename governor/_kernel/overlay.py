@@ -16,7 +16,7 @@ from governor._kernel.user_ids import IdMap, new_namespace
 
 
 class InTheWay(Exception):
-    """A mount needs a folder or a file at `point`, but something else is at `path`, which is there or above it."""
+    """A mount needs a folder or a file at `point`, but `path`, which is `point` or a parent, is something else."""
 
     def __init__(self, point: str, needed: str, path: str, found: str) -> None:
         self.point, self.needed, self.path, self.found = point, needed, path, found
