@@ -6,11 +6,11 @@ import hashlib
 import os
 import time
 
+from governor._files.trees import Tree, sync
 from governor._kernel.user_ids import callers_ids
 from governor._protocol.specs import Image
 from governor._state.folder import store_dir
 from governor._store.layout import Holder, Store
-from governor._store.trees import Tree, sync
 from governor._values.images import path_in
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError

@@ -11,12 +11,12 @@ import tarfile
 from dataclasses import dataclass
 from typing import Any, cast
 
+from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
 from governor._images.tar_stream import CHUNK_BYTES, TarStream
 from governor._kernel.user_ids import callers_ids
 from governor._store.layout import About, Holder
-from governor._store.trees import Entry, Tree, ancestors, joined, split
 from governor._values.names import quoted
 from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError

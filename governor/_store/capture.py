@@ -8,11 +8,11 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from governor._files.trees import Entry, Tree, ancestors, split
 from governor._kernel import calls
 from governor._store.copying import Copier
 from governor._store.layout import Holder, Volume
 from governor._store.merged import lay_over, merge
-from governor._store.trees import Entry, Tree, ancestors, split
 
 _TICK_NS = 12_000_000  # A file's times move in steps of up to this.
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 
+from governor._files.trees import ancestors
 from governor._store.comparison import NOTHING, Applied, Comparison, Step, fingerprint
 from governor._store.layout import Holder, Manifest, Volume
 from governor._store.owners import Owners
 from governor._store.patch import patch_of
 from governor._store.repositories import Repository, repositories_of
-from governor._store.trees import ancestors
 from governor._store.writing import write_steps
 from governor._values.folders import holds
 from governor._values.names import printable

@@ -14,11 +14,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._kernel.patterns import matches
 from governor._store.layout import Store, Volume
 from governor._store.merged import Node, Overlaid, merge
 from governor._store.origin import Origin
-from governor._store.trees import Entry, Tree, ancestors, joined, split
 
 NOTHING = "-"  # The fingerprint of a path that doesn't exist.
 

@@ -9,7 +9,7 @@ import os
 import stat
 from typing import BinaryIO
 
-from governor._store.trees import ABSENT, Entry, Tree, give_owner
+from governor._files.trees import ABSENT, Entry, Tree, give_owner
 
 _FICLONE = 0x40049409
 

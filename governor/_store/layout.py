@@ -17,9 +17,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from governor._files.trees import Tree, sync
 from governor._kernel import calls
 from governor._store.all_ids import lacks_some_ids, with_all_ids
-from governor._store.trees import Tree, sync
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from governor._files.trees import Tree
 from governor._kernel import calls
 from governor._kernel.mountinfo import mounts
 from governor._kernel.namespaces import Namespaces
@@ -26,7 +27,6 @@ from governor._store.comparison import Applied
 from governor._store.ending import cow_as_it_is, has_written
 from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remove_folder
 from governor._store.merged import shortened
-from governor._store.trees import Tree
 from governor._values.folders import moved
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from governor._files.trees import Entry, Tree, joined, split
 from governor._store.copying import Copier
 from governor._store.layout import Holder, Store
-from governor._store.trees import Entry, Tree, joined, split
 
 _MOST_LAYERS = 12
 

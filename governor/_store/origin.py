@@ -19,12 +19,12 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from governor._files.trees import Entry, Tree, joined
 from governor._kernel import children, files
 from governor._store.copying import copy_content
 from governor._store.layout import Holder, Store, write_whole
 from governor._store.merged import Overlaid
 from governor._store.refs import packed_refs_in, refs_in
-from governor._store.trees import Entry, Tree, joined
 
 _AT_ONCE_S = 0.002
 _SECOND_NS = 10**9

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
+from governor._files.trees import Entry, Tree
 from governor._kernel.user_ids import callers_ids
-from governor._store.trees import Entry, Tree
 
 
 class Owners:

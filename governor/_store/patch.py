@@ -6,11 +6,11 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from governor._files.trees import Entry, Tree, ancestors, joined
 from governor._git.layout import is_git_folder, path_in
 from governor._git.program import git
 from governor._store.comparison import Comparison, Step
 from governor._store.repositories import NO_PROGRAMS
-from governor._store.trees import Entry, Tree, ancestors, joined
 
 _COMMIT = b"commit refs/heads/%s\ncommitter governor <> 0 +0000\ndata 0\n"
 

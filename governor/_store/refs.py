@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from governor._files.trees import joined
 from governor._store.merged import Overlaid
-from governor._store.trees import joined
 
 _ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _MOST_REF_BYTES = 4096

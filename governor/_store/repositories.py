@@ -12,13 +12,13 @@ import re
 import tempfile
 from collections.abc import Iterator
 
+from governor._files.trees import ancestors, give_owner, joined
 from governor._git.layout import is_git_folder
 from governor._git.program import NO_SETTINGS, GitError, git
 from governor._store.comparison import Comparison
 from governor._store.merged import Overlaid
 from governor._store.origin import submodules_in
 from governor._store.refs import packed_refs_in, refs_in
-from governor._store.trees import ancestors, give_owner, joined
 from governor._store.writing import put_file
 from governor._values.folders import holds
 from governor._values.names import printable

@@ -6,9 +6,9 @@ import contextlib
 import errno
 import os
 
+from governor._files.trees import Entry, Tree, give_owner
 from governor._store.comparison import Step, mode_of
 from governor._store.copying import copy_content, make_like
-from governor._store.trees import Entry, Tree, give_owner
 from governor.errors import ApplyConflict
 
 _DRAFT = ".governor-apply"  # Always the same, so that a second try clears away what a first one has left.
