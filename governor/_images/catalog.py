@@ -11,7 +11,7 @@ from governor._kernel.user_ids import callers_ids
 from governor._protocol.specs import Image
 from governor._state.folder import store_dir
 from governor._store.layout import Holder, Store
-from governor._values.images import path_in
+from governor._values.images import path_in, spellings_of
 from governor._values.names import quoted
 from governor.errors import SandboxPolicyError
 
@@ -19,10 +19,14 @@ SHARING = "images"  # A pull counts on the layers of the other images, so none m
 
 
 def find(name: str) -> Image | None:
-    """None too if the file that it came from has changed, or if the caller's subordinate ids have."""
+    """The image, with its name spelled as it is here.
+
+    None too if the file that it came from has changed, or if the caller's subordinate ids have.
+    """
     fields = holder_of(Store(store_dir()), name).read("image")
-    if not fields or (image := Image(**fields)).ids != list(callers_ids()):
+    if not fields or fields["ids"] != list(callers_ids()):
         return None
+    image = Image(**fields)._replace(name=name)
     return image if not path_in(name) or stamp_of(name) in (image.stamp, None) else None
 
 
@@ -32,7 +36,13 @@ def listed(store: Store) -> list[Image]:
 
 
 def holder_of(store: Store, name: str) -> Holder:
-    return store.holder("images", hashlib.sha256(os.fsencode(name)).hexdigest()[:32])
+    """The holder that has an image under some spelling of this name, or else the one that would get it."""
+    holders = [store.holder("images", _key_of(one)) for one in (name, *spellings_of(name))]
+    return next((holder for holder in holders if os.path.exists(holder.path)), holders[1])
+
+
+def turn_name_of(name: str) -> str:
+    return _key_of(spellings_of(name)[0])
 
 
 def save(store: Store, image: Image) -> Image:
@@ -67,3 +77,7 @@ def stamp_of(source: str) -> str | None:
     except OSError:
         return None
     return f"{status.st_ino}-{status.st_size}-{len(times)}-{max(times)}"
+
+
+def _key_of(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]

@@ -52,7 +52,7 @@ def stored_images(store: Store) -> list[Image]:
 
 
 def turn_of(store: Store, name: str) -> contextlib.AbstractContextManager[None]:
-    return store.turn_for(os.path.basename(catalog.holder_of(store, name).path))
+    return store.turn_for(catalog.turn_name_of(name))
 
 
 @contextlib.contextmanager

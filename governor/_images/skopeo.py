@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Iterable
 
 from governor._images.unpacking import Allowance
-from governor._values.images import path_in
+from governor._values.images import path_in, without_spare_tag
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
@@ -26,7 +25,7 @@ def copy(source: str, work: str, stored_blobs: Iterable[str], most_bytes: int, l
         raise SandboxNotAvailable("That takes skopeo, which is not on PATH. Install the skopeo package.")
     layout = prepare_layout(work, stored_blobs)
     options = ["--remove-signatures", "--dest-oci-accept-uncompressed-layers", *["--quiet"] * (not os.isatty(2))]
-    origin = source if path_in(source) else "docker://" + re.sub(r":[\w.-]+@", "@", source)
+    origin = source if path_in(source) else "docker://" + without_spare_tag(source)
     argv = [program, "--tmpdir", work, "copy", *options, origin, "oci:layout:image"]
     with open(f"{work}/errors", "w+", errors="replace") as errors:
         # Its progress bars go to its standard output.

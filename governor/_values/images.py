@@ -10,6 +10,7 @@ from governor.errors import SandboxPolicyError
 
 FILE_KINDS = ("oci", "oci-archive", "docker-archive")
 
+_DEFAULT_REGISTRY = ("", "docker.io", "index.docker.io")
 _MOST_CHARACTERS = 4096
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*+"
 _NAME = rf"(?:[A-Za-z0-9.-]+(?::[0-9]+)?/)?{_PART}(?:/{_PART})*(:\w[\w.-]{{0,127}})?(@sha256:[0-9a-f]{{64}})?"
@@ -41,6 +42,31 @@ def checked_name(text: object, what: str = "tag") -> str:
     if text.partition(":")[0] in FILE_KINDS:
         raise SandboxPolicyError(f"{what}: {quoted(text)} would be read as a file. Choose another name.")
     return text if found[1] or found[2] else f"{text}:latest"
+
+
+def spellings_of(image: str) -> list[str]:
+    """The checked names that mean the same image, as Docker reads them. The first is the same for all of them."""
+    if path_in(image):
+        return [image]
+    registry, rest = split_registry(without_spare_tag(image))
+    if registry not in _DEFAULT_REGISTRY:
+        return [f"{registry}/{rest}"]
+    short = rest.removeprefix("library/") if rest.count("/") == 1 else rest
+    paths = [short] if "/" in short else [short, f"library/{short}"]
+    names = [f"{host}/{path}" if host else path for host in _DEFAULT_REGISTRY for path in paths]
+    return [name for name in names if split_registry(name)[0] in _DEFAULT_REGISTRY]
+
+
+def split_registry(name: str) -> tuple[str, str]:
+    """The registry that a name starts with, which is empty if it has none, and the rest of the name."""
+    first, slash, rest = name.partition("/")
+    is_host = first == "localhost" or "." in first or ":" in first or first != first.lower()
+    return (first, rest) if slash and is_host else ("", name)
+
+
+def without_spare_tag(name: str) -> str:
+    """Beside a digest, a tag has no say in which image is meant."""
+    return re.sub(r":[\w.-]+@", "@", name)
 
 
 def path_in(image: str) -> str | None:

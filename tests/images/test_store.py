@@ -12,7 +12,7 @@ from support.images import busybox_root, digest_of, entry, folder, link, on_imag
 from support.sandboxes import said
 
 from governor import SandboxNotAvailable, SandboxPolicy, SandboxPolicyError, run_sandboxed
-from governor._images import pulling
+from governor._images import catalog, pulling
 from governor._images.pulling import obtain
 from governor._store.layout import Store
 
@@ -186,3 +186,31 @@ def test_a_caller_that_was_late_in_making_the_store_still_waits_for_its_turn(sto
         (late := Store(str(store)))._lay_out()
         with pytest.raises(BlockingIOError), late.turn_for("work", waits=False):
             pass
+
+
+@pytest.mark.parametrize("stored", ["ground:1", "docker.io/library/ground:1"])
+def test_every_spelling_of_a_name_finds_the_stored_image(make_image, store, monkeypatch, stored):
+    first = obtain(make_image(), stored)
+    monkeypatch.setenv("PATH", "/nowhere")  # Without skopeo, a name that isn't found raises and pulls nothing.
+    spellings = ["ground:1", "library/ground:1", "docker.io/ground:1", "index.docker.io/library/ground:1"]
+    assert [obtain(name).id for name in spellings] == [first.id] * 4
+    for other in ("ground:2", "docker.io/team/ground:1", "registry.example/library/ground:1", "localhost/ground:1"):
+        with pytest.raises(SandboxNotAvailable, match="skopeo"):
+            obtain(other)
+    second = obtain(make_image(tar_of(entry("n")), name="second"), "library/ground:1", should_refresh=True)
+    assert catalog.listed(Store(str(store))) == [second] and obtain(stored).id == second.id != first.id
+    catalog.remove(Store(str(store)), "docker.io/ground:1")
+    assert not catalog.listed(Store(str(store)))
+
+
+def test_beside_a_digest_the_tag_is_no_part_of_the_name(make_image, monkeypatch):
+    digest = digest_of(b"manifest")
+    image = obtain(make_image(), f"docker.io/team/ground:1@{digest}")
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert obtain(f"team/ground@{digest}").id == obtain(f"team/ground:2@{digest}").id == image.id
+
+
+def test_a_sandbox_on_another_spelling_can_be_forked(make_image, open_image):
+    obtain(make_image(), "docker.io/library/ground:1")
+    with open_image("ground:1").fork() as fork:
+        assert fork.run("true").ok
