@@ -4,11 +4,11 @@ import asyncio
 import errno
 import itertools
 from collections.abc import Awaitable, Callable
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from governor._values.quantities import format_size, format_time
 from governor._values.text import cut_in_middle
+from governor._values.version import VERSION
 from governor.adapters import _description, _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import within_wall_limit
@@ -130,7 +130,7 @@ async def serve(policy: SandboxPolicy, **options: Any) -> None:
         sandbox = tools.sandbox
         files = _description.files(policy, sandbox.isolation, sandbox.workdir)
         network = _description.network(policy, sandbox.isolation)
-        server = MCPServer("governor", version=version("agent-sandbox-governor"), log_level="WARNING")
+        server = MCPServer("governor", version=VERSION, log_level="WARNING")
         server.add_tool(
             tools.run,
             description="Run a command in a sandbox, and get its output, its exit code and any limit that it hit. "

@@ -125,9 +125,9 @@ def _help_width() -> int:
 
 def _without_command(words: list[str]) -> int:
     if words[:1] == ["--version"]:
-        from importlib.metadata import version
+        from governor._values.version import VERSION
 
-        print("governor", version("agent-sandbox-governor"))
+        print("governor", VERSION)
         return 0
     if words and words[0] not in ("-h", "--help", "help"):
         from difflib import get_close_matches

@@ -15,7 +15,7 @@ from service.scraping import serving
 from support.callers import GOVERNOR, call
 
 import governor
-from release import promises
+from release import promises, store
 
 CONFIG = """\
 version = 1
@@ -90,6 +90,10 @@ def record_batch(folder, state):
     (folder / "history.json").write_text(promises.say("history", "--json"))
 
 
+def record_store(folder, state):
+    store.record(folder / "store.tar.gz")
+
+
 def record_promises(kind):
     def record(folder, state):
         checkout = Path(governor.__file__).parents[1]
@@ -104,7 +108,7 @@ def record_promises(kind):
 
 def main(folder):
     folder.mkdir()
-    for record in (record_config, record_drain, record_batch, *map(record_promises, promises.KINDS)):
+    for record in (record_config, record_drain, record_batch, *map(record_promises, promises.KINDS), record_store):
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             os.environ |= {"GOVERNOR_STATE_DIR": f"{scratch}/state", "GOVERNOR_BACKEND": "portable"}
