@@ -18,6 +18,7 @@ _NOSUID_NODEV, _NODEV = 2 | 4, 4
 _LAZILY_WITHOUT_FOLLOWING = 2 | 8  # MNT_DETACH and UMOUNT_NOFOLLOW.
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _O_PATH = getattr(os, "O_PATH", 0)
+OVERLAY_SOURCE = "governor"  # In the table of mounts, this tells our overlays from any that the host has.
 
 
 def mount_own_proc() -> None:
@@ -85,7 +86,7 @@ def make_own_namespace() -> None:
 
 def mount_overlay(point: str, options: str, allows_setuid: bool) -> None:
     flags = ctypes.c_ulong(_NODEV if allows_setuid else _NOSUID_NODEV)
-    calls.checked(_libc.mount(b"overlay", os.fsencode(point), b"overlay", flags, options.encode()))
+    calls.checked(_libc.mount(OVERLAY_SOURCE.encode(), os.fsencode(point), b"overlay", flags, options.encode()))
 
 
 def copy_of(path: str, is_harmless: bool = False, is_read_only: bool = False) -> int:

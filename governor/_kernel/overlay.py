@@ -14,6 +14,11 @@ from governor._kernel import calls, mounting
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.user_ids import IdMap, new_namespace
 
+# A kernel can have each of these on by default. With `index`, a layer can't be in two mounts while one writes to it, as
+# it is during a swap. The others change inode numbers, or put marks in a layer that the store doesn't read.
+# `redirect_dir=off` would still follow redirects on some kernels, and these refuse that beside `userxattr`.
+_NO_FEATURES = "index=off,nfs_export=off,metacopy=off,redirect_dir=nofollow,xino=off"
+
 
 class InTheWay(Exception):
     """A mount needs a folder or a file at `point`, but `path`, which is `point` or a parent, is something else."""
@@ -45,7 +50,7 @@ class Swapper:
             # colons in a path would need escaping.
             at, top, *below = (f"/proc/self/fd/{fd}" for fd in fds)
             # Without `volatile`, unmounting syncs the whole file system. Each layer is synced as it is sealed.
-            options = f"userxattr,volatile,lowerdir={':'.join(below)},upperdir={top},workdir={at}"
+            options = f"userxattr,volatile,{_NO_FEATURES},lowerdir={':'.join(below)},upperdir={top},workdir={at}"
             mounting.mount_overlay(work, options, allows_setuid)
         finally:
             for fd in fds:
