@@ -130,8 +130,9 @@ class SandboxedProcess(Handle):
         deadline = None if timeout is None else time.monotonic() + timeout
         with Deferred():
             try:
+                data = drive(self._input_for(input, 0 in self._open_streams()))
                 with self._streams_lock:
-                    pump = self._pump_for(self._input_for(input, 0 in self._open_streams()))
+                    pump = self._pump_for(data)
                 if not self._pump_until_end(pump, deadline):
                     raise subprocess.TimeoutExpired(self._argv, timeout or 0)
                 pump.drain()

@@ -131,7 +131,8 @@ class AsyncSandboxedProcess(Handle):
         """Send the input, close stdin, and capture the output until the end. After a timeout it may be called again."""
         self._started()
         timeout = seconds_to_wait(timeout)
-        data = self._input_for(input, self.stdin is not None and not getattr(self.stdin, "was_closed", False))
+        is_stdin_open = self.stdin is not None and not getattr(self.stdin, "was_closed", False)
+        data = await drive_async(self._input_for(input, is_stdin_open))
         if self._capture is None:
             if self.stdin and not self.stdin.is_closing():
                 self.stdin.write(typed_in(data) if self._session.streams.is_terminal else data)

@@ -11,14 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from governor._client import certificates, secrets
+from governor._client.masking import Masker
 from governor._client.settings import backend_name, environment
+from governor._client.steps import drive
 from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
 from governor._values import limits
 from governor._values.folders import holds
 from governor._values.limits import Limits
 from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
-from governor._values.secrets import masked, masked_env, stand_in
+from governor._values.secrets import stand_in
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
 
@@ -69,8 +71,12 @@ class BoxArguments:
         self.authority = secrets.authority() if policy.secrets else None
         if isolates(policy) and (is_proxied or not policy.deny_network):
             self._carry_certificates(given, inherits=env is None and policy.keep_env != ())
-        if self.secrets:
-            self.env = masked_env(self.env, self.secrets) | {name.encode(): stand_in(name) for name, _ in self.secrets}
+        self.hidden = list(dict.fromkeys(secrets.all_handed_on() + self.secrets))
+        self.masker = Masker(self.hidden)
+        if self.masker:
+            # People often keep one key under two names, or in a URL.
+            self.env = dict(zip(self.env, drive(self.masker.words(list(self.env.values()))), strict=True))
+            self.env |= {name.encode(): stand_in(name, value) for name, value in self.secrets}
         if policy.cpu_cores is not None:
             pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
             self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
@@ -126,7 +132,8 @@ class Arguments(BoxArguments):
         if agent is None:
             agent = os.path.basename(self.argv[0]).decode(errors="replace")[:MOST_AGENT_CHARACTERS] or "agent"
         super().__init__(policy, env, cwd, extra_env, agent, backend, keep_changes)
-        self.argv = [masked(word, self.secrets) for word in self.argv]
+        if self.masker:
+            self.argv = drive(self.masker.words(self.argv))
         if timeout is not None:
             self.policy = policy.replace(wall_seconds=timeout)
 

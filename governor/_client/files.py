@@ -14,6 +14,7 @@ from governor._client.pump import checked_input
 from governor._client.steps import Call, Steps, T
 from governor._protocol.messages import FileDone, OpenFile
 from governor._values.limits import checked_number
+from governor._values.names import printable
 from governor._values.quantities import format_size, parse_size
 from governor.errors import SandboxPolicyError
 
@@ -43,11 +44,12 @@ def write(lease: Lease, path: Path, data: bytes | str, user: User) -> Steps[None
     if data is None:
         raise SandboxPolicyError("data must be bytes or text, not None. For an empty file, pass b''.")
     name, content = checked_path("path", path), checked_input(data, "data")
+    content = yield from lease.masker.data(content, f"The data for {printable(os.fsdecode(name))}")
     if len(content) > (most_bytes := lease.opened.policy.fsize_bytes or len(content)):
         raise OSError(errno.EFBIG, f"File too large: fsize_bytes is {format_size(most_bytes)}", os.fsdecode(name))
 
     request = OpenFile(name, len(content), checked_user(user, lease.opened))
-    return _with_file(lease, request, lambda fd: _replace_content(fd, content))
+    yield from _with_file(lease, request, lambda fd: _replace_content(fd, content))
 
 
 def _replace_content(fd: int, content: memoryview) -> None:

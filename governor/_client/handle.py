@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 from governor._client.interrupts import calling_back
 from governor._client.pump import checked_input
 from governor._client.session import Event, OnEvent, Session
+from governor._client.steps import Steps
 from governor._values.limits import NO_LIMIT, checked_number
 from governor._values.quantities import parse_time
-from governor.errors import SandboxNotAvailable, SandboxPolicyError
+from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
 
 _LONGEST_WAIT_S = 10**9
@@ -68,8 +69,12 @@ class Handle:
         """SIGKILL to the whole tree, at once."""
         self._session.stop(has_grace=False)
 
-    def _input_for(self, given: bytes | str | None, is_stdin_open: bool) -> memoryview:
+    def _input_for(self, given: bytes | str | None, is_stdin_open: bool) -> Steps[memoryview]:
         data = checked_input(given, "input")
+        try:
+            data = yield from self._session.masker.data(data, "input")
+        except SandboxGone:
+            data = memoryview(b"")  # The command has ended with its sandbox, and its result is still to be had.
         if data and (self._has_fed or not is_stdin_open):
             raise SandboxPolicyError(
                 "input needs an open stdin=PIPE, and can be given only to the first communicate()."

@@ -9,6 +9,7 @@ from typing import Any
 from governor._client import green
 from governor._client.exchange import Exchange, explained, replies_on, told
 from governor._client.interrupts import Deferred, allowing
+from governor._client.masking import Masker
 from governor._client.request import BoxRequest
 from governor._client.session import warn_of_crash
 from governor._client.steps import READABLE, Call, Steps, drive
@@ -17,6 +18,7 @@ from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Opened
 from governor._values.names import quoted
+from governor._values.secrets import Values
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 
 _MOST_SPARE_CONNECTIONS = 8
@@ -30,6 +32,7 @@ class Lease:
     def __init__(self) -> None:
         self.request: BoxRequest | None = None  # Only the maker has it.
         self.why_gone: str | None = None
+        self.secrets: Values = []  # Those that this process knows. A keeper gives none back, whoever asks.
         self._exchange: Exchange | None = None
         self._keeper_name = ""
         self._lock = threading.RLock()
@@ -39,6 +42,14 @@ class Lease:
     @property
     def is_makers(self) -> bool:
         return self.request is not None and self._pid == os.getpid()
+
+    @property
+    def masker(self) -> Masker:
+        def ask_keeper(values: Values, text: bytes) -> Steps[Any]:
+            return self.ask(messages.FindSecrets(text, values))
+
+        names = [name for name, _ in self.opened.policy.secrets]
+        return Masker(self.secrets, names, ask_keeper if names else None)
 
     def open(self, request: BoxRequest, idle_seconds: float | None) -> Steps[None]:
         self.request, self._exchange = request, Exchange(request.arguments.backend, request.policy)

@@ -30,10 +30,10 @@ class MemberSession(Session):
         self, lease: Lease, arguments: CommandArguments, streams: Streams, shown_as: str | None, is_waited_for: bool
     ) -> None:
         output_bytes = arguments.limits.get("output_bytes", lease.opened.policy.output_bytes)
-        super().__init__(os.urandom(8).hex(), arguments.argv, streams, output_bytes)
+        super().__init__(os.urandom(8).hex(), arguments.argv, streams, output_bytes, lease.masker)
         self._lease = lease
         self._arguments = arguments
-        self._shown_as = shown_as and shown_as[:_MOST_SHOWN_CHARACTERS]
+        self._shown_as = shown_as
         self._is_waited_for = is_waited_for
         self._started_at = 0.0
         self._was_unread = False
@@ -53,12 +53,22 @@ class MemberSession(Session):
         finally:
             self._lease.release(connection, is_sound=True)
 
+    def _mask(self) -> Steps[dict[bytes, bytes]]:
+        """Put stand-ins in the command, and give its variables. A secret's own variable keeps the sandbox's value."""
+        kept = {name.encode() for name, _ in self._lease.opened.policy.secrets}
+        env = {name: value for name, value in self._arguments.extra_env.items() if name not in kept}
+        shown_as, *words = yield from self.masker.words([os.fsencode(self._shown_as or ""), *env.values(), *self.argv])
+        self._shown_as = self._shown_as and os.fsdecode(shown_as)
+        self.argv = words[len(env) :]
+        return dict(zip(env, words[: len(env)], strict=True))
+
     def _request(self) -> Steps[None]:
         arguments, shell, script_fd = self._arguments, self._lease.opened.shell, None
         try:
+            extra_env = (yield from self._mask()) if self.masker else arguments.extra_env
             streams, fds = self._open_streams()
-            if shell and len(text := os.fsencode(arguments.text or "")) > scripts.MOST_ARGUMENT_BYTES:
-                self.argv, script = scripts.for_long_text(shell, text)
+            if shell and arguments.text and len(self.argv[-1]) > scripts.MOST_ARGUMENT_BYTES:
+                self.argv, script = scripts.for_long_text(shell, self.argv[-1])
                 fds.append(script_fd := scripts.file_with(script))
                 streams = streams._replace(numbers=[*streams.numbers, scripts.NUMBER])
             channel = self._channel = yield from self._lease.connect()
@@ -67,12 +77,12 @@ class MemberSession(Session):
                 argv=self.argv,
                 streams=streams,
                 wants_events=self.on_event is not None,
-                extra_env=arguments.extra_env,
+                extra_env=extra_env,
                 folder=arguments.cwd,
                 limits=arguments.limits,
                 rlimits=own_rlimits(),
                 is_waited_for=self._is_waited_for,
-                shown_as=self._shown_as,
+                shown_as=self._shown_as and self._shown_as[:_MOST_SHOWN_CHARACTERS],
                 user=arguments.user,
             )
             self._started_at = time.time()

@@ -26,7 +26,7 @@ _FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
 class OneOffSession(Session):
     def __init__(self, arguments: Arguments, streams: Streams, pool: SharedCeiling | None) -> None:
         self.box = BoxRequest(arguments, pool)
-        super().__init__(self.box.id, arguments.argv, streams, arguments.policy.output_bytes)
+        super().__init__(self.box.id, arguments.argv, streams, arguments.policy.output_bytes, arguments.masker)
         policy = arguments.policy
         # A keeper that has taken on a run's hard limits can start the next such run without a fork.
         may_keep = streams.passed < _FEW_FDS and not isolates(policy)

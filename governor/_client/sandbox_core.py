@@ -20,6 +20,7 @@ from governor._client.arguments import (
 )
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
+from governor._client.masking import Masker
 from governor._client.member import MemberSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
@@ -59,7 +60,6 @@ class SandboxCore:
     _request: BoxRequest | None  # Until it is opened.
     _idle_seconds: float | None
     _options: dict[str, Any]  # Those of its arguments that a fork inherits.
-    _secrets: Values  # Those that this process knows, for a fork. A keeper gives none back, whoever asks.
 
     def _prepare(self, policy: SandboxPolicy, snapshot: Fitting | None, keep_changes: bool, **options: Any) -> None:
         check_policy(policy)
@@ -80,8 +80,9 @@ class SandboxCore:
         except SandboxPolicyError as error:
             raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
         self._request = BoxRequest(arguments, options["pool"])
-        self._on_event, self._secrets = on_event, arguments.secrets
+        self._on_event = on_event
         self._lease = Lease()
+        self._lease.secrets = arguments.hidden
 
     def _opening(self) -> Steps[None]:
         request, self._request = self._request, None
@@ -91,7 +92,6 @@ class SandboxCore:
 
     def _attaching(self, sandbox_id: str) -> Steps[None]:
         self._request, self._on_event, self._lease, self._options = None, None, Lease(), {}
-        self._secrets = []
         return self._lease.attach(sandbox_id)
 
     def _async_twin(self, kind: type[_Twin]) -> _Twin:
@@ -126,6 +126,14 @@ class SandboxCore:
     def __repr__(self) -> str:
         state = "unopened" if not hasattr(self._lease, "opened") else self.id + " ended" * bool(self._lease.why_gone)
         return f"<{type(self).__name__} {state}>"
+
+    @property
+    def _secrets(self) -> Values:
+        return self._lease.secrets
+
+    @property
+    def _masker(self) -> Masker:
+        return self._open_lease.masker
 
     @property
     def _opened(self) -> messages.Opened:
@@ -208,7 +216,7 @@ class SandboxCore:
             raise SandboxPolicyError(f"A secret's value must be text, not of type {type(value).__name__}.")
         encoded = checked_value(name, value.encode(errors="surrogateescape"))
         yield from self._asking("set_secret", (str.__str__(name), encoded))
-        self._secrets[:] = with_value(self._secrets, name, encoded)
+        self._lease.secrets = with_value(self._secrets, name, encoded)
 
     def _listing_changes(self) -> Steps[list[Change]]:
         return [Change(*change) for change in (yield from self._asking("changes"))]

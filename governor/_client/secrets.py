@@ -24,10 +24,15 @@ def handed_on(values: Values) -> Iterator[None]:
         _handed_on.reset(token)
 
 
+def all_handed_on() -> Values:
+    """A policy may lack some of these secrets, as a fork's can. Their values must still stay outside."""
+    return _handed_on.get() or []
+
+
 def values_for(policy: SandboxPolicy) -> Values:
     values: Values = []
     for name, _ in policy.secrets:
-        given = [pair for pair in _handed_on.get() or () if pair[0] == name]
+        given = [pair for pair in all_handed_on() if pair[0] == name]
         if not given and name not in os.environ:
             raise SandboxPolicyError(f"The secret {name} is not set. Set that variable, or take it out of secrets.")
         values += given or [(name, checked_value(name, os.fsencode(os.environ[name])))]

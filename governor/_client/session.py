@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from governor._client.exchange import replies_on
 from governor._client.hints import hints_for
 from governor._client.interrupts import calling_back
+from governor._client.masking import Masker
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
 from governor._client.steps import READABLE, Call, Steps
@@ -30,7 +31,10 @@ OnEvent: TypeAlias = Callable[[Event], object]
 class Session:
     may_leave_background = False
 
-    def __init__(self, run_id: str, argv: list[bytes], streams: Streams, output_bytes: int | None) -> None:
+    def __init__(
+        self, run_id: str, argv: list[bytes], streams: Streams, output_bytes: int | None, masker: Masker
+    ) -> None:
+        self.masker = masker
         self.run_id = run_id
         self.argv = argv
         self.streams = streams
@@ -63,6 +67,7 @@ class Session:
         if on_output:
             self.output.on_output = lambda stream, chunk: self._unshown.append((stream, chunk))
         try:
+            data = yield from self.masker.data(data, "stdin")
             yield from self._request()
             yield from self._pump_until_over(data, on_output)
         except GeneratorExit:

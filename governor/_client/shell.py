@@ -274,7 +274,8 @@ def calling(
     on_event: OnEvent | None,
 ) -> Steps[SandboxResult]:
     fsize_bytes = checked("fsize_bytes", limits.get("fsize_bytes", sandbox._opened.policy.fsize_bytes))
-    with closing(_Files(state, text, fsize_bytes)) as files:
+    (script,) = yield from sandbox._masker.words([_checked(text)])
+    with closing(_Files(state, script, fsize_bytes)) as files:
         steps = sandbox._running(
             state.argv,
             stdin,
@@ -304,8 +305,8 @@ def calling(
 class _Files:
     """The files of one call. `by_number` maps each number in the shell to a descriptor of ours."""
 
-    def __init__(self, state: State, text: str, fsize_bytes: int | None) -> None:
-        self._text = _checked(text)
+    def __init__(self, state: State, text: bytes, fsize_bytes: int | None) -> None:
+        self._text = text
         self._state = state
         self._opened: list[int] = []
         try:

@@ -28,6 +28,7 @@ from governor._protocol.messages import (
     Discard,
     Error,
     FileDone,
+    FindSecrets,
     Gone,
     Opened,
     OpenFile,
@@ -354,7 +355,6 @@ class LastingBox(Box):
         if isinstance(message, Start):
             if place.network:
                 place.network.catch_up()
-                message = message._replace(command=place.network.masked(message.command))
             spec, fds = message.command, peer.connection.take_fds(len(message.command.streams.numbers))
             shown = (
                 command_line(spec.argv) if spec.shown_as is None else printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])
@@ -370,6 +370,8 @@ class LastingBox(Box):
         elif isinstance(message, Discard):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
+        elif isinstance(message, FindSecrets):
+            peer.tell(Value(place.opened_network().find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:

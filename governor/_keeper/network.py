@@ -24,9 +24,10 @@ from governor._protocol.proxying import (
     Refused,
     Rules,
 )
-from governor._protocol.specs import BoxSpec, CommandSpec
+from governor._protocol.specs import BoxSpec
 from governor._values.hosts import proxy_port
-from governor._values.secrets import masked, masked_env, with_value
+from governor._values.masking import Span, Swaps
+from governor._values.secrets import Values, with_value
 
 _START_S = 120
 _MOST_TRIES = 3
@@ -105,15 +106,8 @@ class Network:
         if not (yield from until(lambda: self._answer, _START_S)):
             raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
 
-    def masked(self, command: CommandSpec) -> CommandSpec:
-        """The command with a stand-in wherever its caller has put a secret's value."""
-        if not (values := self._values):
-            return command
-        return command._replace(
-            argv=[masked(word, values) for word in command.argv],
-            extra_env=masked_env(command.extra_env or {}, values),
-            shown_as=command.shown_as and os.fsdecode(masked(os.fsencode(command.shown_as), values)),
-        )
+    def find_secrets(self, text: bytes, callers_values: Values) -> list[Span]:
+        return Swaps.hiding(callers_values + self._values).spans(text)
 
     def catch_up(self) -> None:
         """Read the refusals so far. Call it before a command joins the box, and before one is judged."""

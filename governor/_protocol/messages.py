@@ -131,6 +131,14 @@ class Start(NamedTuple):
 
 
 @message
+class FindSecrets(NamedTuple):
+    """Answered by a Value with the spans of the text that are the sandbox's secrets, or the caller's own `values`."""
+
+    text: bytes
+    values: list[tuple[str, bytes]]
+
+
+@message
 class OpenFile(NamedTuple):
     """Answered by a Value with the file's descriptor."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from governor._values.hosts import checked_hosts, split_port
@@ -15,26 +14,27 @@ Values = list[tuple[str, bytes]]  # A name may come several times, and then its 
 
 _MOST_SECRETS = 100
 _MOST_EARLIER_VALUES = 4
-_MOST_VALUE_BYTES = 16 << 10
-_LEAST_VALUE_BYTES = 8  # A shorter value would be found by chance, and replaced, in ordinary text.
+MOST_VALUE_BYTES = 16 << 10
+LEAST_VALUE_BYTES = 8  # A shorter value would be found by chance, and replaced, in ordinary text.
 _NAME = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
 _WHOLE_DOMAIN = r"\*(\.[^.]+|\.(ac|co|com|edu|gov|net|org)\.[a-z]{2})?\.?"
+# Providers publish these, so they tell nothing of a key. Some clients check for one, or choose a header by it.
+KNOWN_PREFIXES = (
+    *(b"sk-", b"sk-proj-", b"sk-svcacct-", b"sk-admin-", b"sk-or-", b"sk-or-v1-"),
+    *(b"sk-ant-", b"sk-ant-api03-", b"sk-ant-oat01-", b"sk-ant-admin01-"),
+    *(b"AIza", b"ya29.", b"xai-", b"gsk_", b"pplx-", b"nvapi-", b"csk-", b"fw_", b"r8_", b"hf_", b"tvly-"),
+    *(b"ghp_", b"gho_", b"ghu_", b"ghs_", b"github_pat_", b"glpat-", b"npm_", b"pypi-"),
+    *(b"xoxb-", b"xoxp-", b"xapp-", b"sk_live_", b"sk_test_", b"rk_live_", b"rk_test_", b"SG."),
+)
 
 
-def stand_in(name: str) -> bytes:
+def known_prefix(value: bytes) -> bytes:
+    return max(filter(value.startswith, KNOWN_PREFIXES), key=len, default=b"")
+
+
+def stand_in(name: str, value: bytes = b"") -> bytes:
     """It is the same in every sandbox, so a file that holds it still works in a fork or from a snapshot."""
-    return b"stand-in-for-%s-kept-by-governor" % name.encode()
-
-
-def masked(text: bytes, values: Values) -> bytes:
-    for name, value in sorted(values, key=lambda pair: -len(pair[1])):
-        text = text.replace(value, stand_in(name))
-    return text
-
-
-def masked_env(env: Mapping[bytes, bytes], values: Values) -> dict[bytes, bytes]:
-    """People often keep one key under two names, or in a URL."""
-    return {variable: masked(text, values) for variable, text in env.items()}
+    return b"%sstand-in-for-%s-kept-by-governor" % (known_prefix(value), name.encode())
 
 
 def with_value(values: Values, name: str, value: bytes) -> Values:
@@ -47,15 +47,15 @@ def checked_value(name: str, value: bytes) -> bytes:
     """No error repeats the value."""
     if not value:
         fault = "is empty"
-    elif len(value) > _MOST_VALUE_BYTES:
-        fault = f"is over {_MOST_VALUE_BYTES >> 10} KiB"
+    elif len(value) > MOST_VALUE_BYTES:
+        fault = f"is over {MOST_VALUE_BYTES >> 10} KiB"
     elif re.search(rb"[\0-\x1f\x7f]", value):
         fault = "holds a line break or another control character"
     elif value != value.strip():
         fault = "starts or ends with a space"
-    elif len(value) < _LEAST_VALUE_BYTES:
+    elif len(value) < LEAST_VALUE_BYTES:
         raise SandboxPolicyError(
-            f"The secret {name} has under {_LEAST_VALUE_BYTES} bytes, too few to tell it from other text in a reply. "
+            f"The secret {name} has under {LEAST_VALUE_BYTES} bytes, too few to tell it from other text in a reply. "
             "If it is only a placeholder, give it in env (--env) and its hosts in allow_hosts."
         )
     else:

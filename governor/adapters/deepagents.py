@@ -14,10 +14,13 @@ from contextvars import ContextVar
 from subprocess import STDOUT
 from typing import Any, ParamSpec, Self, TypeVar
 
+from governor._client.pump import checked_input
+from governor._client.steps import Steps, drive, drive_async
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
 from governor.adapters._spill import Spill
+from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.result import Outcome, SandboxResult
 from governor.sandbox import Sandbox
@@ -48,6 +51,7 @@ def _file_tool(method: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(method)
     def adapted(*arguments: Any, **keywords: Any) -> _T:
         with _adapted_call(method, arguments, keywords) as (call, spill):
+            drive(_masking_edit(call))
             return spill.shown(method(*call.args, **call.kwargs))
 
     return adapted
@@ -58,9 +62,20 @@ def _async_file_tool(method: Callable[_P, Awaitable[_T]]) -> Callable[_P, Corout
     async def adapted(*arguments: Any, **keywords: Any) -> _T:
         await arguments[0]._opened()
         with _adapted_call(method, arguments, keywords) as (call, spill):
+            await drive_async(_masking_edit(call))
             return spill.shown(await method(*call.args, **call.kwargs))
 
     return adapted
+
+
+def _masking_edit(call: inspect.BoundArguments) -> Steps[None]:
+    """deepagents sends the texts of an edit in base64, where no secret's value could be found."""
+    for name in ("old_string", "new_string"):
+        if name in call.arguments:
+            masker = call.args[0].sandbox._masker
+            data = checked_input(call.arguments[name], name)
+            data = yield from masker.data(data, name)
+            call.arguments[name] = bytes(data).decode(errors="surrogateescape")
 
 
 @contextlib.contextmanager
@@ -176,3 +191,5 @@ def _attempt(transfer: Callable[..., _T], path: str, *data: bytes) -> tuple[_T |
         return transfer(path, *data), None
     except OSError as error:
         return None, _FILE_ERRORS.get(error.errno or 0) or _replies.file_error(error)
+    except SandboxPolicyError as error:
+        return None, str(error)

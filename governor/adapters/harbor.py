@@ -14,9 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from governor._client.secrets import values_for
+from governor._client.masking import Masker
+from governor._client.secrets import handed_on, values_for
+from governor._client.steps import drive
 from governor._values.hosts import AllowList, split_port
-from governor._values.secrets import masked
+from governor._values.names import printable
 from governor.adapters import _replies
 from governor.adapters._containers import Container, read_compose
 from governor.adapters._extras import needs_extra
@@ -83,9 +85,10 @@ class GovernorEnvironment(BaseEnvironment):
         except SandboxPolicyError as error:
             raise SandboxBuildFailedError(str(error)) from error
         options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
-        self._secrets = values_for(profile)
-        env = self._masked_env(container.env | self._startup_env())
-        self._sandbox = AsyncSandbox(self._policy(container, profile), extra_env=env, keep_changes=False, **options)
+        env = container.env | self._startup_env()
+        # A secret whose hosts the task has closed is not in the sandbox's policy, and must still stay outside.
+        with handed_on(values_for(profile)):
+            self._sandbox = AsyncSandbox(self._policy(container, profile), extra_env=env, keep_changes=False, **options)
         await self._sandbox.open()
         self._user, self._program = container.user, await container.start_in(self._sandbox)
         paths = EnvironmentPaths()
@@ -109,9 +112,9 @@ class GovernorEnvironment(BaseEnvironment):
         user, callback = self._resolve_user(user), self._output_callback()
         try:
             result = await self.sandbox.run(
-                self._masked(command),
+                command,
                 cwd=cwd or self.task_env_config.workdir,
-                extra_env=self._masked_env(self._merge_env(env)),
+                extra_env=self._merge_env(env),
                 timeout=timeout_sec or None,
                 user=self._user if user is None else user,
                 on_output=callback and (lambda stream, chunk: callback(_replies.text(chunk), stream)),
@@ -186,13 +189,6 @@ class GovernorEnvironment(BaseEnvironment):
         binds = [bind for bind in container.binds if bind[0] not in map(str, logs.values())]
         return dataclasses.replace(container, binds=binds)
 
-    def _masked(self, text: str) -> str:
-        """A secret whose hosts the task has closed is not in the sandbox's policy, and must still stay outside."""
-        return os.fsdecode(masked(os.fsencode(text), self._secrets))
-
-    def _masked_env(self, env: dict[str, str] | None) -> dict[str, str]:
-        return {name: self._masked(text) for name, text in (env or {}).items()}
-
     def _policy(self, container: Container, profile: SandboxPolicy) -> SandboxPolicy:
         """Harbor has its own timeouts, and an agent's whole work may be one command."""
         policy = profile.replace(wall_seconds=None)
@@ -221,13 +217,28 @@ class GovernorEnvironment(BaseEnvironment):
             return member
 
         def pack() -> bytes:
-            with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+            with _MaskingTar(self.sandbox._masker, data := io.BytesIO()) as tar:
                 for name, path in paths.items():
                     tar.add(path, name, filter=as_roots)
             return data.getvalue()
 
         result = await self.sandbox.run(["sh", "-c", _UNPACK, folder], stdin=await asyncio.to_thread(pack), user="root")
         _check(result, f"Uploading to {folder}")
+
+
+class _MaskingTar(tarfile.TarFile):
+    """An archive is binary, so each of its files gets its stand-ins before it is packed."""
+
+    def __init__(self, masker: Masker, file: io.BytesIO) -> None:
+        super().__init__(fileobj=file, mode="w")
+        self._masker = masker
+
+    def addfile(self, tarinfo: tarfile.TarInfo, fileobj: Any = None) -> None:
+        if fileobj and self._masker:
+            content = drive(self._masker.data(memoryview(fileobj.read()), f"The file {printable(tarinfo.name)}"))
+            tarinfo.size = len(content)
+            fileobj = io.BytesIO(content)
+        super().addfile(tarinfo, fileobj)
 
 
 def _among(entries: Sequence[str], others: Sequence[str]) -> list[str]:

@@ -12,10 +12,13 @@ import os
 import socket
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from governor._client.arguments import has_own_paths
+from governor._client.masking import Masker
 from governor._client.secrets import values_for
+from governor._client.steps import drive
 from governor._values.names import printable
 from governor._verdict.judge import may_have_failed_of_hold
 from governor.batch import record
@@ -79,8 +82,9 @@ def check_paths(policy: SandboxPolicy) -> None:
 
 
 async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
+    files = _masked_files(job)
     try:
-        folder = JobFolder(job.files, _acting_owner(job.policy))
+        folder = JobFolder(files, _acting_owner(job.policy))
     except OSError as error:
         raise _folder_fault(error.errno or errno.EIO) from None
     try:
@@ -94,6 +98,20 @@ async def _attempt(job: Job, settings: Settings, pool: Pool | None) -> SandboxRe
     if not result.ok and disk_is_full():
         raise _folder_fault(errno.ENOSPC)
     return result
+
+
+def _masked_files(job: Job) -> Mapping[str, bytes]:
+    # This raises, outside the `try`, for a secret whose variable isn't set, because that is no fault of the job's.
+    masker = Masker(values_for(job.policy))
+    if not masker:
+        return job.files
+    try:
+        return {
+            name: bytes(drive(masker.data(memoryview(content), f"The file {printable(name)}")))
+            for name, content in job.files.items()
+        }
+    except SandboxPolicyError as error:
+        raise _CannotStart(f"Could not start: {error}") from None
 
 
 def _acting_owner(policy: SandboxPolicy) -> tuple[int, int] | None:
@@ -127,8 +145,6 @@ def _placed_in(folder: JobFolder, job: Job) -> Job:
 
 async def _run(job: Job, settings: Settings, pool: Pool | None) -> SandboxResult:
     policy = job.policy
-    # This raises, outside the `try`, for a secret whose variable isn't set, because that is no fault of the job's.
-    values_for(policy)
     try:
         return await run_sandboxed_async(
             job.argv,

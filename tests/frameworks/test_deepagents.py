@@ -151,3 +151,14 @@ def test_async_calls_take_no_thread_and_end_when_cancelled(small):
         assert (await small.aexecute("pgrep -x sleep")).exit_code == 1
 
     asyncio.run(main())
+
+
+def test_the_file_tools_write_a_secrets_stand_in(monkeypatch):
+    monkeypatch.setenv("KEY", "the-real-value")
+    with GovernorSandbox(SANDBOX_WORKSPACE.replace(secrets={"KEY": ["api.example.test"]})) as backend:
+        backend.write("/tmp/settings", "the-real-value second third")
+        backend.edit("/tmp/settings", "second", "the-real-value")
+        asyncio.run(backend.aedit("/tmp/settings", "third", "the-real-value"))
+        assert backend.sandbox.read("/tmp/settings").split() == [b"stand-in-for-KEY-kept-by-governor"] * 3
+        (refused,) = backend.upload_files([("/tmp/binary", b"\0the-real-value")])
+        assert "holds a secret's value" in refused.error

@@ -133,14 +133,16 @@ def test_a_compose_file_gets_harbors_variables_and_no_task_gets_a_secret(tasks, 
     assert trials(tasks)[0] == {"composed": [1], "closed": [1], "wild": [1]}
 
 
-def environment_of(task):
+def environment_of(task, **options):
     from harbor.models.task.task import Task
     from harbor.models.trial.paths import TrialPaths
 
     from governor.adapters.harbor import GovernorEnvironment
 
     config = Task(task).config.environment
-    return GovernorEnvironment(task / "environment", task.name, "session", TrialPaths(task / "trial"), config)
+    return GovernorEnvironment(
+        task / "environment", task.name, "session", TrialPaths(task / "trial"), config, **options
+    )
 
 
 def test_the_verdict_reaches_the_model(tasks):
@@ -157,6 +159,27 @@ def test_the_verdict_reaches_the_model(tasks):
 
     fits, hog = asyncio.run(main())
     assert (fits.return_code, fits.stderr) == (0, "") and "out of memory (limit 64 MiB)" in hog.stderr
+
+
+def test_an_upload_has_the_stand_in_even_of_a_secret_whose_hosts_the_task_has_closed(tasks, monkeypatch):
+    import asyncio
+
+    from governor import SANDBOX_WORKSPACE
+
+    add_task(tasks / "keyed", "true", "", 'docker_image = "ground:1"\nnetwork_mode = "no-network"')
+    monkeypatch.setenv("KEY", "the-real-value")
+    (settings := tasks.with_name("settings")).write_text("key = the-real-value")
+    policy = SANDBOX_WORKSPACE.replace(secrets={"KEY": ["api.example.test"]})
+
+    async def main():
+        await (environment := environment_of(tasks / "keyed", policy=policy)).start(force_build=False)
+        try:
+            await environment.upload_file(settings, "/tmp/settings")
+            return await environment.exec("cat /tmp/settings")
+        finally:
+            await environment.stop(delete=True)
+
+    assert asyncio.run(main()).stdout == "key = stand-in-for-KEY-kept-by-governor"
 
 
 def test_the_guide_goes_from_a_task_to_its_score(tasks):

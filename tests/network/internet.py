@@ -16,7 +16,7 @@ import struct
 import subprocess
 import threading
 import time
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import trustme
 from websockets.sync.server import serve as serve_websockets
@@ -43,7 +43,8 @@ class Internet:
         self.connections = []  # The address and port that each one was made to.
         self.upstream_requests = []
         self.seen = []  # The headers of each request.
-        self.key = None  # If it is set, a request over TLS must bring it, as a token or as a password.
+        self.paths = []  # The path and query of each request.
+        self.key = None  # If it is set, a request over TLS must bring it, as a token, a password or `?key=`.
         self.commands, self.prompts = [], []  # What the scripted model is to ask for, and what it has been sent.
         self.upstream_takes_addresses = True
         self.go_on = threading.Event()
@@ -111,6 +112,7 @@ class _Site(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.internet = self.server.internet
         self.internet.seen.append(dict(self.headers))
+        self.internet.paths.append(self.path)
         if self.internet.key and self.server.server_address[1] in TLS_PORTS and not self.has_key():
             self.body()
             return self.reply(b"", 401, WWW_Authenticate='Basic realm="test"')
@@ -121,7 +123,8 @@ class _Site(http.server.BaseHTTPRequestHandler):
     def has_key(self):
         kind, _, token = self.headers.get("Authorization", "").partition(" ")
         given = base64.b64decode(token).decode().partition(":")[2] if kind == "Basic" else token
-        return self.internet.key in (given, self.headers.get("X-Api-Key"))
+        in_query = parse_qs(urlsplit(self.path).query).get("key", [])
+        return self.internet.key in (given, self.headers.get("X-Api-Key"), *in_query)
 
     do_HEAD = do_POST = do_PUT = do_GET
 

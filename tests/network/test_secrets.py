@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 import pytest
@@ -71,7 +72,7 @@ def was_sent(internet):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_client_gets_in_with_no_setting_of_its_own(box, internet, client):
     internet.key = VALUE
-    assert box.run(CLIENTS[client], extra_env={"KEY": "another"}).stdout != b"hello"
+    assert box.run(f"KEY=another; {CLIENTS[client]}").stdout != b"hello"
     result = box.run(CLIENTS[client])
     assert result.stdout == b"hello", result.for_model()
     assert result.enforced["secrets"] == "proxy"
@@ -162,13 +163,37 @@ def test_a_value_in_a_command_line_becomes_the_stand_in_and_so_does_an_earlier_v
     with Sandbox(POLICY, extra_env={"COPY": VALUE}) as box:
         wanted = f"hello{stand_in(box)}\n".encode()
         assert governor.run_sandboxed(["sh", "-c", line], POLICY).stdout == box.run(line).stdout == wanted
-        box.set_secret("KEY", "the-new-value")
+        box.set_secret("KEY", "sk-the-new-value")
         with box.fork() as fork:
             for one in (box, fork):
-                said = one.run("echo $COPY $OLD the-new-value", extra_env={"OLD": VALUE}).stdout
+                said = one.run("echo $COPY $OLD sk-the-new-value", extra_env={"OLD": VALUE}).stdout
                 assert said.decode().split() == [stand_in(box)] * 3
     history = "".join(path.read_text() for path in tmp_path.glob("history/*.jsonl"))
-    assert "echo stand-in" in history and VALUE not in history and "the-new-value" not in history
+    assert "echo sk-stand-in" in history and VALUE not in history and "the-new-value" not in history
+
+
+@pytest.mark.parametrize(
+    ("value", "prefix"),
+    [("sk-ant-api03-Ab/c+d=", "sk-ant-api03-"), ("AIzaSyAbcdefgh", "AIza"), ("own-kind-of-key", "")],
+)
+def test_the_stand_in_keeps_a_well_known_prefix_and_nothing_more(internet, monkeypatch, value, prefix):
+    monkeypatch.setenv("KEY", value)
+    bare = "stand-in-for-KEY-kept-by-governor"
+    with Sandbox(POLICY) as box:
+        assert stand_in(box) == prefix + bare
+        for internet.key in (value, "sk-proj-a-new-value", "another-new-value"):
+            box.set_secret("KEY", internet.key)
+            assert box.run(CLIENTS["curl"]).stdout == b"hello"
+            assert box.run(f"KEY={bare}; {CLIENTS['curl']}").stdout == b"hello"
+
+
+def test_a_key_in_the_query_is_sent_and_one_in_other_parameters_is_not(box, internet):
+    internet.key = VALUE
+    assert box.run('curl -fsS "https://allowed.test/hello?key=another"').exit_code == 22
+    echo = box.run('curl -fsS "https://allowed.test/echo?alt=sse&key=$KEY&text=$KEY"').stdout
+    assert json.loads(echo)["path"] == f"/echo?alt=sse&key={stand_in(box)}&text={stand_in(box)}"
+    assert internet.paths[-1] == f"/echo?alt=sse&key={quote(VALUE, safe='')}&text={stand_in(box)}"
+    assert box.run('curl -fsS "https://other.test/hello?key=$KEY"').exit_code == 22
 
 
 @pytest.mark.parametrize("how", ["plain", "gzip", "chunks"])

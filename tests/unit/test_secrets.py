@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from governor import SANDBOX_DEFAULT, SANDBOX_WORKSPACE, SandboxPolicyError, run_sandboxed, wrap_with_bubblewrap
-from governor._egress.proxy.secrets import Swaps, _forms
+from governor._values.masking import Swaps, forms
 
 TEXTS = st.text("abc", max_size=12).map(str.encode)
 
@@ -30,7 +30,7 @@ def test_a_reply_in_any_parts_is_cleaned_as_the_whole_would_be(values, parts):
     ],
 )
 def test_a_value_is_found_as_common_libraries_escape_it(form):
-    assert form in _forms(b"key/A+b=")
+    assert form in forms(b"key/A+b=")
 
 
 def test_a_policy_holds_pairs_and_stays_hashable():

@@ -113,7 +113,8 @@ class _Interception:
             headers += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
         headers = [*self._secrets.filled_in(headers, self._names), (b"Accept-Encoding", b"identity")]
         self._method = event.method
-        return h11.Request(method=event.method, target=event.target, headers=headers)
+        target = self._secrets.filled_in_query(event.target, self._names)
+        return h11.Request(method=event.method, target=target, headers=headers)
 
     def _is_tunnels(self, host_header: str) -> bool:
         try:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import base64
 import binascii
-import json
 import re
-from collections.abc import Mapping
 from urllib.parse import quote_from_bytes
 
 from governor._egress.proxy.heads import Headers
 from governor._protocol.proxying import Rules
 from governor._values.hosts import AllowList
-from governor._values.secrets import stand_in, with_value
+from governor._values.masking import Swaps
+from governor._values.secrets import KNOWN_PREFIXES, known_prefix, stand_in, with_value
 
 _MOST_LOGINS = 16
+_KEY_PARAMETER = re.compile(rb"(?<![^&])((?=[^&=]*(?:key|token|secret|auth|pass|appid))[^&=]*=)([^&]*)", re.IGNORECASE)
+_ANY_PREFIX = b"(?:%s)?" % b"|".join(map(re.escape, KNOWN_PREFIXES))
 
 
 class Secrets:
@@ -36,7 +37,7 @@ class Secrets:
     def filled_in(self, headers: Headers, names: list[str]) -> Headers:
         def fill(text: bytes) -> bytes:
             for name in names:
-                text = text.replace(stand_in(name), self._current[name])
+                text = self._current[name].join(self._stand_ins[name].split(text))
             return text
 
         result = []
@@ -46,6 +47,18 @@ class Secrets:
             result.append((header, fill(text)))
         return result
 
+    def filled_in_query(self, target: bytes, names: list[str]) -> bytes:
+        """Only a parameter that is named like a key gets the value. A server may publish any other, such as `text`."""
+
+        def fill(parameter: re.Match[bytes]) -> bytes:
+            for name in names:
+                if self._stand_ins[name].fullmatch(parameter[2]):
+                    return parameter[1] + quote_from_bytes(self._current[name], safe="").encode()
+            return parameter[0]
+
+        path, mark, query = target.partition(b"?")
+        return path + mark + _KEY_PARAMETER.sub(fill, query)
+
     def _remembered(self, sent: bytes, written: bytes) -> bytes:
         if sent not in self._logins:
             self._logins = dict(list(self._logins.items())[-_MOST_LOGINS:]) | {sent: written}
@@ -54,42 +67,12 @@ class Secrets:
 
     def _note_change(self) -> None:
         self._current = dict(self._values)
-        pairs = [*((value, stand_in(name)) for name, value in self._values), *self._logins.items()]
-        self.swaps = Swaps({form: instead for value, instead in pairs for form in _forms(value)})
-
-
-class Swaps:
-    """The texts that no reply may hold, each with the one that takes its place."""
-
-    def __init__(self, instead: Mapping[bytes, bytes]) -> None:
-        self._instead = instead
-        self._pattern = re.compile(b"|".join(map(re.escape, sorted(instead, key=len, reverse=True))))
-
-    def of_whole(self, data: bytes) -> bytes:
-        return self._pattern.sub(lambda found: self._instead[found[0]], data) if self._is_in(data) else data
-
-    def of_part(self, data: bytes) -> tuple[bytes, bytes]:
-        """What may go on now, and an end that must wait because the next part could complete a value."""
-        pieces, done = [], 0
-        for found in self._pattern.finditer(data) if self._is_in(data) else ():
-            if found.start() >= self._start_of_doubt(data, done):
-                break
-            pieces += [data[done : found.start()], self._instead[found[0]]]
-            done = found.end()
-        doubt = self._start_of_doubt(data, done)
-        return b"".join((*pieces, data[done:doubt])), data[doubt:]
-
-    def _is_in(self, data: bytes) -> bool:
-        return any(text in data for text in self._instead)  # This is many times as fast as the pattern.
-
-    def _start_of_doubt(self, data: bytes, least: int) -> int:
-        start = len(data)
-        for text in self._instead:
-            at = max(least, len(data) - len(text) + 1)
-            while (at := data.find(text[0], at, start)) >= 0 and not text.startswith(data[at:]):
-                at += 1
-            start = start if at < 0 else at
-        return start
+        # The agent may hold the stand-in of an earlier value, which had another prefix or none.
+        prefixed = {name for name, value in self._values if known_prefix(value)}
+        self._stand_ins = {
+            name: re.compile((_ANY_PREFIX if name in prefixed else b"") + stand_in(name)) for name in self._current
+        }
+        self.swaps = Swaps.hiding(self._values, self._logins.items())
 
 
 class Scrubber:
@@ -106,23 +89,6 @@ class Scrubber:
     def finish(self) -> bytes:
         rest, self._held = self._held, b""
         return self._secrets.swaps.of_whole(rest)
-
-
-def _forms(value: bytes) -> set[bytes]:
-    """A server that repeats a header may do so in JSON or in a URL, and libraries differ in what they escape."""
-
-    def escaped(text: bytes, characters: bytes, form: bytes) -> bytes:
-        return re.sub(b"[%s]" % characters, lambda found: form % found[0][0], text)
-
-    in_json = json.dumps(value.decode("latin-1"))[1:-1].encode()
-    in_urls = {quote_from_bytes(value, safe=safe).encode() for safe in ("", "/")}
-    return {
-        *(value, in_json, in_json.replace(b"/", b"\\/"), *in_urls),
-        *(re.sub(rb"%..", lambda found: found[0].lower(), one) for one in in_urls),
-        escaped(in_json, b"<>&", rb"\u%04x"),  # Go's
-        escaped(in_json, b"<>&='", rb"\u%04x"),  # Gson's
-        escaped(in_json, b"<>&+'`", rb"\u%04X"),  # .NET's
-    }
 
 
 def _decoded(text: bytes) -> bytes:
