@@ -36,9 +36,11 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch):
     assert any(WORK in record["command"] and record["ok"] for record in list(history.Reader())[before:])
 
 
-def test_the_settings_for_mini_swe_agent_make_an_environment():
+def test_the_settings_for_mini_swe_agent_make_an_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with get_environment(yaml.safe_load(blocks(PAGE, "yaml")[0])["environment"]) as environment:
         assert environment.execute({"command": WORK})["output"] == "42\n"
+    assert Path(tmp_path, "answer.txt").read_text() == "42\n"
 
 
 @pytest.mark.anyio
