@@ -13,6 +13,7 @@ Python runs handlers only on the main thread, so all this does nothing on any ot
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
@@ -29,6 +30,9 @@ T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
 _NUMBERS = tuple(signal.valid_signals())
+if sys.platform != "win32":
+    _sigaction = ctypes.PyDLL(None).sigaction
+    _Action = ctypes.c_uint64 * 32  # It is only handed back, so any buffer that holds a `struct sigaction` will do.
 
 
 class Interrupted(BaseException):
@@ -142,10 +146,10 @@ def _install_stand_ins() -> bool:
         return False
     try:
         for number, handler in zip(_NUMBERS, map(signal.getsignal, _NUMBERS), strict=True):
-            # asyncio's handler only wakes its loop, and replacing it would undo its SA_RESTART.
+            # asyncio's handler only wakes its loop, so it never raises.
             if callable(handler) and getattr(handler, "__module__", None) != "asyncio.unix_events":
                 _State.stand_ins[number] = _StandIn(handler)
-                signal.signal(number, _State.stand_ins[number])
+                _swap_handler(number, _State.stand_ins[number])
     except ValueError:  # This is a subinterpreter, or a thread that only believes itself to be the main one.
         _State.stand_ins.clear()
     except BaseException:
@@ -160,9 +164,26 @@ def _remove_stand_ins() -> None:
         handler = stand_in.handler
         try:
             if signal.getsignal(number) is stand_in:  # A callback may have set a handler of its own.
-                signal.signal(number, handler)
+                _swap_handler(number, handler)
         finally:
             _remove_stand_ins()
+
+
+def _swap_handler(number: int, handler: Handler) -> None:
+    """Change which function Python calls for a signal, and leave the kernel's action for it as it is.
+
+    `signal.signal` sets both. That would undo `signal.siginterrupt`, and drop a handler that C code, such as
+    `faulthandler`, has put in front of Python's own.
+    """
+    if sys.platform == "win32":
+        signal.signal(number, handler)
+        return
+    action = _Action()
+    _sigaction(number, None, action)
+    try:
+        signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 def _forget() -> None:

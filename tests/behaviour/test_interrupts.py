@@ -203,3 +203,20 @@ RAISING_HANDLER = """
 def test_what_a_signal_handler_raises_passes_on_unchanged():
     times_raised, pipes_left = map(int, words(script(RAISING_HANDLER), "portable"))
     assert times_raised > 10 and pipes_left == 0
+
+
+TRACEBACK_ON_SIGTERM = """
+    import faulthandler
+    handled = []
+    signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
+    faulthandler.register(signal.SIGTERM, file=sys.stdout, all_threads=False, chain={chain})
+    run_sandboxed(["echo"], on_output=lambda *_: signal.raise_signal(signal.SIGTERM))
+    signal.raise_signal(signal.SIGTERM)
+    print(len(handled))
+"""
+
+
+@pytest.mark.parametrize(("chain", "times_handled"), [(True, "2"), (False, "0")])
+def test_a_handler_that_was_set_in_c_works_during_a_call_and_after_it(chain, times_handled):
+    said = words(script(TRACEBACK_ON_SIGTERM.format(chain=chain)), "portable")
+    assert (said.count("Stack"), said[-1]) == (2, times_handled)
