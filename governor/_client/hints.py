@@ -37,14 +37,14 @@ def hints_for(finished: Finished, tail: bytes) -> list[str]:
 
 
 def _about_git(plan: Plan, tail: bytes, folder: str) -> list[str]:
-    from governor._git.hints import out_of_view
+    from governor._git.hints import borrowed_objects, out_of_view
 
     policy = plan.policy
-    if not policy.protect_git:
-        return []
     for path, place in policy.bind_at:
         if (folder + "/").startswith(place.rstrip("/") + "/"):
             folder = path + folder[len(place.rstrip("/")) :]
             break
     binds = [os.path.realpath(path) for path in (*policy.bind_ro, *policy.writable)]
-    return out_of_view(tail, os.path.realpath(folder), binds)
+    folder = os.path.realpath(folder)
+    hints = out_of_view(tail, folder, binds) if policy.protect_git else []
+    return hints or borrowed_objects(tail, folder, binds)

@@ -40,10 +40,14 @@ class Guard:
     repositories: list[Repository] = field(default_factory=list)
     pointers: dict[Folder, File] = field(default_factory=dict)  # The `.git` files of worktrees and submodules.
     has_failed: bool = False
+    stores_made: int = 0
 
     def stamps(self) -> dict[str, Stamp]:
         """While each of these paths keeps its stamp, there is nothing to check."""
         paths = [pointer.path() for pointer in self.pointers]
+        for root in self.roots:
+            if not self._knows_path(root) and not self._knows_path(f"{root}/.git"):
+                paths += [f"{root}/.git", f"{root}/HEAD"]  # A repository may be started there.
         for repository in self.repositories:
             try:
                 paths += repository.watched()
@@ -62,6 +66,8 @@ class Guard:
         if is_last:
             found = filter(None, (nested.repository_of(path, self.roots) for path in nested.git_folders(self.roots)))
             jobs += [(folder, self._disarm_unknown(folder)) for folder in dict.fromkeys(found)]
+        else:
+            jobs += [(folder, self._adopt(folder, is_users_work)) for folder in self.tops()]
         for folder, job in jobs:
             try:
                 if (stamp_of(folder.root) or _UNSURE)[0] == self.inodes[folder.root]:
@@ -88,17 +94,45 @@ class Guard:
         if not self.has_failed:
             shutil.rmtree(self.vault, ignore_errors=True)
 
-    def add(self, folder: Folder, leases: Leases | None = None) -> None:
+    def tops(self) -> list[Folder]:
+        """Where each root would have its repository: in itself if that is bare, and otherwise in its `.git`."""
+        paths = (path for root in self.roots for path in (root, os.path.realpath(f"{root}/.git")))
+        return [folder for path in paths if (folder := folder_at(path, self.roots))]
+
+    def add_top(self, folder: Folder, leases: Leases | None = None, is_users: bool = True) -> None:
+        """Guard the repository or the `.git` file that is there, if there is one."""
+        if is_git_folder(folder.path()):
+            for each in (folder, *records.submodules(folder)):
+                self._add(each, leases, is_users)
+        elif os.path.isfile(folder.path()):
+            file = folder.read("")
+            if file and file.content.startswith(b"gitdir:"):
+                self.pointers.setdefault(folder, file)
+
+    def _add(self, folder: Folder, leases: Leases | None = None, is_users: bool = True) -> None:
         if not self._knows(folder):
-            repository = Repository(folder, f"{self.vault}/{len(self.repositories)}", self.roots)
+            self.stores_made += 1
+            repository = Repository(folder, f"{self.vault}/store-{self.stores_made}", self.roots, is_users=is_users)
             repository.accept(leases)
             self.repositories.append(repository)
 
     def _knows(self, folder: Folder) -> bool:
-        return any(folder.path() == each.folder.path() for each in self.repositories)
+        return self._knows_path(folder.path())
+
+    def _knows_path(self, path: str) -> bool:
+        return any(path == each.folder.path() for each in self.repositories)
+
+    def _adopt(self, folder: Folder, is_users_work: bool) -> Iterator[str]:
+        """Even a repository that the agent started is guarded, since the user may have committed in it."""
+        if self._knows(folder):
+            return
+        if not is_users_work and is_git_folder(folder.path()):
+            yield from self._disarm_unknown(folder)
+        self.add_top(folder, is_users=is_users_work)
 
     def _mend(self, repository: Repository, is_users_work: bool) -> Iterator[str]:
-        if is_users_work and not repository.folder.status("HEAD"):
+        may_be_removed = is_users_work or not (repository.is_users or repository.objects)
+        if may_be_removed and not repository.folder.status("HEAD"):
             self.repositories.remove(repository)
             return
         if is_users_work:
@@ -108,7 +142,7 @@ class Guard:
         for submodule in records.submodules(repository.folder):
             if not is_users_work:
                 yield from self._disarm_unknown(submodule)
-            self.add(submodule)
+            self._add(submodule)
 
     def _disarm_unknown(self, folder: Folder) -> Iterator[str]:
         if not self._knows(folder):
@@ -142,14 +176,8 @@ def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> 
     guard = Guard(_vault_in(parent, box_id), roots, {root: os.stat(root).st_ino for root in roots}, time.time_ns())
     try:
         os.mkdir(guard.vault, 0o700)
-        for root in roots:
-            for path in (root, os.path.realpath(f"{root}/.git")):
-                folder = folder_at(path, roots)
-                if folder and is_git_folder(path):
-                    for each in (folder, *records.submodules(folder)):
-                        guard.add(each, leases)
-                elif folder and os.path.isfile(path) and (file := folder.read("")):
-                    guard.pointers[folder] = file
+        for folder in guard.tops():
+            guard.add_top(folder, leases)
         guard.save()
     except OSError as error:
         guard.close()

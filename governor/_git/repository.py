@@ -28,6 +28,7 @@ class Repository:
     files: records.Records = field(default_factory=dict)
     included: programs.Included = field(default_factory=dict)
     objects: Stamps = field(default_factory=dict)
+    is_users: bool = True  # False if it appeared while the box had a process.
 
     @property
     def _store(self) -> Store:

@@ -135,8 +135,11 @@ class Store:
         ids = "".join(line.partition(" ")[0] + "\n" for line in needed).encode()
         answers = git("cat-file", "--batch-check", git_folder=view, given=ids).decode().splitlines()
         missing = {line.partition(" ")[0] for line in answers if line.endswith(" missing")}
+        # git says that every repository has the empty tree, yet `git fsck` fails if a commit's is not stored.
+        empty_tree = {line.partition(" ")[0] for line in answers if line.endswith(" tree 0")}
         if missing:
-            for checksum in self._git("pack-objects", "-q", f"{self.path}/objects/pack/pack", lines=missing):
+            packed = missing | empty_tree
+            for checksum in self._git("pack-objects", "-q", f"{self.path}/objects/pack/pack", lines=packed):
                 self._put_back(f"objects/pack/pack-{checksum}")
         return len(missing)
 

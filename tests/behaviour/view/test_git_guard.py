@@ -141,6 +141,48 @@ def test_the_users_own_work_stays_and_is_kept(policy, repo):
         assert not (repo / ".git/hooks/pre-commit").exists() and len(history(repo)) == 3
 
 
+def start_repository(folder, subject):
+    git(folder, "init", "-q")
+    git(folder, "commit", "-qm", subject, "--allow-empty")
+
+
+@pytest.mark.parametrize("first", ["true", "git init -q", "sleep 60 >/dev/null 2>&1 &"])
+def test_a_repository_that_the_user_starts_between_two_commands_is_guarded(policy, work, first):
+    with governor.Sandbox(policy(work), backend="portable") as box:
+        box.run(first)
+        start_repository(work, "mine")
+        assert "protect_git restored" in box.run("rm -rf .git").message
+        assert history(work) == ["mine"]
+
+
+def test_a_repository_that_the_user_removes_and_starts_again_is_guarded_with_its_hooks(policy, repo, on_disk):
+    (other := on_disk / "other").mkdir()
+    start_repository(other, "other")
+    with governor.Sandbox(policy(repo, other), backend="portable") as box:
+        shutil.rmtree(repo / ".git")
+        box.run("true")
+        start_repository(repo, "again")
+        (hook := repo / ".git/hooks/pre-commit").write_text("mine")
+        box.run(f"rm -rf {repo}/.git {other}/.git/objects")
+    assert (history(repo), history(other), hook.read_text()) == (["again"], ["other"], "mine")
+
+
+def test_a_worktree_that_the_user_adds_between_two_commands_is_guarded(policy, repo, on_disk):
+    (linked := on_disk / "linked").mkdir()
+    with governor.Sandbox(policy(linked), backend="portable") as box:
+        git(repo, "worktree", "add", "-q", linked, "side")
+        box.run("rm .git")
+        assert history(linked) == ["first", "second"]
+
+
+def test_a_repository_that_the_agent_starts_has_no_hook_and_can_be_removed_while_it_is_empty(policy, work):
+    with governor.Sandbox(policy(work), backend="portable") as box:
+        assert "protect_git" in box.run("git init -q; echo exit >.git/hooks/pre-commit").message
+        assert not (work / ".git/hooks/pre-commit").exists()
+        assert "protect_git" not in box.run("rm -rf .git").message
+    assert not (work / ".git").exists()
+
+
 def test_the_guards_writes_are_not_the_commands(shell, policy, repo):
     result = shell("rm -rf .git/objects", policy(repo, write_bytes=200_000))
     assert result.outcome == "exited" and history(repo) == ["first", "second"]
@@ -192,6 +234,20 @@ def test_the_message_names_what_to_bind(shell, policy, repo, on_disk):
     hook = f"#!/bin/sh\nINSTALL_PYTHON={on_disk}/env/bin/python\necho '`pre-commit` not found' >&2; exit 1\n"
     (make_files(repo, {".git/hooks/pre-commit": hook}) / ".git/hooks/pre-commit").chmod(0o755)
     assert f"bind {on_disk}/env with" in shell("git commit -m a --allow-empty", policy(repo)).message
+
+
+@pytest.mark.parametrize("protect_git", [True, False])
+def test_the_message_names_each_repository_that_a_shared_clone_borrows_from(shell, policy, repo, on_disk, protect_git):
+    git(on_disk, "clone", "-q", "--shared", repo, middle := on_disk / "middle")
+    git(on_disk, "clone", "-q", "--shared", middle, clone := on_disk / "clone")
+    needed = [middle / ".git/objects", repo / ".git/objects"]
+    assert (
+        f"bind {needed[0]} and {needed[1]} with bind_ro"
+        in shell("git log", policy(clone, protect_git=protect_git)).message
+    )
+    assert f"bind {needed[1]} with bind_ro" in shell("git log", policy(clone, ro=needed[:1])).message
+    assert shell("git log", policy(clone, ro=needed)).ok
+    assert "bind" not in shell(f"git show {'1' * 40}", policy(clone, ro=needed)).message
 
 
 def test_git_does_not_add_a_hidden_file_as_an_empty_one(repo):
