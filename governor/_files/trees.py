@@ -10,11 +10,15 @@ import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, Self
 
+from governor._files import attributes
 from governor._kernel import calls
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.
 
+# The kernel looks for whiteouts only in a folder that it merges from several layers, or that has this attribute. In any
+# other folder, it lists a whiteout as a file that can't be opened or removed.
+_HAS_WHITEOUTS = "user.overlay.origin"
 _O_PATH = getattr(os, "O_PATH", 0)
 _AS_FOLDER = _O_PATH | os.O_DIRECTORY
 _MOST_OPEN_FOLDERS = 64
@@ -155,15 +159,10 @@ class Tree:
         fd, name = self.place(path)
         held = os.open(name, _O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         try:
-            if not stat.S_ISREG(mode := os.fstat(held).st_mode):
+            if not stat.S_ISREG(os.fstat(held).st_mode):
                 raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", f"{self.root}/{path}")
-            if mode & 0o400 or not self._may_unlock:
+            with self._readable(held):
                 return open(_by_fd(held), "rb")
-            os.chmod(_by_fd(held), mode | 0o400)
-            try:
-                return open(_by_fd(held), "rb")
-            finally:
-                os.chmod(_by_fd(held), mode)
         finally:
             os.close(held)
 
@@ -206,15 +205,41 @@ class Tree:
         if sys.platform == "linux":
             os.setxattr(_by_fd(self.folder(folder, to_write=True)), OPAQUE, b"y")
 
+    def make_whiteout(self, path: str) -> None:
+        fd, name = self.place(path, to_write=True)
+        os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
+        if sys.platform == "linux" and name != path:  # The roots of the layers are always merged.
+            with contextlib.suppress(OSError):  # A file system without attributes holds no overlay.
+                os.setxattr(_by_fd(fd), _HAS_WHITEOUTS, b"")
+
+    def attributes(self, path: str) -> dict[str, bytes]:
+        """The extended attributes of a file or a folder that go with a copy of it."""
+        try:
+            fd, name = self.place(path)
+            held = os.open(name, _O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+        except ABSENT:
+            return {}
+        try:
+            if not attributes.names(_by_fd(held)):
+                return {}
+            with self._readable(held):
+                return attributes.read(_by_fd(held))
+        finally:
+            os.close(held)
+
     def make_folder(self, path: str) -> None:
         fd, name = self.place(path, to_write=True)
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=fd)
 
-    def set_folder(self, path: str, like: Entry, with_time: bool = True) -> None:
+    def set_folder(
+        self, path: str, like: Entry, with_time: bool = True, with_attributes: Mapping[str, bytes] | None = None
+    ) -> None:
         """Give it that one's owner and mode."""
-        name = _by_fd(self.folder(path))
+        name = _by_fd(self.folder(path, to_write=with_attributes is not None))
         give_owner(name, like)
+        if with_attributes is not None:
+            attributes.replace(name, with_attributes)
         if with_time:
             os.utime(name, ns=(like.mtime_ns, like.mtime_ns))
         self._true_modes.pop(path, None)
@@ -238,6 +263,18 @@ class Tree:
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                         raise
+
+    @contextlib.contextmanager
+    def _readable(self, fd: int) -> Iterator[None]:
+        status = os.fstat(fd)
+        if status.st_mode & 0o400 or not self._may_unlock or status.st_uid != os.geteuid():
+            yield
+            return
+        os.chmod(_by_fd(fd), status.st_mode | 0o400)
+        try:
+            yield
+        finally:
+            os.chmod(_by_fd(fd), status.st_mode)
 
     def _unlock(self, path: str, fd: int, needed: int) -> None:
         if self._may_unlock and (status := os.fstat(fd)).st_mode & needed != needed and status.st_uid == os.geteuid():

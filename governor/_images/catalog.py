@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import time
@@ -13,7 +14,7 @@ from governor._state.folder import store_dir
 from governor._store.layout import Holder, Store
 from governor._values.images import path_in, spellings_of
 from governor._values.names import quoted
-from governor.errors import SandboxPolicyError
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 SHARING = "images"  # A pull counts on the layers of the other images, so none may be removed meanwhile.
 
@@ -31,7 +32,11 @@ def find(name: str) -> Image | None:
 
 
 def listed(store: Store) -> list[Image]:
-    found = (store.holder("images", name).read("image") for name in store.listed("images"))
+    """Those that are damaged are left out."""
+    found = []
+    for holder in store.holders("images"):
+        with contextlib.suppress(SandboxNotAvailable):
+            found.append(holder.read("image"))
     return sorted((Image(**fields) for fields in found if fields), key=lambda image: image.name)
 
 
@@ -59,7 +64,8 @@ def save(store: Store, image: Image) -> Image:
 
 def remove(store: Store, name: str) -> None:
     """Sandboxes and snapshots that use the image keep its layers."""
-    if not (holder := holder_of(store, name)).read("image"):
+    holder = holder_of(store, name)
+    if not os.path.exists(f"{holder.path}/image.json"):
         raise SandboxPolicyError(f"No stored image has the name {quoted(name)}. `governor image list` lists them.")
     with store.turn_for(SHARING):
         holder.remove()

@@ -6,11 +6,11 @@ import contextlib
 import errno
 import hashlib
 import os
-import stat
 import tarfile
 from dataclasses import dataclass
 from typing import Any, cast
 
+from governor._files import attributes
 from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
@@ -22,6 +22,7 @@ from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
+_ATTRIBUTE = "SCHILY.xattr."  # A pax header that starts with this holds an extended attribute.
 _MOST_PATH_CHARACTERS = 4096
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -145,8 +146,7 @@ class _Writer:
                 if path in self._folders:
                     tree.make_opaque(path)
                 elif not tree.entry(path):
-                    fd, name = tree.place(path)
-                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
+                    tree.make_whiteout(path)
             for path in self._folders.keys() & self._opaque:
                 tree.make_opaque(path)
         except OSError as error:
@@ -159,7 +159,8 @@ class _Writer:
         for path, member in reversed(self._folders.items()):
             uid, gid = self._owner(member) if member else (self._ids.uid, self._ids.gid)
             mode, time_ns = (member.mode, int(member.mtime) * 10**9) if member else (0o755, 0)
-            tree.set_folder(path, Entry(mode & 0o7777, 0, time_ns, 0, 0, 0, uid, gid, 0, False), with_time=bool(member))
+            entry = Entry(mode & 0o7777, 0, time_ns, 0, 0, 0, uid, gid, 0, False)
+            tree.set_folder(path, entry, bool(member), _attributes_of(member) if member else None)
 
     def _make_parents(self, path: str) -> None:
         for folder in reversed(list(ancestors(path))):
@@ -195,6 +196,7 @@ class _Writer:
         if (owner := self._owner(member)) != (self._ids.uid, self._ids.gid):
             os.chown(name, *owner, dir_fd=fd, follow_symlinks=False)
         if not member.issym():
+            attributes.write(f"/proc/self/fd/{fd}/{name}", _attributes_of(member))
             os.chmod(name, member.mode & 0o7777, dir_fd=fd)
         os.utime(name, (member.mtime, member.mtime), dir_fd=fd, follow_symlinks=False)
 
@@ -214,6 +216,14 @@ class _Writer:
     def _owner(self, member: tarfile.TarInfo) -> tuple[int, int]:
         uid, gid = self._root_ids
         return self._ids.on_host(member.uid * (member.uid != uid), member.gid * (member.gid != gid))
+
+
+def _attributes_of(member: tarfile.TarInfo) -> dict[str, bytes]:
+    return {
+        key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape")
+        for key, value in member.pax_headers.items()
+        if key.startswith(_ATTRIBUTE) and "\0" not in key
+    }
 
 
 def _inside(name: str) -> str:

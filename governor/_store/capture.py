@@ -67,7 +67,7 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
             if path not in changed:
                 continue
             if entry.is_folder:
-                copier.folder(path, entry, volume.upper is not None and source.is_opaque(path))
+                copier.folder(path, entry, volume.upper is not None and source.is_opaque(path), source)
             elif entry.is_whiteout:
                 copier.whiteout(path)
             elif not (earlier and path in same and copier.share(earlier, path)):
@@ -94,7 +94,7 @@ def _copy_host(host: Tree, target: Tree, skipped: set[str]) -> None:
     copier = Copier(target)
     for path, entry in _entries_of(host, skipped, with_whiteouts=False).items():
         if entry.is_folder:
-            copier.folder(path, entry)
+            copier.folder(path, entry, source=host)
         else:
             copier.copy(host, path, entry)
     copier.finish()

@@ -1,4 +1,4 @@
-"""Copying files from one tree to another, with their modes, owners and times."""
+"""Copying files from one tree to another, with their modes, owners, times and extended attributes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import errno
 import fcntl
 import os
 import stat
+from collections.abc import Mapping
 from typing import BinaryIO
 
+from governor._files import attributes
 from governor._files.trees import ABSENT, Entry, Tree, give_owner
 
 _FICLONE = 0x40049409
@@ -33,7 +35,10 @@ def copy_content(source: BinaryIO, target_fd: int) -> None:
 
 
 def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str, mode_mask: int = 0o1777) -> None:
-    """Make a copy of a file, a symlink or a FIFO. The descriptor must not be one of `source`'s."""
+    """Make a copy of a file, a symlink or a FIFO. The descriptor must not be one of `source`'s.
+
+    A file's capabilities are kept only if `mode_mask` keeps the setuid bit, since both give a program more rights.
+    """
     if entry.is_link:
         os.symlink(source.target(path), name, dir_fd=folder_fd)
     elif entry.is_file:
@@ -46,6 +51,11 @@ def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str, 
     else:
         os.mkfifo(name, 0o600, dir_fd=folder_fd)
     give_owner(name, entry, folder_fd)
+    if entry.is_file:
+        values = source.attributes(path)
+        if not mode_mask & stat.S_ISUID:
+            values.pop(attributes.CAPABILITIES, None)
+        attributes.write(f"/proc/self/fd/{folder_fd}/{name}", values)
     if not entry.is_link:
         os.chmod(name, entry.mode & mode_mask, dir_fd=folder_fd)
     os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=folder_fd, follow_symlinks=False)
@@ -58,20 +68,20 @@ class Copier:
         self._mode_mask = 0o7777 if is_layer else 0o1777  # Setuid files stay as they are only inside the store.
         self.unmarked: list[str] = []  # The deleted paths for which the file system took no whiteout.
         self._target = target
-        self._folders: dict[str, Entry] = {}
+        self._folders: dict[str, tuple[Entry, Mapping[str, bytes] | None]] = {}
         self._first_names: dict[tuple[int, int], str] = {}  # Of the files that have several.
 
-    def folder(self, path: str, entry: Entry, is_opaque: bool = False) -> None:
+    def folder(self, path: str, entry: Entry, is_opaque: bool = False, source: Tree | None = None) -> None:
+        """With `source`, it gets the extended attributes that it has there."""
         if path:
             self._target.make_folder(path)
         if is_opaque:
             self._target.make_opaque(path)
-        self._folders[path] = entry
+        self._folders[path] = (entry, source.attributes(path) if source else None)
 
     def whiteout(self, path: str) -> None:
-        fd, name = self._target.place(path, to_write=True)
         try:
-            os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
+            self._target.make_whiteout(path)
         except PermissionError:  # A store that is itself on an overlay refuses.
             self.unmarked.append(path)
 
@@ -87,8 +97,8 @@ class Copier:
         return self._link(source, path, path)
 
     def finish(self) -> None:
-        for path, entry in reversed(self._folders.items()):
-            self._target.set_folder(path, entry)
+        for path, (entry, values) in reversed(self._folders.items()):
+            self._target.set_folder(path, entry, with_attributes=values)
 
     def _link(self, source: Tree, old_path: str, path: str) -> bool:
         try:

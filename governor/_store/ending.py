@@ -122,10 +122,14 @@ def rescue_all(store: Store) -> list[Exception]:
 def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int]:
     """Gives the snapshots that were removed, and the size of all the layers that were."""
     size_bytes, removed = store.size_of(store.listed("layers")), []
-    for holder, manifest in store.snapshots() if older_than_s is not None else ():
-        if manifest.name is None and time.time() - manifest.created_at >= (older_than_s or 0):
-            holder.remove()
+    for holder, manifest in store.snapshots():
+        is_old = older_than_s is not None and time.time() - manifest.created_at >= older_than_s
+        if is_old and manifest.name is None:
+            with contextlib.suppress(FileNotFoundError):
+                store.to_trash(holder.path)
             removed.append(manifest)
+        else:
+            _keep_named_layers(holder, manifest.uses())
     if store.listed("builds"):
         with contextlib.suppress(BlockingIOError), store.turn_for("builds", waits=False):
             for name in store.listed("builds"):
@@ -134,13 +138,25 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
         for name in store.listed("trash"):
             remove_folder(f"{store.path}/trash/{name}")
         for name in store.listed("images"):
-            with contextlib.suppress(BlockingIOError), store.turn_for(name, waits=False):
-                if not (holder := store.holder("images", name)).read("image"):  # Its pull was killed.
+            # An image that is being pulled, or is damaged, stays as it is.
+            with contextlib.suppress(BlockingIOError, errors.SandboxNotAvailable), store.turn_for(name, waits=False):
+                holder = store.holder("images", name)
+                image = holder.read("image")
+                if image is None:  # Its pull was killed.
                     holder.remove()
-        for layer in store.listed("layers"):
-            store.drop_if_unused(layer)
+                else:
+                    _keep_named_layers(holder, set(image.get("layers", ())))
+        store.drop_if_unused(*store.listed("layers"))
         rescue_all(store)
     return removed, max(0, size_bytes - store.size_of(store.listed("layers")))
+
+
+def _keep_named_layers(holder: Holder, layers: set[str]) -> None:
+    """Put back the links that a copy of the store has left out."""
+    with contextlib.suppress(FileExistsError, FileNotFoundError):
+        os.mkdir(f"{holder.path}/uses", 0o700)
+    for layer in layers.difference(holder.used_layers()):
+        holder.take(layer)
 
 
 def _remove(holder: Holder, box_id: str) -> None:

@@ -3,6 +3,9 @@
 A **layer** is a tree in the overlay's format, and never changes once it is sealed. A **holder** is the folder of a
 snapshot or of a live box. It has a manifest, and a hard link to the token of each layer that it uses. So the kernel
 counts a layer's users, and a crash at any moment leaves nothing worse than a layer that nobody uses.
+
+In a copy of the store, those links may have become separate files. So a layer whose token has no other link is garbage
+only if no holder has a file of that name either.
 """
 
 from __future__ import annotations
@@ -17,8 +20,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from governor._files.trees import Tree, sync
+from governor._files.trees import ABSENT, Tree, sync
 from governor._kernel import calls
+from governor._store import samples
 from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
@@ -85,7 +89,7 @@ class About:
 
 
 class Store:
-    """Raises if it is of a later version, or another user's."""
+    """Raises if it is of a later version, another user's, or an incomplete copy."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -105,14 +109,15 @@ class Store:
                 f"The store {printable(path)} has version {quoted(version)}, and this Governor reads {VERSION}. "
                 "Upgrade Governor, or set GOVERNOR_STORE_DIR to another folder."
             )
+        samples.check(path)
 
     def create(self) -> None:
-        if os.path.exists(f"{self.path}/version"):
-            return
-        try:
-            self._lay_out()
-        except OSError as error:
-            raise self._unusable(error) from None
+        if not os.path.exists(f"{self.path}/version"):
+            try:
+                self._lay_out()
+            except OSError as error:
+                raise self._unusable(error) from None
+        samples.add_attribute(self.path, draft=f"{self.path}/trash/{new_id()}")
 
     def _unusable(self, error: OSError) -> SandboxNotAvailable:
         return SandboxNotAvailable(
@@ -123,7 +128,7 @@ class Store:
     def _lay_out(self) -> None:
         os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         if os.path.isdir(self.path) and any(
-            name not in (*_PARTS, "version", "lost+found") for name in os.listdir(self.path)
+            name not in (*_PARTS, *samples.NAMES, "version", "lost+found") for name in os.listdir(self.path)
         ):
             raise SandboxNotAvailable(
                 f"{printable(self.path)} holds other files, so it can't be the store. "
@@ -159,11 +164,29 @@ class Store:
     def holder(self, part: str, holder_id: str) -> Holder:
         return Holder(self, f"{self.path}/{part}/{holder_id}")
 
+    def holders(self, part: str) -> list[Holder]:
+        return [self.holder(part, name) for name in self.listed(part)]
+
     def snapshots(self) -> list[tuple[Holder, Manifest]]:
-        """The oldest comes first."""
-        holders = (self.holder("snapshots", name) for name in self.listed("snapshots"))
-        found = [(holder, manifest) for holder in holders if (manifest := holder.load_if_there())]
+        """The oldest comes first. Those that are damaged are left out."""
+        found = []
+        for holder in self.holders("snapshots"):
+            with contextlib.suppress(SandboxNotAvailable):
+                manifest = holder.load_if_there()
+                if manifest:
+                    found.append((holder, manifest))
         return sorted(found, key=lambda pair: pair[1].created_at)
+
+    def damage(self) -> list[str]:
+        """A message for each snapshot and each image that can't be read."""
+        messages = []
+        for holder in (*self.holders("snapshots"), *self.holders("images")):
+            try:
+                holder.load_if_there()
+                holder.read("image")
+            except SandboxNotAvailable as error:
+                messages.append(str(error))
+        return messages
 
     def files_of(self, layer: str) -> str:
         return f"{self.path}/layers/{layer}/files"
@@ -184,6 +207,8 @@ class Store:
         about = About(deleted=list(deleted))
         with Tree(self.files_of(layer)) as tree:
             entries = dict(tree.walk())
+            if any(entry.is_whiteout for entry in entries.values()):
+                samples.add_device(self.path)
             about.entries = len(entries)
             about.size_bytes = sum(min(entry.size, entry.allocated) for entry in entries.values() if entry.is_file)
             with open(self.token_of(layer), "r+") as token:
@@ -193,7 +218,23 @@ class Store:
             sync(f"/proc/self/fd/{tree.folder('')}")
         sync(self.token_of(layer))
 
-    def drop_if_unused(self, layer: str) -> None:
+    def drop_if_unused(self, *layers: str) -> None:
+        tokens = {}
+        for layer in layers:
+            with contextlib.suppress(FileNotFoundError):
+                tokens[layer] = os.stat(self.token_of(layer))
+        unlinked = {layer for layer, token in tokens.items() if token.st_nlink == 1}
+        if not unlinked:
+            return
+        # Boxes come first, since one may become a snapshot meanwhile. Only a box can use a layer that isn't sealed.
+        is_any_sealed = any(tokens[layer].st_size for layer in unlinked)
+        for part in ("boxes", "snapshots", "images") if is_any_sealed else ("boxes",):
+            for holder in self.holders(part):
+                unlinked.difference_update(holder.used_layers())
+        for layer in unlinked:
+            self._drop_if_unlinked(layer)
+
+    def _drop_if_unlinked(self, layer: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             with open(self.token_of(layer), "rb") as token:
                 fcntl.flock(token, fcntl.LOCK_EX)  # See `Holder.take`.
@@ -249,21 +290,35 @@ class Holder:
         )
 
     def load_if_there(self) -> Manifest | None:
-        if (fields := self.read("manifest")) is None:
+        fields = self.read("manifest")
+        if fields is None:
             return None
-        return Manifest(**fields | {"volumes": {key: Volume(**each) for key, each in fields["volumes"].items()}})
+        try:
+            volumes = {key: Volume(**each) for key, each in fields["volumes"].items()}
+            return Manifest(**fields | {"volumes": volumes})
+        except (AttributeError, KeyError, TypeError):
+            raise self._damaged("manifest") from None
 
     def save(self, manifest: Manifest, is_durable: bool = False) -> None:
         self.write("manifest", asdict(manifest), is_durable)
 
     def read(self, name: str) -> Any:
         try:
-            with open(path := f"{self.path}/{name}.json", "rb") as file:
-                return json.load(file)
-        except FileNotFoundError:
+            with open(f"{self.path}/{name}.json", "rb") as file:
+                value = json.load(file)
+        except ABSENT:
             return None
         except ValueError:
-            raise SandboxNotAvailable(f"{printable(path)} is damaged. Move its folder out of the store.") from None
+            raise self._damaged(name) from None
+        if not isinstance(value, dict):
+            raise self._damaged(name)
+        return value
+
+    def _damaged(self, name: str) -> SandboxNotAvailable:
+        return SandboxNotAvailable(
+            f"{printable(self.path)}/{name}.json is damaged. Put it back from a backup, or else delete the folder that "
+            "holds it and run `governor prune`."
+        )
 
     def write(self, name: str, value: object, is_durable: bool = False) -> None:
         write_whole(f"{self.path}/{name}.json", json.dumps(value).encode(), is_durable=is_durable)
@@ -292,10 +347,23 @@ class Holder:
         with open(os.open(f"{self.path}/uses/{layer}", os.O_CREAT | os.O_WRONLY, 0o600), "w") as token:
             os.link(f"{self.path}/uses/{layer}", f"{self.path}/{layer}/token")
             if about:
+                self._note_whiteouts(f"{self.path}/{layer}/files")
                 json.dump(asdict(about), token)
                 token.flush()
                 calls.sync_file_system(token.fileno())
         os.rename(f"{self.path}/{layer}", f"{self.store.path}/layers/{layer}")
+
+    def _note_whiteouts(self, folder: str) -> None:
+        if not samples.has_device(self.store.path):
+            with Tree(folder) as tree:
+                if any(entry.is_whiteout for _, entry in tree.walk()):
+                    samples.add_device(self.store.path)
+
+    def used_layers(self) -> list[str]:
+        try:
+            return os.listdir(f"{self.path}/uses")
+        except ABSENT:
+            return []
 
     def take(self, layer: str) -> bool:
         """Use a layer that may have no other user. False if the store lacks it."""
@@ -308,21 +376,21 @@ class Holder:
         return True
 
     def use(self, layers: Iterable[str], of: Holder) -> None:
-        """Linking through the other holder fails if that one has just let go, and so the layer may be gone."""
+        """Raises if a layer is gone, as when the other holder has just let go of it."""
         for layer in layers:
-            try:
-                os.link(f"{of.path}/uses/{layer}", f"{self.path}/uses/{layer}")
-            except FileExistsError:
-                pass
-            except FileNotFoundError:
+            if not self.take(layer):
                 of.load()
-                raise
+                raise SandboxNotAvailable(
+                    f"{printable(of.path)} needs the layer {layer}, which the store lacks. "
+                    "Put it back from a backup, or remove the snapshot."
+                )
 
     def use_only(self, layers: set[str]) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            for layer in set(os.listdir(f"{self.path}/uses")) - layers:
+        others = set(self.used_layers()) - layers
+        for layer in others:
+            with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.path}/uses/{layer}")
-                self.store.drop_if_unused(layer)
+        self.store.drop_if_unused(*others)
 
     def publish(self, manifest: Manifest) -> None:
         """Make it a snapshot, by one rename. Its layers must be sealed."""
@@ -339,10 +407,9 @@ class Holder:
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             trashed = Holder(self.store, self.store.to_trash(self.path))
-            layers = [layer for _, _, names in os.walk(f"{trashed.path}/uses") for layer in names]
+            layers = trashed.used_layers()
             remove_folder(trashed.path)
-            for layer in layers:
-                self.store.drop_if_unused(layer)
+            self.store.drop_if_unused(*layers)
 
 
 def new_id() -> str:

@@ -29,6 +29,7 @@ from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remov
 from governor._store.merged import shortened
 from governor._values.folders import moved
 from governor._values.names import printable
+from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 UNSETTLED = "unsettled"  # While a file of this name exists, the view may not match the manifest.
@@ -184,7 +185,7 @@ class LiveFiles:
             save_applied(holder, applied)
         for key in volumes.keys() - new_mounts.keys():
             os.makedirs(plain := spots[key].plain, exist_ok=True)
-            fill(holder, key, volumes[key], plain, should_clear=not is_first, rewritten=dict(spots[key].rewritten))
+            self._fill(key, volumes[key], should_clear=not is_first)
             volumes[key].tree = plain  # Only now, or a rescue would take a half-made copy for deleted files.
             holder.save(self._manifest)
             if swapper and spots[key].point and (before[key].upper or (is_first and key.startswith("/"))):
@@ -203,6 +204,26 @@ class LiveFiles:
         for layer in old_work:
             remove_folder(f"{holder.path}/work-{layer}")
         holder.use_only(self._manifest.uses())
+
+    def _fill(self, key: str, volume: Volume, should_clear: bool) -> None:
+        spot = self._spots[key]
+        try:
+            fill(self._holder, key, volume, spot.plain, should_clear, dict(spot.rewritten))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if key.startswith("tmpfs "):
+                disk = os.statvfs(spot.plain)
+                raise SandboxPolicyError(
+                    f"The snapshot's files don't fit in {printable(key.removeprefix('tmpfs '))}. They take "
+                    f"{format_size(self._store.size_of(volume.layers))}, and this sandbox has room for "
+                    f"{format_size(disk.f_blocks * disk.f_frsize)} there. Raise tmp_bytes, which by default is half of "
+                    "memory_bytes."
+                ) from None
+            raise SandboxNotAvailable(
+                f"The sandbox's files don't fit on the disk of {printable(spot.plain)}. "
+                "Run `governor prune`, or make room there."
+            ) from None
 
     def _swap(self, swapper: Swapper, new_mounts: dict[str, int], is_first: bool, is_same: bool) -> None:
         """`is_same` says that the files stay as they are. Otherwise an image's binds go back to where they began."""
@@ -237,10 +258,10 @@ class LiveFiles:
         os.mkdir(work := f"{self._holder.path}/work-{upper}")
         with Tree(work) as trial:  # Without extended attributes an overlay mounts, and then fails in use.
             trial.make_opaque("")
-        # The overlay's root has the owner and the mode of the upper folder.
+        # The overlay's root has the owner, the mode and the attributes of the upper folder.
         with Tree(lowers[0], may_unlock=False) as top, Tree(store.files_of(upper)) as tree:
             if entry := top.entry(""):
-                tree.set_folder("", entry)
+                tree.set_folder("", entry, with_attributes=top.attributes(""))
         fd = swapper.overlay(lowers, store.files_of(upper), work, allows_setuid=key == ROOT)
         volume.upper = upper
         return fd

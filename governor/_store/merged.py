@@ -63,7 +63,7 @@ def lay_over(root: Node, target: Tree, skipped: Container[str]) -> None:
         if node.hides_base or not ((found := target.entry(path)) and found.is_folder):
             target.remove(path, skipped)
         if node.entry and node.is_folder:
-            copier.folder(path, node.entry)
+            copier.folder(path, node.entry, source=node.tree)
         elif node.entry and node.tree and not target.entry(path):
             copier.copy(node.tree, path, node.entry)
     copier.finish()
@@ -83,7 +83,7 @@ def shortened(holder: Holder, layers: list[str]) -> list[str]:
             if not (node.entry and node.tree):
                 copier.whiteout(path)
             elif node.is_folder:
-                copier.folder(path, node.entry, node.hides_base)
+                copier.folder(path, node.entry, node.hides_base, node.tree)
             elif not copier.share(node.tree, path):
                 copier.copy(node.tree, path, node.entry)
         copier.finish()

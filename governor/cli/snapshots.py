@@ -38,11 +38,13 @@ def run(args: argparse.Namespace) -> int:
     redirect(complain)
     if args.command == "snapshots":
         _print_list(Snapshot.list(), args.json)
+        _name_damage()
     elif args.command == "prune":
         age_s = None if args.older_than is None else parse_time(args.older_than)
         sweep()
         removed, size_bytes = ending.prune(Store(store_dir()), age_s)
         print(f"Removed {tables.counted(len(removed), 'snapshot')}, and {format_size(size_bytes)} of files.")
+        _name_damage()
     elif not (box := open_sandbox(args.id)):
         raise SandboxPolicyError(f"No open sandbox has the id {quoted(args.id)}. `governor ps` lists them.")
     elif args.command == "snapshot":
@@ -50,6 +52,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         box.restore(args.snapshot)
     return 0
+
+
+def _name_damage() -> None:
+    for message in Store(store_dir()).damage():
+        complain(message)
 
 
 def _print_list(snapshots: list[Snapshot], as_json: bool) -> None:

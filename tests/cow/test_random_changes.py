@@ -100,6 +100,28 @@ def test_any_sequence_of_snapshots_restores_and_forks_gives_the_same_tree(kind, 
     assert contents(twins.work) == contents(twins.plain)
 
 
+LISTING = "find . -printf '%p %y\\0' 2>&1 | LC_ALL=C sort -z"
+# Left to chance, few scripts would delete a file from a folder that an earlier script has made.
+NESTED = st.sampled_from(["n/a", "n/d/a", "n/d/e", "d/n/a", "d/n/e"])
+COMING_AND_GOING = st.builds(
+    str.format, st.sampled_from(['mkdir -p "$(dirname {0})"; touch {0} {0}2', "rm {0}"]), NESTED
+)
+SHORT_SCRIPTS = st.lists(CHANGES | COMING_AND_GOING, min_size=2, max_size=4).map("\n".join)
+
+
+@for_all(scripts=st.lists(SHORT_SCRIPTS, min_size=15, max_size=18), examples=6)
+def test_merged_layers_show_the_same_tree(on_disk, scripts):
+    twins = Twins(on_disk)
+    with Sandbox(cow_policy("overlay", twins.work), backend="portable", keep_changes=False) as box:
+        for number, script in enumerate(scripts):
+            twins.change(box, f"{script}\necho {number} >count")
+            snapshot = box.snapshot()
+            assert box.run(LISTING).stdout == subprocess.check_output(LISTING, shell=True, cwd=twins.plain)
+        assert len(snapshot._holder().load().volumes[str(twins.work)].layers) < len(scripts)
+        box.apply()
+    assert contents(twins.work) == contents(twins.plain)
+
+
 @for_all(ours=SCRIPTS, theirs=SCRIPTS, is_users_first=st.booleans(), examples=30)
 def test_no_edit_on_the_host_is_ever_lost(kind, on_disk, ours, theirs, is_users_first):
     twins = Twins(on_disk)

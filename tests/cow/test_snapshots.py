@@ -66,6 +66,51 @@ def test_many_snapshots_are_merged_into_few_layers(box, store):
         assert ran(box, "cat a; ls src") == f"{number}\n{number}\n"
 
 
+@pytest.mark.parametrize("folder", [".", "~", "src"])
+def test_a_deleted_file_stays_gone_when_layers_are_merged(box, folder):
+    box.restore(box.snapshot())
+    ran(box, f"cd {folder}; mkdir -p d/e; touch d/gone d/kept d/e/gone")
+    box.restore(box.snapshot())
+    ran(box, f"cd {folder}; rm d/gone d/e/gone")
+    for number in range(20):
+        ran(box, f"cd {folder}; touch {number}-{{1..9}}")
+        box.snapshot()
+    assert ran(box, f"cd {folder}; ls d d/e; rm -r d").split() == ["d:", "e", "kept", "d/e:"]
+
+
+ATTRIBUTES = """
+import os, sys
+paths = [".", "a", "src", "src/c", os.environ["HOME"] + "/h"]
+if sys.argv[1] == "set":
+    open(paths[-1], "w").close()
+    for path in paths:
+        os.setxattr(path, "user.note", b"\\xff" + os.path.basename(path).encode())
+    os.removexattr("src/deep", "user.host")
+    os.chmod("src/c", 0o400)
+for path in [*paths, "b", "src/deep"]:
+    print({name: os.getxattr(path, name) for name in os.listxattr(path) if name.startswith("user.")})
+"""
+
+
+def test_a_fork_beside_a_server_has_the_extended_attributes(open_cow, work):
+    for path in ("b", "src/deep"):
+        os.setxattr(work / path, "user.host", b"1")
+    box = open_cow()
+    box.start("sleep 60")
+    before = box.run(["python3", "-c", ATTRIBUTES, "set"]).stdout
+    assert before.count(b"user.note") == 5 and before.count(b"user.host") == 1
+    with box.fork() as fork:
+        assert fork.run(["python3", "-c", ATTRIBUTES, "get"]).stdout == before
+
+
+def test_a_fork_with_too_little_room_for_tmp_says_so():
+    with Sandbox(SANDBOX_WORKSPACE.replace(tmp_bytes=8 << 20), backend="portable") as box:
+        ran(box, "head -c 4M /dev/urandom >/tmp/large")
+        with pytest.raises(SandboxPolicyError, match=r"don't fit in /tmp.*tmp_bytes"):
+            box.fork(policy=SANDBOX_WORKSPACE.replace(tmp_bytes=1 << 20))
+        box.fork().close()
+
+
 @OVERLAY
 def test_a_shell_and_a_published_port_last_through_a_restore(open_cow, kind):
     box = open_cow()
