@@ -16,6 +16,7 @@ from governor._client.settings import backend_name, environment
 from governor._client.steps import drive
 from governor._egress.variables import callers_proxies, with_proxy
 from governor._protocol.messages import Opened
+from governor._protocol.specs import Image
 from governor._values import limits
 from governor._values.folders import holds
 from governor._values.limits import Limits
@@ -66,7 +67,8 @@ class BoxArguments:
         self.callers_proxies = callers_proxies(environment()) if is_proxied else None
         if is_proxied or policy.host_ports:
             self.env = with_proxy(self.env, policy.host_ports, checked_env("env", dict(policy.env)) | extra)
-        self.certificates: certificates.Bundles | None = None
+        self._certificates: certificates.Bundles | None = None
+        self._given_certificates = certificates.named_in(given)
         self.secrets, self.trusted = secrets.values_for(policy), b""
         self.authority = secrets.authority() if policy.secrets else None
         if isolates(policy) and (is_proxied or not policy.deny_network):
@@ -97,16 +99,22 @@ class BoxArguments:
         own = certificates.named_in(environment())
         paths = {name: path for name, path in own.items() if inherits and name not in given}
         if self.authority:
-            bundles = certificates.bundles_of(paths | certificates.named_in(given))
-            self.certificates = certificates.with_authority(bundles, self.authority[0])
+            bundles = certificates.bundles_of(paths | self._given_certificates)
+            self._certificates = certificates.with_authority(bundles, self.authority[0])
             self.trusted = certificates.all_trusted(certificates.bundles_of(own))
         elif certificates.are_the_systems(paths) and "/usr" in self.policy.bind_ro and not self.policy.image:
             self.env = paths | self.env
             return
         else:
             bundles = certificates.bundles_of(paths)
-            self.certificates = {name: bundle for name, bundle in bundles.items() if name not in given}
+            self._certificates = {name: bundle for name, bundle in bundles.items() if name not in given}
         self.env = {name: value for name, value in self.env.items() if name not in paths}
+
+    def bundles(self) -> certificates.Bundles | None:
+        """The certificates that its clients are to trust. Call this once the image is known."""
+        if self._certificates and self.image:
+            return certificates.with_images_own(self._certificates, Image(**self.image), self._given_certificates)
+        return self._certificates
 
     @property
     def folder(self) -> str | None:

@@ -7,6 +7,8 @@ import os
 import re
 from collections.abc import Mapping
 
+from governor._protocol.specs import Image
+
 _FILE, _FOLDER = b"SSL_CERT_FILE", b"SSL_CERT_DIR"
 # Each names a file of certificates for some client. Those that read none of them use the system's file.
 _VARIABLES = (
@@ -15,6 +17,13 @@ _VARIABLES = (
     *(b"NPM_CONFIG_CAFILE", b"npm_config_cafile", b"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"),
 )
 _SYSTEMS_FOLDER = b"/etc/ssl/certs"
+# These are where Debian, Red Hat, SUSE and Alpine keep all that the system trusts.
+_SYSTEMS_FILES = (
+    b"/etc/ssl/certs/ca-certificates.crt",
+    b"/etc/pki/tls/certs/ca-bundle.crt",
+    b"/etc/ssl/ca-bundle.pem",
+    b"/etc/ssl/cert.pem",
+)
 _CERTIFICATE = rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----"
 _MOST_BYTES = 8 << 20
 
@@ -40,6 +49,25 @@ def bundles_of(paths: Mapping[bytes, bytes]) -> Bundles:
 def with_authority(bundles: Bundles, certificate: bytes) -> Bundles:
     usual = bundles.get(_FILE) or _systems()
     return {name: _joined(bundles.get(name, usual), certificate) for name in _VARIABLES}
+
+
+def with_images_own(bundles: Bundles, image: Image, given: Mapping[bytes, bytes]) -> Bundles:
+    """Each of our files hides the one that a client in the image would have read, so it gets that one's certificates.
+
+    `given` has the variables that the caller set for the sandbox, whose files may be the image's.
+    """
+    from governor._images.reading import read_files
+
+    named = named_in({name: path for name, _, path in (os.fsencode(pair).partition(b"=") for pair in image.env)})
+    named |= given
+    paths = [*_SYSTEMS_FILES, *(path for name, path in named.items() if name in bundles or name == _FILE)]
+    texts = dict(zip(paths, read_files(image, list(map(os.fsdecode, paths)), _MOST_BYTES), strict=True))
+    systems = [texts[path] for path in _SYSTEMS_FILES]
+    usual = [texts[named[_FILE]]] if _FILE in named else []
+    return {
+        name: _joined(bundle, *systems, *([texts[named[name]]] if name in named else usual))
+        for name, bundle in bundles.items()
+    }
 
 
 def all_trusted(bundles: Bundles) -> bytes:

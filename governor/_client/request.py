@@ -97,7 +97,7 @@ class BoxRequest:
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
             image=arguments.image,
-            certificates=arguments.certificates,
+            certificates=arguments.bundles(),
             secrets=arguments.secrets,
             authority=arguments.authority,
             trusted=arguments.trusted,

@@ -33,8 +33,12 @@ class Internet:
         self.ca_file = folder / "ca.pem"
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca_file)
+        self.intermediate_file = folder / "intermediate.pem"
+        intermediate = authority.create_child_ca()
+        intermediate.cert_pem.write_to_path(self.intermediate_file)
         self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        authority.issue_cert("allowed.test", "*.allowed.test", "other.test", "*.example.com").configure_cert(self.tls)
+        names = ("allowed.test", "*.allowed.test", "other.test", "*.example.com")
+        intermediate.issue_cert(*names).configure_cert(self.tls)
         self.reset()
 
     def reset(self):
@@ -43,6 +47,7 @@ class Internet:
         self.connections = []  # The address and port that each one was made to.
         self.upstream_requests = []
         self.seen = []  # The headers of each request.
+        self.body = b""  # What the page /body gives.
         self.paths = []  # The path and query of each request.
         self.key = None  # If it is set, a request over TLS must bring it, as a token, a password or `?key=`.
         self.commands, self.prompts = [], []  # What the scripted model is to ask for, and what it has been sent.
@@ -170,6 +175,24 @@ class _Site(http.server.BaseHTTPRequestHandler):
         self.head(**({"Content_Length": 100_000} if framing == "length" else {"Transfer_Encoding": "chunked"}))
         self.chunk(b"the start")
         self.close_connection = True
+
+    def page_body(self, framing, coding="identity"):
+        """It sends `internet.body` as it is, whatever the client has asked for."""
+        body = self.internet.body
+        framings = {"length": {"Content_Length": len(body)}, "chunks": {"Transfer_Encoding": "chunked"}}
+        self.head(Content_Encoding=coding, **framings.get(framing, {"Connection": "close"}))
+        for at in range(0, len(body), 50_000):
+            (self.chunk if framing == "chunks" else self.wfile.write)(body[at : at + 50_000])
+        if framing == "chunks":
+            self.chunk(b"")
+
+    def page_slow(self):
+        """A short reply with a length, whose end waits for the test."""
+        go_on = self.internet.go_on
+        self.head(Content_Length=12)
+        self.wfile.write(b"first\n")
+        go_on.wait()
+        self.wfile.write(b"second")
 
     def page_early(self):
         self.reply(b"too large", 413, Connection="close")

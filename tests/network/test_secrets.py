@@ -15,7 +15,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 from support import callers
-from support.images import busybox_root, write_layout
+from support.images import busybox_root, entry, link, tar_of, write_layout
 from support.waiting import until
 
 import governor
@@ -29,6 +29,7 @@ VALUE = "sk-" + os.urandom(20).hex() + "/x"
 HOSTS = ["allowed.test", f"allowed.test:{WSS_PORT}", "wrong.name.test"]
 POLICY = governor.SANDBOX_WORKSPACE.replace(secrets={"KEY": HOSTS}, allow_hosts=["other.test"], wall_seconds=120)
 CURL = 'curl -sS -H "Authorization: Bearer $KEY"'
+LENT = "/host/lib/*/ld-linux*.so.? --library-path /host/lib/*-linux-gnu /host/bin/"
 PYTHON = f"{sys.executable} -c"
 CLIENTS = {
     "curl": f"{CURL} -f https://allowed.test/hello",
@@ -91,21 +92,50 @@ def test_a_run_a_batch_and_the_command_have_it_too(internet, tmp_path):
     assert json.loads(results.read_text())["stdout"] == "hello"
 
 
-def test_it_works_in_an_image(internet, tmp_path, monkeypatch):
+@pytest.fixture
+def on_image(tmp_path, monkeypatch):
+    """The policy, on busybox and these layers. That has no client with TLS, so it is lent the host's."""
+
+    def on_image(*layers, **settings):
+        image = write_layout(tmp_path / "image", [busybox_root(), *layers], compression="", **settings)
+        lent = POLICY.replace(image=image, bind_ro=["/usr/lib", "/usr/bin"])
+        return lent.replace(bind_at={"/usr/lib": "/host/lib", "/usr/bin": "/host/bin"})
+
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(tmp_path / "store"))
+    yield on_image
+    remove_folder(str(tmp_path / "store"))
+
+
+def test_it_works_in_an_image(internet, on_image):
     internet.key = VALUE
-    image = write_layout(tmp_path / "image", [busybox_root()])
-    # The image has no client with TLS, so it is lent the host's.
-    lent = POLICY.replace(image=image, bind_ro=["/usr/lib", "/usr/bin"])
-    lent = lent.replace(bind_at={"/usr/lib": "/host/lib", "/usr/bin": "/host/bin"})
-    curl = "/host/lib/*/ld-linux*.so.? --library-path /host/lib/*-linux-gnu /host/bin/" + CLIENTS["curl"]
-    try:
-        with Sandbox(lent) as box:
-            result = box.run(curl, user="app")
-            assert result.stdout == b"hello", result.for_model()
-            assert VALUE.encode() not in box.run("env; cat /proc/*/environ /proc/1/mem /dev/governor/*").stdout
-    finally:
-        remove_folder(str(tmp_path / "store"))
+    with Sandbox(on_image()) as box:
+        result = box.run(LENT + CLIENTS["curl"], user="app")
+        assert result.stdout == b"hello", result.for_model()
+        assert VALUE.encode() not in box.run("env; cat /proc/*/environ /proc/1/mem /dev/governor/*").stdout
+
+
+@pytest.mark.parametrize("how", ["system's file", "link", "image's variable", "caller's variable", "removed"])
+def test_an_image_keeps_the_trust_in_an_authority_of_its_own(internet, on_image, monkeypatch, how):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    authority, bundle = internet.ca_file.read_bytes(), "etc/ssl/certs/ca-certificates.crt"
+    layers = {
+        "system's file": [tar_of(entry(bundle, authority))],
+        "link": [tar_of(link(bundle, "../../../own/ca.pem"), link("own", "/srv/own"))],
+        "removed": [tar_of(entry(bundle, authority)), tar_of(entry("etc/ssl/.wh.certs"))],
+    }.get(how, [])
+    variables = ["CURL_CA_BUNDLE=/srv/own/ca.pem"] if how == "image's variable" else []
+    policy = on_image(tar_of(entry("srv/own/ca.pem", authority)), *layers, Env=variables)
+    given = {"CURL_CA_BUNDLE": "/srv/own/ca.pem"} if how == "caller's variable" else {}
+
+    def status(policy, host):
+        argv = ["sh", "-c", f"{LENT}curl -fsS https://{host}/hello"]
+        return governor.run_sandboxed(argv, policy, extra_env=given).exit_code
+
+    is_trusted = how != "removed"
+    assert (status(policy.replace(secrets={}), "other.test") == 0) is is_trusted
+    assert (status(policy, "other.test") == 0) is is_trusted
+    # Only the caller's own authorities decide who may be sent the value.
+    assert status(policy, "allowed.test") != 0 and not was_sent(internet)
 
 
 def test_it_works_behind_the_callers_proxy(internet, monkeypatch):
@@ -202,7 +232,7 @@ def test_a_reply_that_repeats_it_has_the_stand_in(box, internet, how):
     assert was_sent(internet) and VALUE.encode() not in result.stdout
     assert result.ok and result.stdout.count(stand_in(box).encode()) == 3
     assert result.stdout.endswith(f"<Bearer {stand_in(box)}>".encode())
-    login = box.run(f"curl -sS -u me:$KEY https://allowed.test/repeat/{how}").stdout
+    login = box.run(f"curl -sS --compressed -u me:$KEY https://allowed.test/repeat/{how}").stdout
     assert login == b"<Basic %s>" % base64.b64encode(f"me:{stand_in(box)}".encode())
 
 

@@ -7,12 +7,13 @@ replies down, since a server may answer before it has the whole request. No erro
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import ssl
 import zlib
-from collections.abc import Iterator
 
 import h11
 
+from governor._egress.proxy import compressed
 from governor._egress.proxy.heads import Failure, Headers, Target, headers_to_pass_on, upgrade_headers
 from governor._egress.proxy.peer import Peer
 from governor._egress.proxy.secrets import Scrubber, Secrets
@@ -21,9 +22,9 @@ from governor._egress.proxy.tls import Tls, towards_agent, towards_servers
 from governor._egress.proxy.websocket import pass_frames
 from governor._values.hosts import canonical_host, split_port
 
-_MOST_INFLATED_BYTES = 256 << 10
+_MOST_GATHERED_BYTES = 256 << 10
+_GATHER_S = 1.0
 _NOT_ASKED_FOR = (b"accept-encoding", b"sec-websocket-extensions", b"te")  # A compressed reply would hide a value.
-_OF_THE_OLD_BODY = (b"content-length", b"content-encoding", b"transfer-encoding", b"trailer")
 
 
 async def checked_server(far: Stream, early: bytes, target: Target, secrets: Secrets) -> Tls:
@@ -148,44 +149,86 @@ class _Interception:
             raise Failure(502, f"{self._target.authority} gave no HTTP response.") from None
 
     async def _carry_reply(self, head: h11.Response, headers: Headers) -> None:
-        client, server, scrubber = self._client, self._server, Scrubber(self._secrets)
+        """The body keeps the server's framing and coding.
+
+        A stand-in has another length than its value. So a short body is read whole before its length is sent on, and in
+        a long one the stand-in is made to fit.
+        """
         has_body = self._method != b"HEAD" and head.status_code not in (204, 304)
-        inflater = self._inflater_for(headers) if has_body else None
-        if has_body:  # A stand-in has another length than its value, so the body goes on in chunks.
-            headers = [pair for pair in headers if pair[0].lower() not in _OF_THE_OLD_BODY]
+        coding = self._coding_of(headers) if has_body else None
+        length = _length_in(headers)
+        is_fixed = length is not None or head.status_code == 206  # A range's length is in Content-Range too.
+        is_short = length is not None and length <= _MOST_GATHERED_BYTES
+        body, is_whole = b"", False
+        if has_body and head.status_code != 206 and (is_short or coding):
+            body, is_whole = await self._gather()
+        if is_whole:
+            body = await self._clean_body(body, coding)
+            headers = _with_length(headers, len(body))
+        if has_body:  # h11 chooses chunks for a body with no length.
+            headers = [pair for pair in headers if pair[0].lower() not in (b"transfer-encoding", b"trailer")]
         is_last = any(name == b"connection" and b"close" in value.lower() for name, value in head.headers)
         if is_last or head.http_version == b"1.0":
             headers.append((b"Connection", b"close"))
         reason = self._secrets.swaps.of_whole(head.reason)
-        events: list[h11.Event] = [h11.Response(status_code=head.status_code, reason=reason, headers=headers)]
-        event: object = server.parser.next_event()
+        onward = h11.Response(status_code=head.status_code, reason=reason, headers=headers)
+        if is_whole:
+            await self._client.send(onward, *_data(body), h11.EndOfMessage())
+        else:
+            await self._client.send(onward)
+            watch = compressed.Watch(self._secrets, self._client.stream.share) if coding else None
+            await self._stream(body, watch, Scrubber(self._secrets, keeps_length=is_fixed or bool(coding)))
+
+    async def _gather(self) -> tuple[bytes, bool]:
+        """The start of the body, and whether that is all of it. A slow or a long one must pass as it comes."""
+        body = bytearray()
+        # The parser raises its error again for `_stream`, when the client has been sent what did come.
+        with contextlib.suppress(TimeoutError, h11.RemoteProtocolError):
+            async with asyncio.timeout(_GATHER_S):
+                while len(body) <= _MOST_GATHERED_BYTES:
+                    event = await self._server.receive()
+                    if not isinstance(event, h11.Data):
+                        return bytes(body), True
+                    body += event.data
+        return bytes(body), False
+
+    async def _clean_body(self, body: bytes, coding: bytes | None) -> bytes:
+        if not coding:
+            return self._secrets.swaps.of_whole(body)
+        try:
+            body = await compressed.cleaned(body, coding, self._secrets, self._client.stream.share)
+        except zlib.error:
+            raise self._unreadable() from None
+        return self._secrets.swaps_in_place.of_whole(body)  # A gzip member's header is not compressed.
+
+    async def _stream(self, data: bytes, watch: compressed.Watch | None, scrubber: Scrubber) -> None:
+        """Pass on `data`, and then the rest of the body."""
+        client, server = self._client, self._server
+        event: object = None
         while True:
+            clean = scrubber.feed(await watch.feed(data) if watch else data)
+            if isinstance(event, h11.EndOfMessage):
+                clean += scrubber.feed(watch.finish() if watch else b"") + scrubber.finish()
+                return await client.send(*_data(clean), h11.EndOfMessage())
+            await client.send(*_data(clean))
+            event = await server.receive()
             parts = []
             while isinstance(event, h11.Data):
                 parts.append(event.data)
                 event = server.parser.next_event()
-            for part in _inflated(inflater, b"".join(parts)) if inflater else [b"".join(parts)]:
-                if clean := scrubber.feed(part):
-                    events.append(h11.Data(data=clean))
-                if inflater:
-                    await client.send(*events)
-                    await client.stream.share.next_turn()
-                    events = []
-            if isinstance(event, h11.EndOfMessage):
-                rest = scrubber.finish()
-                return await client.send(*events, *[h11.Data(data=rest)] * bool(rest), h11.EndOfMessage())
-            await client.send(*events)
-            events, event = [], await server.receive()
+            data = b"".join(parts)
 
-    def _inflater_for(self, headers: Headers) -> zlib._Decompress | None:
+    def _coding_of(self, headers: Headers) -> bytes | None:
         codings = [value.lower() for name, value in headers if name.lower() == b"content-encoding"]
         if codings in ([], [b"identity"]):
             return None
-        if codings in ([b"gzip"], [b"x-gzip"], [b"deflate"]):
-            return zlib.decompressobj(zlib.MAX_WBITS | 32)
-        raise Failure(
-            502, f"{self._target.authority} compressed its reply unasked, so it can't be checked for secrets."
-        )
+        if len(codings) == 1 and codings[0] in compressed.CODINGS:
+            return codings[0]
+        raise self._unreadable()
+
+    def _unreadable(self) -> Failure:
+        why = "compressed its reply unasked, in a way that can't be checked for secrets"
+        return Failure(502, f"{self._target.authority} {why}.")
 
     def _clean(self, headers: Headers) -> Headers:
         clean = self._secrets.swaps.of_whole
@@ -199,10 +242,14 @@ class _Interception:
             self._has_replied.set()
 
 
-def _inflated(inflater: zlib._Decompress, data: bytes) -> Iterator[bytes]:
-    """In bounded parts, since a few kilobytes can inflate to gigabytes."""
-    while part := inflater.decompress(data, _MOST_INFLATED_BYTES):
-        yield part
-        data = inflater.unconsumed_tail
-    if inflater.unused_data:
-        raise zlib.error("There is more after the end of the compressed body.")
+def _length_in(headers: Headers) -> int | None:
+    return next((int(value) for name, value in headers if name.lower() == b"content-length"), None)
+
+
+def _with_length(headers: Headers, length: int) -> Headers:
+    return [(name, b"%d" % length if name.lower() == b"content-length" else value) for name, value in headers]
+
+
+def _data(body: bytes) -> list[h11.Data]:
+    """An empty chunk would end the body."""
+    return [h11.Data(data=body)] if body else []

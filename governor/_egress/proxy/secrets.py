@@ -73,22 +73,33 @@ class Secrets:
             name: re.compile((_ANY_PREFIX if name in prefixed else b"") + stand_in(name)) for name in self._current
         }
         self.swaps = Swaps.hiding(self._values, self._logins.items())
+        self.swaps_in_place = Swaps(
+            {text: instead[: len(text)].ljust(len(text), b"-") for text, instead in self.swaps.instead.items()}
+        )
 
 
 class Scrubber:
-    """One body or message, which passes in parts. It holds nothing back but what may be the start of a value."""
+    """One body or message, which passes in parts. It holds nothing back but what may be the start of a value.
 
-    def __init__(self, secrets: Secrets) -> None:
+    With `keeps_length`, each stand-in is cut or padded to the length of the text that it replaces.
+    """
+
+    def __init__(self, secrets: Secrets, keeps_length: bool = False) -> None:
         self._secrets = secrets
+        self._keeps_length = keeps_length
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        clean, self._held = self._secrets.swaps.of_part(self._held + data)
+        clean, self._held = self._swaps.of_part(self._held + data)
         return clean
 
     def finish(self) -> bytes:
         rest, self._held = self._held, b""
-        return self._secrets.swaps.of_whole(rest)
+        return self._swaps.of_whole(rest)
+
+    @property
+    def _swaps(self) -> Swaps:
+        return self._secrets.swaps_in_place if self._keeps_length else self._secrets.swaps
 
 
 def _decoded(text: bytes) -> bytes:

@@ -89,6 +89,7 @@ def towards_agent(authority: Authority, host: str) -> ssl.SSLContext:
 def towards_servers(trusted: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As for curl, a trusted authority need not be a root.
     if trusted:
         context.load_verify_locations(cadata=trusted.decode())
     return context
