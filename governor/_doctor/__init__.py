@@ -14,6 +14,7 @@ from governor._client.steps import drive
 from governor._doctor.container import container_findings
 from governor._doctor.finding import DELEGATE, Finding, failed, try_out
 from governor._doctor.isolation import isolation_findings
+from governor._doctor.network import network_finding
 from governor._limits.bus import load_pystemd
 from governor._state.folder import state_dir, subfolder
 from governor.errors import EXPECTED
@@ -73,6 +74,7 @@ def findings() -> Iterator[Finding]:
     yield _wall_finding()
     yield _write_finding()
     yield from isolation_findings()
+    yield network_finding()
     yield _state_finding()
 
 

@@ -23,6 +23,7 @@ def test_doctor_names_the_backend_that_a_run_gets():
     answer = report()
     assert answer["backend"] == run_sandboxed(["true"]).backend and answer["reason"]
     assert passed(answer) >= {"portable: memory_bytes", "portable: nproc", "wall_seconds", "write_bytes", "bubblewrap"}
+    assert "network" in passed(answer)
     assert ("systemd" in passed(answer)) == host.runs_kernel_tests()
 
 
@@ -36,7 +37,19 @@ def test_doctor_tries_every_limit_of_both_kernel_backends(cgroup_root, tmp_path)
 
 def test_doctor_tries_bwrap_rather_than_trusting_that_it_is_there(tmp_path):
     (tmp_path / "bwrap").symlink_to("/bin/false")
-    assert "bubblewrap" not in passed(report(PATH=f"{tmp_path}:/usr/bin:/bin"))
+    assert not {"bubblewrap", "network"} & passed(report(PATH=f"{tmp_path}:/usr/bin:/bin"))
+
+
+def test_doctor_names_what_keeps_the_proxy_from_working():
+    network = report(https_proxy="socks5://127.0.0.1:1", HTTPS_PROXY="")["checks"]["network"]
+    assert not network["ok"] and "https_proxy" in network["detail"] + network["fix"]
+
+
+@pytest.mark.root
+def test_doctor_reports_a_loopback_that_is_down():
+    checks = json.loads(call(["unshare", "--net", *GOVERNOR, "doctor", "--json"]).stdout)["checks"]
+    (network,) = (check for check in checks if check["name"] == "network")
+    assert not network["ok"] and "ip link set lo up" in network["fix"]
 
 
 def test_doctor_reports_a_state_folder_that_cannot_be_written():
