@@ -92,6 +92,21 @@ build/harbor/installed: pyproject.toml tests/harbor/requirements.txt | .venv/ins
 	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/harbor/requirements.txt -e '.[harbor]'
 	touch $@
 
+# conda-forge's Python lacks names that others have. tests/conda/run tries every feature on it.
+CONDA_PYTHON ?= 3.12
+
+.PHONY: conda
+conda: build/conda/installed-$(CONDA_PYTHON)
+
+build/conda/installed-%: pyproject.toml tests/harbor/requirements.txt | .venv/installed-dev
+	@command -v micromamba >/dev/null || { echo "The tests on conda-forge's Python need micromamba on PATH." \
+		"Install it as https://mamba.readthedocs.io describes, and run this again." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=$*
+	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/harbor/requirements.txt trustme websockets \
+		-e '.[harbor,secrets]'
+	touch $@
+
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tests/apt-install python3-venv
 	$(PYTHON) -m venv .venv

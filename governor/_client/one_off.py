@@ -18,6 +18,7 @@ from governor._protocol.messages import Finished, Run, Started
 from governor._protocol.specs import CommandSpec
 from governor._state.folder import store_dir
 from governor._values.limits import Limits, checked_changes, in_force
+from governor._values.linux import O_PATH
 from governor.policy import isolates
 
 _FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
@@ -111,7 +112,7 @@ class OneOffSession(Session):
 
 def _open_folder(folder: str | None) -> int | None:
     """None if we may not enter our own current folder, as after `sudo -u`: the agent then starts in /."""
-    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+    flags = O_PATH | os.O_DIRECTORY
     try:
         return os.open(os.path.join(folder or "", "."), flags)
     except PermissionError as error:

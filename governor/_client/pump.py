@@ -8,6 +8,7 @@ import sys
 from governor._client import green
 from governor._client.output import Output
 from governor._client.steps import READABLE, WRITABLE
+from governor._values.linux import F_GETPIPE_SZ, F_SETPIPE_SZ
 from governor.errors import SandboxPolicyError
 
 _CHUNK_BYTES = 64 << 10
@@ -109,7 +110,7 @@ def _capacity_bytes(fd: int) -> int:
         import fcntl
 
         try:
-            return fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+            return fcntl.fcntl(fd, F_GETPIPE_SZ)
         except OSError:
             pass
     return _FLOOD_BYTES
@@ -157,6 +158,6 @@ def _widen(fd: int) -> None:
         import fcntl
 
         try:
-            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
+            fcntl.fcntl(fd, F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
         except OSError:
             pass

@@ -28,6 +28,7 @@ from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import PIPE
 from governor._values.limits import Limits, checked
+from governor._values.linux import F_SETPIPE_SZ
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
 
@@ -373,7 +374,7 @@ class _Files:
             import fcntl
 
             try:
-                fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(ends[0], F_SETPIPE_SZ, _PIPE_BYTES)
             except PermissionError:  # This user's pipes hold too much already. The usual size fits most states.
                 pass
         return ends

@@ -10,6 +10,8 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from governor._values.linux import O_PATH
+
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _MOST_BYTES = 256 << 20
@@ -123,7 +125,7 @@ class Folder(NamedTuple):
         if not status or status.st_mode & needed == needed:
             return False
         with self._parent(name) as (fd, last):
-            held = os.open(last, getattr(os, "O_PATH", 0) | os.O_NOFOLLOW, dir_fd=fd)
+            held = os.open(last, O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         try:
             os.chmod(f"/proc/self/fd/{held}", stat.S_IMODE(status.st_mode) | needed)
         finally:

@@ -29,6 +29,7 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
 from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenMount, Reaped, ReapNow, Spawn, Spawned
 from governor._protocol.specs import BoxSpec
+from governor._values.linux import O_PATH
 from governor._values.names import INIT_NAME, SPAWNER_NAME, printable
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
@@ -151,7 +152,7 @@ class _Spawner(_Helper):
                 fd = self._open(request._replace(path=_expanded(request.path, home)))
             self._keeper.tell_whole(Value(), [fd])
         elif isinstance(request, OpenMount):
-            self._fds = [os.open(request.path, getattr(os, "O_PATH", 0))]
+            self._fds = [os.open(request.path, O_PATH)]
             self._keeper.tell_whole(Value(), self._fds)
         elif isinstance(request, MakeInit):
             self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))
@@ -205,7 +206,7 @@ class _Spawner(_Helper):
         try:
             if request.makes_folder:
                 os.makedirs(request.folder, exist_ok=True)
-            fds.append(folder_fd := os.open(folder + b"/.", getattr(os, "O_PATH", os.O_RDONLY)))
+            fds.append(folder_fd := os.open(folder + b"/.", O_PATH))
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
         child = child_for(request, fds, {b"HOME": home, **self._plan.env} if home else self._plan.env, folder_fd)

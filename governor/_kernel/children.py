@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from governor._kernel import calls, mark, procfs
+from governor._kernel.prlimit import prlimit
 
 helpers: set[int] = set()  # These are Governor's own processes below this one, which belong to no command.
 _io_fd: int | None = None
@@ -108,7 +109,7 @@ def _fatal_file_limit(pid: int, fatal_signal: int | None) -> int | None:
     """
     if sys.platform == "linux" and fatal_signal == signal.SIGXFSZ:
         try:
-            return resource.prlimit(pid, resource.RLIMIT_FSIZE)[0]
+            return prlimit(pid, resource.RLIMIT_FSIZE)[0]
         except OSError:
             pass
     return None

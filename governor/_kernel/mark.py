@@ -12,6 +12,7 @@ import resource
 import sys
 
 from governor._kernel.files import read
+from governor._kernel.prlimit import prlimit
 from governor._kernel.procfs import all_pids
 
 RLIMIT_LOCKS = 10
@@ -80,7 +81,7 @@ def _bounds(pid: int) -> tuple[int, int]:
     """Return a process's soft and hard RLIMIT_LOCKS. Both are 0 if they can't be read."""
     try:
         if sys.platform == "linux":
-            return resource.prlimit(pid, RLIMIT_LOCKS)
+            return prlimit(pid, RLIMIT_LOCKS)
     except PermissionError:
         # prlimit on another user's process needs CAP_SYS_RESOURCE, which root lacks in a container. With as_owner,
         # root's commands do run as another user, so /proc is read instead.

@@ -7,6 +7,7 @@ import os
 import stat
 
 from governor._kernel import calls, namespaces
+from governor._values.linux import O_PATH
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # These are the same on every architecture but Alpha and MIPS.
@@ -17,7 +18,6 @@ _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # statvfs and mount use the same bits for thes
 _NOSUID_NODEV, _NODEV = 2 | 4, 4
 _LAZILY_WITHOUT_FOLLOWING = 2 | 8  # MNT_DETACH and UMOUNT_NOFOLLOW.
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_O_PATH = getattr(os, "O_PATH", 0)
 OVERLAY_SOURCE = "governor"  # In the table of mounts, this tells our overlays from any that the host has.
 
 
@@ -119,7 +119,7 @@ class Mounter:
 
     def __init__(self, fds: namespaces.Namespaces) -> None:
         # This is opened first, because the sandbox's /proc doesn't show this process.
-        self._own_proc_fd = os.open("/proc/self", _O_PATH)
+        self._own_proc_fd = os.open("/proc/self", O_PATH)
         self._namespace_fd = fds["mnt"]
         namespaces.join(fds, ("mnt",))
 
@@ -173,7 +173,7 @@ class Mounter:
 
 
 def open_path(path: str) -> int:
-    return os.open(path, _O_PATH | os.O_NOFOLLOW)
+    return os.open(path, O_PATH | os.O_NOFOLLOW)
 
 
 def _copy(fd: int) -> int:

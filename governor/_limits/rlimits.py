@@ -6,6 +6,7 @@ import itertools
 import resource
 import sys
 
+from governor._kernel.prlimit import prlimit
 from governor._kernel.spawn import RLIMIT_KINDS, Rlimits, own_rlimit
 from governor._values.limits import PLENTY_OF_FILES, Limits
 
@@ -76,7 +77,7 @@ def apply_to(pids: list[int], backstops: Rlimits) -> None:
     if sys.platform == "linux":
         for pid, (which, bounds) in itertools.product(pids, backstops.items()):
             try:
-                if resource.prlimit(pid, which)[1] == bounds[1]:
-                    resource.prlimit(pid, which, bounds)
+                if prlimit(pid, which)[1] == bounds[1]:
+                    prlimit(pid, which, bounds)
             except OSError:
                 pass

@@ -24,6 +24,7 @@ from governor._protocol.connection import Connection, other_version
 from governor._protocol.messages import VERSION, Action, Control, Error, Value
 from governor._state import shelves
 from governor._state.folder import state_dir
+from governor._values.linux import O_PATH
 from governor.errors import SandboxNotAvailable
 
 # A description has the keys run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid,
@@ -284,7 +285,7 @@ def _at_socket(stem: str, use: Callable[[str], None]) -> None:
     """
     if sys.platform == "linux" and len(os.fsencode(stem)) > 95:
         folder, name = os.path.split(stem)
-        fd = os.open(folder, os.O_PATH)
+        fd = os.open(folder, O_PATH)
         try:
             use(f"/proc/self/fd/{fd}/{name}.sock")
         finally:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Protocol
 
+from governor._values.linux import O_PATH
 from governor._values.names import printable
 from governor.errors import SandboxPolicyError
 
@@ -82,7 +83,7 @@ def open_place(place: str, flags: int, mode: int = 0o666, *, replaces: bool = Fa
         return os.open(place, flags, mode)
     else:  # noqa: RET505 - mypy skips a platform's code only by its branch
         *folders, name = place.split("/")[1:]
-        passing = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+        passing = O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
         folder_fd = os.open("/", passing)
         try:
             for folder in folders:

@@ -9,6 +9,7 @@ import os
 import sys
 
 from governor._egress.proxy.streams import READ_BYTES, Stream
+from governor._values.linux import F_SETPIPE_SZ
 
 _SPLICE_BYTES = 256 << 10
 _SPLICES_PER_TURN = 4
@@ -75,7 +76,7 @@ def _pipe() -> tuple[int, int]:
     """
     ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     try:
-        fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, _SPLICE_BYTES)
+        fcntl.fcntl(ends[1], F_SETPIPE_SZ, _SPLICE_BYTES)
     except OSError:
         pass
     return ends

@@ -9,14 +9,15 @@ import socket
 import struct
 from typing import Self
 
+from governor._values.linux import TCP_NOTSENT_LOWAT
+
 READ_BYTES = 16 << 10
 _EVENTS_PER_TURN = 4
 _UNSENT_BYTES = 512 << 10  # Without this bound the kernel queues megabytes for each peer that doesn't read.
-_TCP_NOTSENT_LOWAT = 25  # conda's and uv's builds of Python lack the name.
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 _OPTIONS = (
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-    (socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES),
+    (socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, _UNSENT_BYTES),
     # A quiet stream may last for hours, so only keep-alive probes can tell that its peer has gone.
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60),

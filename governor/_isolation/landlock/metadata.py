@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from governor._isolation import seccomp
 from governor._isolation.syscalls import MACHINES
+from governor._values.linux import O_PATH
 
 _ASK: seccomp.Instruction = (seccomp.RETURN, 0, 0, 0x7FC00000)
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
@@ -87,7 +88,7 @@ def _target(pid: int, shape: _Shape, arguments: list[int]) -> str | None:
             return None  # It is open for writing, as /dev/null or an output file of the caller's may be.
         for own, below in _OWN_FOLDERS.items():
             path = process + below + path[len(own) :] if path.startswith(own) else path
-        flags = getattr(os, "O_PATH", 0) | (0 if follows or not path else os.O_NOFOLLOW)
+        flags = O_PATH | (0 if follows or not path else os.O_NOFOLLOW)
         opened = os.open(os.path.join(start, path) if path else start, flags)
         try:
             found = os.readlink(f"/proc/self/fd/{opened}")

@@ -8,6 +8,7 @@ import struct
 
 from governor._isolation.landlock import abi
 from governor._kernel.calls import syscall
+from governor._values.linux import O_PATH
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture that the filter knows.
 _ASK_VERSION = _PATH_BENEATH = 1
@@ -18,7 +19,6 @@ _FIRST_RIGHTS = _REFER - 1
 _LATER_RIGHTS = {abi.MOVES: _REFER, abi.TRUNCATION: _TRUNCATE, abi.DEVICE_CONTROL: _IOCTL, abi.SOCKET_PATHS: _CONNECT}
 _FOR_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL | _CONNECT
 _ABSTRACT_SOCKETS_AND_SIGNALS = 3
-_O_PATH = getattr(os, "O_PATH", 0)
 
 READ = _EXECUTE | _READ_FILE | _READ_FOLDER
 WRITE = _FIRST_RIGHTS & ~_MAKE_DEVICES | _REFER | _TRUNCATE | _IOCTL
@@ -48,7 +48,7 @@ class Ruleset:
 
     def allow(self, path: str, rights: int) -> None:
         """The rule is for what the path leads to now, whatever it is called later."""
-        fd = os.open(path, _O_PATH)
+        fd = os.open(path, O_PATH)
         try:
             self._add(fd, rights if stat.S_ISDIR(os.fstat(fd).st_mode) else rights & _FOR_A_FILE)
         finally:
@@ -64,7 +64,7 @@ class Ruleset:
         """Let a file that the agent is handed be opened again as /dev/stdout, for no more than it was opened for."""
         writes = _WRITE_FILE | _TRUNCATE
         rights = {os.O_RDONLY: _READ_FILE, os.O_WRONLY: writes, os.O_RDWR: _READ_FILE | writes}.get(flags & 3)
-        if rights and not flags & _O_PATH and stat.S_ISREG(os.fstat(fd).st_mode):
+        if rights and not flags & O_PATH and stat.S_ISREG(os.fstat(fd).st_mode):
             try:
                 self._add(fd, rights)
             except OSError:

@@ -13,6 +13,7 @@ from governor._kernel.files import entries_of
 from governor._kernel.program import candidates, interpreter_of, missing_interpreter
 from governor._protocol.specs import Policy
 from governor._values.folders import SYSTEM_BINDS, folder_to_bind
+from governor._values.linux import O_PATH
 from governor.errors import OutsideViewError, SandboxNotAvailable
 
 _SHARED_MEMORY = "/dev/shm"
@@ -123,7 +124,7 @@ class View:
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raises unless the program and its interpreter are in view, since exec would say only "Permission denied"."""
-        folder_fd = os.open(folder, getattr(os, "O_PATH", 0))
+        folder_fd = os.open(folder, O_PATH)
         try:
             found = next(candidates(name, env, folder_fd))
         finally:
@@ -141,7 +142,7 @@ class View:
 
 def _real_bind(path: str) -> str:
     """Where the path leads. The kernel answers several times as fast as os.path.realpath."""
-    fd = os.open(path, getattr(os, "O_PATH", 0))
+    fd = os.open(path, O_PATH)
     try:
         return os.readlink(f"/proc/self/fd/{fd}")
     finally:
