@@ -7,30 +7,37 @@ import dataclasses
 import os
 import re
 import shlex
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from governor._client.request import image_named
 from governor._values.images import checked_image
 from governor._values.names import printable, quoted
 from governor._values.quantities import parse_size
+from governor.adapters import _replies
 from governor.build import build_image
-from governor.errors import SandboxPolicyError
+from governor.errors import SandboxGone, SandboxPolicyError
 from governor.policy import SandboxPolicy
+from governor.process_async import AsyncSandboxedProcess
+from governor.result import Outcome
 from governor.sandbox_async import AsyncSandbox
 
 _READ = (
     *("image", "build", "command", "entrypoint", "working_dir", "environment", "user", "volumes", "network_mode"),
-    *("mem_limit", "mem_reservation", "cpus", "pids_limit", "deploy"),
+    *("mem_limit", "mem_reservation", "cpus", "pids_limit", "deploy", "tty", "stdin_open"),
 )
 # These say nothing that matters to one container, which nothing outside connects to.
 _MOOT = (
-    *("init", "tty", "stdin_open", "stop_grace_period", "restart", "pull_policy", "platform", "hostname"),
+    *("init", "stop_grace_period", "restart", "pull_policy", "platform", "hostname"),
     *("container_name", "labels", "expose", "ports", "shm_size", "memswap_limit"),
 )
 _IDLE = (["tail", "-f", "/dev/null"], ["sleep", "infinity"], ["sh", "-c", "sleep infinity"])
+# Under Docker the program is the first process, so it outlives a command's `pkill`. That must not void a score here.
+_SENT_BY_COMMANDS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_MOST_SAID_BYTES = 1000
 _VARIABLE = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-+?])((?:[^{}]|\{[^{}]*\})*))?\}|(\{))")
 
 
@@ -46,6 +53,7 @@ class Container:
     limits: dict[str, Any] = field(default_factory=dict)
     binds: list[tuple[str, str, bool]] = field(default_factory=list)  # The host's path, the place, and if read-only.
     has_network: bool = False
+    has_open_stdin: bool = False  # A shell that is the program then waits, and keeps the container open.
     entrypoint: list[str] | None = None
     command: list[str] | None = field(default_factory=lambda: ["sleep", "infinity"])  # None is the image's own.
 
@@ -77,23 +85,51 @@ class Container:
             raise SandboxPolicyError(f"The task binds {printable(twice)} at two places, and Governor at only one.")
         return policy.with_binds(ro=ro, rw=rw).replace(bind_at=dict(policy.bind_at) | places)
 
-    async def start_in(self, sandbox: AsyncSandbox) -> object:
+    async def start_in(self, sandbox: AsyncSandbox) -> Program:
         """Start the container's own program, unless that only keeps it open. Keep what this gives until the end."""
         argv = [*(self.entrypoint or ()), *(self.command or ())]
         if not argv or argv in _IDLE:
-            return None
-        return await sandbox.start(argv, stdout=DEVNULL, stderr=DEVNULL, user=self.user)
+            return Program()
+        stdin = PIPE if self.has_open_stdin else None
+        return Program(await sandbox.start(argv, stdin=stdin, stdout=DEVNULL, user=self.user), shlex.join(argv))
 
 
-def read_compose(path: str, variables: Mapping[str, str]) -> Container:
+@dataclass(frozen=True)
+class Program:
+    """A container's entrypoint and command. Under Docker, the container stops when that ends."""
+
+    process: AsyncSandboxedProcess | None = None
+    command: str = ""
+
+    async def raise_if_ended(self) -> None:
+        """What happens afterwards says nothing about the agent, and must not be scored."""
+        if not self.process or not self.process.poll():
+            return
+        result = await self.process.communicate()
+        _replies.raise_unless_agents_doing(result)
+        if result.outcome is Outcome.SIGNALED and -result.exit_code in _SENT_BY_COMMANDS:
+            return
+        said = _replies.text(result.stderr[-_MOST_SAID_BYTES:]).strip()
+        raise SandboxGone(
+            printable(
+                f"The container's own program, {quoted(self.command)}, has ended, which stops a container. "
+                f"Mend the task's entrypoint or command, so that it keeps running. {result.message} {said}".strip()
+            )
+        )
+
+
+def load_compose(path: str) -> Any:
     import yaml
 
     try:
         with open(path, "rb") as file:
-            document = yaml.safe_load(file)
+            return yaml.safe_load(file)
     except (yaml.YAMLError, RecursionError) as error:
         raise SandboxPolicyError(printable(f"{path} is not valid YAML: {' '.join(str(error).split())}")) from None
-    return from_compose(document, path, variables)
+
+
+def read_compose(path: str, variables: Mapping[str, str]) -> Container:
+    return from_compose(load_compose(path), path, variables)
 
 
 def from_compose(document: Any, path: str, variables: Mapping[str, str]) -> Container:
@@ -145,6 +181,7 @@ def _container(service: dict[str, Any], folder: str, variables: Mapping[str, str
         limits={name: value for name, value in limits.items() if value},
         binds=[_bind(volume, folder) for volume in service.get("volumes", ())],
         has_network=network_mode != "none",
+        has_open_stdin=bool(service.get("tty") or service.get("stdin_open")),
         entrypoint=_words(service.get("entrypoint")),
         command=_words(service.get("command")),
     )

@@ -123,6 +123,7 @@ class GovernorEnvironment(BaseEnvironment):
             status, complaint = _replies.failed_start(error)
             return ExecResult(stdout="", stderr=complaint, return_code=status)
         _replies.raise_unless_agents_doing(result)
+        await self._program.raise_if_ended()
         if result.killed:  # An agent may drop a command's output, and the trial's log must still say why it ended.
             self.logger.debug(result.message)
         if result.timed_out:
@@ -135,20 +136,27 @@ class GovernorEnvironment(BaseEnvironment):
         )
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        folder, name = posixpath.split(target_path)
-        await self._upload({name or Path(source_path).name: Path(source_path).resolve()}, folder or ".")
+        target = _from_root(target_path)
+        is_folder = await self.sandbox.run(["sh", "-c", 'test -d "$0"', target], user="root")
+        _replies.raise_unless_agents_doing(is_folder)
+        folder, name = (target, "") if is_folder.ok else posixpath.split(target)
+        await self._upload({name or Path(source_path).name: Path(source_path).resolve()}, folder)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._upload({path.name: path for path in Path(source_dir).iterdir()}, target_dir)
+        await self._upload({path.name: path for path in Path(source_dir).iterdir()}, _from_root(target_dir))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        data = await self.sandbox.read(source_path, max_bytes=None, user="root")
-        Path(target_path).parent.mkdir(parents=True, exist_ok=True)
-        Path(target_path).write_bytes(data)
+        data = await self.sandbox.read(_from_root(source_path), max_bytes=None, user="root")
+        target = Path(target_path)
+        if target.is_dir():
+            target /= posixpath.basename(source_path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(data)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         with tempfile.TemporaryFile() as file:
-            result = await self.sandbox.run(["tar", "-cf", "-", "-C", source_dir, "."], stdout=file, user="root")
+            argv = ["tar", "-cf", "-", "-C", _from_root(source_dir), "."]
+            result = await self.sandbox.run(argv, stdout=file, user="root")
             if b"changed as we read it" not in result.stderr or result.exit_code != 1:
                 _check(result, f"Downloading {source_dir}")
             file.seek(0)
@@ -194,7 +202,7 @@ class GovernorEnvironment(BaseEnvironment):
         policy = profile.replace(wall_seconds=None)
         if not self._network_is_public:
             hosts = [f"[{host}]" if ":" in host else host for host in self.network_policy.allowed_hosts]
-            policy = policy.replace(deny_network=True, allow_hosts=hosts, host_ports=())
+            policy = policy.replace(deny_network=True, allow_hosts=hosts)
             # A secret must not open a host that the task has closed.
             common = [(name, _among(own, hosts) + _among(hosts, own)) for name, own in policy.secrets]
             policy = policy.replace(secrets=[pair for pair in common if pair[1]])
@@ -239,6 +247,11 @@ class _MaskingTar(tarfile.TarFile):
             tarinfo.size = len(content)
             fileobj = io.BytesIO(content)
         super().addfile(tarinfo, fileobj)
+
+
+def _from_root(path: str) -> str:
+    """To `docker cp`, a relative path starts at the container's root, and not at its working folder."""
+    return posixpath.join("/", path)
 
 
 def _among(entries: Sequence[str], others: Sequence[str]) -> list[str]:

@@ -8,9 +8,10 @@ import shlex
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
+from governor._values.names import printable
 from governor._values.quantities import format_size
 from governor.adapters import _replies
-from governor.adapters._containers import Container, from_compose, read_compose
+from governor.adapters._containers import Container, Program, from_compose, load_compose
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent, within_wall_limit
 from governor.errors import NoSuchUser, SandboxPolicyError
@@ -34,10 +35,13 @@ with needs_extra("inspect"):
     )
     from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator
 
+    from governor.adapters._inspect_task import expected_container
+
 __all__ = ["GovernorConfig"]
 
 
 _NOT_LOGGED = "(not logged)"
+_DOCKER_SETTINGS, _ALLOWS_WRITES = "x-inspect_docker_sandbox", "unsafe_allow_writable_host_mounts"
 
 
 class GovernorConfig(BaseModel):
@@ -104,10 +108,29 @@ def _container(config: BaseModel | str | None, metadata: dict[str, str]) -> Cont
     """From a Dockerfile, which as in Inspect's own sandbox gets no network, or from a compose file."""
     variables = {**os.environ, **{f"SAMPLE_METADATA_{key.upper()}": str(value) for key, value in metadata.items()}}
     if isinstance(config, ComposeConfig):
-        return from_compose(config.model_dump(exclude_none=True, by_alias=True), "compose.yaml", variables)
+        return _composed(config.model_dump(exclude_none=True, by_alias=True), "compose.yaml", variables)
     if isinstance(config, str) and is_dockerfile(config):
         return Container(context=os.path.dirname(os.path.abspath(config)), dockerfile=os.path.abspath(config))
-    return read_compose(config, variables) if isinstance(config, str) and config.endswith((".yaml", ".yml")) else None
+    if isinstance(config, str) and config.endswith((".yaml", ".yml")):
+        return _composed(load_compose(config), config, variables)
+    return None
+
+
+def _composed(document: Any, path: str, variables: dict[str, str]) -> Container:
+    """As in Inspect's Docker sandbox, a sample may write to the host only if the file opts in, with a literal true."""
+    container = from_compose(document, path, variables)
+    settings = document.get(_DOCKER_SETTINGS)
+    if isinstance(settings, dict) and settings.get(_ALLOWS_WRITES) is True:
+        return container
+    for host, _, is_read_only in container.binds:
+        if not is_read_only:
+            raise SandboxPolicyError(
+                printable(
+                    f"{path} lets every sample write to the host's {host}. Add :ro to that volume, or copy the files "
+                    f"with Sample.files. Or opt in: add `{_DOCKER_SETTINGS}: {{{_ALLOWS_WRITES}: true}}` to the file."
+                )
+            )
+    return container
 
 
 @sandboxenv(name="governor")
@@ -117,7 +140,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     def __init__(self, sandbox: AsyncSandbox, policy: SandboxPolicy, user: str | None = None) -> None:
         super().__init__()
         self._user = user
-        self._program: object = None  # The container's own.
+        self._program = Program()
         self.sandbox = sandbox
         self._policy = policy
 
@@ -140,13 +163,16 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         container = _container(config, metadata)
         options = with_agent(dict(_config(None if container else config)), task_name)
+        if not container and not options["policy"].image:
+            container = expected_container(metadata, has_config=config is not None)
         if container:
             container = await container.built(options["policy"])
             options |= {"policy": container.policy_over(options["policy"]), "extra_env": container.env}
         sandbox = await AsyncSandbox(keep_changes=False, **options).open()
         environment = cls(sandbox, options["policy"], container.user if container else None)
         try:
-            environment._program = container and await container.start_in(sandbox)
+            if container:
+                environment._program = await container.start_in(sandbox)
         except BaseException:
             await cls.sample_cleanup(task_name, config, {"default": environment}, True)
             raise
@@ -200,6 +226,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
             return ExecResult(success=False, returncode=status, stdout="", stderr=complaint)
         # Inspect would show its own SandboxUnavailableError to the model, and go on to score the sample.
         _replies.raise_unless_agents_doing(result)
+        await self._program.raise_if_ended()
         # The verdict comes first, as stderr does in Inspect's tools, since they cut a long reply in the middle.
         stdout, stderr = _replies.text(result.stdout), _replies.verdict(result) + _replies.text(result.stderr)
         if result.timed_out:
@@ -223,6 +250,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        await self._program.raise_if_ended()
         most_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
             data = await self.sandbox.read(file, max_bytes=most_bytes, user=self._acting(user))

@@ -8,19 +8,24 @@ from pathlib import Path
 import anyio
 import inspect_ai
 import pytest
+import yaml
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import bash, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec, sandbox
+from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
+from inspect_ai.util._sandbox.docker.mounts import validate_compose_mounts
+from support.images import busybox_root, entry, tar_of, write_layout
 from support.programs import survivors
 from support.waiting import until
 
 from frameworks import inspect_task
 from frameworks.scripted import for_inspect
 from frameworks.troubles import FLOOD, HANG, ROOMY, SMALL, keeper_dies_during_hang, limits, recorded
-from governor import Sandbox, SandboxGone, SandboxPolicyError
+from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicyError
+from governor._images.pulling import obtain
 from governor.adapters.inspect_ai import GovernorConfig, GovernorSandboxEnvironment
 
 
@@ -197,3 +202,89 @@ def test_the_log_has_no_value_of_the_policys_variables(evaluate):
     log = evaluate("echo ${#TOKEN}", sandbox=spec(SMALL.replace(env={"TOKEN": "hush-hush"})))
     assert replies(log)[0].text == "9\n"
     assert "hush-hush" not in (saved := read_eval_log(log.location).model_dump_json()) and "TOKEN" in saved
+
+
+def compose_in(folder, image, more="", **service):
+    service = {"image": image, "command": "sleep infinity", "network_mode": "none"} | service
+    (path := folder / "compose.yaml").write_text(yaml.safe_dump({"services": {"default": service}}) + more)
+    return "governor", str(path)
+
+
+OPT_IN = "x-inspect_docker_sandbox: {unsafe_allow_writable_host_mounts: %s}"
+LONG_BIND = {"type": "bind", "source": "./data", "target": "/data"}
+
+
+@pytest.mark.parametrize(
+    ("volume", "more", "outcome"),
+    [
+        ("./data:/data", "", "refused"),
+        (LONG_BIND, OPT_IN % "false", "refused"),
+        ("./data:/data", OPT_IN % '"true"', "refused"),
+        ("./data:/data:ro", "", "kept"),
+        ("./data:/data", OPT_IN % "true", "written"),
+    ],
+)
+def test_a_sample_writes_to_the_host_only_with_inspects_opt_in(evaluate, image, tmp_path, volume, more, outcome):
+    (tmp_path / "data").mkdir()
+    (file := tmp_path / "data/file").write_text("kept")
+    given = compose_in(tmp_path, image, more, volumes=[volume])
+    log = evaluate("cat /data/file; printf written >/data/file", sandbox=given)
+    if outcome == "refused":
+        assert "unsafe_allow_writable_host_mounts" in log.error.message
+    else:
+        assert "kept" in replies(log)[0].text
+    assert file.read_text() == ("written" if outcome == "written" else "kept")
+
+
+def test_inspects_docker_sandbox_has_the_same_opt_in():
+    document = {"services": {"default": {"volumes": [LONG_BIND]}}}
+    anyio.run(validate_compose_mounts, document | yaml.safe_load(OPT_IN % "true"), "project")
+    for more in ({}, yaml.safe_load(OPT_IN % '"true"')):
+        with pytest.raises(Exception, match="unsafe_allow_writable_host_mounts"):
+            anyio.run(validate_compose_mounts, document | more, "project")
+
+
+def test_a_service_whose_program_has_ended_is_not_scored_unless_a_terminal_keeps_it_open(evaluate, image, tmp_path):
+    [sample] = evaluate("sleep 1; echo fine", sandbox=compose_in(tmp_path, image, command="sh")).samples
+    assert not sample.scores and "The container's own program" in sample.error.message
+    log = evaluate("sleep 1; echo fine", sandbox=compose_in(tmp_path, image, command="sh", tty=True))
+    assert replies(log)[0].text == "fine\n"
+
+
+@pytest.fixture
+def overridden(image, tmp_path, monkeypatch):
+    """Run a task that names a sandbox, under `--sandbox`. Only the default image's `python` says fine."""
+    default_image = yaml.safe_load(COMPOSE_GENERIC_YAML)["services"]["default"]["image"]
+    python = tar_of(entry("bin/python", b"#!/bin/sh\necho fine\n", mode=0o755))
+    obtain(write_layout(tmp_path / "python", [busybox_root(), python]), default_image)
+    monkeypatch.chdir(tmp_path)
+
+    @solver
+    def ask_python():
+        async def solve(state, generate):
+            state.output.completion = (await sandbox().exec(["python", "-c", "pass"])).stdout
+            return state
+
+        return solve
+
+    def overridden(given, of_task=None, of_sample=None):
+        samples = [Sample("Go.", target="fine", sandbox=of_sample)]
+        task = inspect_ai.Task(samples, solver=ask_python(), scorer=includes(), sandbox=of_task)
+        [log] = inspect_ai.eval(task, model=for_inspect(), log_dir=str(tmp_path / "logs"), sandbox=given)
+        [sample] = log.samples
+        return sample.scores["includes"].value if sample.scores else sample.error.message
+
+    return overridden
+
+
+def test_a_task_that_asks_for_the_default_docker_sandbox_gets_its_image(overridden):
+    assert overridden("governor", of_task="docker") == "C"
+    assert overridden("governor", of_sample="docker") == "C"
+    assert overridden("governor", of_task="governor") == "I"
+    assert overridden("governor", of_task="local") == "I"
+
+
+def test_a_task_that_asks_for_a_container_is_never_scored_on_the_hosts_programs(overridden, image):
+    assert "has no image" in overridden(("governor", "workspace"), of_task="docker")
+    assert "values.json" in overridden("governor", of_task=("docker", "values.json"))
+    assert overridden(spec(SANDBOX_WORKSPACE.replace(image=image)), of_task="docker") == "I"

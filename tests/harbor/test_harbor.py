@@ -1,5 +1,7 @@
 """Harbor's own command and its oracle agent, on tasks of ours."""
 
+import asyncio
+import contextlib
 import http.server
 import json
 import os
@@ -15,6 +17,7 @@ from support.leftovers import helpers, keeper_of
 from support.manual import blocks
 from support.waiting import until
 
+from governor import SANDBOX_WORKSPACE
 from governor._images.pulling import obtain
 from governor._store.layout import remove_folder
 
@@ -32,16 +35,22 @@ def tasks(tmp_path, monkeypatch):
     remove_folder(str(store))
 
 
-@pytest.fixture
-def server():
+@contextlib.contextmanager
+def serving(address):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nfetched")
 
-    with http.server.ThreadingHTTPServer(("203.0.113.7", 80), Handler) as server:
+    with http.server.ThreadingHTTPServer(address, Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield
+        yield server.server_port
         server.shutdown()
+
+
+@pytest.fixture
+def server():
+    with serving(("203.0.113.7", 80)):
+        yield
 
 
 def add_task(folder, solution, answer, settings='docker_image = "ground:1"', agent="", **files):
@@ -140,14 +149,13 @@ def environment_of(task, **options):
     from governor.adapters.harbor import GovernorEnvironment
 
     config = Task(task).config.environment
+    options |= {"network_policy": config.resolve_baseline()}
     return GovernorEnvironment(
         task / "environment", task.name, "session", TrialPaths(task / "trial"), config, **options
     )
 
 
 def test_the_verdict_reaches_the_model(tasks):
-    import asyncio
-
     add_task(tasks / "hog", "true", "", 'docker_image = "ground:1"\nmemory_mb = 64')
 
     async def main():
@@ -162,8 +170,6 @@ def test_the_verdict_reaches_the_model(tasks):
 
 
 def test_an_upload_has_the_stand_in_even_of_a_secret_whose_hosts_the_task_has_closed(tasks, monkeypatch):
-    import asyncio
-
     from governor import SANDBOX_WORKSPACE
 
     add_task(tasks / "keyed", "true", "", 'docker_image = "ground:1"\nnetwork_mode = "no-network"')
@@ -188,3 +194,65 @@ def test_the_guide_goes_from_a_task_to_its_score(tasks):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     subprocess.run(["bash", "-ec", script], cwd=tasks.parent, env=os.environ | {"PATH": path}, check=True)
     assert trials(tasks)[0] == {"sum": [1]}
+
+
+def in_environment(task, work, **options):
+    async def main():
+        environment = environment_of(task, **options)
+        try:
+            await environment.start(force_build=False)
+            return await work(environment)
+        finally:
+            await environment.stop(delete=True)
+
+    return asyncio.run(main())
+
+
+def test_files_go_where_docker_cp_puts_them(tasks, tmp_path):
+    add_task(tasks / "files", "true", "")
+    (source := tmp_path / "note").write_text("x")
+    (back := tmp_path / "back").mkdir()
+
+    async def copy(environment):
+        await environment.exec("ln -s /root /link")
+        for target in ("/home/app", "/link", "/new/", "/etc/renamed", "relative"):
+            await environment.upload_file(source, target)
+        await environment.download_file("relative", back)
+        return await environment.exec("cat /home/app/note /root/note /new/note /etc/renamed /relative")
+
+    assert in_environment(tasks / "files", copy).stdout == "xxxxx"
+    assert (back / "relative").read_text() == "x"
+
+
+def test_a_task_whose_entrypoint_ends_is_an_error_and_not_a_score(tasks):
+    entrypoints = {
+        "fails": "sleep 60 & echo the-reason >&2; exit 3",
+        "returns": "true",
+        "fails-later": "until test -e answer; do sleep 0.1; done; exit 4",
+        "lives": "exec sleep 60",
+        # Under Docker it is the first process, which no command's signal can end.
+        "signalled": "echo $$$$ >/pid; exec sleep 60",
+    }
+    for name, script in entrypoints.items():
+        compose = json.dumps({"services": {"main": {"entrypoint": ["sh", "-c", script]}}})
+        solution = "echo 1 >answer; sleep 1; test ! -e /pid || kill $(cat /pid)"
+        add_task(tasks / name, solution, "1", **{"docker-compose.yaml": compose})
+    assert harbor_run(tasks, "--n-concurrent", "5").wait() == 0
+    found = {name: trial for name, [trial] in trials(tasks)[0].items()}
+    assert (found["lives"], found["signalled"]) == (1, 1)
+    for name, words in {"fails": "the-reason", "returns": "code 0", "fails-later": "code 4"}.items():
+        reward, error = found[name]
+        assert reward is None and words in error
+
+
+@pytest.mark.parametrize("network", ['"public"', '"no-network"', '"allowlist"\nallowed_hosts = ["example.test"]'])
+def test_a_model_on_the_hosts_loopback_is_reached_through_the_profiles_host_ports(tasks, network):
+    add_task(tasks / "local", "true", "", f'docker_image = "ground:1"\nnetwork_mode = {network}')
+    with serving(("127.0.0.1", 0)) as port:
+
+        def ask(environment):
+            return environment.exec(f"wget -Y off -qO- http://127.0.0.1:{port}/")
+
+        opened = SANDBOX_WORKSPACE.replace(host_ports=[port])
+        assert in_environment(tasks / "local", ask, policy=opened).stdout == "fetched"
+        assert in_environment(tasks / "local", ask).return_code != 0
