@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import os
 import random
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -14,10 +16,12 @@ import time
 from pathlib import Path
 
 from harness import HAS_CGROUPS, MIB, MISBEHAVE, Row, host, ratio_row, scaled
+from memory_peak import anonymous_bytes
 
-from governor import AsyncSandboxedProcess, Held, Pool, SandboxedProcess, SandboxPolicy, run_sandboxed
+from governor import AsyncSandbox, AsyncSandboxedProcess, Held, Pool, SandboxedProcess, SandboxPolicy, run_sandboxed
 
 AGENTS, CALLS = 48, 20
+BURST_ROUNDS = int(os.environ.get("BENCH_ROUNDS") or 20)
 # A ceiling of 4 GiB and a reservation of 256 MiB, and every size of the workload, are divided by 16.
 SIZE_SCALE, TIME_SCALE = 16, scaled(50, 25)
 CEILING_BYTES, RESERVED_BYTES = 256 * MIB, 16 * MIB
@@ -52,14 +56,25 @@ def coding_agents():
 
 
 def bursting_agents():
-    """They wait until the pool has started all that it will, and then take 90% of their ceiling."""
-    return [f"hog 11 read hog {0.9 * CEILING_BYTES / MIB - 11:.0f} sleep {scaled(0.1, 0.5)}"] * AGENTS
+    """They wait until the pool has started all that it will, and then take 90% of their ceiling.
+
+    Half of them touch page after page, and the others have the kernel fill it all in one system call.
+    """
+    burst_mib = round(0.9 * CEILING_BYTES / MIB)
+    by_pages = f"hog 11 read hog {burst_mib - 11} sleep {scaled(0.1, 0.5)}"
+    in_one_call = f"hog 11 read exec dd if=/dev/zero of=/dev/null bs={burst_mib}M count=1 iflag=fullblock"
+    return [by_pages, in_one_call] * (AGENTS // 2)
+
+
+def sleeping_s(script):
+    return sum(float(value) for verb, value in itertools.pairwise(script.split()) if verb == "sleep")
 
 
 class Replay:
-    def __init__(self, backend, way):
+    def __init__(self, backend, way, in_sandboxes=False):
         reserved_bytes, overcommit = WAYS[way]
         self._backend = backend
+        self._in_sandboxes = in_sandboxes
         self._policy = SandboxPolicy(memory_bytes=CEILING_BYTES, memory_reserved_bytes=reserved_bytes)
         self._pool = Pool("bench-sharing", memory_bytes=POOL_BYTES, overcommit=overcommit)
         self._running, self._held, self._pools_folder = set(), set(), None
@@ -88,22 +103,29 @@ class Replay:
             yield
             self.peak_bytes = int((self._pools_folder / "memory.peak").read_text())
             return
-        argv = [sys.executable, Path(__file__).with_name("memory_rise.py")]
-        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+        assert len(self._running) == AGENTS, "the watcher would miss the agents that have yet to start"
+        argv = [sys.executable, Path(__file__).with_name("memory_peak.py"), *map(str, self._running)]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as watcher:
             watcher.stdout.readline()
-            first_bytes = sum(map(_anonymous_bytes, self._running))
             yield
-            self.peak_bytes = first_bytes + int(watcher.communicate()[0])
+            self.peak_bytes = int(watcher.communicate()[0])
 
     async def _run(self, script, gate):
         def on_event(event):
             if isinstance(event, Held):
                 (self._held.add if event.is_held else self._held.discard)(event.run_id)
 
-        options = {"pool": self._pool, "backend": self._backend, "stdin": subprocess.PIPE, "on_event": on_event}
-        async with AsyncSandboxedProcess([MISBEHAVE, *script.split()], self._policy, **options) as agent:
+        argv = [MISBEHAVE, *script.split()]
+        options = {"pool": self._pool, "backend": self._backend, "on_event": on_event}
+        async with contextlib.AsyncExitStack() as stack:
+            if self._in_sandboxes:
+                box = await stack.enter_async_context(AsyncSandbox(self._policy, **options))
+                agent, cgroup = await box.start(argv, stdin=subprocess.PIPE), box.cgroup
+            else:
+                agent = AsyncSandboxedProcess(argv, self._policy, stdin=subprocess.PIPE, **options)
+                cgroup = (await stack.enter_async_context(agent)).cgroup
             self._running.add(agent.pid)
-            self._pools_folder = agent.cgroup and Path(agent.cgroup).parent
+            self._pools_folder = cgroup and Path(cgroup).parent
             await gate.wait()
             result = await agent.communicate()
             self._running.remove(agent.pid)
@@ -111,38 +133,44 @@ class Replay:
 
     async def _sample(self):
         while True:
-            used_bytes = sum(map(_anonymous_bytes, self._running))
+            used_bytes = sum(map(anonymous_bytes, self._running))
             self.samples.append((time.monotonic() - self._began, len(self._running), len(self._held), used_bytes))
             await asyncio.sleep(scaled(0.02, 0.5))
 
 
-def _anonymous_bytes(pid):
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
-    except (OSError, ValueError):
-        return 0
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
-
-
 def packing(backend):
     replays = {way: asyncio.run(Replay(backend, way).play(coding_agents())) for way in WAYS}
-    for way, target in (("by reservations", 6), ("overcommit", None)):
-        replay, slow_s = replays[way], replays["by ceilings"].time_s
+    slow_s = replays["by ceilings"].time_s
+    for way, target in (("by reservations", scaled(8, 6)), ("overcommit", None)):
+        replay = replays[way]
         detail = f"{replay.time_s:.1f} s against {slow_s:.1f} s; {replay.killed} killed"
         Row(f"{backend}: speed {way} / by ceilings", slow_s / replay.time_s, "x", detail, at_least=target).report()
+    longest_s = max(map(sleeping_s, coding_agents()))
+    Row(f"{backend}: the most that the longest agent allows", slow_s / longest_s, "x", f"{longest_s:.1f} s").report()
     Row(f"{backend}: killed meanwhile, by reservations", replays["by reservations"].killed, "", at_most=0).report()
     if (rows := os.environ.get("BENCH_ROWS")) and not host.IN_GUEST:
         Path(rows).with_name("replay.json").write_text(json.dumps({way: replays[way].samples for way in WAYS}))
 
 
 def bursts(backend):
-    for way in ("by reservations", "overcommit"):
-        replay, is_ours = asyncio.run(Replay(backend, way).play(bursting_agents(), True)), way != "overcommit"
-        killed = Row(f"{backend}: killed when all burst, {way}", replay.killed, "", f"{replay.time_s:.1f} s")
-        peak = Row(f"{backend}: the pool's peak then / its ceiling", replay.peak_bytes / POOL_BYTES, "x")
-        killed.at_most, peak.at_most = 0 if is_ours else None, 1 if is_ours and backend != "portable" else None
-        killed.report()
-        peak.report()
+    most_peak = 1.25 if backend == "portable" else 1
+    for label, in_sandboxes in (("one-off runs", False), ("sandboxes", True)):
+        replays = [_burst(backend, "by reservations", in_sandboxes) for _ in range(BURST_ROUNDS)]
+        _report_bursts(f"{backend}, {label}", replays, most_killed=0, most_peak=most_peak)
+    _report_bursts(f"{backend}, overcommit", [_burst(backend, "overcommit", in_sandboxes=False)])
+
+
+def _burst(backend, way, in_sandboxes):
+    return asyncio.run(Replay(backend, way, in_sandboxes).play(bursting_agents(), all_at_once=True))
+
+
+def _report_bursts(label, replays, most_killed=None, most_peak=None):
+    killed = sum(replay.killed for replay in replays)
+    detail = f"in {len(replays)} of {statistics.median(replay.time_s for replay in replays):.1f} s"
+    Row(f"{label}: killed when all burst", killed, "", detail, at_most=most_killed).report()
+    peaks = [replay.peak_bytes / POOL_BYTES for replay in replays]
+    detail = f"median {statistics.median(peaks):.2f}"
+    Row(f"{label}: the pool's highest peak / its ceiling", max(peaks), "x", detail, at_most=most_peak).report()
 
 
 def borrowing(backend):

@@ -14,6 +14,7 @@ from typing import Any
 from governor._keeper.command import Command
 from governor._keeper.holds import Holds
 from governor._keeper.tmpfs import TmpfsLedger
+from governor._kernel import huge_pages
 from governor._kernel.waiting import NEVER, Steps, until
 from governor._limits.base import Enclosure
 from governor._protocol.specs import BoxSpec
@@ -67,6 +68,8 @@ class Borrower:
         self._is_changing = False  # New limits are on their way.
         self._victim: Command | None = None
         enclosure.grant_bytes = self._grant_in_force()
+        # Even a box that can't borrow gets no huge pages, since new limits could make a borrower of it at any time.
+        self._allow_huge_pages = huge_pages.forbid() if self._is_limited else None
 
     @property
     def held_s(self) -> float:
@@ -147,6 +150,8 @@ class Borrower:
                 self._due = 0
 
     def close(self) -> None:
+        if self._allow_huge_pages:
+            self._allow_huge_pages()
         self._ledger.post(None)
         self._ring(self._ledger.others() if self._is_limited else [])
 

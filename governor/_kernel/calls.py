@@ -113,7 +113,7 @@ def sync_file_system(fd: int) -> None:
 def drop_capabilities() -> None:
     """Drop all capabilities for good, so that no program that we or our children run can gain any, even as root."""
     for capability in range(64):
-        if _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
+        if prctl(_PR_CAPBSET_DROP, capability) < 0:
             break  # Either that number was past the last capability, or we lack the right to drop any.
     forbid_new_privileges()
     checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()))
@@ -122,7 +122,7 @@ def drop_capabilities() -> None:
 def keep_capabilities(for_programs: int, for_us: int) -> None:
     """Keep only the capabilities in the mask `for_us`, and bound those of any later program by `for_programs`."""
     for capability in range(64):
-        if not for_programs >> capability & 1 and _prctl_with(_PR_CAPBSET_DROP, capability) < 0:
+        if not for_programs >> capability & 1 and prctl(_PR_CAPBSET_DROP, capability) < 0:
             break
     sets = (ctypes.c_uint32 * 6)(for_us, for_us)
     checked(_libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), sets))
@@ -130,12 +130,12 @@ def keep_capabilities(for_programs: int, for_us: int) -> None:
 
 def forbid_new_privileges() -> None:
     """From now on a setuid program runs as an ordinary one."""
-    checked(_prctl_with(_PR_SET_NO_NEW_PRIVS, 1))
+    checked(prctl(_PR_SET_NO_NEW_PRIVS, 1))
 
 
 def hide_from_peers() -> None:
     """Keep this user's other processes from tracing us or opening our descriptors. An exec undoes it."""
-    checked(_prctl_with(_PR_SET_DUMPABLE, 0))
+    checked(prctl(_PR_SET_DUMPABLE, 0))
 
 
 def is_in_memory(file: int | str) -> bool:
@@ -170,7 +170,7 @@ def birth_time(path: str) -> float | None:
     return float(status[20] + status[22] / 1e9) if status[0] & _STATX_BTIME else None
 
 
-def _prctl_with(option: int, value: int) -> int:
+def prctl(option: int, value: int) -> int:
     return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 

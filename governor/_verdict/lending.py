@@ -8,8 +8,8 @@ This is Dijkstra's banker's rule.
 Some memory doesn't come back, such as that of a server which stays in the background. It counts as `kept`, and the
 rule then aims for as much of each ceiling as the rest of the pool can give.
 
-A cgroup stops a box only once it has passed its grant, which a huge page does by 2 MiB at one stroke. In a full pool
-those overdrafts would leave no borrower able to finish, so room for one is set aside for each box from the start.
+A cgroup slows a box only once it has passed its grant, and the box creeps on until its keeper freezes it. In a full
+pool those overdrafts would leave no borrower able to finish, so room for one is set aside for each box from the start.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from typing import NamedTuple
 
 from governor._values.limits import PASSED_OVER_S
 
-USUAL_OVERDRAFT_BYTES = 4 << 20
+# The kernel's delay grows with the share by which a grant is passed. At a sixteenth, it lets a box take 1 MiB a second.
+_GRANT_PER_OVERDRAFT = 16
+LEAST_OVERDRAFT_BYTES, MOST_OVERDRAFT_BYTES = 1 << 20, 4 << 20
 
 
 class Account(NamedTuple):
@@ -49,7 +51,7 @@ class Account(NamedTuple):
 
     def in_a_cgroup(self) -> Account:
         """Return the account with its overdraft set. That counts only where a cgroup enforces the pool's ceiling."""
-        usual = min(USUAL_OVERDRAFT_BYTES, self.ceiling - self.reserved)
+        usual = min(_usual_overdraft(self.grant), self.ceiling - self.reserved)
         return self._replace(overdraft=max(usual, self.used - self.grant) if self.ceiling else 0)
 
     @property
@@ -109,12 +111,14 @@ def most_grant(size: float, others: Sequence[Account], asker: Account, now: floa
     if any(other.wanted and _turn(other) < turn for other in others):
         return asker.grant
     # Its own overdraft is free for the asker to finish with. If it must wait for others, that stays set aside.
-    room, set_aside = free, min(asker.overdraft, USUAL_OVERDRAFT_BYTES)
+    room = free
     for borrower in books.borrowers:
         if need <= free:
             break
         if borrower.id != asker.id:
-            room = min(room, free - set_aside - books.need(borrower))
+            spare = free - books.need(borrower)
+            set_aside = _usual_overdraft(asker.grant + spare) if asker.overdraft else 0
+            room = min(room, spare - set_aside)
             free += borrower.loan
     return asker.grant + max(room, 0)
 
@@ -162,6 +166,10 @@ def who_overfills(size: float, accounts: Sequence[Account]) -> Account | None:
         return None
     running = (one for one in accounts if one.running_since and not one.freeing)
     return max(running, key=lambda one: (one.used > one.reserved, one.used, one.id), default=None)
+
+
+def _usual_overdraft(grant: float) -> int:
+    return int(min(max(grant / _GRANT_PER_OVERDRAFT, LEAST_OVERDRAFT_BYTES), MOST_OVERDRAFT_BYTES))
 
 
 def _turn(account: Account) -> tuple[float, str]:

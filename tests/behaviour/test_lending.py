@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -385,3 +386,25 @@ def test_sandboxes_that_burst_again_and_again_never_crowd_each_other_out(backend
 
     with Pool(name, memory_bytes=104 * MIB) as pool, ThreadPoolExecutor() as threads:
         assert {one for lane in threads.map(outcomes, [pool] * 3) for one in lane} == {Outcome.EXITED}
+
+
+@pytest.mark.verdict
+@pytest.mark.slow_in_guest
+@pytest.mark.backends("cgroup", "systemd")
+def test_runs_that_burst_inside_one_system_call_all_finish(run, name):
+    """With huge pages, such a `read` goes through `memory.high` unseen, unless it chances on an ordinary page."""
+    burst = ["sh", "-c", "dd if=/dev/zero bs=140M count=1 iflag=fullblock | sleep 1"]
+    limits = {"memory_bytes": "160M", "memory_reserved_bytes": "16M"}
+    with Pool(name, memory_bytes="400M") as pool, ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda _: run(burst, pool=pool, **limits), range(4)))
+    assert all(result.ok for result in results), [result.message for result in results]
+
+
+@pytest.mark.slow_in_guest
+def test_only_a_pool_with_a_ceiling_on_memory_keeps_huge_pages_from_its_runs(run, backend, name, pool):
+    ask = ["grep", "THP_enabled", "/proc/self/status"]
+    assert run(ask, pool=pool, **LIMITS).stdout.split()[1] == b"0"
+    with Sandbox(strict().replace(nproc=None, cpu_cores=None, **LIMITS), pool=pool, backend=backend) as box:
+        assert box.run(ask).stdout.split()[1] == b"0"
+    on_the_host = subprocess.check_output(ask)
+    assert run(ask, pool=Pool(name + "-open", max_running=1), **LIMITS).stdout == on_the_host

@@ -135,7 +135,7 @@ def test_everyone_finishes_and_can_always_reach_the_ceiling(cast, choices):
 
 @for_all(st.lists(agents(most_ceiling=SIZE // 2), min_size=3, max_size=14), CHOICES, examples=300)
 def test_that_holds_with_cgroups_too_though_everyone_may_overdraw(cast, choices):
-    with mock.patch.object(lending, "USUAL_OVERDRAFT_BYTES", OVERDRAFT):
+    with mock.patch.multiple(lending, LEAST_OVERDRAFT_BYTES=OVERDRAFT // 4, MOST_OVERDRAFT_BYTES=OVERDRAFT):
         model = Model(cast, has_cgroups=True).play(choices)
     assert (len(model.finished), model.ended) == (len(cast), [])
 
@@ -214,7 +214,7 @@ def test_nobody_is_ended_for_memory_that_is_about_to_be_free():
 
 
 def test_with_cgroups_a_full_pool_leaves_room_for_every_overdraft():
-    """Each box passes its grant by a huge page before it is stopped, and one must still reach its ceiling."""
+    """Each box passes its grant by 3 MiB before it is stopped, and one must still reach its ceiling."""
     mib, admitted = 1 << 20, []
     newcomers = (Account.opening(str(n), 256 * mib, 4096 * mib).in_a_cgroup() for n in range(100))
     while may_admit(16384 * mib, admitted, newcomer := next(newcomers)):
@@ -228,4 +228,6 @@ def test_a_box_that_must_wait_for_another_cannot_borrow_its_own_overdraft():
     mib = 1 << 20
     first, second = (Account.opening(name, 16 * mib, 64 * mib) for name in "ab")
     ahead = first._replace(grant=60 * mib).in_a_cgroup()
-    assert most_grant(100 * mib, [ahead], second.in_a_cgroup(), 0) == (100 - 64 - 2 * 4) * mib
+    behind = second._replace(grant=most_grant(100 * mib, [ahead], second.in_a_cgroup(), 0)).in_a_cgroup()
+    left_bytes = 100 * mib - ahead.ceiling - ahead.overdraft - behind.grant - behind.overdraft
+    assert behind.overdraft > mib and 0 <= left_bytes < mib / 4
