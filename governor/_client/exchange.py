@@ -26,6 +26,7 @@ class Exchange:
         self._backend = backend
         self._rlimits = rlimits
         self._modules = _modules_for(policy)
+        self._needs_our_session = not policy.new_session
         self.keeper: Keeper | None = None
 
     def begin(
@@ -36,11 +37,14 @@ class Exchange:
         while failures < _TRIES:
             self.close(reusable=False)
             try:
-                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits, self._modules)
+                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits, self._modules, self._needs_our_session)
                 failures += not keeper.is_ready  # An idle one that has retired doesn't count.
                 if not (keeper.is_ready or (yield from _greeting(keeper))):
                     continue
-                yield from told(keeper.channel, *compose(keeper))
+                request, fds = compose(keeper)
+                if isinstance(request, (messages.Run, messages.Open)) and request.box.has_own_sessions:
+                    keeper.is_in_our_session = False
+                yield from told(keeper.channel, request, fds)
             except ConnectionError:
                 failures += self.keeper is None
                 continue

@@ -42,6 +42,7 @@ class Keeper:
         self.backend: str | None = None  # None if the one asked for is not to be had
         self.reason = ""
         self.rlimits: object = None  # The hard limits that it was allowed to take on, if any.
+        self.is_in_our_session = True  # Only such a keeper can start a command in our process group.
 
 
 class Template:
@@ -58,9 +59,10 @@ class Template:
         finally:
             os.close(their_fd)
 
-    def keeper_for(self, rlimits: object, modules: tuple[str, ...]) -> Keeper:
+    def keeper_for(self, rlimits: object, modules: tuple[str, ...], needs_our_session: bool) -> Keeper:
         for index in range(len(self.idle) - 1, -1, -1):
-            if self.idle[index].rlimits in (rlimits, None):
+            keeper = self.idle[index]
+            if keeper.rlimits in (rlimits, None) and (keeper.is_in_our_session or not needs_our_session):
                 return self.idle.pop(index)
         return self.new_keeper(modules)
 
@@ -101,7 +103,7 @@ class Template:
         self.sweep_due = time.monotonic() + 0.1 + 0.01 * keepers
 
 
-def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = ()) -> Keeper:
+def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = (), needs_our_session: bool = False) -> Keeper:
     """An idle keeper, or a new one that has yet to say that it is ready."""
     identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
     key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
@@ -110,7 +112,7 @@ def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = ()) -> Kee
             _reap()
         template = _templates.pop(key, None)
         try:
-            keeper = template and template.keeper_for(rlimits, modules)
+            keeper = template and template.keeper_for(rlimits, modules, needs_our_session)
         except ConnectionError:  # it has died
             assert template
             template.close()

@@ -86,6 +86,8 @@ class Keeper:
         """Serve a box from start to finish, and return the last word on it."""
         fds: list[int] = []
         box: OneOffBox | LastingBox
+        if request.box.has_own_sessions:
+            _leave_callers_session()
         keepers_swept = sweep.sweep() if request.should_sweep else None
         if isinstance(request, Run):
             count = len(request.command.streams.numbers) + request.has_folder_fd
@@ -99,3 +101,13 @@ class Keeper:
             for fd in fds:  # The box has taken out those that it closed itself.
                 os.close(fd)
             self._is_spent |= box.place.has_survivors  # They must not be taken for the next box's.
+
+
+def _leave_callers_session() -> None:
+    """Take a session of our own, for good.
+
+    A kernel with autogroups shares the CPU among sessions first. In their caller's session, all keepers together would
+    get as much as a single busy command, and so could not stop a crowd of those in time.
+    """
+    if os.getsid(0) != os.getpid():
+        os.setsid()
