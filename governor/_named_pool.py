@@ -22,3 +22,8 @@ def pool_named(pool: Pool | str | None) -> Pool | None:
     if not isinstance(pool, Pool):
         raise SandboxPolicyError(f"pool must be a Pool, or the name of one in the config file, not {pool!r}.")
     return pool
+
+
+def pool_for_fork(pool: Pool | str | None, parent_id: str) -> Pool | None:
+    named = pool_named(pool)
+    return named._for_fork_of(parent_id) if named else None

@@ -9,7 +9,8 @@ import weakref
 
 from governor._client.admission import Admission, Ticket
 from governor._client.exchange import Exchange
-from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, late_s_of, refusal_of
+from governor._client.pool_ticket import PoolTicket, Settings, capacity_of, late_s_of, refusal_of
+from governor._client.private_queue import PrivateQueue
 from governor._client.settings import backend_name
 from governor._client.steps import Steps, drive, drive_async
 from governor._values import limits
@@ -70,6 +71,7 @@ class Pool:
                 raise SandboxPolicyError(f"max_hold_seconds: {error}") from None
         self.max_hold_seconds = limits.checked_number("max_hold_seconds", max_hold_seconds, 0, 10**9, whole=False)
         self._holds: list[Exchange] = []
+        self._parent: str | None = None  # See `_for_fork_of`.
 
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value}" for name, value in self._settings().items() if value)
@@ -103,6 +105,12 @@ class Pool:
     def _with_shared_queue(self) -> Pool:
         return _rebuilt(self.name, self._settings() | {"shared_queue": True})
 
+    def _for_fork_of(self, sandbox_id: str) -> Pool:
+        """The same pool, for a sandbox that this one waits for, and so can't make room for."""
+        pool = _rebuilt(self.name, self._settings())
+        pool._parent = sandbox_id
+        return pool
+
     def _check(self, policy: SandboxPolicy) -> None:
         """Raises if a run with this policy could never fit."""
         # Only an operator can have made room for it. A queue itself finds out if one has taken room away.
@@ -113,13 +121,18 @@ class Pool:
 
     def _ticket(self, policy: SandboxPolicy, run_id: str, agent: str, argv: list[bytes]) -> Ticket:
         self._check(policy)
+        ticket: Ticket
         if sys.platform != "win32" and not _is_inside(self.name):
-            return PoolTicket(_queue_of(self.name, is_private=False), policy, self._settings(), run_id, agent, argv)
-        # A run around us has a place already, and would wait for us for ever if we waited for it. Nothing is lent
-        # to these, so each counts with its whole ceiling.
-        need = (policy.memory_bytes or 0, policy.nproc or 0, 1)
-        capacity = tuple(map(max, capacity_of(self._settings()), need))
-        return Ticket(_queue_of(self.name, is_private=True), need, capacity, late_s_of(policy))
+            ticket = PoolTicket(_queue_of(self.name, is_private=False), policy, self._settings(), run_id, agent, argv)
+        else:
+            # A run around us has a place already, and would wait for us for ever if we waited for it. Nothing is lent
+            # to these, so each counts with its whole ceiling.
+            need = (policy.memory_bytes or 0, policy.nproc or 0, 1)
+            capacity = tuple(map(max, capacity_of(self._settings()), need))
+            ticket = Ticket(_queue_of(self.name, is_private=True), need, capacity, late_s_of(policy))
+            ticket.run_id = run_id
+        ticket.parent = self._parent
+        return ticket
 
     def _hold(self) -> Steps[None]:
         exchange = Exchange(backend_name(None))
@@ -138,7 +151,7 @@ def _queue_of(name: str, is_private: bool) -> Admission:
     """A private queue knows nothing of other processes, or of operators."""
     if (queue := _queues.get((name, is_private))) is None:
         if is_private or sys.platform == "win32":
-            queue = Admission((UNBOUNDED,) * 3)
+            queue = PrivateQueue(name)
         else:
             from governor._client.pool_queue import PoolQueue
 

@@ -15,7 +15,7 @@ from governor._client.secrets import handed_on
 from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
-from governor._named_pool import pool_named
+from governor._named_pool import pool_for_fork, pool_named
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process import SandboxedProcess
@@ -173,6 +173,7 @@ class Sandbox(SandboxCore):
     def fork(self, **arguments: Any) -> Self:
         """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
         arguments = self._fork_arguments(arguments)
+        arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
         with draft_in(drive(self._asking("draft"))) as draft, handed_on(self._secrets):
             return type(self)(snapshot=draft, **arguments)
 

@@ -15,7 +15,7 @@ from governor._client.secrets import handed_on
 from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
-from governor._named_pool import pool_named
+from governor._named_pool import pool_for_fork, pool_named
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
@@ -166,6 +166,7 @@ class AsyncSandbox(SandboxCore):
     async def fork(self, **arguments: Any) -> Self:
         """The fork is open already. An `async with` around it closes it on leaving."""
         arguments = self._fork_arguments(arguments)
+        arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
         with draft_in(await drive_async(self._asking("draft"))) as draft:
             with handed_on(self._secrets):
                 fork = type(self)(snapshot=draft, **arguments)

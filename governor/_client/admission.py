@@ -31,6 +31,8 @@ class Ticket:
         self.entered_at = 0.0  # on the monotonic clock, which all of a host's processes share
         self.waited_s = 0.0
         self.refusal: Exception | None = None  # set if it was woken only to be turned away
+        self.run_id = ""
+        self.parent: str | None = None  # For a fork, this is the id of the sandbox that it is made from.
 
     @property
     def turn_at(self) -> float:

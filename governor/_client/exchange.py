@@ -37,13 +37,15 @@ class Exchange:
         while failures < _TRIES:
             self.close(reusable=False)
             try:
-                keeper = self.keeper = keepers.acquire(self._backend, self._rlimits, self._modules, self._needs_our_session)
+                keeper = self.keeper = keepers.acquire(
+                    self._backend, self._rlimits, self._modules, self._needs_our_session
+                )
                 failures += not keeper.is_ready  # An idle one that has retired doesn't count.
                 if not (keeper.is_ready or (yield from _greeting(keeper))):
                     continue
                 request, fds = compose(keeper)
-                if isinstance(request, (messages.Run, messages.Open)) and request.box.has_own_sessions:
-                    keeper.is_in_our_session = False
+                if isinstance(request, messages.Open) or not self._needs_our_session:
+                    keeper.is_in_our_session = False  # It leaves when its commands have sessions of their own.
                 yield from told(keeper.channel, request, fds)
             except ConnectionError:
                 failures += self.keeper is None

@@ -16,14 +16,16 @@ import _thread
 import os
 import time
 import weakref
+from collections.abc import Collection
 from typing import cast
 
 from governor._client.admission import Admission, Amounts, Ticket, fits, total
 from governor._client.green import new_poller
-from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of
+from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of, refusal_of_fork
 from governor._client.steps import READABLE
 from governor._client.warnings import warn_of
 from governor._state import accounts, pools, queues, steering
+from governor._verdict.forks import Waiter, who_is_refused, worth_weighing
 from governor._verdict.lending import Account, may_admit
 
 _LOOK_WHEN_FIRST_S = 0.2
@@ -97,7 +99,7 @@ class PoolQueue(Admission):
             return False
         if not self._takes_turns(ticket):
             self._read_ledger()
-            own = [self._running.get(_run_id(one)) or cast(PoolTicket, one).account() for one in self._admitted]
+            own = [self._running.get(one.run_id) or cast(PoolTicket, one).account() for one in self._admitted]
             return self._has_room(ticket, own, len(own))
         turn = (ticket.turn_at, self._share.path)
         # Most waiters are behind another, and watching that one alone keeps a long queue cheap.
@@ -121,17 +123,39 @@ class PoolQueue(Admission):
         )
 
     def _has_room(self, ticket: Ticket, others: list[Account], runs: float) -> bool:
-        room_bytes, room_tasks, most_runs = capacity_of(cast(PoolTicket, ticket).settings | self._changes)
-        new = cast(PoolTicket, ticket).account()
-        has_tasks = sum(other.tasks for other in others) + new.tasks <= room_tasks
-        return has_tasks and runs < most_runs and may_admit(room_bytes, others, new)
+        capacity = capacity_of(cast(PoolTicket, ticket).settings | self._changes)
+        return _fits_in(capacity, cast(PoolTicket, ticket).account(), others, runs)
+
+    def _turn_away_stuck_forks(self) -> None:
+        while forks := [ticket for ticket in self._waiting if ticket.parent]:
+            self._read_ledger()
+            own = self._waiters()
+            others = []
+            if any(map(self._takes_turns, forks)):
+                others = queues.line_in([path for path in self._files if path != self._share.path])
+            refused = who_is_refused([*own, *others], self._fits_beside_parents)
+            if refused is None or refused not in own:
+                return
+            own[refused].refusal = refusal_of_fork(self._name)
+            self._send_off(own[refused])
+            self._settle()
+
+    def _fits_beside_parents(self, waiter: Waiter, ids: Collection[str]) -> bool:
+        """A parent counts without what it is expected to give back."""
+        known = [*self._running.values(), *self._starting()]
+        parents = [one._replace(grant=one.kept, wanted=0) for one in known if one.id in ids]
+        new = accounts.expected("", int(waiter.need[0]), waiter.ceiling, int(waiter.need[1]))
+        return not parents or _fits_in(waiter.capacity, new, parents, len(parents))
+
+    def _waiters(self) -> dict[Waiter, Ticket]:
+        return {cast(PoolTicket, ticket).waiter(self._changes): ticket for ticket in self._waiting}
 
     def _read_ledger(self) -> None:
         self._running = {account.id: account for account in self._ledger.of_pool(self._name)}
 
     def _starting(self) -> list[Account]:
         """Our own runs that have no account in the ledger."""
-        return [cast(PoolTicket, one).account() for one in self._admitted if _run_id(one) not in self._running]
+        return [cast(PoolTicket, one).account() for one in self._admitted if one.run_id not in self._running]
 
     def _takes_turns(self, ticket: Ticket) -> bool:
         """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
@@ -179,8 +203,10 @@ class PoolQueue(Admission):
 
     def _describe(self) -> None:
         if (waiting := list(self._waiting)) != self._described:
+            descriptions = [cast(PoolTicket, ticket).description() for ticket in waiting]
+            line = worth_weighing(waiter for waiter, ticket in self._waiters().items() if self._takes_turns(ticket))
             try:
-                self._share.describe(self._settings, [cast(PoolTicket, ticket).description() for ticket in waiting])
+                self._share.describe(self._settings, descriptions, line)
             except OSError:
                 return  # Operators miss the list, but the queue works without it.
             self._described = waiting
@@ -207,6 +233,7 @@ class PoolQueue(Admission):
                     bell = self._share.silenced_bell()
                     self._settle()
                     if time.monotonic() > described_at + _LOOK_WHEN_FIRST_S:
+                        self._turn_away_stuck_forks()
                         self._describe()
                         described_at = time.monotonic()
                     if not self._waiting:
@@ -221,8 +248,10 @@ class PoolQueue(Admission):
                     self._listener = None
 
 
-def _run_id(ticket: Ticket) -> str:
-    return cast(PoolTicket, ticket).run_id
+def _fits_in(capacity: Amounts, new: Account, others: list[Account], runs: float) -> bool:
+    room_bytes, room_tasks, most_runs = capacity
+    has_tasks = sum(other.tasks for other in others) + new.tasks <= room_tasks
+    return has_tasks and runs < most_runs and may_admit(room_bytes, others, new)
 
 
 def _forget_all() -> None:

@@ -9,6 +9,7 @@ from governor._client.admission import Admission, Amounts, Ticket
 from governor._values.limits import PASSED_OVER_S, PRIORITIES, in_force, reservation
 from governor._values.names import command_line
 from governor._values.quantities import format_size
+from governor._verdict.forks import Waiter
 from governor._verdict.lending import Account
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
@@ -38,6 +39,11 @@ class PoolTicket(Ticket):
         from governor._state.accounts import expected
 
         return expected(self.run_id, int(self.need[0]), self.policy.memory_bytes or 0, int(self.need[1]))
+
+    def waiter(self, changes: Settings) -> Waiter:
+        """`changes` are an operator's."""
+        capacity = capacity_of(self.settings | changes)
+        return Waiter(self.turn_at, self.entered_at, self.parent, self.need, self.policy.memory_bytes or 0, capacity)
 
     def description(self) -> dict[str, Any]:
         """For operators, while it waits."""
@@ -89,4 +95,12 @@ def refusal_of(pool: str, policy: SandboxPolicy, settings: Settings, changes: Se
     return SandboxPolicyError(
         f"This run can never fit in pool {pool!r}: it asks for {field} of {asked}{since}. "
         f"{fix}, or raise the pool's limit or its overcommit."
+    )
+
+
+def refusal_of_fork(pool: str) -> SandboxPolicyError:
+    return SandboxPolicyError(
+        f"This fork would wait for ever in pool {pool!r}: the room that it needs is held by its own sandbox, or by "
+        "others that are waiting for their forks. Raise the pool's limits, give the fork another pool, or take a "
+        "snapshot, close the sandbox and open the snapshot."
     )

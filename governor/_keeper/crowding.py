@@ -15,7 +15,7 @@ from governor._limits.container import Guard
 from governor._verdict.evidence import Crowding
 from governor._verdict.victims import Load, who_gives_way
 
-_KILLED = (-9, 128 + 9)  # The second is from a shell whose child was.
+KILLED = (-9, 128 + 9)  # The second is from a shell whose child was.
 _PEAKS = {"memory": "memory_peak_bytes", "pids": "tasks_peak"}
 
 
@@ -42,7 +42,7 @@ class ContainerWatch:
             limit = guard.container.resource
             is_known = command.hits.find(limit, "host") is not None
             # Without a cgroup of its own, all that shows is that it failed while the container's limit was enforced.
-            has_failed = returncode in _KILLED if limit == "memory" else returncode != 0
+            has_failed = returncode in KILLED if limit == "memory" else returncode != 0
             is_suspect = has_failed and not (command.enclosure.cgroup or command.stopped_for or command.hits.touches)
             if (is_known or is_suspect) and (crowding := guard.explain(usage[_PEAKS[limit]], times_before)):
                 command.note_hit(limit, "host")

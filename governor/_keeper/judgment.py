@@ -9,6 +9,7 @@ from typing import Any
 
 from governor._keeper import filters
 from governor._keeper.command import Command
+from governor._keeper.crowding import KILLED
 from governor._keeper.full_file import FullFile, find_full_file, is_full
 from governor._keeper.place import Place
 from governor._kernel import procfs
@@ -107,6 +108,8 @@ def _gather(place: Place, command: Command) -> Steps[Evidence]:
         enclosure.refresh_limits()
     crowdings = place.container.explain(command, returncode, usage)
     command.note_spent_budgets(usage)
+    if _is_unexplained_kill(command, returncode) and enclosure.is_hosts_victim():
+        command.note_hit("memory", "host")
     limits = command.limits
     full_file, notes = _full_file(place, command, returncode) if "fsize_bytes" in limits else (None, ())
     if returncode != 0 and place.tmpfs.full and not command.full_tmpfs:
@@ -149,6 +152,13 @@ def _gather(place: Place, command: Command) -> Steps[Evidence]:
         crowdings=crowdings,
         notes=notes,
     )
+
+
+def _is_unexplained_kill(command: Command, returncode: int) -> bool:
+    """Whether it, or the child of its shell, died of a SIGKILL that neither Governor nor one of its limits sent."""
+    if returncode not in KILLED or command.stopped_for or signal.SIGKILL in command.signals_sent:
+        return False
+    return not any(touch.limit in ("memory", "cpu_time") for touch in command.hits.touches)
 
 
 def _neighbours(place: Place, command: Command) -> Neighbours:

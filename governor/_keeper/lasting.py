@@ -501,8 +501,7 @@ class LastingBox(Box):
         if was_paused and not self._files.has_frozen:  # Otherwise that thaws it, when its work is done.
             self.place.enclosure.thaw()
             for command in self.place.started():
-                command.is_box_paused = False
-                command.resume()
+                command.follow_box(is_paused=False)
 
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""

@@ -92,11 +92,13 @@ class Sampler:
             command.check_budgets(now)
         for command in changed:
             if command.is_in_background and not command.tree.processes and not command.has_processes():
+                command.look()  # The last of them may have died of a limit, and the kernel's word may be yet to come.
                 command.end("exited", grace_s=0)
 
         due = min((command.budgets_due for command in commands), default=NEVER)
         if watchdog and (commands or place.census.unclaimed.processes):
             watchdog.follow_hosts_tasks()
+            watchdog.host_kills.follow()
             # A tree that has only just gone quiet is likely to wake, so the interval grows by steps.
             grown_s = self._interval_s * (2 if is_busy else 1.25)
             self._interval_s = max(min(grown_s, self._longest_interval_s(watchdog, changed, is_busy)), _SHORTEST_S)

@@ -86,7 +86,7 @@ class Keeper:
         """Serve a box from start to finish, and return the last word on it."""
         fds: list[int] = []
         box: OneOffBox | LastingBox
-        if request.box.has_own_sessions:
+        if isinstance(request, Open) or request.box.policy.new_session:
             _leave_callers_session()
         keepers_swept = sweep.sweep() if request.should_sweep else None
         if isinstance(request, Run):

@@ -137,6 +137,10 @@ class Enclosure:
         """How many processes the kernel has killed in it, for any limit."""
         return 0
 
+    def is_hosts_victim(self) -> bool:
+        """For a command that has just died of SIGKILL: whether the host's OOM killer struck then, unseen by `hits`."""
+        return False
+
     def is_populated(self) -> bool:
         """Whether the kernel shows a process in its cgroup."""
         return False

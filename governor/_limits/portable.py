@@ -11,6 +11,7 @@ from typing import Any
 from governor._kernel import niceness, procfs
 from governor._kernel.children import kill, own_peak_rss_bytes
 from governor._kernel.footprint import Footprint, summed
+from governor._kernel.host_kills import HostKills
 from governor._kernel.spawn import Child, Rlimits
 from governor._kernel.tree import Tree
 from governor._kernel.waiting import NEVER, Steps, pause
@@ -34,16 +35,21 @@ _NOT_ROOT = "A high priority gives no more CPU here: without a cgroup, only root
 class PortableBackend(Backend):
     name = "portable"
 
+    def __init__(self) -> None:
+        self._host_kills = HostKills()
+
     def enclose(self, order: Order, tree: Tree) -> Enclosure:
-        return Watchdog(order, tree, self.reason)
+        return Watchdog(order, tree, self.reason, self._host_kills)
 
     def unenforceable(self, name: str) -> str | None:
         return None if name == "memory_bytes" else f"{name} {_NO_CGROUP}"
 
 
 class Watchdog(Enclosure):
-    def __init__(self, order: Order, tree: Tree, reason: str) -> None:
+    def __init__(self, order: Order, tree: Tree, reason: str, host_kills: HostKills) -> None:
         super().__init__(order, tree)
+        self.host_kills = host_kills
+        self._prepared_at = 0.0
         self.footprint = Footprint(tree)
         self.memory_bytes = self.tasks = 0
         self.file_bytes = 0  # This counts the files in the box's private tmpfs folders.
@@ -70,7 +76,7 @@ class Watchdog(Enclosure):
             yield from pause(_RENICE_AGAIN_S)
 
     def part(self, order: Order, tree: Tree) -> Enclosure:
-        part = Watchdog(order, tree, self._reason)
+        part = Watchdog(order, tree, self._reason, self.host_kills)
         part._prepare()
         part.box, self._parts[part] = self, None
         return part
@@ -114,6 +120,9 @@ class Watchdog(Enclosure):
     def follow_hosts_tasks(self) -> None:
         if "nproc" in self.limits and procfs.host_tasks_and_last_pid()[0] > self._host_tasks + _SPARE_TASKS // 4:
             rlimits.apply_to([member.pid for member in self._members()], self._task_backstop())
+
+    def is_hosts_victim(self) -> bool:
+        return self.host_kills.rose_just_now(self._prepared_at)
 
     def current(self) -> tuple[int | None, int | None]:
         for one in (self, *self._parts):
@@ -173,6 +182,8 @@ class Watchdog(Enclosure):
         self.memory_bytes = memory.anonymous + shared_bytes + beyond_swap
 
     def _prepare(self) -> None:
+        self.host_kills.follow()
+        self._prepared_at = time.monotonic()
         self._note_enforced()
         if self.order.require_cgroup and (wanted := [name for name in CGROUP_LIMITS if name in self.enforced]):
             raise SandboxNotAvailable(

@@ -23,6 +23,7 @@ from governor._protocol import wire
 from governor._state import shelves
 from governor._state.folder import state_dir
 from governor._values.names import escaped
+from governor._verdict.forks import Waiter
 
 _PART = "queues"
 _SUMMARY_BYTES = 256
@@ -81,8 +82,10 @@ class Share:
     def summarize(self, used: tuple[float, ...], headroom_bytes: float, first_at: float | None) -> None:
         self._write(_sealed((used, first_at, time.monotonic(), headroom_bytes)), 0)
 
-    def describe(self, settings: dict[str, Any], waiters: list[dict[str, Any]]) -> None:
+    def describe(self, settings: dict[str, Any], waiters: list[dict[str, Any]], line: list[Waiter]) -> None:
+        """`waiters` are for operators, and `line` is for the other processes' forks."""
         details = {"pool": self._pool, "pid": os.getpid(), "settings": settings, "waiters": waiters}
+        details["line"] = [tuple(waiter) for waiter in line]
         self._write(_sealed(details), _SUMMARY_BYTES)
 
     def silenced_bell(self) -> int | None:
@@ -210,10 +213,15 @@ def ring_first(paths: list[str], but: str) -> None:
         ring(min(turns)[1])
 
 
-def described() -> list[dict[str, Any]]:
+def line_in(paths: list[str]) -> list[Waiter]:
+    """The waiters of these shares that could keep a fork from ever starting."""
+    return [Waiter(*waiter) for share in described(paths) for waiter in share.get("line", ())]
+
+
+def described(paths: list[str] | None = None) -> list[dict[str, Any]]:
     """For each live share: `pool`, `pid`, the `settings` of its `Pool`, its `waiters`, and how many are `starting`."""
     found = []
-    for path in files_of():
+    for path in files_of() if paths is None else paths:
         try:
             if path.endswith(".share"):
                 with FileIO(path, "rb") as file:

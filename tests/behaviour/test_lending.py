@@ -408,3 +408,39 @@ def test_only_a_pool_with_a_ceiling_on_memory_keeps_huge_pages_from_its_runs(run
         assert box.run(ask).stdout.split()[1] == b"0"
     on_the_host = subprocess.check_output(ask)
     assert run(ask, pool=Pool(name + "-open", max_running=1), **LIMITS).stdout == on_the_host
+
+
+@pytest.mark.slow_in_guest
+def test_a_paused_command_stays_paused_when_its_sandbox_is_paused_and_resumed(open_box):
+    box = open_box()
+    paused, other = (box.start(misbehave("read say done"), stdin=subprocess.PIPE) for _ in range(2))
+    paused.pause()
+    box.pause()
+    box.resume()
+    os.write(paused.stdin.fileno(), b"\n")
+    assert other.communicate(b"\n").ok
+    time.sleep(0.3)
+    assert paused.poll() is None
+    paused.resume()
+    assert paused.wait(30).ok
+
+
+@PORTABLE
+def test_a_sampled_pool_stays_near_its_ceiling_when_all_burst_at_once(start, name):
+    """Whoever gets its memory keeps it, so the sum stops rising once every run is full or held."""
+
+    def is_at_rest(handle):
+        return status(handle.run_id)["state"] == "held" or size_bytes(handle) > 100 * MIB
+
+    def size_bytes(handle):
+        memory = psutil.Process(handle.pid).memory_info()
+        return memory.rss - memory.shared
+
+    with Pool(name, memory_bytes=256 * MIB) as pool:
+        limits = {"memory_bytes": 128 * MIB, "memory_reserved_bytes": 8 * MIB}
+        handles = [start(misbehave("read hog 100 read"), pool=pool, **limits) for _ in range(12)]
+        time.sleep(0.3)
+        for handle in handles:
+            os.write(handle.stdin.fileno(), b"\n")
+        until(lambda: all(map(is_at_rest, handles)))
+        assert 100 * MIB < sum(map(size_bytes, handles)) <= (256 + 128) * MIB

@@ -115,6 +115,19 @@ def test_a_background_process_that_outgrows_the_ceiling_is_named_in_the_next_res
     assert answers(box)
 
 
+@pytest.mark.slow_in_guest
+@pytest.mark.backends("cgroup")
+def test_that_holds_when_the_keeper_finds_the_process_gone_before_the_kernel_tells_why(open_box):
+    """Which comes first is a matter of chance, so it is tried several times."""
+    box = open_box(memory_bytes=48 * MIB)
+    box.run("mkfifo go")
+    for _ in range(8):
+        box.run(f"{line('say up read hog 96 sleep 200')} 0<>go >up & until test -s up; do :; done; rm up")
+        message = box.run("echo >go").message
+        until(lambda: not survivors())
+        assert "background" in message + box.run("true").message
+
+
 @pytest.mark.backends("portable")
 def test_a_handle_whose_result_may_go_unread_takes_no_such_note(open_box):
     box = open_box(strict(), memory_bytes=48 * MIB)
