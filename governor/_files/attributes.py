@@ -20,8 +20,10 @@ def is_kept(name: str) -> bool:
 
 def names(file: int | str) -> list[str]:
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            return [name for name in os.listxattr(file) if is_kept(name)]
+        try:
+            return list(filter(is_kept, os.listxattr(file)))
+        except OSError:
+            pass
     return []
 
 

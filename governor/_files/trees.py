@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import os
 import stat
@@ -10,7 +11,8 @@ import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, Self
 
-from governor._files import attributes
+from governor._files import attributes, content
+from governor._files.cursor import O_PATH, Cursor
 from governor._kernel import calls
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -19,11 +21,7 @@ OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lowe
 # The kernel looks for whiteouts only in a folder that it merges from several layers, or that has this attribute. In any
 # other folder, it lists a whiteout as a file that can't be opened or removed.
 _HAS_WHITEOUTS = "user.overlay.origin"
-_O_PATH = getattr(os, "O_PATH", 0)
-_AS_FOLDER = _O_PATH | os.O_DIRECTORY
-_MOST_OPEN_FOLDERS = 64
 _MOST_SYNCED_ONE_BY_ONE = 100
-_CHUNK_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -42,10 +40,17 @@ class Entry(NamedTuple):
     @classmethod
     def of(cls, status: os.stat_result) -> Entry:
         return cls(
-            *(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev),
-            *(status.st_uid, status.st_gid, status.st_nlink),
-            is_whiteout=stat.S_ISCHR(status.st_mode) and not status.st_rdev,
-            allocated=status.st_blocks * 512,
+            status.st_mode,
+            status.st_size,
+            status.st_mtime_ns,
+            status.st_ctime_ns,
+            status.st_ino,
+            status.st_dev,
+            status.st_uid,
+            status.st_gid,
+            status.st_nlink,
+            stat.S_ISCHR(status.st_mode) and not status.st_rdev,
+            status.st_blocks * 512,
         )
 
     @property
@@ -83,7 +88,14 @@ def split(path: str) -> tuple[str, str]:
 def ancestors(path: str) -> Iterator[str]:
     """From the nearest up to the root, which is the empty path."""
     while path:
-        yield (path := split(path)[0])
+        path = split(path)[0]
+        yield path
+
+
+class _Doomed(enum.Enum):
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    EMPTIED_FOLDER = enum.auto()
 
 
 class Tree:
@@ -92,34 +104,28 @@ class Tree:
     def __init__(self, root: str, may_unlock: bool = True) -> None:
         self.root = root
         self._may_unlock = may_unlock and os.geteuid() != 0
-        self._root_fd = os.open(root, _AS_FOLDER)
-        self._fds: dict[str, int] = {}
+        self._cursor = Cursor(root, before_entering=self._unlock if self._may_unlock else None)
         self._true_modes: dict[str, int] = {}  # Of the folders that are unlocked.
+        self._last_unlocked: tuple[str, int] | None = None  # A folder, and the rights that it is known to give.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for path in sorted(self._true_modes, key=len, reverse=True):
-            with contextlib.suppress(OSError):
-                os.chmod(_by_fd(self.folder(path)), self._true_modes[path])
-        self._forget_folders()
-        os.close(self._root_fd)
+        while self._true_modes:  # Reaching one folder may unlock another.
+            # In this order, each folder comes after all that it holds.
+            for path in sorted(self._true_modes, reverse=True):
+                with contextlib.suppress(OSError):
+                    os.chmod(_by_fd(self._cursor.go_to(path)), self._true_modes[path])
+                del self._true_modes[path]
+                self._last_unlocked = None
+        self._cursor.close()
 
     def folder(self, path: str, to_write: bool = False) -> int:
         """A descriptor that stays good until the next call."""
-        missing = []
-        while path and path not in self._fds:
-            missing.append(path)
-            path = split(path)[0]
-        fd = self._fds[path] if path else self._root_fd
-        for below in reversed(missing):
-            self._unlock(path, fd, 0o500)
-            fd, path = os.open(split(below)[1], _AS_FOLDER | os.O_NOFOLLOW, dir_fd=fd), below
-            if len(self._fds) >= _MOST_OPEN_FOLDERS:
-                self._forget_folders()
-            self._fds[path] = fd
-        self._unlock(path, fd, 0o700 if to_write else 0o500)
+        fd = self._cursor.go_to(path)
+        if self._may_unlock:
+            self._unlock(path, fd, 0o700 if to_write else 0o500)
         return fd
 
     def place(self, path: str, to_write: bool = False) -> tuple[int, str]:
@@ -133,7 +139,9 @@ class Tree:
             entry = Entry.of(os.lstat(name, dir_fd=fd))
         except ABSENT:
             return None
-        return entry._replace(mode=stat.S_IFDIR | self._true_modes[path]) if path in self._true_modes else entry
+        if path in self._true_modes:
+            return entry._replace(mode=stat.S_IFDIR | self._true_modes[path])
+        return entry
 
     def names(self, path: str) -> list[str]:
         try:
@@ -150,31 +158,46 @@ class Tree:
                 names = self.names(folder)
             except PermissionError:  # It is another user's, so a command could not read it either.
                 continue
-            for path in (joined(folder, name) for name in names):
-                if path not in skipped and (entry := self.entry(path)):
-                    yield path, entry
-                    pending += [path] * entry.is_folder
+            for name in names:
+                path = joined(folder, name)
+                entry = None if path in skipped else self.entry(path)
+                if entry is None:
+                    continue
+                yield path, entry
+                if entry.is_folder:
+                    pending.append(path)
 
     def open(self, path: str) -> BinaryIO:
         fd, name = self.place(path)
-        held = os.open(name, _O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+        held = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         try:
             if not stat.S_ISREG(os.fstat(held).st_mode):
-                raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", f"{self.root}/{path}")
+                raise self._no_longer_a_file(path)
             with self._readable(held):
                 return open(_by_fd(held), "rb")
         finally:
             os.close(held)
 
+    def open_listed(self, path: str) -> tuple[int, os.stat_result]:
+        """A descriptor and the status of what was a regular file when it was listed. It takes fewer calls than `open`.
+
+        If something else has taken the file's place, that is opened and closed again, without waiting for it.
+        """
+        folder_fd, name = self.place(path)
+        try:
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder_fd)
+        except OSError:  # It may have to be unlocked, or be under a lease.
+            with self.open(path) as file:
+                fd = os.dup(file.fileno())
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(fd)
+            raise self._no_longer_a_file(path)
+        return fd, status
+
     def has_same_bytes(self, path: str, other: Tree) -> bool:
         with contextlib.suppress(*ABSENT), self.open(path) as ours, other.open(path) as theirs:
-            fds, at = (ours.fileno(), theirs.fileno()), 0
-            size, their_size = (os.fstat(fd).st_size for fd in fds)
-            while (at := min(_next_data(fd, at, size) for fd in fds)) < size:  # A sparse file can be huge.
-                if os.pread(fds[0], _CHUNK_BYTES, at) != os.pread(fds[1], _CHUNK_BYTES, at):
-                    return False
-                at += _CHUNK_BYTES
-            return size == their_size
+            return content.is_same(ours.fileno(), theirs.fileno())
         return False
 
     def sync(self, entries: Mapping[str, Entry]) -> None:
@@ -216,7 +239,7 @@ class Tree:
         """The extended attributes of a file or a folder that go with a copy of it."""
         try:
             fd, name = self.place(path)
-            held = os.open(name, _O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+            held = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         except ABSENT:
             return {}
         try:
@@ -243,26 +266,64 @@ class Tree:
         if with_time:
             os.utime(name, ns=(like.mtime_ns, like.mtime_ns))
         self._true_modes.pop(path, None)
+        self._last_unlocked = None
         os.chmod(name, stat.S_IMODE(like.mode))
 
     def remove_one(self, path: str, is_folder: bool) -> None:
         fd, name = self.place(path, to_write=True)
-        (os.rmdir if is_folder else os.unlink)(name, dir_fd=fd)
-        if is_folder:
-            self._true_modes.pop(path, None)
-            if path in self._fds:
-                os.close(self._fds.pop(path))
+        if not is_folder:
+            os.unlink(name, dir_fd=fd)
+            return
+        os.rmdir(name, dir_fd=fd)
+        self._cursor.leave(path)
+        self._true_modes.pop(path, None)
+        self._last_unlocked = None
 
     def remove(self, path: str, kept: Container[str] = ()) -> None:
-        """With all that it holds, but for the `kept` paths and the folders on the way to them. The root stays."""
-        if entry := self.entry(path):
-            doomed = [(path, entry)] * bool(path) + (list(self.walk(path, kept)) if entry.is_folder else [])
-            for each, found in reversed(doomed):
-                try:
-                    self.remove_one(each, found.is_folder)
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-                        raise
+        """With all that it holds, but for the `kept` paths and the folders on the way to them. The root stays.
+
+        It removes all that it can before it raises, and it enters no mount of this process's.
+        """
+        entry = self.entry(path)
+        if entry is None:
+            return
+        failure = None
+        pending = [(path, _Doomed.FOLDER if entry.is_folder else _Doomed.FILE)]
+        while pending:
+            each, kind = pending.pop()
+            try:
+                is_gone = self._remove_unless_filled(each, is_folder=kind is not _Doomed.FILE)
+                if kind is _Doomed.FOLDER and not is_gone:
+                    pending.append((each, _Doomed.EMPTIED_FOLDER))
+                    pending += self._doomed_in(each, kept)
+            except OSError as error:
+                failure = failure or error
+        if failure:
+            raise failure
+
+    def _remove_unless_filled(self, path: str, is_folder: bool) -> bool:
+        """Whether it is gone."""
+        if not path:
+            return False
+        try:
+            self.remove_one(path, is_folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return error.errno == errno.ENOENT
+        return True
+
+    def _doomed_in(self, folder: str, kept: Container[str]) -> list[tuple[str, _Doomed]]:
+        doomed = []
+        with contextlib.suppress(*ABSENT, PermissionError), os.scandir(_by_fd(self.folder(folder))) as listing:
+            for found in listing:
+                path = joined(folder, found.name)
+                if path not in kept:
+                    doomed.append((path, _Doomed.FOLDER if found.is_dir(follow_symlinks=False) else _Doomed.FILE))
+        return doomed
+
+    def _no_longer_a_file(self, path: str) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, "It is no longer a regular file", f"{self.root}/{path}")
 
     @contextlib.contextmanager
     def _readable(self, fd: int) -> Iterator[None]:
@@ -276,17 +337,24 @@ class Tree:
         finally:
             os.chmod(_by_fd(fd), status.st_mode)
 
-    def _unlock(self, path: str, fd: int, needed: int) -> None:
-        if self._may_unlock and (status := os.fstat(fd)).st_mode & needed != needed and status.st_uid == os.geteuid():
+    def _unlock(self, path: str, fd: int, needed: int = 0o500) -> None:
+        if self._last_unlocked in ((path, needed), (path, 0o700)):
+            return
+        status = os.fstat(fd)
+        if status.st_mode & needed != needed and status.st_uid == os.geteuid():
             self._true_modes.setdefault(path, stat.S_IMODE(status.st_mode))
             os.chmod(_by_fd(fd), status.st_mode | 0o700)
-
-    def _forget_folders(self) -> None:
-        while self._fds:
-            os.close(self._fds.popitem()[1])
+        self._last_unlocked = (path, needed)
 
 
-def give_owner(path: str, like: Entry, folder_fd: int | None = None) -> None:
+def remove_all(path: str) -> None:
+    """Remove a file or a folder, with all that it holds. Links are followed only on the way to it."""
+    parent, name = os.path.split(path)
+    with contextlib.suppress(FileNotFoundError), Tree(parent) as tree:
+        tree.remove(name)
+
+
+def give_owner(path: str | int, like: Entry, folder_fd: int | None = None) -> None:
     """Only root can, and only where its user namespace has those ids. With `folder_fd`, no link is followed."""
     if os.geteuid() == 0:
         with contextlib.suppress(OSError):
@@ -299,16 +367,6 @@ def sync(path: str, how: Callable[[int], None] = os.fsync) -> None:
         how(fd)
     finally:
         os.close(fd)
-
-
-def _next_data(fd: int, at: int, size: int) -> int:
-    """Skip the hole that may be at this offset."""
-    try:
-        return os.lseek(fd, at, os.SEEK_DATA)
-    except OSError as error:
-        if error.errno != errno.ENXIO:
-            raise
-        return size
 
 
 def _by_fd(fd: int) -> str:

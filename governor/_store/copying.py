@@ -3,62 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import os
 import stat
 from collections.abc import Mapping
 from typing import BinaryIO
 
 from governor._files import attributes
+from governor._files.content import ContentCopier
 from governor._files.trees import ABSENT, Entry, Tree, give_owner
-
-_FICLONE = 0x40049409
 
 
 def copy_content(source: BinaryIO, target_fd: int) -> None:
     """As a reflink where the file system has those. Otherwise holes stay holes."""
-    source_fd, at = source.fileno(), 0
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(target_fd, _FICLONE, source_fd)
-        return
-    size_bytes = os.fstat(source_fd).st_size
-    os.ftruncate(target_fd, size_bytes)
-    try:
-        while at < size_bytes:
-            at = os.lseek(target_fd, os.lseek(source_fd, at, os.SEEK_DATA), os.SEEK_SET)
-            end = os.lseek(source_fd, at, os.SEEK_HOLE)
-            at += os.sendfile(target_fd, source_fd, at, end - at) or size_bytes
-    except OSError as error:
-        if error.errno != errno.ENXIO:  # This one says that the rest is a hole.
-            raise
+    ContentCopier().copy(source.fileno(), os.fstat(source.fileno()), target_fd)
 
 
-def make_like(source: Tree, path: str, entry: Entry, folder_fd: int, name: str, mode_mask: int = 0o1777) -> None:
+def make_like(
+    source: Tree,
+    path: str,
+    entry: Entry,
+    folder_fd: int,
+    name: str,
+    mode_mask: int = 0o1777,
+    content: ContentCopier | None = None,
+) -> None:
     """Make a copy of a file, a symlink or a FIFO. The descriptor must not be one of `source`'s.
 
     A file's capabilities are kept only if `mode_mask` keeps the setuid bit, since both give a program more rights.
     """
+    if entry.is_file:
+        _copy_file(source, path, entry, folder_fd, name, mode_mask, content or ContentCopier())
+        return
     if entry.is_link:
         os.symlink(source.target(path), name, dir_fd=folder_fd)
-    elif entry.is_file:
-        with source.open(path) as file:
-            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder_fd)
-            try:
-                copy_content(file, fd)
-            finally:
-                os.close(fd)
     else:
         os.mkfifo(name, 0o600, dir_fd=folder_fd)
     give_owner(name, entry, folder_fd)
-    if entry.is_file:
-        values = source.attributes(path)
-        if not mode_mask & stat.S_ISUID:
-            values.pop(attributes.CAPABILITIES, None)
-        attributes.write(f"/proc/self/fd/{folder_fd}/{name}", values)
     if not entry.is_link:
         os.chmod(name, entry.mode & mode_mask, dir_fd=folder_fd)
     os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=folder_fd, follow_symlinks=False)
+
+
+def _copy_file(
+    source: Tree, path: str, entry: Entry, folder_fd: int, name: str, mode_mask: int, content: ContentCopier
+) -> None:
+    source_fd, status = source.open_listed(path)
+    try:
+        values = attributes.read(source_fd) if status.st_mode & stat.S_IRUSR else source.attributes(path)
+        if not mode_mask & stat.S_ISUID:
+            values.pop(attributes.CAPABILITIES, None)
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder_fd)
+        try:
+            content.copy(source_fd, status, fd)
+            give_owner(fd, entry)
+            if values:
+                attributes.write(fd, values)
+            os.fchmod(fd, entry.mode & mode_mask)
+            os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
+        finally:
+            os.close(fd)
+    finally:
+        os.close(source_fd)
 
 
 class Copier:
@@ -68,6 +73,7 @@ class Copier:
         self._mode_mask = 0o7777 if is_layer else 0o1777  # Setuid files stay as they are only inside the store.
         self.unmarked: list[str] = []  # The deleted paths for which the file system took no whiteout.
         self._target = target
+        self._content = ContentCopier()
         self._folders: dict[str, tuple[Entry, Mapping[str, bytes] | None]] = {}
         self._first_names: dict[tuple[int, int], str] = {}  # Of the files that have several.
 
@@ -90,7 +96,8 @@ class Copier:
         first = self._first_names.setdefault((entry.device, entry.inode), path) if entry.links > 1 else path
         if first == path or not self._link(self._target, first, path):
             with contextlib.suppress(*ABSENT, PermissionError):
-                make_like(source, path, entry, *self._target.place(path, to_write=True), self._mode_mask)
+                fd, name = self._target.place(path, to_write=True)
+                make_like(source, path, entry, fd, name, self._mode_mask, self._content)
 
     def share(self, source: Tree, path: str) -> bool:
         """Take a file of another layer by a hard link. False if that can't be had."""
