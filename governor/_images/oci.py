@@ -6,9 +6,11 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 from governor._protocol.specs import Image
+from governor._values.images import spellings_of
 from governor._values.names import printable, quoted
 from governor.errors import SandboxPolicyError
 
@@ -16,7 +18,16 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, o
 MOST_LAYERS = 128
 _MOST_DOCUMENT_BYTES = 4 << 20
 _MOST_INDEXES = 4
+_MOST_CHOICES = 64
 _TAG = "org.opencontainers.image.ref.name"
+_WHOLE_NAME = "io.containerd.image.name"  # `docker save` writes it, and only the part after the colon as the tag.
+_MANIFEST_TYPES = (
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
 
 
 class Blob(NamedTuple):
@@ -31,19 +42,18 @@ class Blob(NamedTuple):
 def read_layout(folder: str, tag: str, name: str) -> tuple[Image, list[Blob]]:
     """The image, which has no layers yet, and the blobs that they are to be made from."""
     try:
-        document = _document(f"{folder}/index.json", None)
-        entries = document["manifests"]
-        if tag or len({entry.get("annotations", {}).get(_TAG) for entry in entries}) > 1:
-            entries = _tagged(entries, tag)
+        entries = _chosen(folder, _document(f"{folder}/index.json", None)["manifests"], tag)
         for _ in range(_MOST_INDEXES):
             document = _document(*_blob(folder, _for_this_host(entries)))
-            if not (entries := document.get("manifests")):
+            if "manifests" not in document:
                 break
+            entries = _images_among(folder, document["manifests"])
         config = _document(*_blob(folder, document["config"]))
         if (kind := f"{config['os']}/{config['architecture']}") != f"linux/{ARCHITECTURE}":
             raise _other_architecture([kind])
-        digests = map(_checked_digest, config["rootfs"]["diff_ids"])
-        blobs = [Blob(*_blob(folder, entry), digest) for entry, digest in zip(document["layers"], digests, strict=True)]
+        digests = map(_checked_digest, config["rootfs"].get("diff_ids") or [])
+        layers = document.get("layers") or []
+        blobs = [Blob(*_blob(folder, entry), digest) for entry, digest in zip(layers, digests, strict=True)]
         if len(blobs) > MOST_LAYERS:
             raise SandboxPolicyError(f"It has {len(blobs)} layers, and an image may have {MOST_LAYERS}.")
         return _image(name, document["config"]["digest"], config.get("config") or {}, blobs), blobs
@@ -67,28 +77,84 @@ def _image(name: str, digest: str, settings: dict[str, Any], blobs: list[Blob]) 
         layers=[],
         ids=[],
         env=texts(settings.get("Env")),
-        workdir=os.path.normpath("/" + workdir.lstrip("/")),
+        workdir=_from_root(workdir),
         user=user,
         entrypoint=texts(settings.get("Entrypoint")),
         command=texts(settings.get("Cmd")),
         blobs=[blob.digest for blob in blobs],
+        volumes=list(map(_from_root, texts(settings.get("Volumes")))),
     )
 
 
-def _tagged(entries: list[Any], tag: str) -> list[Any]:
-    tags = [entry.get("annotations", {}).get(_TAG, "") for entry in entries]
-    if not tag or tag not in tags:
-        problem = f"It has no tag {quoted(tag)}" if tag else "It holds several images"
-        raise SandboxPolicyError(f"{problem}. Add a colon and one of these: {printable(', '.join(tags)):.500}.")
-    return [entry for entry, own in zip(entries, tags, strict=True) if own == tag]
+def _from_root(path: str) -> str:
+    return os.path.normpath("/" + path.lstrip("/"))
+
+
+def _chosen(folder: str, listed: list[Any], tag: str) -> list[Any]:
+    """Those entries of the layout's own index that the tag means. Several are one image for several platforms."""
+    entries = [entry for at, entry in enumerate(listed) if not tag or tag == f"@{at}" or _is_named(entry, tag)]
+    if tag and not entries:
+        raise _asking_which(f"It has no tag {quoted(tag)}", listed, listed)
+    entries = _images_among(folder, entries)
+    is_one_image = len({entry["digest"] for entry in entries}) == 1
+    has_one_name = len(set(map(_name_of, entries))) == 1
+    if not is_one_image and not (has_one_name and all(map(_platform_of, entries))):
+        raise _asking_which("It holds several images", entries, listed)
+    return entries
+
+
+def _asking_which(problem: str, entries: list[Any], listed: list[Any]) -> SandboxPolicyError:
+    """An entry that has no name of its own is offered by its place in the index."""
+    names = Counter(map(_name_of, listed))
+    choices = []
+    for entry in entries[:_MOST_CHOICES]:
+        name = _name_of(entry)
+        choices.append(name if name and names[name] == 1 else f"@{listed.index(entry)}")
+    return SandboxPolicyError(f"{problem}. Add a colon and one of these: {printable(', '.join(choices)):.500}.")
+
+
+def _name_of(entry: Any) -> str:
+    notes = entry.get("annotations") or {}
+    return str(notes.get(_WHOLE_NAME) or notes.get(_TAG) or "")
+
+
+def _is_named(entry: Any, tag: str) -> bool:
+    notes = entry.get("annotations") or {}
+    spellings = spellings_of(tag if ":" in tag else f"{tag}:latest")
+    return notes.get(_TAG) == tag or notes.get(_WHOLE_NAME) in spellings
+
+
+def _images_among(folder: str, entries: list[Any]) -> list[Any]:
+    """An index may also list signatures, SBOMs and types that are yet to be invented."""
+
+    def is_image(entry: Any) -> bool:
+        if entry.get("mediaType") not in (None, *_MANIFEST_TYPES):
+            return False
+        if _platform_of(entry):
+            return _platform_of(entry) != "unknown/unknown"
+        path, digest = _blob(folder, entry)
+        if len(entries) > _MOST_CHOICES or not os.path.exists(path):
+            return True
+        config = _document(path, digest).get("config") or {}
+        return config.get("mediaType") in (None, *_CONFIG_TYPES)
+
+    images = list(filter(is_image, entries))
+    if not images:
+        raise SandboxPolicyError("It holds no image, at most other things such as an SBOM. Check its name.")
+    return images
+
+
+def _platform_of(entry: Any) -> str:
+    platform = entry.get("platform")
+    return f"{platform['os']}/{platform['architecture']}" if platform else ""
 
 
 def _for_this_host(entries: list[Any]) -> Any:
-    kinds = [f"{one['os']}/{one['architecture']}" if (one := entry.get("platform")) else None for entry in entries]
-    for entry, kind in zip(entries, kinds, strict=True):
-        if kind in (None, f"linux/{ARCHITECTURE}"):
-            return entry
-    raise _other_architecture(list(map(str, kinds))) if kinds else LookupError("it lists no image")
+    kinds = list(map(_platform_of, entries))
+    for kind in (f"linux/{ARCHITECTURE}", ""):
+        if kind in kinds:
+            return entries[kinds.index(kind)]
+    raise _other_architecture(kinds)
 
 
 def _other_architecture(kinds: list[str]) -> SandboxPolicyError:

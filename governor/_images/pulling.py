@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 
 from governor._images import catalog, skopeo
+from governor._images.archives import extract_layout
 from governor._images.oci import Blob, read_layout
 from governor._images.unpacking import Allowance, digest_of, unpack_all
 from governor._kernel.user_ids import callers_ids
@@ -88,9 +89,15 @@ def explaining(subject: str, store: Store) -> Iterator[None]:
 
 
 def _fetch(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image, list[Blob]]:
-    if source.startswith("oci:"):
-        folder, _, tag = source.removeprefix("oci:").partition(":")
-        return read_layout(folder, tag, name)
+    kind, _, rest = source.partition(":")
+    path, _, tag = rest.partition(":")
+    if kind == "oci":
+        return read_layout(path, tag, name)
+    if kind == "oci-archive":
+        if not os.path.isfile(path):
+            raise SandboxPolicyError("It is not a file. For a folder, write oci: before its path.")
+        extract_layout(path, f"{holder.path}/layout", Allowance(_most_bytes(), MOST_FILES))
+        return read_layout(f"{holder.path}/layout", tag, name)
     if not source.startswith("/"):
         stored = [digest for image in stored_images(holder.store) for digest in image.blobs]
         return read_layout(skopeo.copy(source, holder.path, stored, _most_bytes(), lock_fd), "", name)
@@ -107,7 +114,8 @@ def _fetch(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image,
 def _pack(folder: str, path: str) -> None:
     if holds(os.path.realpath(folder), os.path.realpath(path)):
         raise SandboxPolicyError("It holds the store itself. Name a folder that holds only a root.")
-    argv = ["tar", "--create", "--numeric-owner", "--one-file-system", "--file", path, "--directory", folder, "."]
+    options = ["--numeric-owner", "--one-file-system", "--xattrs"]
+    argv = ["tar", "--create", *options, "--file", path, "--directory", folder, "."]
     done = subprocess.run(argv, capture_output=True, text=True, errors="replace", env=os.environ | {"LC_ALL": "C"})
     if "No space left" in done.stderr or "Wrote only" in done.stderr:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import ipaddress
 import os
+import re
 import shutil
 import subprocess
+import time
 from collections.abc import Iterable
 
 from governor._images.unpacking import Allowance
-from governor._values.images import path_in, without_spare_tag
+from governor._values.images import path_in, split_registry, without_spare_tag
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
+RETRY_PAUSES_S = (1, 3, 9)
 _LOOK_S = 0.2
+# The failures that may be over in a moment: a server's error, and a connection that broke.
+_PASSING = re.compile(
+    r"(status|code|registry|StatusCode):? 5\d\d\b|\bEOF\b|connection reset|handshake timeout|service unavailable",
+    re.IGNORECASE,
+)
 _REFUSED = ("unauthorized", "authentication required", "denied", "invalid username", "no basic auth")
 _UNKNOWN = ("manifest unknown", "name unknown", "no image found in")
 
@@ -25,8 +34,32 @@ def copy(source: str, work: str, stored_blobs: Iterable[str], most_bytes: int, l
         raise SandboxNotAvailable("That takes skopeo, which is not on PATH. Install the skopeo package.")
     layout = prepare_layout(work, stored_blobs)
     options = ["--remove-signatures", "--dest-oci-accept-uncompressed-layers", *["--quiet"] * (not os.isatty(2))]
+    if is_on_loopback(source):
+        options.append("--src-tls-verify=false")
     origin = source if path_in(source) else "docker://" + without_spare_tag(source)
     argv = [program, "--tmpdir", work, "copy", *options, origin, "oci:layout:image"]
+    # An older skopeo's own --retry-times leaves out a 503. The blobs that have arrived are not fetched again.
+    pauses_s = [] if path_in(source) else list(RETRY_PAUSES_S)
+    while True:
+        status, errors = _run(argv, work, most_bytes, lock_fd)
+        if not status:
+            return layout
+        if not pauses_s or not _PASSING.search(errors):
+            raise _explained(source, errors, status)
+        time.sleep(pauses_s.pop(0))
+
+
+def is_on_loopback(source: str) -> bool:
+    """Like Docker, Governor asks for no TLS from a registry on this host."""
+    host = split_registry(source)[0].partition(":")[0]
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _run(argv: list[str], work: str, most_bytes: int, lock_fd: int) -> tuple[int, str]:
+    """Gives skopeo's exit status, and its errors."""
     with open(f"{work}/errors", "w+", errors="replace") as errors:
         # Its progress bars go to its standard output.
         stdout = 2 if os.isatty(2) else subprocess.DEVNULL
@@ -37,14 +70,12 @@ def copy(source: str, work: str, stored_blobs: Iterable[str], most_bytes: int, l
             while process.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_LOOK_S)
-                Allowance(most_bytes, 0).spend(_size_of(layout), 0)
+                Allowance(most_bytes, 0).spend(_size_of(f"{work}/layout"), 0)
         finally:
             process.kill()
             process.wait()
-        if process.returncode:
-            errors.seek(0)
-            raise _explained(source, errors.read(), process.returncode)
-    return layout
+        errors.seek(0)
+        return process.returncode, errors.read()
 
 
 def prepare_layout(work: str, stored_blobs: Iterable[str]) -> str:
@@ -69,6 +100,8 @@ def _explained(source: str, errors: str, status: int) -> Exception:
     ]
     if "no space left" in errors or "quota exceeded" in errors:
         return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if "expected 1 item" in errors:
+        return SandboxPolicyError("It holds several images. Add a colon and the name of one, such as :task:latest.")
     if path_in(source) or any(words in errors.lower() for words in _UNKNOWN):
         return SandboxPolicyError(f"skopeo says: {said}. Check its name.")
     if any(words in errors.lower() for words in _REFUSED):

@@ -8,8 +8,10 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections.abc import Iterator
-from typing import IO
+from io import BufferedReader
+from typing import Any, cast
 
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
@@ -23,18 +25,32 @@ _MOST_TRAILING_BYTES = 16 << 20
 class TarStream:
     """As much of a file as `tarfile` needs. It can only go forward, and it works out the digest as it goes."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: BufferedReader) -> None:
         self._file = file
         self._hash = hashlib.sha256()
         self._position = 0
-        self.last_read = b""
+        self._last_read = b""
+        self._ends_with_data = False
+
+    def members(self) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
+        """Each entry, and the chunks of its data. Some tools write nothing after the data of the last one."""
+        if not self._file.peek(1):
+            return
+        tar = tarfile.TarFile(fileobj=cast(Any, self))
+        for member in iter(tar.next, None):
+            yield member, self._chunks(tar, member)
+            cast(Any, tar).members.clear()
+            self.seek(tar.offset)
+            if self._position < tar.offset:
+                self._ends_with_data = self._position == member.offset_data + member.size
+                return
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _MOST_HEADER_BYTES:
             raise SandboxPolicyError("One of its layers has a header of over 1 MiB, so it is no ordinary tar.")
         self._hash.update(data := self._file.read(size))
         self._position += len(data)
-        self.last_read = data
+        self._last_read = data
         return data
 
     def tell(self) -> int:
@@ -48,20 +64,40 @@ class TarStream:
 
     def finish(self) -> tuple[str, bool]:
         """Read what follows the last entry. Gives the digest, and whether the tar was ended as it should be."""
-        end, is_ended = self._position + _MOST_TRAILING_BYTES, self.last_read == bytes(512)
+        end = self._position + _MOST_TRAILING_BYTES
+        is_ended = self._ends_with_data or self._last_read == bytes(512)
         while self._position < end and (data := self.read(CHUNK_BYTES)):
             is_ended &= not data.strip(b"\0")
         return f"sha256:{self._hash.hexdigest()}", is_ended
 
+    def _chunks(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
+        source = tar.extractfile(member) if member.sparse else self
+        left = member.size
+        while left > 0:
+            chunk = source.read(min(left, CHUNK_BYTES)) if source else b""
+            if not chunk:
+                raise tarfile.ReadError("it is cut short")
+            left -= len(chunk)
+            yield chunk
+
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[TarStream]:
+    try:
+        with _decompressed(path) as file:
+            yield TarStream(file)
+    except (tarfile.TarError, OverflowError, RecursionError) as error:
+        raise SandboxPolicyError(f"It is damaged, or is no tar file ({error}).") from None
+
+
+@contextlib.contextmanager
+def _decompressed(path: str) -> Iterator[BufferedReader]:
     with open(path, "rb", buffering=0) as file:
         head = file.read(8)
         file.seek(0)
         if not (name := next((name for magic, name in _PROGRAMS.items() if head.startswith(magic)), None)):
             with open(file.fileno(), "rb", buffering=CHUNK_BYTES, closefd=False) as buffered:
-                yield TarStream(buffered)
+                yield cast(BufferedReader, buffered)
             return
         if not (program := shutil.which(name)):
             raise SandboxNotAvailable(f"It is compressed with {name}, which is not on PATH. Install that program.")
@@ -70,6 +106,6 @@ def opened(path: str) -> Iterator[TarStream]:
             if sys.platform == "linux":
                 with contextlib.suppress(OSError):
                     fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
-            yield TarStream(process.stdout)
+            yield process.stdout
         if process.returncode == 1:
             raise SandboxPolicyError(f"It is damaged: {name} can't read one of its layers. Get a new copy.")

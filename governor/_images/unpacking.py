@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import hashlib
 import os
 import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
 
 from governor._files import attributes
+from governor._files.attribute_ids import with_new_ids
 from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
-from governor._images.tar_stream import CHUNK_BYTES, TarStream
 from governor._kernel.user_ids import callers_ids
 from governor._store.layout import About, Holder
 from governor._values.names import quoted
@@ -77,18 +76,9 @@ def _unpack(blob: Blob, folder: str, allowance: Allowance) -> About:
         raise wrong_digest(blob.digest)
     before = (allowance.size_bytes, allowance.files)
     with tar_stream.opened(blob.path) as stream, Tree(folder) as tree:
-        writer = _Writer(tree, stream, blob.root_ids, allowance)
-        try:
-            with (
-                tarfile.TarFile(fileobj=cast(Any, stream))
-                if os.path.getsize(blob.path)
-                else contextlib.nullcontext() as tar
-            ):
-                while tar and (member := tar.next()):
-                    writer.add(tar, member)
-                    cast(Any, tar).members.clear()
-        except (tarfile.TarError, OverflowError, RecursionError) as error:
-            raise SandboxPolicyError(f"It is damaged, or is no tar file ({error}).") from None
+        writer = _Writer(tree, blob.root_ids, allowance)
+        for member, chunks in stream.members():
+            writer.add(member, chunks)
         digest, is_ended = stream.finish()
         if blob.content_digest and digest != blob.content_digest:
             raise wrong_digest(blob.content_digest)
@@ -107,14 +97,16 @@ def _check_is_a_root(tree: Tree, is_ended: bool) -> None:
 
 
 class _Writer:
-    def __init__(self, tree: Tree, stream: TarStream, root_ids: tuple[int, int], allowance: Allowance) -> None:
-        self._tree, self._stream, self._root_ids, self._allowance = tree, stream, root_ids, allowance
+    def __init__(self, tree: Tree, root_ids: tuple[int, int], allowance: Allowance) -> None:
+        self._tree = tree
+        self._root_ids = root_ids
+        self._allowance = allowance
         self._ids = callers_ids()
         self._folders: dict[str, tarfile.TarInfo | None] = {"": None}  # None for one that the tar doesn't list.
         self._deleted: list[str] = []
         self._opaque: list[str] = []
 
-    def add(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+    def add(self, member: tarfile.TarInfo, chunks: Iterator[bytes]) -> None:
         self._allowance.spend(max(member.size, 0), 1)
         folder, name = split(path := _inside(member.name))
         if member.ischr() or member.isblk() or (not path and not member.isdir()):
@@ -129,14 +121,14 @@ class _Writer:
             self._folders[path] = member
         else:
             try:
-                self._make(tar, member, path)
+                self._make(member, chunks, path)
             except FileExistsError:  # Of two entries with one name, the later one counts.
                 self._tree.remove(path)
                 if path in self._folders:
                     self._folders = {
                         one: info for one, info in self._folders.items() if not f"{one}/".startswith(f"{path}/")
                     }
-                self._make(tar, member, path)
+                self._make(member, chunks, path)
 
     def finish(self) -> None:
         """A deletion is of what the lower layers have. It spares this layer's own files, whichever comes first."""
@@ -160,7 +152,7 @@ class _Writer:
             uid, gid = self._owner(member) if member else (self._ids.uid, self._ids.gid)
             mode, time_ns = (member.mode, int(member.mtime) * 10**9) if member else (0o755, 0)
             entry = Entry(mode & 0o7777, 0, time_ns, 0, 0, 0, uid, gid, 0, False)
-            tree.set_folder(path, entry, bool(member), _attributes_of(member) if member else None)
+            tree.set_folder(path, entry, bool(member), self._attributes_of(member) if member else None)
 
     def _make_parents(self, path: str) -> None:
         for folder in reversed(list(ancestors(path))):
@@ -173,7 +165,7 @@ class _Writer:
                 self._tree.make_folder(folder)
                 self._folders[folder] = None
 
-    def _make(self, tar: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+    def _make(self, member: tarfile.TarInfo, chunks: Iterator[bytes], path: str) -> None:
         if member.islnk():
             self._link(_inside(member.linkname), path)
             return
@@ -188,15 +180,11 @@ class _Writer:
             os.mkfifo(name, 0o600, dir_fd=fd)
         else:
             with open(os.open(name, _CREATE, 0o600, dir_fd=fd), "wb") as file:
-                source, left = tar.extractfile(member) if member.sparse else self._stream, member.size
-                while left > 0:
-                    if not (source and (chunk := source.read(min(left, CHUNK_BYTES)))):
-                        raise tarfile.ReadError("it is cut short")
-                    left -= file.write(chunk)
+                file.writelines(chunks)
         if (owner := self._owner(member)) != (self._ids.uid, self._ids.gid):
             os.chown(name, *owner, dir_fd=fd, follow_symlinks=False)
         if not member.issym():
-            attributes.write(f"/proc/self/fd/{fd}/{name}", _attributes_of(member))
+            attributes.write(f"/proc/self/fd/{fd}/{name}", self._attributes_of(member))
             os.chmod(name, member.mode & 0o7777, dir_fd=fd)
         os.utime(name, (member.mtime, member.mtime), dir_fd=fd, follow_symlinks=False)
 
@@ -217,13 +205,13 @@ class _Writer:
         uid, gid = self._root_ids
         return self._ids.on_host(member.uid * (member.uid != uid), member.gid * (member.gid != gid))
 
-
-def _attributes_of(member: tarfile.TarInfo) -> dict[str, bytes]:
-    return {
-        key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape")
-        for key, value in member.pax_headers.items()
-        if key.startswith(_ATTRIBUTE) and "\0" not in key
-    }
+    def _attributes_of(self, member: tarfile.TarInfo) -> dict[str, bytes]:
+        values = {
+            key.removeprefix(_ATTRIBUTE): value.encode(errors="surrogateescape")
+            for key, value in member.pax_headers.items()
+            if key.startswith(_ATTRIBUTE) and "\0" not in key
+        }
+        return with_new_ids(values, self._ids.on_host)
 
 
 def _inside(name: str) -> str:

@@ -79,6 +79,8 @@ class Image(NamedTuple):
     stored_at: float = 0.0
     stamp: str = ""  # What its source was like, for a file or a build.
     blobs: list[str] = []  # The digests that its layers came under.  # noqa: RUF012 - it is never changed
+    volumes: list[str] = []  # Folders that are made if it lacks them.  # noqa: RUF012
+    user_ids: list[int] | None = None  # For one box: those of `user`, if that user and not root stands for the caller.
 
 
 @message

@@ -1,9 +1,12 @@
 """Pulling from a real registry on the loopback, which asks for a login."""
 
+import http.server
+import json
 import os
 import signal
 import socket
 import subprocess
+import threading
 
 import pytest
 from support import callers
@@ -11,6 +14,7 @@ from support.images import entry, on_image, tar_of
 from support.waiting import until
 
 from governor import SandboxNotAvailable, SandboxPolicyError, run_sandboxed
+from governor._images import skopeo
 
 _CONFIG = """
 version: 0.1
@@ -93,3 +97,75 @@ def test_a_pull_that_is_killed_leaves_the_store_sound(registry, make_image, stor
     os.killpg(caller.pid, signal.SIGKILL)
     assert caller.wait() == -signal.SIGKILL and not list((store / "images").iterdir())
     assert read(name) == b"whole"
+
+
+class Unsteady(http.server.BaseHTTPRequestHandler):
+    """A registry without TLS for one OCI layout. It fails the first `failures` requests that have `part` in them."""
+
+    def do_GET(self):
+        server = self.server
+        server.paths.append(self.path)
+        if not self.path.startswith("/v2/"):
+            self.send_error(404)
+            return
+        [image] = json.loads((server.layout / "index.json").read_text())["manifests"]
+        digest = self.path.rpartition("/")[2] if "/blobs/" in self.path else image["digest"]
+        body = (server.layout / "blobs" / digest.replace(":", "/")).read_bytes()
+        fails = server.part in self.path and server.failures > 0
+        server.failures -= fails
+        if fails and server.status is None:
+            return
+        self.send_response(server.status if fails else 200)
+        self.send_header("Content-Type", "text/plain" if fails else image["mediaType"])
+        self.end_headers()
+        self.wfile.write(b"Not now" if fails else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def unsteady(make_image, on_disk, monkeypatch):
+    make_image(tar_of(entry("n", b"pulled")))
+    monkeypatch.setenv("HOME", str(on_disk))
+    monkeypatch.setattr(skopeo, "RETRY_PAUSES_S", (0, 0), raising=False)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unsteady) as server:
+        vars(server).update(layout=on_disk / "image", paths=[], part="", failures=0, status=503)
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1"])
+def test_a_registry_on_the_loopback_needs_no_tls_and_no_settings(unsteady, host):
+    assert read(f"{host}:{unsteady.server_port}/task:1") == b"pulled"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_own"),
+    [
+        ("127.0.0.2:5000/a:1", True),
+        ("localhost.example/a:1", False),
+        ("127.0.0.1.example/a:1", False),
+        ("localhost:1", False),
+    ],
+)
+def test_no_other_registry_goes_without_tls(name, is_own):
+    assert skopeo.is_on_loopback(name) == is_own
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "failures"),
+    [("/v2/", 503, 1), ("/manifests/", 503, 1), ("/blobs/", 503, 1), ("/blobs/", 502, 2), ("/manifests/", None, 2)],
+)
+def test_a_pull_is_tried_again_after_a_passing_failure(unsteady, part, status, failures):
+    vars(unsteady).update(part=part, status=status, failures=failures)
+    assert read(f"127.0.0.1:{unsteady.server_port}/task:1") == b"pulled" and not unsteady.failures
+
+
+@pytest.mark.parametrize(("status", "tries"), [(503, 3), (403, 1), (404, 1)])
+def test_a_pull_gives_up_in_the_end_and_at_once_if_it_is_refused(unsteady, status, tries):
+    vars(unsteady).update(part="/manifests/", status=status, failures=100)
+    with pytest.raises(SandboxNotAvailable, match=str(status)):
+        read(f"127.0.0.1:{unsteady.server_port}/task:1")
+    assert sum("/manifests/" in path for path in unsteady.paths) == tries

@@ -49,7 +49,7 @@ def tar_of(*entries):
     return data.getvalue()
 
 
-def busybox_root():
+def busybox_root(*more):
     """It has sh and no bash, the users `app` and `other`, and `misbehave`."""
     passwd = b"root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\nother:x:1001:1001::/:/bin/sh\n"
     return tar_of(
@@ -61,6 +61,7 @@ def busybox_root():
         *(link(f"bin/{name}", "busybox") for name in _APPLETS.split()),
         entry("etc/passwd", passwd),
         entry("etc/group", b"root:x:0:\napp:x:1000:\nother:x:1001:\nstaff:x:50:app\n"),
+        *more,
     )
 
 
