@@ -56,6 +56,10 @@ class BoxRequest:
             from governor._images import catalog
 
             image = catalog.find(self.policy.image) or (yield Call(partial(image_named, self.policy.image)))
+            if image.user:
+                from governor._images.own_user import with_user_as_owner
+
+                image = yield Call(partial(with_user_as_owner, image, bool(writable_binds(self.policy))))
             self.arguments.image = image._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
@@ -83,7 +87,7 @@ class BoxRequest:
             home_is_given=arguments.home_is_given,
             folder=folder and os.path.abspath(folder),
             callers_folder=_current_folder(among=writable_binds(self.policy) if is_lasting else None),
-            umask=_umask(),
+            umask=0o022 if self.policy.image else _umask(),  # The caller's could shut out an image's other users.
             rlimits=own_rlimits(),
             caller_pid=os.getpid(),
             process_group=os.getpgrp(),

@@ -34,6 +34,7 @@ class Plan:
     copies: Mapping[str, str] = field(default_factory=dict)  # Under Landlock: where the copy of each `bind_cow` is.
     ids: IdMap | None = None  # With an image: those that its users have on the host.
     user: str = ""  # With an image: who its commands are, unless they name another user.
+    user_ids: tuple[int, int] | None = None  # That user's, if it and not the image's root stands for the caller.
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raise if the view keeps this program from starting, with an error that says how."""
@@ -76,6 +77,8 @@ class Isolation:
         self.plan = plan
         self.namespaces: dict[str, int] = {}
         self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
+        # In the spawner, with an image that has one id: the user namespace in which that id is `plan.user_ids`.
+        self.own_users_fd: int | None = None
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
         self.first_places: dict[str, str] = {}  # What `places` said at the opening.
         self._followed_fds: dict[str, int] = {}

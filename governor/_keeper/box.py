@@ -54,6 +54,8 @@ class Box:
         self._may_clone = "user_namespaces" not in spec.policy.deny_syscalls  # That group takes clone3 with it.
         if spec.image and owner_of(spec.policy.writable) not in (None, (0, 0)):
             self._may_clone = False  # The spawner is then that owner, and only a descriptor of root's opens the cgroup.
+        if spec.image and spec.image.get("user_ids"):
+            self._may_clone = False  # The same goes for an image's root that has traded ids with its user.
 
     def _launch(
         self, command: Command, fds: list[int], start: Callable[[Spawn, Spawning], Steps[Spawned]] | None = None

@@ -17,7 +17,7 @@ from governor._isolation.owner import owner_of
 from governor._kernel.aside import aside
 from governor._kernel.user_ids import become_root_of, callers_ids
 from governor._kernel.waiting import Steps
-from governor._protocol.specs import BoxSpec
+from governor._protocol.specs import BoxSpec, Image
 from governor._store import ending, origin
 from governor._store.all_ids import lacks_some_ids
 from governor._store.changes import applied_in, save_applied
@@ -140,7 +140,11 @@ class Volumes:
             for path, mode in ((parent, 0o755), *((f"{parent}/{name}", 0o644) for name in names)):
                 os.chown(path, ids.uid, ids.gid)
                 os.chmod(path, mode)
-        return Spot(folder, "/", below, needed_folders=("/tmp", self._spec.image["workdir"] or "/"))
+        image = Image(**self._spec.image)
+        needed = ["/tmp", image.workdir or "/", *image.volumes]
+        if self._spec.policy.workdir:
+            needed.append(isolation.plan.workdir)
+        return Spot(folder, "/", below, needed_folders=tuple(needed))
 
     def _take_image(self, manifest: Manifest) -> None:
         ids = self._isolation and self._isolation.plan.ids

@@ -26,6 +26,18 @@ def mount_own_proc() -> None:
     _mount(b"/proc", _NOSUID_NODEV_NOEXEC, b"proc")
 
 
+def link_inits_streams(pid: int | None) -> None:
+    """Make /proc/1/fd/1 and its siblings lead to that process's streams, or with None, to /dev/null.
+
+    A container's programs write their logs there. The init's real descriptors stay closed to them.
+    """
+    cover_with_tmpfs(b"/proc/1/fd")
+    os.chmod("/proc/1/fd", 0o555)  # In a sticky folder, the kernel won't follow another user's symlink.
+    for number in range(3):
+        os.symlink(f"/proc/{pid}/fd/{number}" if pid else os.devnull, f"/proc/1/fd/{number}")
+    _mount(b"/proc/1/fd", _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
+
+
 def protect_hosts_nodes() -> None:
     """Make the host's entries in /proc, and its devices in /dev, read-only if this user owns them.
 

@@ -76,8 +76,9 @@ class Swapper:
         with self._in_view():
             carried = {path: self._carried(path) for path in below}
             mounting.make_root(fd)
-            for path in needed_folders:
-                _make_as_root(os.path.realpath(path), is_folder=True)
+            for path in map(os.path.realpath, needed_folders):
+                if not _obstacle(path, is_folder=True):
+                    _make_as_root(path, is_folder=True)
             for path, inner in carried.items():
                 _check_way(point := os.path.realpath(path), _is_folder(inner))
                 _make_as_root(point, _is_folder(inner))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from governor._kernel import calls, files
@@ -63,16 +65,51 @@ def _ids_from(first: int) -> int:
     return max([0, *(start + count - first for start, _, count in ranges if start <= first)])
 
 
-def new_namespace(ids: IdMap, shifts_others: bool = True) -> int:
+def new_namespace(ids: IdMap, shifts_others: bool = True, user_ids: tuple[int, int] = (0, 0)) -> int:
     """Make a user namespace with these ids, and return its descriptor. The caller must have one thread.
 
-    Without `shifts_others`, only root's ids are remapped, and the others are the same as on the host.
+    Without `shifts_others`, only root's ids are remapped, and the others are the same as on the host. The uid and the
+    gid in `user_ids` trade places with root's.
     """
+    with _child_after(lambda: calls.unshare(NEW_USERS)) as pid:
+        kinds = (("uid", ids.uid, ids.first_uid, user_ids[0]), ("gid", ids.gid, ids.first_gid, user_ids[1]))
+        for kind, own, first, traded in kinds:
+            if shifts_others:
+                ranges = _ranges(own, first, ids.others, traded)
+            else:
+                ranges = [(0, own, 1), (first, first, ids.others)]
+            _map(pid, kind, [one for one in ranges if one[2]])
+        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+
+
+def nested_namespace(outer_fd: int, others: int, user_ids: tuple[int, int]) -> int:
+    """Make one inside a user namespace of ours, with the same ids, but for that user's trading places with root's."""
+
+    def enter() -> None:
+        calls.setns(outer_fd)
+        calls.setns(new_namespace(IdMap(0, 0, 1, 1, others), user_ids=user_ids))
+
+    with _child_after(enter) as pid:
+        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+
+
+def _ranges(own: int, first: int, others: int, traded: int) -> list[tuple[int, int, int]]:
+    """Each range has its first id inside, its first id outside, and its size, which may be 0."""
+    if not traded or not others:
+        return [(traded, own, 1), (1, first, others)]
+    below = (1, first, traded - 1)
+    above = (traded + 1, first + traded, others - traded)
+    return [(0, first + traded - 1, 1), below, (traded, own, 1), above]
+
+
+@contextlib.contextmanager
+def _child_after(enter: Callable[[], None]) -> Iterator[int]:
+    """Give the pid of a fork that has called `enter`, and that lives until the block ends."""
     (ready, is_ready), (gate, open_gate) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         try:
             os.close(open_gate)
-            calls.unshare(NEW_USERS)
+            enter()
             os.write(is_ready, b"!")
             os.read(gate, 1)
         finally:
@@ -83,9 +120,7 @@ def new_namespace(ids: IdMap, shifts_others: bool = True) -> int:
             raise SandboxNotAvailable(
                 "An image needs a user namespace, and this host refuses one. `governor doctor` prints the fix."
             )
-        for kind, own, first in (("uid", ids.uid, ids.first_uid), ("gid", ids.gid, ids.first_gid)):
-            _map(pid, kind, [(0, own, 1), *[(1 if shifts_others else first, first, ids.others)] * bool(ids.others)])
-        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+        yield pid
     finally:
         for fd in (ready, gate, open_gate):
             os.close(fd)

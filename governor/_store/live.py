@@ -20,7 +20,7 @@ from governor._kernel import calls
 from governor._kernel.mountinfo import mounts
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.overlay import InTheWay, Swapper
-from governor._kernel.user_ids import IdMap
+from governor._kernel.user_ids import IdMap, callers_ids
 from governor._store.capture import copy_out, fill
 from governor._store.changes import Changes, applied_in, save_applied
 from governor._store.comparison import Applied
@@ -71,6 +71,8 @@ class LiveFiles:
     def set_up(self, keys: list[str]) -> dict[str, bool]:
         """At the opening. Says for each volume whether it is an overlay."""
         volumes = self._manifest.volumes
+        if ROOT in keys:
+            self._give_added_files_to_root()
         self._show({key: volumes[key] for key in keys if is_laid_over(key) or volumes[key].layers}, is_first=True)
         return {key: self._manifest.volumes[key].upper is not None for key in keys}
 
@@ -277,6 +279,17 @@ class LiveFiles:
             layers = f"{self._store.path}/layers"
         return [self._spots[ROOT].plain, *(f"{layers}/{layer}/files" for layer in reversed(volume.base))]
 
+    def _give_added_files_to_root(self) -> None:
+        """They are made with the caller's ids, which the image's root may have traded for those of the image's user."""
+        user_ids = user_ids_of(self._manifest)
+        ids = callers_ids()
+        if not (user_ids and ids.others):
+            return
+        uid, gid = ids.on_host(*user_ids)
+        for folder, _, names in os.walk(self._spots[ROOT].plain):
+            for name in (".", *names):
+                os.chown(f"{folder}/{name}", uid, gid if user_ids[1] else -1)
+
     def _save(self) -> None:
         self._holder.save(self._manifest)
         self._holder.use_only(self._manifest.uses())
@@ -287,10 +300,19 @@ def is_laid_over(key: str) -> bool:
     return key.startswith("/") or key == ROOT
 
 
+def user_ids_of(manifest: Manifest) -> list[int] | None:
+    return (manifest.image or {}).get("user_ids")
+
+
 def check_image_fits(snapshot: Manifest, box: Manifest) -> None:
     if snapshot.image and box.image and snapshot.image["id"] != box.image["id"]:
         raise SandboxPolicyError(
             f"The snapshot is of another version of {box.image['name']}. Open a new sandbox from the snapshot instead."
+        )
+    if snapshot.image and user_ids_of(snapshot) != user_ids_of(box):
+        raise SandboxPolicyError(
+            "The image's user has other ids on the host in the snapshot than in this sandbox, as when only one of the "
+            "two has a writable bind. Open a new sandbox from the snapshot instead."
         )
     if snapshot.image and snapshot.root_ids != box.root_ids:
         raise SandboxPolicyError(

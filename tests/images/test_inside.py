@@ -102,12 +102,10 @@ def test_the_images_own_user_applies_and_setuid_programs_work(make_image, open_i
 
 
 @pytest.mark.one_id
-def test_with_one_id_installers_succeed_and_another_user_raises_with_the_fix(box, make_image):
+def test_with_one_id_installers_succeed_and_another_user_raises_with_the_fix(box):
     assert box.run("touch /a && chown 1000:50 /a && mknod /b c 1 3 && mkfifo /c && test -p /c && su app -c true").ok
     with pytest.raises(SandboxNotAvailable, match="usermod --add-subuids"):
         box.run("true", user="app")
-    with pytest.raises(SandboxNotAvailable, match="usermod --add-subuids"):
-        Sandbox(on_image(make_image(name="other", User="app")))
 
 
 def test_only_an_image_has_other_users():
@@ -332,3 +330,47 @@ def test_a_fork_that_has_no_place_for_a_bind_says_what_is_in_the_way(open_image,
     with pytest.raises(SandboxPolicyError, match="but the snapshot has a file at /made/for\\."):
         box.fork()
     assert said(box, "cat /moved/project/a", cwd="/") == "one"
+
+
+def test_the_callers_umask_does_not_reach_into_an_image(make_image):
+    script = "umask; mkdir /made; stat -c %a / /etc /etc/hosts /made /work /bin/busybox"
+    run = [*callers.GOVERNOR, "run", "--image", make_image(WorkingDir="/work"), "--", "sh", "-c", script]
+    modes = callers.words(["sh", "-c", 'umask 077; exec "$@"', "-", *run])
+    assert modes == ["0022", "755", "755", "644", "755", "755", "755"]
+
+
+def test_a_missing_workdir_and_the_images_volumes_are_made(make_image, open_image, work):
+    image = make_image(
+        tar_of(entry("file"), folder("kept", 0o700)), Volumes={"/data/db": {}, "kept": {}, "/file/a": {}}
+    )
+    assert said(open_image(image, workdir="/not/there"), "pwd; stat -c %a:%u . /data/db /kept") == (
+        "/not/there 755:0 755:0 700:0"
+    )
+    assert run_sandboxed(["pwd"], on_image(image, workdir="/not/there")).stdout == b"/not/there\n"
+    for fields in ({"workdir": "/file/below"}, {"workdir": work / "missing", "bind_rw": [work]}):
+        with pytest.raises(SandboxPolicyError, match="is not in the image"):
+            open_image(image, **fields)
+    assert not (work / "missing").exists()
+
+
+@MANY_IDS
+def test_every_user_is_in_its_groups_unless_a_group_is_named(make_image, open_image):
+    box = open_image(make_image(tar_of(entry("etc/group", b"wheel:x:10:app,root\r\nstaff:x:50:app\n"))))
+    found = [said(box, "id -G", user=user) for user in (None, "0", "1000", "app:wheel", "root:50")]
+    assert found == ["0 10", "0 10", "1000 10 50", "10", "50"]
+
+
+@pytest.mark.also_in_guest
+@pytest.mark.parametrize("user", ["root", pytest.param("app", marks=MANY_IDS)])
+def test_the_streams_of_pid_1_are_those_of_a_one_off_run(make_image, backend, user):
+    script = "(echo out >/proc/1/fd/1; echo error >/proc/1/fd/2) >/dev/null 2>&1; true"
+    result = run_sandboxed(["sh", "-c", script], on_image(make_image(User=user)), backend=backend)
+    assert (result.stdout, result.stderr) == (b"out\n", b"error\n")
+
+
+def test_in_a_sandbox_they_lead_nowhere_and_the_init_stays_closed(box):
+    box.restore(box.snapshot())
+    result = box.run("echo out >/proc/1/fd/1 && echo error >>/proc/1/fd/2")
+    assert result.ok and result.stdout + result.stderr == b""
+    attempts = ("cat /proc/1/environ", "head -c0 </proc/1/mem", "ls /proc/1/root/", "touch /proc/1/fd/3")
+    assert [attempt for attempt in attempts if box.run(attempt).ok] == []

@@ -8,6 +8,8 @@ import pytest
 from support.images import BUSYBOX, entry, tar_of
 from support.sandboxes import said
 
+from governor._images.pulling import obtain
+
 CAP_DAC_OVERRIDE = 1
 
 
@@ -35,14 +37,38 @@ def test_a_layer_keeps_its_attributes_but_cannot_bring_the_overlays_own(make_ima
     assert os.getxattr(noted, "user.note") == os.getxattr(noted.parent, "user.note") == b"\xff\0one"
 
 
+@pytest.fixture(params=["no bind", "the caller's", pytest.param("another's", marks=pytest.mark.root)])
+def binds(request, work):
+    """Whose the writable bind is decides which ids the image's users have on the host."""
+    if request.param == "another's":
+        os.chown(work, 4321, 4321)
+    return [] if request.param == "no bind" else [work]
+
+
 @pytest.mark.many_ids
-def test_a_programs_file_capabilities_work_for_the_images_users(make_image, open_image):
+def test_a_programs_file_capabilities_work_for_the_images_users(make_image, open_image, binds):
     capability = struct.pack("<5I", 0x02000001, 1 << CAP_DAC_OVERRIDE, 0, 0, 0)
     headers = attributes({"security.capability": capability})
     layer = tar_of(
         entry("srv/cat", BUSYBOX.read_bytes(), mode=0o755, pax_headers=headers),
         entry("srv/private", b"read", mode=0o600),
     )
-    box = open_image(make_image(layer, User="app"))
+    box = open_image(make_image(layer, User="app"), bind_rw=binds)
     assert not box.run("cat /srv/private").ok
     assert said(box, "/srv/cat /srv/private") == "read"
+
+
+@pytest.mark.many_ids
+def test_an_acl_names_the_images_own_users(make_image, open_image, binds):
+    owner, named_user, group, mask, others = 1, 2, 4, 0x10, 0x20
+    rules = [(owner, 6, -1), (named_user, 4, 1000), (group, 0, -1), (mask, 4, -1), (others, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *rule) for rule in rules)
+    shared = entry("srv/shared", b"read", mode=0o640, pax_headers=attributes({"system.posix_acl_access": acl}))
+    box = open_image(make_image(tar_of(shared), User="app"), bind_rw=binds)
+    assert said(box, "cat /srv/shared") == "read" and not box.run("cat /srv/shared", user="other").ok
+
+
+def test_a_root_that_is_a_folder_keeps_its_attributes(work, store):
+    os.setxattr(work / "a", "user.note", b"kept")
+    [layer] = obtain(str(work)).layers
+    assert os.getxattr(store / "layers" / layer / "files/a", "user.note") == b"kept"

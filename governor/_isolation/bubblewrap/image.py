@@ -4,6 +4,9 @@ bwrap builds the usual view on an empty root, and the keeper then puts the image
 (`_store/live.py`). Commands live in a user namespace in which the image's users have ids of their own. A caller who
 isn't root starts bwrap in that namespace. Root builds the view as itself, since only root may be able to reach what it
 binds, and then only the spawner goes in.
+
+Where the image's own user stands for the caller (`_images/own_user.py`), the spawner's namespace has that user's ids
+and root's the other way round. With only one id to map, just that user's commands go into such a namespace.
 """
 
 from __future__ import annotations
@@ -24,9 +27,9 @@ from governor._isolation.host import Host, Places
 from governor._isolation.owner import owner_of
 from governor._isolation.syscalls import MACHINES
 from governor._kernel import calls, files
-from governor._kernel.mounting import mount_own_proc, protect_hosts_nodes
+from governor._kernel.mounting import link_inits_streams, mount_own_proc, protect_hosts_nodes
 from governor._kernel.namespaces import Namespaces, join
-from governor._kernel.user_ids import IdMap, new_namespace
+from governor._kernel.user_ids import IdMap, nested_namespace, new_namespace
 from governor._protocol.specs import BoxSpec, Image
 
 _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -35,6 +38,9 @@ _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ROOTS_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31))
 _SYS_RESOURCE = 1 << 24  # With it, a helper can read the mark of another user's process.
 _FIXED_POINTS = ("/proc", "/dev", "/sys")
+# git would refuse root a repository that belongs to the image's own user.
+_GIT_TRUSTS_ANY_OWNER = {b"GIT_CONFIG_COUNT": b"1", b"GIT_CONFIG_KEY_0": b"safe.directory", b"GIT_CONFIG_VALUE_0": b"*"}
+_MAIN_PID = 2  # A one-off run's command is the next process after the init.
 _APT_CONFIG = "/etc/apt-with-one-id.conf"
 APT_WITH_ONE_ID = b'APT::Sandbox::User "root";\n'  # apt checks that it has become another user, and can't.
 
@@ -42,6 +48,7 @@ APT_WITH_ONE_ID = b'APT::Sandbox::User "root";\n'  # apt checks that it has beco
 @dataclass(frozen=True, kw_only=True)
 class ImagePlan(BubblewrapPlan):
     added: Mapping[str, bytes]
+    is_lasting: bool
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Only the spawner can see the image."""
@@ -72,7 +79,16 @@ def plan_image(spec: BoxSpec, host: Host, places: Places) -> BubblewrapPlan:
         added["/etc/ssh/ssh_config.d/governor.conf"] = ssh_config(folder)
     if spec.certificates and b"SSL_CERT_FILE" in spec.certificates:
         added["/etc/apt/apt.conf.d/00governor"] = b'Acquire::https::CAInfo "%s";\n' % env[b"SSL_CERT_FILE"]
-    fields = {"env": env, "workdir": _workdir(view, spec, image), "files": for_clients, "added": added}
+    if image.user_ids and ids.others and b"GIT_CONFIG_COUNT" not in env:
+        env |= _GIT_TRUSTS_ANY_OWNER
+    fields = {
+        "env": env,
+        "workdir": _workdir(view, spec, image),
+        "files": for_clients,
+        "added": added,
+        "user_ids": image.user_ids and tuple(image.user_ids),
+        "is_lasting": spec.is_lasting,
+    }
     warnings = {warning: warning for warning in view.warnings}
     return finished_plan(ImagePlan, spec, host, view, identity, warnings, ids=ids, user=image.user, **fields)
 
@@ -89,12 +105,20 @@ class InImage(Bubblewrap):
     plan: ImagePlan
 
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
-        assert self.plan.ids
-        fd = self.namespaces["user"] = new_namespace(self.plan.ids)
-        self._user_namespace_fd = None if os.geteuid() == 0 else fd
-        super().open(make_init)
-        if self._user_namespace_fd is not None:  # It is the `owner` of bwrap's namespaces.
-            os.close(self.namespaces.pop("user"))
+        ids, user_ids = self.plan.ids, self.plan.user_ids
+        assert ids
+        if os.geteuid() == 0:
+            self.namespaces["user"] = new_namespace(ids, user_ids=user_ids if user_ids and ids.others else (0, 0))
+            super().open(make_init)
+        else:
+            self.namespaces["user"] = self._user_namespace_fd = new_namespace(ids)
+            super().open(make_init)
+            os.close(self.namespaces.pop("user"))  # It is the `owner` of bwrap's namespaces.
+            if user_ids and ids.others:
+                self.namespaces["user"] = nested_namespace(self.namespaces["owner"], ids.others, user_ids)
+        if user_ids and not ids.others:
+            outer_fd = self.namespaces.get("user") or self.namespaces["owner"]
+            self.namespaces["own_user"] = nested_namespace(outer_fd, 0, user_ids)
         os.fchmod(self.tmpfs_fds["/dev/shm"], 0o1777)
 
     def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
@@ -110,6 +134,7 @@ class InImage(Bubblewrap):
         join(namespaces)
         if self.plan.view.mounts.table["/proc"][0] == PROC:
             mount_own_proc()
+            link_inits_streams(None if self.plan.is_lasting else _MAIN_PID)
             if "net" in namespaces:
                 files.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")
             protect_hosts_nodes()
@@ -120,6 +145,8 @@ class InImage(Bubblewrap):
         join(namespaces)
         if "user" in namespaces:
             calls.setns(namespaces["user"])
+        if "own_user" in namespaces:
+            self.own_users_fd = os.dup(namespaces["own_user"])
         if self.plan.ids.others:
             os.setgroups([])
         os.setgid(0)
