@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from io import BufferedReader
 from typing import Any, cast
 
+from governor._values.linux import F_SETPIPE_SZ
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 CHUNK_BYTES = 1 << 20
@@ -105,7 +106,7 @@ def _decompressed(path: str) -> Iterator[BufferedReader]:
         with subprocess.Popen([program, "-dc"], bufsize=CHUNK_BYTES, **pipes) as process:  # type: ignore[call-overload]
             if sys.platform == "linux":
                 with contextlib.suppress(OSError):
-                    fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+                    fcntl.fcntl(process.stdout, F_SETPIPE_SZ, CHUNK_BYTES)
             yield process.stdout
         if process.returncode == 1:
             raise SandboxPolicyError(f"It is damaged: {name} can't read one of its layers. Get a new copy.")
