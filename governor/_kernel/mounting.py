@@ -31,6 +31,12 @@ def link_inits_streams(pid: int | None) -> None:
 
     A container's programs write their logs there. The init's real descriptors stay closed to them.
     """
+    # The kernel lets a sandbox inside this one mount its /proc only if there is one with no folder covered. So one is
+    # kept out of sight, unless the host's entries in it would have to be protected.
+    if os.stat("/proc/sys").st_uid != os.getuid():
+        cover_with_tmpfs(b"/proc/1/fd")
+        os.mkdir("/proc/1/fd/whole")
+        _mount(b"/proc/1/fd/whole", _NOSUID_NODEV_NOEXEC, b"proc")
     cover_with_tmpfs(b"/proc/1/fd")
     os.chmod("/proc/1/fd", 0o555)  # In a sticky folder, the kernel won't follow another user's symlink.
     for number in range(3):

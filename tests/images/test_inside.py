@@ -374,3 +374,9 @@ def test_in_a_sandbox_they_lead_nowhere_and_the_init_stays_closed(box):
     assert result.ok and result.stdout + result.stderr == b""
     attempts = ("cat /proc/1/environ", "head -c0 </proc/1/mem", "ls /proc/1/root/", "touch /proc/1/fd/3")
     assert [attempt for attempt in attempts if box.run(attempt).ok] == []
+
+
+def test_a_sandbox_inside_gets_a_proc_of_its_own_unless_the_hosts_entries_are_the_callers(box):
+    for _ in range(2):
+        assert box.run("busybox unshare -Urpf --mount-proc true").ok == (os.geteuid() != 0)
+        box.restore(box.snapshot())
