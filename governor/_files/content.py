@@ -7,6 +7,8 @@ import fcntl
 import os
 from collections.abc import Iterator, Sequence
 
+from governor._values.linux import SEEK_DATA, SEEK_HOLE
+
 _FICLONE = 0x40049409
 _CHUNK_BYTES = 1 << 20
 _NO_REFLINKS = (errno.EOPNOTSUPP, errno.ENOTTY, errno.EXDEV)
@@ -67,11 +69,11 @@ def _data_in(fds: Sequence[int], size_bytes: int) -> Iterator[tuple[int, int]]:
     """The start and the end of each range in which one of these files has data."""
     at = 0
     while at < size_bytes:
-        start = min(_seek(fd, at, os.SEEK_DATA, size_bytes) for fd in fds)
+        start = min(_seek(fd, at, SEEK_DATA, size_bytes) for fd in fds)
         if start == size_bytes:
             return
         # The range is never empty, even if a hole has been punched there meanwhile.
-        at = max(start + 1, *(_seek(fd, start, os.SEEK_HOLE, size_bytes) for fd in fds))
+        at = max(start + 1, *(_seek(fd, start, SEEK_HOLE, size_bytes) for fd in fds))
         yield start, at
 
 

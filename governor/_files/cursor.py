@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Self
 
-# O_PATH needs no right to read the folder. Some builds of Python lack the name.
-O_PATH = getattr(os, "O_PATH", 0o10000000 if sys.platform == "linux" else os.O_RDONLY)
+from governor._values.linux import O_PATH as O_PATH
 
-_AS_FOLDER = O_PATH | getattr(os, "O_DIRECTORY", 0)
+_AS_FOLDER = O_PATH | getattr(os, "O_DIRECTORY", 0)  # O_PATH needs no right to read the folder.
 _NO_LINK = getattr(os, "O_NOFOLLOW", 0)
 _MOST_OPEN_FOLDERS = 16
 
 
-@dataclass(slots=True)
 class _Step:
-    path: str
-    fd: int | None
-    status: os.stat_result | None = None  # Taken as the descriptor is closed, to know the folder again by.
+    def __init__(self, path: str, fd: int) -> None:
+        self.path = path
+        self.fd: int | None = fd
+        self.status: os.stat_result | None = None  # Taken when the descriptor is closed, to recognise the folder later.
 
 
 class Cursor:

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterable
 
-from governor._git.folder import is_within
 from governor._git.layout import linked_worktree
 from governor._git.program import git
 from governor._git.programs import split_settings
+from governor._values.folders import holds
 
 _CARRIED = re.compile(
     r"""(user|author|committer)\.(name|email) | filter\..+\.(clean|smudge|process|required)
@@ -51,7 +51,7 @@ def carried_files(
     for key, name in _LISTS.items():
         path = re.sub(r"^~(?=/)", lambda _: home, settings.get(f"core.{key}", f"{own}/{name}"))
         # An agent could have made a list in its binds a link to any file, and can read the list itself anyway.
-        if any(is_within(os.path.normpath(path), bind) for bind in (*binds, *writable)):
+        if any(holds(bind, os.path.normpath(path)) for bind in (*binds, *writable)):
             carried[f"core.{key}"] = path
         elif os.path.isabs(path) and os.path.isfile(path) and os.access(path, os.R_OK):
             with open(path, "rb") as file:

@@ -15,11 +15,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from governor._files.owned import File, Folder, folder_at
 from governor._git import nested, records
-from governor._git.folder import File, Folder, folder_at, is_within
 from governor._git.layout import is_git_folder, linked_worktree
 from governor._git.leases import Leases
 from governor._git.repository import Repository
+from governor._values.folders import holds
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable
 
@@ -164,7 +165,7 @@ class Guard:
 def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> Guard | None:
     """None if no folder of the host's is writable."""
     binds = [path for path in map(os.path.realpath, writable_binds) if os.path.isdir(path)]
-    binds = [path for path in binds if not is_within(path, "/dev") or is_within(path, "/dev/shm")]
+    binds = [path for path in binds if not holds("/dev", path) or holds("/dev/shm", path)]
     if not binds:
         return None
     commons = [worktree[0] for worktree in map(linked_worktree, binds) if worktree]

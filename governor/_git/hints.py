@@ -7,8 +7,9 @@ import os
 import re
 import stat
 
-from governor._git.folder import Folder, folder_at, is_within
+from governor._files.owned import Folder, folder_at
 from governor._git.layout import is_git_folder, linked_worktree, path_in
+from governor._values.folders import holds
 from governor._values.names import printable
 
 _UNSAVED = re.compile(rb"could not write config file .*(busy|Read-only)|could not set 'branch\.")
@@ -41,7 +42,7 @@ def out_of_view(tail: bytes, folder: str, binds: list[str]) -> list[str]:
     is_brought = linked_worktree(checkout) and checkout in binds
 
     def is_bound(path: str) -> bool:
-        return any(is_within(path, bind) for bind in binds)
+        return any(holds(bind, path) for bind in binds)
 
     if not is_brought and not is_bound(git_folder):
         if not (_NO_REPOSITORY.search(tail) and b"fatal:" in tail and os.path.exists(f"{git_folder}/HEAD")):
@@ -68,7 +69,7 @@ def borrowed_objects(tail: bytes, folder: str, binds: list[str]) -> list[str]:
     if not checkout:
         return []
     lenders = _lenders_to(f"{_git_folder_of(checkout)}/objects")
-    unseen = [path for path in lenders if not any(is_within(path, bind) for bind in binds)]
+    unseen = [path for path in lenders if not any(holds(bind, path) for bind in binds)]
     if not unseen:
         return []
     hint = f"The repository of {folder} borrows objects from outside the sandbox's view"

@@ -6,8 +6,8 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from governor._files.owned import Folder, folder_at
 from governor._git import programs, records
-from governor._git.folder import Folder, folder_at
 from governor._git.layout import path_in
 
 

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from governor._git.folder import File, Folder, folder_at
+from governor._files.owned import File, Folder, folder_at
 from governor._git.program import GitError, git
 from governor._git.records import Records
 

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 
-from governor._git.folder import File, Folder
+from governor._files.owned import File, Folder
 
 Records = dict[str, File]
 

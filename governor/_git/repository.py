@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from governor._files.owned import File, Folder
 from governor._git import programs, records
-from governor._git.folder import File, Folder
 from governor._git.layout import path_in
 from governor._git.leases import Leases
 from governor._git.store import Stamps, Store, object_files

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from governor._git.folder import Folder
+from governor._files.owned import Folder
 from governor._git.leases import Leases
 from governor._git.program import NO_SETTINGS, GitError, git
 from governor._git.programs import ASIDE

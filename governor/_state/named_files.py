@@ -15,7 +15,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Protocol
 
-from governor._values.linux import O_PATH
+from governor._files.cursor import Cursor
+from governor._values.folders import holds
 from governor._values.names import printable
 from governor.errors import SandboxPolicyError
 
@@ -46,7 +47,7 @@ def place_of(path: str, grants: Grants) -> str | None:
     place, is_exposed, agents_link, links = "/", False, None, 0
     names = (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)).split("/")
     while names:
-        is_in_bind = any(_is_within(place, bind) for bind in binds)
+        is_in_bind = any(holds(bind, place) for bind in binds)
         is_exposed |= is_in_bind
         step = os.path.normpath(os.path.join(place, names.pop(0)))
         try:
@@ -82,13 +83,10 @@ def open_place(place: str, flags: int, mode: int = 0o666, *, replaces: bool = Fa
     if sys.platform == "win32":
         return os.open(place, flags, mode)
     else:  # noqa: RET505 - mypy skips a platform's code only by its branch
-        *folders, name = place.split("/")[1:]
-        passing = O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-        folder_fd = os.open("/", passing)
+        folder, name = os.path.split(place)
+        cursor = Cursor("/")
         try:
-            for folder in folders:
-                outer_fd, folder_fd = folder_fd, os.open(folder, passing, dir_fd=folder_fd)
-                os.close(outer_fd)
+            folder_fd = cursor.go_to(folder.lstrip("/"))
             with suppress(FileNotFoundError):
                 if replaces and not stat.S_ISREG(os.lstat(name, dir_fd=folder_fd).st_mode):
                     os.unlink(name, dir_fd=folder_fd)
@@ -100,22 +98,18 @@ def open_place(place: str, flags: int, mode: int = 0o666, *, replaces: bool = Fa
             error.filename = place
             raise
         finally:
-            os.close(folder_fd)
+            cursor.close()
 
 
 def _agent_can_write(place: str, binds: list[str], grants: Grants) -> bool:
-    bind = max((bind for bind in binds if _is_within(place, bind)), key=len, default=None)
+    bind = max((bind for bind in binds if holds(bind, place)), key=len, default=None)
     if bind is None or ".git" in place[len(bind) :].split("/"):
         return False
-    if any(_is_within(place, path) and _is_within(path, bind) for path in map(os.path.realpath, grants.bind_ro)):
+    if any(holds(path, place) and holds(bind, path) for path in map(os.path.realpath, grants.bind_ro)):
         return False
     # Here a * matches slashes too, which errs towards refusing.
     patterns = [os.path.realpath(pattern).replace("**/", "*") for pattern in grants.hide]
     return not any(
-        _is_within(place, pattern) or fnmatchcase(place, pattern) or fnmatchcase(place, pattern + "/*")
+        holds(pattern, place) or fnmatchcase(place, pattern) or fnmatchcase(place, pattern + "/*")
         for pattern in patterns
     )
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + "/")

@@ -8,8 +8,6 @@ from governor.errors import SandboxNotAvailable
 
 _PARENTS = ("/var/tmp", "/tmp")  # /tmp is often in memory, so it comes second.
 _PARTS = ("home", "var-tmp", "work")
-# Go and Bazel leave read-only folders behind. The system's tools cope with those, and with any depth.
-_REMOVAL = 'rm -rf -- "$1" || { chmod -R u+rwX -- "$1"; rm -rf -- "$1"; }'
 
 
 def make(box_id: str) -> str:
@@ -43,9 +41,9 @@ def _remove(path: str) -> None:
             os.rmdir(f"{path}/{part}")
         os.rmdir(path)
     except OSError:
-        quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
-        env = {"PATH": os.environ.get("PATH", "") + ":/usr/bin:/bin"}
-        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", _REMOVAL, "sh", path], env, file_actions=quiet), 0)
+        from governor._files.trees import remove_all  # Most keepers never need it.
+
+        remove_all(path)
 
 
 def _paths(box_id: str) -> list[str]:

@@ -11,12 +11,12 @@ import logging
 import os
 import re
 import shutil
-import stat
 import sys
 import tempfile
 import threading
 from collections.abc import Mapping
 
+from governor._files.portable import remove_by_moving
 from governor.batch.lock import try_lock
 
 _PREFIX = "governor-job-"
@@ -86,7 +86,7 @@ class JobFolder:
                 return
             self._removed = True
             try:
-                _remove_tree(self._outer)
+                remove_by_moving(self._outer)
             except OSError as error:
                 logging.getLogger("governor").warning("A job's folder, %s, can't be removed: %s", self._outer, error)
             finally:
@@ -104,7 +104,7 @@ def remove_abandoned() -> None:
                 fd = os.open(outer, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:
                     if os.fstat(fd).st_uid == os.geteuid() and try_lock(fd):
-                        _remove_tree(outer)
+                        remove_by_moving(outer)
                 finally:
                     os.close(fd)
             except OSError:
@@ -156,38 +156,3 @@ def _unlink_few_files(name: str, parent_fd: int) -> None:
                         os.unlink(entry.name, dir_fd=fd)
         finally:
             os.close(fd)
-
-
-def _remove_tree(outer: str) -> None:
-    """Remove whatever a job left, following no link.
-
-    `shutil.rmtree` stops at a folder with no permissions, and at one nested a thousand deep. Here each folder is moved
-    to the top before it is emptied, so depth costs nothing. A mount point can't be moved, so none is entered.
-    """
-    try:
-        if not stat.S_ISDIR(os.lstat(outer).st_mode):
-            os.unlink(outer)
-            return
-    except FileNotFoundError:
-        return
-    os.chmod(outer, 0o700)
-    prefix = os.path.join(outer, os.urandom(4).hex())
-    new_paths = (f"{prefix}-{number}" for number in itertools.count())
-    pending = [outer]
-    while pending:
-        folder = pending.pop()
-        with os.scandir(folder) as entries:
-            # The outer folder grows as folders are moved into it.
-            for entry in list(entries) if folder == outer else entries:
-                if not entry.is_dir(follow_symlinks=False):
-                    os.unlink(entry)
-                    continue
-                try:
-                    os.rmdir(entry)  # This removes an empty folder, or a junction on Windows.
-                except OSError:
-                    os.chmod(entry, 0o700)
-                    pending.append(next(new_paths))
-                    os.rename(entry, pending[-1])
-        if folder != outer:
-            os.rmdir(folder)
-    os.rmdir(outer)

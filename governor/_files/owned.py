@@ -10,9 +10,10 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from governor._files.cursor import Cursor
+from governor._values.folders import holds
 from governor._values.linux import O_PATH
 
-_AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _MOST_BYTES = 256 << 20
 
@@ -45,20 +46,19 @@ class Folder(NamedTuple):
         return status is not None and stat.S_ISDIR(status.st_mode)
 
     def entries(self, name: str = "") -> dict[str, os.stat_result]:
-        found = {}
-        with _unless_absent(), self._parent(os.path.join(name, "*")) as (fd, _):
-            for entry in os.listdir(fd):
-                with _unless_absent():
-                    found[os.path.join(name, entry)] = os.lstat(entry, dir_fd=fd)
-        return found
+        with _unless_absent(), Cursor(self.root, follows_root=False) as cursor:
+            return self._entries(cursor, name)
+        return {}
 
     def walk(self, name: str) -> dict[str, os.stat_result]:
         """All that is below a folder, at any depth."""
-        found, pending = {}, [name]
-        while pending:
-            entries = self.entries(pending.pop())
-            found.update(entries)
-            pending += [entry for entry, status in entries.items() if stat.S_ISDIR(status.st_mode)]
+        found = {}
+        pending = [name]
+        with _unless_absent(), Cursor(self.root, follows_root=False) as cursor:
+            while pending:
+                entries = self._entries(cursor, pending.pop())
+                found.update(entries)
+                pending += [entry for entry, status in entries.items() if stat.S_ISDIR(status.st_mode)]
         return found
 
     def open(self, name: str) -> BinaryIO:
@@ -132,37 +132,49 @@ class Folder(NamedTuple):
             os.close(held)
         return True
 
+    def _entries(self, cursor: Cursor, name: str) -> dict[str, os.stat_result]:
+        found = {}
+        with _unless_absent():
+            fd = os.open(".", os.O_RDONLY, dir_fd=cursor.go_to(self._below_root(name)))
+            try:
+                for entry in os.listdir(fd):
+                    with _unless_absent():
+                        found[os.path.join(name, entry)] = os.lstat(entry, dir_fd=fd)
+            finally:
+                os.close(fd)
+        return found
+
+    def _below_root(self, name: str) -> str:
+        path = self.path(name)
+        if not holds(self.root, path):
+            raise FileNotFoundError(errno.ENOENT, "Outside the folder", path)
+        return path[len(self.root) :].lstrip("/")
+
     @contextlib.contextmanager
     def _parent(self, name: str, create: bool = False) -> Iterator[tuple[int, str]]:
-        path = self.path(name)
-        if not is_within(path, self.root):
-            raise FileNotFoundError(errno.ENOENT, "Outside the folder", path)
-        *parts, last = path[len(self.root) :].lstrip("/").split("/")
-        fd = os.open(self.root, _AS_FOLDER)
-        try:
-            for part in parts:
-                if create:
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(part, dir_fd=fd)
-                        self._hand_over(part, fd)
-                outer, fd = fd, os.open(part, _AS_FOLDER, dir_fd=fd)
-                os.close(outer)
-            yield fd, last or "."
-        finally:
-            os.close(fd)
+        folder, last = os.path.split(self._below_root(name))
+        with Cursor(self.root, follows_root=False) as cursor:
+            if create and folder:
+                self._make_way(cursor, folder)
+            yield cursor.go_to(folder), last or "."
+
+    def _make_way(self, cursor: Cursor, folder: str) -> None:
+        reached = ""
+        for part in folder.split("/"):
+            fd = cursor.go_to(reached)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(part, dir_fd=fd)
+                self._hand_over(part, fd)
+            reached = os.path.join(reached, part)
 
     def _hand_over(self, name: str, fd: int) -> None:
         if os.geteuid() == 0:
             os.chown(name, *self.owner, dir_fd=fd, follow_symlinks=False)
 
 
-def is_within(path: str, folder: str) -> bool:
-    return (path + "/").startswith(folder.rstrip("/") + "/")
-
-
 def folder_at(path: str, roots: list[str]) -> Folder | None:
     """For a path in one of the roots. Its owner is that of the nearest folder that exists."""
-    root = max((root for root in roots if is_within(path, root)), key=len, default=None)
+    root = max((root for root in roots if holds(root, path)), key=len, default=None)
     if root is None:
         return None
     nearest = path
