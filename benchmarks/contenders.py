@@ -3,8 +3,10 @@
 import logging
 import os
 import resource
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -91,6 +93,39 @@ def sandbox_command(backend):
     return lambda: box.run(["true"]).check_returncode()
 
 
+def build_on_overlay(backend):
+    """Python renames each file that it compiles into place, and git its index and its refs."""
+    kept.append(top := tempfile.TemporaryDirectory(dir="/var/tmp"))
+    os.environ["GOVERNOR_STORE_DIR"] = f"{top.name}/store"
+    for package in ("asyncio", "email", "encodings", "json", "xml"):
+        source = f"{sysconfig.get_path('stdlib')}/{package}"
+        shutil.copytree(source, f"{top.name}/work/{package}", ignore=shutil.ignore_patterns("__pycache__"))
+    policy = governor.SANDBOX_WORKSPACE.with_binds(cow=[f"{top.name}/work"])
+    commit = "git -c user.name=bench -c user.email=bench@example.org commit -qm all"
+    return in_a_fresh_sandbox(backend, policy, f"python3 -m compileall -q . && git init -q && git add -A && {commit}")
+
+
+def install_in_image(backend):
+    """dpkg renames each file and each folder that it unpacks."""
+    kept.append(top := tempfile.TemporaryDirectory(dir="/var/tmp"))
+    os.environ["GOVERNOR_STORE_DIR"] = f"{top.name}/store"
+    images = os.environ["BENCH_IMAGES"]
+    policy = governor.SANDBOX_WORKSPACE.with_binds(ro=[f"{images}/apt"])
+    policy = policy.replace(image=f"{images}/debian.tar", bind_at={f"{images}/apt": "/packages"})
+    sources = "echo 'deb [trusted=yes] file:/packages ./' >/etc/apt/sources.list && apt-get update -qq"
+    install = "DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends python3-pip"
+    return in_a_fresh_sandbox(backend, policy, f"{sources} && {install}")
+
+
+def in_a_fresh_sandbox(backend, policy, line):
+    def turn():
+        with governor.Sandbox(policy, backend=backend) as box:
+            box.run(line).check_returncode()
+            box.discard()
+
+    return turn
+
+
 def swerex():
     """Its local runtime's lasting bash session, with no isolation and no server in between."""
     import asyncio
@@ -137,6 +172,8 @@ CONTENDERS = {
     "governor-workspace": on_a_checkout,
     "sandbox-command": sandbox_command,
     "sandbox-open": lambda backend: lambda: governor.Sandbox(backend=backend).close(),
+    "build-on-overlay": build_on_overlay,
+    "install-in-image": install_in_image,
     "swerex": lambda _: swerex(),
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,

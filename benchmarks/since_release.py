@@ -7,6 +7,7 @@ import sys
 from harness import BACKENDS, HERE, Row, alternate, in_context, ratio_row, workers
 from launch import BLOCK_S, ROUNDS
 
+_SLOW_ROUNDS = 5
 _MEMORY = """
 import contextlib, logging, sys, time, psutil, crowd
 logging.disable(logging.WARNING)
@@ -32,6 +33,20 @@ def compare():
     ours_bytes, their_bytes = (_helpers_bytes(path) for path in (str(HERE), f"{release}:{HERE}"))
     detail = f"{ours_bytes / 2**20:.2f} MiB"
     Row(f"PSS for each agent, {BACKENDS[0]} / the release's", ours_bytes / their_bytes, "x", detail).report()
+    _on_overlays(release)
+
+
+def _on_overlays(release):
+    """There each rename waits for Governor's answer."""
+    workloads = {"a build in a bind_cow": "build-on-overlay"}
+    images = HERE.parent / "build/images"
+    if (images / "made").exists():
+        os.environ["BENCH_IMAGES"] = str(images)
+        workloads["a package install in an image"] = "install-in-image"
+    for figure, name in workloads.items():
+        with workers({"ours": (name, BACKENDS[0]), "released": (name, BACKENDS[0], release)}) as contenders:
+            times = alternate(contenders, _SLOW_ROUNDS, BLOCK_S)
+        ratio_row(f"{figure} / the release's", times["ours"], times["released"], at_most=1.1).report()
 
 
 def _helpers_bytes(search_path, count=50):

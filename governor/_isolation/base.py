@@ -109,17 +109,26 @@ class Isolation:
         """With an image: its root, and the mounts that a command can move by renaming a folder above them."""
         return []
 
+    def points_in_cow_folders(self) -> list[str]:
+        """The mounts that a command can move by renaming a subfolder of a `bind_cow`."""
+        return []
+
+    def forget(self, point: str) -> None:
+        if point in self._followed_fds:
+            os.close(self._followed_fds.pop(point))
+
     def follow(self, point: str, fd: int) -> None:
-        """Take over a descriptor of the mount that now stands for one of `points_to_follow`."""
-        if (old_fd := self._followed_fds.pop(point, None)) is not None:
-            os.close(old_fd)
+        """Take over a descriptor of the mount that now stands for one of those points."""
+        self.forget(point)
         self._followed_fds[point] = fd
-        self.first_places = self.places() | self.first_places
+        if point != "/":
+            self.first_places.setdefault(point, _place_of(fd))
 
     def places(self) -> dict[str, str]:
         """Where each followed mount is now, by its point in the policy. These paths have no symlink in them."""
-        links = {point: f"/proc/self/fd/{fd}" for point, fd in self._followed_fds.items() if point != "/"}
-        return {point: os.readlink(link).removesuffix(" (deleted)") for point, link in links.items()}
+        places = {point: _place_of(fd) for point, fd in self._followed_fds.items()}
+        # The root shows as `/`, and so does a mount that a change on the host has taken from the view.
+        return {point: place for point, place in places.items() if place != "/"}
 
     def enter(self, namespaces: Namespaces) -> None:
         """In the spawner, which was forked before `open`: take on a command's view and rights, for good."""
@@ -136,3 +145,7 @@ class Isolation:
         for fds in (self.tmpfs_fds, self._followed_fds, self.namespaces):
             while fds:
                 os.close(fds.popitem()[1])
+
+
+def _place_of(mount_fd: int) -> str:
+    return os.readlink(f"/proc/self/fd/{mount_fd}").removesuffix(" (deleted)")

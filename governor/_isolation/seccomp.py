@@ -5,6 +5,7 @@ A filter sees a call's number and its arguments, but not what they point at.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -23,13 +24,14 @@ Instruction = tuple[int, int, int, int]  # A code, how many to skip if true, how
 LOAD, AND, IF_EQUAL, _IF_AT_LEAST, RETURN, SKIP = 0x20, 0x54, 0x15, 0x35, 0x06, 0x05
 ALLOW: Instruction = (RETURN, 0, 0, 0x7FFF0000)
 LOAD_NUMBER: Instruction = (LOAD, 0, 0, 0)
-_LOAD_ARCHITECTURE: Instruction = (LOAD, 0, 0, 4)
+LOAD_ARCHITECTURE: Instruction = (LOAD, 0, 0, 4)
 _FIRST_X32_CALL = 0x40000000
 _CLONE_NEWUSER = 0x10000000
 _TYPING_IOCTLS = (0x5412, 0x541C)  # TIOCSTI and TIOCLINUX, which put input into a terminal.
 _SET_MODE_FILTER = 1
 _SPEC_ALLOW = 4  # Without this flag, a kernel before 5.16 slows every filtered process with mitigations of speculation.
 _NEW_LISTENER = 8
+_WAIT_KILLABLE = 32  # Since Linux 5.19: once a listener has taken a question, only a fatal signal ends the wait.
 # These fail as on a kernel that was built without them, which programs know how to fall back from.
 _MISSING = {
     "keyring": ("add_key", "request_key", "keyctl"),
@@ -60,7 +62,7 @@ def filter_for(machine: str, groups: tuple[str, ...], then: tuple[Instruction, .
     with them no 32-bit program can run.
     """
     native, narrow = MACHINES[machine]
-    program = [_LOAD_ARCHITECTURE]
+    program = [LOAD_ARCHITECTURE]
     if then is None:
         program += on((narrow.audit,), [LOAD_NUMBER, *_denying(narrow, groups), ALLOW])
     program += [(IF_EQUAL, 1, 0, native.audit), fail(errno.ENOSYS)]
@@ -75,18 +77,20 @@ def filter_for_one_id(machine: str) -> bytes:
     for name, mode_at in (("mknod", 1), ("mknodat", 2)):
         is_device = [argument(mode_at), (AND, 0, 0, 0o170000), *on((stat.S_IFCHR, stat.S_IFBLK), succeed), ALLOW]
         program += on([native.numbers[name]] if name in native.numbers else [], is_device)
-    return packed([_LOAD_ARCHITECTURE, *on((native.audit,), program), ALLOW])
+    return packed([LOAD_ARCHITECTURE, *on((native.audit,), program), ALLOW])
 
 
 def install(program: bytes, with_listener: bool = False) -> int:
     """For this process and all that it starts. Returns the listener's descriptor, if one is asked for."""
     header = struct.pack("HP", len(program) // 8, ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value)
     number = MACHINES[os.uname().machine][0].numbers["seccomp"]
+    if with_listener:
+        with contextlib.suppress(OSError):
+            return calls.syscall(number, _SET_MODE_FILTER, _SPEC_ALLOW | _NEW_LISTENER | _WAIT_KILLABLE, header)
+        return calls.syscall(number, _SET_MODE_FILTER, _SPEC_ALLOW | _NEW_LISTENER, header)
     try:
-        return calls.syscall(number, _SET_MODE_FILTER, _SPEC_ALLOW | _NEW_LISTENER * with_listener, header)
+        return calls.syscall(number, _SET_MODE_FILTER, _SPEC_ALLOW, header)
     except OSError as error:
-        if with_listener:
-            raise
         raise SandboxNotAvailable(f"the kernel refused a seccomp filter: {error.strerror}") from None
 
 

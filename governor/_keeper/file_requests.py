@@ -70,7 +70,10 @@ class FileRequests:
         yield from self._end_processes(f"a {action} of its sandbox")
         if action == "restore":
             return (yield from self._swapping(volumes.restore(argument), place.isolation.first_places))
-        return (yield from self._swapping(volumes.discard()))
+        # What is mounted in a discarded folder goes back to its own place in that folder, wherever the folder is.
+        inner = place.isolation.points_in_cow_folders()
+        outer_places = {point: now for point, now in place.isolation.places().items() if point not in inner}
+        return (yield from self._swapping(volumes.discard(), outer_places))
 
     def _swapping(self, work: Steps[Any], new_places: Mapping[str, str] | None = None) -> Steps[Any]:
         """For work that may replace the view's mounts. No process is alive, so nothing else can move them."""
@@ -80,7 +83,7 @@ class FileRequests:
         except errors.EXPECTED:
             yield from self._place.follow_mounts(places)
             raise
-        yield from self._place.follow_mounts(new_places or places)
+        yield from self._place.follow_mounts(places if new_places is None else new_places)
         return answer
 
     def _frozen(self, work: Steps[Any]) -> Steps[Any]:

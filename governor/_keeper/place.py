@@ -37,7 +37,7 @@ from governor._kernel.tree import KILL_WAIT_S
 from governor._kernel.waiting import Steps, until
 from governor._limits.base import Backend, Enclosure, Order
 from governor._limits.choice import remove_pool
-from governor._protocol.spawning import OpenMount
+from governor._protocol.spawning import ListenToRenames, OpenMount
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch
 from governor._state.pools import Membership
@@ -47,6 +47,7 @@ from governor._values.names import printable
 
 if TYPE_CHECKING:
     from governor._keeper.network import Network
+    from governor._keeper.renames import Renames
     from governor._keeper.volumes import Volumes
 
 
@@ -94,8 +95,9 @@ class Place:
             "store": None,
         }
         self._undo: list[Callable[[], object]] = []
-        self._pool_warning: dict[str, str] = {}
+        self._warnings: dict[str, str] = {}
         self._scratch: str | None = None
+        self._renames: Renames | None = None  # Only once the view has an overlay.
         self.loop.on_signal[signal.SIGCHLD] = self.census.reap  # It stays for the helpers that outlive this box.
 
     def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
@@ -166,11 +168,21 @@ class Place:
         return link, shell
 
     def follow_mounts(self, places: Mapping[str, str]) -> Steps[None]:
-        """Find an image's mounts after a swap. One that `places` lacks is at the point that the policy gave it."""
-        if self.spec.image and isinstance(self.starter, SpawnerLink):
-            for point in self.isolation.points_to_follow():
-                fd = yield from self.starter.open_file(OpenMount(places.get(point, point)), [])
+        """Take up the view's mounts after a swap. `places` says which of them are not where the policy put them."""
+        if not self.volumes or not isinstance(self.starter, SpawnerLink):
+            return
+        for point in self.isolation.points_to_follow():
+            fd = yield from self.starter.open_file(OpenMount(moved(point, places)), [])
+            self.isolation.follow(point, fd)
+        for point in self.isolation.points_in_cow_folders() if self.spec.is_lasting else ():
+            try:
+                fd = yield from self.starter.open_file(OpenMount(moved(point, places)), [])
+            except OSError:  # The host has removed what was mounted there.
+                self.isolation.forget(point)
+            else:
                 self.isolation.follow(point, fd)
+        if not self._renames and self.volumes.has_overlay():
+            yield from self._answer_renames(self.starter, self.volumes)
 
     def opened_volumes(self) -> Steps[Volumes]:
         if not self.volumes:
@@ -195,7 +207,7 @@ class Place:
         return self._scratch
 
     def warnings(self) -> dict[str, str]:
-        return {**self.enclosure.unenforced, **self.plan.warnings, **self._pool_warning}
+        return {**self.enclosure.unenforced, **self.plan.warnings, **self._warnings}
 
     def fallback(self) -> str | None:
         return self.backend.reason if self.backend.is_fallback else None
@@ -279,6 +291,31 @@ class Place:
         self._undo.insert(0, close)  # It comes last, when no process and no mount is left.
         return volumes
 
+    def _answer_renames(self, link: SpawnerLink, volumes: Volumes) -> Steps[None]:
+        from governor._keeper.renames import Renames
+
+        try:
+            fd = yield from link.open_file(ListenToRenames(), [])
+        except OSError:
+            self._go_without_renames()
+            return
+        self._renames = Renames(fd, self.isolation.namespaces, self.loop)
+        self._undo.append(self._renames.close)
+        volumes.before_work = self._renames.hold_off
+
+    def _go_without_renames(self) -> None:
+        cause = "Governor can't have a seccomp listener here, as when its own container has one."
+        writable, _ = self.plan.writable_folders([], "/")
+        for point in self.isolation.points_in_cow_folders():
+            if point in writable.values():
+                raise errors.SandboxNotAvailable(
+                    f"{cause} So `mv` of a folder above {printable(point)} would empty that bind. "
+                    "Leave it out of bind_rw, or put it elsewhere with bind_at."
+                )
+        self._warnings["renames"] = (
+            f"{cause} So a folder on an overlay can't be renamed: `mv` copies it, and deletes all that is in it."
+        )
+
     def _disks(self) -> Disks:
         """Without isolation, every disk is within reach."""
         policy, own = self.spec.policy, [self._scratch] if self._scratch else []
@@ -303,7 +340,7 @@ class Place:
                 self._undo.append(self.borrower.close)
         whys = (backend.unenforceable(name) for name in CGROUP_LIMITS if ceiling.get(name) is not None)
         if why := next(filter(None, whys), None):
-            self._pool_warning = {"pool": f"A pool queues its runs, but its {why}"}
+            self._warnings["pool"] = f"A pool queues its runs, but its {why}"
 
     def _note_refused(self, host: str, port: int) -> None:
         for command in self.commands.values():

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from governor import errors
 from governor._isolation.base import Isolation
+from governor._isolation.renames import questions
 from governor._keeper import opening
 from governor._keeper.users import acting_as, find_user
 from governor._kernel import calls, children, files, mark, program, signals, spawn
@@ -27,7 +28,17 @@ from governor._kernel.descendants import all_below
 from governor._kernel.namespaces import join
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenMount, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import (
+    Enter,
+    ListenToRenames,
+    MakeInit,
+    OpenInView,
+    OpenMount,
+    Reaped,
+    ReapNow,
+    Spawn,
+    Spawned,
+)
 from governor._protocol.specs import BoxSpec
 from governor._values.linux import O_PATH
 from governor._values.names import INIT_NAME, SPAWNER_NAME, printable
@@ -131,6 +142,7 @@ class _Spawner(_Helper):
         super().__init__(SPAWNER_NAME, isolation, keeper)
         self._spec = spec
         self._inits_connection = inits
+        self._renames_fd: int | None = None
         spawn.open_oom_score()
 
     def serve(self) -> None:
@@ -154,6 +166,9 @@ class _Spawner(_Helper):
         elif isinstance(request, OpenMount):
             self._fds = [os.open(request.path, O_PATH)]
             self._keeper.tell_whole(Value(), self._fds)
+        elif isinstance(request, ListenToRenames):
+            self._fds = [self._renames_fd or questions.listen()]
+            self._keeper.tell_whole(Value(), self._fds)
         elif isinstance(request, MakeInit):
             self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))
         else:
@@ -161,6 +176,9 @@ class _Spawner(_Helper):
 
     def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> str | None:
         spawn.keep_rlimits(rlimits, least_file_bytes=0)
+        if self._plan.ids:  # Setuid programs work in an image, so there a filter takes a capability that we soon drop.
+            with contextlib.suppress(OSError):
+                self._renames_fd = questions.listen()
         self._isolation.enter(namespaces)
         self._take_on(self._isolation.duties())
         if self._plan.ids:

@@ -20,7 +20,17 @@ from governor._kernel.waiting import Steps, until
 from governor._limits.base import Enclosure
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.spawning import Enter, MakeInit, OpenInView, OpenMount, Reaped, ReapNow, Spawn, Spawned
+from governor._protocol.spawning import (
+    Enter,
+    ListenToRenames,
+    MakeInit,
+    OpenInView,
+    OpenMount,
+    Reaped,
+    ReapNow,
+    Spawn,
+    Spawned,
+)
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxGone, SandboxNotAvailable
 
@@ -124,7 +134,7 @@ class SpawnerLink:
         assert isinstance(answer, Spawned)
         return answer
 
-    def open_file(self, request: OpenInView | OpenMount, fds: Sequence[int]) -> Steps[int]:
+    def open_file(self, request: OpenInView | OpenMount | ListenToRenames, fds: Sequence[int]) -> Steps[int]:
         line, opened = self._lines[0], list[int]()
         yield from line.expect(
             request, fds, lambda got: opened.extend(line.connection.take_fds(isinstance(got, Value)))

@@ -46,11 +46,15 @@ class Volumes:
         self._source = Holder(self._store, spec.snapshot) if spec.snapshot else None
         self._spots: dict[str, Spot] = {}
         self._isolation: Isolation | None = None
+        self.before_work: Callable[[], None] = lambda: None  # It is called in each fork that works on the files.
         self.kinds: set[str] = set()  # `overlay` or `copy`, for the folders of `bind_cow`.
 
     @property
     def is_settled(self) -> bool:
         return not os.path.exists(f"{self._holder.path}/{UNSETTLED}")
+
+    def has_overlay(self) -> bool:
+        return any(volume.upper for volume in self._holder.load().volumes.values())
 
     def make_copies(self) -> Steps[dict[str, str]]:
         """For Landlock, which can't put a folder at another's path. Gives where each copy is."""
@@ -93,6 +97,7 @@ class Volumes:
 
     def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
         def work_on_files() -> Any:
+            self.before_work()
             view = self._isolation
             where = (view.namespaces, view.places(), view.first_places) if view else ({}, {}, {})
             return work(LiveFiles(self._holder, self._spots, *where))

@@ -96,11 +96,11 @@ class Swapper:
             for point, inner in carried.items():
                 mounting.attach(inner, point)
 
-    def swap(self, mounts: Mapping[str, tuple[int, Sequence[str]]]) -> None:
-        """Put each mount in place of the one at its point, and carry over the mounts that were inside the old one."""
+    def swap(self, mounts: Mapping[str, tuple[int, Mapping[str, str]]]) -> None:
+        """Put each mount in place of the one at its point. The mounts inside the old one go to their new paths."""
         with self._in_view():
             for point, (fd, below) in sorted(mounts.items(), reverse=True):
-                carried = {path: self._carried(path) for path in below if os.path.lexists(path)}
+                carried = {new: self._carried(old) for old, new in below.items() if os.path.lexists(old)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
                 for path, inner in carried.items():

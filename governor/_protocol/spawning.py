@@ -64,6 +64,11 @@ class OpenMount(NamedTuple):
 
 
 @message
+class ListenToRenames(NamedTuple):
+    """The answer is a Value with a listener for the renames of all commands that start from now on."""
+
+
+@message
 class ReapNow(NamedTuple):
     """Answered by a Value, once every child that has ended so far has been reported."""
 

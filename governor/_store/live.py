@@ -228,10 +228,10 @@ class LiveFiles:
             ) from None
 
     def _swap(self, swapper: Swapper, new_mounts: dict[str, int], is_first: bool, is_same: bool) -> None:
-        """`is_same` says that the files stay as they are. Otherwise an image's binds go back to where they began."""
+        """`is_same` says that the files stay as they are. Otherwise the binds go back to where they began."""
         spots, places = self._spots, self._places
         others = {
-            moved(spots[key].point or "", places): (fd, [moved(point, places) for point in spots[key].mounts_below])
+            moved(spots[key].point or "", places): (fd, self._moves_in(spots[key], is_same))
             for key, fd in new_mounts.items()
             if key != ROOT
         }
@@ -242,6 +242,12 @@ class LiveFiles:
             goals = places if is_same else self._first_places
             moves = {places.get(point, point): goals.get(point, point) for point in spots[ROOT].mounts_below}
             swapper.swap_root(new_mounts[ROOT], moves)
+
+    def _moves_in(self, spot: Spot, is_same: bool) -> dict[str, str]:
+        """Where each mount on that volume is now, and where it is to be."""
+        assert spot.point
+        goals = self._places if is_same else {spot.point: moved(spot.point, self._places)}
+        return {moved(point, self._places): moved(point, goals) for point in spot.mounts_below}
 
     def _may_be_overlay(self, key: str, volume: Volume) -> bool:
         if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):

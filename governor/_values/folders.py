@@ -93,5 +93,6 @@ class ImportPath(str):
 
 
 def moved(path: str, folders: Mapping[str, str]) -> str:
-    """Where the path is once each of these folders is at its new place."""
-    return next((new + path[len(old) :] for old, new in folders.items() if holds(old, path)), path)
+    """Where the path is once each of these folders is at its new place. The nearest one above it decides."""
+    old = max((folder for folder in folders if holds(folder, path)), key=len, default=None)
+    return path if old is None else folders[old] + path[len(old) :]

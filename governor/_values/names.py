@@ -7,6 +7,7 @@ TEMPLATE_NAME = b"governor-tmpl"
 KEEPER_NAME = b"governor-keeper"
 SPAWNER_NAME = b"governor-spawn"
 INIT_NAME = b"governor-init"
+ANSWERER_NAME = b"governor-rename"
 PROXY_NAME = b"governor-proxy"
 
 MOST_AGENT_CHARACTERS = 256

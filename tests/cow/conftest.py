@@ -11,6 +11,13 @@ from governor import Sandbox, Snapshot
 from governor._store.layout import remove_folder
 
 
+@pytest.fixture(autouse=True)
+def _outdated_by_renames(request):
+    """That test expects `git mv` of a folder to fail. Delete this fixture with it."""
+    if request.node.originalname == "test_renaming_a_folder_works_or_the_message_gives_the_way_round":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="`git mv` works: see test_renames.py"))
+
+
 @pytest.fixture
 def on_disk():
     folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from governor._isolation.bubblewrap.mounts import BINDS, COW, READ_ONLY, SEALED, TMPFS, parents_of
+from governor._isolation.bubblewrap.mounts import BINDS, READ_ONLY, SEALED, TMPFS, parents_of
 from governor._isolation.bubblewrap.view import View
 from governor._protocol.specs import Policy
 from governor._values.links import is_within
@@ -14,7 +14,6 @@ _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot ope
 _READ_ONLY = ("read-only file system", "erofs")
 _BUSY = ("resource busy", "ebusy")
 _CROSS_DEVICE = ("cross-device link", "exdev")
-_NEW_INODE = ("hardlink different from source",)
 _NO_NETWORK = (
     *("network is unreachable", "enetunreach", "temporary failure in name resolution", "temporary failure resolving"),
     *("could not resolve host", "unable to resolve host", "eai_again", "unknownhostexception", "[::1]:53", ".1:53"),
@@ -41,7 +40,6 @@ class Hints:
             (_READ_ONLY, self._read_only),
             (_BUSY, self._busy),
             (_CROSS_DEVICE, self._cross_device),
-            (_NEW_INODE, self._new_inode),
             (_NO_NETWORK, self._no_network),
             (() if self._view.has_image else _MISSING, self._missing),
         )
@@ -111,7 +109,15 @@ class Hints:
                 below = (point for point in (*view.protected, *view.hidden) if path in (point, *parents_of(point)))
                 if hint := self._guarded(next(below, "")):
                     return hint
-        return self._single_file(line, paths)
+        return self._single_file(line, paths) or self._mount_within(line, paths)
+
+    def _mount_within(self, line: str, paths: list[str]) -> str | None:
+        if not paths or not line.startswith("mv:"):
+            return None
+        for point in self._view.mounts.table:
+            if is_within(point, paths[0]):
+                return f"{point} is a mount, so neither it nor a folder that holds it can be moved there: copy it."
+        return None
 
     def _single_file(self, line: str, paths: list[str]) -> str | None:
         # sed names only its temporary file, which lies beside the one that it couldn't replace.
@@ -125,15 +131,6 @@ class Hints:
                 )
         return None
 
-    def _new_inode(self, line: str) -> str | None:
-        """A link makes the overlay copy the file up, and only root's overlay can keep its inode number then."""
-        if not self._policy.bind_cow:
-            return None
-        return (
-            "git can't hard-link the host's objects in a copy-on-write folder: "
-            "name the repository with a `file://` URL, or pass `--no-hardlinks` to `git clone`."
-        )
-
     def _cross_device(self, line: str) -> str | None:
         mounts = self._view.mounts
         paths = self._paths_in(line, with_bare_names=True)
@@ -145,11 +142,6 @@ class Hints:
             return (
                 f"The policy's hide makes {near[0]} a mount of its own, which a link or a rename can't cross: "
                 "use plain `mv`, which copies, and then `git add -A` in place of `git mv`."
-            )
-        if len(points) == 1 and (mounts.table[points[0]][0] == COW or (points == ["/"] and self._view.has_image)):
-            return (
-                "A folder of the host's, an image's or a snapshot's can't be renamed in one step under copy-on-write: "
-                "use plain `mv`, which copies it, and then `git add -A` in place of `git mv`."
             )
         if len(points) < 2:
             return None

@@ -91,6 +91,11 @@ class Bubblewrap(Isolation):
             if kind in (COW, ON_DISK, TMPFS) and point != "/dev/shm" and view.is_writable(point)
         }
 
+    def points_in_cow_folders(self) -> list[str]:
+        mounts = self.plan.view.mounts
+        folders = [point for point, (kind, _) in mounts.table.items() if kind == COW]
+        return [point for folder in folders for point in mounts.mounts_on(folder) if os.path.dirname(point) != folder]
+
     def enter_as_init(self, namespaces: Namespaces) -> None:
         join(namespaces)
         if self.plan.view.mounts.table["/proc"][0] == PROC:
