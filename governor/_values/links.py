@@ -6,6 +6,8 @@ import errno
 import os
 from collections.abc import Callable, Iterable
 
+from governor._values.folders import holds
+
 _MOST_LINKS = 40
 
 
@@ -17,8 +19,8 @@ def link_out_of(writable_binds: Iterable[str], path: str) -> str | None:
     links, real = trace(path)
     if not links:
         return None
-    left = [bind for bind in map(os.path.realpath, writable_binds) if not is_within(real, bind)]
-    return next((link for link in links for bind in left if is_within(link, bind)), None)
+    left = [bind for bind in map(os.path.realpath, writable_binds) if not holds(bind, real)]
+    return next((link for link in links for bind in left if holds(bind, link)), None)
 
 
 def is_installed_python(path: str) -> bool:
@@ -53,7 +55,3 @@ def trace(path: str, read_link: Callable[[str], str] = os.readlink) -> tuple[dic
             real = "" if target.startswith("/") else real
             pending += target.split("/")[::-1]
     return links, real or "/"
-
-
-def is_within(path: str, folder: str) -> bool:
-    return (path + "/").startswith(folder.rstrip("/") + "/")

@@ -25,8 +25,8 @@ from governor._isolation.git import linked_worktree
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import HARDWARE, system_files
 from governor._protocol.specs import Policy
-from governor._values.folders import SYSTEM_BINDS
-from governor._values.links import is_within, trace
+from governor._values.folders import SYSTEM_BINDS, holds
+from governor._values.links import trace
 from governor.errors import SandboxPolicyError
 
 # bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.
@@ -138,7 +138,7 @@ class ViewDraft(View):
 
         So the whole tree is mounted, to be listed in mountinfo, and then covered but for the run's own folder.
         """
-        if is_within(folder, _CGROUPS) and (self.has_image or (self.has_system and self.is_private(_CGROUPS))):
+        if holds(_CGROUPS, folder) and (self.has_image or (self.has_system and self.is_private(_CGROUPS))):
             self.mounts.add(_CGROUPS, SEALED, _CGROUPS)
             self.mounts.add(at, READ_ONLY, folder)
 
@@ -164,7 +164,7 @@ class ViewDraft(View):
             source = os.path.realpath(path)
             links, point = trace(place, self._read_link_in_view)
             for link in links:
-                if self.mounts.kind_at(link) in (WRITABLE, COW) and not is_within(point, self.mounts.point_over(link)):
+                if self.mounts.kind_at(link) in (WRITABLE, COW) and not holds(self.mounts.point_over(link), point):
                     raise SandboxPolicyError(
                         f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
                         f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
@@ -172,7 +172,7 @@ class ViewDraft(View):
             if taken.setdefault(point, source) != source:
                 raise SandboxPolicyError(f"bind_at puts both {taken[point]} and {source} at {point}. Move one of them.")
             self._check_mount_point(point, source)
-            for setting in [setting for setting in self.settings if is_within(setting, point)]:
+            for setting in [setting for setting in self.settings if holds(point, setting)]:
                 self.settings.remove(setting)
                 self.mounts.table.pop(setting, None)
             self.mounts.add(point, _for_source(kind, source), source)
@@ -201,7 +201,7 @@ class ViewDraft(View):
     def _check_cow_folders(self) -> None:
         folders = [source for kind, source in self.mounts.table.values() if kind == COW]
         for at, folder in enumerate(folders):
-            if any(is_within(folder, other) or is_within(other, folder) for other in folders[:at]):
+            if any(holds(other, folder) or holds(folder, other) for other in folders[:at]):
                 raise SandboxPolicyError(f"bind_cow would have two copies of files in {folder}. Bind them only once.")
 
     def _check_size(self) -> None:
@@ -219,7 +219,7 @@ def _is_writable(bind: tuple[str, str]) -> bool:
 
 
 def _for_source(kind: str, source: str) -> str:
-    return DEVICES if kind == WRITABLE and is_within(source, "/dev") and not source.startswith("/dev/shm") else kind
+    return DEVICES if kind == WRITABLE and holds("/dev", source) and not source.startswith("/dev/shm") else kind
 
 
 def _has_devices(path: str) -> bool:

@@ -7,7 +7,7 @@ import os
 from governor._isolation.bubblewrap.mounts import BINDS, READ_ONLY, SEALED, TMPFS, parents_of
 from governor._isolation.bubblewrap.view import View
 from governor._protocol.specs import Policy
-from governor._values.links import is_within
+from governor._values.folders import holds
 from governor._values.names import printable
 
 _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot open", "can't open", "can't cd to")
@@ -115,7 +115,7 @@ class Hints:
         if not paths or not line.startswith("mv:"):
             return None
         for point in self._view.mounts.table:
-            if is_within(point, paths[0]):
+            if holds(paths[0], point):
                 return f"{point} is a mount, so neither it nor a folder that holds it can be moved there: copy it."
         return None
 
@@ -138,7 +138,7 @@ class Hints:
         # Each folder above a hidden path is a mount. git names only the source, which may be outside that folder.
         above = {folder for path in self._view.hidden for folder in parents_of(path) if folder in mounts.table}
         pinned = sorted(above - self._view.before_hiding.table.keys())
-        if near := [point for point in pinned if point in points or (len(points) == 1 and is_within(point, points[0]))]:
+        if near := [point for point in pinned if point in points or (len(points) == 1 and holds(points[0], point))]:
             return (
                 f"The policy's hide makes {near[0]} a mount of its own, which a link or a rename can't cross: "
                 "use plain `mv`, which copies, and then `git add -A` in place of `git mv`."

@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from governor._values.links import is_within as is_within
+from governor._values.folders import holds
 from governor._values.links import trace
 
 # What a mount is. The first three show the host's files, and are named after bwrap's options.
@@ -114,9 +114,9 @@ class MountsDraft(Mounts):
     def remove_below(self, folder: str) -> None:
         if folder in self.parents:
             for paths in (self.table, self.links):
-                for path in [path for path in paths if is_within(path, folder)]:
+                for path in [path for path in paths if holds(folder, path)]:
                     del paths[path]
-            self.parents = {path for path in self.parents if not is_within(path, folder)}
+            self.parents = {path for path in self.parents if not holds(folder, path)}
 
     def cover(self, place: str, kind: str, source: str = "") -> None:
         """Mount over part of a bind. The writable folders above become mounts too, so that none can be renamed."""

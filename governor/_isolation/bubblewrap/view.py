@@ -13,8 +13,7 @@ from governor._isolation.bubblewrap.mounts import (
     WRITABLE,
     Mounts,
 )
-from governor._values.folders import folder_to_bind
-from governor._values.links import is_within
+from governor._values.folders import folder_to_bind, holds
 from governor.errors import OutsideViewError
 
 
@@ -78,8 +77,8 @@ class View:
         if (places := self.mounts.places_of(real)) and real not in places:  # Otherwise only a link to it is missing.
             raise OutsideViewError(f"{what} {path} is outside the sandbox's view. It is bound at {places[0]}.")
         # A folder that is a symlink comes along with what is bound through it; a program comes with its folder.
-        to_bind = folder_to_bind(path if is_within(path, missing) else missing)
-        through = "" if is_within(path, missing) else f" leads to {missing}, which"
+        to_bind = folder_to_bind(path if holds(missing, path) else missing)
+        through = "" if holds(missing, path) else f" leads to {missing}, which"
         raise OutsideViewError(
             f"{what} {path}{through} is outside the sandbox's view. "
             f"Bind {to_bind} with bind_ro or bind_rw (--ro or --rw){hint}."
