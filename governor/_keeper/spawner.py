@@ -42,6 +42,7 @@ from governor._protocol.spawning import (
 from governor._protocol.specs import BoxSpec
 from governor._values.linux import O_PATH
 from governor._values.names import INIT_NAME, SPAWNER_NAME, printable
+from governor._values.users import User
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
 
@@ -155,13 +156,13 @@ class _Spawner(_Helper):
     def _answer(self, request: Message) -> None:
         if isinstance(request, Spawn):
             self._fds = self._keeper.take_fds(len(request.numbers) + request.has_cgroup_fd)
-            with self._as_user(request.user) as home:
-                spawned = self._spawn(request, home)
+            with self._as_user(request.user) as user:
+                spawned = self._spawn(request, user)
             self._keeper.tell_whole(spawned)
         elif isinstance(request, OpenInView):
             self._fds = self._keeper.take_fds(request.has_cgroup_fd)
-            with self._as_user(request.user) as home:
-                fd = self._open(request._replace(path=_expanded(request.path, home)))
+            with self._as_user(request.user) as user:
+                fd = self._open(request._replace(path=_expanded(request.path, user)))
             self._keeper.tell_whole(Value(), [fd])
         elif isinstance(request, OpenMount):
             self._fds = [os.open(request.path, O_PATH)]
@@ -182,7 +183,7 @@ class _Spawner(_Helper):
         self._isolation.enter(namespaces)
         self._take_on(self._isolation.duties())
         if self._plan.ids:
-            find_user(self._plan.user, self._plan.ids)
+            find_user(self._plan.user, self._plan.ids, self._plan.user_ids)
             if not os.path.isdir(self._plan.workdir):
                 raise errors.SandboxPolicyError(
                     f"The working folder {printable(self._plan.workdir)} is not in the image. Name another."
@@ -218,8 +219,8 @@ class _Spawner(_Helper):
                 opening.charge(fd, request.size_to_write, self._fds[0])
         return fd
 
-    def _spawn(self, request: Spawn, home: bytes | None) -> Spawned:
-        fds, folder = self._fds, _expanded(os.fsencode(request.folder), home)
+    def _spawn(self, request: Spawn, user: User | None) -> Spawned:
+        fds, folder = self._fds, _expanded(os.fsencode(request.folder), user)
         cgroup_fd = fds[-1] if request.has_cgroup_fd else None
         try:
             if request.makes_folder:
@@ -227,8 +228,11 @@ class _Spawner(_Helper):
             fds.append(folder_fd := os.open(folder + b"/.", O_PATH))
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
-        child = child_for(request, fds, {b"HOME": home, **self._plan.env} if home else self._plan.env, folder_fd)
+        child = child_for(request, fds, {b"HOME": user.home, **self._plan.env} if user else self._plan.env, folder_fd)
         child.umask = self._spec.umask
+        if user and user.uid and self._isolation.own_users_fd is not None:
+            child.user_namespace_fd = self._isolation.own_users_fd
+            child.forbids_new_privileges = True  # Entering a user namespace lifts the bound on capabilities.
         try:
             if request.joins_callers_group:
                 os.setpgid(0, self._spec.process_group)
@@ -247,13 +251,14 @@ class _Spawner(_Helper):
         return Spawned(pid=pid, released_at=child.released_at)
 
     @contextlib.contextmanager
-    def _as_user(self, name: str | None) -> Iterator[bytes | None]:
-        """In an image, act as that user, or as the image's own. Gives the user's home folder."""
+    def _as_user(self, name: str | None) -> Iterator[User | None]:
+        """In an image, act as that user, or as the image's own."""
         if not self._plan.ids:
             yield None
             return
-        with acting_as(user := find_user(name or self._plan.user, self._plan.ids)):
-            yield user.home
+        user = find_user(name or self._plan.user, self._plan.ids, self._plan.user_ids)
+        with acting_as(user):
+            yield user
 
     def _is_root_in_disguise(self) -> bool:
         return bool(self._plan.owner or (self._plan.ids and os.getuid()))
@@ -270,6 +275,6 @@ class _Spawner(_Helper):
                 os.seteuid(os.getuid())
 
 
-def _expanded(path: bytes, home: bytes | None) -> bytes:
+def _expanded(path: bytes, user: User | None) -> bytes:
     """The keeper leaves `~` to us if HOME depends on the user."""
-    return home + path[1:] if home and path.startswith(b"~") else path
+    return user.home + path[1:] if user and path.startswith(b"~") else path

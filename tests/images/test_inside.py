@@ -360,11 +360,10 @@ def test_every_user_is_in_its_groups_unless_a_group_is_named(make_image, open_im
     assert found == ["0 10", "0 10", "1000 10 50", "10", "50"]
 
 
-@pytest.mark.also_in_guest
-@pytest.mark.parametrize("user", ["root", pytest.param("app", marks=MANY_IDS)])
-def test_the_streams_of_pid_1_are_those_of_a_one_off_run(make_image, backend, user):
+@pytest.mark.parametrize("user", ["root", "app"])
+def test_the_streams_of_pid_1_are_those_of_a_one_off_run(make_image, user):
     script = "(echo out >/proc/1/fd/1; echo error >/proc/1/fd/2) >/dev/null 2>&1; true"
-    result = run_sandboxed(["sh", "-c", script], on_image(make_image(User=user)), backend=backend)
+    result = run_sandboxed(["sh", "-c", script], on_image(make_image(User=user)))
     assert (result.stdout, result.stderr) == (b"out\n", b"error\n")
 
 

@@ -13,7 +13,6 @@ from support.sandboxes import said
 from governor import SandboxPolicyError, Snapshot, run_sandboxed
 
 MANY_IDS = pytest.mark.many_ids
-pytestmark = MANY_IDS
 COMMIT = "git -c user.name=A -c user.email=a@b.example commit -qam"
 
 
@@ -55,12 +54,15 @@ def test_it_edits_and_commits_and_the_hosts_files_keep_their_owner_and_mode(make
     assert {ids[:2] for ids in owners_and_modes(made).values()} == {before[project][:2]}
 
 
-@pytest.mark.also_in_guest
-@pytest.mark.parametrize("user", ["app", "4242:0"])
-def test_it_does_so_in_a_one_off_run_on_every_backend(make_image, work, backend, user):
-    policy = on_image(make_image(User=user), bind_rw=[work])
-    result = run_sandboxed(["sh", "-c", "echo two >>a && id -u >/dev/stdout"], policy, backend=backend)
-    assert result.stdout == (b"1000\n" if user == "app" else b"4242\n") and (work / "a").read_text() == "one\ntwo\n"
+@pytest.mark.slow_in_guest
+def test_it_does_so_in_a_one_off_run_on_every_backend(make_image, work, backend):
+    policy = on_image(make_image(User="app"), bind_rw=[work])
+    result = run_sandboxed(["sh", "-c", "echo two >>a && id -u >/proc/1/fd/1"], policy, backend=backend)
+    assert result.stdout == b"1000\n" and (work / "a").read_text() == "one\ntwo\n"
+
+
+def test_it_may_be_a_number_that_the_image_does_not_list(make_image, open_image, work):
+    assert said(open_image(make_image(User="4242"), bind_rw=[work]), "touch b; stat -c %u:%g a b") == "4242:0 4242:0"
 
 
 @MANY_IDS
