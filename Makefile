@@ -17,7 +17,7 @@ QUICK := tests/unit tests/release tests/test_docs.py tests/images/test_inside.py
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: dev fixtures
+test: dev fixtures buildah
 	tests/run
 
 .PHONY: quick
@@ -98,14 +98,26 @@ CONDA_PYTHON ?= 3.12
 .PHONY: conda
 conda: build/conda/installed-$(CONDA_PYTHON)
 
-build/conda/installed-%: pyproject.toml tests/harbor/requirements.txt | .venv/installed-dev
-	@command -v micromamba >/dev/null || { echo "The tests on conda-forge's Python need micromamba on PATH." \
-		"Install it as https://mamba.readthedocs.io describes, and run this again." >&2; exit 1; }
+build/conda/installed-%: pyproject.toml tests/harbor/requirements.txt | .venv/installed-dev micromamba
 	rm -rf $(@D)
 	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=$*
 	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/harbor/requirements.txt trustme websockets \
 		-e '.[harbor,secrets]'
 	touch $@
+
+# Builds are tested with Debian's buildah, and with this newer one.
+.PHONY: buildah
+buildah: build/buildah/installed
+
+build/buildah/installed: | micromamba
+	rm -rf $(@D)
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge buildah=1.43
+	touch $@
+
+.PHONY: micromamba
+micromamba:
+	@command -v micromamba >/dev/null || { echo "The tests with conda-forge's programs need micromamba on PATH." \
+		"Install it as https://mamba.readthedocs.io describes, and run this again." >&2; exit 1; }
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || tests/apt-install python3-venv

@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import batch_speed
+import builds
 import crowd
 import enforcement
 import evals
@@ -33,6 +34,7 @@ ONCE = {
     "git": git_guard.measure,
     "cow": layers.measure,
     "image": on_image.measure,
+    "build": builds.measure,
     "secret": keys.measure,
     "workspace": launch.workspace,
     "large-caller": launch.large_caller,

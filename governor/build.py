@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -19,16 +17,17 @@ from governor._values.limits import RANGES
 from governor._values.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
-from governor.result import SandboxResult
 from governor.run import run_sandboxed
 
 if TYPE_CHECKING:
+    from governor._images.build_inputs import Inputs
+    from governor._images.buildah import Program
+    from governor._images.builder import Report
     from governor._protocol.specs import Image
-    from governor._store.layout import Holder
+    from governor._store.layout import Holder, Store
 
 _KEPT_FIELDS = (*(name for name in RANGES if name != "tmp_bytes"), "priority", "require_cgroup")
-_MOST_DOCKERFILE_BYTES = 1 << 20
-_MOST_SHOWN_LINES = 40
+_MOST_TEXT_BYTES = 1 << 20
 
 
 def build_image(
@@ -41,107 +40,153 @@ def build_image(
 ) -> str:
     """Build a Dockerfile under the policy's limits, and give a name for `image`. Its steps have the host's network.
 
-    A relative `dockerfile` is looked for in the context first. Steps that were built before are taken from a cache.
+    A relative `dockerfile` is looked for in the context first. The build sees nothing that the policy hides, and is
+    skipped if its context, its arguments and its base images are as they were the last time.
     """
     check_policy(policy)
     folder = os.path.abspath(os.fsdecode(checked_path("context", context)))
     if not os.path.isdir(folder):
         raise SandboxPolicyError(f"The build's context {printable(folder)} is not a folder.")
-    text, name = _read_dockerfile(folder, dockerfile), None if tag is None else checked_name(tag)
-    values = {os.fsdecode(key): os.fsdecode(value) for key, value in checked_env("build_args", build_args).items()}
+    path = _find_dockerfile(folder, dockerfile)
+    text = _read_text(path)
+    ignored = _read_ignore_file(folder, path)
+    name = None if tag is None else checked_name(tag)
+    arguments = {os.fsdecode(key): os.fsdecode(value) for key, value in checked_env("build_args", build_args).items()}
     if sys.platform != "linux":
         raise SandboxNotAvailable("Building an image needs Linux.")
-    if not (buildah := shutil.which("buildah")):
-        raise SandboxNotAvailable("Building an image takes buildah, which is not on PATH. Install the buildah package.")
-    from governor._images import builder, pulling
-    from governor._images.dockerfile import with_images_replaced
+    from governor._images import build_inputs, buildah
     from governor._store.layout import Store
 
-    def pulled(word: str) -> str:
-        bases.append(pulling.obtain(checked_name(word.removeprefix("docker://"), "FROM")))
-        return builder.local_name(bases[-1])
-
-    bases: list[Image] = []
-    text = with_images_replaced(text, values, pulled)
-    (store := Store(store_dir())).create()
-    # Of several callers that build one folder at once, the first fills the cache for the others.
-    with store.turn_for("builds", is_shared=True), store.turn_for(folder), pulling.workshop(store) as (holder, _):
-        _run_builder(buildah, holder, folder, text, values, bases, policy)
-        with pulling.explaining(f"The image built from {printable(folder)}", store):
-            return _store_result(holder, name).name
+    program = buildah.find()
+    store = Store(store_dir())
+    store.create()
+    folder = os.path.realpath(folder)
+    # Of several callers that build one folder at once, the first builds for the others.
+    with store.turn_for("builds", is_shared=True), store.turn_for(folder):
+        hidden = build_inputs.hidden_in(folder, policy.hide, store)
+        inputs = build_inputs.Inputs(folder, text, ignored, dict(sorted(arguments.items())), hidden)
+        return _build_unless_built(program, store, inputs, name, policy).name
 
 
-def _read_dockerfile(folder: str, given: Path | None) -> str:
-    names = ["Dockerfile", "Containerfile"] if given is None else [os.fsdecode(checked_path("dockerfile", given))]
-    paths = [*(os.path.join(folder, name) for name in names), *map(os.path.abspath, names * (given is not None))]
-    if not (path := next(filter(os.path.isfile, paths), None)):
-        raise SandboxPolicyError(
-            f"There is no file {printable(paths[0])}. Name the Dockerfile with dockerfile= (--file)."
-        )
-    if os.path.getsize(path) > _MOST_DOCKERFILE_BYTES:
-        raise SandboxPolicyError(f"{printable(path)} is over 1 MiB, too big for a Dockerfile. Check the path.")
-    with open(path, "rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with open(path, encoding=encoding, errors="surrogateescape") as lines:
-        return lines.read()
+def _find_dockerfile(folder: str, given: Path | None) -> str:
+    if given is None:
+        paths = [f"{folder}/Dockerfile", f"{folder}/Containerfile"]
+    else:
+        name = os.fsdecode(checked_path("dockerfile", given))
+        paths = [os.path.join(folder, name), os.path.abspath(name)]
+    for path in paths:
+        if os.path.isfile(path):
+            return path
+    raise SandboxPolicyError(f"There is no file {printable(paths[0])}. Name the Dockerfile with dockerfile= (--file).")
+
+
+def _read_ignore_file(folder: str, dockerfile: str) -> str:
+    """The first that exists, in buildah's order. buildah itself sees only a copy of the Dockerfile."""
+    own = [f"{dockerfile}.dockerignore", f"{dockerfile}.containerignore"]
+    for path in (*own, f"{folder}/.containerignore", f"{folder}/.dockerignore"):
+        if os.path.isfile(path):
+            return _read_text(path)
+    return ""
+
+
+def _read_text(path: str) -> str:
+    try:
+        if os.path.getsize(path) > _MOST_TEXT_BYTES:
+            raise SandboxPolicyError(f"{printable(path)} is over 1 MiB, too big for a build to read. Check the path.")
+        with open(path, "rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with open(path, encoding=encoding, errors="surrogateescape") as lines:
+            return lines.read()
+    except (OSError, UnicodeError) as error:
+        raise SandboxPolicyError(f"{printable(path)} can't be read: {printable(str(error))}.") from None
+
+
+def _build_unless_built(program: str, store: Store, inputs: Inputs, name: str | None, policy: SandboxPolicy) -> Image:
+    from governor._images import build_inputs, buildah, catalog, pulling
+    from governor._images.export import key_of
+
+    stamp = build_inputs.stamp_of(inputs, program)
+    note = build_inputs.read_note(store, inputs)
+    bases = note.stored_bases()
+    if note.image_id and note.holds_for(stamp, bases):
+        with store.turn_for(catalog.SHARING, is_shared=True):
+            image = _stored_as(store, note.image_id, name)
+        if image:
+            return image
+    with pulling.workshop(store) as (holder, _):
+        report = _run_builder(buildah.with_version(program), holder, inputs, bases, policy)
+        with pulling.explaining(f"The image built from {printable(inputs.context)}", store):
+            image = _stored_as(store, report.image_id, name) or _store_result(holder, report, name)
+    keys = {base_name: key_of(base) for base_name, base in report.bases.items()}
+    build_inputs.write_note(store, inputs, build_inputs.Note(stamp, keys, report.image_id))
+    return image
 
 
 def _run_builder(
-    buildah: str,
-    holder: Holder,
-    folder: str,
-    text: str,
-    values: dict[str, str],
-    bases: list[Image],
-    policy: SandboxPolicy,
-) -> None:
-    from governor._images import builder, pulling, skopeo
-    from governor._isolation.bubblewrap.image import APT_WITH_ONE_ID
-    from governor._kernel.user_ids import callers_ids
+    program: Program, holder: Holder, inputs: Inputs, bases: dict[str, Image], policy: SandboxPolicy
+) -> Report:
+    """It runs once more for each image that has to be pulled. The runs share the policy's time."""
+    from governor._images import build_log, builder, pulling, skopeo
     from governor._store.all_ids import python_running
-    from governor._store.layout import write_whole
+    from governor._store.layout import remove_folder
 
-    work, stored = holder.path, pulling.stored_images(holder.store)
-    skopeo.prepare_layout(work, (digest for image in stored for digest in image.blobs))
-    write_whole(f"{work}/Dockerfile", os.fsencode(text))
-    arguments = [f"--file={work}/Dockerfile", *(f"--build-arg={name}={value}" for name, value in values.items())]
-    if not callers_ids().others:
-        write_whole(apt := f"{holder.store.path}/builds/apt.conf", APT_WITH_ONE_ID)
-        arguments += [f"--volume={apt}:/etc/apt/apt.conf.d/00-one-id:ro"]
-    order = builder.Order(buildah, holder.store.path, work, [*arguments, folder], bases, [one.stamp for one in stored])
-    result = run_sandboxed(
-        python_running(builder.__name__),
-        SandboxPolicy(**{name: getattr(policy, name) for name in _KEPT_FIELDS}),
-        stdin=pickle.dumps(order),
-        stderr=subprocess.STDOUT,
-        on_output=(lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None,
-        agent="governor image build",
-    )
-    if not result.ok:
-        is_hosts = result.retryable or result.outcome == "cancelled" or result.exit_code == builder.OWN_FAILURE
-        raise (SandboxNotAvailable if is_hosts else SandboxPolicyError)(_failure(folder, result))
-
-
-def _failure(folder: str, result: SandboxResult) -> str:
-    lines = result.stdout.decode(errors="replace").splitlines()
-    at = max((at for at, line in enumerate(lines) if re.match(r"(\[\d+/\d+\] )?STEP \d+", line)), default=None)
-    where, output = (" before its first step", lines) if at is None else (f" at {lines[at]}", lines[at + 1 :])
-    said = [*output[-_MOST_SHOWN_LINES:], *[result.message] * result.killed]
-    said += ["If that is in a here-document, it takes buildah 1.33 or newer."] * ("Unknown instruction" in str(output))
-    return "\n".join(printable(line[:1000]) for line in (f"The build of {folder} failed{where}", *said))
+    limits = SandboxPolicy(**{name: getattr(policy, name) for name in _KEPT_FIELDS})
+    while True:
+        stored = pulling.stored_images(holder.store)
+        remove_folder(f"{holder.path}/layout")
+        skopeo.prepare_layout(holder.path, (digest for image in stored for digest in image.blobs))
+        result = run_sandboxed(
+            python_running(builder.__name__),
+            limits,
+            stdin=pickle.dumps(builder.Order(program, holder.store.path, holder.path, inputs, stored, bases)),
+            stderr=subprocess.STDOUT,
+            on_output=(lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None,
+            agent="governor image build",
+        )
+        if not result.ok:
+            is_hosts = result.retryable or result.outcome == "cancelled" or result.exit_code == builder.OWN_FAILURE
+            message = build_log.failure(inputs.context, result, program.version_text if program.is_old else None)
+            raise SandboxNotAvailable(message) if is_hosts else SandboxPolicyError(message)
+        with open(f"{holder.path}/report", "rb") as file:
+            report: Report = pickle.load(file)
+        if not report.to_pull:
+            return report
+        bases = report.bases | {report.to_pull: pulling.obtain(checked_name(report.to_pull, "FROM"))}
+        if limits.wall_seconds:
+            limits = limits.replace(wall_seconds=max(limits.wall_seconds - result.duration_s, 0.001))
 
 
-def _store_result(holder: Holder, name: str | None) -> Image:
+def _name_for(image_id: str, name: str | None) -> str:
+    return name or f"build:{image_id.removeprefix('sha256:')[:16]}"
+
+
+def _stored_as(store: Store, image_id: str, name: str | None) -> Image | None:
+    """If the store has the image that buildah gave this id, see that it has it under this name too."""
     from governor._images import catalog, pulling
+
+    name = _name_for(image_id, name)
+    with pulling.turn_of(store, name):
+        image = catalog.find(name)
+        if image and image.stamp == image_id:
+            return image
+        for image in pulling.stored_images(store):
+            if image.stamp == image_id:
+                return catalog.save(store, image._replace(name=name))
+    return None
+
+
+def _store_result(holder: Holder, report: Report, name: str | None) -> Image:
+    from governor._images import pulling
     from governor._images.oci import read_layout
 
-    store = holder.store
-    with open(f"{holder.path}/id") as file, open(f"{holder.path}/known") as known:
-        image_id, layers = file.read(), json.load(known)
-    name = name or f"build:{image_id.removeprefix('sha256:')[:16]}"
-    with pulling.turn_of(store, name):
-        if same := next((one for one in pulling.stored_images(store) if one.stamp == image_id), None):
-            return catalog.save(store, same._replace(name=name))
+    name = _name_for(report.image_id, name)
+    with pulling.turn_of(holder.store, name):
         image, blobs = read_layout(f"{holder.path}/layout", "", name)
-        own = [blob.digest for blob in blobs if blob.content_digest not in layers]
-        return pulling.add(holder, image._replace(stamp=image_id, blobs=own), blobs, layers)
+        own = [blob.digest for blob in blobs if blob.content_digest not in report.known_layers]
+        image = image._replace(stamp=report.image_id, blobs=own, shell=report.shell, on_build=report.on_build)
+        # buildah isn't told of a base's volumes, since an old one would drop what the steps write to them.
+        layers = [report.known_layers.get(blob.content_digest or "") for blob in blobs]
+        for base in report.bases.values():
+            if layers[: len(base.layers)] == base.layers:
+                image = image._replace(volumes=sorted({*base.volumes, *image.volumes}))
+        return pulling.add(holder, image, blobs, report.known_layers)

@@ -18,6 +18,11 @@ from governor._store.layout import Store
 _KIND = "application/vnd.oci.image."
 
 
+def key_of(image: Image) -> str:
+    """Two images with the same key are the same to build on."""
+    return hashlib.sha256(json.dumps([image.layers, _settings(image)]).encode()).hexdigest()[:32]
+
+
 def export(store: Store, image: Image, folder: str) -> dict[str, str]:
     """Gives each layer by the digest of its new tar."""
     os.makedirs(blobs := f"{folder}/blobs/sha256")
@@ -36,11 +41,10 @@ def export(store: Store, image: Image, folder: str) -> dict[str, str]:
         _pack(store.files_of(layer), draft := f"{folder}/draft")
         digests.append(digest_of(draft))
         os.rename(draft, f"{blobs}/{digests[-1][7:]}")
-    settings = {"Env": image.env, "WorkingDir": image.workdir, "User": image.user}
     config = {
         "os": "linux",
         "architecture": ARCHITECTURE,
-        "config": settings | {"Entrypoint": image.entrypoint or None, "Cmd": image.command or None},
+        "config": _settings(image),
         "rootfs": {"type": "layers", "diff_ids": digests},
         "history": [{"created": "1970-01-01T00:00:00Z", "created_by": "governor"} for _ in digests],
         "created": "1970-01-01T00:00:00Z",
@@ -56,6 +60,18 @@ def export(store: Store, image: Image, folder: str) -> dict[str, str]:
     return dict(zip(digests, image.layers, strict=True))
 
 
+def _settings(image: Image) -> dict[str, object]:
+    return {
+        "Env": image.env,
+        "WorkingDir": image.workdir,
+        "User": image.user,
+        "Entrypoint": image.entrypoint or None,
+        "Cmd": image.command or None,
+        "Shell": image.shell or None,
+        "OnBuild": image.on_build or None,
+    }
+
+
 def _pack(folder: str, path: str) -> None:
     ids, first_names = callers_ids(), dict[int, str]()
     with Tree(folder) as tree, tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as tar:
@@ -66,6 +82,11 @@ def _pack(folder: str, path: str) -> None:
             member = tarfile.TarInfo(name)
             member.mode, member.mtime = stat.S_IMODE(entry.mode), entry.mtime_ns // 10**9
             member.uid, member.gid = ids.inside(entry.uid, entry.gid)
+            if entry.is_file or entry.is_folder:
+                member.pax_headers = {
+                    f"SCHILY.xattr.{key}": value.decode(errors="surrogateescape")
+                    for key, value in tree.attributes(name).items()
+                }
             if entry.is_file and first_names.setdefault(entry.inode, name) == name:
                 member.size = entry.size
                 with tree.open(name) as file:

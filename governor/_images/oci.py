@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from governor._protocol.specs import Image
 from governor._values.images import spellings_of
 from governor._values.names import printable, quoted
-from governor.errors import SandboxPolicyError
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)
 MOST_LAYERS = 128
@@ -64,25 +64,46 @@ def read_layout(folder: str, tag: str, name: str) -> tuple[Image, list[Blob]]:
         raise SandboxPolicyError(f"It is not a whole OCI image ({printable(what):.200}).") from None
 
 
-def _image(name: str, digest: str, settings: dict[str, Any], blobs: list[Blob]) -> Image:
-    def texts(value: Any) -> list[str]:
-        if isinstance(value, str) or any("\0" in word or not isinstance(word, str) for word in value or ()):
-            raise ValueError("a setting is not a list of words")
-        return list(value or ())
+def mentions_build_settings(folder: str, image: Image) -> bool:
+    """Whether the image's history speaks of SHELL or ONBUILD, which the OCI format has no place for."""
+    with open(f"{folder}/blobs/sha256/{image.id}", "rb") as file:
+        return bool(re.search(rb"SHELL|ONBUILD", file.read()))
 
-    workdir, user = texts([settings.get("WorkingDir") or "/", settings.get("User") or ""])
+
+def with_build_settings(image: Image, blobs: list[Blob], original_config: str) -> Image:
+    """Take those two from the file that has the image's config in Docker's format."""
+    try:
+        config = _document(original_config, None)
+        if (config["rootfs"].get("diff_ids") or []) != [blob.content_digest for blob in blobs]:
+            raise SandboxNotAvailable("It was replaced while it was being pulled. Try it again.")
+        settings = config.get("config") or {}
+        return image._replace(shell=_texts(settings.get("Shell")), on_build=_texts(settings.get("OnBuild")))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise SandboxPolicyError(f"Its config can't be read ({printable(repr(error)):.200}).") from None
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, str) or any("\0" in word or not isinstance(word, str) for word in value or ()):
+        raise ValueError("a setting is not a list of words")
+    return list(value or ())
+
+
+def _image(name: str, digest: str, settings: dict[str, Any], blobs: list[Blob]) -> Image:
+    workdir, user = _texts([settings.get("WorkingDir") or "/", settings.get("User") or ""])
     return Image(
         name=name,
         id=digest.removeprefix("sha256:"),
         layers=[],
         ids=[],
-        env=texts(settings.get("Env")),
+        env=_texts(settings.get("Env")),
         workdir=_from_root(workdir),
         user=user,
-        entrypoint=texts(settings.get("Entrypoint")),
-        command=texts(settings.get("Cmd")),
+        entrypoint=_texts(settings.get("Entrypoint")),
+        command=_texts(settings.get("Cmd")),
         blobs=[blob.digest for blob in blobs],
-        volumes=list(map(_from_root, texts(settings.get("Volumes")))),
+        volumes=list(map(_from_root, _texts(settings.get("Volumes")))),
+        shell=_texts(settings.get("Shell")),
+        on_build=_texts(settings.get("OnBuild")),
     )
 
 

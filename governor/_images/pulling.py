@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from governor._images import catalog, skopeo
 from governor._images.archives import extract_layout
-from governor._images.oci import Blob, read_layout
+from governor._images.oci import Blob, mentions_build_settings, read_layout, with_build_settings
 from governor._images.unpacking import Allowance, digest_of, unpack_all
 from governor._kernel.user_ids import callers_ids
 from governor._protocol.specs import Image
@@ -99,8 +99,7 @@ def _fetch(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image,
         extract_layout(path, f"{holder.path}/layout", Allowance(_most_bytes(), MOST_FILES))
         return read_layout(f"{holder.path}/layout", tag, name)
     if not source.startswith("/"):
-        stored = [digest for image in stored_images(holder.store) for digest in image.blobs]
-        return read_layout(skopeo.copy(source, holder.path, stored, _most_bytes(), lock_fd), "", name)
+        return _copy(source, name, holder, lock_fd)
     if os.path.isdir(source):
         _pack(source, path := f"{holder.path}/root.tar")
         blob = Blob(path, digest_of(path), None, (os.geteuid(), os.getegid()))
@@ -109,6 +108,16 @@ def _fetch(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image,
     else:
         raise SandboxPolicyError("It is neither a file nor a folder.")
     return Image(name, blob.digest.removeprefix("sha256:"), [], [], [], "/", "", [], []), [blob]
+
+
+def _copy(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image, list[Blob]]:
+    stored = [digest for image in stored_images(holder.store) for digest in image.blobs]
+    layout = skopeo.copy(source, holder.path, stored, _most_bytes(), lock_fd)
+    image, blobs = read_layout(layout, "", name)
+    # A registry may count a second look as a second pull, so it is asked only if there is a reason.
+    if path_in(source) or mentions_build_settings(layout, image):
+        image = with_build_settings(image, blobs, skopeo.original_config(source, holder.path, _most_bytes(), lock_fd))
+    return image, blobs
 
 
 def _pack(folder: str, path: str) -> None:

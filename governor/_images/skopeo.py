@@ -30,20 +30,40 @@ _UNKNOWN = ("manifest unknown", "name unknown", "no image found in")
 
 def copy(source: str, work: str, stored_blobs: Iterable[str], most_bytes: int, lock_fd: int) -> str:
     """Gives a folder in the OCI layout. It holds `lock_fd`, so that `work` is not swept away under it."""
-    if not (program := shutil.which("skopeo")):
-        raise SandboxNotAvailable("That takes skopeo, which is not on PATH. Install the skopeo package.")
     layout = prepare_layout(work, stored_blobs)
     options = ["--remove-signatures", "--dest-oci-accept-uncompressed-layers", *["--quiet"] * (not os.isatty(2))]
     if is_on_loopback(source):
         options.append("--src-tls-verify=false")
-    origin = source if path_in(source) else "docker://" + without_spare_tag(source)
-    argv = [program, "--tmpdir", work, "copy", *options, origin, "oci:layout:image"]
+    progress_fd = 2 if os.isatty(2) else subprocess.DEVNULL
+    words = ["copy", *options, _origin(source), "oci:layout:image"]
+    _run_patiently(source, words, work, most_bytes, lock_fd, progress_fd)
+    return layout
+
+
+def original_config(source: str, work: str, most_bytes: int, lock_fd: int) -> str:
+    """Gives a file with the image's config as its source has it. `copy` turns Docker's format into OCI's."""
+    options = ["--tls-verify=false"] if is_on_loopback(source) else []
+    with open(f"{work}/config", "wb") as file:
+        words = ["inspect", "--config", "--raw", *options, _origin(source)]
+        _run_patiently(source, words, work, most_bytes, lock_fd, file.fileno())
+    return file.name
+
+
+def _origin(source: str) -> str:
+    return source if path_in(source) else "docker://" + without_spare_tag(source)
+
+
+def _run_patiently(source: str, words: list[str], work: str, most_bytes: int, lock_fd: int, stdout: int) -> None:
+    program = shutil.which("skopeo")
+    if not program:
+        raise SandboxNotAvailable("That takes skopeo, which is not on PATH. Install the skopeo package.")
+    argv = [program, "--tmpdir", work, *words]
     # An older skopeo's own --retry-times leaves out a 503. The blobs that have arrived are not fetched again.
     pauses_s = [] if path_in(source) else list(RETRY_PAUSES_S)
     while True:
-        status, errors = _run(argv, work, most_bytes, lock_fd)
+        status, errors = _run(argv, work, most_bytes, lock_fd, stdout)
         if not status:
-            return layout
+            return
         if not pauses_s or not _PASSING.search(errors):
             raise _explained(source, errors, status)
         time.sleep(pauses_s.pop(0))
@@ -58,11 +78,9 @@ def is_on_loopback(source: str) -> bool:
         return False
 
 
-def _run(argv: list[str], work: str, most_bytes: int, lock_fd: int) -> tuple[int, str]:
+def _run(argv: list[str], work: str, most_bytes: int, lock_fd: int, stdout: int) -> tuple[int, str]:
     """Gives skopeo's exit status, and its errors."""
     with open(f"{work}/errors", "w+", errors="replace") as errors:
-        # Its progress bars go to its standard output.
-        stdout = 2 if os.isatty(2) else subprocess.DEVNULL
         process = subprocess.Popen(
             argv, cwd=work, stdin=subprocess.DEVNULL, stdout=stdout, stderr=errors, pass_fds=[lock_fd]
         )

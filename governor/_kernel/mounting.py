@@ -65,6 +65,14 @@ def cover_with_tmpfs(path: bytes) -> None:
     _mount(path, _NOSUID_NODEV_NOEXEC, b"tmpfs")
 
 
+def bind(source: str, point: str, is_read_only: bool = False) -> None:
+    """The mounts below the source come along, and stay as writable as they were."""
+    encoded = os.fsencode(point)
+    calls.checked(_libc.mount(os.fsencode(source), encoded, None, ctypes.c_ulong(_BIND | _REC), None))
+    if is_read_only:
+        _mount(encoded, _REMOUNT | _BIND | _RDONLY | os.statvfs(point).f_flag & _NOSUID_NODEV_NOEXEC)
+
+
 def make_own_dev() -> None:
     """Cover /dev with one that has only the harmless devices."""
     devices = {path: copy_of(path) for path in (f"/dev/{name}" for name in _DEVICES) if os.path.exists(path)}

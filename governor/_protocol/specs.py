@@ -81,6 +81,8 @@ class Image(NamedTuple):
     blobs: list[str] = []  # The digests that its layers came under.  # noqa: RUF012 - it is never changed
     volumes: list[str] = []  # Folders that are made if it lacks them.  # noqa: RUF012
     user_ids: list[int] | None = None  # For one box: those of `user`, if that user and not root stands for the caller.
+    shell: list[str] = []  # Its SHELL, for a build on it.  # noqa: RUF012
+    on_build: list[str] = []  # Its ONBUILD instructions.  # noqa: RUF012
 
 
 @message

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 
 from governor import errors
+from governor._files.trees import Tree
 from governor._kernel.waiting import wait_until
 from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.capture import copy_out
@@ -120,7 +121,7 @@ def rescue_all(store: Store) -> list[Exception]:
 
 
 def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int]:
-    """Gives the snapshots that were removed, and the size of all the layers that were."""
+    """Gives the snapshots that were removed, and the size of all the layers and the builds' cache that were."""
     size_bytes, removed = store.size_of(store.listed("layers")), []
     for holder, manifest in store.snapshots():
         is_old = older_than_s is not None and time.time() - manifest.created_at >= older_than_s
@@ -132,6 +133,7 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
             _keep_named_layers(holder, manifest.uses())
     if store.listed("builds"):
         with contextlib.suppress(BlockingIOError), store.turn_for("builds", waits=False):
+            size_bytes += with_all_ids(size_on_disk, f"{store.path}/builds")
             for name in store.listed("builds"):
                 store.to_trash(f"{store.path}/builds/{name}")
     for _ in range(2):  # A rescue may need the room, and may leave garbage of its own.
@@ -149,6 +151,12 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
         store.drop_if_unused(*store.listed("layers"))
         rescue_all(store)
     return removed, max(0, size_bytes - store.size_of(store.listed("layers")))
+
+
+def size_on_disk(folder: str) -> int:
+    """A file with several names counts once."""
+    with Tree(folder) as tree:
+        return sum({entry.inode: entry.allocated for _, entry in tree.walk()}.values())
 
 
 def _keep_named_layers(holder: Holder, layers: set[str]) -> None:

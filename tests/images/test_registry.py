@@ -7,13 +7,14 @@ import signal
 import socket
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from support import callers
 from support.images import entry, on_image, tar_of
 from support.waiting import until
 
-from governor import SandboxNotAvailable, SandboxPolicyError, run_sandboxed
+from governor import SandboxNotAvailable, SandboxPolicyError, build_image, run_sandboxed
 from governor._images import skopeo
 
 _CONFIG = """
@@ -86,6 +87,35 @@ def test_an_image_is_pulled_on_first_use_with_the_users_login_and_then_needs_no_
     assert read(second) == b"2" and callers.words([*callers.GOVERNOR, "image", "pull", second]) == [second]
     registry.process.kill()
     assert (read(first), read(second)) == (b"1", b"newer")
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_a_build_pulls_its_base_with_the_shell_and_onbuild_of_dockers_format(registry, make_image, work, is_archive):
+    settings = {"Shell": ["/bin/env", "B=shell", "sh", "-c"], "OnBuild": ["RUN echo trigger >/n"]}
+    # As the history of a real image does, the label names the instructions.
+    layout = Path(make_image(Labels={"made with": "SHELL and ONBUILD"}, **settings).removeprefix("oci:"))
+    archive = f"docker-archive:{as_docker_archive(layout, work.parent / 'saved.tar')}"
+    if is_archive:
+        [name] = callers.words([*callers.GOVERNOR, "image", "pull", archive, "--tag", "saved"])
+    else:
+        name = registry.push(archive, "task:1", "--format=v2s2")
+        registry.log_in()
+    (work / "Dockerfile").write_text(f"FROM {name}\nRUN echo $B >>/n\n")
+    assert read(build_image(work)) == b"trigger\nshell\n"
+
+
+def as_docker_archive(layout, path):
+    """By hand, since skopeo would leave out the settings that only Docker's format has."""
+
+    def part(listed):
+        return f"blobs/{listed['digest'].replace(':', '/')}"
+
+    [image] = json.loads((layout / "index.json").read_text())["manifests"]
+    manifest = json.loads((layout / part(image)).read_text())
+    config, *layers = map(part, [manifest["config"], *manifest["layers"]])
+    listing = entry("manifest.json", json.dumps([{"Config": config, "Layers": layers}]).encode())
+    path.write_bytes(tar_of(listing, *(entry(name, (layout / name).read_bytes()) for name in (config, *layers))))
+    return path
 
 
 def test_a_pull_that_is_killed_leaves_the_store_sound(registry, make_image, store, spawn):

@@ -17,7 +17,7 @@ from governor.errors import SandboxPolicyError
 
 def hide(mounts: MountsDraft, policy: Policy) -> tuple[set[str], set[str]]:
     """Returns the hidden paths of the sandbox, and the host's paths at which a new file must be hidden too."""
-    search = _Search(mounts, policy.writable)
+    search = _Search({source for kind, source in mounts.table.values() if kind in BINDS}, policy.writable)
     found: set[str] = set()
     for pattern in policy.hide:
         search.has_entered_view = False
@@ -41,12 +41,18 @@ def hide(mounts: MountsDraft, policy: Policy) -> tuple[set[str], set[str]]:
     return hidden, {*covered, *search.named}
 
 
+def matches_in(folder: str, patterns: Sequence[str]) -> set[str]:
+    """The real paths that the patterns would hide if this folder were the only bind. Some may lie outside it."""
+    search = _Search({folder}, ())
+    return {path for pattern in patterns for path in search.matching(pattern)}
+
+
 class _Search:
     """A walk over the host's files that goes only where the view is, or where it can still be reached."""
 
-    def __init__(self, mounts: MountsDraft, writable_binds: Sequence[str]) -> None:
+    def __init__(self, sources: set[str], writable_binds: Sequence[str]) -> None:
         self._writable_binds = writable_binds
-        self._sources = {source for kind, source in mounts.table.values() if kind in BINDS}
+        self._sources = sources
         self._approaches = {parent for source in self._sources for parent in parents_of(source)}
         self.has_entered_view = False
         self.named: set[str] = set()  # The symlinks that matched, and the paths that a pattern spells out in full.
