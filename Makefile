@@ -93,7 +93,7 @@ build/harbor/installed: pyproject.toml tests/harbor/requirements.txt | .venv/ins
 	touch $@
 
 # conda-forge's Python lacks names that others have. tests/conda/run tries every feature on it.
-CONDA_PYTHON ?= 3.12
+CONDA_PYTHON ?= 3.12.3
 
 .PHONY: conda
 conda: build/conda/installed-$(CONDA_PYTHON)

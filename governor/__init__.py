@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from governor.sandbox import Sandbox
     from governor.sandbox_async import AsyncSandbox
     from governor.shell import AsyncShell, Shell
-    from governor.snapshot import Snapshot
+    from governor.snapshot import Snapshot, undo
     from governor.standalone import apply_rlimits_in_child, detect_isolation_tools, wrap_with_bubblewrap
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "run_batch",
     "run_sandboxed",
     "run_sandboxed_async",
+    "undo",
     "wrap_with_bubblewrap",
 ]
 
@@ -73,7 +74,7 @@ _MODULES = {
     "sandbox": ("Sandbox",),
     "sandbox_async": ("AsyncSandbox",),
     "shell": ("AsyncShell", "Shell"),
-    "snapshot": ("Snapshot",),
+    "snapshot": ("Snapshot", "undo"),
     "standalone": ("apply_rlimits_in_child", "detect_isolation_tools", "wrap_with_bubblewrap"),
 }
 

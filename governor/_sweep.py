@@ -106,7 +106,8 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
     )
     scratch.remove(run_id)
     if description.get("store"):
-        from governor._store import ending, layout
+        from governor._changes import ending
+        from governor._store import layout
 
         # After a failure the changes stay in the store, and the next listing finds them.
         with contextlib.suppress(*errors.EXPECTED):

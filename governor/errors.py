@@ -31,24 +31,14 @@ class SandboxKilled(Exception):
 
 
 class ApplyConflict(RuntimeError):
-    """The host's own work is in the way of some changes. `paths` are the host's."""
+    """Something on the host is in the way of some changes, such as the user's own work. `paths` are the host's."""
 
-    def __init__(self, paths: list[str], was_forced: bool = False, was_under_way: bool = False) -> None:
-        super().__init__(paths, was_forced, was_under_way)
+    def __init__(self, paths: list[str], message: str = "") -> None:
+        super().__init__(paths, message)
         self.paths = paths
 
     def __str__(self) -> str:
-        _, was_forced, was_under_way = self.args
-        shown = ", ".join(map(ascii, self.paths[:5])) + f" and {len(self.paths) - 5:,} more" * (len(self.paths) > 5)
-        if was_under_way:
-            return f"{shown} was changed on the host while changes were being applied. Apply again for the rest."
-        if was_forced:
-            return f"Nothing was applied: a file would replace a folder that holds newer files: {shown}. Move those."
-        rescue = " With force, your own commits stay on a branch with `-before-apply-` in its name, for you to merge."
-        return (
-            f"Nothing was applied, because the host has changed these too since the sandbox was opened: {shown}. "
-            "Apply only the other paths, merge the diff by hand, or overwrite them with force=True (--force)."
-        ) + rescue * any("/refs/heads/" in path for path in self.paths)
+        return str(self.args[1] or f"These conflict: {', '.join(map(ascii, self.paths))}")
 
 
 class OutsideViewError(SandboxPolicyError, FileNotFoundError):

@@ -68,10 +68,14 @@ class Denial:
 
 
 class Change(NamedTuple):
-    """A path of the host's that a sandbox has `added`, `modified` or `deleted` in a `bind_cow` folder."""
+    """A path of the host's that a sandbox has `added`, `modified` or `deleted` in a `bind_cow` folder.
+
+    `ignored` says that the user's git would ignore it, so that `diff` and `apply` leave it out unless they are asked.
+    """
 
     path: str
     kind: str
+    ignored: bool = False
 
 
 @dataclass(frozen=True)

@@ -147,20 +147,24 @@ class Sandbox(SandboxCore):
         drive(self._setting_secret(name, value))
 
     def changes(self) -> list[Change]:
-        """How its `bind_cow` folders differ from the host's."""
-        return drive(self._listing_changes())
+        """How its `bind_cow` folders differ from their base, or from what has been applied of them."""
+        return drive(self._review.changes())
 
-    def diff(self, bind: Path | None = None) -> bytes:
+    def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
         """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
-        return drive(self._diffing(bind))
+        return drive(self._review.diff(bind, ignored))
 
-    def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> list[Change]:
-        """Write the changes, or those at or below `paths`, to the host. Or raise ApplyConflict, and write none."""
-        return drive(self._applying(paths, force))
+    def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False) -> list[Change]:
+        """Merge the changes, or those at or below `paths`, into the host's files. A conflict writes none of them."""
+        return drive(self._review.apply(paths, force, ignored))
+
+    def branch(self, name: str | None = None) -> str:
+        """Make the work a new branch of the host's repository, and give its name. Nothing else there changes."""
+        return drive(self._review.branch(name))
 
     def discard(self) -> None:
-        """Drop the changes to `bind_cow`, and end every process. The sandbox goes on."""
-        drive(self._asking("discard"))
+        """Drop the changes to `bind_cow`, and end every process. The sandbox goes on, as if it had just opened."""
+        drive(self._discarding())
 
     def snapshot(self, name: str | None = None) -> Snapshot:
         """Keep its files as they are now. Its processes are paused meanwhile."""
@@ -174,7 +178,7 @@ class Sandbox(SandboxCore):
         """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
         arguments = self._fork_arguments(arguments)
         arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
-        with draft_in(drive(self._asking("draft"))) as draft, handed_on(self._secrets):
+        with draft_in(drive(self._asking("draft", "fork"))) as draft, handed_on(self._secrets):
             return type(self)(snapshot=draft, **arguments)
 
     def usage(self) -> Usage:

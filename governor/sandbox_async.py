@@ -146,16 +146,21 @@ class AsyncSandbox(SandboxCore):
         await drive_async(self._setting_secret(name, value))
 
     async def changes(self) -> list[Change]:
-        return await drive_async(self._listing_changes())
+        return await drive_async(self._review.changes())
 
-    async def diff(self, bind: Path | None = None) -> bytes:
-        return await drive_async(self._diffing(bind))
+    async def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
+        return await drive_async(self._review.diff(bind, ignored))
 
-    async def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> list[Change]:
-        return await drive_async(self._applying(paths, force))
+    async def apply(
+        self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False
+    ) -> list[Change]:
+        return await drive_async(self._review.apply(paths, force, ignored))
+
+    async def branch(self, name: str | None = None) -> str:
+        return await drive_async(self._review.branch(name))
 
     async def discard(self) -> None:
-        await drive_async(self._asking("discard"))
+        await drive_async(self._discarding())
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
         return Snapshot._at(await drive_async(self._snapshotting(name)))
@@ -167,7 +172,7 @@ class AsyncSandbox(SandboxCore):
         """The fork is open already. An `async with` around it closes it on leaving."""
         arguments = self._fork_arguments(arguments)
         arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
-        with draft_in(await drive_async(self._asking("draft"))) as draft:
+        with draft_in(await drive_async(self._asking("draft", "fork"))) as draft:
             with handed_on(self._secrets):
                 fork = type(self)(snapshot=draft, **arguments)
             return await fork.open()

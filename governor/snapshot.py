@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from governor._client.arguments import Path, checked_paths, given_path
+from governor._client.arguments import Path, checked_path
+from governor._client.reviews import Review, changes_in, holder_at, logged, removing_draft
+from governor._client.steps import Steps, drive
 from governor._client.warnings import warn_of
 from governor._state.folder import store_dir
 from governor._values.folders import ProfilePattern
 from governor._values.names import printable, quoted
-from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.result import Change
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It holds the changes to each `bind_cow` folder, and the sandbox's private folders. It lasts until it is removed.
+    """It holds each `bind_cow` folder, and the sandbox's private folders. It lasts until it is removed.
 
     `size_bytes` counts all of its files, though other snapshots may share them.
     """
@@ -59,24 +61,30 @@ class Snapshot:
     def list(cls) -> builtins.list[Snapshot]:
         """All of this user's, the oldest first. The changes of a sandbox that crashed are among them."""
         store = _store()
-        from governor._store.ending import rescue_all
+        from governor._changes.ending import rescue_all
 
         for error in rescue_all(store):
             warn_of({str(error): f"The changes of a sandbox that has ended can't be made a snapshot yet: {error}"})
+        warn_of({message: message for message in store.damage()})
         return [cls._of(holder, manifest) for holder, manifest in store.snapshots()]
 
     def changes(self) -> builtins.list[Change]:
-        """How it differs from the `bind_cow` folders as they are now."""
-        return [Change(*change) for change in self._with_changes("listed")]
+        """How its `bind_cow` folders differ from their base, or from what has been applied of them."""
+        return drive(self._review.changes())
 
-    def diff(self, bind: Path | None = None) -> bytes:
+    def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
         """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
-        return bytes(self._with_changes("patch", None if bind is None else given_path("bind", bind, self.bind_cow)))
+        return drive(self._review.diff(bind, ignored))
 
-    def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False) -> builtins.list[Change]:
-        """Write the changes to the host, or raise ApplyConflict and write none. The snapshot stays."""
-        made = self._with_changes("apply", checked_paths(paths, self.bind_cow), bool(force))
-        return [Change(*change) for change in made]
+    def apply(
+        self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False
+    ) -> builtins.list[Change]:
+        """Merge the changes into the host's files, or raise ApplyConflict and write none. The snapshot stays."""
+        return drive(self._review.apply(paths, force, ignored))
+
+    def branch(self, name: str | None = None) -> str:
+        """Make the work a new branch of the host's repository, and give its name. Nothing else there changes."""
+        return drive(self._review.branch(name))
 
     def remove(self) -> None:
         """No other snapshot, and no sandbox that was opened from it, is harmed."""
@@ -90,19 +98,29 @@ class Snapshot:
     @classmethod
     def _at(cls, folder: str) -> Snapshot:
         """From the folder that a keeper has made it in."""
-        holder = _holder_at(folder)
+        holder = holder_at(folder)
         return cls._of(holder, holder.load())
 
     def _holder(self) -> Holder:
-        return _holder_at(self._folder)
+        return holder_at(self._folder)
 
-    def _with_changes(self, method: str, *arguments: object) -> Any:
+    @property
+    def _review(self) -> Review:
+        def itself(is_lasting: bool) -> Steps[str]:
+            yield from ()
+            return self._folder
+
+        return Review(self.id, self.bind_cow, itself, is_draft=False)
+
+    def _migrate(self) -> None:
+        from governor._changes.migration import migrated
         from governor._store.all_ids import with_all_ids
-        from governor._store.changes import Changes
 
-        manifest = (holder := self._holder()).load()
-        call = getattr(Changes(holder, manifest, manifest.cow_volumes()), method)
-        return with_all_ids(call, *arguments) if manifest.root_ids else call(*arguments)
+        holder = self._holder()
+        if holder.load().root_ids:
+            with_all_ids(migrated, holder)
+        else:
+            migrated(holder)
 
     def _image(self) -> dict[str, Any] | None:
         """As it was then, whatever its name has come to mean."""
@@ -125,38 +143,35 @@ class Snapshot:
                 f"The snapshot {self.name or self.id} is of a sandbox with {printable(image or 'no image')}, and this "
                 f"policy has {printable(policy.image or 'none')}. Give it the same image."
             )
+        if manifest.lacks_a_base():
+            self._migrate()
         hidden = [ProfilePattern(pattern) for pattern in manifest.hide if pattern not in policy.hide]
         return policy.replace(hide=(*policy.hide, *hidden)) if hidden else policy
 
 
+def undo(folder: Path = ".") -> list[Change]:
+    """Reverse the last `apply` in that folder, and give the changes that this made. Later work is kept."""
+    path = os.fsdecode(checked_path("folder", folder))
+    store = _store()
+    from governor._changes.undoing import undo
+
+    return changes_in(logged(undo(store, path)))
+
+
 @contextlib.contextmanager
 def draft_in(folder: str) -> Iterator[Snapshot]:
-    """The snapshot that a fork starts from. It lies in its sandbox's folder, and is removed if that sandbox ends."""
-    holder = _holder_at(folder)
-    try:
+    """The snapshot that a fork starts from."""
+    with removing_draft(folder, "fork"):
         yield Snapshot._at(folder)
-    except (SandboxPolicyError, OSError):
-        if os.path.exists(folder):
-            raise
-        raise SandboxGone("The sandbox ended while it was being forked, so there is no fork.") from None
-    finally:
-        holder.remove()
 
 
 def snapshot_named(snapshot: Snapshot | str) -> Snapshot:
     return snapshot if isinstance(snapshot, Snapshot) else Snapshot.get(snapshot)
 
 
-def _store(path: str | None = None) -> Store:
+def _store() -> Store:
     if sys.platform != "linux":
         raise SandboxNotAvailable("Snapshots need Linux, as a lasting sandbox does.")
     from governor._store.layout import Store
 
-    return Store(path or store_dir())
-
-
-def _holder_at(folder: str) -> Holder:
-    from governor._store.layout import Holder
-
-    is_draft = os.path.basename(folder).startswith("draft-")  # That lies one level deeper, in its sandbox's folder.
-    return Holder(_store(os.path.normpath(folder + "/../.." + "/.." * is_draft)), folder)
+    return Store(store_dir())

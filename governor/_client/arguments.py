@@ -51,6 +51,7 @@ class BoxArguments:
         agent: str,
         backend: str | None,
         keep_changes: bool = True,
+        has_bases: bool = False,
     ) -> None:
         check_policy(policy)
         if not isinstance(keep_changes, bool):
@@ -89,8 +90,11 @@ class BoxArguments:
             )
         self.agent = agent.encode(errors="backslashreplace").decode()
         self.backend = backend_name(backend)
-        check_paths(policy, with_workdir=cwd is None)
-        if self.cwd is not None and not has_own_paths(policy) and not os.path.isdir(self.cwd):
+        # A snapshot has its `bind_cow` folders itself, so the host need no longer have them.
+        stored = [os.path.realpath(path) for path in policy.bind_cow] if has_bases else []
+        is_stored = any(holds(folder, os.path.realpath(self.folder or "/")) for folder in stored)
+        check_paths(policy, with_workdir=cwd is None and not is_stored, with_cow=not has_bases)
+        if self.cwd is not None and not is_stored and not has_own_paths(policy) and not os.path.isdir(self.cwd):
             os.stat(self.cwd)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
 
@@ -239,9 +243,9 @@ def checked_user(user: object, sandbox: Opened) -> str | None:
     return os.fsdecode(_as_bytes("user", str(user)))
 
 
-def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
+def check_paths(policy: SandboxPolicy, with_workdir: bool = True, with_cow: bool = True) -> None:
     for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw), ("bind_cow", policy.bind_cow)):
-        for path in paths:
+        for path in paths if with_cow or name != "bind_cow" else ():
             if not os.path.exists(path):
                 raise SandboxPolicyError(
                     f"{name}: {printable(path)} does not exist or can't be reached. Create it, or leave it out."
@@ -252,7 +256,7 @@ def check_paths(policy: SandboxPolicy, with_workdir: bool = True) -> None:
                 "Start from SANDBOX_WORKSPACE (the workspace profile), or set use_bubblewrap=True."
             )
     for path in policy.bind_cow:
-        if not os.path.isdir(path) or os.path.realpath(path) == "/":
+        if (with_cow and not os.path.isdir(path)) or os.path.realpath(path) == "/":
             raise SandboxPolicyError(
                 f"bind_cow takes folders other than /, not {printable(path)}. Bind a project's folder."
             )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from governor._client import keepers
 from governor._client.keepers import Keeper
 from governor._client.steps import READABLE, WRITABLE, Steps
+from governor._client.warnings import say
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
@@ -53,7 +54,7 @@ class Exchange:
             except OSError as error:
                 raise explained(error) from None
             sent()
-            replies = yield from replies_on(keeper.channel)
+            replies = yield from _replies_after_progress(keeper.channel)
             if replies or not keeper.channel.was_reset:  # A reset proves that the request was never read.
                 return replies
         raise SandboxNotAvailable(
@@ -115,6 +116,19 @@ def replies_on(channel: Connection) -> Steps[list[Message]]:
         if replies := channel.hear():
             return replies
     return []
+
+
+def _replies_after_progress(channel: Connection) -> Steps[list[Message]]:
+    while True:
+        replies = yield from replies_on(channel)
+        others = []
+        for reply in replies:
+            if isinstance(reply, messages.Progress):
+                say(reply.text)
+            else:
+                others.append(reply)
+        if others or not replies:
+            return others
 
 
 def _greeting(keeper: Keeper) -> Steps[bool]:

@@ -14,7 +14,7 @@ from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._kernel import files
 from governor._protocol.specs import BoxSpec, Image, Policy
-from governor._state.folder import store_bytes, store_dir
+from governor._state.folder import base_bytes, store_bytes, store_dir
 from governor._values.folders import ProfilePattern
 from governor._values.limits import RLIMIT_NAMES, Limits
 from governor.errors import SandboxNotAvailable
@@ -98,6 +98,7 @@ class BoxRequest:
             waited_s=self.ticket.waited_s if self.ticket else None,
             store=store_dir() if needs_store else None,
             store_bytes=store_bytes() if needs_store else 0,
+            base_bytes=base_bytes() if needs_store else 0,
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
             image=arguments.image,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -15,8 +16,6 @@ from governor._client.arguments import (
     Path,
     User,
     check_policy,
-    checked_paths,
-    given_path,
 )
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
@@ -25,18 +24,19 @@ from governor._client.member import MemberSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
 from governor._client.request import BoxRequest
+from governor._client.reviews import Review, require_cow
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._protocol import messages
-from governor._values.folders import ProfilePattern
+from governor._values.folders import ProfilePattern, holds
 from governor._values.hosts import checked_port
 from governor._values.limits import Limits, checked, checked_changes
-from governor._values.names import quoted
+from governor._values.names import printable, quoted
 from governor._values.secrets import Values, checked_value, with_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates
-from governor.result import Change, SandboxResult, Usage
+from governor.result import SandboxResult, Usage
 
 _MOST_NAME_CHARACTERS = 200
 _Twin = TypeVar("_Twin", bound="SandboxCore")
@@ -67,7 +67,7 @@ class SandboxCore:
         agent = "sandbox" if options["agent"] is None else options["agent"]
         policy = snapshot._fitted(policy) if snapshot else policy
         given = (options["env"], options["cwd"], options["extra_env"], agent, options["backend"])
-        arguments = BoxArguments(policy, *given, keep_changes)
+        arguments = BoxArguments(policy, *given, keep_changes, has_bases=snapshot is not None)
         if snapshot:
             arguments.snapshot, arguments.image = snapshot._folder, snapshot._image()
             if not isolates(policy):
@@ -218,15 +218,16 @@ class SandboxCore:
         yield from self._asking("set_secret", (str.__str__(name), encoded))
         self._lease.secrets = with_value(self._secrets, name, encoded)
 
-    def _listing_changes(self) -> Steps[list[Change]]:
-        return [Change(*change) for change in (yield from self._asking("changes"))]
+    @property
+    def _review(self) -> Review:
+        def draft(is_lasting: bool) -> Steps[str]:
+            return self._asking("draft", "land" if is_lasting else "read")
 
-    def _diffing(self, bind: Path | None) -> Steps[bytes]:
-        return self._asking("diff", None if bind is None else given_path("bind", bind, self._opened.policy.bind_cow))
+        return Review(self.id, self._opened.policy.bind_cow, draft, is_draft=True)
 
-    def _applying(self, paths: Iterable[Path] | None, force: bool) -> Steps[list[Change]]:
-        chosen = checked_paths(paths, self._opened.policy.bind_cow)
-        return [Change(*change) for change in (yield from self._asking("apply", (chosen, bool(force))))]
+    def _discarding(self) -> Steps[None]:
+        require_cow("discard", self._opened.policy.bind_cow)
+        return self._asking("discard")
 
     def _snapshotting(self, name: str | None) -> Steps[str]:
         if not (
@@ -247,8 +248,23 @@ class SandboxCore:
     def _fork_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "snapshot" in arguments:
             raise SandboxPolicyError("A fork starts from its sandbox's files, so it takes no snapshot.")
+        self._check_workdir_is_its_own()
         inherited = {"agent": self._opened.agent, "backend": self._opened.backend} | self._options
         return inherited | {"policy": self._policy, "keep_changes": False} | arguments
+
+    def _check_workdir_is_its_own(self) -> None:
+        policy = self._opened.policy
+        places = {os.path.realpath(path): place for path, place in policy.bind_at}
+        binds = {places.get(os.path.realpath(path), path): path for path in (*policy.bind_ro, *policy.writable)}
+        holding = [
+            place for place in binds if any(holds(top, self.workdir) for top in (place, os.path.realpath(place)))
+        ]
+        bind = binds[max(holding, key=len)] if holding else None
+        if bind in policy.bind_rw:
+            raise SandboxPolicyError(
+                f"The working folder is in {printable(bind)}, a bind_rw, so a fork would write to the same files as "
+                "this sandbox. Put that folder in bind_cow (--cow) instead."
+            )
 
     @property
     def _policy(self) -> SandboxPolicy:

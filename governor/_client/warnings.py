@@ -18,12 +18,12 @@ def warn_of(unenforced: dict[str, str], fallback_reason: str | None = None) -> N
         }
         also = "".join(gap for name, gap in gaps.items() if news.pop(name, None))
         cause = fallback_reason.partition(". ")[0].rstrip(".")
-        _say(
+        say(
             f"Using the portable backend, so a watchdog and not the kernel holds memory and tasks{also}. "
             f"{cause}. Run `governor doctor` for the fix."
         )
     for why in news.values():
-        _say(why)
+        say(why)
 
 
 def redirect(sink: Callable[[str], None]) -> None:
@@ -36,7 +36,7 @@ def _is_new(key: str) -> bool:
     return _said.setdefault(key, token) is token
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     if _sinks:
         _sinks[0](text)
     else:

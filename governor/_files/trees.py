@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, Self
 
 from governor._files import attributes, content
@@ -90,6 +90,19 @@ def ancestors(path: str) -> Iterator[str]:
     while path:
         path = split(path)[0]
         yield path
+
+
+def with_ancestors(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = split(path)[0]
+    return found
+
+
+def is_at_or_below(path: str, tops: Collection[str]) -> bool:
+    return bool(tops) and (path in tops or any(folder in tops for folder in ancestors(path)))
 
 
 class _Doomed(enum.Enum):
@@ -195,9 +208,17 @@ class Tree:
             raise self._no_longer_a_file(path)
         return fd, status
 
-    def has_same_bytes(self, path: str, other: Tree) -> bool:
-        with contextlib.suppress(*ABSENT), self.open(path) as ours, other.open(path) as theirs:
-            return content.is_same(ours.fileno(), theirs.fileno())
+    def has_same_bytes(self, path: str, other: Tree, other_path: str | None = None) -> bool:
+        with contextlib.suppress(*ABSENT):
+            fd = self.open_listed(path)[0]
+            try:
+                other_fd = other.open_listed(other_path or path)[0]
+                try:
+                    return content.is_same(fd, other_fd)
+                finally:
+                    os.close(other_fd)
+            finally:
+                os.close(fd)
         return False
 
     def sync(self, entries: Mapping[str, Entry]) -> None:
@@ -268,6 +289,15 @@ class Tree:
         self._true_modes.pop(path, None)
         self._last_unlocked = None
         os.chmod(name, stat.S_IMODE(like.mode))
+
+    def rename(self, path: str, new_name: str) -> None:
+        """Within its folder. It replaces a file of that name."""
+        prefix = f"{path}/"
+        for folder in sorted((each for each in self._true_modes if f"{each}/".startswith(prefix)), reverse=True):
+            os.chmod(_by_fd(self._cursor.go_to(folder)), self._true_modes.pop(folder))
+            self._last_unlocked = None
+        fd, name = self.place(path, to_write=True)
+        os.rename(name, new_name, src_dir_fd=fd, dst_dir_fd=fd)
 
     def remove_one(self, path: str, is_folder: bool) -> None:
         fd, name = self.place(path, to_write=True)

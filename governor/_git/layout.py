@@ -11,6 +11,12 @@ def is_git_folder(path: str) -> bool:
     return os.path.isfile(f"{path}/HEAD") and os.path.isdir(f"{path}/objects") and os.path.isdir(f"{path}/refs")
 
 
+def hash_name_in(config: bytes) -> str:
+    """The name of the hash that a repository with this config file uses for its objects."""
+    lines = (b"".join(line.lower().split()) for line in config.splitlines())
+    return "sha256" if b"objectformat=sha256" in lines else "sha1"
+
+
 def linked_worktree(checkout: str) -> tuple[str, str] | None:
     """For a linked worktree, given by its real path: the repository's git folder, and the worktree's own one in it.
 

@@ -5,15 +5,30 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping, Sequence
 
 # The caller's PATH is not searched, since it often holds a folder that the agent can write, such as a venv's.
 _SEARCH_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
 NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "HOME": os.devnull}
-_ALWAYS = {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_ALLOW_PROTOCOL": "", "PATH": _SEARCH_PATH}
+NO_PROGRAMS = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=")
+_ALWAYS = {"LC_ALL": "C", "GIT_NO_REPLACE_OBJECTS": "1", "GIT_ALLOW_PROTOCOL": ""}
 
 
 class GitError(OSError):
     """git ran, and failed."""
+
+    @classmethod
+    def of(cls, words: Sequence[str], complaints: bytes) -> GitError:
+        command = next(word for word in words if word[0] != "-" and "=" not in word)
+        return cls(f"git {command} failed: {os.fsdecode(complaints).strip()[:300]}")
+
+
+def command_for(words: Sequence[str], git_folder: str, env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The argv and all the variables."""
+    program = shutil.which("git", path=_SEARCH_PATH)
+    if not program:
+        raise FileNotFoundError(f"git is not installed in {_SEARCH_PATH}")
+    return [program, *words], {**_ALWAYS, **env, "GIT_DIR": git_folder, "PATH": _SEARCH_PATH}
 
 
 def git(
@@ -26,17 +41,11 @@ def git(
     folder: str = "/",
 ) -> bytes:
     """git's output. Except to list settings, `git_folder` must be one whose config no agent wrote."""
-    program = shutil.which("git", path=_SEARCH_PATH)
-    if not program:
-        raise FileNotFoundError(f"git is not installed in {_SEARCH_PATH}")
-    env = env | _ALWAYS | {"GIT_DIR": git_folder}
+    argv, env = command_for(words, git_folder, env)
     try:
-        done = subprocess.run(
-            [program, *words], input=given, capture_output=True, env=env, cwd=folder, timeout=timeout_s
-        )
+        done = subprocess.run(argv, input=given, capture_output=True, env=env, cwd=folder, timeout=timeout_s)
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"git {words[0]} took over {timeout_s:g} s") from None
     if done.returncode not in good_statuses:
-        command = next(word for word in words if word[0] != "-" and "=" not in word)
-        raise GitError(f"git {command} failed: {os.fsdecode(done.stderr).strip()[:300]}")
+        raise GitError.of(words, done.stderr)
     return done.stdout

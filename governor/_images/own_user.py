@@ -14,13 +14,13 @@ from functools import partial
 
 from governor._files import attributes
 from governor._files.attribute_ids import with_new_ids
+from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree
 from governor._images import catalog, pulling
 from governor._kernel.user_ids import IdMap, callers_ids
 from governor._protocol.specs import Image
 from governor._state.folder import store_dir
 from governor._store.all_ids import with_all_ids
-from governor._store.copying import Copier
 from governor._store.layout import Holder, Store
 from governor._values.names import printable
 from governor._values.users import MOST_TABLE_BYTES, user_named

@@ -36,6 +36,10 @@ class Plan:
     user: str = ""  # With an image: who its commands are, unless they name another user.
     user_ids: tuple[int, int] | None = None  # That user's, if it and not the image's root stands for the caller.
 
+    def owner_as_shown(self) -> tuple[int, int] | None:
+        """The uid and the gid that commands see on the first writable bind, if those are not the host's."""
+        return (self.user_ids or (0, 0)) if self.ids else None
+
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Raise if the view keeps this program from starting, with an error that says how."""
 

@@ -1,4 +1,4 @@
-"""A sandbox's requests about its files as a whole: their changes, snapshots and restores. One is served at a time."""
+"""Requests about a sandbox's files as a whole: snapshots, drafts, restores and discards. One is served at a time."""
 
 from __future__ import annotations
 
@@ -57,15 +57,14 @@ class FileRequests:
                 "Start from SANDBOX_WORKSPACE."
             )
         volumes = yield from place.opened_volumes()
-        if action == "changes":
-            return (yield from volumes.do(lambda files: files.changes().listed()))
-        if action == "diff":
-            return (yield from volumes.do(lambda files: files.changes().patch(argument)))
-        if action == "apply":
-            return (yield from self._frozen(volumes.do(lambda files: files.changes().apply(*argument))))
+        if action == "draft" and argument == "read":
+            return (yield from volumes.do(lambda files: files.draft_to_read()))
         if action in ("snapshot", "draft"):
             is_idle = not (place.commands or place.census.unclaimed.live_members() or self._has_open_file())
-            work = volumes.snapshot(argument, is_idle, is_draft=action == "draft")
+            if action == "snapshot":
+                work = volumes.snapshot(argument, is_idle, is_draft=False, is_only_cow=False)
+            else:
+                work = volumes.snapshot(None, is_idle, is_draft=True, is_only_cow=argument == "land")
             return (yield from self._swapping(work) if is_idle else self._frozen(work))
         yield from self._end_processes(f"a {action} of its sandbox")
         if action == "restore":

@@ -26,6 +26,7 @@ from governor._keeper.crowding import ContainerWatch
 from governor._keeper.git_watch import GitWatch
 from governor._keeper.levels import Levels
 from governor._keeper.site import Site
+from governor._keeper.stand_ins import stand_ins_for, with_copies, with_stand_ins
 from governor._keeper.starters import LOST, DirectStarter, SpawnerLink
 from governor._keeper.stops import Stops
 from governor._keeper.tmpfs import TmpfsLedger
@@ -97,6 +98,7 @@ class Place:
         self._undo: list[Callable[[], object]] = []
         self._warnings: dict[str, str] = {}
         self._scratch: str | None = None
+        self._stand_ins: dict[str, str] = {}
         self._renames: Renames | None = None  # Only once the view has an overlay.
         self.loop.on_signal[signal.SIGCHLD] = self.census.reap  # It stays for the helpers that outlive this box.
 
@@ -106,7 +108,9 @@ class Place:
             raise backend
         spec, description, policy = self.spec, self.description, self.spec.policy
         self.backend, description["backend"] = backend, backend.name
-        host = read_host(spec)
+        self._stand_ins = stand_ins_for(spec)
+        planned = with_stand_ins(spec, self._stand_ins)
+        host = read_host(planned)
         has_spawner = spec.is_lasting or bool(host.bwrap or host.landlock_abi)
         order = Order(
             run_id=spec.id,
@@ -123,7 +127,7 @@ class Place:
         own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
         places = Places(self.scratch() if needs_scratch(spec, host) else None, enclosure.cgroup, own_cgroup)
         copies = self.loop.run(self._new_volumes().make_copies()) if policy.bind_cow and host.landlock_abi else {}
-        self.plan = plan_for(_with_copies(spec, copies) if copies else spec, host, places)
+        self.plan = plan_for(with_copies(spec, copies) if copies else planned, host, places)
         self.plan = dataclasses.replace(self.plan, copies=copies) if copies else self.plan
         if (policy.bind_cow or spec.snapshot or spec.image) and not self.volumes:
             self._new_volumes()
@@ -207,7 +211,8 @@ class Place:
         return self._scratch
 
     def warnings(self) -> dict[str, str]:
-        return {**self.enclosure.unenforced, **self.plan.warnings, **self._warnings}
+        notes = {note: note for note in self.volumes.notes} if self.volumes else {}
+        return {**self.enclosure.unenforced, **self.plan.warnings, **self._warnings, **notes}
 
     def fallback(self) -> str | None:
         return self.backend.reason if self.backend.is_fallback else None
@@ -283,7 +288,7 @@ class Place:
 
         self.description["store"] = self.spec.store
         self.publish()
-        self.volumes = volumes = Volumes(self.spec)
+        self.volumes = volumes = Volumes(self.spec, self.site.peers.caller, self._stand_ins)
 
         def close() -> None:
             self.kept_as, self.last_words = self.loop.run(volumes.close())
@@ -363,24 +368,3 @@ class Place:
             rest = Census(self.spec.id, self.spec.is_lasting).unclaimed  # Those that no command could be found for.
             rest.kill()
             self.has_survivors |= bool(self.loop.run(rest.until_killed()))
-
-
-def _with_copies(spec: BoxSpec, copies: dict[str, str]) -> BoxSpec:
-    """As if the copies had been bound, and named wherever their originals were."""
-
-    def in_copy(path: str) -> str:
-        real = os.path.realpath(path)
-        return path if moved(real, copies) == real else moved(real, copies)
-
-    policy = spec.policy
-    if inner := next((path for path in policy.bind_rw if in_copy(path) != path), None):
-        raise errors.SandboxNotAvailable(
-            f"Landlock can't put {printable(inner)} inside the copy of a bind_cow folder. Leave it out of bind_rw, "
-            "or use bubblewrap."
-        )
-    writable = tuple(dict.fromkeys((*map(in_copy, policy.bind_cow), *copies.values(), *policy.bind_rw)))
-    return spec._replace(
-        policy=policy._replace(bind_cow=(), bind_rw=writable, bind_ro=tuple(map(in_copy, policy.bind_ro))),
-        folder=spec.folder and in_copy(spec.folder),
-        callers_folder=spec.callers_folder and in_copy(spec.callers_folder),
-    )

@@ -16,8 +16,11 @@ from governor._kernel.waiting import NEVER, Steps
 _PART_BYTES = 4096
 
 
-def aside(call: Callable[[], Any]) -> Steps[Any]:
-    """Give the call's plain result, or raise its error. What it changes in memory is lost with the fork."""
+def aside(call: Callable[[], Any], is_wanted: Callable[[], bool] = lambda: True) -> Steps[Any]:
+    """Give the call's plain result, or raise its error. What it changes in memory is lost with the fork.
+
+    Once the result is no longer wanted, the fork is killed.
+    """
     read_fd, write_fd = os.pipe()
     os.set_blocking(read_fd, False)
     answer = b""
@@ -33,6 +36,8 @@ def aside(call: Callable[[], Any]) -> Steps[Any]:
             os.close(write_fd)
         children.helpers.add(pid)
         while not children.has_helper_ended(pid):  # The fork's SIGCHLD wakes the keeper's loop.
+            if not is_wanted():
+                children.kill(pid, signal.SIGKILL)
             yield NEVER
             answer += _available(read_fd)
         answer += _available(read_fd)

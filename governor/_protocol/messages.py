@@ -6,6 +6,8 @@ A keeper begins with `Ready`. Then, on the socket that its caller holds:
     Open ->  Opened and, when the sandbox has ended, Gone. Or Error.
     Hold ->  Value, or Error.
 
+While a box opens, Progress may come before any of those.
+
 Each command of a lasting sandbox has a connection to itself, where `Start` is answered as `Run` is. Such connections
 come from `Connect`, or from the keeper's socket in the state folder, where they begin with `Attach`. A `Control` may
 be sent on any of them, and gets one Value or Error.
@@ -17,10 +19,12 @@ from governor import errors
 from governor._protocol.connection import message
 from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 
-FileAction = Literal["changes", "diff", "apply", "discard", "snapshot", "draft", "restore"]
+FileAction = Literal["discard", "snapshot", "draft", "restore"]
+# What a draft is for. One to `fork` has every volume, and the others only `bind_cow`. One to `read` may go on changing.
+Purpose = Literal["fork", "land", "read"]
 Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish", "set_secret"] | FileAction
 
-VERSION = 4  # Raise it in each release that changes a message, or the file that describes a live run.
+VERSION = 5  # Raise it in each release that changes a message, or the file that describes a live run.
 
 
 @message
@@ -48,6 +52,13 @@ class Ready(NamedTuple):
 @message
 class Crashed(NamedTuple):
     trace: str
+
+
+@message
+class Progress(NamedTuple):
+    """A sentence about something slow, for the user."""
+
+    text: str
 
 
 @message
@@ -242,7 +253,8 @@ class Control(NamedTuple):
 
     The argument of `update` is the limits to change. That of `terminate` and `kill` says who asks, and those two are
     answered when the run is gone. That of `publish` is a port in the sandbox, and the answer is the host's port for it.
-    A `draft` is a snapshot that is listed nowhere, for a fork to start from. Snapshots are named by their folders.
+    A `draft` is a snapshot that is listed nowhere, and its argument is a `Purpose`.
+    Snapshots are named by their folders.
     """
 
     action: Action

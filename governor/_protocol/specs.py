@@ -111,6 +111,7 @@ class BoxSpec(NamedTuple):
     waited_s: float | None = None  # In its pool's queue.
     store: str | None = None  # For a box that may come to need it.
     store_bytes: int = 0
+    base_bytes: int = 0  # The most that one folder in `bind_cow` may hold.
     snapshot: str | None = None  # The folder in the store of the one to start from.
     keeps_changes: bool = True
     image: dict[str, Any] | None = None  # The fields of an `Image`.

@@ -86,6 +86,10 @@ def store_bytes() -> int:
     return size_setting("GOVERNOR_STORE_BYTES", "100G")
 
 
+def base_bytes() -> int:
+    return size_setting("GOVERNOR_BASE_BYTES", "20G")
+
+
 def size_setting(variable: str, default: str) -> int:
     from governor._values.quantities import parse_size
 

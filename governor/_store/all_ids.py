@@ -7,6 +7,7 @@ A process with threads can't enter one, so the call is made in a new Python.
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,12 +30,25 @@ def with_all_ids(function: Callable[..., T], *arguments: Any) -> T:
     import pickle
     import subprocess
 
-    done = subprocess.run(python_running(__name__), input=pickle.dumps((function, arguments)), capture_output=True)
-    if done.returncode:
-        why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
+    from governor._kernel import cancelling
+
+    pipe = subprocess.PIPE
+    with subprocess.Popen(python_running(__name__), stdin=pipe, stdout=pipe, stderr=pipe) as helper:
+
+        def interrupt() -> None:
+            helper.send_signal(signal.SIGINT)  # The helper then cleans up after itself.
+
+        with cancelling.stopped_by(interrupt):
+            try:
+                answer, complaints = helper.communicate(pickle.dumps((function, arguments)))
+            except BaseException:
+                interrupt()
+                raise
+    if helper.returncode:
+        why = complaints.decode(errors="replace").strip().rpartition("\n")[2] or f"status {helper.returncode}"
         raise errors.SandboxNotAvailable(f"A helper process of Governor's died ({why}). Try it again.")
     value: T
-    value, error = pickle.loads(done.stdout)
+    value, error = pickle.loads(answer)
     if error:
         raise errors.unpack(error)
     return value

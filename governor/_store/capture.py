@@ -8,24 +8,24 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, ancestors, split
 from governor._kernel import calls
-from governor._store.copying import Copier
-from governor._store.layout import Holder, Volume
+from governor._store.layout import Holder, Manifest, Volume
 from governor._store.merged import lay_over, merge
 
 _TICK_NS = 12_000_000  # A file's times move in steps of up to this.
 
 
 def fill(holder: Holder, key: str, volume: Volume, tree: str, should_clear: bool, rewritten: dict[str, str]) -> None:
-    """Make `tree` what the volume's layers come to. `rewritten` has new contents for some of the host's files."""
+    """Make `tree` what the volume's layers come to. `rewritten` has new contents for some of the base's files."""
     skipped, base = set(volume.skipped), {}
     with ExitStack() as trees:
         target = trees.enter_context(Tree(tree))
         if should_clear:
             target.remove("", skipped)
         if key.startswith("/"):
-            _copy_host(trees.enter_context(Tree(key, may_unlock=False)), target, skipped)
+            lay_over(merge(holder.store, volume.base, trees), target, skipped)
             for path, content in rewritten.items():
                 with open(f"{tree}/{path}", "wb") as file:
                     file.write(os.fsencode(content))
@@ -83,21 +83,31 @@ def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool
     return [layer]
 
 
+def cow_as_it_is(holder: Holder, manifest: Manifest) -> dict[str, Volume]:
+    """A live box's `bind_cow` folders, with what commands have written as their top layer."""
+    found = {}
+    for key, volume in manifest.cow_volumes().items():
+        if volume.tree:
+            found[key] = volume.stored(copy_out(holder, key, volume, volume.tree, has_base=True))
+        else:
+            found[key] = volume.stored(
+                volume.layers + ([volume.upper] if has_written(holder, volume) and volume.upper else [])
+            )
+    return found
+
+
+def has_written(holder: Holder, volume: Volume) -> bool:
+    try:
+        return bool(volume.upper and os.listdir(holder.store.files_of(volume.upper)))
+    except PermissionError:  # A command has changed the mode of the folder itself.
+        return True
+
+
 def _entries_of(source: Tree, skipped: set[str], with_whiteouts: bool) -> dict[str, Entry]:
     root = source.entry("")
     assert root
     found = source.walk(skipped=skipped)
     return {"": root} | {path: one for path, one in found if one.can_be_copied or (with_whiteouts and one.is_whiteout)}
-
-
-def _copy_host(host: Tree, target: Tree, skipped: set[str]) -> None:
-    copier = Copier(target)
-    for path, entry in _entries_of(host, skipped, with_whiteouts=False).items():
-        if entry.is_folder:
-            copier.folder(path, entry, source=host)
-        else:
-            copier.copy(host, path, entry)
-    copier.finish()
 
 
 def _name(kind: str, key: str) -> str:

@@ -16,8 +16,9 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from governor._files.trees import ABSENT, Tree, sync
@@ -28,8 +29,10 @@ from governor._values.names import printable, quoted
 from governor._values.quantities import format_size
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
-VERSION = 1
-_PARTS = ("layers", "snapshots", "boxes", "images", "builds", "trash")
+VERSION = 2
+_READABLE_VERSIONS = ("1", "2")
+_HOLDER_PARTS = ("boxes", "snapshots", "images", "bases", "applies")
+_PARTS = ("layers", *_HOLDER_PARTS, "builds", "trash")
 ROOT = "root"  # The key of an image's volume.
 _FREE_BYTES, _FREE_SHARE = 1 << 30, 0.05  # The lesser of these must stay free.
 _F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
@@ -40,10 +43,16 @@ class Volume:
     """One writable folder. Its key in a manifest is the host's path for a `bind_cow`, and a word for a private one."""
 
     layers: list[str] = field(default_factory=list)  # The lowest comes first.
-    origin: str | None = None  # The layer that describes the host's folder at the first opening.
+    base: list[str] = field(default_factory=list)  # The layers of the host's folder or of an image, below the others.
     skipped: list[str] = field(default_factory=list)  # What is hidden in it, or covered by another mount.
     worktree: str | None = None  # If it is a git folder: where in it the HEAD and the index of the checkout are.
-    base: list[str] = field(default_factory=list)  # An image's own layers, which lie below the others.
+    identity: str | None = None  # That of the host's folder, which tells it from another at the same path.
+    repository: str | None = None  # If it is a linked worktree: the key of its git folder's volume,
+    own_git_folder: str | None = None  # and where in that its HEAD and its index are.
+    # A snapshot of format 1 has an `origin` and no base. `_changes/migration.py` turns that into the other two.
+    origin: str | None = None
+    doubtful: list[str] = field(default_factory=list)  # These paths conflict, whatever they hold.
+    spared: list[str] = field(default_factory=list)  # These differ from the base, but not by the sandbox's doing.
     # The rest is for a live box. The folder is either an overlay with `upper` on top, or a plain copy in `tree`.
     upper: str | None = None
     tree: str | None = None
@@ -53,7 +62,7 @@ class Volume:
         return [layer for layer in (*self.base, *self.layers, self.origin, self.upper, self.last_copy) if layer]
 
     def stored(self, layers: list[str]) -> Volume:
-        return Volume(layers, self.origin, self.skipped, self.worktree, self.base)
+        return replace(self, layers=layers, upper=None, tree=None, last_copy=None)
 
 
 @dataclass
@@ -71,12 +80,37 @@ class Manifest:
     image: dict[str, Any] | None = None  # The fields of an `Image`.
     root_ids: list[int] | None = None  # With an image: the uid and the gid on the host of its root.
     bind_rw: list[str] = field(default_factory=list)  # With an image: where its users may have left files.
+    # Where the `bind_cow` files come from. Each sandbox that changed them is a **line**, which counts the times that
+    # they were saved. A state was made from another if it is at least as far along each of that one's lines.
+    lineage: dict[str, int] = field(default_factory=dict)
+    line: str | None = None  # For a live box: its own, once it has one.
+    saved_layers: list[str] = field(default_factory=list)  # For a live box: those that `lineage` describes.
+
+    def note_saving(self, volumes: Mapping[str, Volume]) -> None:
+        """Advance the lineage, unless the files are as they were last saved."""
+        layers = cow_layers(volumes)
+        if layers != self.saved_layers:
+            self.line = self.line or new_id()
+            self.lineage = self.lineage | {self.line: self.lineage.get(self.line, 0) + 1}
+            self.saved_layers = layers
+
+    def start_from(self, snapshot: Manifest | None) -> None:
+        self.lineage = snapshot.lineage if snapshot else {}
+        self.line = None
+        self.saved_layers = cow_layers(snapshot.volumes) if snapshot else []
+
+    def lacks_a_base(self) -> bool:
+        return any(volume.origin for volume in self.volumes.values())
 
     def cow_volumes(self) -> dict[str, Volume]:
         return {key: volume for key, volume in self.volumes.items() if key.startswith("/")}
 
     def uses(self) -> set[str]:
         return {layer for volume in self.volumes.values() for layer in volume.uses()}
+
+
+def cow_layers(volumes: Mapping[str, Volume]) -> list[str]:
+    return [layer for key in sorted(volumes) if key.startswith("/") for layer in volumes[key].layers]
 
 
 @dataclass
@@ -93,6 +127,7 @@ class Store:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._is_current = False
         try:
             with open(f"{path}/version") as file:
                 version, owner = file.read().strip(), os.fstat(file.fileno()).st_uid
@@ -104,7 +139,8 @@ class Store:
             raise SandboxNotAvailable(
                 f"The store {printable(path)} is another user's. Set GOVERNOR_STORE_DIR to your own."
             )
-        if version != str(VERSION):
+        self._is_current = version == str(VERSION)
+        if version not in _READABLE_VERSIONS:
             raise SandboxNotAvailable(
                 f"The store {printable(path)} has version {quoted(version)}, and this Governor reads {VERSION}. "
                 "Upgrade Governor, or set GOVERNOR_STORE_DIR to another folder."
@@ -112,11 +148,15 @@ class Store:
         samples.check(path)
 
     def create(self) -> None:
-        if not os.path.exists(f"{self.path}/version"):
-            try:
+        """Call it before writing to the store. One of an earlier version is brought up to this one."""
+        try:
+            if not os.path.exists(f"{self.path}/version"):
                 self._lay_out()
-            except OSError as error:
-                raise self._unusable(error) from None
+            elif not self._is_current:
+                self._upgrade()
+        except OSError as error:
+            raise self._unusable(error) from None
+        self._is_current = True
         samples.add_attribute(self.path, draft=f"{self.path}/trash/{new_id()}")
 
     def _unusable(self, error: OSError) -> SandboxNotAvailable:
@@ -142,17 +182,32 @@ class Store:
         with contextlib.suppress(FileNotFoundError):  # A prune may have emptied the trash by now.
             os.unlink(draft)
 
+    def _upgrade(self) -> None:
+        for part in _PARTS:
+            os.makedirs(f"{self.path}/{part}", 0o700, exist_ok=True)
+        with open(f"{self.path}/version", "r+") as file:  # Callers hold locks on the file, so it is not replaced.
+            file.write(f"{VERSION}\n")
+
     def check_room(self, most_bytes: int) -> None:
         disk = os.statvfs(self.path)
         size_bytes, free_bytes = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
         if free_bytes < min(_FREE_BYTES, _FREE_SHARE * size_bytes):
-            problem, fix = f"has only {format_size(free_bytes)} free", "make room on that disk"
-        elif size_bytes - free_bytes > most_bytes and self.size_of(self.listed("layers")) > most_bytes:
-            problem, fix = f"holds over {format_size(most_bytes)}", "raise GOVERNOR_STORE_BYTES"
-        else:
-            return
-        raise SandboxNotAvailable(
-            f"The store of snapshots and images, {printable(self.path)}, {problem}. "
+            raise self.full(f"has only {format_size(free_bytes)} free", "make room on that disk")
+        if size_bytes - free_bytes > most_bytes and self.size_of(self.listed("layers")) > most_bytes:
+            raise self.full(f"holds over {format_size(most_bytes)}", "raise GOVERNOR_STORE_BYTES")
+
+    def full(self, problem: str, fix: str) -> SandboxNotAvailable:
+        """The error names the snapshots that hold the most. Each counts its share of a shared layer."""
+        manifests = [manifest for _, manifest in self.snapshots()]
+        users = Counter(layer for manifest in manifests for layer in manifest.uses())
+        shares = {layer: self.about(layer).size_bytes // count for layer, count in users.items()}
+        held = Counter({each.name or each.id: sum(shares[layer] for layer in each.uses()) for each in manifests})
+        largest = ", ".join(
+            f"{printable(name)} ({format_size(size_bytes)})" for name, size_bytes in held.most_common(3)
+        )
+        holding = f" The snapshots that hold the most are {largest}." if largest else ""
+        return SandboxNotAvailable(
+            f"The store of snapshots and images, {printable(self.path)}, {problem}.{holding} "
             f"Run `governor prune --older-than 7d`, remove some snapshots or images, or {fix}."
         )
 
@@ -176,6 +231,14 @@ class Store:
                 if manifest:
                     found.append((holder, manifest))
         return sorted(found, key=lambda pair: pair[1].created_at)
+
+    def manifests(self) -> Iterator[Manifest]:
+        """Those of the live boxes and of the snapshots."""
+        for holder in (*self.holders("boxes"), *self.holders("snapshots")):
+            with contextlib.suppress(SandboxNotAvailable):
+                manifest = holder.load_if_there()
+                if manifest:
+                    yield manifest
 
     def damage(self) -> list[str]:
         """A message for each snapshot and each image that can't be read."""
@@ -228,7 +291,7 @@ class Store:
             return
         # Boxes come first, since one may become a snapshot meanwhile. Only a box can use a layer that isn't sealed.
         is_any_sealed = any(tokens[layer].st_size for layer in unlinked)
-        for part in ("boxes", "snapshots", "images") if is_any_sealed else ("boxes",):
+        for part in _HOLDER_PARTS if is_any_sealed else ("boxes",):
             for holder in self.holders(part):
                 unlinked.difference_update(holder.used_layers())
         for layer in unlinked:

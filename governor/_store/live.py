@@ -17,14 +17,10 @@ from typing import NamedTuple
 
 from governor._files.trees import Tree
 from governor._kernel import calls
-from governor._kernel.mountinfo import mounts
 from governor._kernel.namespaces import Namespaces
 from governor._kernel.overlay import InTheWay, Swapper
 from governor._kernel.user_ids import IdMap, callers_ids
-from governor._store.capture import copy_out, fill
-from governor._store.changes import Changes, applied_in, save_applied
-from governor._store.comparison import Applied
-from governor._store.ending import cow_as_it_is, has_written
+from governor._store.capture import copy_out, cow_as_it_is, fill, has_written
 from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remove_folder
 from governor._store.merged import shortened
 from governor._values.folders import moved
@@ -63,10 +59,8 @@ class LiveFiles:
         self._places, self._first_places = places, first_places
         self._holder, self._store, self._spots, self._namespaces = holder, holder.store, spots, namespaces
         self._manifest = holder.load()
-        self._own_ids = None if os.geteuid() == 0 else (os.geteuid(), os.getegid())
-        if self._manifest.image and self._own_ids:  # Only in there can the files of the image's users be read.
+        if self._manifest.image and os.geteuid() != 0:  # Only in there can the files of the image's users be read.
             calls.setns(namespaces["owner"])
-            self._own_ids = (0, 0)
 
     def set_up(self, keys: list[str]) -> dict[str, bool]:
         """At the opening. Says for each volume whether it is an overlay."""
@@ -76,20 +70,21 @@ class LiveFiles:
         self._show({key: volumes[key] for key in keys if is_laid_over(key) or volumes[key].layers}, is_first=True)
         return {key: self._manifest.volumes[key].upper is not None for key in keys}
 
-    def changes(self) -> Changes:
+    def draft_to_read(self) -> str:
+        """A draft of the `bind_cow` folders whose top layers are the ones that commands write to."""
         volumes = cow_as_it_is(self._holder, self._manifest)
         if any(volume.tree for volume in self._manifest.cow_volumes().values()):
             self._save()
-        return Changes(self._holder, self._manifest, volumes)
+        return self._draft_of(replace(self._manifest, id=new_id(), volumes=volumes)).path
 
-    def snapshot(self, name: str | None, is_idle: bool, is_draft: bool) -> str:
+    def snapshot(self, name: str | None, is_idle: bool, is_draft: bool, is_only_cow: bool = False) -> str:
         """Gives its folder. `is_idle` says that no process can have a file open, so that overlays can be swapped."""
         holder, manifest, store = self._holder, self._manifest, self._store
         if name:
             store.check_name_is_free(name)
         stored, sealed = {}, {}
         try:
-            for key, volume in manifest.volumes.items():
+            for key, volume in (manifest.cow_volumes() if is_only_cow else manifest.volumes).items():
                 if not volume.upper:
                     layers = copy_out(holder, key, volume, self._spots[key].plain, has_base=key.startswith("/"))
                 elif not has_written(holder, volume):
@@ -102,15 +97,13 @@ class LiveFiles:
                     layers = volume.layers + copy_out(holder, key, volume, store.files_of(volume.upper), has_base=False)
                     layers = shortened(holder, layers)
                 stored[key] = volume.stored(layers)
+            manifest.note_saving(stored)
             snapshot = replace(manifest, id=new_id(), name=name, created_at=time.time(), volumes=stored)
             draft = self._draft_of(snapshot)
             try:
                 self._show(sealed, is_same=True)
                 if is_draft:
                     return draft.path
-                for layer in (volume.origin for volume in stored.values() if volume.origin):
-                    if not store.about(layer).entries:
-                        store.seal(layer)
                 draft.publish(snapshot)
             except BaseException:
                 draft.remove()
@@ -124,35 +117,25 @@ class LiveFiles:
         snapshot, volumes = source.load(), self._manifest.volumes
         check_image_fits(snapshot, self._manifest)
         self._holder.use(snapshot.uses(), of=source)
-        ours, applied = applied_in(self._holder), applied_in(source)
         restored = {key: each for key, each in snapshot.volumes.items() if key in volumes}
         for key, each in restored.items():
             each.skipped = volumes[key].skipped
-            if key in ours and each.origin == volumes[key].origin:  # What we have applied since is still our doing.
-                applied.setdefault(key, Applied()).written |= ours[key].written
-        self._show(restored, applied=applied)
+        self._manifest.start_from(snapshot)
+        self._show(restored)
 
-    def discard(self, origins: Mapping[str, str]) -> None:
-        """The folders start afresh, as at an opening."""
-        volumes = self._manifest.cow_volumes()
-        self._show({key: replace(each.stored([]), origin=origins[key]) for key, each in volumes.items()}, applied={})
+    def discard(self, fresh: Mapping[str, Volume]) -> None:
+        """The folders start afresh, as at an opening. `fresh` has each with its new base."""
+        self._manifest.start_from(None)
+        self._show(dict(fresh))
 
     def _draft_of(self, snapshot: Manifest) -> Holder:
         draft = Holder(self._store, f"{self._holder.path}/draft-{snapshot.id}")
         draft.make()
         draft.use(snapshot.uses(), of=self._holder)
         draft.save(snapshot)
-        if applied := applied_in(self._holder):
-            save_applied(draft, applied)
         return draft
 
-    def _show(
-        self,
-        volumes: dict[str, Volume],
-        is_first: bool = False,
-        is_same: bool = False,
-        applied: dict[str, Applied] | None = None,
-    ) -> None:
+    def _show(self, volumes: dict[str, Volume], is_first: bool = False, is_same: bool = False) -> None:
         """Have commands see these volumes' layers. Until the manifest is saved, a failure changes nothing.
 
         With `is_same`, the layers hold the same files that commands see now, and only an overlay will do.
@@ -183,8 +166,6 @@ class LiveFiles:
             except OSError:
                 os.unlink(f"{holder.path}/{UNSETTLED}")
                 raise
-        if applied is not None:
-            save_applied(holder, applied)
         for key in volumes.keys() - new_mounts.keys():
             os.makedirs(plain := spots[key].plain, exist_ok=True)
             self._fill(key, volumes[key], should_clear=not is_first)
@@ -250,19 +231,15 @@ class LiveFiles:
         return {moved(point, self._places): moved(point, goals) for point in spot.mounts_below}
 
     def _may_be_overlay(self, key: str, volume: Volume) -> bool:
-        if not self._spots[key].point or any(self._store.about(layer).deleted for layer in volume.layers):
+        layers = volume.layers if key == ROOT else volume.base + volume.layers
+        if not self._spots[key].point or any(self._store.about(layer).deleted for layer in layers):
             return False
-        if not key.startswith("/"):
-            return bool(volume.layers) or key == ROOT
-        # In a user's namespace the overlay can't copy up a file of another owner or group.
-        status = os.stat(key)
-        is_mapped = self._own_ids in (None, (status.st_uid, status.st_gid))
-        return is_mapped and not any(mount.point.startswith(key.rstrip("/") + "/") for mount in mounts())
+        return bool(layers) or key == ROOT
 
     def _mount(self, swapper: Swapper, key: str, volume: Volume) -> int:
         store, upper = self._store, self._holder.new_layer()
-        lowers = [*map(store.files_of, reversed(volume.layers)), *[key] * key.startswith("/")]
-        lowers += self._image_folders(swapper, volume) if key == ROOT else []
+        lowers = list(map(store.files_of, reversed(volume.layers)))
+        lowers += self._image_folders(swapper, volume) if key == ROOT else map(store.files_of, reversed(volume.base))
         os.mkdir(work := f"{self._holder.path}/work-{upper}")
         with Tree(work) as trial:  # Without extended attributes an overlay mounts, and then fails in use.
             trial.make_opaque("")
@@ -302,7 +279,7 @@ class LiveFiles:
 
 
 def is_laid_over(key: str) -> bool:
-    """Whether that volume has files below its layers: a folder of the host's, or an image."""
+    """Whether that volume has files below its layers: a base, or an image."""
     return key.startswith("/") or key == ROOT
 
 

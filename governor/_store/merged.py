@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, joined, split
-from governor._store.copying import Copier
 from governor._store.layout import Holder, Store
 
 _MOST_LAYERS = 12
@@ -89,44 +89,3 @@ def shortened(holder: Holder, layers: list[str]) -> list[str]:
         copier.finish()
     store.seal(layer, copier.unmarked)
     return [*layers[:first], layer]
-
-
-class Overlaid:
-    """The files that a command sees: the layers over the host's folder as it is now."""
-
-    def __init__(self, host: Tree, root: Node | None = None) -> None:
-        self._host = host
-        self._root = root or Node(hides_base=False)
-
-    def node(self, path: str) -> tuple[Node | None, bool]:
-        """What the layers have there, and whether the host's files show at and below it."""
-        node, shows_base = self._root, True
-        for name in path.split("/") if path else ():
-            if name not in node.children:
-                return None, shows_base
-            node = node.children[name]
-            shows_base &= not node.hides_base
-        return node, shows_base
-
-    def locate(self, path: str) -> tuple[Tree, Entry] | None:
-        node, shows_base = self.node(path)
-        if node and path:
-            return (node.tree, node.entry) if node.tree and node.entry else None
-        entry = self._host.entry(path) if shows_base else None
-        return (self._host, entry) if entry else None
-
-    def read(self, path: str, most_bytes: int = 256 << 20) -> bytes | None:
-        """None unless it is a regular file."""
-        if not ((found := self.locate(path)) and found[1].is_file):
-            return None
-        with found[0].open(path) as file:
-            return file.read(min(found[1].size, most_bytes))
-
-    def files_below(self, top: str) -> Iterator[str]:
-        pending = [top]
-        while pending:
-            node, shows_base = self.node(folder := pending.pop())
-            for name in {*(node.children if node else ()), *(self._host.names(folder) if shows_base else ())}:
-                if found := self.locate(path := joined(folder, name)):
-                    pending += [path] * found[1].is_folder
-                    yield from [path] * found[1].is_file

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 # What `ps` shows for Governor's own processes.
 TEMPLATE_NAME = b"governor-tmpl"
 KEEPER_NAME = b"governor-keeper"
@@ -62,3 +64,10 @@ def syntax_fault(complaint: str, line: str, column: int) -> str:
 
         return f"column {column} has a {name(found, 'character').lower()} (U+{ord(found):04X}). Type it in plain ASCII."
     return f"{complaint} at column {column}."
+
+
+def listed_briefly(names: Iterable[str], most: int = 5) -> str:
+    """The first few, each in quotes, and how many more there are."""
+    ordered = sorted(names)
+    shown = ", ".join(f"'{printable(name)}'" for name in ordered[:most])
+    return f"{shown} and {len(ordered) - most:,} more" if len(ordered) > most else shown

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 
+from governor._changes.pruning import prune
 from governor._client.warnings import redirect
 from governor._state.folder import store_dir
-from governor._store import ending
 from governor._store.layout import Store
 from governor._sweep import sweep
-from governor._values.names import quoted
 from governor._values.quantities import format_size, parse_time
 from governor.cli import complain, tables
-from governor.cli.changes import open_sandbox
-from governor.errors import SandboxPolicyError
+from governor.cli.work_ids import sandbox_named
 from governor.snapshot import Snapshot
 
 _TITLES = ("SNAPSHOT", "NAME", "MADE", "AGENT", "SIZE", "FOLDERS")
@@ -23,7 +21,7 @@ _KEYS = ("id", "name", "created_at", "agent", "size_bytes", "bind_cow")
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
     if command in ("snapshot", "restore"):
-        add("id", metavar="SANDBOX", help="its id, or a prefix that no other has")
+        add("id", metavar="SANDBOX", help="its id, a prefix that no other has, or last")
     if command == "snapshot":
         add("--name", help="a name to find it by, which also keeps `governor prune` from removing it")
     elif command == "restore":
@@ -38,19 +36,16 @@ def run(args: argparse.Namespace) -> int:
     redirect(complain)
     if args.command == "snapshots":
         _print_list(Snapshot.list(), args.json)
-        _name_damage()
     elif args.command == "prune":
         age_s = None if args.older_than is None else parse_time(args.older_than)
         sweep()
-        removed, size_bytes = ending.prune(Store(store_dir()), age_s)
+        removed, size_bytes = prune(Store(store_dir()), age_s)
         print(f"Removed {tables.counted(len(removed), 'snapshot')}, and {format_size(size_bytes)} of files.")
         _name_damage()
-    elif not (box := open_sandbox(args.id)):
-        raise SandboxPolicyError(f"No open sandbox has the id {quoted(args.id)}. `governor ps` lists them.")
     elif args.command == "snapshot":
-        print(box.snapshot(args.name).id)
+        print(sandbox_named(args.id).snapshot(args.name).id)
     else:
-        box.restore(args.snapshot)
+        sandbox_named(args.id).restore(args.snapshot)
     return 0
 
 

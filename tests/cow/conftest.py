@@ -8,14 +8,9 @@ from support.cow import KINDS, cow_policy
 from support.views import git, make_files
 
 from governor import Sandbox, Snapshot
-from governor._store.layout import remove_folder
-
-
-@pytest.fixture(autouse=True)
-def _outdated_by_renames(request):
-    """That test expects `git mv` of a folder to fail. Delete this fixture with it."""
-    if request.node.originalname == "test_renaming_a_folder_works_or_the_message_gives_the_way_round":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="`git mv` works: see test_renames.py"))
+from governor._changes.pruning import prune
+from governor._client import warnings
+from governor._store.layout import Store, remove_folder
 
 
 @pytest.fixture
@@ -28,12 +23,14 @@ def on_disk():
 
 @pytest.fixture(autouse=True)
 def store(on_disk, monkeypatch):
-    """Each test has one of its own. Once its snapshots are removed, nothing may be left in it."""
+    """Each test has one of its own. Once its snapshots are removed and it is pruned, nothing may be left in it."""
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(path := on_disk / "store"))
+    monkeypatch.setattr(warnings, "_sinks", [])  # A command that ran in this process has taken them from the log.
     yield path
-    if (path / "version").exists() and (path / "version").read_text() == "1\n":
+    if (path / "version").exists() and (path / "version").read_text() == "2\n":
         for snapshot in Snapshot.list():
             snapshot.remove()
+        prune(Store(str(path)), older_than_s=0)
         assert not [entry for part in path.iterdir() if part.is_dir() for entry in part.iterdir()]
 
 

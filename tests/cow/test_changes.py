@@ -2,18 +2,17 @@
 
 import asyncio
 import os
+import struct
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 from support.callers import GOVERNOR, call
+from support.checkouts import ran, sh
 from support.cow import contents, cow_policy, kinds_of
 from support.views import git, make_files
 
 import governor
 from governor import ApplyConflict, AsyncSandbox, Sandbox, SandboxPolicyError, Snapshot
-from governor._store.layout import Store
-from governor._store.origin import Origin
 
 EDITS = "echo more >>a; rm b; echo new >src/e; touch src/c; chmod +x src/deep/d; mkdir empty; ln -s a link"
 EDITED = {
@@ -25,12 +24,6 @@ EDITED = {
     "link": "added",
 }
 OVERLAY = pytest.mark.parametrize("kind", ["overlay"])
-
-
-def ran(box, line):
-    result = box.run(line)
-    assert result.ok, (result.stderr, result.message)
-    return result.stdout.decode()
 
 
 @pytest.mark.verdict
@@ -72,6 +65,9 @@ def test_discard_drops_the_changes_and_the_sandbox_goes_on(box):
         ("echo ours >x; mv x a", "rm a", "a"),
         ("rm -r src", "echo theirs >src/deep/d", "src/deep/d"),
         ("echo ours >src/c", "mv src old; mv ../other src", "src/c"),
+        ("mv a x", "mv a y", "a"),
+        ("printf '\\0ours' >>a", "sed -i 1itheirs a", "a"),
+        ("echo ours >a", "touch -r a t; echo two >a; touch -r t a; rm t", "a"),
     ],
 )
 def test_apply_never_loses_the_users_work(open_cow, work, ours, theirs, path):
@@ -123,9 +119,9 @@ def test_what_is_hidden_stays_hidden_and_is_never_written_over(open_cow, work, k
     make_files(work, {"later": "secret"})
     assert ran(box, "cat src/.env later; echo x >src/c; rm -rf src 2>/dev/null; true") == ""
     with box.fork() as fork:
-        assert ran(fork, "cat src/.env later") == ""
+        assert ran(fork, "cat src/.env later || :") == ""
     box.restore(snapshot := box.snapshot())
-    assert ran(box, "cat src/.env later") == ran(open_cow(snapshot=snapshot), "cat src/.env later") == ""
+    assert ran(box, "cat src/.env later || :") == ran(open_cow(snapshot=snapshot), "cat src/.env later || :") == ""
     box.apply(force=True)
     assert (work / "src/.env").read_text() == (work / "later").read_text() == "secret"
 
@@ -140,13 +136,6 @@ def test_other_binds_inside_it_last_through_a_restore(open_cow, work, kind):
     }
 
 
-@OVERLAY
-def test_renaming_a_folder_works_or_the_message_gives_the_way_round(open_cow, repo, kind):
-    box = open_cow()
-    assert "use plain `mv`" in box.run("git mv src lib").message
-    assert ran(box, "mv src lib; cat lib/deep/d") == "four\n"
-
-
 @pytest.mark.parametrize("kind", ["copy"])
 def test_under_landlock_the_original_is_out_of_view_and_the_message_says_so(box, work, kind):
     assert "commands work in a copy" in box.run(f"cat {work}/a").message
@@ -154,7 +143,7 @@ def test_under_landlock_the_original_is_out_of_view_and_the_message_says_so(box,
 
 
 @pytest.mark.root
-def test_a_folder_with_a_mount_below_it_is_copied(work):
+def test_a_mount_below_the_folder_is_part_of_its_base(work):
     line = f'mount -t tmpfs none {work}/src && echo mounted >{work}/src/m && exec "$@"'
     run = [*GOVERNOR, "run", "--quiet", "--cow", work, "--", "sh", "-c", "cat src/m && rm -r src"]
     done = call(["unshare", "-m", "--propagation", "private", "sh", "-c", line, "sh", *run], "portable")
@@ -172,11 +161,11 @@ def test_root_acts_as_the_folders_owner(open_cow, repo):
     assert {path.lstat().st_uid for path in repo.rglob("*")} == {12345}
 
 
-def test_a_patch_leaves_out_git_and_what_git_ignores(open_cow, repo):
+def test_a_patch_leaves_out_git_and_what_the_users_git_ignores(open_cow, repo):
     box = open_cow()
     ran(box, "echo more >>a; mkdir build; echo x >build/x; echo '*.o' >src/.gitignore; echo x >src/x.o; git add a")
     subprocess.run(["git", "apply"], input=box.diff(), cwd=repo, check=True)
-    assert git(repo, "status", "-s", "--ignored") == " M a\n?? src/.gitignore\n"
+    assert git(repo, "status", "-s", "--ignored") == " M a\n?? src/.gitignore\n!! src/x.o\n"
 
 
 def test_a_patch_applies_in_a_folder_below_the_top_of_a_repository(open_cow, repo, on_disk):
@@ -212,6 +201,8 @@ def test_each_method_has_an_asyncio_twin(kind, work):
             await box.run("rm a")
             async with await box.fork() as fork:
                 assert b"-one" in await fork.diff()
+                with pytest.raises(SandboxPolicyError, match="top of a git checkout"):
+                    await fork.branch()
                 await fork.discard()
                 assert await fork.changes() == []
             await box.restore(snapshot)
@@ -235,29 +226,183 @@ def test_a_bind_that_cannot_be_copy_on_write_is_refused(work, on_disk):
         governor.wrap_with_bubblewrap(["true"], cow_policy("overlay", work))
 
 
-def test_changes_can_be_applied_again_after_the_user_has_reverted_them(box, work):
+def test_what_the_user_has_reverted_is_applied_again_only_by_name_and_force(box, work):
     ran(box, "echo ours >a")
     snapshot = box.snapshot()
-    for holder, paths in ((snapshot, None), (box, ["a"])):
-        holder.apply(force=True)
+    snapshot.apply()
+    for holder in (snapshot, box):
         (work / "a").write_text("one\n")
-        assert kinds_of(holder.apply(paths, force=True), work) == {"a": "modified"}
-        (work / "a").write_text("one\n")
-    assert b"+ours" in snapshot.diff()
+        assert holder.apply() == holder.apply(force=True) == holder.changes() == []
+        assert kinds_of(holder.apply(["a"], force=True), work) == {"a": "modified"}
     with pytest.raises(SandboxPolicyError, match="Check the path"):
         snapshot.apply(["misspelt"])
 
 
+LINES = "".join(f"line {number}\n" for number in range(1, 31))
+OURS, THEIRS = "sed -i '2s/$/ ours/'", "sed -i '29s/$/ theirs/'"
+BOTH = LINES.replace("line 2\n", "line 2 ours\n").replace("line 29\n", "line 29 theirs\n")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "path"),
+    [
+        (f"{OURS} text", f"{THEIRS} text", "text"),
+        (f"{OURS} text; mv text moved", f"{THEIRS} text", "moved"),
+        (f"{OURS} text", f"{THEIRS} text; mv text src/moved", "src/moved"),
+        (f"{OURS} text; mv text moved", f"{THEIRS} text; mv text moved", "moved"),
+    ],
+)
+def test_edits_to_different_lines_both_land_and_follow_a_rename(open_cow, work, ours, theirs, path):
+    (work / "text").write_text(LINES)
+    ran(box := open_cow(), ours)
+    sh(work, theirs)
+    assert b"line 29" not in box.diff() and b"+line 2 ours" in box.diff()
+    box.apply()
+    assert {name: detail for name, (_, detail) in contents(work).items() if b"line" in (detail or b"")} == {
+        path: BOTH.encode()
+    }
+
+
+def test_a_touch_is_no_conflict_and_a_mode_merges_with_an_edit(box, work):
+    ran(box, "echo ours >a; chmod +x b; touch src/c")
+    sh(work, "touch a; echo theirs | tee b src/c")
+    assert kinds_of(box.apply(), work) == {"a": "modified", "b": "modified"}
+    assert sh(work, "cat a b src/c; test -x b") == "ours\ntheirs\ntheirs\n"
+
+
+def test_an_agent_can_go_on_and_be_applied_again_from_a_snapshot(open_cow, work):
+    ran(box := open_cow(), "echo first >a; echo first >new")
+    box.close()
+    later = open_cow(snapshot=box.id)
+    Snapshot.get(box.id).apply()
+    ran(later, "echo second >a; rm new")
+    assert b"-first\n+second" in later.diff()
+    assert kinds_of(later.apply(), work) == {"a": "modified", "new": "deleted"}
+
+
+def test_work_from_before_a_restore_is_not_taken_back(box, work):
+    clean = box.snapshot()
+    for name in ("a", "b"):
+        ran(box, f"echo ours >{name}")
+        assert kinds_of(box.apply(), work) == {name: "modified"}
+        box.restore(clean)
+    assert sh(work, "cat a b") == "ours\nours\n"
+
+
+def test_an_ignored_path_is_written_or_deleted_only_when_asked_for(open_cow, repo, caplog):
+    sh(repo, "echo .env >>.git/info/exclude; echo key >.env; mkdir build; echo old >build/old")
+    ran(box := open_cow(), "git clean -qfdx; echo fix >>a; mkdir build; echo new >build/new; echo x >later")
+    sh(repo, "echo later >>.gitignore")
+    ignored = {os.path.relpath(change.path, repo) for change in box.changes() if change.ignored}
+    assert ignored == {".env", "build/old", "build/new", "later"}
+    assert b".env" not in box.diff() and b"-key" in box.diff(ignored=True)
+    assert kinds_of(box.apply([repo]), repo) == {"a": "modified"}
+    assert ".env (deleted)" in caplog.text and "build/ (1 added, 1 deleted)" in caplog.text
+    assert sh(repo, "cat .env build/*") == "key\nold\n"
+    assert kinds_of(box.apply(["build"]), repo) == {"build/old": "deleted", "build/new": "added"}
+    assert kinds_of(box.apply(ignored=True), repo) == {".env": "deleted", "later": "added"}
+
+
+def test_an_ignored_hook_does_not_land_and_the_agents_own_rules_hide_nothing(open_cow, repo):
+    sh(repo, "mkdir build; echo ok >build/pre-commit; git config core.hooksPath build")
+    box = open_cow()
+    ran(box, "echo evil >>build/pre-commit; mkdir tests; echo '*' >tests/.gitignore; echo evil >tests/conftest.py")
+    assert b"tests/conftest.py" in box.diff()
+    assert kinds_of(box.apply(), repo).keys() == {"tests/.gitignore", "tests/conftest.py"}
+    assert (repo / "build/pre-commit").read_text() == "ok\n"
+
+
+def test_a_tracked_file_is_not_ignored_and_nor_is_a_folder_that_an_outer_repository_ignores(open_cow, repo):
+    sh(repo, "mkdir build; echo old | tee build/tracked build/other; git add -f build/tracked")
+    for folder, ignored in ((repo, ["other"]), (repo / "build", [])):
+        ran(box := open_cow(folder), f"cd {'build' if ignored else '.'}; echo new | tee tracked other")
+        assert [os.path.basename(change.path) for change in box.changes() if change.ignored] == ignored
+        assert b"build/tracked" in box.diff()
+
+
+def test_a_move_into_an_ignored_path_is_a_conflict(open_cow, repo):
+    ran(box := open_cow(), "mkdir build; mv a build/kept")
+    with pytest.raises(ApplyConflict, match="build/kept") as raised:
+        box.apply()
+    assert raised.value.paths == [str(repo / "a")] and (repo / "a").exists()
+    assert kinds_of(box.apply(ignored=True), repo) == {"a": "deleted", "build/kept": "added"}
+
+
+def test_files_get_the_time_of_the_apply_in_the_sandboxs_order(box, work):
+    ran(box, "touch -d 2001-01-01 z.o; echo 1 >a; touch -d 2002-01-01 a; touch -d 2000-01-01 src/z.c")
+    (work / "built").touch()
+    box.apply()
+    times = [(work / name).stat().st_mtime_ns for name in ("built", "src/z.c", "z.o", "a")]
+    assert times == sorted(set(times))
+
+
+def test_a_file_keeps_its_acl_and_its_attributes(open_cow, work):
+    entries = [(1, 6, -1), (2, 6, 12345), (4, 0, -1), (0x10, 6, -1), (0x20, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    wanted = {"system.posix_acl_access": acl, "user.note": b"mine"}
+    for name, value in wanted.items():
+        os.setxattr(work / "a", name, value)
+    ran(box := open_cow(), "cp a x; echo more >>x; chmod 660 x; mv x a")
+    box.apply()
+    assert {name: os.getxattr(work / "a", name) for name in os.listxattr(work / "a")} == wanted
+    assert (work / "a").read_text() == "one\nmore\n"
+
+
+@pytest.mark.parametrize("hash_name", ["sha1", "sha256"])
+def test_git_apply_takes_the_patch_of_binary_large_renamed_and_filtered_files(open_cow, work, on_disk, hash_name):
+    sh(work, f"git init -q --object-format={hash_name}; printf '\\0old' >binary; seq 100 >text; truncate -s 17M large")
+    sh(work, "git config filter.up.clean 'tr a-z A-Z'; git config filter.up.smudge 'tr A-Z a-z'")
+    sh(work, "echo 'a filter=up' >.gitattributes; truncate -s 18M moved; git add a; git commit -qm first")
+    box = open_cow()
+    ran(box, "printf new >>binary; mv text 'te xt'; seq 999 >>large; mv moved 'mo\tved'; echo more >>a")
+    patch = box.diff()
+    assert b"rename from text" in patch and b"rename from moved" in patch
+    sh(on_disk, "cp -a work patched")
+    subprocess.run(["git", "apply"], input=patch, cwd=on_disk / "patched", check=True)
+    box.apply()
+    assert contents(on_disk / "patched") == contents(work)
+
+
+def test_a_large_file_counts_as_binary_and_a_sparse_one_stays_sparse(open_cow, work):
+    sh(work, "seq 2400000 >large")
+    ran(box := open_cow(), "sed -i 1s/1/ours/ large; truncate -s 400M sparse")
+    sh(work, "echo theirs >>large")
+    with pytest.raises(ApplyConflict, match="large"):
+        box.apply()
+    box.apply(["sparse"])
+    assert (work / "sparse").stat().st_size == 400 << 20 and (work / "sparse").stat().st_blocks < 100
+
+
 @OVERLAY
-def test_a_folder_that_was_read_only_in_a_snapshots_sandbox_takes_changes_in_another(open_cow, work, kind):
-    snapshot = open_cow(bind_ro=[*governor.SANDBOX_WORKSPACE.bind_ro, work / "src"]).snapshot()
-    ran(box := open_cow(snapshot=snapshot), "echo ours >src/c")
-    assert kinds_of(box.changes(), work) == {"src/c": "modified"}
+def test_a_long_diff_can_be_cancelled_and_leaves_the_sandbox_free(kind, work, store):
+    async def main():
+        async with AsyncSandbox(cow_policy(kind, work), backend="portable", keep_changes=False) as box:
+            await box.run("truncate -s 900M $(seq 2000)")  # Its patch would take hours.
+            diff = asyncio.ensure_future(box.diff())
+            assert (await box.run("sleep 0.5")).ok and not diff.done()
+            diff.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await diff
+            assert [path.name for path in (store / "boxes").iterdir()] == [box.id]
+
+    asyncio.run(main())
 
 
-def test_a_file_made_on_the_stroke_of_a_second_before_the_opening_is_not_recent(box, work, store):
-    (layer,) = [path.parts[-3] for path in store.glob("layers/*/files/opened")]
-    opened_at_ns = int((store / "layers" / layer / "files/opened").read_text())
-    origin, stroke_ns = Origin(Store(str(store)), layer, str(work)), opened_at_ns // 10**9 * 10**9
-    assert not origin.is_recent(SimpleNamespace(ctime_ns=stroke_ns))
-    assert origin.is_recent(SimpleNamespace(ctime_ns=stroke_ns + 10**9))
+@OVERLAY
+def test_folders_a_thousand_deep(open_cow, repo, kind):
+    box = open_cow()
+    ran(
+        box,
+        "python3 -c \"import os\nfor _ in range(1000): os.mkdir('deep'); os.chdir('deep')\nopen('f', 'w').write('x')\"",
+    )
+    assert b"+x" in box.diff() and len(box.apply()) == 1
+    assert len(governor.undo(repo)) == 1 and not (repo / "deep").exists()
+
+
+def test_a_sandbox_without_bind_cow_says_so(work):
+    with Sandbox(governor.SANDBOX_WORKSPACE.with_binds(rw=[work]), backend="portable") as box:
+        snapshot = box.snapshot()
+        calls = [getattr(holder, name) for holder in (box, snapshot) for name in ("changes", "diff", "apply", "branch")]
+        for method in (*calls, box.discard, box.fork):
+            with pytest.raises(SandboxPolicyError, match="bind_cow"):
+                method()

@@ -10,13 +10,13 @@ import subprocess
 from collections import Counter
 
 import pytest
+from governor._store.ending import prune
 from support.cow import contents, cow_policy, kinds_of
 from support.views import make_files
 from support.waiting import until
 
 from governor import Sandbox, SandboxGone, Snapshot
 from governor._state import live
-from governor._store.ending import prune
 from governor._store.layout import Store
 from governor._sweep import sweep
 from governor.errors import EXPECTED

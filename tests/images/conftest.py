@@ -7,8 +7,8 @@ import pytest
 from support.images import busybox_root, on_image, write_layout
 
 from governor import Sandbox, Snapshot
+from governor._changes.pruning import prune
 from governor._images import catalog
-from governor._store.ending import prune
 from governor._store.layout import Store, remove_folder
 
 # It installs packages from a server of its own, which takes the namespace that tests/network/run makes.

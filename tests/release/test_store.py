@@ -28,7 +28,7 @@ def test_its_snapshots_open_and_apply(sample, monkeypatch):
             assert (
                 box.run("cat link d/* e/f ~/h /tmp/t; ls").stdout.split() == b"new new old home tmp a d e link".split()
             )
-        assert {os.path.relpath(path, work): kind for path, kind in kept.changes()} == {
+        assert {os.path.relpath(path, work): kind for path, kind, _ in kept.changes()} == {
             "a": "modified",
             "b": "deleted",
             "d/c": "deleted",

@@ -12,9 +12,9 @@ import pytest
 if sys.platform != "linux":
     pytest.skip("Trees need Linux.", allow_module_level=True)
 
+from governor._files.copying import Copier
 from governor._files.cursor import Cursor
 from governor._files.trees import Tree, remove_all
-from governor._store.copying import Copier
 
 
 @pytest.fixture

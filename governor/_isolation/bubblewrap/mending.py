@@ -11,7 +11,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 
-from governor._isolation.bubblewrap.mounts import COW, READ_ONLY, WRITABLE, Mounts, parents_of
+from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts, parents_of
 from governor._kernel.aside import aside
 from governor._kernel.mounting import Mounter
 from governor._kernel.namespaces import Namespaces
@@ -57,10 +57,7 @@ class Mender:
             return
         for place in self._mounts.places_of(path):
             try:
-                shown = os.lstat(root + moved(place, now_at))
-                if os.path.samestat(on_host, shown) or (
-                    self._mounts.kind_at(place) == COW and _is_alike(on_host, shown)
-                ):
+                if os.path.samestat(on_host, os.lstat(root + moved(place, now_at))):
                     yield place
             except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
                 pass  # It is in a hidden folder, or the sandbox is gone.
@@ -91,11 +88,6 @@ class Mender:
                 f"The host has replaced {place}, and Governor could not hide or protect the new one "
                 f"({error.strerror}), so nothing was run. Open another sandbox."
             ) from None
-
-
-def _is_alike(one: os.stat_result, other: os.stat_result) -> bool:
-    """An overlay or a copy shows a file under another inode."""
-    return (one.st_mode, one.st_mtime_ns) == (other.st_mode, other.st_mtime_ns)
 
 
 def _is_writable(path: str) -> bool:

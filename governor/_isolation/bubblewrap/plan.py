@@ -42,6 +42,9 @@ class BubblewrapPlan(Plan):
     abilities: Abilities
     filter: bytes | None
 
+    def owner_as_shown(self) -> tuple[int, int] | None:
+        return (self.identity.uid, self.identity.gid) if self.identity.is_disguised else super().owner_as_shown()
+
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         check_program(self.view, os.fsdecode(name), _search_path(env), folder)
 

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
 from collections.abc import Mapping
-from typing import BinaryIO
 
 from governor._files import attributes
 from governor._files.content import ContentCopier
 from governor._files.trees import ABSENT, Entry, Tree, give_owner
-
-
-def copy_content(source: BinaryIO, target_fd: int) -> None:
-    """As a reflink where the file system has those. Otherwise holes stay holes."""
-    ContentCopier().copy(source.fileno(), os.fstat(source.fileno()), target_fd)
 
 
 def make_like(
@@ -91,13 +84,17 @@ class Copier:
         except PermissionError:  # A store that is itself on an overlay refuses.
             self.unmarked.append(path)
 
-    def copy(self, source: Tree, path: str, entry: Entry) -> None:
-        """A file that has gone meanwhile, or that we may not read, is left out."""
+    def copy(self, source: Tree, path: str, entry: Entry) -> bool:
+        """False if the file is left out, because it has gone meanwhile or we may not read it."""
         first = self._first_names.setdefault((entry.device, entry.inode), path) if entry.links > 1 else path
-        if first == path or not self._link(self._target, first, path):
-            with contextlib.suppress(*ABSENT, PermissionError):
-                fd, name = self._target.place(path, to_write=True)
-                make_like(source, path, entry, fd, name, self._mode_mask, self._content)
+        if first != path and self._link(self._target, first, path):
+            return True
+        try:
+            fd, name = self._target.place(path, to_write=True)
+            make_like(source, path, entry, fd, name, self._mode_mask, self._content)
+        except (*ABSENT, PermissionError):
+            return False
+        return True
 
     def share(self, source: Tree, path: str) -> bool:
         """Take a file of another layer by a hard link. False if that can't be had."""

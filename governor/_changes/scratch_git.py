@@ -1,0 +1,195 @@
+"""A bare repository whose settings are ours, in which git can work on an agent's files and objects."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import IO
+
+from governor._changes.scratch import Scratch
+from governor._git.program import NO_PROGRAMS, NO_SETTINGS, GitError, command_for
+from governor._kernel import cancelling
+from governor._store.stack import Version
+
+LARGEST_TEXT_BYTES = 16 << 20  # git holds a file in memory to compare it, so a larger one counts as binary.
+
+_CHUNK_BYTES = 1 << 20
+_SETTINGS = """[core]
+bare = true
+compression = 0
+protectNTFS = false
+bigFileThreshold = 17m
+packedGitWindowSize = 8m
+packedGitLimit = 24m
+commitGraph = false
+multiPackIndex = false
+[pack]
+compression = 1
+useBitmaps = false
+windowMemory = 32m
+[fastimport]
+unpackLimit = 0
+"""
+
+
+@contextlib.contextmanager
+def running_git(
+    words: Sequence[str],
+    git_folder: str,
+    stdin: IO[bytes] | int,
+    stdout: IO[bytes] | int,
+    env: Mapping[str, str] = NO_SETTINGS,
+    folder: str = "/",
+    good_statuses: Sequence[int] = (0,),
+    pass_fds: Sequence[int] = (),
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Leaving the block waits for git, and raises GitError if it failed. A cancelled job kills it."""
+    argv, variables = command_for([*NO_PROGRAMS, *words], git_folder, env)
+    with tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(
+            argv, stdin=stdin, stdout=stdout, stderr=errors, env=variables, cwd=folder, pass_fds=pass_fds
+        )
+        with contextlib.suppress(BrokenPipeError), process, cancelling.stopped_by(process.terminate):
+            try:
+                yield process
+                if process.stdin:
+                    process.stdin.close()
+                process.wait()
+            except BrokenPipeError:
+                raise
+            except BaseException:
+                process.terminate()  # Unlike SIGKILL, this lets git remove its lock files.
+                raise
+        if process.returncode not in good_statuses:
+            errors.seek(0)
+            raise GitError.of(words, errors.read(4096))
+
+
+def git_output(
+    words: Sequence[str],
+    git_folder: str,
+    given: bytes = b"",
+    env: Mapping[str, str] = NO_SETTINGS,
+    folder: str = "/",
+    good_statuses: Sequence[int] = (0,),
+) -> bytes:
+    pipe = subprocess.PIPE
+    with running_git(words, git_folder, pipe, pipe, {"GIT_FLUSH": "0", **env}, folder, good_statuses) as process:
+        return process.communicate(given)[0]
+
+
+def as_lines(items: Iterable[str], end: str = "\n") -> bytes:
+    return os.fsencode("".join(item + end for item in items))
+
+
+def paths_in(output: bytes) -> list[str]:
+    """From git's output under `-z`."""
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+def quoted_path(path: str) -> bytes:
+    """As git quotes a path in a patch, and reads one in an import."""
+    raw = os.fsencode(path)
+    if raw.isascii() and path.isprintable() and not any(sign in path for sign in '"\\ '):
+        return raw
+    escaped = (b"%c" % byte if 32 <= byte < 127 and byte not in b'"\\' else b"\\%03o" % byte for byte in raw)
+    return b'"' + b"".join(escaped) + b'"'
+
+
+def git_mode(version: Version) -> str:
+    if version.entry.is_link:
+        return "120000"
+    return "100755" if version.entry.mode & 0o100 else "100644"
+
+
+def is_blob(version: Version | None) -> bool:
+    return version is not None and (version.entry.is_file or version.entry.is_link)
+
+
+def chunks_of(version: Version) -> Iterator[bytes]:
+    """Exactly as many bytes as its entry says, even if a live command is changing the file."""
+    left_bytes = version.entry.size
+    with (
+        io.BytesIO(os.fsencode(version.tree.target(version.path))) if version.entry.is_link else version.open() as file
+    ):
+        while left_bytes:
+            cancelling.check()
+            wanted_bytes = min(left_bytes, _CHUNK_BYTES)
+            yield file.read(wanted_bytes).ljust(wanted_bytes, b"\0")
+            left_bytes -= wanted_bytes
+
+
+class ScratchGit:
+    def __init__(self, scratch: Scratch, hash_name: str = "sha1") -> None:
+        self.path = scratch.new_folder()
+        self.hash_name = hash_name
+        self._numbers = itertools.count()
+        for folder in ("objects/info", "objects/pack", "refs/heads", "info"):
+            os.makedirs(f"{self.path}/{folder}")
+        self.put("HEAD", b"ref: refs/heads/none\n")
+        version = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
+        self.put("config", (_SETTINGS + (version if hash_name == "sha256" else "")).encode())
+
+    def put(self, name: str, content: bytes) -> None:
+        with open(f"{self.path}/{name}", "wb") as file:
+            file.write(content)
+
+    def git(self, *words: str, given: bytes = b"", good_statuses: Sequence[int] = (0,)) -> bytes:
+        return git_output(words, self.path, given, good_statuses=good_statuses)
+
+    def new_ref(self) -> str:
+        return f"refs/heads/{next(self._numbers)}"
+
+    def commits_of(self, *sides: Mapping[str, Version | tuple[str, str]]) -> list[str]:
+        """Make a commit of each set of files, all at once, and give their refs.
+
+        A file is a version, or the mode and the id of a blob that is here already.
+        """
+        refs = [self.new_ref() for _ in sides]
+        words = ("fast-import", "--quiet", "--depth=0")
+        with ExitStack() as closer:
+            streams = []
+            for ref in refs:
+                importer = closer.enter_context(running_git(words, self.path, subprocess.PIPE, subprocess.DEVNULL))
+                assert importer.stdin
+                # The ref is the message too, since two importers can't both write the very same pack.
+                name = ref.encode()
+                importer.stdin.write(
+                    b"commit %s\ncommitter governor <> 0 +0000\ndata %d\n%s\n" % (name, len(name), name)
+                )
+                streams.append(importer.stdin)
+            for items in itertools.zip_longest(*(side.items() for side in sides)):
+                for stream, item in zip(streams, items, strict=True):
+                    if item:
+                        _import_file(stream, *item)
+            for stream in streams:
+                stream.close()
+        return refs
+
+    def renames(self, deleted: Mapping[str, Version], added: Mapping[str, Version]) -> dict[str, str]:
+        """The added path that git takes each deleted one to have become."""
+        sides = [{path: each for path, each in side.items() if _may_be_renamed(each)} for side in (deleted, added)]
+        if not all(sides):
+            return {}
+        old, new = self.commits_of(*sides)
+        fields = paths_in(self.git("diff-tree", "-r", "-z", "-M", "--name-status", "--diff-filter=R", old, new))
+        return dict(zip(fields[1::3], fields[2::3], strict=True))
+
+
+def _may_be_renamed(version: Version) -> bool:
+    return version.entry.is_file and 0 < version.entry.size <= LARGEST_TEXT_BYTES
+
+
+def _import_file(stream: IO[bytes], path: str, file: Version | tuple[str, str]) -> None:
+    if not isinstance(file, Version):
+        stream.write(b"M %s %s %s\n" % (file[0].encode(), file[1].encode(), quoted_path(path)))
+        return
+    stream.write(b"M %s inline %s\ndata %d\n" % (git_mode(file).encode(), quoted_path(path), file.entry.size))
+    stream.writelines(chunks_of(file))
+    stream.write(b"\n")

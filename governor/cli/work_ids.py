@@ -1,0 +1,130 @@
+"""Finding the sandbox or the snapshot that an ID on the command line stands for, `last` included."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from governor._changes.checkouts import folders_up_from, identity_of
+from governor._state import live
+from governor._state.folder import store_dir
+from governor._store.layout import Manifest, Store
+from governor._values.names import printable, quoted
+from governor.cli import complain, selection
+from governor.errors import SandboxPolicyError
+from governor.sandbox import Sandbox
+from governor.snapshot import Snapshot
+
+LAST = "last"
+_SHOWN = "shown"  # A file of this name marks the snapshot that `diff last` took.
+
+
+def work_named(word: str) -> Sandbox | Snapshot:
+    if word == LAST and not _is_a_snapshots_name(word):
+        snapshots = snapshots_here()
+        work = snapshots[-1] if snapshots else _only_sandbox_here()
+        complain(f"last is {work.id}.")
+        return work
+    return open_sandbox(word, may_be_snapshot=True) or _snapshot(word)
+
+
+def sandbox_named(word: str) -> Sandbox:
+    if word == LAST:
+        box = _only_sandbox_here()
+        complain(f"last is {box.id}.")
+        return box
+    found = open_sandbox(word)
+    if not found:
+        raise SandboxPolicyError(f"No open sandbox has the id {quoted(word)}. `governor ps` lists them.")
+    return found
+
+
+def open_sandbox(word: str, may_be_snapshot: bool = False) -> Sandbox | None:
+    """None if no live box has that id, or if it may be a snapshot's name and is one."""
+    described = filter(None, map(live.read_description, live.stems()))
+    found = selection.with_prefix(word, described) if word.strip() else None
+    if not found or (may_be_snapshot and _is_a_snapshots_name(word)):
+        return None
+    if not any(run.status["run_id"] == found["run_id"] for run in live.live_runs()):
+        return None  # Its keeper has died, so by now its changes are a snapshot.
+    if not found.get("sandbox"):
+        raise SandboxPolicyError(f"The run {found['run_id']} has yet to end. Its changes can be had once it has.")
+    return Sandbox.attach(found["run_id"])
+
+
+def snapshots_here() -> list[Snapshot]:
+    """Those of the current folder, or of one above it. The oldest comes first."""
+    snapshots = Snapshot.list()
+    ids = {manifest.id for manifest in _of_this_folder([each for _, each in Store(store_dir()).snapshots()])}
+    return [snapshot for snapshot in snapshots if snapshot.id in ids]
+
+
+def note_shown(snapshot: Snapshot) -> None:
+    """Remember which snapshot `diff last` took in this folder."""
+    for each in snapshots_here():
+        with contextlib.suppress(FileNotFoundError):
+            if each == snapshot:
+                os.close(os.open(f"{each._folder}/{_SHOWN}", os.O_WRONLY | os.O_CREAT, 0o600))
+            else:
+                os.unlink(f"{each._folder}/{_SHOWN}")
+
+
+def note_landed(work_id: str) -> None:
+    """That review is over, so it no longer stands in the way of the next `apply last`."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{store_dir()}/snapshots/{work_id}/{_SHOWN}")
+
+
+def check_was_shown(snapshot: Snapshot, command: str) -> None:
+    """Work that arrived after the user's review must not land in the place of what they saw."""
+    for each in snapshots_here():
+        if each != snapshot and os.path.exists(f"{each._folder}/{_SHOWN}"):
+            raise SandboxPolicyError(
+                f"`diff last` showed {each.id}, and the newer snapshot {snapshot.id} has appeared since. Run "
+                f"`governor {command} {each.id}` for the one that you saw, or `governor diff last` again."
+            )
+
+
+def _is_a_snapshots_name(word: str) -> bool:
+    return any(word == snapshot.name for snapshot in Snapshot.list())
+
+
+def _of_this_folder(manifests: list[Manifest]) -> list[Manifest]:
+    """Those of the nearest folder that has any. A moved folder is known by its identity."""
+    for folder in folders_up_from(os.getcwd()):
+        identity = identity_of(folder)
+        found = [
+            manifest
+            for manifest in manifests
+            for key, volume in manifest.cow_volumes().items()
+            if (volume.identity == identity if volume.identity else key == folder)
+        ]
+        if found:
+            return found
+    return []
+
+
+def _only_sandbox_here() -> Sandbox:
+    alive = {run.status["run_id"] for run in live.live_runs()}
+    ids = sorted({each.id for each in _of_this_folder(list(Store(store_dir()).manifests())) if each.id in alive})
+    if len(ids) > 1:
+        raise SandboxPolicyError(f"Several sandboxes are open on this folder. Name one of them: {', '.join(ids)}.")
+    box = open_sandbox(ids[0]) if ids else None
+    if not box:
+        raise SandboxPolicyError(
+            f"`last` stands for the newest work on the current folder, and {printable(os.getcwd())} has none. "
+            "See `governor snapshots` and `governor ps`."
+        )
+    return box
+
+
+def _snapshot(word: str) -> Snapshot:
+    try:
+        return Snapshot.get(word)
+    except SandboxPolicyError as error:
+        if not str(error).startswith("No snapshot"):
+            raise
+    raise SandboxPolicyError(
+        f"No open sandbox and no snapshot has the id {quoted(word)}. A run or a sandbox that ends with no changes "
+        "leaves none. See `governor snapshots` and `governor ps`."
+    )
