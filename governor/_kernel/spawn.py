@@ -12,6 +12,7 @@ import fcntl
 import os
 import resource
 import signal
+import stat
 import termios
 import time
 from collections.abc import Callable, Mapping
@@ -69,6 +70,10 @@ class Child:
         if cgroup_fd is None:
             if self._can_inherit():
                 return self._spawn(None)
+        elif not stat.S_ISDIR(os.fstat(cgroup_fd).st_mode):
+            # It is the cgroup's cgroup.procs. clone3 would refuse it only after using up a pid, and in an image a
+            # one-off run's command must have the first one after the init's.
+            return self.start_after(admit)
         elif posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
             try:
                 return self._spawn(cgroup_fd)
