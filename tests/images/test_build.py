@@ -235,6 +235,13 @@ def test_a_bases_volumes_are_inherited_and_keep_what_a_step_writes(make_image, w
     assert run_sandboxed(["ls", "-d", "/absent", "/srv/c"], on_image(build_image(work))).stdout == b"/absent\n/srv/c\n"
 
 
+def test_a_bases_file_keeps_its_extended_attributes_when_a_step_changes_it(make_image, work, store):
+    obtain(make_image(tar_of(entry("marked", pax_headers={"SCHILY.xattr.user.mark": "kept"}))), "ground:latest")
+    (work / "Dockerfile").write_text("FROM ground\nRUN echo more >>/marked\n")
+    build_image(work)
+    assert [os.getxattr(path, "user.mark") for path in store.glob("layers/*/files/marked")] == [b"kept"] * 2
+
+
 NEWER_SYNTAX = {
     "RUN cat >/out << 'END'\nfrom pathlib import Path\nEND\n": "from pathlib import Path\n",
     "RUN <<END\necho one >/out\nEND\n": "one\n",
