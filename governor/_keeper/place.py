@@ -318,7 +318,7 @@ class Place:
                     "Leave it out of bind_rw, or put it elsewhere with bind_at."
                 )
         self._warnings["renames"] = (
-            f"{cause} So a folder on an overlay can't be renamed: `mv` copies it, and deletes all that is in it."
+            f"{cause} So renaming a folder on an overlay may fail, and `mv` then copies and deletes it."
         )
 
     def _disks(self) -> Disks:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import platform
 import subprocess
 import sys
 
@@ -20,11 +21,14 @@ from governor._state import live
 SCRIPT = CHECKOUT / "tests/fixtures/renames.py"
 CASES = (
     *("plain", "into_another_folder", "changed_before", "by_descriptors", "through_links", "over_folders"),
-    *("exchanges", "refusals", "without_the_right", "open_files_go_along", "from_inside", "from_many_threads"),
+    *("exchanges", "refusals", "without_the_right", "open_files_go_along", "from_many_threads"),
 )
 # Unlike `mv`, this doesn't copy a folder that it can't rename.
 RENAME = "python3 -Sc 'import os, sys; os.rename(*sys.argv[1:])'"
 SHUTIL_MOVE = "python3 -Sc 'import shutil, sys; shutil.move(*sys.argv[1:])'"
+ON_X86_64 = pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="elsewhere a process has to enter the folder again"
+)
 
 
 @pytest.fixture
@@ -43,7 +47,7 @@ def name_of(process):
         return None
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, pytest.param("from_inside", marks=ON_X86_64)])
 def test_a_rename_does_what_it_does_in_a_plain_folder(case, on_disk, open_cow):
     for name in ("plain", "cow"):
         (on_disk / name).mkdir()
@@ -98,6 +102,56 @@ def test_a_folder_of_a_snapshot_can_be_renamed_though_the_sandbox_began_with_no_
         box.restore(box.snapshot())
         assert int(said(box, filters)) == before + 1
         assert said(box, f"{RENAME} src lib && cat lib/deep/a") == "one"
+
+
+@pytest.mark.also_in_guest
+@ON_X86_64
+def test_processes_go_along_with_their_working_folder(repo, open_cow):
+    box = open_cow()
+    writing = "echo up; while test ! -e stop; do cat d >>log || exit; done; basename $(dirname $(pwd -P))"
+    shell = box.shell()
+    with box.start(f"cd src/deep; {writing}", stdout=subprocess.PIPE) as writer:
+        assert writer.stdout.readline() == b"up\n"
+        waiting = "sh -c 'cd deep; touch ../../ready; exec cat ../../fifo d'"
+        shell.run("mkfifo fifo; cd src")
+        result = shell.run(f"""
+            {waiting} &
+            until test -e ../ready; do sleep 0.01; done
+            git mv ../src ../lib && cat c && touch deep/stop && echo go >../fifo; wait
+        """)
+        assert (result.stdout, result.stderr) == (b"three\ngo\nfour\n", b"")
+        assert (writer.stdout.read(), writer.wait().returncode) == (b"lib\n", 0)
+
+
+@ON_X86_64
+def test_a_process_that_goes_along_keeps_its_sleep_its_signal_mask_and_its_pause(open_cow):
+    line = """
+        (cd src; exec sleep 200) & sleeper=$!
+        (cd src; exec sleep 200) & paused=$!
+        (cd src; while true; do true; done) & busy=$!
+        look() { for pid in $sleeper $paused $busy; do grep -E '^(State|SigBlk|TracerPid)' /proc/$pid/status; done; }
+        has() { until test "$(look | grep -o "$1" | wc -l)" = $2; do sleep 0.01; done; }
+        until grep -q sleep /proc/$paused/comm; do sleep 0.01; done
+        kill -STOP $paused; has 'sleeping\\|stopped' 2
+        before=$(look); mv src lib; until test "$(look)" = "$before"; do sleep 0.01; done
+        for pid in $sleeper $paused $busy; do cat /proc/$pid/cwd/c; kill -KILL $pid; done
+    """
+    assert said(open_cow(), line, timeout=30) == "three three three"
+
+
+@pytest.mark.slow_in_guest
+@pytest.mark.backends("portable", "systemd")
+@ON_X86_64
+def test_a_paused_command_goes_along_and_holds_up_nobody(open_cow, backend):
+    box = open_cow(backend=backend)
+    with box.start("cd src; echo up; read -r word; cat c", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as paused:
+        paused.stdout.readline()
+        paused.pause()
+        assert said(box, "cd src/deep; mv ../../src ../../lib; cat d", timeout=30) == "four"
+        box.snapshot()
+        paused.resume()
+        paused.stdin.close()
+        assert paused.stdout.read() == b"three\n"
 
 
 def test_deep_and_large_folders_can_be_renamed(work, open_cow):
@@ -183,7 +237,7 @@ def test_under_another_listener_a_bind_that_mv_could_empty_is_refused(work):
         run_sandboxed(["true"], policy.with_binds(rw=[{str(work / "src/out")!r}]))
     """)
     done = call(caller)
-    assert done.stdout == "one\n\n" and "can't be renamed" in done.stderr
+    assert done.stdout == "one\n\n" and "renaming a folder" in done.stderr
     assert "SandboxNotAvailable" in done.stderr and f"{work}/src/out" in done.stderr
 
 

@@ -114,7 +114,12 @@ class Answerer:
         with entry_at(call.source()) as source, entry_at(call.target()) as target:
             move = Move(call, source, target)
             check_wanted()  # This also shows that the pid has been the caller's all along.
-            move.carry_out(partial(self._listener.answer, call.question), check_wanted)
+            try:
+                move.carry_out(partial(self._listener.answer, call.question), check_wanted)
+            finally:
+                self._listener.answer(call.question)
+                fcntl.lockf(self._lock_fd, fcntl.LOCK_UN)
+                move.residents.move_and_release()
 
     def _reap(self, options: int) -> None:
         """A mover that has not answered must not leave its caller waiting."""

@@ -22,7 +22,7 @@ from governor._isolation.renames.entries import Entry, entries_in, spare_name
 _MOST_TRIES = 20  # Another process may add a file to a folder after we have emptied it.
 
 
-def make_renamable(folder: Entry, check_wanted: Callable[[], None]) -> None:
+def make_renamable(folder: Entry, check_wanted: Callable[[], None], before_replacing: Callable[[], None]) -> None:
     """It is called from within the folder's mount namespace. `check_wanted` may raise, to give up early."""
     with _workshop_beside(folder) as workshop:
         if not workshop.is_stuck(folder):
@@ -32,6 +32,7 @@ def make_renamable(folder: Entry, check_wanted: Callable[[], None]) -> None:
                 check_wanted()
                 if not entry.is_mount_point() and not entry.is_folder():
                     entry.copy_up()
+        before_replacing()
         for each, fd in _innermost_first(folder, workshop.is_stuck):
             check_wanted()
             workshop.replace(each, fd)

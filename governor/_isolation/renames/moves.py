@@ -8,10 +8,12 @@ import os
 import resource
 import stat
 from collections.abc import Callable
+from functools import partial
 
 from governor._isolation.renames.entries import Entry, entries_in, entry_at
 from governor._isolation.renames.folders import make_renamable
 from governor._isolation.renames.questions import EXCHANGE, NO_REPLACE, Call
+from governor._isolation.renames.residents import Residents
 from governor._kernel import calls, files, mountinfo
 from governor._kernel.mounting import OVERLAY_SOURCE
 from governor._kernel.waiting import wait_until
@@ -40,6 +42,7 @@ class Move:
 
     def __init__(self, call: Call, source: Entry, target: Entry) -> None:
         self._call, self._source, self._target = call, source, target
+        self.residents = Residents(call.question.pid)
         proc_fd = os.open(".", os.O_RDONLY)
         calls.setns(os.open(call.process + b"/ns/mnt", os.O_RDONLY))
         os.fchdir(proc_fd)
@@ -60,12 +63,15 @@ class Move:
         elif self._has_full_target():
             answer(errno.ENOTEMPTY)
         else:
+            residents = self.residents
             try:
                 for folder in _folders_that_move(self._call, source, target):
-                    make_renamable(folder, check_wanted)
+                    make_renamable(folder, check_wanted, partial(residents.stop_in, _path_of(folder)))
             except OSError as error:
+                residents.find_new_folders()
                 answer(error.errno if error.errno in (errno.ENOSPC, errno.EDQUOT) else refusal)
             else:
+                residents.find_new_folders()
                 self._see_through(answer)
 
     def _see_through(self, answer: Callable[[int], None]) -> None:
