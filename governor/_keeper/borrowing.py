@@ -155,7 +155,7 @@ class Borrower:
         if self._allow_huge_pages:
             self._allow_huge_pages()
         self._ledger.post(None)
-        self._ring(self._ledger.others() if self._is_limited else [])
+        self._ring([])
 
     def _check_room(self, before: Account, after: Account) -> None:
         room_bytes, room_tasks = ((self._pool[name] or NEVER) * self._overcommit for name in ("memory_bytes", "nproc"))
@@ -353,13 +353,19 @@ class Borrower:
         if account != before:
             self._ledger.post(account)
         if account.wanted and not before.wanted:
-            accounts.ring(other for other in self._others if other.grant > other.reserved)
+            accounts.ring(other for other in self._others if other.grant > other.reserved and not other.wanted)
         frees_something = account.grant < before.grant or account.kept > before.kept or account.tasks < before.tasks
         if frees_something or account.ceiling < before.ceiling or (before.wanted and not account.wanted):
-            self._ring(self._others)
+            self._ring([account])
 
-    def _ring(self, others: list[Account]) -> None:
-        accounts.ring(lending.next_to_ask(others))
+    def _ring(self, own: list[Account]) -> None:
+        """Wake one held box, which wakes the next as it goes on. If none can, the first in line looks for a deadlock.
+
+        The ledger is read afresh, so that of two boxes that free memory at once, one sees what both have freed.
+        """
+        everyone = self._ledger.others() + own if self._is_limited else []
+        served = lending.who_can_go_on(self._size(), everyone, time.monotonic())
+        accounts.ring([served] if served else lending.next_to_ask(everyone)[:1])
         queues.ring_first(queues.files_of(self._name), but="")
 
 

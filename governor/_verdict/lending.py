@@ -138,6 +138,14 @@ def next_to_ask(accounts: Sequence[Account]) -> list[Account]:
     return held[:1] + [account for account in held[1:] if account.loan]
 
 
+def who_can_go_on(size: float, accounts: Sequence[Account], now: float) -> Account | None:
+    """One of the held boxes that the rule would serve now: if possible, the one that is nearest to its ceiling."""
+    for waiter in sorted(next_to_ask(accounts), key=lambda one: one.ceiling - one.grant):
+        if most_grant(size, [other for other in accounts if other is not waiter], waiter, now) >= waiter.wanted:
+            return waiter
+    return None
+
+
 def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Account | None:
     """The box that must give up a command because waiting can't help, or has gone on for too long."""
     if any(account.freeing for account in accounts):
@@ -148,9 +156,8 @@ def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Accoun
     is_deadlock = bool(held) and all(account.is_stuck for account in accounts if account.grant)
     if not is_deadlock and not any(now >= account.overdue_at for account in held):
         return None
-    for waiter in next_to_ask(accounts):
-        if most_grant(size, [other for other in accounts if other is not waiter], waiter, now) >= waiter.wanted:
-            return None
+    if who_can_go_on(size, accounts, now):
+        return None
     borrowers = (one for one in accounts if one.running_since and one.ceiling and one.used > one.reserved)
     return min(borrowers, key=lambda one: (one.priority, -one.running_since, one.id), default=None)
 
