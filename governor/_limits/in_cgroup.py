@@ -149,7 +149,8 @@ class InCgroup(Enclosure):
         return memory.in_use_bytes(self.leaf), self._without_helpers(self.carrier.number("pids.current"), least=0)
 
     def memory_use(self) -> tuple[int, int]:
-        return memory.firm_and_cached_bytes(self.leaf)
+        firm_bytes, cached_bytes = memory.firm_and_cached_bytes(self.leaf)
+        return firm_bytes + self._helpers_bytes(), cached_bytes
 
     def times_past_grant(self) -> int:
         return field(self._event("memory.events"), b"high ") or 0
@@ -159,7 +160,7 @@ class InCgroup(Enclosure):
         if size_bytes != self.grant_bytes:
             before, self.grant_bytes = self.grant_bytes, size_bytes
             try:
-                if size_bytes and size_bytes < (self.leaf.number("memory.current") or 0):
+                if size_bytes and size_bytes < (self.leaf.number("memory.current") or 0) + self._helpers_bytes():
                     yield from aside(self._write_grant)
                 else:
                     self._write_grant()
@@ -259,12 +260,16 @@ class InCgroup(Enclosure):
         yield from ()
 
     def _write_grant(self) -> None:
-        """Write the grant to `memory.high`, but never less than a floor.
+        """Write the grant to `memory.high`, without what the helpers take of it, but never less than a floor.
 
         A program that is throttled before its exec would hold up the process that starts it.
         """
-        size_bytes = self.grant_bytes and max(self.grant_bytes, LEAST_SHARED_BYTES)
+        size_bytes = self.grant_bytes and max(self.grant_bytes - self._helpers_bytes(), LEAST_SHARED_BYTES)
         self.leaf.write("memory.high", b"%d" % size_bytes if size_bytes else b"max")
+
+    def _helpers_bytes(self) -> int:
+        """What Governor's own processes take beside the leaf, under the same ceiling and in the same pool."""
+        return 0
 
     def _ancestors(self) -> Iterator[Group]:
         folder = self.leaf.path

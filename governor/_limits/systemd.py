@@ -15,7 +15,7 @@ from collections.abc import Callable
 from governor._kernel import children
 from governor._kernel.aside import aside
 from governor._kernel.cgroupfs import limits as kernel_limits
-from governor._kernel.cgroupfs import shares
+from governor._kernel.cgroupfs import memory, shares
 from governor._kernel.cgroupfs.group import Group
 from governor._kernel.cgroupfs.mount import Mount
 from governor._kernel.container import limits_over
@@ -167,6 +167,7 @@ class Scope(InCgroup):
     unit: str
     cgroup: str
     backend: SystemdBackend
+    _helpers: Group
     needs_fork = True
 
     def __init__(self, order: Order, tree: Tree, backend: SystemdBackend) -> None:
@@ -237,6 +238,9 @@ class Scope(InCgroup):
         self._anchor = None
         super().remove()
         remove_scope(self.cgroup)
+
+    def _helpers_bytes(self) -> int:
+        return memory.firm_and_cached_bytes(self._helpers)[0]
 
     def _start_anchor(self) -> None:
         self._anchor = Anchor(self.cgroup + "/agent")
@@ -315,9 +319,9 @@ class Scope(InCgroup):
             self._await_move(pids)
             self.carrier = self._keep(Group(self.cgroup))
             self.leaf = self._keep(Group.create(self.cgroup + "/agent"))
-            with Group.create(self.cgroup + "/anchor") as helpers:
-                helpers.admit(self._anchor.pid)
-                (helpers if is_helper else self.leaf).admit(pid)
+            self._helpers = self._keep(Group.create(self.cgroup + "/anchor"))
+            self._helpers.admit(self._anchor.pid)
+            (self._helpers if is_helper else self.leaf).admit(pid)
             # The memory controller gives the agent a peak of its own, and an OOM kill that spares the anchor.
             self.carrier.hand_down(self._delegated() if self.order.has_parts else ("memory",))
             if self.order.has_parts:
