@@ -1,6 +1,7 @@
 """Many agents in one pool: what lending memory gains and costs, and what priorities and disk rates do."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import json
@@ -84,7 +85,9 @@ class Replay:
         gate = asyncio.Event()
         async with self._pool:
             self._began = time.monotonic()
-            sampler = asyncio.create_task(self._sample())
+            # The samples are for the chart. Elsewhere they would only take CPU from what is measured.
+            is_charted = not (all_at_once or host.IN_GUEST)
+            sampler = asyncio.create_task(self._sample() if is_charted else asyncio.sleep(0))
             runs, started = asyncio.gather(*(self._run(script, gate) for script in scripts)), None
             while all_at_once and (not started or started < len(self._running)):
                 started = len(self._running)
@@ -95,6 +98,7 @@ class Replay:
                 self.time_s = time.monotonic() - self._began
             sampler.cancel()
         self.killed = sum(not result.ok for result in results)
+        self.outcomes = collections.Counter(result.outcome.value for result in results if not result.ok)
         return self
 
     @contextlib.contextmanager
@@ -135,7 +139,7 @@ class Replay:
         while True:
             used_bytes = sum(map(anonymous_bytes, self._running))
             self.samples.append((time.monotonic() - self._began, len(self._running), len(self._held), used_bytes))
-            await asyncio.sleep(scaled(0.02, 0.5))
+            await asyncio.sleep(0.02)
 
 
 def packing(backend):
@@ -166,7 +170,9 @@ def _burst(backend, way, in_sandboxes):
 
 def _report_bursts(label, replays, most_killed=None, most_peak=None):
     killed = sum(replay.killed for replay in replays)
-    detail = f"in {len(replays)} of {statistics.median(replay.time_s for replay in replays):.1f} s"
+    detail = f"in {len(replays)} rounds of {statistics.median(replay.time_s for replay in replays):.1f} s"
+    outcomes = sum((replay.outcomes for replay in replays), collections.Counter())
+    detail += "".join(f"; {count} {outcome}" for outcome, count in outcomes.items())
     Row(f"{label}: killed when all burst", killed, "", detail, at_most=most_killed).report()
     peaks = [replay.peak_bytes / POOL_BYTES for replay in replays]
     detail = f"median {statistics.median(peaks):.2f}"
