@@ -32,7 +32,7 @@ _LEAST_STEP_BYTES = 1 << 20
 _ROOM_TO_STEER_BYTES = 16 << 20  # For a `kill` or an `rm` in a sandbox that is held, or a held command's last words.
 _TRIES = 3
 _LOOK_WHEN_WANTED_S, _LOOK_WHEN_BORROWING_S, _LOOK_OTHERWISE_S = 0.05, 0.25, 1.0
-_SHARE_FOR_THE_HELD = 0.1  # This much of a core is for the timed looks of all of a pool's held boxes.
+_SHARE_FOR_TIMED_LOOKS = 0.1  # All of a pool's keepers together may spend this much of a core on them.
 _LONGEST_REST_S = 10
 # A loan that has not grown for this long no longer stops the pool from lending the rest of its memory.
 _SETTLED_AFTER_S, _SETTLED_IN_BACKGROUND_AFTER_S = 30.0, 1.0
@@ -194,9 +194,9 @@ class Borrower:
         self._report(used, commands, is_over and self._holds.is_waiting(), now)
         self._give_way_if_named(now)
         if has_commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
-            rest_s = self._rest_when_held_s(time.process_time() - cpu_before_s, now)
-            interval_s = _LOOK_WHEN_WANTED_S if is_growing else max(self._interval_s(), rest_s)
-            self._due = min(self._due, now + interval_s)
+            interval_s = _LOOK_WHEN_WANTED_S if is_growing else self._interval_s()
+            rest_s = self._rest_s(time.process_time() - cpu_before_s, now)
+            self._due = min(self._due, now + max(interval_s, rest_s))
             grant = self._grant_with_allowance(used, commands, is_for_start) if is_over else self._grant_in_force()
             yield from self._put_in_force(enough or grant)
         # What follows must wait until the kernel has the grant. Before that, the box could still spend what it had.
@@ -323,12 +323,11 @@ class Borrower:
             return _LOOK_WHEN_WANTED_S if is_next else 2 * _LOOK_WHEN_BORROWING_S
         return _LOOK_OTHERWISE_S if account.used > account.reserved or not self._enclosure.cgroup else NEVER
 
-    def _rest_when_held_s(self, look_cpu_s: float, now: float) -> float:
-        """The more boxes are held, the less often each looks, or they would starve the borrower that they wait for."""
-        if not self._account.wanted:
-            return 0
-        held = 1 + sum(bool(other.wanted) for other in self._others)
-        return min(look_cpu_s * held / _SHARE_FOR_THE_HELD, _LONGEST_REST_S, self._account.overdue_at - now)
+    def _rest_s(self, look_cpu_s: float, now: float) -> float:
+        """The more boxes look by the clock, the less often each does, or their keepers would starve the agents."""
+        lookers = 1 + sum(bool(other.wanted or other.grant > other.reserved) for other in self._others)
+        patience_s = self._account.overdue_at - now if self._account.wanted else NEVER
+        return min(look_cpu_s * lookers / _SHARE_FOR_TIMED_LOOKS, _LONGEST_REST_S, patience_s)
 
     def _grant_in_force(self) -> int | None:
         return self._account.grant if self._is_limited and self._account.grant < self._account.ceiling else None
