@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
 # The rest is the keeper and what talks to it, which Windows never calls.
-RUNS_ON_WINDOWS := $(addprefix governor/,_doctor _verdict _values batch _isolation/bubblewrap/diagnosis.py \
+RUNS_ON_WINDOWS := $(addprefix governor/,_operator/doctor _verdict _policy _text batch _isolation/bubblewrap/diagnosis.py \
 	$(addsuffix .py,__init__ config errors _named_pool policy pool result run run_async standalone _windows \
 		$(addprefix cli/,__init__ batch doctor flags run) \
 		$(addprefix _client/,admission arguments handle output settings warnings)))
@@ -49,7 +49,7 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux
-	$(BIN)/mypy --platform darwin --exclude governor/_egress/proxy
+	$(BIN)/mypy --platform darwin --exclude governor/_network/proxy
 	$(BIN)/mypy --platform win32 --follow-imports=silent $(RUNS_ON_WINDOWS)
 	$(BIN)/lint-imports
 

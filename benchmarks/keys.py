@@ -67,7 +67,7 @@ def measure():
 
 
 def _serve(folder):
-    from governor._egress import authority  # Not every guest has cryptography.
+    from governor._network import authority  # Not every guest has cryptography.
 
     own = authority.own_authority.__wrapped__()
     (folder / "ca.pem").write_bytes(own[0])

@@ -25,7 +25,7 @@ def _scraper(stack, backend, live, records):
     """A service with a state folder of its own, and a function that times its scrapes."""
     os.environ["GOVERNOR_STATE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
     run_sandboxed(["true"], backend=backend)
-    [record] = history.Reader()
+    [record] = history.HistoryReader()
     writer = journal.Journal()
     for number in range(records - 1):
         writer.append(record | {"run_id": f"{number:016x}", "agent": f"agent-{number % 10}"})

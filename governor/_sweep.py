@@ -9,13 +9,14 @@ import time
 from typing import Any
 
 from governor import errors
-from governor._kernel import procfs
-from governor._kernel.children import kill
-from governor._kernel.mark import marked_pids
-from governor._kernel.tree import KILL_WAIT_S
-from governor._kernel.waiting import wait_until
 from governor._limits.choice import remove_pool
-from governor._state import journal, live, pools, scratch
+from governor._linux import procfs
+from governor._linux.children import kill
+from governor._linux.mark import marked_pids
+from governor._linux.process_tree import KILL_WAIT_S
+from governor._linux.waiting import wait_until
+from governor._pool import pools
+from governor._state import journal, live, scratch
 from governor._state.live import Description
 from governor._state.shelves import shelves
 from governor._verdict.evidence import Evidence
@@ -89,7 +90,7 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
     """Kill all that is left of a box, and remove its cgroup and its folders."""
     run_id, folder = description["run_id"], description["cgroup"]
     if folder and os.path.basename(folder) in (f"governor-{run_id}", f"governor-{run_id}.scope"):
-        from governor._kernel.cgroupfs.group import Group
+        from governor._linux.cgroupfs.group import Group
 
         try:
             with Group(folder) as group:

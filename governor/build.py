@@ -11,18 +11,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from governor._client.arguments import Path, check_policy, checked_env, checked_path
-from governor._state.folder import store_dir
-from governor._values.images import checked_name
-from governor._values.limits import RANGES
-from governor._values.names import printable
+from governor._policy.images import checked_name
+from governor._policy.limits import RANGES
+from governor._state.location import store_dir
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.run import run_sandboxed
 
 if TYPE_CHECKING:
     from governor._images.build_inputs import Inputs
-    from governor._images.buildah import Program
-    from governor._images.builder import Report
+    from governor._images.buildah import BuildahProgram
+    from governor._images.builder import BuildReport
     from governor._protocol.specs import Image
     from governor._store.layout import Holder, Store
 
@@ -123,8 +123,8 @@ def _build_unless_built(program: str, store: Store, inputs: Inputs, name: str | 
 
 
 def _run_builder(
-    program: Program, holder: Holder, inputs: Inputs, bases: dict[str, Image], policy: SandboxPolicy
-) -> Report:
+    program: BuildahProgram, holder: Holder, inputs: Inputs, bases: dict[str, Image], policy: SandboxPolicy
+) -> BuildReport:
     """It runs once more for each image that has to be pulled. The runs share the policy's time."""
     from governor._images import build_log, builder, pulling, skopeo
     from governor._store.all_ids import python_running
@@ -138,7 +138,7 @@ def _run_builder(
         result = run_sandboxed(
             python_running(builder.__name__),
             limits,
-            stdin=pickle.dumps(builder.Order(program, holder.store.path, holder.path, inputs, stored, bases)),
+            stdin=pickle.dumps(builder.BuildOrder(program, holder.store.path, holder.path, inputs, stored, bases)),
             stderr=subprocess.STDOUT,
             on_output=(lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None,
             agent="governor image build",
@@ -148,7 +148,7 @@ def _run_builder(
             message = build_log.failure(inputs.context, result, program.version_text if program.is_old else None)
             raise SandboxNotAvailable(message) if is_hosts else SandboxPolicyError(message)
         with open(f"{holder.path}/report", "rb") as file:
-            report: Report = pickle.load(file)
+            report: BuildReport = pickle.load(file)
         if not report.to_pull:
             return report
         bases = report.bases | {report.to_pull: pulling.obtain(checked_name(report.to_pull, "FROM"))}
@@ -175,7 +175,7 @@ def _stored_as(store: Store, image_id: str, name: str | None) -> Image | None:
     return None
 
 
-def _store_result(holder: Holder, report: Report, name: str | None) -> Image:
+def _store_result(holder: Holder, report: BuildReport, name: str | None) -> Image:
     from governor._images import pulling
     from governor._images.oci import read_layout
 

@@ -16,11 +16,11 @@ from itertools import islice
 from typing import Any
 
 import governor  # Its names load on first use, so a file with no pools does not import what runs them.
-from governor._values.folders import ProfilePattern, home_within, refuse_home
-from governor._values.limits import NO_LIMIT, RANGES, SIZES, TIMES
-from governor._values.names import printable, quoted, syntax_fault
-from governor._values.paths import whole_path, whole_pattern
-from governor._values.secrets import checked_secrets, checked_variables
+from governor._policy.binds import ProfilePattern, home_within, refuse_home
+from governor._policy.limits import NO_LIMIT, RANGES, SIZES, TIMES
+from governor._policy.paths import whole_path, whole_pattern
+from governor._policy.secrets import checked_secrets, checked_variables
+from governor._text.names import printable, quoted, syntax_fault
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SANDBOX_OFF, SandboxPolicy
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from governor._values import limits
-from governor._values.folders import SYSTEM_BINDS, ImportPath, ProfilePattern, refuse_home
-from governor._values.hosts import checked_hosts, checked_ports
-from governor._values.images import checked_image
-from governor._values.names import quoted
-from governor._values.secrets import Secrets, checked_secrets, checked_variables
+from governor._policy import limits
+from governor._policy.binds import SYSTEM_BINDS, ImportPath, ProfilePattern, refuse_home
+from governor._policy.hosts import checked_hosts, checked_ports
+from governor._policy.images import checked_image
+from governor._policy.secrets import Secrets, checked_secrets, checked_variables
+from governor._text.names import quoted
 from governor.errors import SandboxPolicyError
 
 _TERMINALS = ("TERM", "COLORTERM", "NO_COLOR")
@@ -163,7 +163,7 @@ class SandboxPolicy:
 
     def with_python(self, executable: str | os.PathLike[str] = sys.executable) -> SandboxPolicy:
         """A copy that binds this interpreter, its standard library and its packages, read-only."""
-        from governor._values.interpreter import paths_needed_by
+        from governor._policy.interpreter import paths_needed_by
 
         needed = paths_needed_by(os.fspath(executable), writable_binds(self))
         return self.replace(bind_ro=tuple(dict.fromkeys((*self.bind_ro, *needed))))

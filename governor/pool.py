@@ -13,9 +13,9 @@ from governor._client.pool_ticket import PoolTicket, Settings, capacity_of, late
 from governor._client.private_queue import PrivateQueue
 from governor._client.settings import backend_name
 from governor._client.steps import Steps, drive, drive_async
-from governor._values import limits
-from governor._values.names import escaped
-from governor._values.quantities import parse_time
+from governor._policy import limits
+from governor._policy.quantities import parse_time
+from governor._text.names import escaped
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 
@@ -163,7 +163,7 @@ def _queue_of(name: str, is_private: bool) -> Admission:
 def _operators_changes(name: str) -> Settings:
     if sys.platform == "win32":
         return {}
-    from governor._state.pools import changes_in_force
+    from governor._pool.pools import changes_in_force
 
     return changes_in_force(name)
 

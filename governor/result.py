@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from governor._values.limits import checked_number
-from governor._values.quantities import format_time
+from governor._policy.limits import checked_number
+from governor._policy.quantities import format_time
 from governor.errors import SandboxKilled
 
 
@@ -138,7 +138,7 @@ class SandboxResult:
 
     def for_model(self, max_chars: int = 16000) -> str:
         """One text for a tool's reply: both streams, then why the run ended, if that needs saying. Never longer."""
-        from governor._values.text import tool_reply
+        from governor._text.for_model import tool_reply
 
         max_chars = int(checked_number("max_chars", max_chars, 1, 1 << 62, whole=True))
         notes = [

@@ -14,9 +14,9 @@ from governor._client.arguments import Path, checked_path
 from governor._client.reviews import Review, changes_in, holder_at, logged, removing_draft
 from governor._client.steps import Steps, drive
 from governor._client.warnings import warn_of
-from governor._state.folder import store_dir
-from governor._values.folders import ProfilePattern
-from governor._values.names import printable, quoted
+from governor._policy.binds import ProfilePattern
+from governor._state.location import store_dir
+from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.result import Change

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from governor._client.arguments import Argv, check_paths, checked_argv, checked_env, inherited_env
 from governor._client.settings import environment
 from governor._client.warnings import warn_of
-from governor._values.limits import in_force
+from governor._policy.limits import in_force
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 
@@ -33,8 +33,8 @@ def apply_rlimits_in_child(policy: SandboxPolicy) -> Callable[[], None]:
         return lambda: None
     import resource
 
-    from governor._kernel import procfs
     from governor._limits import rlimits
+    from governor._linux import procfs
 
     if space := [limits[name] for name in ("memory_bytes", "address_space_bytes") if name in limits]:
         limits["address_space_bytes"] = min(space)

@@ -13,7 +13,7 @@ from support import host
 from support.callers import environment
 
 import governor
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
 
 BACKENDS = ("portable", "cgroup", "systemd")
 MARKERS = {

@@ -10,13 +10,13 @@ from governor._changes.bound_folder import BoundFolder
 from governor._changes.checkouts import identity_of
 from governor._changes.comparing import Difference, worth_listing
 from governor._changes.merging import Merge, Step
-from governor._changes.records import About, Contents, Record, drop_old, records_of, reference_to
+from governor._changes.records import ApplyHeader, Contents, Record, drop_old, records_of, reference_to
 from governor._changes.repositories import Repository
 from governor._changes.writing import Writer, remove_drafts
 from governor._files.trees import Tree, ancestors, is_at_or_below, with_ancestors
 from governor._store.layout import Holder, Store, new_id
 from governor._store.stack import Layer
-from governor._values.names import listed_briefly, printable
+from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxPolicyError
 
 
@@ -146,7 +146,7 @@ class Landing:
         landed |= {each.repository.path: each.landed() for each in self.arrivals}
         moves = [(each.repository.path, *each.fast_forward) for each in self.arrivals if each.fast_forward]
         contents = Contents(steps, moves, self._applied_before() | self._now_applied(), landed)
-        about = About(self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids))
+        about = ApplyHeader(self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids))
         about.can_be_undone = bool(steps or moves)
         draft = Holder(scratch.holder.store, f"{scratch.holder.path}/draft-{new_id()}")
         draft.make()

@@ -22,7 +22,7 @@ from governor._files.copying import make_like
 from governor._files.trees import Tree, ancestors, give_owner, joined, split, with_ancestors
 from governor._git.layout import is_git_folder
 from governor._git.program import NO_SETTINGS, GitError
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 
 BRANCHES = "refs/heads/"

@@ -16,9 +16,9 @@ from governor._changes.scratch import Scratch
 from governor._changes.scratch_git import ScratchGit
 from governor._changes.work import Work
 from governor._files.trees import Entry, Tree, is_at_or_below, joined, with_ancestors
+from governor._policy.hidden import HiddenPaths
 from governor._store.stack import Stack, Version, is_file, is_folder
-from governor._values.hidden import HiddenPaths
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 

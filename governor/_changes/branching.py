@@ -19,7 +19,7 @@ from governor._changes.users_git import UsersGit, users_settings
 from governor._files.trees import is_at_or_below, with_ancestors
 from governor._git.program import GitError
 from governor._store.stack import Stack, Version
-from governor._values.names import listed_briefly, printable
+from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxNotAvailable
 
 Blob = tuple[str, str]  # A mode and an id.

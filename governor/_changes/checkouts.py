@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from governor._files.trees import ancestors
-from governor._kernel import cancelling
+from governor._store import cancelling
 
 _FS_IOC_GETVERSION = 0x80087601
 

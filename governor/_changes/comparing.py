@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from governor._files.trees import Tree, joined, split
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.stack import Stack, Version, are_same, is_folder, names_in
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from governor import errors
 from governor._changes.work import Work
-from governor._kernel.waiting import wait_until
+from governor._linux.waiting import wait_until
 from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.capture import cow_as_it_is
 from governor._store.layout import Holder, Manifest, Store, cow_layers, remove_folder

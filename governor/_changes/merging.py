@@ -14,7 +14,7 @@ from governor._changes.scratch import Scratch
 from governor._changes.scratch_git import LARGEST_TEXT_BYTES, ScratchGit, running_git
 from governor._files.trees import Tree, joined, split
 from governor._git.program import GitError
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.stack import Version, are_same, is_file, is_folder
 
 # Given the old version of each file that the user no longer has: the path to which they have renamed it, if they have.

@@ -13,7 +13,7 @@ from governor._changes.scratch import Scratch
 from governor._changes.scratch_git import ScratchGit, as_lines, git_output, paths_in, quoted_path
 from governor._files.trees import joined, split
 from governor._git.program import NO_SETTINGS, GitError
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.stack import Version, is_file
 
 _OBJECT = re.compile(r"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[\w-]+\.(pack|idx))")

@@ -29,7 +29,7 @@ from governor._changes.users_git import UsersGit, git_folder_of
 from governor._files.trees import joined
 from governor._git.program import GitError
 from governor._store.stack import Version
-from governor._values.names import printable
+from governor._text.names import printable
 
 _LINE_BYTES = 52
 _LINE_CHARACTERS = 65

@@ -24,7 +24,7 @@ State = Literal["staging", "writing", "done", "undoing"]
 
 
 @dataclass
-class About:
+class ApplyHeader:
     work_id: str  # That of the sandbox or the snapshot.
     folder: str
     lineage: dict[str, int]  # As in a `Manifest`.
@@ -52,12 +52,12 @@ class Contents:
 
 
 class Record:
-    def __init__(self, holder: Holder, about: About) -> None:
+    def __init__(self, holder: Holder, about: ApplyHeader) -> None:
         self.holder = holder
         self.about = about
 
     @classmethod
-    def make(cls, draft: Holder, identity: str, about: About, contents: Contents) -> Record:
+    def make(cls, draft: Holder, identity: str, about: ApplyHeader, contents: Contents) -> Record:
         """`draft` must use every layer that the contents name. The user's folder must be locked."""
         store = draft.store
         names = _names(store, identity)
@@ -94,7 +94,7 @@ def records_of(store: Store, identity: str | None) -> list[Record]:
         holder = store.holder("applies", name)
         fields = holder.read("about")
         if fields:
-            found.append(Record(holder, About(**fields)))
+            found.append(Record(holder, ApplyHeader(**fields)))
     return found
 
 

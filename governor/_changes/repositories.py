@@ -11,7 +11,7 @@ from governor._changes.comparing import unshared_sources
 from governor._changes.records import Landed
 from governor._files.trees import joined, split
 from governor._git.layout import hash_name_in
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.stack import Stack, is_folder
 
 _ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"

@@ -29,9 +29,9 @@ from governor._changes.scratch import scratch_in
 from governor._changes.users_git import UsersGit
 from governor._changes.work import Work
 from governor._files.trees import Tree
+from governor._policy.binds import holds
 from governor._store.layout import Holder, new_id
-from governor._values.folders import holds
-from governor._values.names import printable, quoted
+from governor._text.names import printable, quoted
 from governor.errors import EXPECTED, ApplyConflict, SandboxPolicyError
 
 _MOST_COMMITS_SHOWN = 20

@@ -14,7 +14,7 @@ from typing import IO
 
 from governor._changes.scratch import Scratch
 from governor._git.program import NO_PROGRAMS, NO_SETTINGS, GitError, command_for
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.stack import Version
 
 LARGEST_TEXT_BYTES = 16 << 20  # git holds a file in memory to compare it, so a larger one counts as binary.

@@ -19,7 +19,7 @@ from governor._files.trees import Tree
 from governor._git.program import GitError
 from governor._store.all_ids import with_all_ids
 from governor._store.layout import Store
-from governor._values.names import listed_briefly, printable
+from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxPolicyError
 
 

@@ -17,10 +17,10 @@ from governor._changes.merging import Step
 from governor._files import attributes
 from governor._files.content import ContentCopier
 from governor._files.trees import Entry, Tree, give_owner, joined, split
-from governor._kernel import cancelling
+from governor._policy.quantities import format_size
+from governor._store import cancelling
 from governor._store.stack import Version, is_file, is_folder
-from governor._values.names import printable
-from governor._values.quantities import format_size
+from governor._text.names import printable
 from governor.errors import ApplyConflict, SandboxNotAvailable
 
 _DRAFT = ".governor-draft-"

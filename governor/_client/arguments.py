@@ -14,14 +14,14 @@ from governor._client import certificates, secrets
 from governor._client.masking import Masker
 from governor._client.settings import backend_name, environment
 from governor._client.steps import drive
-from governor._egress.variables import callers_proxies, with_proxy
+from governor._network.variables import callers_proxies, with_proxy
+from governor._policy import limits
+from governor._policy.binds import holds
+from governor._policy.limits import Limits
+from governor._policy.secrets import stand_in
 from governor._protocol.messages import Opened
 from governor._protocol.specs import Image
-from governor._values import limits
-from governor._values.folders import holds
-from governor._values.limits import Limits
-from governor._values.names import MOST_AGENT_CHARACTERS, printable, quoted
-from governor._values.secrets import stand_in
+from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
 

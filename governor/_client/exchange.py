@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from governor._client import keepers
-from governor._client.keepers import Keeper
+from governor._client.keepers import KeeperLink
 from governor._client.steps import READABLE, WRITABLE, Steps
 from governor._client.warnings import say
 from governor._protocol import messages
@@ -28,10 +28,10 @@ class Exchange:
         self._rlimits = rlimits
         self._modules = _modules_for(policy)
         self._needs_our_session = not policy.new_session
-        self.keeper: Keeper | None = None
+        self.keeper: KeeperLink | None = None
 
     def begin(
-        self, compose: Callable[[Keeper], tuple[Message, Sequence[int]]], sent: Callable[[], None] = lambda: None
+        self, compose: Callable[[KeeperLink], tuple[Message, Sequence[int]]], sent: Callable[[], None] = lambda: None
     ) -> Steps[list[Message]]:
         """Send a request, and return the first replies: none if the keeper died with it in hand."""
         failures = 0
@@ -59,7 +59,7 @@ class Exchange:
                 return replies
         raise SandboxNotAvailable(
             "Governor's helper process died as it started. To see why, run: "
-            f"{sys.executable} -c 'import governor._keeper.template'"
+            f"{sys.executable} -c 'import governor._keeper.processes.template'"
         )
 
     def hold(self, pool: dict[str, object] | None) -> Steps[None]:
@@ -95,8 +95,8 @@ def _modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
         "governor._isolation.bubblewrap.sandbox": policy.use_bubblewrap,
         "governor._isolation.landlock.sandbox": policy.use_landlock,
         **dict.fromkeys(("governor._git.guard", "governor._git.carried"), policy.protect_git),
-        "governor._keeper.network": policy.deny_network,
-        "governor._keeper.volumes": policy.bind_cow or policy.image,
+        "governor._keeper.box.network": policy.deny_network,
+        "governor._keeper.box.volumes": policy.bind_cow or policy.image,
         "governor._isolation.bubblewrap.image": policy.image,
     }
     return tuple(module for module, is_needed in needs.items() if is_needed)
@@ -131,7 +131,7 @@ def _replies_after_progress(channel: Connection) -> Steps[list[Message]]:
             return others
 
 
-def _greeting(keeper: Keeper) -> Steps[bool]:
+def _greeting(keeper: KeeperLink) -> Steps[bool]:
     for reply in (yield from replies_on(keeper.channel))[:1]:
         if isinstance(reply, Unborn):
             raise SandboxNotAvailable(

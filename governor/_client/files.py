@@ -12,10 +12,10 @@ from governor._client.arguments import Path, User, checked_path, checked_user
 from governor._client.lease import Lease
 from governor._client.pump import checked_input
 from governor._client.steps import Call, Steps, T
+from governor._policy.limits import checked_number
+from governor._policy.quantities import format_size, parse_size
 from governor._protocol.messages import FileDone, OpenFile
-from governor._values.limits import checked_number
-from governor._values.names import printable
-from governor._values.quantities import format_size, parse_size
+from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
 _CHUNK_BYTES = 1 << 20

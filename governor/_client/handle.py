@@ -11,8 +11,8 @@ from governor._client.interrupts import calling_back
 from governor._client.pump import checked_input
 from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import Steps
-from governor._values.limits import NO_LIMIT, checked_number
-from governor._values.quantities import parse_time
+from governor._policy.limits import NO_LIMIT, checked_number
+from governor._policy.quantities import parse_time
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
 

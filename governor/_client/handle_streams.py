@@ -119,7 +119,7 @@ class Source(io.RawIOBase):
 
         The keeper gets the pipe, and our descriptor becomes a file with what was printed until now.
         """
-        from governor._kernel.calls import memory_file
+        from governor._linux.calls import memory_file
 
         with self._lock:
             if self.closed or sys.platform != "linux":

@@ -9,7 +9,7 @@ import sys
 import time
 
 from governor._client.settings import backend_name, environment
-from governor._kernel.waiting import wait_until
+from governor._linux.waiting import wait_until
 from governor._protocol.connection import Connection
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
@@ -21,20 +21,20 @@ _SETTINGS = (
 _FOR_PYTHON = (b"PATH", b"PYTHONHOME", b"PYTHONPYCACHEPREFIX", b"LD_LIBRARY_PATH", b"LANG", b"LC_ALL", b"LC_CTYPE")
 _BOOT = (
     "import gc, os, sys; gc.disable(); sys.path += os.environ['GOVERNOR_PATH'].split(os.pathsep); "
-    "from governor._keeper.template import main; main(int(sys.argv[1]), sys.argv[2])"
+    "from governor._keeper.processes.template import main; main(int(sys.argv[1]), sys.argv[2])"
 )
 _MOST_TEMPLATES = 3
 _SETTLED_AFTER_RUNS = 3
 _EXIT_WAIT_S = 10
 
 _lock = _thread.RLock()
-_templates: dict[tuple[object, ...], Template] = {}  # the one used last is last
-_busy: set[Keeper] = set()
+_templates: dict[tuple[object, ...], TemplateLink] = {}  # the one used last is last
+_busy: set[KeeperLink] = set()
 _unreaped: list[int] = []
 
 
-class Keeper:
-    def __init__(self, template: Template, channel: Connection, name: str) -> None:
+class KeeperLink:
+    def __init__(self, template: TemplateLink, channel: Connection, name: str) -> None:
         self.template = template
         self.channel = channel
         self.name = name
@@ -45,9 +45,9 @@ class Keeper:
         self.is_in_our_session = True  # Only such a keeper can start a command in our process group.
 
 
-class Template:
+class TemplateLink:
     def __init__(self, backend: str) -> None:
-        self.idle: list[Keeper] = []
+        self.idle: list[KeeperLink] = []
         self.sweep_due = 0.0
         self._streak: tuple[object, int] = (None, 0)
         self.channel, their_fd = Connection.pair()
@@ -59,7 +59,7 @@ class Template:
         finally:
             os.close(their_fd)
 
-    def keeper_for(self, rlimits: object, modules: tuple[str, ...], needs_our_session: bool) -> Keeper:
+    def keeper_for(self, rlimits: object, modules: tuple[str, ...], needs_our_session: bool) -> KeeperLink:
         for index in range(len(self.idle) - 1, -1, -1):
             keeper = self.idle[index]
             if keeper.rlimits in (rlimits, None) and (keeper.is_in_our_session or not needs_our_session):
@@ -71,11 +71,11 @@ class Template:
         self._streak = (rlimits, self._streak[1] + 1 if self._streak[0] == rlimits else 1)
         return self._streak[1] >= _SETTLED_AFTER_RUNS
 
-    def new_keeper(self, modules: tuple[str, ...]) -> Keeper:
+    def new_keeper(self, modules: tuple[str, ...]) -> KeeperLink:
         from governor._protocol.messages import NewKeeper  # A new template boots during this slow import.
 
         channel, their_fd = Connection.pair()
-        keeper = Keeper(self, channel, os.urandom(6).hex())
+        keeper = KeeperLink(self, channel, os.urandom(6).hex())
         try:
             self.channel.tell_whole(NewKeeper(keeper.name, modules), [their_fd])
         except BaseException:
@@ -103,7 +103,9 @@ class Template:
         self.sweep_due = time.monotonic() + 0.1 + 0.01 * keepers
 
 
-def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = (), needs_our_session: bool = False) -> Keeper:
+def acquire(
+    backend: str, rlimits: object, modules: tuple[str, ...] = (), needs_our_session: bool = False
+) -> KeeperLink:
     """An idle keeper, or a new one that has yet to say that it is ready."""
     identity = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups(), os.getsid(0))
     key = (identity, backend, *map(environment().get, _SETTINGS), _cgroup_root_id())
@@ -124,13 +126,13 @@ def acquire(backend: str, rlimits: object, modules: tuple[str, ...] = (), needs_
             for index, old_key in enumerate(list(_templates)[::-1], 1):
                 if index >= _MOST_TEMPLATES or old_key[0] != identity:
                     _templates.pop(old_key).close()
-            template = _templates[key] = Template(backend)
+            template = _templates[key] = TemplateLink(backend)
             keeper = template.new_keeper(modules)
         _busy.add(keeper)
         return keeper
 
 
-def release(keeper: Keeper, reusable: bool) -> None:
+def release(keeper: KeeperLink, reusable: bool) -> None:
     with _lock:
         if keeper not in _busy:
             return

@@ -14,11 +14,11 @@ from governor._client.request import BoxRequest
 from governor._client.session import warn_of_crash
 from governor._client.steps import READABLE, Call, Steps, drive
 from governor._client.warnings import warn_of
+from governor._policy.secrets import Values
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Opened
-from governor._values.names import quoted
-from governor._values.secrets import Values
+from governor._text.names import quoted
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 
 _MOST_SPARE_CONNECTIONS = 8

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from governor._client.steps import Steps
-from governor._values.secrets import LEAST_VALUE_BYTES, MOST_VALUE_BYTES, Values
+from governor._policy.secrets import LEAST_VALUE_BYTES, MOST_VALUE_BYTES, Values
 
 if TYPE_CHECKING:
-    from governor._values.masking import Span
+    from governor._policy.masking import Span
 
 _PIECE_BYTES = 512 << 10  # A keeper's loop stands still while it searches one piece.
 
@@ -36,7 +36,7 @@ class Masker:
         """Such as arguments and variables. None may hold a NUL."""
         if not self or not words:
             return words
-        from governor._values.masking import replaced
+        from governor._policy.masking import replaced
 
         joined = b"\0".join(words)
         spans = yield from self._spans(memoryview(joined))
@@ -47,14 +47,14 @@ class Masker:
         spans = (yield from self._spans(data)) if self else []
         if not spans:
             return data
-        from governor._values.masking import check_is_text, replaced
+        from governor._policy.masking import check_is_text, replaced
 
         whole = bytes(data)
         check_is_text(whole, what)
         return memoryview(replaced(whole, spans))
 
     def _spans(self, data: memoryview) -> Steps[list[Span]]:
-        from governor._values.masking import MOST_FORM_BYTES, Swaps
+        from governor._policy.masking import MOST_FORM_BYTES, Swaps
 
         values = self._callers_values() + self._known
         spans: list[Span] = []

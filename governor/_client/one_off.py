@@ -8,17 +8,17 @@ from typing import Any
 
 from governor._client.arguments import Arguments, has_own_paths
 from governor._client.exchange import Exchange
-from governor._client.keepers import Keeper
+from governor._client.keepers import KeeperLink
 from governor._client.request import BoxRequest, SharedCeiling
 from governor._client.session import Session
 from governor._client.steps import Steps
 from governor._client.streams import Streams
+from governor._linux.constants import O_PATH
+from governor._policy.limits import Limits, checked_changes, in_force
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Finished, Run, Started
 from governor._protocol.specs import CommandSpec
-from governor._state.folder import store_dir
-from governor._values.limits import Limits, checked_changes, in_force
-from governor._values.linux import O_PATH
+from governor._state.location import store_dir
 from governor.policy import isolates
 
 _FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
@@ -50,7 +50,7 @@ class OneOffSession(Session):
             raise
         self._take(replies)
 
-    def _compose(self, keeper: Keeper) -> tuple[Message, list[int]]:
+    def _compose(self, keeper: KeeperLink) -> tuple[Message, list[int]]:
         self._close_theirs()
         self._channel = None
         streams, fds = self._open_streams()

@@ -24,9 +24,9 @@ from governor._client.green import new_poller
 from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of, refusal_of_fork
 from governor._client.steps import READABLE
 from governor._client.warnings import warn_of
-from governor._state import accounts, pools, queues, steering
-from governor._verdict.forks import Waiter, who_is_refused, worth_weighing
-from governor._verdict.lending import Account, may_admit
+from governor._pool import accounts, pools, queues, steering
+from governor._pool.forks import Waiter, who_is_refused, worth_weighing
+from governor._pool.lending import Account, may_admit
 
 _LOOK_WHEN_FIRST_S = 0.2
 _LOOK_WHEN_BEHIND_S = 1.0
@@ -50,7 +50,7 @@ class PoolQueue(Admission):
         self._changes: Settings = {}
         self._checked_changes: Settings = {}
         self._published: tuple[Amounts, float, float | None] = _NOTHING
-        self._ledger = accounts.Reader()
+        self._ledger = accounts.LedgerReader()
         self._running: dict[str, Account] = {}  # The ledger, as it was last read.
         self._described: list[Ticket] | None = None
         self._owes_ring = False
@@ -115,7 +115,7 @@ class PoolQueue(Admission):
         self._publish(cast(PoolTicket, ticket))
         return self._fits_beside(ticket, self._others())
 
-    def _fits_beside(self, ticket: Ticket, shares: list[queues.Summary]) -> bool:
+    def _fits_beside(self, ticket: Ticket, shares: list[queues.QueueSummary]) -> bool:
         self._read_ledger()
         known = [*self._running.values(), *self._starting()]
         return self._has_room(
@@ -161,7 +161,7 @@ class PoolQueue(Admission):
         """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
         return bool(cast(PoolTicket, ticket).settings["shared_queue"] or self._changes.get("max_running"))
 
-    def _others(self) -> list[queues.Summary]:
+    def _others(self) -> list[queues.QueueSummary]:
         return queues.summaries([path for path in queues.files_of(self._name) if path != self._share.path])
 
     def _turn_away(self) -> None:

@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 from governor._client.admission import Admission, Amounts, Ticket
-from governor._values.limits import PASSED_OVER_S, PRIORITIES, in_force, reservation
-from governor._values.names import command_line
-from governor._values.quantities import format_size
-from governor._verdict.forks import Waiter
-from governor._verdict.lending import Account
+from governor._policy.limits import PASSED_OVER_S, PRIORITIES, in_force, reservation
+from governor._policy.quantities import format_size
+from governor._pool.forks import Waiter
+from governor._pool.lending import Account
+from governor._text.names import command_line
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 
@@ -36,7 +36,7 @@ class PoolTicket(Ticket):
 
     def account(self) -> Account:
         """As its keeper will open it."""
-        from governor._state.accounts import expected
+        from governor._pool.accounts import expected
 
         return expected(self.run_id, int(self.need[0]), self.policy.memory_bytes or 0, int(self.need[1]))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from governor._client.admission import Admission, Ticket, fits
 from governor._client.pool_ticket import UNBOUNDED, refusal_of_fork
-from governor._verdict.forks import Waiter, who_is_refused
+from governor._pool.forks import Waiter, who_is_refused
 
 
 class PrivateQueue(Admission):

@@ -12,11 +12,11 @@ from governor._client.arguments import Arguments, BoxArguments
 from governor._client.pool_ticket import PoolTicket, need_of
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
-from governor._kernel import files
+from governor._linux import files
+from governor._policy.binds import ProfilePattern
+from governor._policy.limits import RLIMIT_NAMES, Limits
 from governor._protocol.specs import BoxSpec, Image, Policy
-from governor._state.folder import base_bytes, store_bytes, store_dir
-from governor._values.folders import ProfilePattern
-from governor._values.limits import RLIMIT_NAMES, Limits
+from governor._state.location import base_bytes, store_bytes, store_dir
 from governor.errors import SandboxNotAvailable
 from governor.policy import SandboxPolicy, writable_binds
 

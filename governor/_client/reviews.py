@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 from governor._client.arguments import Path, checked_paths, given_path
 from governor._client.steps import Call, Steps, T
 from governor._client.warnings import say
-from governor._values.names import quoted
+from governor._text.names import quoted
 from governor.errors import SandboxGone, SandboxPolicyError
 from governor.result import Change
 
@@ -104,9 +104,9 @@ def cancellable(work: Callable[[], T]) -> Steps[T]:
     async def on_a_thread() -> T:
         import asyncio
 
-        from governor._kernel.cancelling import Job
+        from governor._store.cancelling import CancellableJob
 
-        job = Job()
+        job = CancellableJob()
         future = asyncio.get_running_loop().run_in_executor(None, job.run, work)
         try:
             return await asyncio.shield(future)
@@ -124,7 +124,7 @@ def patch_file() -> Iterator[IO[bytes]]:
     """A file in the store's trash, since a patch can be larger than memory, and /tmp may be memory."""
     import tempfile
 
-    from governor._state.folder import store_dir
+    from governor._state.location import store_dir
     from governor._store.layout import Store
 
     store = Store(store_dir())

@@ -28,12 +28,12 @@ from governor._client.reviews import Review, require_cow
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
+from governor._policy.binds import ProfilePattern, holds
+from governor._policy.hosts import checked_port
+from governor._policy.limits import Limits, checked, checked_changes
+from governor._policy.secrets import Values, checked_value, with_value
 from governor._protocol import messages
-from governor._values.folders import ProfilePattern, holds
-from governor._values.hosts import checked_port
-from governor._values.limits import Limits, checked, checked_changes
-from governor._values.names import printable, quoted
-from governor._values.secrets import Values, checked_value, with_value
+from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates
 from governor.result import SandboxResult, Usage

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from governor._values.secrets import Values, checked_value
+from governor._policy.secrets import Values, checked_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 
@@ -41,7 +41,7 @@ def values_for(policy: SandboxPolicy) -> Values:
 
 def authority() -> tuple[bytes, bytes]:
     try:
-        from governor._egress.authority import own_authority
+        from governor._network.authority import own_authority
     except ImportError:
         raise SandboxNotAvailable(
             "secrets needs the package cryptography. In a clone of Governor, run: pip install '.[secrets]'"

@@ -17,10 +17,10 @@ from governor._client.pump import Pump
 from governor._client.steps import READABLE, Call, Steps
 from governor._client.streams import Streams
 from governor._client.warnings import warn_of
+from governor._policy.limits import Limits, checked_changes
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
-from governor._values.limits import Limits, checked_changes
 from governor.errors import SandboxPolicyError
 from governor.result import BudgetWarning, Held, LimitHit, SandboxResult, Usage, result_from
 

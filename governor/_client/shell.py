@@ -27,8 +27,8 @@ from governor._client.scripts import SH_READER, file_with, is_bash, quoted, quot
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import PIPE
-from governor._values.limits import Limits, checked
-from governor._values.linux import F_SETPIPE_SZ
+from governor._linux.constants import F_SETPIPE_SZ
+from governor._policy.limits import Limits, checked
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
 

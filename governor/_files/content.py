@@ -7,7 +7,7 @@ import fcntl
 import os
 from collections.abc import Iterator, Sequence
 
-from governor._values.linux import SEEK_DATA, SEEK_HOLE
+from governor._linux.constants import SEEK_DATA, SEEK_HOLE
 
 _FICLONE = 0x40049409
 _CHUNK_BYTES = 1 << 20

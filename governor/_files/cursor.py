@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Self
 
-from governor._values.linux import O_PATH as O_PATH
+from governor._linux.constants import O_PATH as O_PATH
 
 _AS_FOLDER = O_PATH | getattr(os, "O_DIRECTORY", 0)  # O_PATH needs no right to read the folder.
 _NO_LINK = getattr(os, "O_NOFOLLOW", 0)

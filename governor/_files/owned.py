@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from governor._files.cursor import Cursor
-from governor._values.folders import holds
-from governor._values.linux import O_PATH
+from governor._linux.constants import O_PATH
+from governor._policy.binds import holds
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _MOST_BYTES = 256 << 20
@@ -23,7 +23,7 @@ class File(NamedTuple):
     content: bytes  # For a symlink, its target.
 
 
-class Folder(NamedTuple):
+class OwnedFolder(NamedTuple):
     """`root` is a real path that the agent can't replace, such as a bind. Names are relative to `below`, in it."""
 
     root: str
@@ -33,7 +33,7 @@ class Folder(NamedTuple):
     def path(self, name: str = "") -> str:
         return os.path.normpath(os.path.join(self.root, self.below, name))
 
-    def at(self, name: str) -> Folder:
+    def at(self, name: str) -> OwnedFolder:
         return self._replace(below=os.path.join(self.below, name))
 
     def status(self, name: str = "") -> os.stat_result | None:
@@ -172,7 +172,7 @@ class Folder(NamedTuple):
             os.chown(name, *self.owner, dir_fd=fd, follow_symlinks=False)
 
 
-def folder_at(path: str, roots: list[str]) -> Folder | None:
+def folder_at(path: str, roots: list[str]) -> OwnedFolder | None:
     """For a path in one of the roots. Its owner is that of the nearest folder that exists."""
     root = max((root for root in roots if holds(root, path)), key=len, default=None)
     if root is None:
@@ -181,7 +181,7 @@ def folder_at(path: str, roots: list[str]) -> Folder | None:
     while not os.path.lexists(nearest):
         nearest = os.path.dirname(nearest)
     status = os.lstat(nearest)
-    return Folder(root, os.path.relpath(path, root), (status.st_uid, status.st_gid))
+    return OwnedFolder(root, os.path.relpath(path, root), (status.st_uid, status.st_gid))
 
 
 @contextlib.contextmanager

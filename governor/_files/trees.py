@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from governor._files import attributes, content
 from governor._files.cursor import O_PATH, Cursor
-from governor._kernel import calls
+from governor._linux import calls
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.

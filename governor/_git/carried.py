@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from governor._git.layout import linked_worktree
 from governor._git.program import git
 from governor._git.programs import split_settings
-from governor._values.folders import holds
+from governor._policy.binds import holds
 
 _CARRIED = re.compile(
     r"""(user|author|committer)\.(name|email) | filter\..+\.(clean|smudge|process|required)

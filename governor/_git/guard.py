@@ -15,13 +15,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from governor._files.owned import File, Folder, folder_at
+from governor._files.owned import File, OwnedFolder, folder_at
 from governor._git import nested, records
 from governor._git.layout import is_git_folder, linked_worktree
 from governor._git.leases import Leases
-from governor._git.repository import Repository
-from governor._values.folders import holds
-from governor._values.names import printable
+from governor._git.repository import GuardedRepository
+from governor._policy.binds import holds
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 
 Stamp = tuple[int, int, int] | None
@@ -33,13 +33,13 @@ _MOST_SENTENCES = 8
 
 
 @dataclass
-class Guard:
+class GitGuard:
     vault: str
     roots: list[str]
     inodes: dict[str, int]  # Of each root. An agent can't remove or replace a root, so the user did if it differs.
     since_ns: int
-    repositories: list[Repository] = field(default_factory=list)
-    pointers: dict[Folder, File] = field(default_factory=dict)  # The `.git` files of worktrees and submodules.
+    repositories: list[GuardedRepository] = field(default_factory=list)
+    pointers: dict[OwnedFolder, File] = field(default_factory=dict)  # The `.git` files of worktrees and submodules.
     has_failed: bool = False
     stores_made: int = 0
 
@@ -95,12 +95,12 @@ class Guard:
         if not self.has_failed:
             shutil.rmtree(self.vault, ignore_errors=True)
 
-    def tops(self) -> list[Folder]:
+    def tops(self) -> list[OwnedFolder]:
         """Where each root would have its repository: in itself if that is bare, and otherwise in its `.git`."""
         paths = (path for root in self.roots for path in (root, os.path.realpath(f"{root}/.git")))
         return [folder for path in paths if (folder := folder_at(path, self.roots))]
 
-    def add_top(self, folder: Folder, leases: Leases | None = None, is_users: bool = True) -> None:
+    def add_top(self, folder: OwnedFolder, leases: Leases | None = None, is_users: bool = True) -> None:
         """Guard the repository or the `.git` file that is there, if there is one."""
         if is_git_folder(folder.path()):
             for each in (folder, *records.submodules(folder)):
@@ -110,20 +110,22 @@ class Guard:
             if file and file.content.startswith(b"gitdir:"):
                 self.pointers.setdefault(folder, file)
 
-    def _add(self, folder: Folder, leases: Leases | None = None, is_users: bool = True) -> None:
+    def _add(self, folder: OwnedFolder, leases: Leases | None = None, is_users: bool = True) -> None:
         if not self._knows(folder):
             self.stores_made += 1
-            repository = Repository(folder, f"{self.vault}/store-{self.stores_made}", self.roots, is_users=is_users)
+            repository = GuardedRepository(
+                folder, f"{self.vault}/store-{self.stores_made}", self.roots, is_users=is_users
+            )
             repository.accept(leases)
             self.repositories.append(repository)
 
-    def _knows(self, folder: Folder) -> bool:
+    def _knows(self, folder: OwnedFolder) -> bool:
         return self._knows_path(folder.path())
 
     def _knows_path(self, path: str) -> bool:
         return any(path == each.folder.path() for each in self.repositories)
 
-    def _adopt(self, folder: Folder, is_users_work: bool) -> Iterator[str]:
+    def _adopt(self, folder: OwnedFolder, is_users_work: bool) -> Iterator[str]:
         """Even a repository that the agent started is guarded, since the user may have committed in it."""
         if self._knows(folder):
             return
@@ -131,7 +133,7 @@ class Guard:
             yield from self._disarm_unknown(folder)
         self.add_top(folder, is_users=is_users_work)
 
-    def _mend(self, repository: Repository, is_users_work: bool) -> Iterator[str]:
+    def _mend(self, repository: GuardedRepository, is_users_work: bool) -> Iterator[str]:
         may_be_removed = is_users_work or not (repository.is_users or repository.objects)
         if may_be_removed and not repository.folder.status("HEAD"):
             self.repositories.remove(repository)
@@ -145,12 +147,12 @@ class Guard:
                 yield from self._disarm_unknown(submodule)
             self._add(submodule)
 
-    def _disarm_unknown(self, folder: Folder) -> Iterator[str]:
+    def _disarm_unknown(self, folder: OwnedFolder) -> Iterator[str]:
         if not self._knows(folder):
             for each in (folder, *records.submodules(folder)):
                 yield from nested.disarm(each, self.roots, self.since_ns, f"{self.vault}/draft")
 
-    def _mend_pointer(self, pointer: Folder, is_users_work: bool) -> Iterator[str]:
+    def _mend_pointer(self, pointer: OwnedFolder, is_users_work: bool) -> Iterator[str]:
         now, before = pointer.read(""), self.pointers[pointer]
         if is_users_work and now and stat.S_ISREG(now.mode):
             self.pointers[pointer] = now
@@ -162,7 +164,7 @@ class Guard:
             yield f"restored {pointer.path()}{aside}"
 
 
-def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> Guard | None:
+def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> GitGuard | None:
     """None if no folder of the host's is writable."""
     binds = [path for path in map(os.path.realpath, writable_binds) if os.path.isdir(path)]
     binds = [path for path in binds if not holds("/dev", path) or holds("/dev/shm", path)]
@@ -174,7 +176,7 @@ def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> 
     device = os.stat([*commons, *binds][0]).st_dev
     parents = [os.path.realpath(path) for path in _PARENTS if os.access(path, os.W_OK)] or [_PARENTS[0]]
     parent = min(parents, key=lambda path: (bool(folder_at(path, roots)), os.stat(path).st_dev != device))
-    guard = Guard(_vault_in(parent, box_id), roots, {root: os.stat(root).st_ino for root in roots}, time.time_ns())
+    guard = GitGuard(_vault_in(parent, box_id), roots, {root: os.stat(root).st_ino for root in roots}, time.time_ns())
     try:
         os.mkdir(guard.vault, 0o700)
         for folder in guard.tops():
@@ -189,9 +191,9 @@ def open_guard(box_id: str, writable_binds: tuple[str, ...], leases: Leases) -> 
     return guard
 
 
-def load(vault: str) -> Guard:
+def load(vault: str) -> GitGuard:
     with open(f"{vault}/state", "rb") as file:
-        guard: Guard = _StateReader(file).load()
+        guard: GitGuard = _StateReader(file).load()
     return guard
 
 
@@ -199,7 +201,7 @@ class _StateReader(pickle.Unpickler):
     """It builds only the guard's own records, since a policy that binds `/` leaves the vault in the agent's reach."""
 
     def find_class(self, module: str, name: str) -> type:
-        for kind in (Guard, Repository, Folder, File):
+        for kind in (GitGuard, GuardedRepository, OwnedFolder, File):
             if (module, name) == (kind.__module__, kind.__name__):
                 return kind
         raise OSError(f"The guard's state names {module}.{name}")

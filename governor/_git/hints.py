@@ -7,10 +7,10 @@ import os
 import re
 import stat
 
-from governor._files.owned import Folder, folder_at
+from governor._files.owned import OwnedFolder, folder_at
 from governor._git.layout import is_git_folder, linked_worktree, path_in
-from governor._values.folders import holds
-from governor._values.names import printable
+from governor._policy.binds import holds
+from governor._text.names import printable
 
 _UNSAVED = re.compile(rb"could not write config file .*(busy|Read-only)|could not set 'branch\.")
 _NO_REPOSITORY = re.compile(rb"not a git repository|Permission denied|error reading '.*\.git'")
@@ -93,7 +93,7 @@ def _lenders_to(objects: str) -> list[str]:
 
 
 def _alternates_in(objects: str) -> list[str]:
-    with contextlib.suppress(OSError), Folder(objects, "", (0, 0)).open("info/alternates") as file:
+    with contextlib.suppress(OSError), OwnedFolder(objects, "", (0, 0)).open("info/alternates") as file:
         lines = file.read(_MOST_ALTERNATES_BYTES).splitlines()
         return [os.fsdecode(line) for line in lines if line and not line.startswith(b"#") and b"\0" not in line]
     return []

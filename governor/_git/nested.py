@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from governor._files.owned import Folder, folder_at
+from governor._files.owned import OwnedFolder, folder_at
 from governor._git import programs, records
 from governor._git.layout import path_in
 
@@ -26,7 +26,7 @@ def git_folders(roots: list[str]) -> Iterator[str]:
             ]
 
 
-def disarm(folder: Folder, roots: list[str], since_ns: int, draft: str) -> Iterator[str]:
+def disarm(folder: OwnedFolder, roots: list[str], since_ns: int, draft: str) -> Iterator[str]:
     """With no copy to compare them with, only the files that have not changed since that time are trusted."""
 
     def is_old(path: str) -> bool:
@@ -39,7 +39,7 @@ def disarm(folder: Folder, roots: list[str], since_ns: int, draft: str) -> Itera
     yield from programs.disarm(folder, now, before, (included, old_included), draft)
 
 
-def repository_of(git_folder: str, roots: list[str]) -> Folder | None:
+def repository_of(git_folder: str, roots: list[str]) -> OwnedFolder | None:
     """A linked worktree's own folder is checked as a part of its repository."""
     parent = os.path.dirname(git_folder)
     if os.path.basename(parent) == "worktrees" and os.path.lexists(f"{os.path.dirname(parent)}/HEAD"):

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from governor._files.owned import File, Folder, folder_at
+from governor._files.owned import File, OwnedFolder, folder_at
 from governor._git.program import GitError, git
 from governor._git.records import Records
 
@@ -56,7 +56,7 @@ def names_a_program(key: str, value: str) -> bool:
     return bool(_NAMES_A_PROGRAM.fullmatch(key) or _INCLUDE.fullmatch(key))
 
 
-def read_included(folder: Folder, records: Records, roots: list[str]) -> Included:
+def read_included(folder: OwnedFolder, records: Records, roots: list[str]) -> Included:
     found: Included = {}
     pending = [(folder.path(name), file) for name, file in records.items() if is_config(name)]
     while pending:
@@ -74,7 +74,7 @@ def read_included(folder: Folder, records: Records, roots: list[str]) -> Include
 
 
 def disarm(
-    folder: Folder, now: Records, before: Records, included: tuple[Included, Included], draft: str
+    folder: OwnedFolder, now: Records, before: Records, included: tuple[Included, Included], draft: str
 ) -> Iterator[str]:
     """`included` is as it is now and as it was before. `draft` is a path in the vault."""
     for name, file in now.items():
@@ -95,7 +95,7 @@ def _is_hook(name: str) -> bool:
     return name == "hooks" or name.startswith("hooks/")
 
 
-def _leads_astray(folder: Folder, name: str, file: File) -> bool:
+def _leads_astray(folder: OwnedFolder, name: str, file: File) -> bool:
     """git takes its config and hooks from the folder that `commondir` names."""
     if name == "commondir" or not re.fullmatch(r"worktrees/[^/]+/commondir", name):
         return name == "commondir"
@@ -104,7 +104,7 @@ def _leads_astray(folder: Folder, name: str, file: File) -> bool:
 
 
 def _disarm_config(
-    folder: Folder, name: str, file: File, old: File | None, included: tuple[Included, Included], draft: str
+    folder: OwnedFolder, name: str, file: File, old: File | None, included: tuple[Included, Included], draft: str
 ) -> Iterator[str]:
     path = folder.path(name)
     try:
@@ -151,7 +151,7 @@ def _programs(path: str, setting: Setting, included: Included, depth: int = 0) -
     return found
 
 
-def _read_or_link(place: Folder) -> File | None:
+def _read_or_link(place: OwnedFolder) -> File | None:
     """A link among the file's folders counts as a link to the file."""
     real = os.path.realpath(place.path())
     return place.read("") if real == place.path() else File(stat.S_IFLNK, os.fsencode(real))

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 
-from governor._files.owned import File, Folder
+from governor._files.owned import File, OwnedFolder
 
 Records = dict[str, File]
 
@@ -21,7 +21,7 @@ _REF = re.compile(rb"(%s)\s*|ref:\s*refs/\S+\s*" % _ID)
 _PACKED_REFS = re.compile(rb"(?:#.*\n)?(?:%s \S+\n|\^%s\n)*" % (_ID, _ID))
 
 
-def read(folder: Folder) -> Records:
+def read(folder: OwnedFolder) -> Records:
     names = [*SINGLE, *(name for tree in TREES for name in folder.walk(tree))]
     for entry in worktrees(folder):
         names += [*(f"{entry}/{name}" for name in OF_A_WORKTREE), *folder.walk(f"{entry}/refs")]
@@ -29,11 +29,11 @@ def read(folder: Folder) -> Records:
     return {name: file for name, file in files if file and not stat.S_ISDIR(file.mode)}
 
 
-def worktrees(folder: Folder) -> list[str]:
+def worktrees(folder: OwnedFolder) -> list[str]:
     return [name for name, status in folder.entries("worktrees").items() if stat.S_ISDIR(status.st_mode)]
 
 
-def submodules(folder: Folder) -> list[Folder]:
+def submodules(folder: OwnedFolder) -> list[OwnedFolder]:
     """The git folders that are kept inside this one, at any depth. A submodule's name may have slashes."""
     found, pending = [], ["modules", *(f"{entry}/modules" for entry in worktrees(folder))]
     while pending:

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from governor._files.owned import File, Folder
+from governor._files.owned import File, OwnedFolder
 from governor._git import programs, records
+from governor._git.kept_objects import KeptObjects, Stamps, object_files
 from governor._git.layout import path_in
 from governor._git.leases import Leases
-from governor._git.store import Stamps, Store, object_files
 
 _FOLDERS = ("", "objects", "objects/pack", "refs")
 # git can make these again, but fails on one that doesn't start as it should.
@@ -21,8 +21,8 @@ _MOST_WATCHED_REFS = 50
 
 
 @dataclass
-class Repository:
-    folder: Folder
+class GuardedRepository:
+    folder: OwnedFolder
     store_path: str
     roots: list[str]  # All that the agent can write.
     files: records.Records = field(default_factory=dict)
@@ -31,8 +31,8 @@ class Repository:
     is_users: bool = True  # False if it appeared while the box had a process.
 
     @property
-    def _store(self) -> Store:
-        return Store(self.store_path, self.folder)
+    def _store(self) -> KeptObjects:
+        return KeptObjects(self.store_path, self.folder)
 
     def accept(self, leases: Leases | None = None) -> None:
         """Take the repository as it is now for the user's own."""

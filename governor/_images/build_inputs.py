@@ -14,11 +14,11 @@ from governor._files.trees import Tree, ancestors
 from governor._images import catalog
 from governor._images.export import key_of
 from governor._isolation.bubblewrap.hiding import matches_in
+from governor._policy.binds import holds
+from governor._policy.images import checked_name
 from governor._protocol.specs import Image
 from governor._store.layout import Store, write_whole
-from governor._values.folders import holds
-from governor._values.images import checked_name
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
 _SECOND_NS = 10**9

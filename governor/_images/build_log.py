@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.result import SandboxResult
 
 NEWER_BUILDAH = (

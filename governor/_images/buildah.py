@@ -19,10 +19,10 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from governor._kernel import calls
+from governor._linux import calls
+from governor._policy.images import without_spare_tag
 from governor._store.layout import write_whole
-from governor._values.images import without_spare_tag
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 
 _NO_IMAGE = "0" * 64
@@ -32,7 +32,7 @@ _ANY = [{"type": "insecureAcceptAnything"}]
 _POLICY = {"default": [{"type": "reject"}], "transports": {"containers-storage": {"": _ANY}}}
 
 
-class Program(NamedTuple):
+class BuildahProgram(NamedTuple):
     path: str
     version: tuple[int, int]
 
@@ -57,19 +57,19 @@ def find() -> str:
     return os.path.abspath(path)
 
 
-def with_version(path: str) -> Program:
+def with_version(path: str) -> BuildahProgram:
     done = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     found = re.search(r"version (\d+)\.(\d+)", done.stdout)
     if not found:
         said = printable(done.stderr.strip()[-300:] or f"status {done.returncode}")
         raise SandboxNotAvailable(f"{printable(path)} doesn't tell its version ({said}). Install buildah again.")
-    return Program(path, (int(found[1]), int(found[2])))
+    return BuildahProgram(path, (int(found[1]), int(found[2])))
 
 
 class Buildah:
     """For the root of a user namespace. It keeps its own files in `work`, which is its working folder too."""
 
-    def __init__(self, program: Program, work: str, has_one_id: bool) -> None:
+    def __init__(self, program: BuildahProgram, work: str, has_one_id: bool) -> None:
         self._program = program
         self._work = work
         self._has_one_id = has_one_id

@@ -1,7 +1,7 @@
 """The program of a build's governed run. It drives buildah from inside namespaces of its own.
 
 A Dockerfile's steps then have no more rights on the host than an image's root has, can signal no process outside the
-build, and see neither the host's /sys nor its disks. It reads a pickled `Order` from its input, and leaves a `Report`.
+build, and see neither the host's /sys nor its disks. It reads a pickled `BuildOrder`, and leaves a `BuildReport`.
 
 Only buildah reads the Dockerfile, so only buildah knows which images it needs:
 
@@ -25,17 +25,17 @@ from typing import NamedTuple
 from governor._files.trees import Tree
 from governor._images import build_log
 from governor._images.build_inputs import Inputs
-from governor._images.buildah import Buildah, Program, write_names
+from governor._images.buildah import Buildah, BuildahProgram, write_names
 from governor._images.export import export, key_of
 from governor._images.oci import ARCHITECTURE
 from governor._isolation import seccomp
 from governor._isolation.bubblewrap.image import APT_WITH_ONE_ID
 from governor._isolation.syscalls import MACHINES
-from governor._kernel import calls, mounting
-from governor._kernel.user_ids import become_root_of, callers_ids
+from governor._linux import calls, mounting
+from governor._linux.user_ids import become_root_of, callers_ids
+from governor._policy.images import checked_name, spellings_of
 from governor._protocol.specs import Image
 from governor._store.layout import Store, remove_folder, write_whole
-from governor._values.images import checked_name, spellings_of
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 OWN_FAILURE = 120  # The host is why, and not the Dockerfile.
@@ -50,8 +50,8 @@ _PLATFORM = {
 }
 
 
-class Order(NamedTuple):
-    program: Program
+class BuildOrder(NamedTuple):
+    program: BuildahProgram
     store: str
     work: str  # It holds a `layout` to write the image to, and gets the `report`.
     inputs: Inputs
@@ -59,7 +59,7 @@ class Order(NamedTuple):
     bases: dict[str, Image]  # Those that the Dockerfile is known to need, by the names that it has for them.
 
 
-class Report(NamedTuple):
+class BuildReport(NamedTuple):
     bases: dict[str, Image]
     to_pull: str | None = None  # The rest is only there if this is None.
     image_id: str = ""
@@ -73,7 +73,7 @@ class _Failed(Exception):
 
 
 def main() -> None:
-    order: Order = pickle.load(sys.stdin.buffer)
+    order: BuildOrder = pickle.load(sys.stdin.buffer)
     try:
         ids = callers_ids()
         become_root_of(ids)
@@ -105,7 +105,7 @@ def main() -> None:
         sys.exit(OWN_FAILURE)
 
 
-def _protect_context(order: Order) -> None:
+def _protect_context(order: BuildOrder) -> None:
     """Make the context read-only, and show it at `source` too, since buildah takes `[` in a path for a pattern."""
     source = f"{order.work}/source"
     os.makedirs(source, exist_ok=True)
@@ -126,7 +126,7 @@ def _cover_roots_settings() -> None:
 
 
 class _Build:
-    def __init__(self, order: Order, has_one_id: bool) -> None:
+    def __init__(self, order: BuildOrder, has_one_id: bool) -> None:
         self._order = order
         self._work = order.work
         self._has_one_id = has_one_id
@@ -137,7 +137,7 @@ class _Build:
         self._known_layers: dict[str, str] = {}
         os.makedirs(self._cache, exist_ok=True)
 
-    def run(self) -> Report:
+    def run(self) -> BuildReport:
         while True:
             ids = {name: self._id_of(image) for name, image in self._bases.items()}
             write_names(f"{self._work}/names", f"{self._cache}/bases", ids)
@@ -152,7 +152,7 @@ class _Build:
             wanted = spellings_of(checked_name(name, "FROM"))
             image = next((image for image in self._order.stored if image.name in wanted), None)
             if not image:
-                return Report(self._bases, to_pull=name)
+                return BuildReport(self._bases, to_pull=name)
             self._bases[name] = image
 
     def _id_of(self, base: Image) -> str:
@@ -255,10 +255,10 @@ class _Build:
         write_whole(path, os.fsencode(text))
         return path
 
-    def _finish(self) -> Report:
+    def _finish(self) -> BuildReport:
         with open(f"{self._work}/id") as file:
             image_id = file.read()
-        report = Report(self._bases, image_id=image_id, known_layers=self._known_layers)
+        report = BuildReport(self._bases, image_id=image_id, known_layers=self._known_layers)
         if any(image.stamp == image_id for image in self._order.stored):
             return report
         for digest in self._known_layers:  # As for the stored blobs: buildah writes none that is there.

@@ -8,12 +8,12 @@ import os
 import time
 
 from governor._files.trees import Tree, sync
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
+from governor._policy.images import path_in, spellings_of
 from governor._protocol.specs import Image
-from governor._state.folder import store_dir
+from governor._state.location import store_dir
 from governor._store.layout import Holder, Store
-from governor._values.images import path_in, spellings_of
-from governor._values.names import quoted
+from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 SHARING = "images"  # A pull counts on the layers of the other images, so none may be removed meanwhile.

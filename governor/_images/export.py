@@ -11,7 +11,7 @@ import tarfile
 from governor._files.trees import Tree, joined, split
 from governor._images.oci import ARCHITECTURE
 from governor._images.unpacking import digest_of
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
 from governor._protocol.specs import Image
 from governor._store.layout import Store
 

@@ -9,9 +9,9 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
+from governor._policy.images import spellings_of
 from governor._protocol.specs import Image
-from governor._values.images import spellings_of
-from governor._values.names import printable, quoted
+from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine, os.uname().machine)

@@ -17,13 +17,13 @@ from governor._files.attribute_ids import with_new_ids
 from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree
 from governor._images import catalog, pulling
-from governor._kernel.user_ids import IdMap, callers_ids
+from governor._images.users import MOST_TABLE_BYTES, user_named
+from governor._linux.user_ids import IdMap, callers_ids
 from governor._protocol.specs import Image
-from governor._state.folder import store_dir
+from governor._state.location import store_dir
 from governor._store.all_ids import with_all_ids
 from governor._store.layout import Holder, Store
-from governor._values.names import printable
-from governor._values.users import MOST_TABLE_BYTES, user_named
+from governor._text.names import printable
 from governor.errors import NoSuchUser
 
 

@@ -12,14 +12,14 @@ from governor._images import catalog, skopeo
 from governor._images.archives import extract_layout
 from governor._images.oci import Blob, mentions_build_settings, read_layout, with_build_settings
 from governor._images.unpacking import Allowance, digest_of, unpack_all
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
+from governor._policy.binds import holds
+from governor._policy.images import path_in
 from governor._protocol.specs import Image
-from governor._state.folder import size_setting, store_bytes, store_dir
+from governor._state.location import size_setting, store_bytes, store_dir
 from governor._store.all_ids import with_all_ids
 from governor._store.layout import Holder, Store, new_id
-from governor._values.folders import holds
-from governor._values.images import path_in
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 MOST_FILES = 2_000_000

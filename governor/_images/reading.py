@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from governor._files.trees import Entry, Tree, joined
 from governor._protocol.specs import Image
-from governor._state.folder import store_dir
+from governor._state.location import store_dir
 from governor._store.layout import Store
 
 _MOST_LINKS = 40

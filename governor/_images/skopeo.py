@@ -13,8 +13,8 @@ import time
 from collections.abc import Iterable
 
 from governor._images.unpacking import Allowance
-from governor._values.images import path_in, split_registry, without_spare_tag
-from governor._values.names import printable
+from governor._policy.images import path_in, split_registry, without_spare_tag
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 RETRY_PAUSES_S = (1, 3, 9)

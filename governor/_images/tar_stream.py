@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from io import BufferedReader
 from typing import Any, cast
 
-from governor._values.linux import F_SETPIPE_SZ
+from governor._linux.constants import F_SETPIPE_SZ
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 CHUNK_BYTES = 1 << 20

@@ -14,10 +14,10 @@ from governor._files.attribute_ids import with_new_ids
 from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
+from governor._policy.quantities import format_size
 from governor._store.layout import About, Holder
-from governor._values.names import quoted
-from governor._values.quantities import format_size
+from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
@@ -76,7 +76,7 @@ def _unpack(blob: Blob, folder: str, allowance: Allowance) -> About:
         raise wrong_digest(blob.digest)
     before = (allowance.size_bytes, allowance.files)
     with tar_stream.opened(blob.path) as stream, Tree(folder) as tree:
-        writer = _Writer(tree, blob.root_ids, allowance)
+        writer = _LayerWriter(tree, blob.root_ids, allowance)
         for member, chunks in stream.members():
             writer.add(member, chunks)
         digest, is_ended = stream.finish()
@@ -96,7 +96,7 @@ def _check_is_a_root(tree: Tree, is_ended: bool) -> None:
         raise SandboxPolicyError(f"It is a saved image, and not a root. Write {kinds} before its path.")
 
 
-class _Writer:
+class _LayerWriter:
     def __init__(self, tree: Tree, root_ids: tuple[int, int], allowance: Allowance) -> None:
         self._tree = tree
         self._root_ids = root_ids

@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from governor._kernel.namespaces import Namespaces
-from governor._kernel.user_ids import IdMap
-from governor._kernel.waiting import Steps
+from governor._linux.namespaces import Namespaces
+from governor._linux.user_ids import IdMap
+from governor._linux.waiting import Steps
 from governor._protocol.specs import Policy
-from governor._values.names import printable
+from governor._text.names import printable
 
 SYSTEM_TEMPORARY = ("/tmp", "/var/tmp")
 

@@ -11,8 +11,8 @@ from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
 from governor._isolation.bubblewrap.trial import obstacle_to_bubblewrap
 from governor._isolation.host import Host, Places
+from governor._policy.limits import USUALLY_DENIED
 from governor._protocol.specs import BoxSpec
-from governor._values.limits import USUALLY_DENIED
 from governor.errors import SandboxNotAvailable
 
 

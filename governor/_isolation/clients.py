@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from governor._policy.hosts import proxy_port
 from governor._protocol.specs import BoxSpec
-from governor._values.hosts import proxy_port
 
 _JAVA = b"JAVA_TOOL_OPTIONS"
 # ssh reads no proxy variable. bash can open a connection by itself, and a view may have no nc.

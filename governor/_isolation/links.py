@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from governor._policy.links import is_installed_python, link_out_of
 from governor._protocol.specs import Policy
-from governor._values.links import is_installed_python, link_out_of
 from governor.errors import SandboxPolicyError
 
 

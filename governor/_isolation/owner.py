@@ -9,7 +9,7 @@ import stat
 import sys
 from collections.abc import Sequence
 
-from governor._kernel import calls
+from governor._linux import calls
 
 
 def owner_of(writable_binds: Sequence[str]) -> tuple[int, int] | None:

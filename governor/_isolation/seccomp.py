@@ -15,7 +15,7 @@ import struct
 from collections.abc import Iterable
 
 from governor._isolation.syscalls import MACHINES, Architecture
-from governor._kernel import calls
+from governor._linux import calls
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxNotAvailable
 

@@ -10,8 +10,8 @@ import os
 import stat
 import time
 
-from governor._kernel.files import entries_of
-from governor._kernel.patterns import matches
+from governor._linux.files import entries_of
+from governor._linux.patterns import matches
 
 _FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 HARDWARE = ("/sys/devices/system/cpu",)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 
-class View(Protocol):
+class AnyView(Protocol):
     def hidden_part(self, path: str, /) -> str | None: ...
     def on_host(self, path: str, /) -> str: ...
     def is_writable(self, path: str, /) -> bool: ...
@@ -28,7 +28,7 @@ _SOCKETS = (b"SSH_AUTH_SOCK", b"DBUS_SESSION_BUS_ADDRESS", b"DOCKER_HOST")
 _UNDOTTED_SETTINGS = ("go", "nltk_data")
 
 
-def mend_paths(env: dict[bytes, bytes], view: View, temporary: bytes = b"/tmp") -> list[str]:
+def mend_paths(env: dict[bytes, bytes], view: AnyView, temporary: bytes = b"/tmp") -> list[str]:
     """Give each well-known variable that names a path something to point at, or else take it away. Returns warnings."""
     warnings = []
     for name in (*_TEMPORARY, *_WRITTEN):
@@ -76,7 +76,7 @@ def home_of_user() -> str:
         return "/"
 
 
-def _is_usable(folder: str, view: View, must_be_writable: bool) -> bool:
+def _is_usable(folder: str, view: AnyView, must_be_writable: bool) -> bool:
     if not view.hidden_part(folder):
         return os.path.isdir(view.on_host(folder)) and (view.is_writable(folder) or not must_be_writable)
     # With a read-only root, a folder of its own would be one more place to write than the policy allows.

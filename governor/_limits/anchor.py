@@ -10,8 +10,8 @@ import os
 import select
 import socket
 
-from governor._kernel.files import read
-from governor._kernel.waiting import Steps, until
+from governor._linux.files import read
+from governor._linux.waiting import Steps, until
 
 _SCRIPT = """
 trap 'echo T; trapped=1' TERM

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from governor._kernel.container import Gauge
-from governor._kernel.disks import Disks
-from governor._kernel.spawn import Child, Rlimits
-from governor._kernel.tree import Tree
-from governor._kernel.waiting import Steps
-from governor._limits.container import Guard, Sampler
-from governor._values.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
+from governor._limits.container import ContainerGuard, ContainerSampler
+from governor._linux.container import Gauge
+from governor._linux.disks import Disks
+from governor._linux.process_tree import ProcessTree
+from governor._linux.spawn import Child, Rlimits
+from governor._linux.waiting import Steps
+from governor._policy.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
 from governor.errors import SandboxNotAvailable
 
 Hit = tuple[str, str, int]  # A hit is the limit, whose limit it is, and the count so far.
@@ -37,13 +37,13 @@ class Backend:
     is_fallback = False  # This is true if `auto` chose it because no better backend was available.
     container: tuple[Gauge, ...] = ()  # These are the limits that its runs share with their caller.
 
-    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+    def enclose(self, order: Order, tree: ProcessTree) -> Enclosure:
         """Return an enclosure for a box. Nothing changes on the host until its `start` or `open` is called."""
         raise NotImplementedError
 
-    def guards(self) -> list[Guard]:
+    def guards(self) -> list[ContainerGuard]:
         """Return the guards that keep one box under the limits in `container`."""
-        return [Sampler(gauge) for gauge in self.container]
+        return [ContainerSampler(gauge) for gauge in self.container]
 
     def pool_place(self, name: str) -> PoolPlace | None:
         """Return where the pool's cgroup goes, or None if this backend has no cgroup for pools."""
@@ -78,7 +78,7 @@ class Enclosure:
     # This is how much memory the pool lets the box use for now. Set it before `start` or `open`.
     grant_bytes: int | None = None
 
-    def __init__(self, order: Order, tree: Tree) -> None:
+    def __init__(self, order: Order, tree: ProcessTree) -> None:
         self.order = order
         self.tree = tree
         # These are its own limits, without its sandbox's. `change` and `refresh_limits` replace them.
@@ -99,7 +99,7 @@ class Enclosure:
         """Put the ceilings in force, and fill in `enforced`."""
         raise NotImplementedError
 
-    def part(self, order: Order, tree: Tree) -> Enclosure:
+    def part(self, order: Order, tree: ProcessTree) -> Enclosure:
         """Make a place for one command. The order's limits are the command's own, without the box's ceilings."""
         raise NotImplementedError
 

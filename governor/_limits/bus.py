@@ -13,7 +13,7 @@ import time
 from functools import cache
 from typing import Any
 
-from governor._values.names import escaped
+from governor._text.names import escaped
 
 Property = tuple[str, str, Any]  # A property is its name, its D-Bus type and its value.
 

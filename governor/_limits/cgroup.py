@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import os
 
-from governor._kernel.cgroupfs import limits as kernel_limits
-from governor._kernel.cgroupfs import shares
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.posix_spawn import CAN_ENTER_CGROUP
-from governor._kernel.spawn import ROOM_TO_SPAWN_BYTES, Child
-from governor._kernel.tree import KILL_WAIT_S, Tree
 from governor._limits.base import Enclosure, Order
-from governor._limits.container import Guard, RunsLimit, Sampler
+from governor._limits.container import ContainerGuard, ContainerSampler, RunsLimit
 from governor._limits.in_cgroup import InCgroup, KernelBackend
-from governor._values.limits import Ceiling, PoolPlace
-from governor._values.names import escaped
+from governor._linux.cgroupfs import limits as kernel_limits
+from governor._linux.cgroupfs import shares
+from governor._linux.cgroupfs.group import Group
+from governor._linux.posix_spawn import CAN_ENTER_CGROUP
+from governor._linux.process_tree import KILL_WAIT_S, ProcessTree
+from governor._linux.spawn import ROOM_TO_SPAWN_BYTES, Child
+from governor._policy.limits import Ceiling, PoolPlace
+from governor._text.names import escaped
 from governor.errors import SandboxNotAvailable
 
 
 class CgroupBackend(KernelBackend):
     name = "cgroup"
 
-    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+    def enclose(self, order: Order, tree: ProcessTree) -> Enclosure:
         return RawCgroup(order, tree, self)
 
-    def guards(self) -> list[Guard]:
+    def guards(self) -> list[ContainerGuard]:
         return [
-            RunsLimit(gauge, self.root) if gauge.resource in self.controllers else Sampler(gauge)
+            RunsLimit(gauge, self.root) if gauge.resource in self.controllers else ContainerSampler(gauge)
             for gauge in self.container
         ]
 
@@ -64,7 +64,7 @@ class RawCgroup(InCgroup):
     cgroup: str
     needs_fork = not CAN_ENTER_CGROUP
 
-    def __init__(self, order: Order, tree: Tree, backend: CgroupBackend) -> None:
+    def __init__(self, order: Order, tree: ProcessTree, backend: CgroupBackend) -> None:
         super().__init__(order, tree, backend)
         self.cgroup = self.commands_cgroup = f"{order.pool[1] if order.pool else backend.root}/governor-{order.run_id}"
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from governor._kernel.cgroupfs.mount import Mount
-from governor._kernel.container import limits_over
-from governor._kernel.files import read
-from governor._kernel.mark import inside_a_run
 from governor._limits.base import Backend
 from governor._limits.portable import PortableBackend
-from governor._values.limits import PoolPlace
+from governor._linux.cgroupfs.mount import Mount
+from governor._linux.container import limits_over
+from governor._linux.files import read
+from governor._linux.mark import inside_a_run
+from governor._policy.limits import PoolPlace
 from governor.errors import SandboxNotAvailable
 
 
@@ -80,7 +80,7 @@ def _kernel_backend(wanted: str, caller_pid: int) -> Backend:
 def _usable_mount() -> Mount:
     if sys.platform != "linux":
         raise _NoneLeft("Only Linux has cgroups.")
-    from governor._kernel.cgroupfs.mount import find_mount
+    from governor._linux.cgroupfs.mount import find_mount
 
     mount = find_mount()
     controllers = (mount and read(mount.point + "/cgroup.controllers")) or b""

@@ -16,11 +16,11 @@ import os
 import time
 from collections.abc import Callable
 
-from governor._kernel import procfs
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.container import Gauge, Memory
-from governor._kernel.files import read, write
-from governor._values.names import KEEPER_NAME
+from governor._linux import procfs
+from governor._linux.cgroupfs.group import Group
+from governor._linux.container import ContainerMemory, Gauge
+from governor._linux.files import read, write
+from governor._text.names import KEEPER_NAME
 from governor._verdict.evidence import Crowding
 from governor.errors import SandboxNotAvailable
 
@@ -40,7 +40,7 @@ _FIT_KEPT_S = 0.02  # Launches within this time of each other share one adjustme
 _fitted_at: dict[str, float] = {}
 
 
-class Guard:
+class ContainerGuard:
     """One box's watch on one of the container's limits."""
 
     next_look_s = _SHORTEST_S
@@ -73,7 +73,7 @@ class Guard:
         raise NotImplementedError
 
 
-class RunsLimit(Guard):
+class RunsLimit(ContainerGuard):
     """Keeps the limit of the runs' cgroup in step with what the caller uses.
 
     Any keeper may write the limit, since all of them compute it from the same figures.
@@ -140,7 +140,7 @@ class RunsLimit(Guard):
         return Crowding(self.container.resource, limit, room, is_alone) if was_met else None
 
 
-class Sampler(Guard):
+class ContainerSampler(ContainerGuard):
     """Guards the container by sampling, where no cgroup holds all the runs. This is only a best effort.
 
     The less room is left, the more often it looks.
@@ -220,7 +220,7 @@ class Sampler(Guard):
         return int(_LOOKS_PER_KILL * (used - self._used) * (1 - self.next_look_s / gap_s))
 
     def _shared_growth(self) -> int:
-        if not isinstance(self.container, Memory):
+        if not isinstance(self.container, ContainerMemory):
             return 0
         now = self.container.shared_bytes
         self._least_shared_bytes = now if self._least_shared_bytes is None else min(now, self._least_shared_bytes)

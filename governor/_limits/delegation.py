@@ -6,14 +6,14 @@ import errno
 import os
 import sys
 
-from governor._kernel import procfs
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.mount import Mount, find_mount
-from governor._kernel.container import limits_over
 from governor._limits.bus import Bus, BusError
 from governor._limits.cgroup import CgroupBackend
 from governor._limits.container import make_runs_folder
-from governor._values.names import INIT_NAME, KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
+from governor._linux import procfs
+from governor._linux.cgroupfs.group import Group
+from governor._linux.cgroupfs.mount import Mount, find_mount
+from governor._linux.container import limits_over
+from governor._text.names import INIT_NAME, KEEPER_NAME, SPAWNER_NAME, TEMPLATE_NAME
 from governor.errors import SandboxNotAvailable
 
 _CALLER_LEAF = "governor-caller"

@@ -7,19 +7,19 @@ import select
 from collections.abc import Iterator
 from typing import Any
 
-from governor._kernel import calls
-from governor._kernel.aside import aside
-from governor._kernel.cgroupfs import limits as kernel_limits
-from governor._kernel.cgroupfs import memory, shares
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.mount import Mount
-from governor._kernel.cgroupfs.pids import Refusals
-from governor._kernel.files import field, read
-from governor._kernel.tree import Tree
-from governor._kernel.waiting import Steps, polled
 from governor._limits.base import Backend, Enclosure, Hit, Order
-from governor._values.limits import CGROUP_LIMITS, RATES, Limits, reservation
-from governor._values.names import printable
+from governor._linux import calls
+from governor._linux.aside import aside
+from governor._linux.cgroupfs import limits as kernel_limits
+from governor._linux.cgroupfs import memory, shares
+from governor._linux.cgroupfs.group import Group
+from governor._linux.cgroupfs.mount import Mount
+from governor._linux.cgroupfs.pids import Refusals
+from governor._linux.files import field, read
+from governor._linux.process_tree import ProcessTree
+from governor._linux.waiting import Steps, polled
+from governor._policy.limits import CGROUP_LIMITS, RATES, Limits, reservation
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 # This is the least memory for a cgroup that holds helpers and other cgroups as well as the agent.
@@ -73,14 +73,14 @@ class InCgroup(Enclosure):
     carrier: Group
     leaf: Group
 
-    def __init__(self, order: Order, tree: Tree, backend: KernelBackend) -> None:
+    def __init__(self, order: Order, tree: ProcessTree, backend: KernelBackend) -> None:
         super().__init__(order, tree)
         self.backend = backend
         self._groups: list[Group] = []
         self._event_fds: dict[str, int] = {}
         self._procs_fd: int | None = None
 
-    def part(self, order: Order, tree: Tree) -> Enclosure:
+    def part(self, order: Order, tree: ProcessTree) -> Enclosure:
         return Part(order, tree, self)
 
     def cgroup_fd(self, may_clone: bool) -> int:
@@ -354,7 +354,7 @@ class Part(InCgroup):
     nothing for the kernel, but a JVM or a Go program sizes itself from its own cgroup's files alone.
     """
 
-    def __init__(self, order: Order, tree: Tree, box: InCgroup) -> None:
+    def __init__(self, order: Order, tree: ProcessTree, box: InCgroup) -> None:
         super().__init__(order, tree, box.backend)
         self.box = self._box = box
         self.unit = box.unit

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.mount import find_mount
 from governor._limits.cgroup import CgroupBackend
 from governor._limits.in_cgroup import KernelBackend
 from governor._limits.systemd import systemd_backend
-from governor._values.limits import Ceiling, PoolPlace
+from governor._linux.cgroupfs.group import Group
+from governor._linux.cgroupfs.mount import find_mount
+from governor._policy.limits import Ceiling, PoolPlace
 from governor.errors import SandboxNotAvailable
 
 

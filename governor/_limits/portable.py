@@ -8,16 +8,16 @@ import sys
 import time
 from typing import Any
 
-from governor._kernel import niceness, procfs
-from governor._kernel.children import kill, own_peak_rss_bytes
-from governor._kernel.footprint import Footprint, summed
-from governor._kernel.host_kills import HostKills
-from governor._kernel.spawn import Child, Rlimits
-from governor._kernel.tree import Tree
-from governor._kernel.waiting import NEVER, Steps, pause
 from governor._limits import rlimits
 from governor._limits.base import Backend, Enclosure, Order
-from governor._values.limits import CGROUP_LIMITS, RATES, Limits
+from governor._linux import niceness, procfs
+from governor._linux.children import kill, own_peak_rss_bytes
+from governor._linux.footprint import Footprint, summed
+from governor._linux.host_kills import HostKills
+from governor._linux.process_tree import ProcessTree
+from governor._linux.spawn import Child, Rlimits
+from governor._linux.waiting import NEVER, Steps, pause
+from governor._policy.limits import CGROUP_LIMITS, RATES, Limits
 from governor.errors import SandboxNotAvailable
 
 _STOP_AGAIN_S = 0.002
@@ -38,7 +38,7 @@ class PortableBackend(Backend):
     def __init__(self) -> None:
         self._host_kills = HostKills()
 
-    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+    def enclose(self, order: Order, tree: ProcessTree) -> Enclosure:
         return Watchdog(order, tree, self.reason, self._host_kills)
 
     def unenforceable(self, name: str) -> str | None:
@@ -46,7 +46,7 @@ class PortableBackend(Backend):
 
 
 class Watchdog(Enclosure):
-    def __init__(self, order: Order, tree: Tree, reason: str, host_kills: HostKills) -> None:
+    def __init__(self, order: Order, tree: ProcessTree, reason: str, host_kills: HostKills) -> None:
         super().__init__(order, tree)
         self.host_kills = host_kills
         self._prepared_at = 0.0
@@ -75,7 +75,7 @@ class Watchdog(Enclosure):
         while self._is_reniced and not niceness.renice_session(pid, self.order.priority):
             yield from pause(_RENICE_AGAIN_S)
 
-    def part(self, order: Order, tree: Tree) -> Enclosure:
+    def part(self, order: Order, tree: ProcessTree) -> Enclosure:
         part = Watchdog(order, tree, self._reason, self.host_kills)
         part._prepare()
         part.box, self._parts[part] = self, None

@@ -6,9 +6,9 @@ import itertools
 import resource
 import sys
 
-from governor._kernel.prlimit import prlimit
-from governor._kernel.spawn import RLIMIT_KINDS, Rlimits, own_rlimit
-from governor._values.limits import PLENTY_OF_FILES, Limits
+from governor._linux.prlimit import prlimit
+from governor._linux.spawn import RLIMIT_KINDS, Rlimits, own_rlimit
+from governor._policy.limits import PLENTY_OF_FILES, Limits
 
 EXACT = {
     "fsize_bytes": resource.RLIMIT_FSIZE,

@@ -12,22 +12,22 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from governor._kernel import children
-from governor._kernel.aside import aside
-from governor._kernel.cgroupfs import limits as kernel_limits
-from governor._kernel.cgroupfs import memory, shares
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.mount import Mount
-from governor._kernel.container import limits_over
-from governor._kernel.spawn import Child
-from governor._kernel.tree import KILL_WAIT_S, Tree
-from governor._kernel.waiting import Steps, polled, until, wait_until
 from governor._limits.anchor import Anchor
 from governor._limits.base import Enclosure, Order
 from governor._limits.bus import Bus, BusError, Property, slim_pystemd
 from governor._limits.in_cgroup import LEAST_SHARED_BYTES, InCgroup, KernelBackend, protected_bytes
-from governor._values.limits import Ceiling, Limits, PoolPlace
-from governor._values.names import escaped
+from governor._linux import children
+from governor._linux.aside import aside
+from governor._linux.cgroupfs import limits as kernel_limits
+from governor._linux.cgroupfs import memory, shares
+from governor._linux.cgroupfs.group import Group
+from governor._linux.cgroupfs.mount import Mount
+from governor._linux.container import limits_over
+from governor._linux.process_tree import KILL_WAIT_S, ProcessTree
+from governor._linux.spawn import Child
+from governor._linux.waiting import Steps, polled, until, wait_until
+from governor._policy.limits import Ceiling, Limits, PoolPlace
+from governor._text.names import escaped
 from governor.errors import SandboxNotAvailable
 
 _SLICE = "governor.slice"
@@ -87,7 +87,7 @@ class SystemdBackend(KernelBackend):
         self.bus = Bus()
         self.knows_oom_policy = True  # Scopes have had OOMPolicy since systemd 252.5 and 253.
 
-    def enclose(self, order: Order, tree: Tree) -> Enclosure:
+    def enclose(self, order: Order, tree: ProcessTree) -> Enclosure:
         return Scope(order, tree, self)
 
     def pool_place(self, name: str) -> PoolPlace:
@@ -170,7 +170,7 @@ class Scope(InCgroup):
     _helpers: Group
     needs_fork = True
 
-    def __init__(self, order: Order, tree: Tree, backend: SystemdBackend) -> None:
+    def __init__(self, order: Order, tree: ProcessTree, backend: SystemdBackend) -> None:
         super().__init__(order, tree, backend)
         self.helper_tasks = order.helper_tasks + 1
         self.unit = f"governor-{order.run_id}.scope"

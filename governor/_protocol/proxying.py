@@ -1,4 +1,4 @@
-"""What a keeper and the proxy say to each other. `governor._egress` gives the order."""
+"""What a keeper and the proxy say to each other. `governor._network` gives the order."""
 
 from typing import NamedTuple
 

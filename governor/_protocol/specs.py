@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from governor._policy.limits import Limits
 from governor._protocol.connection import message
-from governor._values.limits import Limits
 
 
 @message

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from governor._state.folder import subfolder
 from governor._state.journal import VERSION, segments
+from governor._state.location import subfolder
 from governor._verdict.evidence import UNKNOWN_USAGE
 
 Record = dict[str, Any]
@@ -44,7 +44,7 @@ MOST_LINE_BYTES = 1 << 20  # A real record is about a thousandth of this size.
 _LATEST_TIME = 1e11  # This is in the year 5138, which every calendar function still accepts.
 
 
-class Cursor(NamedTuple):
+class HistoryCursor(NamedTuple):
     """A place in the history."""
 
     segment: int = 0  # A segment is named by the number of its first line.
@@ -54,11 +54,11 @@ class Cursor(NamedTuple):
     checksum: int = 0
 
 
-class Reader:
+class HistoryReader:
     """Reads on from a cursor. Damaged lines and records of a later version are skipped, one by one."""
 
-    def __init__(self, cursor: Cursor | None = None) -> None:
-        self.cursor = cursor or Cursor()  # The cursor is just after the last record given out.
+    def __init__(self, cursor: HistoryCursor | None = None) -> None:
+        self.cursor = cursor or HistoryCursor()  # The cursor is just after the last record given out.
         self.missed = 0  # This counts the records that left the capped history before they were read.
         self.damaged = 0
 
@@ -68,7 +68,7 @@ class Reader:
         # Segments are deleted oldest first. So if the cursor's segment is gone while an older one exists, the whole
         # history was deleted and has begun again.
         if existing and existing[0][0] < self.cursor.segment and self.cursor.segment not in dict(existing):
-            self.cursor = Cursor()
+            self.cursor = HistoryCursor()
         for first, path in existing:
             if first < self.cursor.segment:
                 continue
@@ -81,7 +81,7 @@ class Reader:
                 checksum = zlib.crc32(segment.readline(MOST_LINE_BYTES))
                 if (first, checksum) != (self.cursor.segment, self.cursor.checksum):
                     self.missed += max(0, first - self.cursor.line)
-                    self.cursor = Cursor(first, 0, first, checksum)
+                    self.cursor = HistoryCursor(first, 0, first, checksum)
                 elif (size := segment.seek(0, 2)) < self.cursor.offset:
                     # A power cut has removed lines that were already read.
                     self.cursor = self.cursor._replace(offset=size)
@@ -92,7 +92,7 @@ class Reader:
                     if not self.cursor.offset and size_bytes <= MOST_LINE_BYTES:
                         # The first line may have been only half written when its checksum was taken above.
                         checksum = zlib.crc32(line)
-                    self.cursor = Cursor(first, self.cursor.offset + size_bytes, self.cursor.line + 1, checksum)
+                    self.cursor = HistoryCursor(first, self.cursor.offset + size_bytes, self.cursor.line + 1, checksum)
                     if (record := parse_record(line)) is not None:
                         yield record
                     else:

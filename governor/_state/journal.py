@@ -12,10 +12,10 @@ import json
 import os
 from typing import Any
 
-from governor._kernel.waiting import Steps, finish, polled
-from governor._state.folder import state_dir, subfolder
-from governor._values.names import printable
-from governor._values.quantities import parse_size
+from governor._linux.waiting import Steps, finish, polled
+from governor._policy.quantities import parse_size
+from governor._state.location import state_dir, subfolder
+from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
 VERSION = 1

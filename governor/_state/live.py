@@ -18,13 +18,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from governor._kernel.children import kill
+from governor._linux.children import kill
+from governor._linux.constants import O_PATH
 from governor._protocol import wire
 from governor._protocol.connection import Connection, other_version
 from governor._protocol.messages import VERSION, Action, Control, Error, Value
 from governor._state import shelves
-from governor._state.folder import state_dir
-from governor._values.linux import O_PATH
+from governor._state.location import state_dir
 from governor.errors import SandboxNotAvailable
 
 # A description has the keys run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid,
@@ -35,7 +35,7 @@ _NO_RUN = wire.encode(())
 _ASKED_AT_ONCE = 100
 
 
-class Entry:
+class LiveEntry:
     """A keeper's file and socket. While it is open, deleting a part of the state folder sends the keeper SIGIO."""
 
     def __init__(self, keeper_name: str, on_listener: Callable[[int, bool], None]) -> None:

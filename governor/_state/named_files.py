@@ -16,8 +16,8 @@ from fnmatch import fnmatchcase
 from typing import Protocol
 
 from governor._files.cursor import Cursor
-from governor._values.folders import holds
-from governor._values.names import printable
+from governor._policy.binds import holds
+from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
 _MOST_LINKS = 40

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from governor._kernel import mark
+from governor._linux import mark
 from governor._state import live
 
 

@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 
-from governor._state.folder import state_dir, subfolder
+from governor._state.location import state_dir, subfolder
 
 _PRIME = 2**61 - 1
 

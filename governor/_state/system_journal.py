@@ -6,7 +6,7 @@ import _socket  # Importing `socket` would add 5 ms to the start of every helper
 import os
 from typing import Any
 
-from governor._values.names import printable
+from governor._text.names import printable
 
 MESSAGE_ID = "6f0b1c5d8e3a4b729d41a7c2e95f3b68"
 _SOCKET = "/run/systemd/journal/socket"

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from governor import errors
-from governor._kernel import calls
-from governor._kernel.user_ids import become_root_of, callers_ids
+from governor._linux import calls
+from governor._linux.user_ids import become_root_of, callers_ids
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def with_all_ids(function: Callable[..., T], *arguments: Any) -> T:
     import pickle
     import subprocess
 
-    from governor._kernel import cancelling
+    from governor._store import cancelling
 
     pipe = subprocess.PIPE
     with subprocess.Popen(python_running(__name__), stdin=pipe, stdout=pipe, stderr=pipe) as helper:

@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from governor._files.trees import Tree, joined, split
+from governor._policy.hidden import HiddenPaths
+from governor._policy.quantities import format_size
 from governor._store.base_layer import BaseLayer
 from governor._store.layout import Holder, Store, write_whole
 from governor._store.merged import shortened
 from governor._store.survey import Survey, packed, unpacked
-from governor._values.hidden import HiddenPaths
-from governor._values.names import listed_briefly, printable
-from governor._values.quantities import format_size
+from governor._text.names import listed_briefly, printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 _MOST_ROUNDS = 3

@@ -10,7 +10,7 @@ from typing import Any
 
 from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, ancestors, split
-from governor._kernel import calls
+from governor._linux import calls
 from governor._store.layout import Holder, Manifest, Volume
 from governor._store.merged import lay_over, merge
 

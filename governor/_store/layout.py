@@ -22,11 +22,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from governor._files.trees import ABSENT, Tree, sync
-from governor._kernel import calls
+from governor._linux import calls
+from governor._policy.quantities import format_size
 from governor._store import samples
 from governor._store.all_ids import lacks_some_ids, with_all_ids
-from governor._values.names import printable, quoted
-from governor._values.quantities import format_size
+from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 VERSION = 2

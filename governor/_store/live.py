@@ -16,16 +16,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from governor._files.trees import Tree
-from governor._kernel import calls
-from governor._kernel.namespaces import Namespaces
-from governor._kernel.overlay import InTheWay, Swapper
-from governor._kernel.user_ids import IdMap, callers_ids
+from governor._linux import calls
+from governor._linux.namespaces import Namespaces
+from governor._linux.overlay import InTheWay, Swapper
+from governor._linux.user_ids import IdMap, callers_ids
+from governor._policy.binds import moved
+from governor._policy.quantities import format_size
 from governor._store.capture import copy_out, cow_as_it_is, fill, has_written
 from governor._store.layout import ROOT, Holder, Manifest, Volume, new_id, remove_folder
 from governor._store.merged import shortened
-from governor._values.folders import moved
-from governor._values.names import printable
-from governor._values.quantities import format_size
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 UNSETTLED = "unsettled"  # While a file of this name exists, the view may not match the manifest.

@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from governor._files.trees import Entry, Tree
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
 
 
 class Owners:

@@ -13,7 +13,7 @@ import os
 import stat
 import sys
 
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 
 _ATTRIBUTE = "user.governor.sample"

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import BinaryIO, NamedTuple
 
 from governor._files.trees import Entry, Tree, joined, split
-from governor._kernel import cancelling
+from governor._store import cancelling
 from governor._store.layout import Store
 
 

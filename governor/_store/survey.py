@@ -8,7 +8,7 @@ import stat
 from collections.abc import Collection
 
 from governor._files.trees import ABSENT, Tree, joined, split
-from governor._values.hidden import HiddenPaths
+from governor._policy.hidden import HiddenPaths
 
 # A file's mode, inode, size, mtime and ctime. Every change to the file gives it a new stamp.
 Stamp = tuple[int, int, int, int, int]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from governor._values.limits import Limits
+from governor._policy.limits import Limits
 
 UNKNOWN_USAGE: dict[str, Any] = dict.fromkeys(
     (

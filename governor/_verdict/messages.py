@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from typing import Any
 
-from governor._values.limits import Limits
-from governor._values.names import printable
-from governor._values.quantities import format_size, format_time
+from governor._policy.limits import Limits
+from governor._policy.quantities import format_size, format_time
+from governor._text.names import printable
 from governor._verdict.evidence import Evidence
 
 _SURVIVED = {

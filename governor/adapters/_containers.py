@@ -14,9 +14,9 @@ from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from governor._client.request import image_named
-from governor._values.images import checked_image
-from governor._values.names import printable, quoted
-from governor._values.quantities import parse_size
+from governor._policy.images import checked_image
+from governor._policy.quantities import parse_size
+from governor._text.names import printable, quoted
 from governor.adapters import _replies
 from governor.build import build_image
 from governor.errors import SandboxGone, SandboxPolicyError

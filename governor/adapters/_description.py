@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from governor._values.folders import SYSTEM_BINDS
-from governor._values.quantities import format_size, format_time
+from governor._policy.binds import SYSTEM_BINDS
+from governor._policy.quantities import format_size, format_time
 from governor.policy import SandboxPolicy, reachable_hosts, writable_binds
 
 _Wording = dict[str, tuple[Callable[[Any], str], str]]

@@ -13,7 +13,7 @@ from inspect_ai import Task
 from inspect_ai.dataset import Sample
 from inspect_ai.util import SandboxEnvironmentSpec
 
-from governor._values.names import quoted
+from governor._text.names import quoted
 from governor.adapters._containers import Container
 from governor.errors import SandboxPolicyError
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from governor._values.quantities import format_size, format_time
-from governor._values.text import cut_in_middle
-from governor._values.version import VERSION
+from governor._policy.quantities import format_size, format_time
+from governor._text.for_model import cut_in_middle
+from governor._version import VERSION
 from governor.adapters import _description, _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import within_wall_limit

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from governor._values.limits import checked
-from governor._values.names import MOST_AGENT_CHARACTERS, quoted
+from governor._policy.limits import checked
+from governor._text.names import MOST_AGENT_CHARACTERS, quoted
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy

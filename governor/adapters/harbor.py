@@ -17,8 +17,8 @@ from typing import Any
 from governor._client.masking import Masker
 from governor._client.secrets import handed_on, values_for
 from governor._client.steps import drive
-from governor._values.hosts import AllowList, split_port
-from governor._values.names import printable
+from governor._policy.hosts import AllowList, split_port
+from governor._text.names import printable
 from governor.adapters import _replies
 from governor.adapters._containers import Container, read_compose
 from governor.adapters._extras import needs_extra

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
-from governor._values.names import printable
-from governor._values.quantities import format_size
+from governor._policy.quantities import format_size
+from governor._text.names import printable
 from governor.adapters import _replies
 from governor.adapters._containers import Container, Program, from_compose, load_compose
 from governor.adapters._extras import needs_extra

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from subprocess import STDOUT
 from typing import Any, Self
 
-from governor._values.names import quoted
+from governor._text.names import quoted
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit

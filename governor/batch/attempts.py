@@ -19,11 +19,11 @@ from governor._client.arguments import has_own_paths
 from governor._client.masking import Masker
 from governor._client.secrets import values_for
 from governor._client.steps import drive
-from governor._values.names import printable
+from governor._text.names import printable
 from governor._verdict.judge import may_have_failed_of_hold
 from governor.batch import record
-from governor.batch.folder import JobFolder, disk_is_full
 from governor.batch.job import Job
+from governor.batch.job_folder import JobFolder, disk_is_full
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, writable_binds
 from governor.pool import Pool

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from governor._kernel.mountinfo import mounts
+from governor._linux.mountinfo import mounts
 
 
 @dataclass(frozen=True)

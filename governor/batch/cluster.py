@@ -16,14 +16,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from governor._client.secrets import handed_on, values_for
-from governor._values.limits import reservation
-from governor._values.names import printable, quoted
-from governor._values.quantities import format_size
-from governor._values.secrets import Values
+from governor._policy.limits import reservation
+from governor._policy.quantities import format_size
+from governor._policy.secrets import Values
+from governor._text.names import printable, quoted
 from governor.batch import capacity, record
 from governor.batch.attempts import Settings, run_job
-from governor.batch.folder import remove_abandoned
 from governor.batch.job import Job
+from governor.batch.job_folder import remove_abandoned
 from governor.batch.local import enter_default_pool
 from governor.errors import EXPECTED, SandboxNotAvailable, pack, unpack
 from governor.pool import Pool

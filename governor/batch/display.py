@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from governor._values.quantities import format_size, format_time
+from governor._policy.quantities import format_size, format_time
 from governor.batch.summary import NOT_STARTED, PERCENTILES, Summary
 
 _LOG_EVERY_S = 30.0

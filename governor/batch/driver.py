@@ -7,9 +7,9 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
 from typing import Any, Protocol
 
+from governor._policy.limits import checked_number
 from governor._state.named_files import place_of
-from governor._values.limits import checked_number
-from governor._values.names import quoted
+from governor._text.names import quoted
 from governor.batch.attempts import Settings
 from governor.batch.cluster import on_cluster
 from governor.batch.ids import Ids

@@ -12,8 +12,8 @@ from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Any
 
-from governor._values.limits import RANGES
-from governor._values.names import MOST_AGENT_CHARACTERS, quoted
+from governor._policy.limits import RANGES
+from governor._text.names import MOST_AGENT_CHARACTERS, quoted
 from governor.config import policy_with
 from governor.errors import SandboxPolicyError
 from governor.policy import SANDBOX_OFF, SandboxPolicy

@@ -13,9 +13,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import IO, Any
 
+from governor._policy.quantities import format_size
 from governor._state.named_files import open_named, place_of
-from governor._values.names import printable, quoted, syntax_fault
-from governor._values.quantities import format_size
+from governor._text.names import printable, quoted, syntax_fault
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, JobId, job_from
 from governor.errors import SandboxPolicyError

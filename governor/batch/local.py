@@ -12,12 +12,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from governor._values.limits import reservation
-from governor._values.quantities import format_size
+from governor._policy.limits import reservation
+from governor._policy.quantities import format_size
 from governor.batch import capacity
 from governor.batch.attempts import Settings, check_paths, run_job
-from governor.batch.folder import remove_abandoned
 from governor.batch.job import Job
+from governor.batch.job_folder import remove_abandoned
 from governor.batch.record import Record
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy

@@ -6,7 +6,7 @@ import base64
 import json
 from typing import Any
 
-from governor._values.text import cut_in_middle
+from governor._text.for_model import cut_in_middle
 from governor.batch.job import JobId
 from governor.result import SandboxResult
 

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from io import FileIO
 
 from governor._state.named_files import open_named, open_place, place_of
-from governor._values.names import printable, quoted
+from governor._text.names import printable, quoted
 from governor.batch.ids import Ids
 from governor.batch.job import Job, JobId, checked_id
 from governor.batch.lock import try_lock

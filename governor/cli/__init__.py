@@ -10,7 +10,7 @@ import os
 import sys
 from types import ModuleType
 
-from governor._values.names import printable
+from governor._text.names import printable
 from governor.errors import EXPECTED
 
 # name: (module, what it does)
@@ -127,7 +127,7 @@ def _help_width() -> int:
 
 def _without_command(words: list[str]) -> int:
     if words[:1] == ["--version"]:
-        from governor._values.version import VERSION
+        from governor._version import VERSION
 
         print("governor", VERSION)
         return 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from governor._folders.readings import Status
-from governor._values.limits import CHANGEABLE
+from governor._operator.state_folders.readings import Status
+from governor._policy.limits import CHANGEABLE
 from governor.cli import flags, selection, tables
 from governor.cli.reach import Reach, Target
 from governor.errors import SandboxPolicyError

@@ -11,7 +11,7 @@ def erase_values(settings: list[str]) -> None:
     names = {os.fsencode(setting): os.fsencode(setting.partition("=")[0]) for setting in settings if "=" in setting}
     if not names or sys.platform != "linux":
         return
-    from governor._kernel.command_line import rewrite_command_line
+    from governor._linux.command_line import rewrite_command_line
 
     names |= {b"--env=" + setting: b"--env=" + name for setting, name in names.items()}
     rewrite_command_line(lambda words: [names.get(word, word) for word in words])

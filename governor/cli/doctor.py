@@ -8,8 +8,8 @@ import os
 import textwrap
 from dataclasses import asdict
 
-from governor import _doctor as doctor
 from governor._client import warnings
+from governor._operator import doctor
 
 _INDENT = " " * 32
 

@@ -16,7 +16,7 @@ from governor._client.session import Session
 from governor._client.steps import drive
 from governor._client.streams import PIPE, STDOUT, Streams
 from governor._isolation.tools import is_isolated
-from governor._kernel.signals import wakeup_fd
+from governor._linux.signals import wakeup_fd
 from governor.cli import descriptors
 from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxNotAvailable

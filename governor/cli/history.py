@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from difflib import get_close_matches
 
-from governor._folders.readings import run_readings
+from governor._operator.state_folders.readings import run_readings
+from governor._policy.quantities import parse_time
 from governor._state.history import Record
-from governor._values.quantities import parse_time
 from governor.cli import complain, selection, sizing, tables
 from governor.cli.reach import Reach, duration_s
 from governor.errors import SandboxPolicyError

@@ -8,11 +8,11 @@ import os
 from governor._client.warnings import redirect
 from governor._images import catalog
 from governor._images.pulling import obtain
-from governor._state.folder import store_dir
+from governor._policy.images import checked_image, checked_name
+from governor._policy.quantities import format_size
+from governor._state.location import store_dir
 from governor._store.layout import Store
-from governor._values.images import checked_image, checked_name
-from governor._values.names import quoted
-from governor._values.quantities import format_size
+from governor._text.names import quoted
 from governor.build import build_image
 from governor.cli import complain, flags, tables
 from governor.config import load_config

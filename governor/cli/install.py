@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 
 import governor
-from governor._service.address import DEFAULT_ADDRESS, format_address, parse_address
-from governor._state.folder import state_dir, subfolder
+from governor._operator.service.address import DEFAULT_ADDRESS, format_address, parse_address
+from governor._state.location import state_dir, subfolder
 from governor.cli import complain
 from governor.cli.reach import add_all_users
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -76,7 +76,7 @@ def _is_taken(host: str, port: int) -> bool:
     """Whether anything listens there but a `governor serve` of this user's, which the new one is to replace."""
     import psutil
 
-    from governor._service.listener import PortInUse, listen
+    from governor._operator.service.listener import PortInUse, listen
 
     try:
         listen(host, port).close()

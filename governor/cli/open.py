@@ -16,9 +16,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from governor._state.folder import state_dir
-from governor._values.limits import checked
-from governor._values.names import quoted
+from governor._policy.limits import checked
+from governor._state.location import state_dir
+from governor._text.names import quoted
 from governor.cli import complain, descriptors, flags
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.sandbox import Sandbox

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from governor._git.program import git
-from governor._values.names import printable
+from governor._text.names import printable
 
 _HEADER = "1"  # These are git's own colours.
 _HUNK = "36"

@@ -7,11 +7,12 @@ import time
 from difflib import get_close_matches
 from typing import Any
 
-from governor._folders.readings import Reading, count_held, longest_hold_s, pool_readings
 from governor._limits.pool_ceiling import put_ceiling
-from governor._state import accounts, live, pools, queues, steering
-from governor._values.limits import CGROUP_LIMITS, checked_number
-from governor._values.quantities import format_time
+from governor._operator.state_folders.readings import Reading, count_held, longest_hold_s, pool_readings
+from governor._policy.limits import CGROUP_LIMITS, checked_number
+from governor._policy.quantities import format_time
+from governor._pool import accounts, pools, queues, steering
+from governor._state import live
 from governor.cli import flags, tables
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
@@ -143,7 +144,7 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
             "in_use": name in in_use,
             "drained": name in drained,
             "shared_queue": True if changes.get("max_running") else is_shared,
-            "running": len(accounts.Reader().of_pool(name)) + sum(share["starting"] for share in own),
+            "running": len(accounts.LedgerReader().of_pool(name)) + sum(share["starting"] for share in own),
             "waiting": len(since),
             "longest_wait_s": max(0.0, time.time() - min(since)) if since else None,
             "held": sum(map(count_held, members)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import time
 
-from governor._folders.readings import Reading, Status, is_sandbox, run_readings
+from governor._operator.state_folders.readings import Reading, Status, is_sandbox, run_readings
 from governor.cli import selection, tables
 from governor.cli.reach import Reach
 

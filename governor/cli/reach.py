@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from governor._folders.base import Folder, Page, Survey
-from governor._folders.errands import Errands
-from governor._folders.own import OwnFolder
-from governor._folders.readings import Reading, Status, with_commands
-from governor._state.folder import other_owner, state_dir
-from governor._state.history import Cursor, Record
-from governor._values.names import printable
-from governor._values.quantities import format_size
+from governor._operator.state_folders.base import Page, StateFolder, StateSurvey
+from governor._operator.state_folders.errands import Errands
+from governor._operator.state_folders.own import OwnFolder
+from governor._operator.state_folders.readings import Reading, Status, with_commands
+from governor._policy.quantities import format_size
+from governor._state.history import HistoryCursor, Record
+from governor._state.location import other_owner, state_dir
+from governor._text.names import printable
 from governor.cli import complain
 from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
-    from governor._folders.others import OtherFolders
-    from governor._folders.site import Site
+    from governor._operator.state_folders.location import StateLocation
+    from governor._operator.state_folders.others import OtherFolders
 
 _PATIENCE_S = 4  # This is longer than a survey waits for a stopped keeper.
 _MOST_HISTORY_BYTES = 128 << 20  # With --all-users, at most this much of each folder's history is read.
@@ -41,7 +41,7 @@ class Target(NamedTuple):
     """A run, a sandbox, one of its commands or a waiter, and the folder through which it is reached."""
 
     status: Status
-    folder: Folder
+    folder: StateFolder
 
     def ask(self, verb: str, argument: object = None, timeout_s: float = 60) -> Any:
         if self.status["state"] == "lost":
@@ -54,7 +54,7 @@ class PoolUse(NamedTuple):
     user: str | None
     readings: dict[str, Reading]
     is_drained: bool
-    folder: Folder
+    folder: StateFolder
 
 
 class Reach:
@@ -69,11 +69,13 @@ class Reach:
         self.troubles: list[str] = []
         self.complain: Callable[[str], None] = complain
         self.damaged = 0  # This counts the lines of history that were skipped.
-        self._surveys: Errands[Site | None, Survey] = Errands(_PATIENCE_S)
-        self._folders: dict[Site | None, Folder] = {None: OwnFolder()}
+        self._surveys: Errands[StateLocation | None, StateSurvey] = Errands(_PATIENCE_S)
+        self._folders: dict[StateLocation | None, StateFolder] = {None: OwnFolder()}
         self._others: OtherFolders | None = None
         if self.all_users or (os.geteuid() == 0 and other_owner() is not None):
-            from governor._folders import others  # This is imported late, since it would slow every `governor ps`.
+            from governor._operator.state_folders import (
+                others,  # This is imported late, since it would slow every `governor ps`.
+            )
 
             self._others = others.OtherFolders(self.all_users)
 
@@ -104,7 +106,7 @@ class Reach:
         Runs and sandboxes, live or lost, come before waiters, each oldest first.
         """
 
-        def survey(folder: Folder) -> Survey:
+        def survey(folder: StateFolder) -> StateSurvey:
             live = folder.survey(with_pools)
             ids = {entry["run_id"] for entry in live.entries}
             lost = [run.status for run in folder.lost() if run.status["run_id"] not in ids]
@@ -125,14 +127,14 @@ class Reach:
     def records(self, with_sandboxes: bool = False) -> Iterator[Record]:
         """The history, in the order in which the runs ended, and then the lost runs that no sweep has recorded yet."""
 
-        def begin(site: Site | None) -> tuple[list[Record], bool, Page | None]:
+        def begin(site: StateLocation | None) -> tuple[list[Record], bool, Page | None]:
             folder = self._folders[site]
             # Lost runs are read before the history, so that none is missed if a sweep records it in between.
             lost = [record for run in folder.lost() for record in run.records]
             if site and not site.has_history:
                 return lost, False, None
             start = folder.start_of_newest(_MOST_HISTORY_BYTES) if self.all_users else None
-            return lost, start is not None, folder.page(start or Cursor())
+            return lost, start is not None, folder.page(start or HistoryCursor())
 
         streams = []
         calls = {site: partial(begin, site) for site in self._folders}
@@ -145,7 +147,7 @@ class Reach:
         merged = heapq.merge(*streams, key=lambda record: record["started_at"] + duration_s(record))
         return (record for record in merged if with_sandboxes or record["kind"] != "sandbox")
 
-    def _records_of(self, site: Site | None, page: Page | None, lost: dict[str, Record]) -> Iterator[Record]:
+    def _records_of(self, site: StateLocation | None, page: Page | None, lost: dict[str, Record]) -> Iterator[Record]:
         user = self._user(site)
         while page:
             self.damaged += page.damaged
@@ -161,8 +163,8 @@ class Reach:
         yield from (record | user for record in lost.values())
 
     def _ask_all(
-        self, errands: Errands[Site | None, Any], calls: Mapping[Site | None, Callable[[], Any]]
-    ) -> Iterator[tuple[Site | None, Any]]:
+        self, errands: Errands[StateLocation | None, Any], calls: Mapping[StateLocation | None, Callable[[], Any]]
+    ) -> Iterator[tuple[StateLocation | None, Any]]:
         results = errands.run(calls) if self.all_users else {site: call() for site, call in calls.items()}
         for site in calls:
             result = results.get(site, TimeoutError(f"It gave no answer in {errands.patience_s:.0f} s"))
@@ -171,7 +173,7 @@ class Reach:
             else:
                 yield site, result
 
-    def _fail(self, site: Site | None, error: Exception) -> None:
+    def _fail(self, site: StateLocation | None, error: Exception) -> None:
         if not (self.all_users and site):
             raise error
         self._report(f"{_named(site)} is left out. {error}.")
@@ -181,11 +183,11 @@ class Reach:
             self.troubles.append(text)
             self.complain(text)
 
-    def _user(self, site: Site | None) -> dict[str, str]:
+    def _user(self, site: StateLocation | None) -> dict[str, str]:
         return {"user": site.user} if self.all_users and site else {}
 
 
-def _named(site: Site) -> str:
+def _named(site: StateLocation) -> str:
     return f"{site.user}'s state folder {site.path}"
 
 

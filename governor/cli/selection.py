@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from governor._folders.readings import Status, with_commands
-from governor._values.names import printable, quoted
+from governor._operator.state_folders.readings import Status, with_commands
+from governor._text.names import printable, quoted
 from governor.cli import complain
 from governor.cli.reach import Reach, Target, add_all_users
 from governor.errors import EXPECTED, SandboxPolicyError

@@ -6,9 +6,9 @@ import argparse
 import logging
 from functools import partial
 
-from governor._service.address import DEFAULT_ADDRESS, parse_address
-from governor._service.totals import IDLE_S, MOST_AGENTS, Totals
-from governor._values.quantities import parse_time
+from governor._operator.service.address import DEFAULT_ADDRESS, parse_address
+from governor._operator.service.totals import IDLE_S, MOST_AGENTS, Totals
+from governor._policy.quantities import parse_time
 from governor.cli.reach import add_all_users, check_all_users
 from governor.errors import SandboxPolicyError
 
@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> int:
     if args.max_agents < 1:
         raise SandboxPolicyError(f"--max-agents must be at least 1, not {args.max_agents}.")
     check_all_users(args)
-    from governor._service.exporter import Exporter
-    from governor._service.host_exporter import HostExporter
-    from governor._service.server import serve
+    from governor._operator.service.exporter import Exporter
+    from governor._operator.service.host_exporter import HostExporter
+    from governor._operator.service.server import serve
 
     logging.basicConfig(format="governor: %(message)s", level=logging.INFO)
     new_totals = partial(Totals, args.max_agents, idle_s)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from governor._folders.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
-from governor._values.names import quoted
-from governor._values.quantities import format_time
+from governor._operator.state_folders.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
+from governor._policy.quantities import format_time
+from governor._text.names import quoted
 from governor.cli import history, ps, selection, tables
 from governor.cli.reach import Reach, add_all_users
 

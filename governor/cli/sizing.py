@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from governor._folders.readings import FIELD_OF, Reading, Status, run_readings
+from governor._operator.state_folders.readings import FIELD_OF, Reading, Status, run_readings
 from governor.cli import tables
 
 Summary = dict[str, Any]

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from governor._folders.readings import Reading, Status
-from governor._values.names import printable
-from governor._values.quantities import format_size, format_time
+from governor._operator.state_folders.readings import Reading, Status
+from governor._policy.quantities import format_size, format_time
+from governor._text.names import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from governor._client.output import TAIL_BYTES
 from governor._client.pump import waiting_in
 from governor._client.streams import Stream, Streams
-from governor._kernel import files
+from governor._linux import files
 
 
 class TerminalRelay:

@@ -13,8 +13,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from governor._folders.readings import Status, count_held, is_sandbox, longest_hold_s, run_readings, with_commands
-from governor._values.quantities import format_size, parse_time
+from governor._operator.state_folders.readings import (
+    Status,
+    count_held,
+    is_sandbox,
+    longest_hold_s,
+    run_readings,
+    with_commands,
+)
+from governor._policy.quantities import format_size, parse_time
 from governor.cli import ps, selection, tables
 from governor.cli.reach import PoolUse, Reach
 from governor.errors import SandboxPolicyError

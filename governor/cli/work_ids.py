@@ -7,9 +7,9 @@ import os
 
 from governor._changes.checkouts import folders_up_from, identity_of
 from governor._state import live
-from governor._state.folder import store_dir
+from governor._state.location import store_dir
 from governor._store.layout import Manifest, Store
-from governor._values.names import printable, quoted
+from governor._text.names import printable, quoted
 from governor.cli import complain, selection
 from governor.errors import SandboxPolicyError
 from governor.sandbox import Sandbox

@@ -12,7 +12,7 @@ from support.callers import call, script
 from support.programs import MIB
 from support.waiting import until
 
-from governor._kernel.container import own_gauges
+from governor._linux.container import own_gauges
 
 BOTH = pytest.mark.parametrize("wanted", ["cgroup", "portable"])
 AT_FULL_SIZE = host.scaled(pytest.mark.slow_in_guest, pytest.mark.native)
@@ -126,7 +126,7 @@ def test_without_governor_that_hog_takes_the_container(container):
 @AT_FULL_SIZE
 def test_doctor_shows_the_limit_and_the_profiles_that_are_larger(container):
     caller = script("""
-        from governor._doctor.container import container_findings
+        from governor._operator.doctor.container import container_findings
         for finding in container_findings():
             print(finding.ok, finding.detail, finding.fix)
     """)

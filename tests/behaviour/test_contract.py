@@ -28,7 +28,8 @@ from governor import (
     SandboxPolicy,
     SandboxPolicyError,
 )
-from governor._state import history, live, queues
+from governor._pool import queues
+from governor._state import history, live
 
 PLAIN = SandboxPolicy(wall_seconds=90)
 ISOLATED = SANDBOX_WORKSPACE.with_binds(ro=[FIXTURES]).replace(wall_seconds=90)
@@ -81,7 +82,7 @@ def place(place_for):
 
 
 def record_of(result):
-    [record] = [record for record in history.Reader() if record.get("run_id") == result.run_id]
+    [record] = [record for record in history.HistoryReader() if record.get("run_id") == result.run_id]
     return record
 
 

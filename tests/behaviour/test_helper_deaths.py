@@ -12,10 +12,10 @@ from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Outcome
-from governor._kernel.cgroupfs.group import Group
-from governor._kernel.cgroupfs.memory import Kills
-from governor._kernel.cgroupfs.mount import find_mount
-from governor._kernel.cgroupfs.pids import Refusals
+from governor._linux.cgroupfs.group import Group
+from governor._linux.cgroupfs.memory import Kills
+from governor._linux.cgroupfs.mount import find_mount
+from governor._linux.cgroupfs.pids import Refusals
 
 
 @pytest.mark.also_in_guest

@@ -20,7 +20,8 @@ from support.waiting import until
 
 from governor import Held, Outcome, Pool, Sandbox, SandboxPolicy, SandboxPolicyError, run_sandboxed_async
 from governor._limits.pool_ceiling import put_ceiling
-from governor._state import live, pools, queues, steering
+from governor._pool import pools, queues, steering
+from governor._state import live
 
 PORTABLE = pytest.mark.backends("portable")  # For what the backend has no part in.
 # The pool has room for one ceiling beside the reservations, and not for two bursts.

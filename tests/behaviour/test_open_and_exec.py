@@ -16,7 +16,8 @@ from support.programs import FIXTURES, MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicy
-from governor._state import live, queues
+from governor._pool import queues
+from governor._state import live
 
 EXEC, OPEN = [*GOVERNOR, "exec"], [*GOVERNOR, "open"]
 ISOLATED = SANDBOX_WORKSPACE.with_binds(ro=[FIXTURES]).replace(wall_seconds=90, grace_seconds=60, output_bytes="1K")

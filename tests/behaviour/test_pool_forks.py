@@ -10,7 +10,7 @@ from support.policies import strict
 from support.waiting import until
 
 from governor import AsyncSandbox, Pool, Sandbox, SandboxPolicyError
-from governor._state import queues
+from governor._pool import queues
 
 pytestmark = [pytest.mark.backends("portable"), pytest.mark.timeout(90)]  # The backend has no part in the queue.
 POLICY = strict().replace(memory_bytes="64M", nproc=16, cpu_cores=None)

@@ -15,7 +15,7 @@ from support.callers import script
 from support.waiting import until
 
 from governor import Pool, SandboxPolicy, SandboxPolicyError
-from governor._state import pools, queues, steering
+from governor._pool import pools, queues, steering
 
 HOLDER = script("""
     from governor import Pool

@@ -18,9 +18,9 @@ from support.sandboxes import SERVER, answers, folders_of, is_alive, line
 from support.waiting import until
 
 from governor import Outcome, Sandbox, SandboxGone, SandboxPolicy
-from governor._state.folder import subfolder
-from governor._state.history import Reader
+from governor._state.history import HistoryReader
 from governor._state.live import live_runs
+from governor._state.location import subfolder
 
 
 def keeper_of(box):
@@ -110,7 +110,7 @@ def test_a_helpers_death_is_told_and_leaves_nothing(open_box, backend, victim):
     with pytest.raises(SandboxGone, match="helper process"):
         box.run("true")
     until(lambda: nothing_is_left(backend, box.id))
-    assert [record["outcome"] for record in Reader() if record["run_id"] == running.run_id] == ["lost"]
+    assert [record["outcome"] for record in HistoryReader() if record["run_id"] == running.run_id] == ["lost"]
 
 
 @pytest.mark.slow_in_guest

@@ -195,7 +195,7 @@ def test_each_call_is_one_run_that_shows_the_callers_text(open_box, name):
     chunks = []
     result = open_box(agent=name).shell().run("echo shown", on_output=lambda *chunk: chunks.append(chunk))
     assert chunks == [("stdout", b"shown\n")]
-    [record] = [record for record in history.Reader() if record["agent"] == name]
+    [record] = [record for record in history.HistoryReader() if record["agent"] == name]
     assert record["run_id"] == result.run_id
     assert "echo shown" in record["command"] and "governor" not in record["command"]
 

@@ -14,7 +14,7 @@ from governor import SANDBOX_WORKSPACE, Sandbox
 # What these hold depends on the headers that Python was built with.
 SYSTEM_MODULES = ("errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "termios", "time")
 # These have the numbers and the calls that stand in for the missing names.
-SUBSTITUTES = ("governor/_values/linux.py", "governor/_kernel/prlimit.py")
+SUBSTITUTES = ("governor/_linux/constants.py", "governor/_linux/prlimit.py")
 ONLY_ON_WINDOWS = {("os", "O_BINARY")}
 
 

@@ -225,7 +225,7 @@ def test_under_another_listener_a_bind_that_mv_could_empty_is_refused(work):
     (work / "src/out").mkdir()
     caller = script(f"""
         from governor._isolation.landlock import metadata
-        from governor._kernel import calls
+        from governor._linux import calls
         from governor import SANDBOX_WORKSPACE
         import os, threading, time
 

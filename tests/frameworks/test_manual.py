@@ -31,9 +31,9 @@ def framework_of(code):
 @pytest.mark.parametrize("code", blocks(PAGE, "python"), ids=framework_of)
 def test_a_snippet_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = len(list(history.Reader()))
+    before = len(list(history.HistoryReader()))
     exec(code, {"model": MODELS[framework_of(code)]()})
-    assert any(WORK in record["command"] and record["ok"] for record in list(history.Reader())[before:])
+    assert any(WORK in record["command"] and record["ok"] for record in list(history.HistoryReader())[before:])
 
 
 def test_the_settings_for_mini_swe_agent_make_an_environment(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ limits = pytest.mark.parametrize(
 
 def recorded(agent):
     """The records of its commands. A sandbox leaves one of another kind when it ends."""
-    return [record for record in history.Reader() if (record["kind"], record["agent"]) == ("run", agent)]
+    return [record for record in history.HistoryReader() if (record["kind"], record["agent"]) == ("run", agent)]
 
 
 @contextmanager

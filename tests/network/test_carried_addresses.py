@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from governor._egress.proxy.resolver import Resolver
+from governor._network.proxy.resolver import Resolver
 
 KINDS = {
     "a private": "fec0::1 2002:a01:203::1 64:ff9b::10.1.2.3 64:ff9b:1::10.1.2.3 64:ff9b:1:a01:2:300:: "

@@ -11,7 +11,7 @@ from pathlib import Path
 from support.images import BUSYBOX, entry, folder, link, on_image, tar_of, write_layout
 
 from governor import SANDBOX_WORKSPACE, Sandbox
-from governor._kernel.user_ids import callers_ids
+from governor._linux.user_ids import callers_ids
 from release.promises import say
 
 TOP = Path("/var/tmp/governor-sample")  # Where the samples were made.

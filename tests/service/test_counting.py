@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from governor import SandboxNotAvailable
-from governor._service.exporter import Exporter
-from governor._service.families import counter_families, histogram_families, live_families
-from governor._service.totals import Totals
+from governor._operator.service.exporter import Exporter
+from governor._operator.service.families import counter_families, histogram_families, live_families
+from governor._operator.service.totals import Totals
 from governor._state import history
 from service.records import append, hit, record
 from service.scraping import Metrics

@@ -18,7 +18,7 @@ from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Pool
-from governor._service.totals import BUCKETS
+from governor._operator.service.totals import BUCKETS
 from governor._state.history import parse_record
 from service.agents import AWKWARD, AWKWARD_SPELT, fail_to_start, waiting
 from service.records import append

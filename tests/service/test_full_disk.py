@@ -15,7 +15,8 @@ from support.waiting import until
 
 from governor import Pool, SandboxPolicyError
 from governor import _sweep as sweep
-from governor._state import pools, shelves
+from governor._pool import pools
+from governor._state import shelves
 from service.agents import is_gone, orphans, waiting
 
 

@@ -11,7 +11,7 @@ from support.callers import GOVERNOR
 from support.host import CHECKOUT
 
 from governor import run_sandboxed
-from governor._state.history import Reader, parse_record
+from governor._state.history import HistoryReader, parse_record
 from governor._state.journal import encode_line
 from service.records import append, hit, record
 
@@ -36,7 +36,7 @@ def newest(state):
 def test_a_history_of_version_1_opens(state, cli):
     (state / "history").mkdir(parents=True)
     shutil.copy(SAMPLE, state / "history/000000000000.jsonl")
-    reader = Reader()
+    reader = HistoryReader()
     records = list(reader)
     assert [(found["agent"], found.get("outcome")) for found in records] == [
         ("throttled", "exited"),
@@ -50,13 +50,13 @@ def test_a_history_of_version_1_opens(state, cli):
 def test_a_record_is_private_and_holds_no_output_or_environment(state, monkeypatch):
     result = run_sandboxed(["sh", "-c", "echo $TOKEN; echo $TOKEN >&2"], extra_env={"TOKEN": "hunter2"})
     assert result.stdout == b"hunter2\n"
-    (kept,) = Reader()
+    (kept,) = HistoryReader()
     assert result.to_dict().items() <= kept.items()
     assert "echo $TOKEN" in kept["command"]
     assert [stat.S_IMODE(path.stat().st_mode) for path in (state, newest(state))] == [0o700, 0o600]
     monkeypatch.setenv("GOVERNOR_RECORD_COMMAND", "0")
     subprocess.run([*GOVERNOR, "run", "--", "true", "hunter2"], check=True)
-    assert [found["command"] for found in Reader()][1:] == [None]
+    assert [found["command"] for found in HistoryReader()][1:] == [None]
     assert b"hunter2" not in newest(state).read_bytes()
 
 
@@ -65,7 +65,7 @@ def test_concurrent_writers_lose_and_repeat_nothing(monkeypatch, cap):
     monkeypatch.setenv("GOVERNOR_HISTORY_BYTES", cap)
     script = "from service.records import *; append(*(record(agent=str(n)) for n in range(1500)))"
     writers = [subprocess.Popen([sys.executable, "-c", script], cwd=CHECKOUT / "tests") for _ in range(4)]
-    reader, ids = Reader(), []
+    reader, ids = HistoryReader(), []
     while any(writer.poll() is None for writer in writers):
         ids += [found["run_id"] for found in reader]
     ids += [found["run_id"] for found in reader]
@@ -77,7 +77,7 @@ def test_concurrent_writers_lose_and_repeat_nothing(monkeypatch, cap):
 
 def test_the_cap_drops_the_oldest_and_a_late_reader_knows_how_many(state, monkeypatch):
     monkeypatch.setenv("GOVERNOR_HISTORY_BYTES", "32K")
-    reader = Reader()
+    reader = HistoryReader()
     append(*numbered(0, 10))
     assert len(agents(reader)) == 10
     append(*numbered(10, 490))
@@ -91,7 +91,7 @@ def test_the_cap_drops_the_oldest_and_a_late_reader_knows_how_many(state, monkey
 def test_a_crash_in_mid_write_costs_that_record_alone(state, before, tail):
     append(*numbered(0, before), record(agent="torn"))
     newest(state).write_bytes(newest(state).read_bytes()[:-100] + tail)
-    reader = Reader()
+    reader = HistoryReader()
     assert len(agents(reader)) == before
     append(record(agent="next"))
     assert (agents(reader), reader.damaged) == (["next"], 1)
@@ -99,7 +99,7 @@ def test_a_crash_in_mid_write_costs_that_record_alone(state, before, tail):
 
 def test_a_record_that_is_half_written_is_read_once_it_is_whole(state):
     append(record(agent="slow"))
-    whole, reader = newest(state).read_bytes(), Reader()
+    whole, reader = newest(state).read_bytes(), HistoryReader()
     newest(state).write_bytes(whole[:50])
     assert agents(reader) == []
     newest(state).write_bytes(whole)
@@ -110,7 +110,7 @@ def test_a_record_that_is_half_written_is_read_once_it_is_whole(state):
 def test_a_history_that_was_deleted_is_read_from_its_new_start(state, monkeypatch, old, new):
     monkeypatch.setenv("GOVERNOR_HISTORY_BYTES", "64K")
     append(*numbered(0, old))
-    reader = Reader()
+    reader = HistoryReader()
     assert len(agents(reader)) == old
     shutil.rmtree(state)
     append(*numbered(100, new))
@@ -137,11 +137,11 @@ def test_damage_to_one_record_never_costs_another(state, victim, at, cut, put, p
     lines = [encode_line(record(agent=str(number), run_id=f"{number:012}", started_at=1.5)) for number in range(5)]
     lines[victim] = (lines[victim][:at] + put + lines[victim][at + cut :]).rstrip(b"\n") + b"\n"
     (state / "history").mkdir(parents=True, exist_ok=True)
-    reader, found = Reader(), []
+    reader, found = HistoryReader(), []
     for content in (b"".join(lines)[:pause_at], b"".join(lines)):
         (state / "history/000000000000.jsonl").write_bytes(content)
         found += agents(reader)
-        reader = Reader(reader.cursor)
+        reader = HistoryReader(reader.cursor)
     others = [str(number) for number in range(5) if number != victim]
     assert found == others or found[:victim] + found[victim + 1 :] == others
 

@@ -8,7 +8,7 @@ from support.callers import GOVERNOR, call
 from support.programs import MIB
 
 from governor import run_sandboxed
-from governor._state.history import MOST_LINE_BYTES, Reader
+from governor._state.history import MOST_LINE_BYTES, HistoryReader
 
 
 def capped(*words, memory_bytes=200 * MIB):
@@ -84,7 +84,7 @@ def test_a_huge_line_of_history_is_passed_over(segment):
 def test_a_reader_keeps_its_place_past_a_long_line(segment, padding, excess_bytes, records):
     path, line = segment
     path.write_bytes(line.rjust(MOST_LINE_BYTES + excess_bytes, padding) + line)
-    reader = Reader()
+    reader = HistoryReader()
     assert (len(list(reader)), reader.damaged) == (records, 2 - records)
     with path.open("ab") as file:
         file.write(line)
@@ -97,4 +97,4 @@ def test_a_reader_keeps_its_place_past_a_long_line(segment, padding, excess_byte
 def test_a_record_with_a_damaged_newer_field_is_passed_over(segment, change):
     path, line = segment
     path.write_bytes(line + json.dumps(json.loads(line) | change).encode() + b"\n")
-    assert len(list(Reader())) == 1
+    assert len(list(HistoryReader())) == 1

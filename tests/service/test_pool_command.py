@@ -9,7 +9,7 @@ from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Pool, SandboxPolicyError
-from governor._state import queues
+from governor._pool import queues
 
 PORTABLE = pytest.mark.backends("portable")
 

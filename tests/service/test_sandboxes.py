@@ -11,8 +11,8 @@ from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Sandbox, SandboxGone, SandboxPolicy
-from governor._service.exporter import Exporter
-from governor._service.totals import Totals
+from governor._operator.service.exporter import Exporter
+from governor._operator.service.totals import Totals
 from service.agents import is_gone, waiting
 from service.scraping import Metrics
 

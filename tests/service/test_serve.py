@@ -9,8 +9,8 @@ import pytest
 from support.programs import MIB, misbehave
 from support.waiting import until
 
-from governor._service.address import DEFAULT_ADDRESS, parse_address
-from governor._service.listener import MOST_WAITING
+from governor._operator.service.address import DEFAULT_ADDRESS, parse_address
+from governor._operator.service.listener import MOST_WAITING
 from service.agents import AWKWARD, AWKWARD_SPELT, is_gone, orphans, waiting
 from service.records import append, record
 from service.scraping import serving

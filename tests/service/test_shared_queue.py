@@ -10,7 +10,7 @@ from support.programs import misbehave, sh
 from support.waiting import until
 
 from governor import Pool, Sandbox, SandboxPolicy
-from governor._state import queues
+from governor._pool import queues
 
 PORTABLE = pytest.mark.backends("portable")
 

@@ -5,7 +5,7 @@ import http.server
 import ssl
 import threading
 
-from governor._egress import authority
+from governor._network import authority
 
 HOST = "203.0.113.7"
 ASK = f'curl -sS -H "X-Key: $KEY" https://{HOST}/$0'

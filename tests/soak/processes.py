@@ -73,7 +73,7 @@ def _argv(pid):
 def _role(process, argv, soak_name):
     if argv[0] == "governor-anchor":
         return "anchor", argv[-1].rpartition("governor-")[2].partition(".")[0]
-    if "governor._keeper.template" in "".join(argv):
+    if "governor._keeper.processes.template" in "".join(argv):
         caller_pid = int(argv[-2])
         if process.ppid() == caller_pid:
             return "template", caller_pid

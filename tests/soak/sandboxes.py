@@ -30,7 +30,7 @@ from support.sandboxes import folders_of, line
 
 from governor import AsyncSandbox, Held, Pool, Sandbox, SandboxNotAvailable, SandboxPolicy, Snapshot
 from governor._client.request import image_named
-from governor._state.history import Reader
+from governor._state.history import HistoryReader
 from governor._store.layout import remove_folder
 from soak import keyed_server, processes
 from soak.checkouts import Checkout
@@ -229,7 +229,7 @@ class Soak(logging.Handler):
         self.faults += [f"left in the store: {path}" for path in store.glob("*/*")]
 
     def audit_history(self):
-        records = [record for record in Reader() if record["kind"] == "run"]
+        records = [record for record in HistoryReader() if record["kind"] == "run"]
         counts = collections.Counter(record["run_id"] for record in records)
         recorded = {record["run_id"]: record["outcome"] for record in records}
         self.faults += [f"{run_id} is in the history {count} times" for run_id, count in counts.items() if count > 1]

@@ -7,7 +7,7 @@ import signal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-import governor._service.server
+import governor._operator.service.server
 import governor.cli.serve
 from soak import processes
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from support import host
 
 from governor._state import shelves
-from governor._state.folder import state_dir
+from governor._state.location import state_dir
 
 
 class StateFolder:

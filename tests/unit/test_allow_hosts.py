@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from governor import SANDBOX_STRICT, SandboxPolicyError
-from governor._values.hosts import AllowList, canonical_host, forbidden_kind
+from governor._policy.hosts import AllowList, canonical_host, forbidden_kind
 from unit.seeded import for_all
 
 LABELS = st.text("abz019-_", max_size=8).map(lambda rest: "a" + rest)

@@ -3,7 +3,7 @@ import time
 
 from support.waiting import until
 
-from governor._folders.errands import Errands
+from governor._operator.state_folders.errands import Errands
 
 
 def test_a_call_that_hangs_is_waited_for_once_and_started_once(monkeypatch):

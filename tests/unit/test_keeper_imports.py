@@ -38,7 +38,7 @@ def test_a_keeper_that_has_served_runs_has_imported_nothing_heavy(import_log):
     assert outcome("hog 32 sleep 30", memory_bytes=8 << 20) == "memory"
     assert outcome("sleep 30", wall_seconds=0.01) == "wall_time"
     modules = imported(import_log.read_text())
-    assert "governor._keeper.template" in modules
+    assert "governor._keeper.processes.template" in modules
     assert not modules & HEAVY
 
 
@@ -49,7 +49,7 @@ def test_a_keeper_takes_only_the_bus_from_pystemd():
 
 
 def test_the_cgroup_backends_import_nothing_heavy():
-    modules = "governor._keeper.template, governor._limits.delegation, governor._limits.systemd"
+    modules = "governor._keeper.processes.template, governor._limits.delegation, governor._limits.systemd"
     log = callers.call([sys.executable, "-S", "-X", "importtime", "-c", f"import {modules}"], cwd=CHECKOUT).stderr
     assert "governor._limits.cgroup" in imported(log)
     assert not imported(log) & HEAVY

@@ -9,7 +9,7 @@ from support.places import Places, expected_under_landlock
 
 from governor._isolation import seccomp
 from governor._isolation.landlock import rules, ruleset
-from governor._kernel import calls
+from governor._linux import calls
 
 ALLOW, EPERM, EACCES, ENOSYS = 0x7FFF0000, 0x50001, 0x5000D, 0x50026
 # From the kernel's tables, and not from the code under test.

@@ -5,9 +5,9 @@ from unittest import mock
 
 from hypothesis import strategies as st
 
-from governor._values.limits import PASSED_OVER_S
-from governor._verdict import lending
-from governor._verdict.lending import Account, may_admit, most_grant, offer, who_is_ended, who_overfills
+from governor._policy.limits import PASSED_OVER_S
+from governor._pool import lending
+from governor._pool.lending import Account, may_admit, most_grant, offer, who_is_ended, who_overfills
 from unit.seeded import for_all
 
 SIZE = 1000

@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from governor._keeper.loop import Loop
-from governor._kernel.waiting import NEVER, until
+from governor._keeper.processes.loop import Loop
+from governor._linux.waiting import NEVER, until
 
 
 def test_a_task_that_always_has_news_does_not_keep_descriptors_unread():

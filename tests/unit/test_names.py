@@ -5,7 +5,7 @@ import shlex
 
 from hypothesis import strategies as st
 
-from governor._values.names import command_line, escaped, printable
+from governor._text.names import command_line, escaped, printable
 from unit.seeded import for_all
 
 any_text = st.text(st.characters() | st.sampled_from("\ud800\udcff\n\x1b_-/\\'"), max_size=12)

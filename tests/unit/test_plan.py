@@ -15,7 +15,7 @@ from governor._isolation.bubblewrap.options import options_for
 from governor._isolation.choice import plan_for
 from governor._isolation.host import Host, Places
 from governor._isolation.syscalls import MACHINES
-from governor._kernel import mountinfo
+from governor._linux import mountinfo
 from governor._protocol.specs import BoxSpec
 from governor._verdict.victims import Load, who_gives_way
 from unit.seeded import for_all

@@ -22,7 +22,7 @@ from governor import (
     SandboxPolicyError,
     run_sandboxed,
 )
-from governor._values.limits import checked_changes
+from governor._policy.limits import checked_changes
 from unit.seeded import for_all
 
 POSITIONAL = {

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.programs import MIB
 from support.waiting import until
 
-from governor._kernel import descendants, files, procfs
+from governor._linux import descendants, files, procfs
 from unit.seeded import for_all
 
 KEYS = [b"oom", b"oom_kill", b"oom_group_kill", b"write_bytes", b"cancelled_write_bytes", b"max"]

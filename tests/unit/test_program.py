@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from support.programs import misbehave
 
-from governor._kernel.program import candidates, interpreter_of
+from governor._linux.program import candidates, interpreter_of
 from unit.seeded import for_all
 
 ELF_HEAD = Path("/bin/sh").read_bytes()[:1024]

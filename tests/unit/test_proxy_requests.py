@@ -5,10 +5,10 @@ import pytest
 from hypothesis import strategies as st
 
 from governor import SandboxNotAvailable
-from governor._egress.proxy.heads import Failure, Refusal, Target, onward_request, target_of
-from governor._egress.upstream import Upstreams
-from governor._egress.variables import callers_proxies, with_proxy
-from governor._values.hosts import canonical_host
+from governor._network.proxy.heads import Failure, Refusal, RequestTarget, onward_request, target_of
+from governor._network.upstream import Upstreams
+from governor._network.variables import callers_proxies, with_proxy
+from governor._policy.hosts import canonical_host
 from unit.seeded import for_all
 from unit.test_allow_hosts import NAMES, PORTS
 
@@ -29,10 +29,10 @@ def request(method, target, *headers):
 
 @for_all(NAMES, PORTS, VISIBLE.map(lambda text: "/" + text.replace("#", "")))
 def test_a_target_is_read_as_it_was_written(name, port, path):
-    assert target_of(request("CONNECT", f"{name}:{port}")) == Target(name, port, None)
-    assert target_of(request("GET", f"http://{name.upper()}.:{port}{path}")) == Target(name, port, path)
-    assert target_of(request("GET", f"http://decoy.test:1@{name}")) == Target(name, 80, "/")
-    assert target_of(request("GET", f"http://{name}?@decoy.test")) == Target(name, 80, "/?@decoy.test")
+    assert target_of(request("CONNECT", f"{name}:{port}")) == RequestTarget(name, port, None)
+    assert target_of(request("GET", f"http://{name.upper()}.:{port}{path}")) == RequestTarget(name, port, path)
+    assert target_of(request("GET", f"http://decoy.test:1@{name}")) == RequestTarget(name, 80, "/")
+    assert target_of(request("GET", f"http://{name}?@decoy.test")) == RequestTarget(name, 80, "/?@decoy.test")
 
 
 @for_all(st.sampled_from(["GET", "CONNECT"]), TARGETS | TARGETS.map("http://".__add__), examples=400)

@@ -6,7 +6,7 @@ from support import callers
 
 PRELUDE = """
 import subprocess, time
-from governor._kernel import census, without_proc
+from governor._linux import census, without_proc
 census.Descendants = without_proc.Descendants
 box = census.Census("1", is_lasting=False)
 tree = box.unclaimed

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.programs import GIB, KIB, MIB
 
 from governor import SandboxPolicyError
-from governor._values.quantities import format_size, format_time, parse_size, parse_time
+from governor._policy.quantities import format_size, format_time, parse_size, parse_time
 from unit.seeded import for_all
 
 SIZES = {"0": 0, "4096": 4096, "1_000": 1000, "1e3": 1000, "10 bytes": 10, ".5k": 512, "1.5g": 3 * GIB // 2}

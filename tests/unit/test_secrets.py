@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from governor import SANDBOX_DEFAULT, SANDBOX_WORKSPACE, SandboxPolicyError, run_sandboxed, wrap_with_bubblewrap
-from governor._values.masking import Swaps, forms
+from governor._policy.masking import Swaps, forms
 
 TEXTS = st.text("abc", max_size=12).map(str.encode)
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from governor import SANDBOX_STRICT
 from governor._isolation.bubblewrap import draft
+from governor._policy.links import trace
 from governor._protocol.specs import Policy
-from governor._values.links import trace
 from unit.seeded import for_all
 
 routes = st.lists(st.sampled_from(["a", "b", "dir", "dir", "..", ".", ""]), min_size=1, max_size=3).map("/".join)

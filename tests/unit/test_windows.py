@@ -50,7 +50,7 @@ def test_every_public_name_and_every_command_that_windows_has_imports():
         with Pool("evals", max_running=1) as pool:
             print(run_sandboxed(["/bin/echo", "hello"], pool=pool).stdout)
         apply_rlimits_in_child(SANDBOX_DEFAULT)()
-        import governor._keeper.template
+        import governor._keeper.processes.template
     """)
     assert done.stdout.splitlines()[-3:] == ["() 0 0 0", "1", "b'hello\\n'"], done.stderr
     assert "ps needs Linux or macOS" in done.stderr and "memory_bytes is not enforced on Windows" in done.stderr

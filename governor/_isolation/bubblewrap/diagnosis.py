@@ -6,8 +6,8 @@ import os
 import sys
 
 from governor._isolation.bubblewrap.abilities import Abilities
-from governor._kernel.files import read
-from governor._values.names import printable
+from governor._linux.files import read
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 
 

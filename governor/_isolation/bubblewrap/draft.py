@@ -24,9 +24,9 @@ from governor._isolation.bubblewrap.view import View
 from governor._isolation.git import linked_worktree
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import HARDWARE, system_files
+from governor._policy.binds import SYSTEM_BINDS, holds
+from governor._policy.links import trace
 from governor._protocol.specs import Policy
-from governor._values.folders import SYSTEM_BINDS, holds
-from governor._values.links import trace
 from governor.errors import SandboxPolicyError
 
 # bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.

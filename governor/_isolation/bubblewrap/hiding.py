@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, MountsDraft, parents_of
 from governor._isolation.bubblewrap.tracked import refuse_tracked
 from governor._isolation.links import refusal
-from governor._kernel.files import entries_of
-from governor._kernel.patterns import matches
+from governor._linux.files import entries_of
+from governor._linux.patterns import matches
+from governor._policy.links import link_out_of
 from governor._protocol.specs import Policy
-from governor._values.links import link_out_of
 from governor.errors import SandboxPolicyError
 
 

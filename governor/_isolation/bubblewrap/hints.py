@@ -6,9 +6,9 @@ import os
 
 from governor._isolation.bubblewrap.mounts import BINDS, READ_ONLY, SEALED, TMPFS, parents_of
 from governor._isolation.bubblewrap.view import View
+from governor._policy.binds import holds
 from governor._protocol.specs import Policy
-from governor._values.folders import holds
-from governor._values.names import printable
+from governor._text.names import printable
 
 _MISSING = ("no such file", "not found", "enoent", "does not exist", "cannot open", "can't open", "can't cd to")
 _READ_ONLY = ("read-only file system", "erofs")

@@ -14,7 +14,7 @@ from governor._isolation.bubblewrap.mounts import parents_of
 from governor._isolation.bubblewrap.view import View
 from governor._isolation.host import Host
 from governor._isolation.owner import name_of, owner_of
-from governor._kernel.files import read
+from governor._linux.files import read
 from governor._protocol.specs import Policy
 
 _ORDINARY_ID = 1000

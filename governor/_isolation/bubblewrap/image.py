@@ -26,10 +26,10 @@ from governor._isolation.git import git_files
 from governor._isolation.host import Host, Places
 from governor._isolation.owner import owner_of
 from governor._isolation.syscalls import MACHINES
-from governor._kernel import calls, files
-from governor._kernel.mounting import link_inits_streams, mount_own_proc, protect_hosts_nodes
-from governor._kernel.namespaces import Namespaces, join
-from governor._kernel.user_ids import IdMap, nested_namespace, new_namespace
+from governor._linux import calls, files
+from governor._linux.mounting import link_inits_streams, mount_own_proc, protect_hosts_nodes
+from governor._linux.namespaces import Namespaces, join
+from governor._linux.user_ids import IdMap, nested_namespace, new_namespace
 from governor._protocol.specs import BoxSpec, Image
 
 _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -12,12 +12,12 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, Mounts, parents_of
-from governor._kernel.aside import aside
-from governor._kernel.mounting import Mounter
-from governor._kernel.namespaces import Namespaces
-from governor._kernel.waiting import Steps
-from governor._values.folders import moved
-from governor._values.links import link_out_of
+from governor._linux.aside import aside
+from governor._linux.mounting import Mounter
+from governor._linux.namespaces import Namespaces
+from governor._linux.waiting import Steps
+from governor._policy.binds import moved
+from governor._policy.links import link_out_of
 from governor.errors import SandboxNotAvailable
 
 

@@ -6,8 +6,8 @@ import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from governor._values.folders import holds
-from governor._values.links import trace
+from governor._policy.binds import holds
+from governor._policy.links import trace
 
 # What a mount is. The first three show the host's files, and are named after bwrap's options.
 READ_ONLY, WRITABLE, DEVICES = "ro-bind", "bind", "dev-bind"

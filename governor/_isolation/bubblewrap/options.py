@@ -20,7 +20,7 @@ from governor._isolation.bubblewrap.mounts import (
 )
 from governor._isolation.bubblewrap.plan import BubblewrapPlan
 from governor._isolation.bubblewrap.view import View
-from governor._kernel import calls
+from governor._linux import calls
 
 # Takes a descriptor of ours, to close in due course, and gives the number that bwrap will know it by.
 PassFd = Callable[[int], str]

@@ -23,7 +23,7 @@ from governor._isolation.host import Host, Places
 from governor._isolation.links import check_path
 from governor._isolation.python import may_start_python, venv_warning
 from governor._isolation.syscalls import MACHINES
-from governor._kernel.files import read
+from governor._linux.files import read
 from governor._protocol.specs import BoxSpec
 from governor.errors import OutsideViewError, SandboxPolicyError
 

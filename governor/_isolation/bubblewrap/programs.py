@@ -6,7 +6,7 @@ import errno
 import os
 
 from governor._isolation.bubblewrap.view import View
-from governor._kernel.program import candidates, interpreter_of, missing_interpreter
+from governor._linux.program import candidates, interpreter_of, missing_interpreter
 from governor.errors import OutsideViewError
 
 _MOST_INTERPRETERS = 5

@@ -8,7 +8,7 @@ import os
 from governor._git.layout import checkout_of, is_git_folder, linked_worktree
 from governor._isolation.bubblewrap.mounts import READ_ONLY, WRITABLE, MountsDraft
 from governor._isolation.bubblewrap.view import View
-from governor._kernel.files import entries_of
+from governor._linux.files import entries_of
 
 _MOST_WORKTREES = 100  # Each takes a mount. The guard restores any others after the command.
 

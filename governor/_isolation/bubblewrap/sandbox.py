@@ -29,10 +29,10 @@ from governor._isolation.bubblewrap.plan import BubblewrapPlan
 from governor._isolation.bubblewrap.repositories import make_hooks_folders
 from governor._isolation.bubblewrap.trial import start_bwrap
 from governor._isolation.owner import give_up_rights
-from governor._kernel import calls, children, files
-from governor._kernel.mounting import mount_own_proc, protect_hosts_nodes
-from governor._kernel.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
-from governor._kernel.waiting import Steps, wait_until
+from governor._linux import calls, children, files
+from governor._linux.mounting import mount_own_proc, protect_hosts_nodes
+from governor._linux.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
+from governor._linux.waiting import Steps, wait_until
 
 _SET_UP_WAIT_S = 120
 _USUAL_SET_UP_S = 0.05

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from governor._isolation.bubblewrap.mounts import MountsDraft
-from governor._values.links import trace
+from governor._policy.links import trace
 
 
 class SystemLayer:

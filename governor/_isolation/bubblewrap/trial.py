@@ -6,9 +6,9 @@ import os
 import time
 
 from governor._isolation.bubblewrap.abilities import abilities_of
-from governor._kernel.spawn import Child
+from governor._linux.spawn import Child
 from governor._protocol.specs import BoxSpec
-from governor._values.names import printable
+from governor._text.names import printable
 
 _NO_SUCH_PROGRAM = "/proc/governor-none"
 _RETRY_S = 30  # A refusal can pass, as when the user's namespaces had run out.

@@ -13,7 +13,7 @@ from governor._isolation.bubblewrap.mounts import (
     WRITABLE,
     Mounts,
 )
-from governor._values.folders import folder_to_bind, holds
+from governor._policy.binds import folder_to_bind, holds
 from governor.errors import OutsideViewError
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from governor._isolation.landlock import abi
-from governor._isolation.landlock.view import View
-from governor._values.names import printable
+from governor._isolation.landlock.view import LandlockView
+from governor._text.names import printable
 
 _REFUSED = ("permission denied", "eacces", "accessdenied")
 _ABOUT_SOCKETS = ("socket", "listen", "connect", "dial ", "/dev/tcp/")
@@ -19,7 +19,7 @@ _MOST_LINES = 20
 _MOST_WORDS = 24
 
 
-def hints_for(error_output: bytes, view: View, folder: str, version: int, deny_network: bool) -> list[str]:
+def hints_for(error_output: bytes, view: LandlockView, folder: str, version: int, deny_network: bool) -> list[str]:
     """Whole sentences. The output is the agent's, so a path that it names is checked against the view."""
     text = os.fsdecode(error_output)
     lower = text.lower()
@@ -49,7 +49,7 @@ def hints_for(error_output: bytes, view: View, folder: str, version: int, deny_n
     return hints
 
 
-def _about_path(path: str, view: View) -> str | None:
+def _about_path(path: str, view: LandlockView) -> str | None:
     parent = os.path.dirname(path)
     if view.is_writable(path) or path.startswith("/proc/") or not os.path.isdir(parent):
         return None

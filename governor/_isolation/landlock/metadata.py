@@ -14,7 +14,7 @@ from typing import NamedTuple
 from governor._isolation import seccomp
 from governor._isolation.listener import ASK, AT_FDCWD, Listener, descriptor_in, path_from, text_at
 from governor._isolation.syscalls import MACHINES
-from governor._values.linux import O_PATH
+from governor._linux.constants import O_PATH
 
 _AT_SYMLINK_NOFOLLOW = 0x100
 

@@ -15,7 +15,7 @@ from governor._isolation.clients import add_java_properties, client_files
 from governor._isolation.git import git_files
 from governor._isolation.host import Host, Places
 from governor._isolation.landlock.hints import hints_for
-from governor._isolation.landlock.view import View
+from governor._isolation.landlock.view import LandlockView
 from governor._isolation.links import check_path
 from governor._isolation.owner import name_of, owner_of
 from governor._isolation.python import may_start_python, venv_warning
@@ -30,7 +30,7 @@ _HELD = ("bind_ro", "bind_rw", "deny_network", "readonly_root")
 class LandlockPlan(Plan):
     isolation = "landlock"
 
-    view: View
+    view: LandlockView
     abi: int
     machine: str
     scratch: str
@@ -60,7 +60,7 @@ class LandlockPlan(Plan):
 def plan_landlock(spec: BoxSpec, host: Host, places: Places) -> LandlockPlan:
     policy, scratch = spec.policy, places.scratch
     assert scratch and host.landlock_abi
-    view = View(policy, scratch)
+    view = LandlockView(policy, scratch)
     home = os.fsdecode(spec.env.get(b"HOME", b""))
     check_path("The working folder", spec.folder, policy.bind_rw)
     check_path("HOME", home, policy.bind_rw)
@@ -119,7 +119,7 @@ def _git_files(spec: BoxSpec, scratch: str, uid: int) -> dict[str, bytes]:
     return files | {f"{scratch}/gitconfig": author + files.get(f"{scratch}/gitconfig", b"")}
 
 
-def _chosen_folder(spec: BoxSpec, view: View) -> str | None:
+def _chosen_folder(spec: BoxSpec, view: LandlockView) -> str | None:
     """The folder that was asked for, or else the caller's if it is bound, or else the first writable bind."""
     if spec.folder is None:
         choices = filter(None, [spec.callers_folder, *spec.policy.bind_rw])

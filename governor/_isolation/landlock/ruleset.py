@@ -7,8 +7,8 @@ import stat
 import struct
 
 from governor._isolation.landlock import abi
-from governor._kernel.calls import syscall
-from governor._values.linux import O_PATH
+from governor._linux.calls import syscall
+from governor._linux.constants import O_PATH
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture that the filter knows.
 _ASK_VERSION = _PATH_BENEATH = 1

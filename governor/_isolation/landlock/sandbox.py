@@ -14,7 +14,7 @@ from governor._isolation.landlock.plan import LandlockPlan
 from governor._isolation.landlock.ruleset import Ruleset
 from governor._isolation.landlock.spared import caller_and_helpers
 from governor._isolation.owner import give_up_rights
-from governor._kernel.namespaces import Namespaces
+from governor._linux.namespaces import Namespaces
 from governor._protocol.specs import BoxSpec
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from governor._kernel import procfs
-from governor._kernel.files import read
-from governor._values.names import KEEPER_NAME, PROXY_NAME, SPAWNER_NAME, TEMPLATE_NAME
+from governor._linux import procfs
+from governor._linux.files import read
+from governor._text.names import KEEPER_NAME, PROXY_NAME, SPAWNER_NAME, TEMPLATE_NAME
 
 _MOST_OTHERS = 1000  # A filter has room for 4,096 instructions, and each target takes two.
 

@@ -9,11 +9,11 @@ from governor._isolation.git import linked_worktree
 from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
 from governor._isolation.links import check_binds
 from governor._isolation.system_files import system_files
-from governor._kernel.files import entries_of
-from governor._kernel.program import candidates, interpreter_of, missing_interpreter
+from governor._linux.constants import O_PATH
+from governor._linux.files import entries_of
+from governor._linux.program import candidates, interpreter_of, missing_interpreter
+from governor._policy.binds import SYSTEM_BINDS, folder_to_bind
 from governor._protocol.specs import Policy
-from governor._values.folders import SYSTEM_BINDS, folder_to_bind
-from governor._values.linux import O_PATH
 from governor.errors import OutsideViewError, SandboxNotAvailable
 
 _SHARED_MEMORY = "/dev/shm"
@@ -27,7 +27,7 @@ _MOST_INTERPRETERS = 5
 _MOST_ENTRIES = 200
 
 
-class View:
+class LandlockView:
     """Raises for a policy that Landlock can't hold."""
 
     def __init__(self, policy: Policy, scratch: str) -> None:

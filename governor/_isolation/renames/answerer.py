@@ -19,9 +19,9 @@ from governor._isolation.listener import Listener, Question
 from governor._isolation.renames.entries import entry_at
 from governor._isolation.renames.links import answer_to_link
 from governor._isolation.renames.moves import Move, may_need_work
-from governor._isolation.renames.questions import Call
-from governor._kernel import calls, files, signals
-from governor._values.names import ANSWERER_NAME
+from governor._isolation.renames.questions import AskedCall
+from governor._linux import calls, files, signals
+from governor._text.names import ANSWERER_NAME
 
 _IDLE_MS = 2000
 _MOST_MOVERS = 16
@@ -72,7 +72,7 @@ class Answerer:
         os.umask(0)
 
     def _answer(self, question: Question) -> None:
-        call = Call(question)
+        call = AskedCall(question)
         error = 0
         try:
             os.chroot(call.process + b"/root")  # An absolute symlink must lead where it does for the caller.
@@ -85,7 +85,7 @@ class Answerer:
             pass  # The call is likely to fail too, and the kernel then says why.
         self._listener.answer(question, error)
 
-    def _start_mover(self, call: Call) -> None:
+    def _start_mover(self, call: AskedCall) -> None:
         while len(self._movers) >= _MOST_MOVERS:
             self._reap(0)
         try:
@@ -105,7 +105,7 @@ class Answerer:
         finally:
             os._exit(status)
 
-    def _move(self, call: Call) -> None:
+    def _move(self, call: AskedCall) -> None:
         def check_wanted() -> None:
             if not self._listener.is_awaited(call.question):
                 raise InterruptedError

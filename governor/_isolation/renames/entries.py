@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from governor._isolation.syscalls import MACHINES
-from governor._kernel import calls
-from governor._values.linux import O_PATH
+from governor._linux import calls
+from governor._linux.constants import O_PATH
 
 _NUMBERS = MACHINES[os.uname().machine][0].numbers if os.uname().machine in MACHINES else {}
 _NO_FOLLOW, _NO_AUTOMOUNT = 0x100, 0x800
@@ -21,13 +21,13 @@ _UTIME_OMIT = (1 << 30) - 2
 _OVERLAY_MAGIC = 0x794C7630
 
 
-class Entry(NamedTuple):
+class HeldEntry(NamedTuple):
     parent_fd: int
     name: bytes
 
     @property
-    def parent(self) -> Entry:
-        return Entry(self.parent_fd, b".")
+    def parent(self) -> HeldEntry:
+        return HeldEntry(self.parent_fd, b".")
 
     def status(self) -> os.stat_result:
         return os.lstat(self.name, dir_fd=self.parent_fd)
@@ -61,10 +61,10 @@ class Entry(NamedTuple):
         times = (ctypes.c_long * 4)(seconds, nanoseconds, 0, _UTIME_OMIT)
         calls.syscall(_NUMBERS["utimensat"], *self, times, _NO_FOLLOW)
 
-    def rename(self, target: Entry) -> None:
+    def rename(self, target: HeldEntry) -> None:
         os.rename(self.name, target.name, src_dir_fd=self.parent_fd, dst_dir_fd=target.parent_fd)
 
-    def move_mount(self, target: Entry) -> None:
+    def move_mount(self, target: HeldEntry) -> None:
         calls.syscall(_NUMBERS["move_mount"], *self, *target, 0)
 
     @contextlib.contextmanager
@@ -79,17 +79,17 @@ class Entry(NamedTuple):
 
 
 @contextlib.contextmanager
-def entry_at(path: bytes) -> Iterator[Entry]:
+def entry_at(path: bytes) -> Iterator[HeldEntry]:
     folder, name = os.path.split(path)
     fd = os.open(folder, O_PATH | os.O_DIRECTORY)
     try:
-        yield Entry(fd, name)
+        yield HeldEntry(fd, name)
     finally:
         os.close(fd)
 
 
-def entries_in(folder_fd: int) -> list[Entry]:
-    return [Entry(folder_fd, os.fsencode(name)) for name in os.listdir(folder_fd)]
+def entries_in(folder_fd: int) -> list[HeldEntry]:
+    return [HeldEntry(folder_fd, os.fsencode(name)) for name in os.listdir(folder_fd)]
 
 
 def spare_name() -> bytes:

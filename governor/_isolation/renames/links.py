@@ -9,12 +9,12 @@ from __future__ import annotations
 import errno
 import os
 
-from governor._isolation.renames.entries import Entry, entry_at, spare_name
-from governor._isolation.renames.questions import Call
-from governor._kernel import files
+from governor._isolation.renames.entries import HeldEntry, entry_at, spare_name
+from governor._isolation.renames.questions import AskedCall
+from governor._linux import files
 
 
-def answer_to_link(call: Call) -> int:
+def answer_to_link(call: AskedCall) -> int:
     source_path, target_path = call.source(), call.target()
     # A clone keeps each object's name. When git stores a new object, it links a temporary name to the real one.
     in_objects = source_path.rpartition(b"/objects/")[2]
@@ -26,7 +26,7 @@ def answer_to_link(call: Call) -> int:
         if not source.is_on_overlay():
             return 0
         inode = source.status().st_ino
-        trial = Entry(target.parent_fd, spare_name())
+        trial = HeldEntry(target.parent_fd, spare_name())
         os.link(source.name, trial.name, src_dir_fd=source.parent_fd, dst_dir_fd=trial.parent_fd, follow_symlinks=False)
         try:
             return 0 if trial.status().st_ino == inode else errno.EXDEV

@@ -10,20 +10,20 @@ import stat
 from collections.abc import Callable
 from functools import partial
 
-from governor._isolation.renames.entries import Entry, entries_in, entry_at
-from governor._isolation.renames.folders import make_renamable
-from governor._isolation.renames.questions import EXCHANGE, NO_REPLACE, Call
+from governor._isolation.renames.copy_up import make_renamable
+from governor._isolation.renames.entries import HeldEntry, entries_in, entry_at
+from governor._isolation.renames.questions import EXCHANGE, NO_REPLACE, AskedCall
 from governor._isolation.renames.residents import Residents
-from governor._kernel import calls, files, mountinfo
-from governor._kernel.mounting import OVERLAY_SOURCE
-from governor._kernel.waiting import wait_until
-from governor._values.folders import holds
+from governor._linux import calls, files, mountinfo
+from governor._linux.mounting import OVERLAY_SOURCE
+from governor._linux.waiting import wait_until
+from governor._policy.binds import holds
 
 _DAC_OVERRIDE = 1 << 1
 _RENAME_WAIT_S = 1
 
 
-def may_need_work(call: Call) -> bool:
+def may_need_work(call: AskedCall) -> bool:
     """A quick look, which almost every rename gets no further than."""
     if not call.flags & EXCHANGE and not stat.S_ISDIR(os.lstat(call.source()).st_mode):
         return False
@@ -40,7 +40,7 @@ def may_need_work(call: Call) -> bool:
 class Move:
     """One rename. Making a `Move` takes this process into the caller's mount namespace for good."""
 
-    def __init__(self, call: Call, source: Entry, target: Entry) -> None:
+    def __init__(self, call: AskedCall, source: HeldEntry, target: HeldEntry) -> None:
         self._call, self._source, self._target = call, source, target
         self.residents = Residents(call.question.pid)
         proc_fd = os.open(".", os.O_RDONLY)
@@ -125,12 +125,12 @@ class Move:
             os._exit(is_denied)
 
 
-def _folders_that_move(call: Call, source: Entry, target: Entry) -> list[Entry]:
+def _folders_that_move(call: AskedCall, source: HeldEntry, target: HeldEntry) -> list[HeldEntry]:
     moving = (source, target) if call.flags & EXCHANGE else (source,)
     return [entry for entry in moving if entry.is_folder() and not entry.is_mount_point()]
 
 
-def _may_be_merged(folder: Entry) -> bool:
+def _may_be_merged(folder: HeldEntry) -> bool:
     """Once it is copied up, a folder that a lower layer has a part in shows one link. On btrfs every folder does."""
     try:
         folder.copy_up()
@@ -139,14 +139,14 @@ def _may_be_merged(folder: Entry) -> bool:
     return folder.status().st_nlink == 1
 
 
-def _is_on_own_overlay(entry: Entry, mounts: list[mountinfo.MountEntry]) -> bool:
+def _is_on_own_overlay(entry: HeldEntry, mounts: list[mountinfo.MountEntry]) -> bool:
     """A writable bind is on an overlay too if the host is a container, and the host's folders are not ours to redo."""
     number = entry.parent.status().st_dev
     device = f"{os.major(number)}:{os.minor(number)}"
     return any(mount.device == device and mount.source == OVERLAY_SOURCE for mount in mounts)
 
 
-def _path_of(entry: Entry) -> str | None:
+def _path_of(entry: HeldEntry) -> str | None:
     """Return its real path in the mount namespace, or None if that is longer than the kernel will give."""
     try:
         return os.path.join(os.readlink(f"self/fd/{entry.parent_fd}"), os.fsdecode(entry.name))

@@ -52,7 +52,7 @@ def listen() -> int:
     return seccomp.install(seccomp.packed([*program, seccomp.ALLOW]), with_listener=True)
 
 
-class Call:
+class AskedCall:
     """A call that waits for its answer. Its paths are for a process that is in /proc, and has the caller's root."""
 
     def __init__(self, question: Question) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 
-from governor._kernel import tracing
-from governor._values.folders import holds
-from governor._values.linux import O_PATH
+from governor._linux import tracing
+from governor._linux.constants import O_PATH
+from governor._policy.binds import holds
 
 _DELETED = " (deleted)"
 

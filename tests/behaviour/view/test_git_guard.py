@@ -11,7 +11,7 @@ import pytest
 from support.views import git, make_files, workspace
 
 import governor
-from governor._kernel.waiting import wait_until
+from governor._linux.waiting import wait_until
 from governor._state import live
 from governor._sweep import sweep
 

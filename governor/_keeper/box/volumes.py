@@ -1,0 +1,243 @@
+"""A box's part in the store: its image, its `bind_cow` folders, and the private folders that a snapshot holds as well.
+
+The keeper holds the lock that shows the box to be alive. All work on files is done in forks, from what is on disk.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from governor import errors
+from governor._changes import ending
+from governor._changes.checkouts import identity_of
+from governor._git.layout import is_git_folder, linked_worktree
+from governor._isolation.base import Isolation
+from governor._isolation.owner import owner_of
+from governor._keeper.processes.peers import Peer
+from governor._linux.aside import aside
+from governor._linux.user_ids import become_root_of, callers_ids
+from governor._linux.waiting import Steps
+from governor._policy.binds import holds
+from governor._protocol.messages import Progress
+from governor._protocol.specs import BoxSpec, Image
+from governor._store.all_ids import lacks_some_ids
+from governor._store.bases import BaseOrder, check_room, take_base
+from governor._store.layout import ROOT, Holder, Manifest, Store, Volume
+from governor._store.live import UNSETTLED, LiveFiles, Spot, check_image_fits, is_laid_over
+from governor._text.names import printable
+
+
+class Volumes:
+    """Making one takes a folder in the store, which `close` gives up. `stand_ins` are as for `with_stand_ins`."""
+
+    def __init__(self, spec: BoxSpec, caller: Peer, stand_ins: dict[str, str]) -> None:
+        assert spec.store
+        self._caller = caller
+        self._stand_ins = stand_ins
+        self.notes: list[str] = []  # How the bases differ from their folders.
+        self._spec, self._store, policy = spec, Store(spec.store), spec.policy
+        self._binds = list(dict.fromkeys(map(os.path.realpath, policy.bind_cow)))
+        if around := next((bind for bind in self._binds if holds(bind, os.path.realpath(spec.store))), None):
+            raise errors.SandboxPolicyError(
+                f"bind_cow: {printable(around)} holds the store, where its changes would go. "
+                "Set GOVERNOR_STORE_DIR to a folder outside it."
+            )
+        self._store.create()
+        check_room(self._store, spec.store_bytes)
+        self._source = Holder(self._store, spec.snapshot) if spec.snapshot else None
+        self._snapshot = self._source.load() if self._source else None
+        self._holder = self._store.holder("boxes", spec.id)
+        self._lock_fd = self._holder.make_locked()
+        self._spots: dict[str, Spot] = {}
+        self._isolation: Isolation | None = None
+        self.before_work: Callable[[], None] = lambda: None  # It is called in each fork that works on the files.
+        self.kinds: set[str] = set()  # `overlay` or `copy`, for the folders of `bind_cow`.
+
+    @property
+    def is_settled(self) -> bool:
+        return not os.path.exists(f"{self._holder.path}/{UNSETTLED}")
+
+    def has_overlay(self) -> bool:
+        return any(volume.upper for volume in self._holder.load().volumes.values())
+
+    def make_copies(self) -> Steps[dict[str, str]]:
+        """For Landlock, which can't put a folder at another's path. Gives where each copy is."""
+        policy = self._spec.policy
+        writable = [self._stand_ins.get(os.path.realpath(path), path) for path in policy.writable]
+        owner = owner_of(writable) if policy.as_owner else None
+        parent = self._holder.path
+        if owner and owner[0]:
+            os.mkdir(parent := ending.copies_folder(self._spec.id), 0o700)
+            os.chown(parent, 0, owner[1])
+            os.chmod(parent, 0o710)
+        linked = self._linked_worktrees()
+        folders = dict.fromkeys([*self._binds, *(common for common, _ in linked.values())])
+        tops = [folder for folder in folders if not any(holds(other, folder) for other in folders.keys() - {folder})]
+        copies = {top: f"{parent}/copy-{at}/{os.path.basename(top)}" for at, top in enumerate(tops)}
+        rewritten: dict[str, dict[str, str]] = {top: {} for top in tops}
+        for bind, (common, own) in linked.items():
+            if bind in copies and common in copies:
+                rewritten[bind][".git"] = f"gitdir: {copies[common]}{own[len(common) :]}\n"
+                rewritten[common][f"{own[len(common) + 1 :]}/gitdir"] = f"{copies[bind]}/.git\n"
+        for path in copies.values():
+            os.makedirs(path)
+            os.chmod(os.path.dirname(path), 0o711)
+        yield from self._add({top: Spot(copies[top], rewritten=rewritten[top]) for top in tops})
+        return copies
+
+    def open(self, isolation: Isolation, scratch: str | None) -> Steps[None]:
+        """Once the view has been built, and before its first command."""
+        self._isolation, spots = isolation, {}
+        originals = {stand_in: folder for folder, stand_in in self._stand_ins.items()}
+        for point, (source, below) in isolation.writable_mounts().items():
+            if point == "/" and self._spec.image:
+                spots[ROOT] = self._image_spot(isolation, below)
+            elif source is None:
+                spots[f"tmpfs {point}"] = Spot(f"/proc/self/fd/{isolation.tmpfs_fds[point]}", None, below)
+            elif scratch and holds(scratch, source):
+                spots[os.path.basename(source)] = Spot(source, point, below)
+            else:
+                spots[originals.get(source, source)] = Spot(f"{self._holder.path}/copy-{len(spots)}", point, below)
+        if scratch and not isolation.namespaces:
+            spots = {name: Spot(f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
+        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or is_laid_over(key)})
+
+    def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
+        def work_on_files() -> Any:
+            self.before_work()
+            view = self._isolation
+            where = (view.namespaces, view.places(), view.first_places) if view else ({}, {}, {})
+            return work(LiveFiles(self._holder, self._spots, *where))
+
+        return aside(work_on_files)
+
+    def snapshot(self, name: str | None, is_idle: bool, is_draft: bool, is_only_cow: bool) -> Steps[str]:
+        if not is_only_cow:  # A full store is no reason to keep work from landing.
+            check_room(self._store, self._spec.store_bytes)
+        return self.do(lambda files: files.snapshot(name, is_idle, is_draft, is_only_cow))
+
+    def restore(self, folder: str) -> Steps[None]:
+        return self.do(lambda files: files.restore(Holder(self._store, folder)))
+
+    def discard(self) -> Steps[None]:
+        """A folder that the host no longer has keeps the base that it had."""
+        fresh = {}
+        for key, volume in self._holder.load().cow_volumes().items():
+            fresh[key] = replace(volume.stored([]), doubtful=[], spared=[])
+            if identity_of(key) == volume.identity:
+                yield from self._give_base(key, fresh[key], shows_progress=False)
+        yield from self.do(lambda files: files.discard(fresh))
+
+    def close(self) -> Steps[tuple[str | None, tuple[str, ...]]]:
+        """Gives the id of the snapshot that holds the box's changes, if it had any, and sentences for the caller."""
+        try:
+            return self._spec.id if (yield from aside(self._finish)) else None, ()
+        except errors.EXPECTED as error:
+            why = printable(str(error.strerror if isinstance(error, OSError) and error.strerror else error))
+            return None, (
+                f"Its changes could not be made a snapshot yet ({why.rstrip('.')}). They are safe in the store. "
+                f"Once that is mended, `governor snapshots` lists them as {self._spec.id}.",
+            )
+        finally:
+            os.close(self._lock_fd)
+
+    def _finish(self) -> bool:
+        if self._spec.image and lacks_some_ids():  # A fork can go in by itself, which saves starting a Python.
+            become_root_of(callers_ids())
+        return ending.finish(self._holder)
+
+    def _image_spot(self, isolation: Isolation, below: tuple[str, ...]) -> Spot:
+        ids, folder = isolation.plan.ids, f"{self._holder.path}/added"
+        assert ids and self._spec.image
+        for path, content in isolation.added_files().items():
+            os.makedirs(os.path.dirname(folder + path), exist_ok=True)
+            with open(folder + path, "wb") as file:
+                file.write(content)
+        for parent, _, names in os.walk(folder):
+            for path, mode in ((parent, 0o755), *((f"{parent}/{name}", 0o644) for name in names)):
+                os.chown(path, ids.uid, ids.gid)
+                os.chmod(path, mode)
+        image = Image(**self._spec.image)
+        needed = ["/tmp", image.workdir or "/", *image.volumes]
+        if self._spec.policy.workdir:
+            needed.append(isolation.plan.workdir)
+        return Spot(folder, "/", below, needed_folders=tuple(needed))
+
+    def _take_image(self, manifest: Manifest) -> None:
+        ids = self._isolation and self._isolation.plan.ids
+        assert self._spec.image and ids
+        manifest.image, manifest.root_ids = self._spec.image, [ids.uid, ids.gid]
+        manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        manifest.volumes[ROOT].base = layers = self._spec.image["layers"]
+        if not all(map(self._holder.take, layers)):
+            raise errors.SandboxNotAvailable(f"The image {self._spec.image['name']} has just been removed. Try again.")
+        if self._snapshot:
+            check_image_fits(self._snapshot, manifest)
+
+    def _add(self, spots: dict[str, Spot]) -> Steps[None]:
+        """Take these volumes into the manifest, with the snapshot's layers if there is one, and show them."""
+        holder, spec, policy = self._holder, self._spec, self._spec.policy
+        bind_at = {os.path.realpath(host): inside for host, inside in policy.bind_at}
+        manifest = holder.load_if_there() or Manifest(
+            spec.id, spec.agent, time.time(), self._binds, bind_at, list(policy.hide)
+        )
+        stored = self._snapshot.volumes if self._snapshot else {}
+        if not manifest.volumes:
+            manifest.start_from(self._snapshot)
+        for key, spot in spots.items():
+            volume = manifest.volumes[key] = replace(stored.get(key, Volume()))
+            below = (os.path.relpath(point, spot.point or key.removeprefix("tmpfs ")) for point in spot.mounts_below)
+            volume.skipped = sorted(below)
+            if self._source:
+                holder.use(volume.uses(), of=self._source)
+            if key.startswith("/") and not volume.base:
+                yield from self._give_base(key, volume, shows_progress=True)
+        if ROOT in spots:
+            self._take_image(manifest)
+        manifest.keeps_changes = False  # Until the box is open, it has none of its own.
+        holder.save(manifest)
+        self._spots |= spots
+        if any(is_laid_over(key) or manifest.volumes[key].layers for key in spots):
+            are_overlays = yield from self.do(lambda files: files.set_up(list(spots)))
+            self.kinds |= {"overlay" if is_one else "copy" for key, is_one in are_overlays.items() if key[0] == "/"}
+        if self._isolation and spec.keeps_changes:
+            (manifest := holder.load()).keeps_changes = True
+            holder.save(manifest)
+
+    def _give_base(self, folder: str, volume: Volume, shows_progress: bool) -> Steps[None]:
+        owner = self._isolation.plan.owner_as_shown() if self._isolation else None
+        order = BaseOrder(folder, volume.skipped, self._spec.policy.hide, self._spec.base_bytes, owner)
+
+        def on_progress(text: str) -> None:
+            if shows_progress:  # The keeper sends nothing while a box opens, so its fork may use the connection.
+                self._caller.tell(Progress(text))
+
+        volume.identity = identity_of(folder)
+        volume.worktree = "" if is_git_folder(folder) else None
+        for bind, (common, own) in self._linked_worktrees().items():
+            if folder == common:
+                volume.worktree = os.path.relpath(own, common)
+            elif folder == bind:
+                volume.repository = common
+                volume.own_git_folder = os.path.relpath(own, common)
+        taking = aside(lambda: take_base(self._holder, order, on_progress), is_wanted=lambda: self._caller.is_there)
+        volume.base, notes = yield from taking
+        self.notes += notes
+
+    def _linked_worktrees(self) -> dict[str, tuple[str, str]]:
+        """For each bind that is one: its repository's git folder, and its own folder in that."""
+        stored = self._snapshot.volumes if self._snapshot else {}
+        found = {}
+        for bind in self._binds:
+            volume = stored.get(bind)
+            if volume and volume.repository:
+                found[bind] = (volume.repository, f"{volume.repository}/{volume.own_git_folder}")
+            elif not volume:
+                worktree = linked_worktree(bind)
+                if worktree:
+                    found[bind] = worktree
+        return found

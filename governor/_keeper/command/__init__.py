@@ -1,0 +1,1 @@
+"""One command in a box: its plan, its state and budgets, and its judgment."""

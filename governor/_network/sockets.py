@@ -1,0 +1,82 @@
+"""Sockets in a box's network namespace. A socket stays in the namespace where it was made, whoever holds it."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Callable
+
+from governor._linux import namespaces
+from governor._linux.aside import aside
+from governor._linux.namespaces import Namespaces
+from governor._linux.waiting import Steps
+from governor._protocol.connection import Connection
+from governor._protocol.proxying import InnerSockets
+
+_BACKLOG = 1024
+_BATCH = 64
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+
+def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
+    """Listen on the loopback of the network namespace that this process is in."""
+    sock = socket.socket(family)
+    try:
+        sock.bind(("127.0.0.1" if family == socket.AF_INET else "::1", port))
+        sock.listen(_BACKLOG)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def listeners_inside(view: Namespaces, ports: tuple[int, ...]) -> Steps[list[socket.socket]]:
+    """Make listeners in the box's network: one for each port, on IPv4 loopback and on IPv6 if the box has it."""
+
+    def make() -> list[socket.socket]:
+        made = [listener(port) for port in ports]
+        try:
+            return made + [listener(port, socket.AF_INET6) for port in ports]
+        except OSError as error:
+            if error.errno not in _NO_IPV6:
+                raise
+            return made
+
+    return _made_inside(view, make)
+
+
+def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
+    """Make a batch of unconnected sockets in the box's network.
+
+    Where the kernel has IPv6, each can connect to both the IPv4 and the IPv6 loopback.
+    """
+
+    def make() -> list[socket.socket]:
+        try:
+            return [socket.socket(socket.AF_INET6) for _ in range(_BATCH)]
+        except OSError:
+            return [socket.socket(socket.AF_INET) for _ in range(_BATCH)]
+
+    return _made_inside(view, make)
+
+
+def _made_inside(view: Namespaces, make: Callable[[], list[socket.socket]]) -> Steps[list[socket.socket]]:
+    """Call `make` in the box's network namespace, and return its sockets.
+
+    A process can't leave a user namespace that it has joined, so a short-lived fork does the work.
+    """
+    ours, their_fd = Connection.pair()
+    theirs = Connection.adopt(their_fd)
+
+    def make_and_send() -> None:
+        namespaces.join(view, ("net",))
+        made = make()
+        theirs.tell_whole(InnerSockets(len(made)), [sock.fileno() for sock in made])
+
+    try:
+        yield from aside(make_and_send)
+        ours.hear()
+        return [socket.socket(fileno=fd) for fd in ours.take_fds(len(ours.fds))]
+    finally:
+        ours.close()
+        theirs.close()

@@ -1,0 +1,1 @@
+"""The checked values of a policy: limits, sizes, paths, hosts, images and secrets."""

@@ -1,1 +1,0 @@
-"""The values that policies are made of: their ranges, units and spelling."""
