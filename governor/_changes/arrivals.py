@@ -75,15 +75,14 @@ class Arrivals:
         self.mirror = mirror
         self.fast_forward: tuple[str, str | None, str] | None = None  # The branch, and its tips before and after.
         self.new_refs: dict[str, str] = {}
-        self.left_out: list[str] = []  # The refs whose history is incomplete.
         self._host = host
         self._scratch = scratch
         self._work_id = work_id
         self._commit_of = mirror.commits_at(repository.news.values())
         self._news = {name: tip for name, tip in repository.news.items() if tip in self._commit_of}
         if not mirror.is_whole(self._news.values()):
-            self.left_out = [name for name, tip in self._news.items() if not mirror.is_whole([tip])]
-            self._news = {name: tip for name, tip in self._news.items() if name not in self.left_out}
+            self._news = {name: tip for name, tip in self._news.items() if mirror.is_whole([tip])}
+        self.left_out = [name for name in repository.news if name not in self._news]
         git_folder = users_git_folder(host.root, repository.path) if host else None
         self.users = UsersGit(scratch, git_folder) if git_folder else None
         self.makes_repository = bool(host and repository.is_new and not self.users)
@@ -148,28 +147,43 @@ class Arrivals:
         branch_tip = self.fast_forward[2] if self.fast_forward else before.branch_tip
         if self.makes_repository:
             branch_tip = self.repository.agents.head
-        return Landed(before.tips | self.repository.news, branch_tip)
+        return Landed(before.tips | self._news, branch_tip)
 
     def bring_objects(self) -> None:
         """This changes nothing that the user can see, so it goes before any file is written."""
         if self.users:
             tips = [*self.new_refs.values(), *([self.fast_forward[2]] if self.fast_forward else [])]
             fetch_for(self.repository, self.mirror, self.users, tips)
+            self._check_ancestry(self.users)
+
+    def _check_ancestry(self, users: UsersGit) -> None:
+        """In the mirror, a damaged object of the agent's can stand in for an old commit, and give it other parents."""
+        if self.fast_forward:
+            _, old, new = self.fast_forward
+            if old and users.git("rev-list", "-1", old, f"^{new}", "--"):
+                self._plan(may_fast_forward=False)
 
     def move_refs(self) -> None:
-        if self.makes_repository:
-            self._make_repository()
-        if not self.users:
-            return
         try:
-            if self.fast_forward and self.fast_forward != self._fast_forward(self.users.refs()):
+            if self.makes_repository:
+                self._make_repository()
+            elif self.users:
+                self._move_refs_of(self.users)
+        except GitError as error:
+            raise GitError(
+                f"The files were applied, but not all of the commits{self._place} ({printable(str(error))}). "
+                "Mend that and apply again, or take the files back with undo."
+            ) from None
+
+    def _move_refs_of(self, users: UsersGit) -> None:
+        try:
+            if self.fast_forward and self.fast_forward != self._fast_forward(users.refs()):
                 self._plan(may_fast_forward=False)  # The user has committed or staged meanwhile.
-            moves: dict[str, tuple[str | None, str | None]] = {ref: (None, tip) for ref, tip in self.new_refs.items()}
-            self.users.update_refs(moves, "governor apply")
+            users.update_refs({ref: (None, tip) for ref, tip in self.new_refs.items()}, "governor apply")
             if self.fast_forward:
-                self._move_branch(self.users, *self.fast_forward)
+                self._move_branch(users, *self.fast_forward)
         finally:
-            self.users.hand_over()
+            users.hand_over()
 
     def _move_branch(self, users: UsersGit, branch: str, old: str | None, new: str) -> None:
         users.move_index(old, new)
@@ -184,7 +198,7 @@ class Arrivals:
 
     def _make_repository(self) -> None:
         """It gets the agent's commits and git's default settings. It is made under another name, and then renamed."""
-        host, repository, agents = self._host, self.repository, self.repository.agents
+        host, repository = self._host, self.repository
         assert host
         parent = split(repository.path)[0]
         for folder in reversed([parent, *ancestors(parent)]):
@@ -199,6 +213,15 @@ class Arrivals:
         like = host.entry(parent)
         assert like
         host.set_folder(draft, like, with_time=False)
+        try:
+            self._fill_repository(host, draft)
+            host.rename(draft, split(repository.path)[1])
+        finally:
+            host.remove(draft)
+
+    def _fill_repository(self, host: Tree, draft: str) -> None:
+        repository, agents = self.repository, self.repository.agents
+        parent = split(draft)[0]
         users = UsersGit(self._scratch, f"{host.root}/{draft}")
         words = ("init", "-q", "--template=", f"--object-format={self.mirror.hash_name}")
         git_output(words, users.git_folder, env=NO_SETTINGS | {"GIT_WORK_TREE": f"{host.root}/{parent}"})
@@ -214,7 +237,6 @@ class Arrivals:
             users.git("read-tree", head)
         self._connect_submodule(host, users)
         users.hand_over()
-        host.rename(draft, split(repository.path)[1])
 
     def _connect_submodule(self, host: Tree, users: UsersGit) -> None:
         """Its git folder is inside its parent's, and the two name each other."""
@@ -229,9 +251,14 @@ class Arrivals:
                 file.write(os.fsencode(f"gitdir: {os.path.relpath(path, checkout)}\n"))
             give_owner(".git", folder, fd)
 
+    @property
+    def _place(self) -> str:
+        checkout = self.repository.checkout
+        return "" if checkout == "" else f" in {printable(checkout or self.repository.path)}"
+
     def sentences(self, is_done: bool) -> list[str]:
         """Each ref that is made or moved, in words."""
-        place = f" in {printable(self.repository.checkout or self.repository.path)}" if self.repository.checkout else ""
+        place = self._place
         makes, moves = ("Made", "Fast-forwarded") if is_done else ("apply would make", "apply would fast-forward")
         found = [f"{makes} a new repository{place}."] if self.makes_repository else []
         if self.fast_forward:
@@ -242,7 +269,7 @@ class Arrivals:
         if self._gets_shallow_history():
             found.append(f"Some commits{place} have a shallow history, which `git fetch --unshallow` fills in.")
         for name in self.left_out:
-            found.append(f"{printable(_short(name))}{place} is left out, since the sandbox lacks some of its objects.")
+            found.append(f"{printable(_short(name))}{place} is left out, since its history is damaged or incomplete.")
         if self._host and not (self.users or self.makes_repository):
             found.append(f"Your repository{place} is gone, so the commits are left out.")
         return found
@@ -254,10 +281,13 @@ class Arrivals:
 
 
 def users_git_folder(folder: str, path: str) -> str | None:
-    """The host's counterpart of the git folder at that path of a bound folder."""
-    if path == "":  # The folder is a linked worktree, or a git folder itself.
-        return folder if is_git_folder(folder) else git_folder_of(folder)
-    return f"{folder}/{path}" if is_git_folder(f"{folder}/{path}") else None
+    """The host's counterpart of the git folder at that path of a bound folder. No link is followed on the way to it."""
+    if path == "":  # The folder is a linked worktree, whose files an agent may have written, or a git folder itself.
+        return git_folder_of(folder) or (folder if is_git_folder(folder) else None)
+    if not is_git_folder(f"{folder}/{path}"):
+        return None
+    with Tree(folder, may_unlock=False) as tree:
+        return f"{folder}/{path}" if tree.entry(path) else None
 
 
 def fetch_for(repository: Repository, mirror: Mirror, users: UsersGit, tips: Collection[str]) -> None:

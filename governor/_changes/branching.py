@@ -43,7 +43,7 @@ class WorkCommit:
         known = self.mirror.commits_at(filter(None, (repository.base.head, repository.agents.head)))
         self._start = known.get(repository.base.head or "")
         self._head = known.get(repository.agents.head or "") if repository.agents.exists else self._start
-        if self._head and not self.mirror.is_whole([self._head]):
+        if repository.agents.head and not (self._head and self.mirror.is_whole([self._head])):
             raise SandboxNotAvailable(
                 "The sandbox lacks some objects of its commits, so they can't be a branch. `apply` takes its files."
             )

@@ -45,10 +45,14 @@ class Mirror(ScratchGit):
             self.put("shallow", b"\n".join(sorted(set(border))) + b"\n")
 
     def commits_at(self, tips: Iterable[str]) -> dict[str, str]:
-        """The commit that each of these objects is or tags. Those that lead to none are left out."""
+        """The commit that each of these objects is or tags. Those that lead to none that can be read are left out."""
         asked = sorted(set(tips))
         given = as_lines(f"{tip}^{{commit}}" for tip in asked)
-        lines = self.git("cat-file", "--batch-check=%(objectname)", given=given).decode().splitlines()
+        try:
+            lines = self.git("cat-file", "--batch-check=%(objectname)", given=given).decode().splitlines()
+        except GitError:  # git stops at the first object that is damaged.
+            half = len(asked) // 2
+            return self.commits_at(asked[:half]) | self.commits_at(asked[half:]) if half else {}
         return {tip: line for tip, line in zip(asked, lines, strict=True) if " " not in line}
 
     @functools.cached_property
