@@ -55,7 +55,8 @@ def test_a_later_opening_copies_only_what_has_changed_and_git_reads_no_file_agai
         box = open_cow()
         # Plumbing trusts the index's notes alone, so it lists each file that `git status` would have to read.
         assert ran(box, "git diff-files --name-only") == "a\n"
-        assert ran(box, "echo TWO >b; touch -d 2001-01-01 b; git status -s") == " M a\n M b\nA  large\n"
+    # Only the ctime gives this edit away, and git compares that to the second.
+    assert ran(box, "sleep 1; echo TWO >b; touch -d 2001-01-01 b; git status -s") == " M a\n M b\nA  large\n"
     assert len(list(store.glob("layers/*/files/large"))) == 1
 
 
