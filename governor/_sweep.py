@@ -15,7 +15,7 @@ from governor._linux.children import kill
 from governor._linux.mark import marked_pids
 from governor._linux.process_tree import KILL_WAIT_S
 from governor._linux.waiting import wait_until
-from governor._pool import pools
+from governor._pool import membership
 from governor._state import journal, live, scratch
 from governor._state.live import Description
 from governor._state.shelves import shelves
@@ -29,7 +29,7 @@ def sweep() -> int:
     try:
         for stem in live.stems():
             alive += not _sweep_file(stem)
-        pools.remove_unused(remove_pool)
+        membership.remove_unused(remove_pool)
     except OSError:
         pass
     return alive

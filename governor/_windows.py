@@ -11,9 +11,9 @@ from typing import IO
 from governor._client.arguments import Arguments
 from governor._client.output import OnOutput, Output
 from governor._client.streams import Stream
-from governor._client.warnings import warn_of
 from governor._isolation.tools import is_isolated
 from governor._policy.limits import CGROUP_LIMITS, in_force
+from governor._text.warnings import warn_of
 from governor._verdict.evidence import Evidence, Hits
 from governor._verdict.judge import judge
 from governor.errors import SandboxNotAvailable

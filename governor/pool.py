@@ -7,14 +7,14 @@ import sys
 import threading
 import weakref
 
-from governor._client.admission import Admission, Ticket
 from governor._client.exchange import Exchange
-from governor._client.pool_ticket import PoolTicket, Settings, capacity_of, late_s_of, refusal_of
-from governor._client.private_queue import PrivateQueue
 from governor._client.settings import backend_name
 from governor._client.steps import Steps, drive, drive_async
 from governor._policy import limits
 from governor._policy.quantities import parse_time
+from governor._pool.admission import Admission, Ticket
+from governor._pool.private_queue import PrivateQueue
+from governor._pool.tickets import PoolTicket, Settings, capacity_of, late_s_of, refusal_of
 from governor._text.names import escaped
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
@@ -153,7 +153,7 @@ def _queue_of(name: str, is_private: bool) -> Admission:
         if is_private or sys.platform == "win32":
             queue = PrivateQueue(name)
         else:
-            from governor._client.pool_queue import PoolQueue
+            from governor._pool.queue import PoolQueue
 
             queue = PoolQueue(name)
     with _queues_lock:
@@ -163,7 +163,7 @@ def _queue_of(name: str, is_private: bool) -> Admission:
 def _operators_changes(name: str) -> Settings:
     if sys.platform == "win32":
         return {}
-    from governor._pool.pools import changes_in_force
+    from governor._pool.membership import changes_in_force
 
     return changes_in_force(name)
 

@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterable
 from typing import IO, Self
 
-from governor._client import green
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import Handle, guarded, seconds_to_wait
 from governor._client.handle_streams import Sink, Source, take_buffered
@@ -21,8 +20,10 @@ from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession
 from governor._client.pump import Pump, typed_in
 from governor._client.session import Event, OnEvent, Session
-from governor._client.steps import READABLE, drive
+from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream, Streams
+from governor._linux import green
+from governor._linux.green import READABLE
 from governor._named_pool import pool_named
 from governor.policy import SandboxPolicy
 from governor.pool import Pool

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 from governor._client.arguments import Path, checked_path
 from governor._client.reviews import Review, changes_in, holder_at, logged, removing_draft
 from governor._client.steps import Steps, drive
-from governor._client.warnings import warn_of
 from governor._policy.binds import ProfilePattern
 from governor._state.location import store_dir
 from governor._text.names import printable, quoted
+from governor._text.warnings import warn_of
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.result import Change

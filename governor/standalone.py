@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from governor._client.arguments import Argv, check_paths, checked_argv, checked_env, inherited_env
 from governor._client.settings import environment
-from governor._client.warnings import warn_of
 from governor._policy.limits import in_force
+from governor._text.warnings import warn_of
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 

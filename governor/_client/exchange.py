@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 
 from governor._client import keepers
 from governor._client.keepers import KeeperLink
-from governor._client.steps import READABLE, WRITABLE, Steps
-from governor._client.warnings import say
+from governor._client.steps import Steps
+from governor._linux.green import READABLE, WRITABLE
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
+from governor._text.warnings import say
 from governor.errors import SandboxNotAvailable
 from governor.policy import SANDBOX_OFF, SandboxPolicy
 

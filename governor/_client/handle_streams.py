@@ -11,11 +11,11 @@ import threading
 from contextlib import suppress
 from typing import IO, Any
 
-from governor._client import green
 from governor._client.output import Kept
 from governor._client.pump import waiting_in, write_without_sigpipe
 from governor._client.session import Session
-from governor._client.steps import READABLE, WRITABLE
+from governor._linux import green
+from governor._linux.green import READABLE, WRITABLE
 
 _CHUNK_BYTES = 64 << 10
 _FULL_TERMINAL_BYTES = 4000

@@ -6,19 +6,20 @@ import os
 import threading
 from typing import Any
 
-from governor._client import green
 from governor._client.exchange import Exchange, explained, replies_on, told
 from governor._client.interrupts import Deferred, allowing
 from governor._client.masking import Masker
 from governor._client.request import BoxRequest
 from governor._client.session import warn_of_crash
-from governor._client.steps import READABLE, Call, Steps, drive
-from governor._client.warnings import warn_of
+from governor._client.steps import Call, Steps, drive
+from governor._linux import green
+from governor._linux.green import READABLE
 from governor._policy.secrets import Values
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Opened
 from governor._text.names import quoted
+from governor._text.warnings import warn_of
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
 
 _MOST_SPARE_CONNECTIONS = 8

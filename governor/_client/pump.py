@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from governor._client import green
 from governor._client.output import Output
-from governor._client.steps import READABLE, WRITABLE
+from governor._linux import green
 from governor._linux.constants import F_GETPIPE_SZ, F_SETPIPE_SZ
+from governor._linux.green import READABLE, WRITABLE
 from governor.errors import SandboxPolicyError
 
 _CHUNK_BYTES = 64 << 10

@@ -7,14 +7,14 @@ import sys
 from functools import partial
 from typing import Any, Protocol
 
-from governor._client.admission import Admission, Ticket
 from governor._client.arguments import Arguments, BoxArguments
-from governor._client.pool_ticket import PoolTicket, need_of
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._linux import files
 from governor._policy.binds import ProfilePattern
 from governor._policy.limits import RLIMIT_NAMES, Limits
+from governor._pool.admission import Admission, Ticket
+from governor._pool.tickets import PoolTicket, need_of
 from governor._protocol.specs import BoxSpec, Image, Policy
 from governor._state.location import base_bytes, store_bytes, store_dir
 from governor.errors import SandboxNotAvailable

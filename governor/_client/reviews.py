@@ -10,8 +10,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 from governor._client.arguments import Path, checked_paths, given_path
 from governor._client.steps import Call, Steps, T
-from governor._client.warnings import say
 from governor._text.names import quoted
+from governor._text.warnings import say
 from governor.errors import SandboxGone, SandboxPolicyError
 from governor.result import Change
 

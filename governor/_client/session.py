@@ -14,13 +14,14 @@ from governor._client.interrupts import calling_back
 from governor._client.masking import Masker
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
-from governor._client.steps import READABLE, Call, Steps
+from governor._client.steps import Call, Steps
 from governor._client.streams import Streams
-from governor._client.warnings import warn_of
+from governor._linux.green import READABLE
 from governor._policy.limits import Limits, checked_changes
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
+from governor._text.warnings import warn_of
 from governor.errors import SandboxPolicyError
 from governor.result import BudgetWarning, Held, LimitHit, SandboxResult, Usage, result_from
 

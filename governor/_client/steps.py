@@ -9,12 +9,10 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from governor._client.admission import SIGNAL_LOOK_S
-from governor._client.green import new_poller
 from governor._client.interrupts import Deferred, allowing, is_in_force
+from governor._linux.green import READABLE, new_poller
+from governor._pool.admission import SIGNAL_LOOK_S
 from governor.errors import SandboxNotAvailable
-
-READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from io import FileIO
 
 from governor._linux.files import read
-from governor._pool import queues
+from governor._pool import queue_files
 from governor._pool.lending import Account
 
 FIRST_SLOT = 8192  # The file's first bytes are for `Membership`, and the slots start here.
@@ -48,7 +48,7 @@ class LedgerReader:
         """
         accounts = []
         is_due = self._is_check_due()
-        for path in queues.pool_files(name):
+        for path in queue_files.pool_files(name):
             with contextlib.suppress(OSError), FileIO(path) as file:
                 accounts += self._accounts(file.fileno(), None, is_due)
         return accounts
@@ -89,7 +89,7 @@ class Ledger(LedgerReader):
         return self._accounts(self._fd, self._at, self._is_check_due())
 
 
-def starting(shares: Iterable[queues.QueueSummary]) -> list[Account]:
+def starting(shares: Iterable[queue_files.QueueSummary]) -> list[Account]:
     """Stand-ins for the boxes that their callers have admitted, and whose keepers have yet to open an account.
 
     Read the shares before the ledger. A box is in the ledger before it leaves its share, so then none is missed.

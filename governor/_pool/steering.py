@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from governor._linux import files
-from governor._pool import queues
+from governor._pool import queue_files
 from governor._protocol import wire
 from governor._text.names import escaped
 
@@ -30,7 +30,7 @@ def is_drained(paths: list[str]) -> bool:
 
 def drained() -> list[str]:
     """Return the names of the pools that are drained."""
-    names = (_load(path) for path in queues.files_of() if path.endswith(".drained"))
+    names = (_load(path) for path in queue_files.files_of() if path.endswith(".drained"))
     return sorted({name for name in names if isinstance(name, str)})
 
 
@@ -47,16 +47,16 @@ def _replace(pool: str, suffix: str, value: object) -> None:
     kept = None
     if value is not None:
         try:
-            kept = _store(queues.shelf_to_write(is_spare=False) + escaped(pool) + suffix, value)
+            kept = _store(queue_files.shelf_to_write(is_spare=False) + escaped(pool) + suffix, value)
         except OSError:  # The spare folder is tried next, since a full disk is a likely reason for draining a pool.
-            kept = _store(queues.shelf_to_write(is_spare=True) + escaped(pool) + suffix, value)
-    paths = queues.files_of(pool)
+            kept = _store(queue_files.shelf_to_write(is_spare=True) + escaped(pool) + suffix, value)
+    paths = queue_files.files_of(pool)
     for path in paths:
         if path.endswith(suffix) and path != kept:
             _unlink(path)
     for path in paths:
         if path.endswith(".share"):
-            queues.ring(path)
+            queue_files.ring(path)
 
 
 def _store(path: str, value: object) -> str:

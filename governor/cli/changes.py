@@ -7,8 +7,8 @@ from collections import Counter
 
 from governor._client.reviews import changes_in, patch_file
 from governor._client.steps import drive
-from governor._client.warnings import redirect
 from governor._policy.paths import whole_path
+from governor._text.warnings import redirect
 from governor.cli import complain, paging, tables, work_ids
 from governor.result import Change
 from governor.sandbox import Sandbox

@@ -8,8 +8,8 @@ import os
 import textwrap
 from dataclasses import asdict
 
-from governor._client import warnings
 from governor._operator import doctor
+from governor._text import warnings
 
 _INDENT = " " * 32
 

@@ -10,10 +10,10 @@ from governor._client.lease import Lease
 from governor._client.member import MemberSession
 from governor._client.steps import drive
 from governor._client.streams import PIPE, STDOUT, Streams
-from governor._client.warnings import redirect
 from governor._state import live
 from governor._state.named_files import Grants
 from governor._text.names import quoted
+from governor._text.warnings import redirect
 from governor.cli import complain, descriptors, flags, foreground
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.cli.pipes import PipeRelay

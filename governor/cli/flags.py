@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
-from governor._client import warnings
 from governor._policy import paths
 from governor._policy.binds import refuse_home
 from governor._policy.limits import NO_LIMIT, PRIORITIES, SYSCALL_GROUPS, checked
 from governor._policy.quantities import parse_rate, parse_size, parse_time
+from governor._text import warnings
 from governor._text.names import printable, quoted
 from governor.cli import command_line, complain
 from governor.errors import SandboxPolicyError

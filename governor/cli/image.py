@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 
-from governor._client.warnings import redirect
 from governor._images import catalog
 from governor._images.pulling import obtain
 from governor._policy.images import checked_image, checked_name
@@ -13,6 +12,7 @@ from governor._policy.quantities import format_size
 from governor._state.location import store_dir
 from governor._store.layout import Store
 from governor._text.names import quoted
+from governor._text.warnings import redirect
 from governor.build import build_image
 from governor.cli import complain, flags, tables
 from governor.config import load_config

@@ -11,7 +11,7 @@ from governor._limits.pool_ceiling import put_ceiling
 from governor._operator.state_folders.readings import Reading, count_held, longest_hold_s, pool_readings
 from governor._policy.limits import CGROUP_LIMITS, checked_number
 from governor._policy.quantities import format_time
-from governor._pool import accounts, pools, queues, steering
+from governor._pool import accounts, membership, queue_files, steering
 from governor._state import live
 from governor.cli import flags, tables
 from governor.config import load_config
@@ -87,7 +87,7 @@ def _set(row: Row, args: argparse.Namespace) -> list[str]:
             f"Pool {args.name!r} is not in use, and a change lasts only while it is. Edit the config file instead."
         )
     unenforced: list[dict[str, str]] = []
-    pools.change(args.name, changes, lambda place, ceiling: unenforced.append(put_ceiling(place, ceiling)))
+    membership.change(args.name, changes, lambda place, ceiling: unenforced.append(put_ceiling(place, ceiling)))
     lines = []
     for field, value in changes.items():
         line = f"{field} {tables.limit_text(field, row['limits'][field])} -> {tables.limit_text(field, value)}"
@@ -122,8 +122,12 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
 
     The config file is not read if the pool `for_name` is known without it, so a broken file can't block a change.
     """
-    shares, drained = queues.described(), steering.drained()
-    up = {ceiling["name"]: (ceiling, places) for ceiling, places in pools.listed() if pools.is_up(ceiling["name"])}
+    shares, drained = queue_files.described(), steering.drained()
+    up = {
+        ceiling["name"]: (ceiling, places)
+        for ceiling, places in membership.listed()
+        if membership.is_up(ceiling["name"])
+    }
     in_use = {*up, *(share["pool"] for share in shares)}
     configured = {} if for_name in (*in_use, *drained) else load_config(config_file).pools
     runs = [run.status for run in live.live_runs()] if up else []
@@ -132,7 +136,7 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
         own = [share for share in shares if share["pool"] == name]
         asked = [share["settings"] for share in own] or [pool._settings() for pool in [configured.get(name)] if pool]
         ceiling, places = up.get(name, ({}, []))
-        changes = pools.changes_in_force(name)
+        changes = membership.changes_in_force(name)
         # Each caller admits runs by its own settings, so the loosest of them tells how full the pool can get.
         settings = max(asked, key=lambda each: each["max_running"] or float("inf"), default={}) | ceiling | changes
         use = pool_readings(settings | {"name": name}, places, runs)

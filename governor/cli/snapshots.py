@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 
 from governor._changes.pruning import prune
-from governor._client.warnings import redirect
 from governor._policy.quantities import format_size, parse_time
 from governor._state.location import store_dir
 from governor._store.layout import Store
 from governor._sweep import sweep
+from governor._text.warnings import redirect
 from governor.cli import complain, tables
 from governor.cli.work_ids import sandbox_named
 from governor.snapshot import Snapshot

@@ -28,7 +28,7 @@ from governor import (
     SandboxPolicy,
     SandboxPolicyError,
 )
-from governor._pool import queues
+from governor._pool import queue_files
 from governor._state import history, live
 
 PLAIN = SandboxPolicy(wall_seconds=90)
@@ -444,13 +444,13 @@ class TestEndings:
         with api.sandbox(PLAIN, pool=pool, idle_seconds=1.5, **PORTABLE) as box, ThreadPoolExecutor() as threads:
             with box.start(HANG):
                 next_in_line = threads.submit(api.run, ["true"], PLAIN, pool=pool, **PORTABLE)
-                until(lambda: [waiter for waiter in queues.waiting() if waiter["pool"] == name])
+                until(lambda: [waiter for waiter in queue_files.waiting() if waiter["pool"] == name])
                 assert box.run("true").ok and not next_in_line.done()
             assert next_in_line.result(60).ok and not is_listed(box)
 
     def test_an_opening_that_is_cancelled_in_the_queue_leaves_it(self, api, name):
         def waiters():
-            return [waiter for waiter in queues.waiting() if waiter["pool"] == name]
+            return [waiter for waiter in queue_files.waiting() if waiter["pool"] == name]
 
         options = {"pool": Pool(name, max_running=1), **PORTABLE}
         with api.sandbox(PLAIN, **options):

@@ -20,7 +20,7 @@ from support.waiting import until
 
 from governor import Held, Outcome, Pool, Sandbox, SandboxPolicy, SandboxPolicyError, run_sandboxed_async
 from governor._limits.pool_ceiling import put_ceiling
-from governor._pool import pools, queues, steering
+from governor._pool import membership, queue_files, steering
 from governor._state import live
 
 PORTABLE = pytest.mark.backends("portable")  # For what the backend has no part in.
@@ -221,13 +221,13 @@ def test_a_lowered_ceiling_ends_a_held_run(held):
 
 @PORTABLE
 def test_a_raised_pool_lets_a_held_run_go_on(name, full, held):
-    pools.change(name, {"memory_bytes": 512 * MIB}, put_ceiling)
+    membership.change(name, {"memory_bytes": 512 * MIB}, put_ceiling)
     assert held.stdout.readline() == b"full\n" and full.poll() is None
 
 
 @pytest.mark.slow_in_guest
 def test_a_lowered_pool_ends_a_borrower_and_leaves_nothing_held(name, full, held):
-    pools.change(name, {"memory_bytes": 110 * MIB}, put_ceiling)
+    membership.change(name, {"memory_bytes": 110 * MIB}, put_ceiling)
     until(lambda: any(result and result.outcome is Outcome.CROWDED_OUT for result in (full.poll(), held.poll())))
     assert {handle.communicate(b"\n").outcome for handle in (full, held)} <= {Outcome.EXITED, Outcome.CROWDED_OUT}
 
@@ -269,7 +269,7 @@ def test_a_runs_place_is_free_when_it_ends_though_its_caller_is_stopped(spawn, r
     caller.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(run, ["true"], pool=Pool(name, memory_bytes=176 * MIB, max_running=1))
-        until(lambda: any(waiter["pool"] == name for waiter in queues.waiting()))
+        until(lambda: any(waiter["pool"] == name for waiter in queue_files.waiting()))
         agent.kill()
         assert waiting.result(30).ok
 
@@ -292,7 +292,7 @@ def test_a_queue_serves_the_highest_priority_first(run, start, name, tmp_path):
     with Pool(name, max_running=1) as pool, ThreadPoolExecutor() as threads, start(misbehave("read"), pool=pool):
         for count, priority in enumerate(("low", "normal", "high"), start=1):
             threads.submit(run, ["sh", "-c", f"echo {priority} >>{tmp_path}/order"], pool=pool, priority=priority)
-            until(lambda count=count: sum(waiter["pool"] == name for waiter in queues.waiting()) == count)
+            until(lambda count=count: sum(waiter["pool"] == name for waiter in queue_files.waiting()) == count)
     assert Path(tmp_path / "order").read_text().split() == ["high", "normal", "low"]
 
 

@@ -16,7 +16,7 @@ from support.programs import FIXTURES, MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicy
-from governor._pool import queues
+from governor._pool import queue_files
 from governor._state import live
 
 EXEC, OPEN = [*GOVERNOR, "exec"], [*GOVERNOR, "open"]
@@ -134,7 +134,7 @@ def test_open_waits_in_the_shared_queue_and_leaves_it_when_it_is_ended(agent, sp
     flags = ["--config", str(tmp_path / "config.toml"), "--pool", agent]
 
     def waiters():
-        return [waiter for waiter in queues.waiting() if waiter["pool"] == agent]
+        return [waiter for waiter in queue_files.waiting() if waiter["pool"] == agent]
 
     first = opened(agent, *flags)
     impatient = spawn([*OPEN, "--agent", agent, *flags], "portable")

@@ -15,7 +15,7 @@ from support.callers import script
 from support.waiting import until
 
 from governor import Pool, SandboxPolicy, SandboxPolicyError
-from governor._pool import pools, queues, steering
+from governor._pool import membership, queue_files, steering
 
 HOLDER = script("""
     from governor import Pool
@@ -41,7 +41,7 @@ def ticket_for(pool, memory_bytes=None, agent=""):
 
 
 def waiters():
-    return [waiter["agent"] for waiter in queues.waiting()]
+    return [waiter["agent"] for waiter in queue_files.waiting()]
 
 
 def holding(spawn, who="holder"):
@@ -82,7 +82,7 @@ def test_a_holder_or_waiter_that_dies_frees_its_place_though_its_fork_lives_on(s
     assert second.stdout.readline() == "in\n"
     second.communicate("\n")
     assert list((state / "queues").iterdir())
-    pools.remove_unused(lambda place: None)
+    membership.remove_unused(lambda place: None)
     assert not list((state / "queues").iterdir())
 
 
@@ -93,7 +93,7 @@ def test_a_waiter_that_is_stopped_is_passed_over_and_keeps_its_place(spawn):
     holder.communicate("\n")
     assert second.stdout.readline() == "in\n"
     stopped.send_signal(signal.SIGCONT)
-    until(lambda: sum(summary.turn is not None for summary in queues.summaries(queues.files_of("p"))) == 2)
+    until(lambda: sum(summary.turn is not None for summary in queue_files.summaries(queue_files.files_of("p"))) == 2)
     second.communicate("\n")
     assert stopped.stdout.readline() == "in\n"
     assert third.poll() is None and "third" in waiters()
@@ -191,7 +191,7 @@ def test_thousands_of_waiters_take_two_descriptors_and_are_all_listed():
         assert [task.cancelled() for task in tasks] == [False] * 20 + [True] * 1980
 
     asyncio.run(main())
-    assert not queues.files_of()
+    assert not queue_files.files_of()
 
 
 def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_goes_on():
@@ -211,7 +211,7 @@ def test_a_waiter_that_an_operator_leaves_no_room_for_is_refused_and_the_next_go
         ticket_for(pool, 80 << 20).wait()
     holder.leave()
     small.leave()
-    assert not queues.files_of()
+    assert not queue_files.files_of()
 
 
 def test_a_queue_outlives_the_deletion_of_the_state_folder(state):
@@ -219,8 +219,8 @@ def test_a_queue_outlives_the_deletion_of_the_state_folder(state):
     holder, waiter = ticket_for(pool), ticket_for(pool, agent="waiter")
     holder.wait()
     admitted = in_background(waiter)
-    until(lambda: len(queues.files_of()) == 2 and waiters())
-    for path in queues.files_of():
+    until(lambda: len(queue_files.files_of()) == 2 and waiters())
+    for path in queue_files.files_of():
         os.unlink(path)
     until(lambda: waiters() == ["waiter"])
     assert not admitted.is_set()
@@ -265,7 +265,7 @@ def test_an_interrupt_at_any_moment_leaks_no_place(step):
             ticket.leave()
         assert in_background(behind).wait(30) if step == "wait" else woken, moment
         behind.leave()
-        assert not queues.files_of(), moment
+        assert not queue_files.files_of(), moment
         if interrupt.left:
             break
     assert moment > 20

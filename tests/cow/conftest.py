@@ -9,8 +9,8 @@ from support.views import git, make_files
 
 from governor import Sandbox, Snapshot
 from governor._changes.pruning import prune
-from governor._client import warnings
 from governor._store.layout import Store, remove_folder
+from governor._text import warnings
 
 
 @pytest.fixture

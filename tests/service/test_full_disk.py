@@ -15,7 +15,7 @@ from support.waiting import until
 
 from governor import Pool, SandboxPolicyError
 from governor import _sweep as sweep
-from governor._pool import pools
+from governor._pool import membership
 from governor._state import shelves
 from service.agents import is_gone, orphans, waiting
 
@@ -104,9 +104,9 @@ def test_a_pool_whose_members_all_died_is_swept(backend, spawn, disk):
 def test_a_pool_keeps_its_one_ceiling_when_the_disk_is_freed(run, disk):
     with Pool("evals", nproc=64):
         disk.make_room()
-        assert [ceiling["nproc"] for ceiling, _ in pools.listed()] == [64]
+        assert [ceiling["nproc"] for ceiling, _ in membership.listed()] == [64]
         with pytest.raises(SandboxPolicyError, match="other limits"):
-            pools.Membership.join({"name": "evals", "nproc": 65}, print)
+            membership.Membership.join({"name": "evals", "nproc": 65}, print)
     assert not shelves.files("pools", "")
 
 
@@ -114,10 +114,10 @@ def test_a_pool_stays_while_a_member_on_another_shelf_is_about_to_use_it(disk, t
     # Only the locks are tested here, and they are the same on any folder.
     place = ("cgroup", str(tmp_path_factory.mktemp("cgroups") / "pool"))
     disk.make_room()
-    first = pools.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
+    first = membership.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
     os.rename(disk.path, disk.path.with_name("moved"))
     disk.path.write_text("not a folder")
-    second = pools.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
+    second = membership.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
     for member in (first, second):
         member.provide(place, lambda: os.makedirs(place[1], exist_ok=True))
     first.leave()

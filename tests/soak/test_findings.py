@@ -23,7 +23,7 @@ from governor import _sweep as sweep
 from governor import run_sandboxed_async
 from governor._limits.bus import Bus
 from governor._limits.choice import remove_pool
-from governor._pool.pools import Membership
+from governor._pool.membership import Membership
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import os
 
 from hypothesis import strategies as st
 
-from governor._client.admission import Admission, Ticket
+from governor._pool.admission import Admission, Ticket
 from unit.seeded import for_all
 
 CAPACITY = (10, 3)

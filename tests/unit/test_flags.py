@@ -9,7 +9,7 @@ import pytest
 from support.programs import GIB, KIB, MIB
 
 from governor import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicyError
-from governor._client import warnings
+from governor._text import warnings
 from governor.cli import flags
 
 SYSTEM = SANDBOX_STRICT.bind_ro

@@ -40,7 +40,7 @@ from governor._linux.spawn import Rlimits
 from governor._linux.waiting import Steps, until
 from governor._policy.binds import moved
 from governor._policy.limits import CGROUP_LIMITS, RATES, Limits, in_force
-from governor._pool.pools import Membership
+from governor._pool.membership import Membership
 from governor._protocol.spawning import ListenToRenames, OpenMount
 from governor._protocol.specs import BoxSpec
 from governor._state import journal, live, scratch

@@ -19,9 +19,9 @@ from governor._linux import huge_pages
 from governor._linux.waiting import NEVER, Steps, until
 from governor._policy.limits import PRIORITIES, Limits, reservation
 from governor._policy.quantities import format_size
-from governor._pool import accounts, lending, queues
+from governor._pool import accounts, lending, queue_files
 from governor._pool.lending import Account
-from governor._pool.pools import Membership
+from governor._pool.membership import Membership
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxPolicyError
 
@@ -220,8 +220,8 @@ class Borrower:
             self._due = 0
 
     def _read(self) -> None:
-        paths = queues.files_of(self._name)
-        shares = queues.summaries(paths)
+        paths = queue_files.files_of(self._name)
+        shares = queue_files.summaries(paths)
         self._pool = self._membership.ceiling_given(paths)
         self._has_queue = any(share.turn for share in shares)
         self._others = accounts.starting(shares) + self._ledger.others()
@@ -364,7 +364,7 @@ class Borrower:
         everyone = self._ledger.others() + own if self._is_limited else []
         served = lending.who_can_go_on(self._size(), everyone, time.monotonic())
         accounts.ring([served] if served else lending.next_to_ask(everyone)[:1])
-        queues.ring_first(queues.files_of(self._name), but="")
+        queue_files.ring_first(queue_files.files_of(self._name), but="")
 
 
 def _least_for(used: int, account: Account) -> int:

@@ -15,7 +15,7 @@ from governor._limits.choice import remove_pool
 from governor._linux import children
 from governor._linux.waiting import NEVER, Steps
 from governor._policy.limits import Ceiling
-from governor._pool.pools import Membership
+from governor._pool.membership import Membership
 from governor._protocol.connection import Message
 from governor._protocol.messages import VERSION, Crashed, Error, Hold, Open, Ready, Run, Value
 from governor._text.names import KEEPER_NAME

@@ -22,7 +22,7 @@ from governor._linux.descendants import all_below
 from governor._linux.process_tree import KILL_WAIT_S
 from governor._linux.waiting import NEVER, wait_until
 from governor._network.door import Door
-from governor._pool import pools
+from governor._pool import membership
 from governor._protocol.connection import Connection
 from governor._protocol.messages import NewKeeper, Unborn
 from governor._text.names import TEMPLATE_NAME
@@ -146,7 +146,7 @@ class Template:
             if status:
                 sweep.sweep_after(name)
                 try:
-                    pools.remove_unused(remove_pool)
+                    membership.remove_unused(remove_pool)
                 except OSError:
                     pass
             os.close(socket_fd)

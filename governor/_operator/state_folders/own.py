@@ -13,7 +13,7 @@ from governor._operator.state_folders.base import PAGE_RECORDS, Lost, Page, Stat
 from governor._operator.state_folders.readings import Reading, Status, pool_readings, with_commands
 from governor._policy.limits import Ceiling, PoolPlace
 from governor._policy.quantities import format_size
-from governor._pool import pools, queues, steering
+from governor._pool import membership, queue_files, steering
 from governor._protocol.messages import Action
 from governor._state import journal, live
 from governor._state.history import HistoryCursor, HistoryReader
@@ -32,7 +32,7 @@ class OwnFolder:
     def survey(self, with_pools: bool) -> StateSurvey:
         # The queues are read first, so that a waiter that is admitted meanwhile is in both lists rather than in
         # neither.
-        waiters = queues.waiting()
+        waiters = queue_files.waiting()
         runs = live.live_runs()
         entries = [_with_state(run.status) for run in runs]
         self._reachable = {status["run_id"]: (run, status) for run in runs for status in with_commands([run.status])}
@@ -94,7 +94,7 @@ class OwnFolder:
         """Return each pool's use. While a long sweep holds the pools' files, the previous list of pools is used."""
         if self._pool_files.acquire(timeout=0.5):
             try:
-                self._pools = sorted(pools.listed(), key=lambda pool: pool[0]["name"])
+                self._pools = sorted(membership.listed(), key=lambda pool: pool[0]["name"])
             finally:
                 self._pool_files.release()
         members: dict[str, list[Status]] = {}

@@ -3,7 +3,7 @@ import functools
 import pytest
 from support.views import in_a_sandbox, in_one_run
 
-from governor._client import warnings
+from governor._text import warnings
 
 
 @pytest.fixture(params=[in_one_run, in_a_sandbox], ids=["run", "sandbox"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from governor._client.admission import Admission, Amounts, Ticket
 from governor._policy.limits import PASSED_OVER_S, PRIORITIES, in_force, reservation
 from governor._policy.quantities import format_size
+from governor._pool.admission import Admission, Amounts, Ticket
 from governor._pool.forks import Waiter
 from governor._pool.lending import Account
 from governor._text.names import command_line

@@ -15,9 +15,10 @@ if sys.platform == "win32":
 else:
     from posix import read, write
 
-__all__ = ["is_green", "new_poller", "read", "wait_for", "write"]
+__all__ = ["READABLE", "WRITABLE", "is_green", "new_poller", "read", "wait_for", "write"]
 
-_READABLE, _WRITABLE = 1, 4
+READABLE = 1  # POLLIN
+WRITABLE = 4  # POLLOUT
 
 
 class Poller(Protocol):
@@ -55,7 +56,7 @@ class _Selector:
         del self._wishes[fd]
 
     def poll(self, timeout_ms: float | None = None, /) -> list[tuple[int, int]]:
-        readers = [fd for fd, events in self._wishes.items() if events & _READABLE]
-        writers = [fd for fd, events in self._wishes.items() if events & _WRITABLE]
+        readers = [fd for fd, events in self._wishes.items() if events & READABLE]
+        writers = [fd for fd, events in self._wishes.items() if events & WRITABLE]
         readable, writable, _ = select.select(readers, writers, [], None if timeout_ms is None else timeout_ms / 1000)
-        return [(fd, _READABLE) for fd in readable] + [(fd, _WRITABLE) for fd in writable]
+        return [(fd, READABLE) for fd in readable] + [(fd, WRITABLE) for fd in writable]

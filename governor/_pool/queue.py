@@ -19,14 +19,13 @@ import weakref
 from collections.abc import Collection
 from typing import cast
 
-from governor._client.admission import Admission, Amounts, Ticket, fits, total
-from governor._client.green import new_poller
-from governor._client.pool_ticket import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of, refusal_of_fork
-from governor._client.steps import READABLE
-from governor._client.warnings import warn_of
-from governor._pool import accounts, pools, queues, steering
+from governor._linux.green import READABLE, new_poller
+from governor._pool import accounts, membership, queue_files, steering
+from governor._pool.admission import Admission, Amounts, Ticket, fits, total
 from governor._pool.forks import Waiter, who_is_refused, worth_weighing
 from governor._pool.lending import Account, may_admit
+from governor._pool.tickets import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of, refusal_of_fork
+from governor._text.warnings import warn_of
 
 _LOOK_WHEN_FIRST_S = 0.2
 _LOOK_WHEN_BEHIND_S = 1.0
@@ -39,7 +38,7 @@ _all: weakref.WeakSet[PoolQueue] = weakref.WeakSet()
 class PoolQueue(Admission):
     def __init__(self, name: str) -> None:
         self._name = name
-        self._share = queues.Share(name)
+        self._share = queue_files.Share(name)
         super().__init__((UNBOUNDED,) * 3)
         _all.add(self)
 
@@ -62,7 +61,7 @@ class PoolQueue(Admission):
         with self._guard():
             if not self._waiting:
                 # This also drops the changes to a pool that has gone, before our share could keep them alive.
-                self._changes = self._checked_changes = pools.changes_in_force(self._name)
+                self._changes = self._checked_changes = membership.changes_in_force(self._name)
                 self._settings = cast(PoolTicket, ticket).settings
             if refusal := self._refusal_of(ticket):
                 raise refusal
@@ -74,7 +73,7 @@ class PoolQueue(Admission):
             return
         if may_advance:
             self._open_share()
-            self._files = queues.files_of(self._name)
+            self._files = queue_files.files_of(self._name)
             self._changes = steering.changes_in(self._files)
             self._turn_away()
             super()._settle()
@@ -82,7 +81,7 @@ class PoolQueue(Admission):
                 self._read_ledger()
             self._publish()
             if self._owes_ring:
-                queues.ring_first(queues.files_of(self._name), but=self._share.path)
+                queue_files.ring_first(queue_files.files_of(self._name), but=self._share.path)
                 self._owes_ring = False
         if len(self._waiting) <= _DESCRIBED_AT_ONCE:
             self._describe()
@@ -103,7 +102,7 @@ class PoolQueue(Admission):
             return self._has_room(ticket, own, len(own))
         turn = (ticket.turn_at, self._share.path)
         # Most waiters are behind another, and watching that one alone keeps a long queue cheap.
-        if self._behind and (ahead := queues.summary_of(self._behind)) and (ahead.turn or turn) < turn:
+        if self._behind and (ahead := queue_files.summary_of(self._behind)) and (ahead.turn or turn) < turn:
             return False
         others = self._others()
         earlier = [other_turn for other in others if (other_turn := other.turn or turn) < turn]
@@ -115,7 +114,7 @@ class PoolQueue(Admission):
         self._publish(cast(PoolTicket, ticket))
         return self._fits_beside(ticket, self._others())
 
-    def _fits_beside(self, ticket: Ticket, shares: list[queues.QueueSummary]) -> bool:
+    def _fits_beside(self, ticket: Ticket, shares: list[queue_files.QueueSummary]) -> bool:
         self._read_ledger()
         known = [*self._running.values(), *self._starting()]
         return self._has_room(
@@ -132,7 +131,7 @@ class PoolQueue(Admission):
             own = self._waiters()
             others = []
             if any(map(self._takes_turns, forks)):
-                others = queues.line_in([path for path in self._files if path != self._share.path])
+                others = queue_files.line_in([path for path in self._files if path != self._share.path])
             refused = who_is_refused([*own, *others], self._fits_beside_parents)
             if refused is None or refused not in own:
                 return
@@ -161,8 +160,8 @@ class PoolQueue(Admission):
         """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
         return bool(cast(PoolTicket, ticket).settings["shared_queue"] or self._changes.get("max_running"))
 
-    def _others(self) -> list[queues.QueueSummary]:
-        return queues.summaries([path for path in queues.files_of(self._name) if path != self._share.path])
+    def _others(self) -> list[queue_files.QueueSummary]:
+        return queue_files.summaries([path for path in queue_files.files_of(self._name) if path != self._share.path])
 
     def _turn_away(self) -> None:
         """Refuse the waiters for which an operator's new limits have no room. They would block the queue for ever."""
@@ -213,13 +212,13 @@ class PoolQueue(Admission):
 
     def _withdraw(self) -> None:
         if self._listener:
-            queues.ring(self._share.path)
+            queue_files.ring(self._share.path)
         self._listener = self._behind = None
         self._published = _NOTHING
         self._share.close()
-        if files := queues.files_of(self._name):
-            queues.ring_first(files, but="")
-            pools.changes_in_force(self._name)  # If we were the last in the pool, this drops them.
+        if files := queue_files.files_of(self._name):
+            queue_files.ring_first(files, but="")
+            membership.changes_in_force(self._name)  # If we were the last in the pool, this drops them.
 
     def _listen(self, token: object) -> None:
         described_at = 0.0

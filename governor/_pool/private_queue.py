@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from governor._client.admission import Admission, Ticket, fits
-from governor._client.pool_ticket import UNBOUNDED, refusal_of_fork
+from governor._pool.admission import Admission, Ticket, fits
 from governor._pool.forks import Waiter, who_is_refused
+from governor._pool.tickets import UNBOUNDED, refusal_of_fork
 
 
 class PrivateQueue(Admission):

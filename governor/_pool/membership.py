@@ -20,7 +20,7 @@ from typing import Any
 
 from governor._linux.waiting import wait_until
 from governor._policy.limits import Ceiling, PoolPlace
-from governor._pool import queues, steering
+from governor._pool import queue_files, steering
 from governor._pool.accounts import FIRST_SLOT
 from governor._protocol import wire
 from governor._state import shelves
@@ -194,7 +194,7 @@ class Membership:
 
 def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
     """Remove each pool whose members have all died. A member of any pool must not call this: see `listed`."""
-    queues.remove_dead()
+    queue_files.remove_dead()
     for path in shelves.files("pools", ".pool"):
         member = Membership(path, tear_down)
         try:
@@ -223,8 +223,8 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
 
 def changes_in_force(name: str) -> dict[str, Any]:
     """Return what an operator has set, unless the pool has gone since. No pool member may call this: see `listed`."""
-    paths = queues.files_of(name)
-    if (changes := steering.changes_in(paths)) and not queues.summaries(paths) and not is_up(name):
+    paths = queue_files.files_of(name)
+    if (changes := steering.changes_in(paths)) and not queue_files.summaries(paths) and not is_up(name):
         _drop_changes_unless_queued(name)
         return {}
     return changes
@@ -277,13 +277,13 @@ def is_up(name: str) -> bool:
 
 
 def _as_changed(ceiling: Ceiling, queues_files: list[str] | None = None) -> Ceiling:
-    changes = steering.changes_in(queues.files_of(ceiling["name"]) if queues_files is None else queues_files)
+    changes = steering.changes_in(queue_files.files_of(ceiling["name"]) if queues_files is None else queues_files)
     return ceiling | {field: value for field, value in changes.items() if field in ceiling}
 
 
 def _drop_changes_unless_queued(name: str) -> None:
-    paths = queues.files_of(name)
-    if steering.changes_in(paths) and not queues.summaries(paths):
+    paths = queue_files.files_of(name)
+    if steering.changes_in(paths) and not queue_files.summaries(paths):
         try:
             steering.set_changes(name, {})
         except OSError:
