@@ -12,6 +12,7 @@ from governor._changes.comparing import Difference, worth_listing
 from governor._changes.merging import Merge, Step
 from governor._changes.records import ApplyHeader, Contents, Record, drop_old, records_of, reference_to
 from governor._changes.repositories import Repository
+from governor._changes.room import require_room
 from governor._changes.writing import Writer, remove_drafts
 from governor._files.trees import Tree, ancestors, is_at_or_below, with_ancestors
 from governor._store.layout import Holder, Store, new_id
@@ -118,6 +119,11 @@ class Landing:
             arrivals.bring_objects()
         self._record = self._new_record()
         self._writer.stage()
+        # These need room again once the files are in place, when it would be too late to refuse.
+        require_room(self.bound.scratch.holder.path)
+        for arrivals in self.arrivals:
+            if arrivals.users:
+                arrivals.users.require_room(len(arrivals.new_refs))
 
     def abandon(self) -> None:
         if self._record and self._record.about.state == "staging":
@@ -145,7 +151,8 @@ class Landing:
         landed = dict(work.last_apply.contents.landed) if work.last_apply else {}
         landed |= {each.repository.path: each.landed() for each in self.arrivals}
         moves = [(each.repository.path, *each.fast_forward) for each in self.arrivals if each.fast_forward]
-        contents = Contents(steps, moves, self._applied_before() | self._now_applied(), landed)
+        applied = self._applied_before() | self._now_applied()
+        contents = Contents(steps, moves, applied, landed, work.manifest.hide, work.volume.skipped)
         about = ApplyHeader(self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids))
         about.can_be_undone = bool(steps or moves)
         draft = Holder(scratch.holder.store, f"{scratch.holder.path}/draft-{new_id()}")

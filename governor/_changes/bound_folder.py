@@ -22,7 +22,7 @@ from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 
-class _ReadableTree(Tree):
+class ReadableTree(Tree):
     """To it, a folder that can't be read is empty."""
 
     def __init__(self, root: str) -> None:
@@ -51,7 +51,7 @@ class BoundFolder:
         if path is None and takes_any and os.path.isdir(work.folder):
             path = work.folder
         self.path = path or work.folder
-        self.host = scratch.closer.enter_context(_ReadableTree(path)) if path else None
+        self.host = scratch.closer.enter_context(ReadableTree(path)) if path else None
         self._hidden = HiddenPaths(work.manifest.hide)
         self._mirrors: dict[str, Mirror] = {}
         self.ignoring = Ignoring(work, self.host, scratch, self.mirror_of)

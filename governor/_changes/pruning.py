@@ -7,6 +7,8 @@ import os
 import time
 
 from governor import errors
+from governor._changes.applying import clear_up_after_crashes
+from governor._changes.checkouts import find_checkout, locked
 from governor._changes.ending import rescue_all
 from governor._changes.records import drop_old, identities_in, records_of
 from governor._files.trees import Tree
@@ -27,6 +29,7 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
         else:
             _keep_named_layers(holder, manifest.uses())
     trim_cache(store, 0)
+    _clear_up_users_folders(store)
     if older_than_s is not None:
         _forget_applies(store, older_than_s)
     if store.listed("builds"):
@@ -63,6 +66,16 @@ def _keep_named_layers(holder: Holder, layers: set[str]) -> None:
         os.mkdir(f"{holder.path}/uses", 0o700)
     for layer in layers.difference(holder.used_layers()):
         holder.take(layer)
+
+
+def _clear_up_users_folders(store: Store) -> None:
+    """A killed apply or undo leaves drafts there, and only its record says where they are."""
+    for identity in identities_in(store):
+        cut_short = [each for each in records_of(store, identity) if each.about.state != "done"]
+        folder = find_checkout(cut_short[0].about.folder, identity) if cut_short else None
+        if folder:
+            with contextlib.suppress(OSError), locked(folder), Tree(folder) as host:
+                clear_up_after_crashes(store, host)
 
 
 def _forget_applies(store: Store, older_than_s: float) -> None:

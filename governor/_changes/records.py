@@ -49,6 +49,9 @@ class Contents:
     # These two also cover the earlier applies of the same work.
     applied: dict[str, str | None]  # For each path, the layer with the sandbox's version; None if it had none.
     landed: dict[str, Landed]  # By the path of the git folder.
+    # An undo that looks for a moved file must not read these. They are as in a `Manifest` and in a `Volume`.
+    hide: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
 
 class Record:
@@ -74,11 +77,11 @@ class Record:
     def contents(self) -> Contents:
         fields: dict[str, Any] = self.holder.read("contents")
         landed = {path: Landed(**each) for path, each in fields["landed"].items()}
-        return Contents(fields["steps"], fields["fast_forwards"], fields["applied"], landed)
+        return Contents(**{**fields, "landed": landed})
 
     def set_state(self, state: State) -> None:
+        self.holder.write("about", asdict(self.about) | {"state": state})
         self.about.state = state
-        self.holder.write("about", asdict(self.about))
 
     def precedes(self, lineage: Mapping[str, int]) -> bool:
         """Whether files of that lineage are the ones that were applied, or were made from them."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import itertools
 import os
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ from governor._files.trees import Tree
 from governor._policy.binds import holds
 from governor._store.layout import Holder, new_id
 from governor._text.names import printable, quoted
-from governor.errors import EXPECTED, ApplyConflict, SandboxPolicyError
+from governor.errors import ApplyConflict, SandboxPolicyError
 
 _MOST_COMMITS_SHOWN = 20
 
@@ -81,7 +80,7 @@ def apply(
     source: Holder, work_id: str, paths: list[str] | None, force: bool, with_ignored: bool, is_dry: bool = False
 ) -> Report:
     report = Report()
-    with _explaining_full_disks(source), _bound_folders(source, takes_any=force) as folders, ExitStack() as closer:
+    with _bound_folders(source, takes_any=force) as folders, ExitStack() as closer:
         named = [_located(folders, path) for path in paths or ()]
         landings = []
         for bound in sorted(folders, key=lambda each: each.path):
@@ -136,6 +135,7 @@ def make_branch(source: Holder, work_id: str, name: str | None) -> Report:
         )
         for repository, users, commit, tip in made:
             fetch_for(repository, commit.mirror, users, [tip])
+            users.require_room(ref_count=1)
         for _, users, _, tip in made:
             try:
                 users.update_refs({BRANCHES + report.branch: (None, tip)}, "governor branch")
@@ -152,21 +152,6 @@ def _bound_folders(source: Holder, takes_any: bool = False) -> Iterator[list[Bou
             scratch.holder.use(volume.uses(), of=source)
         binds = [bind for bind in manifest.bind_cow if bind in manifest.volumes]
         yield [BoundFolder(Work(scratch.layers, manifest, bind), scratch, takes_any) for bind in binds]
-
-
-@contextlib.contextmanager
-def _explaining_full_disks(source: Holder) -> Iterator[None]:
-    try:
-        yield
-    except EXPECTED as error:
-        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
-        if not is_full or isinstance(error, ApplyConflict):
-            raise
-        raise ApplyConflict(
-            [],
-            f"The apply stopped, because the disk of your folder or of {printable(source.store.path)} is full. "
-            "Make room, and apply again.",
-        ) from None
 
 
 def _located(folders: list[BoundFolder], path: str) -> tuple[BoundFolder, str]:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from governor._changes.room import noticing_full_disk
 from governor._files.copying import make_like
 from governor._store.layout import Holder, Store, new_id
 from governor._store.stack import Layer, OpenLayers, Version
@@ -64,4 +65,5 @@ def scratch_in(store: Store) -> Iterator[Scratch]:
     with ExitStack() as closer:
         closer.callback(os.close, holder.make_locked())
         closer.callback(holder.remove)
-        yield Scratch(holder, closer)
+        with noticing_full_disk(store.path):
+            yield Scratch(holder, closer)

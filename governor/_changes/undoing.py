@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 
 from governor._changes.applying import changes_of, clear_up_after_crashes
 from governor._changes.arrivals import BRANCHES, Names, users_git_folder
 from governor._changes.checkouts import folders_up_from, identity_of, locked
 from governor._changes.comparing import Difference
+from governor._changes.later_files import files_written_since
 from governor._changes.merging import Merge
 from governor._changes.records import MOST_UNDONE, Record, records_of, version_from
 from governor._changes.report import Report
+from governor._changes.room import explaining_full_disks
 from governor._changes.scratch import Scratch, scratch_in
+from governor._changes.scratch_git import ScratchGit
 from governor._changes.users_git import UsersGit
 from governor._changes.writing import Writer
 from governor._files.trees import Tree
 from governor._git.program import GitError
 from governor._store.all_ids import with_all_ids
 from governor._store.layout import Store
+from governor._store.stack import Version
 from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxPolicyError
 
@@ -29,7 +34,8 @@ def undo(store: Store, folder: str) -> Report:
         records = records_of(store, identity_of(candidate))
         if records:
             needs_all_ids = any(record.about.needs_all_ids for record in records)
-            return with_all_ids(undo_in, store, candidate) if needs_all_ids else undo_in(store, candidate)
+            with explaining_full_disks("undo", store.path):
+                return with_all_ids(undo_in, store, candidate) if needs_all_ids else undo_in(store, candidate)
     raise _nothing_to_undo(folder)
 
 
@@ -62,8 +68,12 @@ def _reverse(record: Record, host: Tree, scratch: Scratch, report: Report) -> No
         for path, before, after in record.contents.steps
     ]
     earlier = {each.path: each.new for each in differences}
+
+    def users_renames(missing: Mapping[str, Version]) -> Mapping[str, str]:
+        return ScratchGit(scratch).renames(missing, files_written_since(record, host))
+
     merge = Merge(host, scratch)
-    steps = merge.steps_for(differences, earlier.get)
+    steps = merge.steps_for(differences, earlier.get, users_renames)
     if merge.conflicts:
         paths = sorted(os.path.join(host.root, path) for path in merge.conflicts)
         raise ApplyConflict(
@@ -74,22 +84,27 @@ def _reverse(record: Record, host: Tree, scratch: Scratch, report: Report) -> No
     writer = Writer(host, steps, restores=True)
     writer.check_room()
     state = record.about.state
+    branches = []
+    for path, branch, old, new in record.contents.fast_forwards:
+        git_folder = users_git_folder(host.root, path)
+        if git_folder:
+            branches.append((UsersGit(scratch, git_folder), branch, old, new))
     record.set_state("undoing")
     try:
         writer.stage()
+        for users, *_ in branches:
+            users.require_room(ref_count=2)
     except BaseException:
+        writer.drop_drafts()
         with contextlib.suppress(OSError):
             record.set_state(state)
         raise
     writer.commit()
-    for path, branch, old, new in record.contents.fast_forwards:
-        git_folder = users_git_folder(host.root, path)
-        if git_folder:
-            users = UsersGit(scratch, git_folder)
-            try:
-                report.notes += _take_back(users, branch, old, new, record.about.work_id, was_whole=state == "done")
-            finally:
-                users.hand_over()
+    for users, branch, old, new in branches:
+        try:
+            report.notes += _take_back(users, branch, old, new, record.about.work_id, was_whole=state == "done")
+        finally:
+            users.hand_over()
     report.add_changes(host.root, changes_of(steps), ())
 
 

@@ -7,6 +7,7 @@ import os
 import subprocess
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from governor._changes.room import require_room
 from governor._changes.scratch import Scratch
 from governor._changes.scratch_git import ScratchGit, as_lines, git_mode, git_output, paths_in, running_git
 from governor._files.trees import Tree, give_owner
@@ -15,6 +16,7 @@ from governor._git.program import NO_SETTINGS, GitError
 from governor._store.stack import Version
 
 _OWN_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "EMAIL", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_REF_BYTES = 16 << 10
 _CONVERSIONS = ("filter", "ident", "working-tree-encoding")
 _LINE_ENDINGS = ("text", "eol", "crlf")
 
@@ -79,6 +81,12 @@ class UsersGit:
 
     def _empty_tree(self) -> str:
         return self.git("hash-object", "-t", "tree", "--stdin").decode().strip()
+
+    def require_room(self, ref_count: int) -> None:
+        """For a new index, and for each ref with its log and their folders."""
+        index = f"{self.git_folder}/index"
+        index_bytes = os.path.getsize(index) if os.path.exists(index) else 0
+        require_room(self.common_folder, index_bytes + ref_count * _REF_BYTES, 4 * ref_count)
 
     def move_index(self, old: str | None, new: str | None) -> None:
         """It keeps what else is staged, and raises if that is in the way."""

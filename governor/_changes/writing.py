@@ -14,17 +14,16 @@ import time
 from collections.abc import Iterable, Mapping
 
 from governor._changes.merging import Step
+from governor._changes.room import is_full_disk, no_room, require_room
 from governor._files import attributes
 from governor._files.content import ContentCopier
 from governor._files.trees import Entry, Tree, give_owner, joined, split
-from governor._policy.quantities import format_size
 from governor._store import cancelling
 from governor._store.stack import Version, is_file, is_folder
 from governor._text.names import printable
 from governor.errors import ApplyConflict, SandboxNotAvailable
 
 _DRAFT = ".governor-draft-"
-_SPARE_BYTES = 256 << 10  # For the folders that grow, and for git's refs.
 
 
 def remove_drafts(host: Tree, paths: Iterable[str]) -> None:
@@ -47,12 +46,9 @@ class Writer:
         self._drafts: dict[str, str] = {}
 
     def check_room(self) -> None:
-        disk = os.statvfs(self._host.root)
         results = [step.result.entry for step in self._steps if step.result]
-        needed_bytes = sum(entry.allocated for entry in results) + _SPARE_BYTES
-        free_bytes = (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize
-        if results and disk.f_blocks and free_bytes < needed_bytes:
-            raise self._no_room(f"needs {format_size(needed_bytes)} there, and has {format_size(free_bytes)}")
+        if results:
+            require_room(self._host.root, sum(entry.allocated for entry in results), len(results))
 
     def stage(self) -> None:
         step = None
@@ -68,8 +64,8 @@ class Writer:
             self._set_times()
         except BaseException as error:
             self.drop_drafts()
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise self._no_room("ran out of it") from None
+            if is_full_disk(error):
+                raise no_room(self._host.root) from None
             if isinstance(error, OSError) and step:
                 raise SandboxNotAvailable(
                     f"Nothing was written, because {printable(self._host.root)}/{printable(step.path)} can't be "
@@ -93,8 +89,8 @@ class Writer:
             for step in added:
                 self._host.remove(step.path)
             self.drop_drafts()
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise self._no_room("ran out of it") from None
+            if is_full_disk(error):
+                raise no_room(self._host.root) from None
             raise
         except BaseException:
             self.drop_drafts()
@@ -221,12 +217,6 @@ class Writer:
             path = f"{self._host.root}/{step.path}"
             rest = "Try again for the rest." if is_under_way else "Nothing was written. Try again."
             raise ApplyConflict([path], f"{printable(path)} was changed on the host just then. {rest}")
-
-    def _no_room(self, detail: str) -> ApplyConflict:
-        root = self._host.root
-        return ApplyConflict(
-            [root], f"Nothing was written, for lack of room on the disk of {printable(root)}: it {detail}. Make room."
-        )
 
 
 def _all_attributes(file: int | str) -> dict[str, bytes]:

@@ -54,13 +54,20 @@ class Review:
 
     def land(self, paths: Iterable[Path] | None, force: bool, ignored: bool, is_dry: bool) -> Steps[Report]:
         arguments = (checked_paths(paths, self._bind_cow), bool(force), bool(ignored), is_dry)
-        return self._ask("apply", lambda review: review.apply, *arguments, is_lasting=True)
+        return self._write("apply", lambda review: review.apply, *arguments)
 
     def branch(self, name: str | None) -> Steps[str]:
         if not (name is None or isinstance(name, str)):
             raise SandboxPolicyError(f"A branch's name must be text, not {quoted(name)}.")
-        report = yield from self._ask("branch", lambda review: review.make_branch, name, is_lasting=True)
+        report = yield from self._write("branch", lambda review: review.make_branch, name)
         return logged(report).branch
+
+    def _write(self, action: str, choose: Callable[[Any], Callable[..., Report]], *arguments: object) -> Steps[Report]:
+        from governor._changes.room import explaining_full_disks
+        from governor._state.location import store_dir
+
+        with explaining_full_disks(action, store_dir()):
+            return (yield from self._ask(action, choose, *arguments, is_lasting=True))
 
     def _ask(
         self, action: str, choose: Callable[[Any], Callable[..., Report]], *arguments: object, is_lasting: bool
