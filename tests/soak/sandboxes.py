@@ -225,7 +225,7 @@ class Soak(logging.Handler):
         callers.words([*callers.GOVERNOR, "image", "rm", self._image])
         for snapshot in Snapshot.list():
             snapshot.remove()
-        callers.words(prune)
+        callers.words([*prune, "--older-than", "0"])  # That also forgets the applies.
         self.faults += [f"left in the store: {path}" for path in store.glob("*/*")]
 
     def audit_history(self):
