@@ -1,5 +1,6 @@
 """One way to start a program, timed in blocks: it reads a count from stdin, and prints the mean seconds."""
 
+import atexit
 import logging
 import os
 import resource
@@ -126,6 +127,18 @@ def in_a_fresh_sandbox(backend, policy, line):
     return turn
 
 
+def with_an_edit(backend, action):
+    """In a sandbox on the folder BENCH_CHECKOUT. Its store is its own, since the release can't read a later one."""
+    folder = os.environ["BENCH_CHECKOUT"]
+    os.environ["GOVERNOR_STORE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(folder))
+    policy = governor.SANDBOX_WORKSPACE.replace(use_landlock=False).with_binds(cow=[folder])
+    box = governor.Sandbox(policy, backend=backend, keep_changes=False)
+    atexit.register(box.close)
+    box.run("echo more >>0/0/0").check_returncode()
+    snapshot = box.snapshot()
+    return lambda: action(box, snapshot)
+
+
 def swerex():
     """Its local runtime's lasting bash session, with no isolation and no server in between."""
     import asyncio
@@ -174,6 +187,9 @@ CONTENDERS = {
     "sandbox-open": lambda backend: lambda: governor.Sandbox(backend=backend).close(),
     "build-on-overlay": build_on_overlay,
     "install-in-image": install_in_image,
+    "cow-fork": lambda backend: with_an_edit(backend, lambda box, _: box.fork().close()),
+    "cow-restore": lambda backend: with_an_edit(backend, lambda box, snapshot: box.restore(snapshot)),
+    "cow-command": lambda backend: with_an_edit(backend, lambda box, _: box.run(["true"]).check_returncode()),
     "swerex": lambda _: swerex(),
     "python": lambda _: command([sys.executable, "-c", "pass"]),
     "governor-cold": cold_command,
