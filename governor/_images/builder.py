@@ -33,9 +33,11 @@ from governor._isolation.bubblewrap.image import APT_WITH_ONE_ID
 from governor._isolation.syscalls import MACHINES
 from governor._linux import calls, mounting
 from governor._linux.user_ids import become_root_of, callers_ids
+from governor._policy.binds import holds
 from governor._policy.images import checked_name, spellings_of
 from governor._protocol.specs import Image
 from governor._store.layout import Store, remove_folder, write_whole
+from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
 OWN_FAILURE = 120  # The host is why, and not the Dockerfile.
@@ -247,8 +249,23 @@ class _Build:
             with Tree(folder) as tree:
                 for path in inputs.hidden:
                     tree.remove(path)
+                if self._order.program.is_old:
+                    self._refuse_mounted_links(tree)
             os.symlink(folder, link)
         return [f"--ignorefile={self._written('nothing-ignored', '')}", os.readlink(link)]
+
+    def _refuse_mounted_links(self, context: Tree) -> None:
+        """An old buildah follows a link in a mount's source on the host, and would show a step what lies there."""
+        mounts = " ".join(re.findall(r"--mount=\S+", self._instructions()))
+        words = set(re.split(r"[\s,=/\"']", mounts))
+        for path, entry in context.walk():
+            is_named = os.path.basename(path) in words or "$" in mounts
+            if entry.is_link and is_named and not holds(context.root, os.path.realpath(f"{context.root}/{path}")):
+                raise SandboxPolicyError(
+                    f"{printable(path)} is a link that leads out of the context, and a step may mount it. buildah "
+                    f"{self._order.program.version_text} would follow it on the host. Replace it with a copy, or use "
+                    f"buildah 1.43 or later. {build_log.NEWER_BUILDAH}"
+                )
 
     def _written(self, name: str, text: str) -> str:
         path = f"{self._work}/{name}"

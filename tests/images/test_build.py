@@ -304,3 +304,12 @@ def test_prune_counts_the_cache_that_it_removes(context):
     assert unit == "MiB"
     assert 30 < float(size) < 40  # The cache also has the base, of about 3 MiB.
     assert callers.words([*callers.GOVERNOR, "prune"])[-4:-2] == ["0", "B"]
+
+
+@with_each_buildah
+def test_a_mounted_link_does_not_lead_a_step_to_the_hosts_files(context, on_disk):
+    (on_disk / "private").write_text("the host's")
+    (context / "link").symlink_to(on_disk / "private")
+    assert built(context, "FROM ground\nRUN --mount=type=bind,source=a,target=/a cat /a >/out\n") == "one\n"
+    with pytest.raises(SandboxPolicyError, match="link"):
+        built(context, "FROM ground\nRUN --mount=type=bind,source=link,target=/a cat /a >/out\n")
