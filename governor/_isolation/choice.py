@@ -30,7 +30,7 @@ def read_host(spec: BoxSpec) -> Host:
         )
     if not policy.use_landlock:
         return host
-    from governor._isolation.landlock.host import abi_of_host
+    from governor._isolation.landlock.abi import abi_of_host
 
     try:
         return host._replace(landlock_abi=abi_of_host(), obstacle=obstacle)

@@ -11,7 +11,7 @@ import stat
 import time
 
 from governor._linux.files import entries_of
-from governor._linux.patterns import matches
+from governor._policy.hidden import matches
 
 _FOLDERS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 HARDWARE = ("/sys/devices/system/cpu",)

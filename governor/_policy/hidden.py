@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import re
 from collections.abc import Iterable
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether one name fits a pattern of `*`, `?` and `[...]`. A leading dot is a character like any other."""
+    return fnmatch.fnmatchcase(name, _for_python(pattern))
+
+
+def _for_python(pattern: str) -> str:
+    """A shell also takes `[^...]` for a negation, and a backslash before a sign that is to stand for itself."""
+    return re.sub(r"\\(.)", lambda escape: glob.escape(escape[1]), pattern.replace("[^", "[!"))
 
 
 class HiddenPaths:
@@ -17,7 +28,9 @@ class HiddenPaths:
             if parts:
                 self._patterns.append(parts)
         last_parts = {parts[-1] for parts in self._patterns}
-        choices = [choice for part in last_parts for choice in (fnmatch.translate(part), re.escape(part) + r"\Z")]
+        choices = [
+            choice for part in last_parts for choice in (fnmatch.translate(_for_python(part)), re.escape(part) + r"\Z")
+        ]
         self._last_name = re.compile("|".join(choices)) if choices else None
 
     def names_in(self, folder: str, names: Iterable[str]) -> list[str]:
@@ -40,4 +53,4 @@ def _fits(pattern: list[str], names: list[str]) -> bool:
     if not names:
         return False
     # A part is also taken as typed, since `[id]` is a common name for a folder.
-    return (pattern[0] == names[0] or fnmatch.fnmatchcase(names[0], pattern[0])) and _fits(pattern[1:], names[1:])
+    return (pattern[0] == names[0] or matches(pattern[0], names[0])) and _fits(pattern[1:], names[1:])

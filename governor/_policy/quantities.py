@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from governor._text.names import quoted
 from governor.errors import SandboxPolicyError
 
@@ -25,8 +27,6 @@ _MOST_CHARACTERS = 100  # Longer text is refused unread, since reading a time is
 
 def parse_size(text: str) -> int:
     """Read `512M`, `512MiB`, `1.5g` or `4096`. As in systemd and Docker, every unit is a power of 1024."""
-    import re
-
     match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", _trimmed(text))
     if match and match[2] in _SIZE_UNITS and len(match[1]) < 40:
         number, unit = match[1].replace("_", ""), _SIZE_UNITS[match[2]]
@@ -41,8 +41,6 @@ def parse_size(text: str) -> int:
 
 def parse_time(text: str) -> float:
     """Read `90s`, `5m`, `1h30m`, `250ms` or a bare number of seconds."""
-    import re
-
     rest = _trimmed(text)
     if re.fullmatch(_NUMBER, rest):
         return float(rest)

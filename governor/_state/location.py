@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
+from governor._policy.quantities import parse_size
 from governor.errors import SandboxPolicyError
 
 
@@ -91,8 +92,6 @@ def base_bytes() -> int:
 
 
 def size_setting(variable: str, default: str) -> int:
-    from governor._policy.quantities import parse_size
-
     try:
         return parse_size(os.environ.get(variable) or default)
     except SandboxPolicyError as error:

@@ -38,7 +38,7 @@ COMMANDS = {
     "kill": ("control", "stop runs"),
     "pause": ("control", "freeze runs"),
     "resume": ("control", "let paused runs go on"),
-    "set": ("change", "change the limits of a live run"),
+    "set": ("set_limits", "change the limits of a live run"),
     "pool": ("pool", "list pools, and change, drain or open one"),
     "serve": ("serve", "serve metrics for Prometheus"),
     "install": ("install", "put the systemd units in place"),

@@ -7,10 +7,8 @@ import tempfile
 import pytest
 from hypothesis import strategies as st
 
-from governor import SANDBOX_STRICT
-from governor._isolation.bubblewrap import draft
+from governor._policy.hidden import HiddenPaths, matches
 from governor._policy.links import trace
-from governor._protocol.specs import Policy
 from unit.seeded import for_all
 
 routes = st.lists(st.sampled_from(["a", "b", "dir", "dir", "..", ".", ""]), min_size=1, max_size=3).map("/".join)
@@ -52,16 +50,7 @@ def test_a_loop_is_the_kernels_error(tmp_path):
         trace(f"{tmp_path}/a")
 
 
-def test_the_remembered_system_mounts_are_those_that_would_be_worked_out(tmp_path, monkeypatch):
-    def table(policy):
-        found = draft.ViewDraft(Policy(**vars(policy)))
-        return found.mounts.table, found.mounts.links, found.mounts.parents, found.settings
-
-    policies = [
-        SANDBOX_STRICT.with_binds(ro=paths, with_home=True) for paths in ([], [], [tmp_path], ["/etc"], [], ["/"], [])
-    ]
-    remembered = list(map(table, policies))
-    for policy, before in zip(policies, remembered, strict=True):
-        monkeypatch.setattr(draft, "_SYSTEM_LAYER", draft.SystemLayer())
-        assert table(policy) == before
-    assert remembered[0] == remembered[1] != remembered[3]
+@pytest.mark.parametrize("pattern", ["key[!0-9]", "key[^0-9]", "k?y*"])
+def test_a_pattern_of_hide_reads_as_in_a_shell(pattern):
+    assert HiddenPaths([f"/work/**/{pattern}"]).names_in("/work/src", ["keys", "other"]) == ["keys"]
+    assert matches(pattern, "key1") == (pattern == "k?y*")

@@ -19,7 +19,6 @@ from governor._isolation.bubblewrap.mounts import (
     MountsDraft,
     parents_of,
 )
-from governor._isolation.bubblewrap.system_layer import SystemLayer
 from governor._isolation.bubblewrap.view import View
 from governor._isolation.git import linked_worktree
 from governor._isolation.links import check_binds
@@ -33,7 +32,6 @@ from governor.errors import SandboxPolicyError
 MOST_MOUNTS = 500
 _DEFAULT_TMPFS_BYTES = 1 << 30  # For a policy that gives neither tmp_bytes nor memory_bytes.
 _CGROUPS = "/sys/fs/cgroup"
-_SYSTEM_LAYER = SystemLayer()
 
 
 class ViewDraft(View):
@@ -153,7 +151,8 @@ class ViewDraft(View):
 
     def _add_system(self, with_resolver: bool) -> None:
         paths, links = system_files()
-        _SYSTEM_LAYER.lay(paths, self.mounts, self.settings, self.add_setting)
+        for path in paths:
+            self.add_setting(path)
         if with_resolver and os.path.exists("/etc/resolv.conf"):
             self.add_setting("/etc/resolv.conf")
         self.mounts.add_links(links)

@@ -9,7 +9,7 @@ from governor._isolation.bubblewrap.mounts import BINDS, BLANK, SEALED, MountsDr
 from governor._isolation.bubblewrap.tracked import refuse_tracked
 from governor._isolation.links import refusal
 from governor._linux.files import entries_of
-from governor._linux.patterns import matches
+from governor._policy.hidden import matches
 from governor._policy.links import link_out_of
 from governor._protocol.specs import Policy
 from governor.errors import SandboxPolicyError

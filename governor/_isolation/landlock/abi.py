@@ -1,12 +1,40 @@
-"""The Landlock ABI with which each ability arrived, and what a kernel that is older leaves open or breaks."""
+"""Which Landlock ABI this host has, with which ABI each ability arrived, and what an older one leaves open."""
 
 from __future__ import annotations
+
+import errno
+import os
+import sys
+
+from governor._isolation.landlock.ruleset import abi_version
+from governor._isolation.syscalls import MACHINES
+from governor.errors import SandboxNotAvailable
 
 MOVES = 2  # Linux 5.19
 TRUNCATION = 3  # Linux 6.2
 DEVICE_CONTROL = 5  # Linux 6.10
 SCOPES = 6  # Linux 6.12: signals and abstract Unix sockets
 SOCKET_PATHS = 9  # Linux 7.1
+
+_FIXES = {
+    errno.ENOSYS: "Use Linux 5.13 or newer. In a container, use a seccomp profile that allows the landlock calls.",
+    errno.EOPNOTSUPP: "Add landlock to lsm= on the kernel's command line, and reboot.",
+}
+
+
+def abi_of_host() -> int:
+    if sys.platform != "linux":
+        raise SandboxNotAvailable("use_landlock needs Linux. Run in a Linux VM, or use a policy without it.")
+    machine = os.uname().machine
+    if machine not in MACHINES or sys.maxsize < 1 << 32:
+        raise SandboxNotAvailable(
+            f"Landlock isolation needs a 64-bit Python on x86-64 or arm64, and this is {machine}. Use bubblewrap."
+        )
+    try:
+        return abi_version()
+    except OSError as error:
+        fix = _FIXES.get(error.errno or 0, _FIXES[errno.ENOSYS])
+        raise SandboxNotAvailable(f"This host has no Landlock ({error.strerror}). {fix}") from None
 
 
 def left_open(abi: int) -> list[str]:

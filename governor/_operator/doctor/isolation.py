@@ -97,7 +97,7 @@ def _bubblewrap_finding() -> Finding:
 
 
 def _landlock_finding() -> Finding:
-    from governor._isolation.landlock.host import abi_of_host
+    from governor._isolation.landlock.abi import abi_of_host
 
     try:
         version = abi_of_host()
