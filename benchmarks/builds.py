@@ -12,7 +12,7 @@ from support.images import BUSYBOX, busybox_root, write_layout
 
 from governor import build_image
 from governor._images.pulling import obtain
-from governor._store.layout import remove_folder
+from governor._store.disk import remove_folder
 
 DOCKERFILE = "FROM bench:1\nCOPY . /app\nRUN cat /app/*/* | wc -c >/size\n"
 

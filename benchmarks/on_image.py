@@ -12,7 +12,8 @@ from layers import STOCK, timed
 from governor import Sandbox
 from governor._images import catalog
 from governor._images.pulling import obtain
-from governor._store.layout import Store, remove_folder
+from governor._store.disk import remove_folder
+from governor._store.store import Store
 
 DEBIAN = os.environ.get("BENCH_IMAGE") or str(HERE.parent / "build/images/debian.tar")
 ON_IMAGE = STOCK.replace(image="bench:1")

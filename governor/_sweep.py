@@ -108,11 +108,11 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
     scratch.remove(run_id)
     if description.get("store"):
         from governor._changes import ending
-        from governor._store import layout
+        from governor._store.store import Store
 
         # After a failure the changes stay in the store, and the next listing finds them.
         with contextlib.suppress(*errors.EXPECTED):
-            ending.rescue(layout.Store(description["store"]), run_id, KILL_WAIT_S)
+            ending.rescue(Store(description["store"]), run_id, KILL_WAIT_S)
     # This is imported late, because callers import this module too and few of them ever meet a dead keeper.
     from governor._git.guard import finish_for
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from governor._images.buildah import BuildahProgram
     from governor._images.builder import BuildReport
     from governor._protocol.specs import Image
-    from governor._store.layout import Holder, Store
+    from governor._store.holder import Holder
+    from governor._store.store import Store
 
 _KEPT_FIELDS = (*(name for name in RANGES if name != "tmp_bytes"), "priority", "require_cgroup")
 _MOST_TEXT_BYTES = 1 << 20
@@ -55,7 +56,7 @@ def build_image(
     if sys.platform != "linux":
         raise SandboxNotAvailable("Building an image needs Linux.")
     from governor._images import build_inputs, buildah
-    from governor._store.layout import Store
+    from governor._store.store import Store
 
     program = buildah.find()
     store = Store(store_dir())
@@ -128,7 +129,7 @@ def _run_builder(
     """It runs once more for each image that has to be pulled. The runs share the policy's time."""
     from governor._images import build_log, builder, pulling, skopeo
     from governor._store.all_ids import python_running
-    from governor._store.layout import remove_folder
+    from governor._store.disk import remove_folder
 
     limits = SandboxPolicy(**{name: getattr(policy, name) for name in _KEPT_FIELDS})
     while True:

@@ -22,7 +22,9 @@ from governor.policy import SandboxPolicy
 from governor.result import Change
 
 if TYPE_CHECKING:
-    from governor._store.layout import Holder, Manifest, Store
+    from governor._store.holder import Holder
+    from governor._store.manifest import Manifest
+    from governor._store.store import Store
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,6 @@ def snapshot_named(snapshot: Snapshot | str) -> Snapshot:
 def _store() -> Store:
     if sys.platform != "linux":
         raise SandboxNotAvailable("Snapshots need Linux, as a lasting sandbox does.")
-    from governor._store.layout import Store
+    from governor._store.store import Store
 
     return Store(store_dir())

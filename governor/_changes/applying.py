@@ -15,8 +15,10 @@ from governor._changes.repositories import Repository
 from governor._changes.room import require_room
 from governor._changes.writing import Writer, remove_drafts
 from governor._files.trees import Tree, ancestors, is_at_or_below, with_ancestors
-from governor._store.layout import Holder, Store, new_id
+from governor._store.disk import new_id
+from governor._store.holder import Holder
 from governor._store.stack import Layer
+from governor._store.store import Store
 from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxPolicyError
 

@@ -13,9 +13,12 @@ from governor._changes.work import Work
 from governor._linux.waiting import wait_until
 from governor._store.all_ids import lacks_some_ids, with_all_ids
 from governor._store.capture import cow_as_it_is
-from governor._store.layout import Holder, Manifest, Store, cow_layers, remove_folder
+from governor._store.disk import remove_folder
+from governor._store.holder import Holder
+from governor._store.manifest import Manifest, cow_layers
 from governor._store.owners import Owners
 from governor._store.stack import OpenLayers
+from governor._store.store import Store
 
 _KEPT = ("manifest.json", "applied.json", "uses")
 

@@ -14,7 +14,10 @@ from governor._changes.records import drop_old, identities_in, records_of
 from governor._files.trees import Tree
 from governor._store.all_ids import with_all_ids
 from governor._store.bases import trim_cache
-from governor._store.layout import Holder, Manifest, Store, remove_folder
+from governor._store.disk import remove_folder
+from governor._store.holder import Holder
+from governor._store.manifest import Manifest
+from governor._store.store import Store
 
 
 def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int]:

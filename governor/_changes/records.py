@@ -14,8 +14,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from governor._files.trees import sync
-from governor._store.layout import Holder, Store
+from governor._store.holder import Holder
 from governor._store.stack import Layer, OpenLayers, Version
+from governor._store.store import Store
 
 MOST_UNDONE = 10
 

@@ -29,7 +29,8 @@ from governor._changes.users_git import UsersGit
 from governor._changes.work import Work
 from governor._files.trees import Tree
 from governor._policy.binds import holds
-from governor._store.layout import Holder, new_id
+from governor._store.disk import new_id
+from governor._store.holder import Holder
 from governor._text.names import printable, quoted
 from governor.errors import ApplyConflict, SandboxPolicyError
 

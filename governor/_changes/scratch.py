@@ -11,8 +11,10 @@ from contextlib import ExitStack
 
 from governor._changes.room import noticing_full_disk
 from governor._files.copying import make_like
-from governor._store.layout import Holder, Store, new_id
+from governor._store.disk import new_id
+from governor._store.holder import Holder
 from governor._store.stack import Layer, OpenLayers, Version
+from governor._store.store import Store
 
 
 class Scratch:

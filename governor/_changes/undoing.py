@@ -22,8 +22,8 @@ from governor._changes.writing import Writer
 from governor._files.trees import Tree
 from governor._git.program import GitError
 from governor._store.all_ids import with_all_ids
-from governor._store.layout import Store
 from governor._store.stack import Version
+from governor._store.store import Store
 from governor._text.names import listed_briefly, printable
 from governor.errors import ApplyConflict, SandboxPolicyError
 

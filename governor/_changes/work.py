@@ -10,7 +10,7 @@ from governor._changes.comparing import Comparison, Difference
 from governor._changes.records import Record, last_before, records_of
 from governor._changes.repositories import GitFolder, Repository, repositories_at
 from governor._files.trees import is_at_or_below, joined, split
-from governor._store.layout import Manifest
+from governor._store.manifest import Manifest
 from governor._store.stack import OpenLayers, Version, are_same, is_file
 
 

@@ -17,7 +17,7 @@ from governor.result import Change
 
 if TYPE_CHECKING:
     from governor._changes.report import Report
-    from governor._store.layout import Holder
+    from governor._store.holder import Holder
 
 # Gives the folder of a snapshot. Its argument says whether that must stay as it is, which costs a live sandbox more.
 Source = Callable[[bool], Steps[str]]
@@ -132,7 +132,7 @@ def patch_file() -> Iterator[IO[bytes]]:
     import tempfile
 
     from governor._state.location import store_dir
-    from governor._store.layout import Store
+    from governor._store.store import Store
 
     store = Store(store_dir())
     store.create()
@@ -159,7 +159,8 @@ def removing_draft(folder: str, action: str) -> Iterator[None]:
 
 
 def holder_at(folder: str) -> Holder:
-    from governor._store.layout import Holder, Store
+    from governor._store.holder import Holder
+    from governor._store.store import Store
 
     parent = os.path.dirname(folder)
     if os.path.basename(folder).startswith("draft-"):

@@ -17,7 +17,8 @@ from governor._isolation.bubblewrap.hiding import matches_in
 from governor._policy.binds import holds
 from governor._policy.images import checked_name
 from governor._protocol.specs import Image
-from governor._store.layout import Store, write_whole
+from governor._store.disk import write_whole
+from governor._store.store import Store
 from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from governor._linux import calls
 from governor._policy.images import without_spare_tag
-from governor._store.layout import write_whole
+from governor._store.disk import write_whole
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable
 

@@ -36,7 +36,8 @@ from governor._linux.user_ids import become_root_of, callers_ids
 from governor._policy.binds import holds
 from governor._policy.images import checked_name, spellings_of
 from governor._protocol.specs import Image
-from governor._store.layout import Store, remove_folder, write_whole
+from governor._store.disk import remove_folder, write_whole
+from governor._store.store import Store
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 

@@ -12,7 +12,8 @@ from governor._linux.user_ids import callers_ids
 from governor._policy.images import path_in, spellings_of
 from governor._protocol.specs import Image
 from governor._state.location import store_dir
-from governor._store.layout import Holder, Store
+from governor._store.holder import Holder
+from governor._store.store import Store
 from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 

@@ -13,7 +13,7 @@ from governor._images.oci import ARCHITECTURE
 from governor._images.unpacking import digest_of
 from governor._linux.user_ids import callers_ids
 from governor._protocol.specs import Image
-from governor._store.layout import Store
+from governor._store.store import Store
 
 _KIND = "application/vnd.oci.image."
 

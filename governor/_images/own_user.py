@@ -22,7 +22,8 @@ from governor._linux.user_ids import IdMap, callers_ids
 from governor._protocol.specs import Image
 from governor._state.location import store_dir
 from governor._store.all_ids import with_all_ids
-from governor._store.layout import Holder, Store
+from governor._store.holder import Holder
+from governor._store.store import Store
 from governor._text.names import printable
 from governor.errors import NoSuchUser
 

@@ -18,7 +18,9 @@ from governor._policy.images import path_in
 from governor._protocol.specs import Image
 from governor._state.location import size_setting, store_bytes, store_dir
 from governor._store.all_ids import with_all_ids
-from governor._store.layout import Holder, Store, new_id
+from governor._store.disk import new_id
+from governor._store.holder import Holder
+from governor._store.store import Store
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 

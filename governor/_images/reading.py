@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from governor._files.trees import Entry, Tree, joined
 from governor._protocol.specs import Image
 from governor._state.location import store_dir
-from governor._store.layout import Store
+from governor._store.store import Store
 
 _MOST_LINKS = 40
 

@@ -16,7 +16,7 @@ from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
 from governor._linux.user_ids import callers_ids
 from governor._policy.quantities import format_size
-from governor._store.layout import About, Holder
+from governor._store.holder import About, Holder
 from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 

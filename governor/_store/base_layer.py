@@ -12,7 +12,7 @@ from governor._files.copying import Copier
 from governor._files.trees import ABSENT, Entry, Tree, give_owner, joined, split, with_ancestors
 from governor._git.index_file import restamped
 from governor._git.layout import hash_name_in
-from governor._store.layout import Holder
+from governor._store.holder import Holder
 from governor._store.stack import OpenLayers, Stack
 from governor._store.survey import EMPTY_FILE, EMPTY_FOLDER, SUBFOLDER, Stamp, unpacked
 

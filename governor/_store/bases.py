@@ -20,8 +20,10 @@ from governor._files.trees import Tree, joined, split
 from governor._policy.hidden import HiddenPaths
 from governor._policy.quantities import format_size
 from governor._store.base_layer import BaseLayer
-from governor._store.layout import Holder, Store, write_whole
+from governor._store.disk import write_whole
+from governor._store.holder import Holder
 from governor._store.merged import shortened
+from governor._store.store import Store
 from governor._store.survey import Survey, packed, unpacked
 from governor._text.names import listed_briefly, printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError

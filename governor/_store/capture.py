@@ -11,7 +11,8 @@ from typing import Any
 from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, ancestors, split
 from governor._linux import calls
-from governor._store.layout import Holder, Manifest, Volume
+from governor._store.holder import Holder
+from governor._store.manifest import Manifest, Volume, VolumeKind
 from governor._store.merged import lay_over, merge
 
 _TICK_NS = 12_000_000  # A file's times move in steps of up to this.
@@ -19,12 +20,13 @@ _TICK_NS = 12_000_000  # A file's times move in steps of up to this.
 
 def fill(holder: Holder, key: str, volume: Volume, tree: str, should_clear: bool, rewritten: dict[str, str]) -> None:
     """Make `tree` what the volume's layers come to. `rewritten` has new contents for some of the base's files."""
-    skipped, base = set(volume.skipped), {}
+    skipped = set(volume.skipped)
+    base = {}
     with ExitStack() as trees:
         target = trees.enter_context(Tree(tree))
         if should_clear:
             target.remove("", skipped)
-        if key.startswith("/"):
+        if volume.kind is VolumeKind.COW:
             lay_over(merge(holder.store, volume.base, trees), target, skipped)
             for path, content in rewritten.items():
                 with open(f"{tree}/{path}", "wb") as file:
@@ -38,15 +40,19 @@ def fill(holder: Holder, key: str, volume: Volume, tree: str, should_clear: bool
 
 def copy_out(holder: Holder, key: str, volume: Volume, tree: str, has_base: bool) -> list[str]:
     """A layer with all that differs from the base, or none. It shares what it can with the volume's last copy."""
-    store, skipped = holder.store, set(volume.skipped)
+    store = holder.store
+    skipped = set(volume.skipped)
     base = (holder.read(_name("base", key)) if has_base else None) or {}
     last: dict[str, Any] = holder.read(_name("last", key)) or {}
-    last = last if last.get("layer") == volume.last_copy is not None else {}
+    if volume.last_copy is None or last.get("layer") != volume.last_copy:
+        last = {}
     with ExitStack() as trees:
-        source, began_at_ns = trees.enter_context(Tree(tree)), time.time_ns()
+        source = trees.enter_context(Tree(tree))
+        began_at_ns = time.time_ns()
         entries = _entries_of(source, skipped, with_whiteouts=volume.upper is not None)
         gone = (path for path in base if path not in entries and path not in skipped)
-        deleted = [path for path in gone if (above := entries.get(split(path)[0])) and above.is_folder]
+        folders = {path for path, entry in entries.items() if entry.is_folder}
+        deleted = [path for path in gone if split(path)[0] in folders]
         changed = {path for path, entry in entries.items() if path and base.get(path) != entry.stamp}
         if not changed and not deleted:
             return []
@@ -89,10 +95,10 @@ def cow_as_it_is(holder: Holder, manifest: Manifest) -> dict[str, Volume]:
     for key, volume in manifest.cow_volumes().items():
         if volume.tree:
             found[key] = volume.stored(copy_out(holder, key, volume, volume.tree, has_base=True))
+        elif volume.upper and has_written(holder, volume):
+            found[key] = volume.stored([*volume.layers, volume.upper])
         else:
-            found[key] = volume.stored(
-                volume.layers + ([volume.upper] if has_written(holder, volume) and volume.upper else [])
-            )
+            found[key] = volume.stored([*volume.layers])
     return found
 
 

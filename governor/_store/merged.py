@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, joined, split
-from governor._store.layout import Holder, Store
+from governor._store.holder import Holder
+from governor._store.stack import Version, is_folder
+from governor._store.store import Store
 
 _MOST_LAYERS = 12
 
@@ -41,16 +43,22 @@ def merge(store: Store, layers: list[str], trees: ExitStack) -> Node:
     root = Node(hides_base=False)
     for layer in layers:
         tree = trees.enter_context(Tree(store.files_of(layer)))
-        root.tree, root.entry, folders = tree, tree.entry(""), {"": root}
+        root.tree = tree
+        root.entry = tree.entry("")
+        folders = {"": root}
         for path, entry in tree.walk():
             folder, name = split(path)
-            below = (siblings := folders[folder].children).get(name)
+            siblings = folders[folder].children
+            below = siblings.get(name)
             if not entry.is_folder:
                 siblings[name] = Node(tree, entry) if entry.can_be_copied else Node()
             elif tree.is_opaque(path) or not (below and below.is_folder):
-                folders[path] = siblings[name] = Node(tree, entry, below is not None or tree.is_opaque(path))
+                siblings[name] = Node(tree, entry, hides_base=below is not None or tree.is_opaque(path))
+                folders[path] = siblings[name]
             else:
-                folders[path], below.tree, below.entry = below, tree, entry
+                below.tree = tree
+                below.entry = entry
+                folders[path] = below
         for folder, name in map(split, store.about(layer).deleted):
             folders[folder].children[name] = Node()
     return root
@@ -60,7 +68,7 @@ def lay_over(root: Node, target: Tree, skipped: Container[str]) -> None:
     """Make a plain folder look as it would with the layers over it."""
     copier = Copier(target)
     for path, node in root.walk(skipped):
-        if node.hides_base or not ((found := target.entry(path)) and found.is_folder):
+        if node.hides_base or not is_folder(Version.at(target, path)):
             target.remove(path, skipped)
         if node.entry and node.is_folder:
             copier.folder(path, node.entry, source=node.tree)
@@ -77,7 +85,8 @@ def shortened(holder: Holder, layers: list[str]) -> list[str]:
     sizes = [store.about(layer).entries for layer in layers]
     first = next((at for at, size in enumerate(sizes[:-2]) if size <= sum(sizes[at + 1 :])), len(layers) - 2)
     with ExitStack() as trees:
-        root, layer = merge(store, layers[first:], trees), holder.new_layer()
+        root = merge(store, layers[first:], trees)
+        layer = holder.new_layer()
         copier = Copier(trees.enter_context(Tree(store.files_of(layer))), is_layer=True)
         for path, node in root.walk():
             if not (node.entry and node.tree):

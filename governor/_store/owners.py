@@ -27,13 +27,15 @@ class Owners:
             return
         folder, name = os.path.split(top)
         with contextlib.suppress(OSError), Tree(folder) as tree:
-            if entry := tree.entry(name):
+            entry = tree.entry(name)
+            if entry:
                 self._give(tree, name, entry, since)
             for path, each in tree.walk(name):
                 self._give(tree, path, each, since)
 
     def _give(self, tree: Tree, path: str, entry: Entry, since: float) -> None:
-        if (wanted := self.as_roots(entry)) != entry and entry.ctime_ns >= (since - 1) * 1e9:
+        wanted = self.as_roots(entry)
+        if wanted != entry and entry.ctime_ns >= (since - 1) * 1e9:
             with contextlib.suppress(OSError):
                 fd, name = tree.place(path)
                 os.chown(name, wanted.uid, wanted.gid, dir_fd=fd, follow_symlinks=False)

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from governor._files.trees import Entry, Tree, joined, split
 from governor._store import cancelling
-from governor._store.layout import Store
+from governor._store.store import Store
 
 
 class Layer(Tree):

@@ -10,7 +10,7 @@ from governor._images.pulling import obtain
 from governor._policy.images import checked_image, checked_name
 from governor._policy.quantities import format_size
 from governor._state.location import store_dir
-from governor._store.layout import Store
+from governor._store.store import Store
 from governor._text.names import quoted
 from governor._text.warnings import redirect
 from governor.build import build_image

@@ -7,7 +7,7 @@ import argparse
 from governor._changes.pruning import prune
 from governor._policy.quantities import format_size, parse_time
 from governor._state.location import store_dir
-from governor._store.layout import Store
+from governor._store.store import Store
 from governor._sweep import sweep
 from governor._text.warnings import redirect
 from governor.cli import complain, tables

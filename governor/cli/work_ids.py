@@ -8,7 +8,8 @@ import os
 from governor._changes.checkouts import folders_up_from, identity_of
 from governor._state import live
 from governor._state.location import store_dir
-from governor._store.layout import Manifest, Store
+from governor._store.manifest import Manifest
+from governor._store.store import Store
 from governor._text.names import printable, quoted
 from governor.cli import complain, selection
 from governor.errors import SandboxPolicyError

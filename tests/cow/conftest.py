@@ -9,7 +9,8 @@ from support.views import git, make_files
 
 from governor import Sandbox, Snapshot
 from governor._changes.pruning import prune
-from governor._store.layout import Store, remove_folder
+from governor._store.disk import remove_folder
+from governor._store.store import Store
 from governor._text import warnings
 
 

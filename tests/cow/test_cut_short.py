@@ -26,7 +26,7 @@ from support.waiting import until
 from governor import ApplyConflict, Sandbox, SandboxGone, SandboxPolicyError, Snapshot, undo
 from governor._changes.pruning import prune
 from governor._state import live
-from governor._store.layout import Store
+from governor._store.store import Store
 from governor._sweep import sweep
 from governor.errors import EXPECTED
 

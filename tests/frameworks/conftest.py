@@ -5,7 +5,7 @@ import pytest
 from support.images import busybox_root, entry, folder, tar_of, write_layout
 
 from governor._images.pulling import obtain
-from governor._store.layout import remove_folder
+from governor._store.disk import remove_folder
 
 
 def pytest_configure(config):

@@ -19,7 +19,7 @@ from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE
 from governor._images.pulling import obtain
-from governor._store.layout import remove_folder
+from governor._store.disk import remove_folder
 
 ENVIRONMENT = "governor.adapters.harbor:GovernorEnvironment"
 BASH = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)

@@ -9,7 +9,8 @@ from support.images import busybox_root, on_image, write_layout
 from governor import Sandbox, Snapshot
 from governor._changes.pruning import prune
 from governor._images import catalog
-from governor._store.layout import Store, remove_folder
+from governor._store.disk import remove_folder
+from governor._store.store import Store
 
 # It installs packages from a server of its own, which takes the namespace that tests/network/run makes.
 IS_IN_NAMESPACE = os.environ.get("TEST_NETWORK_NAMESPACE") == os.readlink("/proc/self/ns/net")

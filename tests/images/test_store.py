@@ -14,7 +14,7 @@ from support.sandboxes import said
 from governor import SandboxNotAvailable, SandboxPolicy, SandboxPolicyError, run_sandboxed
 from governor._images import catalog, pulling
 from governor._images.pulling import obtain
-from governor._store.layout import Store
+from governor._store.store import Store
 
 
 def layers_in(store):

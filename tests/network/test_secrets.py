@@ -20,7 +20,7 @@ from support.waiting import until
 
 import governor
 from governor import AsyncSandbox, Sandbox, SandboxPolicyError
-from governor._store.layout import remove_folder
+from governor._store.disk import remove_folder
 from network.inside import proxy_process
 from network.internet import BLOCK, UPSTREAM_PORT, WSS_PORT
 from network.tools import CURRENT_NODE, TOOLS

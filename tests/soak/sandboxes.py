@@ -31,7 +31,7 @@ from support.sandboxes import folders_of, line
 from governor import AsyncSandbox, Held, Pool, Sandbox, SandboxNotAvailable, SandboxPolicy, Snapshot
 from governor._client.request import image_named
 from governor._state.history import HistoryReader
-from governor._store.layout import remove_folder
+from governor._store.disk import remove_folder
 from soak import keyed_server, processes
 from soak.checkouts import Checkout
 

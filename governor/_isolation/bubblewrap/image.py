@@ -1,12 +1,11 @@
 """A box on an image: its plan, and how its helpers become the image's root.
 
 bwrap builds the usual view on an empty root, and the keeper then puts the image's overlay in that root's place
-(`_store/live.py`). Commands live in a user namespace in which the image's users have ids of their own. A caller who
-isn't root starts bwrap in that namespace. Root builds the view as itself, since only root may be able to reach what it
-binds, and then only the spawner goes in.
-
-Where the image's own user stands for the caller (`_images/own_user.py`), the spawner's namespace has that user's ids
-and root's the other way round. With only one id to map, just that user's commands go into such a namespace.
+(`_store/volume_mounts.py`). Commands live in a user namespace in which the image's users have ids of their own. A
+caller who isn't root starts bwrap in that namespace. Root builds the view as itself, since only root may be able to
+reach what it binds, and then only the spawner goes in.  Where the image's own user stands for the caller
+(`_images/own_user.py`), the spawner's namespace has that user's ids and root's the other way round. With only one id to
+map, just that user's commands go into such a namespace.
 """
 
 from __future__ import annotations

@@ -37,7 +37,8 @@ def stand_ins_for(spec: BoxSpec) -> dict[str, str]:
     """For each of a snapshot's folders that the host no longer has: the layer with the first copy of that folder."""
     if not (spec.store and spec.snapshot and spec.policy.bind_cow):
         return {}
-    from governor._store.layout import Holder, Store
+    from governor._store.holder import Holder
+    from governor._store.store import Store
 
     store = Store(spec.store)
     volumes = Holder(store, spec.snapshot).load().cow_volumes()

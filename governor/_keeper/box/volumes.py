@@ -26,8 +26,11 @@ from governor._protocol.messages import Progress
 from governor._protocol.specs import BoxSpec, Image
 from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
-from governor._store.layout import ROOT, Holder, Manifest, Store, Volume
-from governor._store.live import UNSETTLED, LiveFiles, Spot, check_image_fits, is_laid_over
+from governor._store.box_files import BoxFiles
+from governor._store.holder import Holder
+from governor._store.manifest import IMAGE_KEY, Manifest, Volume, VolumeKind, check_image_fits
+from governor._store.store import Store
+from governor._store.volume_mounts import UNSETTLED, Spot
 from governor._text.names import printable
 
 
@@ -39,9 +42,11 @@ class Volumes:
         self._caller = caller
         self._stand_ins = stand_ins
         self.notes: list[str] = []  # How the bases differ from their folders.
-        self._spec, self._store, policy = spec, Store(spec.store), spec.policy
-        self._binds = list(dict.fromkeys(map(os.path.realpath, policy.bind_cow)))
-        if around := next((bind for bind in self._binds if holds(bind, os.path.realpath(spec.store))), None):
+        self._spec = spec
+        self._store = Store(spec.store)
+        self._binds = list(dict.fromkeys(map(os.path.realpath, spec.policy.bind_cow)))
+        around = next((bind for bind in self._binds if holds(bind, os.path.realpath(spec.store))), None)
+        if around:
             raise errors.SandboxPolicyError(
                 f"bind_cow: {printable(around)} holds the store, where its changes would go. "
                 "Set GOVERNOR_STORE_DIR to a folder outside it."
@@ -71,7 +76,8 @@ class Volumes:
         owner = owner_of(writable) if policy.as_owner else None
         parent = self._holder.path
         if owner and owner[0]:
-            os.mkdir(parent := ending.copies_folder(self._spec.id), 0o700)
+            parent = ending.copies_folder(self._spec.id)
+            os.mkdir(parent, 0o700)
             os.chown(parent, 0, owner[1])
             os.chmod(parent, 0o710)
         linked = self._linked_worktrees()
@@ -86,32 +92,35 @@ class Volumes:
         for path in copies.values():
             os.makedirs(path)
             os.chmod(os.path.dirname(path), 0o711)
-        yield from self._add({top: Spot(copies[top], rewritten=rewritten[top]) for top in tops})
+        yield from self._add({top: Spot(VolumeKind.COW, copies[top], rewritten=rewritten[top]) for top in tops})
         return copies
 
     def open(self, isolation: Isolation, scratch: str | None) -> Steps[None]:
         """Once the view has been built, and before its first command."""
-        self._isolation, spots = isolation, {}
+        self._isolation = isolation
+        spots = {}
         originals = {stand_in: folder for folder, stand_in in self._stand_ins.items()}
         for point, (source, below) in isolation.writable_mounts().items():
             if point == "/" and self._spec.image:
-                spots[ROOT] = self._image_spot(isolation, below)
+                spots[IMAGE_KEY] = self._image_spot(isolation, below)
             elif source is None:
-                spots[f"tmpfs {point}"] = Spot(f"/proc/self/fd/{isolation.tmpfs_fds[point]}", None, below)
+                plain = f"/proc/self/fd/{isolation.tmpfs_fds[point]}"
+                spots[f"tmpfs {point}"] = Spot(VolumeKind.TMPFS, plain, point, below)
             elif scratch and holds(scratch, source):
-                spots[os.path.basename(source)] = Spot(source, point, below)
+                spots[os.path.basename(source)] = Spot(VolumeKind.PRIVATE, source, point, below)
             else:
-                spots[originals.get(source, source)] = Spot(f"{self._holder.path}/copy-{len(spots)}", point, below)
+                plain = f"{self._holder.path}/copy-{len(spots)}"
+                spots[originals.get(source, source)] = Spot(VolumeKind.COW, plain, point, below)
         if scratch and not isolation.namespaces:
-            spots = {name: Spot(f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
-        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or is_laid_over(key)})
+            spots = {name: Spot(VolumeKind.PRIVATE, f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
+        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or spot.kind.has_base})
 
-    def do(self, work: Callable[[LiveFiles], Any]) -> Steps[Any]:
+    def do(self, work: Callable[[BoxFiles], Any]) -> Steps[Any]:
         def work_on_files() -> Any:
             self.before_work()
             view = self._isolation
             where = (view.namespaces, view.places(), view.first_places) if view else ({}, {}, {})
-            return work(LiveFiles(self._holder, self._spots, *where))
+            return work(BoxFiles(self._holder, self._spots, *where))
 
         return aside(work_on_files)
 
@@ -135,7 +144,8 @@ class Volumes:
     def close(self) -> Steps[tuple[str | None, tuple[str, ...]]]:
         """Gives the id of the snapshot that holds the box's changes, if it had any, and sentences for the caller."""
         try:
-            return self._spec.id if (yield from aside(self._finish)) else None, ()
+            is_kept = yield from aside(self._finish)
+            return self._spec.id if is_kept else None, ()
         except errors.EXPECTED as error:
             why = printable(str(error.strerror if isinstance(error, OSError) and error.strerror else error))
             return None, (
@@ -151,7 +161,8 @@ class Volumes:
         return ending.finish(self._holder)
 
     def _image_spot(self, isolation: Isolation, below: tuple[str, ...]) -> Spot:
-        ids, folder = isolation.plan.ids, f"{self._holder.path}/added"
+        ids = isolation.plan.ids
+        folder = f"{self._holder.path}/added"
         assert ids and self._spec.image
         for path, content in isolation.added_files().items():
             os.makedirs(os.path.dirname(folder + path), exist_ok=True)
@@ -165,14 +176,16 @@ class Volumes:
         needed = ["/tmp", image.workdir or "/", *image.volumes]
         if self._spec.policy.workdir:
             needed.append(isolation.plan.workdir)
-        return Spot(folder, "/", below, needed_folders=tuple(needed))
+        return Spot(VolumeKind.IMAGE, folder, "/", below, needed_folders=tuple(needed))
 
     def _take_image(self, manifest: Manifest) -> None:
         ids = self._isolation and self._isolation.plan.ids
         assert self._spec.image and ids
-        manifest.image, manifest.root_ids = self._spec.image, [ids.uid, ids.gid]
+        manifest.image = self._spec.image
+        manifest.root_ids = [ids.uid, ids.gid]
         manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
-        manifest.volumes[ROOT].base = layers = self._spec.image["layers"]
+        layers = self._spec.image["layers"]
+        manifest.volumes[IMAGE_KEY].base = layers
         if not all(map(self._holder.take, layers)):
             raise errors.SandboxNotAvailable(f"The image {self._spec.image['name']} has just been removed. Try again.")
         if self._snapshot:
@@ -180,7 +193,9 @@ class Volumes:
 
     def _add(self, spots: dict[str, Spot]) -> Steps[None]:
         """Take these volumes into the manifest, with the snapshot's layers if there is one, and show them."""
-        holder, spec, policy = self._holder, self._spec, self._spec.policy
+        holder = self._holder
+        spec = self._spec
+        policy = spec.policy
         bind_at = {os.path.realpath(host): inside for host, inside in policy.bind_at}
         manifest = holder.load_if_there() or Manifest(
             spec.id, spec.agent, time.time(), self._binds, bind_at, list(policy.hide)
@@ -189,23 +204,26 @@ class Volumes:
         if not manifest.volumes:
             manifest.start_from(self._snapshot)
         for key, spot in spots.items():
-            volume = manifest.volumes[key] = replace(stored.get(key, Volume()))
-            below = (os.path.relpath(point, spot.point or key.removeprefix("tmpfs ")) for point in spot.mounts_below)
-            volume.skipped = sorted(below)
+            volume = replace(stored.get(key, Volume(spot.kind)))
+            volume.skipped = sorted(os.path.relpath(point, spot.point) for point in spot.mounts_below)
+            manifest.volumes[key] = volume
             if self._source:
                 holder.use(volume.uses(), of=self._source)
-            if key.startswith("/") and not volume.base:
+            if volume.kind is VolumeKind.COW and not volume.base:
                 yield from self._give_base(key, volume, shows_progress=True)
-        if ROOT in spots:
+        if IMAGE_KEY in spots:
             self._take_image(manifest)
         manifest.keeps_changes = False  # Until the box is open, it has none of its own.
         holder.save(manifest)
-        self._spots |= spots
-        if any(is_laid_over(key) or manifest.volumes[key].layers for key in spots):
+        self._spots.update(spots)
+        if any(spot.kind.has_base or manifest.volumes[key].layers for key, spot in spots.items()):
             are_overlays = yield from self.do(lambda files: files.set_up(list(spots)))
-            self.kinds |= {"overlay" if is_one else "copy" for key, is_one in are_overlays.items() if key[0] == "/"}
+            for key, is_overlay in are_overlays.items():
+                if spots[key].kind is VolumeKind.COW:
+                    self.kinds.add("overlay" if is_overlay else "copy")
         if self._isolation and spec.keeps_changes:
-            (manifest := holder.load()).keeps_changes = True
+            manifest = holder.load()
+            manifest.keeps_changes = True
             holder.save(manifest)
 
     def _give_base(self, folder: str, volume: Volume, shows_progress: bool) -> Steps[None]:

@@ -37,7 +37,7 @@ def _image_finding() -> Finding:
     """Try an image that holds only links to the host's programs, which are bound into it under /host."""
     from governor._images import catalog
     from governor._linux.user_ids import ONE_ID_FIX, callers_ids
-    from governor._store.layout import Store
+    from governor._store.store import Store
 
     name, tops = "images", [path for path in ("/usr", "/bin", "/lib", "/lib64") if os.path.exists(path)]
     try:
