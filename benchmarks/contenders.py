@@ -122,7 +122,8 @@ def in_a_fresh_sandbox(backend, policy, line):
     def turn():
         with governor.Sandbox(policy, backend=backend) as box:
             box.run(line).check_returncode()
-            box.discard()
+            if policy.bind_cow:
+                box.discard()
 
     return turn
 
