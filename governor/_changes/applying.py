@@ -156,7 +156,7 @@ class Landing:
         applied = self._applied_before() | self._now_applied()
         contents = Contents(steps, moves, applied, landed, work.manifest.hide, work.volume.skipped)
         about = ApplyHeader(self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids))
-        about.can_be_undone = bool(steps or moves)
+        about.can_be_undone = bool(steps or moves or any(each.new_refs for each in self.arrivals))
         draft = Holder(scratch.holder.store, f"{scratch.holder.path}/draft-{new_id()}")
         draft.make()
         references = {reference[0] for _, *sides in contents.steps for reference in sides if reference}

@@ -26,9 +26,9 @@ from governor._changes.scratch_git import (
     running_git,
 )
 from governor._changes.users_git import UsersGit, git_folder_of
-from governor._files.trees import joined
+from governor._files.trees import joined, split, with_ancestors
 from governor._git.program import GitError
-from governor._store.stack import Version
+from governor._store.stack import Version, is_folder
 from governor._text.names import printable
 
 _LINE_BYTES = 52
@@ -123,6 +123,17 @@ class Patch:
         for chunk in chunks_of(version):
             digest.update(chunk)
         return digest.hexdigest()
+
+
+def unusual_folders(differences: list[Difference], shown: list[Difference]) -> list[str]:
+    """A few words on each new folder that a patch implies, if `git apply` would give it another mode."""
+    implied = with_ancestors(split(each.path)[0] for each in shown if each.new)
+    return [
+        f"{printable(each.path)} (a new folder, with the mode {each.new.mode:o})"
+        for each in differences
+        if each.path in implied and each.new and not is_folder(each.old)
+        if each.new.mode & 0o777 not in (0o755, 0o775)
+    ]
 
 
 def _is_large(version: Version | None) -> bool:

@@ -22,7 +22,7 @@ from governor._changes.branching import WorkCommit
 from governor._changes.checkouts import locked
 from governor._changes.comparing import worth_listing
 from governor._changes.migration import migrated
-from governor._changes.patches import Patch
+from governor._changes.patches import Patch, unusual_folders
 from governor._changes.report import Report
 from governor._changes.scratch import scratch_in
 from governor._changes.users_git import UsersGit
@@ -68,9 +68,10 @@ def write_patch(
             patch.write(output)
         if form != "bare":
             report.notes += _notes_on_repositories(bound, work_id, with_ignored)
-            uncarried = patch.uncarried()
+            uncarried = unusual_folders(differences, shown) + patch.uncarried()
             if uncarried:
-                report.notes.append(indented("apply also writes these, which a patch can't carry:", uncarried))
+                heading = "apply also writes these, which a patch can't carry:"
+                report.notes.append(indented(heading, uncarried, most_lines=len(uncarried)))
             report.notes += left_out_sentences(bound, [each for each in listed if each.path in ignored])
             if bound.work.last_apply:
                 report.notes.append("What has been applied already is not shown.")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -205,11 +206,14 @@ class Writer:
         self._host.rename(self._drafts[step.path], split(step.path)[1])
 
     def _check_unchanged(self, step: Step, is_under_way: bool) -> None:
-        """The user may have saved the file since it was merged. Replacing another name of it moves only its ctime."""
+        """The user may have saved the file since it was merged.
+
+        Replacing another name of it moves only its ctime, and so does lifting its mode in order to read it.
+        """
         now = self._host.entry(step.path)
         was = step.users.entry if step.users else None
         if now and was:
-            compared = 4 if was.links == 1 else 3
+            compared = 4 if was.links == 1 and was.mode & stat.S_IRUSR else 3
             is_unchanged = now.is_folder if was.is_folder else now.stamp[:compared] == was.stamp[:compared]
         else:
             is_unchanged = now is was

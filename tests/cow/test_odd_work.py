@@ -5,6 +5,7 @@ from support.checkouts import ran, sh
 from support.cow import kinds_of
 from support.views import git
 
+from governor import undo
 from governor.cli import main
 
 COMMIT = "echo more >>a; git commit -qam second"
@@ -98,3 +99,30 @@ def test_diff_says_where_a_repository_without_a_checkout_would_be_made(repo, ope
     box = open_cow()
     ran(box, "git init -q --bare .git/modules/stray")
     assert "a new repository in .git/modules/stray" in notes_of_diff(box, capfd)
+
+
+def test_diff_names_every_mode_that_a_patch_cannot_carry(box, capfd):
+    ran(box, "mkdir -m 777 open; mkdir usual; touch open/x usual/x f{000..250}; chmod 666 f*")
+    notes = notes_of_diff(box, capfd)
+    assert "open (a new folder, with the mode 777)" in notes and "f250 (its mode, now 666)" in notes
+    assert "usual" not in notes
+
+
+def test_undo_after_an_apply_that_only_made_a_branch_leaves_the_one_before(repo, open_cow):
+    first, second = open_cow(), open_cow()
+    ran(first, "echo first >a")
+    ran(second, "git switch -qc side; git commit -qm side --allow-empty")
+    first.apply()
+    second.apply()
+    assert undo(repo) == []
+    assert kinds_of(undo(repo), repo) == {"a": "modified"}
+
+
+def test_an_edit_lands_in_a_file_whose_mode_shuts_out_its_owner(box, work):
+    ran(box, "echo new >b")
+    (work / "b").chmod(0)
+    assert kinds_of(box.apply(), work) == {"b": "modified"}
+    undo(work)
+    assert (work / "b").stat().st_mode & 0o777 == 0
+    (work / "b").chmod(0o600)
+    assert (work / "b").read_text() == "two\n"
