@@ -9,11 +9,10 @@ import subprocess
 import tempfile
 
 import pytest
-from support import host
+from support import host, insides
 from support.callers import environment
 
 import governor
-from governor._linux.user_ids import callers_ids
 
 BACKENDS = ("portable", "cgroup", "systemd")
 MARKERS = {
@@ -78,7 +77,7 @@ def _applies(item, config):
         # The two users run side by side, and this evens out their shares.
         marks.add("root" if "delegated" in marks else "ordinary_user")
     if marks & {"many_ids", "one_id"}:
-        placed &= ("many_ids" if callers_ids().others else "one_id") in marks
+        placed &= ("many_ids" if insides.has_subordinate_ids() else "one_id") in marks
     other_user = "ordinary_user" if host.IS_ROOT else "root"
     return placed and other_user not in marks and ("swap" not in marks or host.has_swap())
 

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support import insides
 from support.callers import GOVERNOR, call
 
 
@@ -38,7 +39,7 @@ def test_python_does_not_take_the_command_for_its_argument():
     ],
 )
 def test_the_backend_that_is_warmed_up_is_the_one_that_was_asked_for(words, warmed):
-    program = "from governor import cli; from governor._client import keepers; keepers.warm_up = print; cli.main()"
+    program = f"{insides.PRINT_THE_BACKEND_TO_WARM_UP}; from governor import cli; cli.main()"
     assert call([sys.executable, "-c", program, "run", *words.split()], "portable").stdout.split() == [warmed]
 
 

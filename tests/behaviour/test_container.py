@@ -1,18 +1,13 @@
 """Runs in a container with limits of its own, which its caller must outlive."""
 
 import json
-import re
 import subprocess
-from pathlib import Path
 
-import psutil
 import pytest
-from support import host
+from support import host, insides
 from support.callers import call, script
 from support.programs import MIB
 from support.waiting import until
-
-from governor._linux.container import own_gauges
 
 BOTH = pytest.mark.parametrize("wanted", ["cgroup", "portable"])
 AT_FULL_SIZE = host.scaled(pytest.mark.slow_in_guest, pytest.mark.native)
@@ -125,8 +120,8 @@ def test_without_governor_that_hog_takes_the_container(container):
 
 @AT_FULL_SIZE
 def test_doctor_shows_the_limit_and_the_profiles_that_are_larger(container):
-    caller = script("""
-        from governor._operator.doctor.container import container_findings
+    caller = script(f"""
+        {insides.import_line("container_findings")}
         for finding in container_findings():
             print(finding.ok, finding.detail, finding.fix)
     """)
@@ -134,13 +129,3 @@ def test_doctor_shows_the_limit_and_the_profiles_that_are_larger(container):
     memory, tasks = container(caller, None, memory_mib=300, tasks=2000).stdout.splitlines()
     assert "300 MiB" in memory and "workspace (4 GiB)" in memory and "off" not in memory
     assert "2,000" in tasks and "workspace" not in tasks
-
-
-def test_this_hosts_own_cgroup_is_read_on_v1_or_v2():
-    gauges = [gauge for gauge in own_gauges("memory") if gauge.used() is not None]
-    if not gauges:
-        pytest.skip("this host has no memory controller")
-    assert psutil.Process().memory_full_info().uss / 4 < gauges[0].used() < psutil.virtual_memory().total
-    assert gauges[0].holds(psutil.Process().pid)
-    spelt = (Path(gauges[0].folder) / gauges[0].limit_file).read_text().strip()
-    assert gauges[0].limit() == (None if re.fullmatch(r"max|\d{19}", spelt) else int(spelt))

@@ -12,6 +12,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 import psutil
 import pytest
 from support import callers, flavours
+from support.command import json_of, waiters_for
 from support.programs import FIXTURES, MIB, misbehave, sh, survivors
 from support.waiting import until
 
@@ -28,8 +29,6 @@ from governor import (
     SandboxPolicy,
     SandboxPolicyError,
 )
-from governor._pool import queue_files
-from governor._state import history, live
 
 PLAIN = SandboxPolicy(wall_seconds=90)
 ISOLATED = SANDBOX_WORKSPACE.with_binds(ro=[FIXTURES]).replace(wall_seconds=90)
@@ -82,7 +81,7 @@ def place(place_for):
 
 
 def record_of(result):
-    [record] = [record for record in history.HistoryReader() if record.get("run_id") == result.run_id]
+    [record] = [record for record in json_of("history") if record["run_id"] == result.run_id]
     return record
 
 
@@ -444,13 +443,13 @@ class TestEndings:
         with api.sandbox(PLAIN, pool=pool, idle_seconds=1.5, **PORTABLE) as box, ThreadPoolExecutor() as threads:
             with box.start(HANG):
                 next_in_line = threads.submit(api.run, ["true"], PLAIN, pool=pool, **PORTABLE)
-                until(lambda: [waiter for waiter in queue_files.waiting() if waiter["pool"] == name])
+                until(lambda: waiters_for(name))
                 assert box.run("true").ok and not next_in_line.done()
             assert next_in_line.result(60).ok and not is_listed(box)
 
     def test_an_opening_that_is_cancelled_in_the_queue_leaves_it(self, api, name):
         def waiters():
-            return [waiter for waiter in queue_files.waiting() if waiter["pool"] == name]
+            return waiters_for(name)
 
         options = {"pool": Pool(name, max_running=1), **PORTABLE}
         with api.sandbox(PLAIN, **options):
@@ -509,7 +508,7 @@ def test_an_async_sandbox_says_that_it_must_be_opened_and_opens_once():
 
 
 def is_listed(box):
-    return any((live.read_description(stem) or {}).get("run_id") == box.id for stem in live.stems())
+    return any(entry["run_id"] == box.id for entry in json_of("ps"))
 
 
 def pause(time_s):

@@ -8,12 +8,12 @@ import psutil
 import pytest
 from service.agents import is_gone
 from support.callers import GOVERNOR, call, container, script, words
+from support.command import live_runs
 from support.policies import strict
 from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Outcome
-from governor._state.live import live_runs
 
 PORTABLE = pytest.mark.backends("portable")
 PYTHON = ["/usr/bin/python3", "-S", "-c"]
@@ -179,6 +179,6 @@ def test_live_runs_come_back_when_the_state_folder_is_deleted(start, open_box, t
     monkeypatch.setenv("GOVERNOR_STATE_DIR", str(tmp_path / "s"))
     agent, box = start(misbehave("sleep 200")), open_box()
     shutil.rmtree(tmp_path / "s")
-    until(lambda: {run.status["run_id"] for run in live_runs()} == {agent.run_id, box.id})
+    until(lambda: {run["run_id"] for run in live_runs()} == {agent.run_id, box.id})
     assert call([*GOVERNOR, "kill", agent.run_id]).returncode == 0
     assert agent.wait(30).outcome is Outcome.CANCELLED

@@ -7,15 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 from support.callers import script
+from support.insides import Group, Kills, Refusals, find_mount
 from support.leftovers import helpers, is_dead, keeper_of, remains
 from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Outcome
-from governor._linux.cgroupfs.group import Group
-from governor._linux.cgroupfs.memory import Kills
-from governor._linux.cgroupfs.mount import find_mount
-from governor._linux.cgroupfs.pids import Refusals
 
 
 @pytest.mark.also_in_guest

@@ -8,13 +8,12 @@ import threading
 from subprocess import PIPE
 
 import pytest
-from support import leftovers
+from support import insides, leftovers
 from support.callers import script, words
 from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
 from governor import Pool, Sandbox, SandboxedProcess, SandboxGone, SandboxPolicy, run_sandboxed
-from governor._client import keepers
 
 POLICY = SandboxPolicy(wall_seconds=90, output_bytes=1000)
 # Each call has some thousands of moments. GOVERNOR_TEST_MOMENTS=100000 tries them all.
@@ -54,9 +53,8 @@ class CtrlC:
 
 def held(box):
     """What this process holds, but for its spare keepers and connections, which an interrupt uses up."""
-    spares = sum(len(template.idle) for template in keepers._templates.values())
-    spares += len(box._lease._spares) if box else 0
-    return len(os.listdir("/proc/self/fd")) - spares, threading.active_count(), len(keepers._busy)
+    spares = insides.spare_connection_count(box)
+    return len(os.listdir("/proc/self/fd")) - spares, threading.active_count(), insides.busy_keeper_count()
 
 
 def interrupt_everywhere(call, box=None):
@@ -85,7 +83,7 @@ def test_a_run(pool):
         assert run_sandboxed(ECHO, POLICY, stdin="in", pool=pool, on_output=print, backend="portable").stdout == b"in"
 
     interrupt_everywhere(call)
-    until(lambda: len(leftovers.helpers("governor-keeper")) <= len(keepers._templates))
+    until(lambda: len(leftovers.helpers("governor-keeper")) <= insides.template_count())
 
 
 def test_a_handle(name):

@@ -10,12 +10,12 @@ import sys
 import pytest
 from support import host
 from support.callers import GOVERNOR, call, container, script, words
+from support.host import landlock_abi
 from support.places import READING, WRITING, Places, expected_under_landlock
 from support.policies import strict
 from support.programs import misbehave, sh
 
 from governor import SANDBOX_WORKSPACE, Outcome, Sandbox, SandboxNotAvailable, SandboxPolicyError, run_batch
-from governor._isolation.landlock.ruleset import abi_version
 
 PORTABLE = pytest.mark.backends("portable")
 WORKSPACE = SANDBOX_WORKSPACE.replace(use_bubblewrap=False)
@@ -49,7 +49,7 @@ def test_exactly_what_this_kernels_abi_allows_works(either, on_disk, deny_networ
     with Places(on_disk) as places:
         policy = landlock(places.writable).with_binds(ro=[places.read_only]).replace(deny_network=deny_network)
         result = either(places.argv, policy)
-        assert set(result.stdout.decode().split()) == expected_under_landlock(abi_version(), deny_network), result
+        assert set(result.stdout.decode().split()) == expected_under_landlock(landlock_abi(), deny_network), result
         assert places.are_untouched()
     assert (result.isolation, result.enforced["bind_rw"]) == ("landlock", "landlock")
 
@@ -310,5 +310,5 @@ def test_doctor_says_which_kind_the_workspace_gets_and_how_to_get_the_better_one
         for name in ("bubblewrap", "landlock", "workspace profile")
     )
     assert (bubblewrap["ok"], landlock["ok"], workspace["detail"]) == (False, True, "It gets Landlock.")
-    assert f"ABI {abi_version()}" in landlock["detail"] and "which paths exist" in landlock["detail"]
+    assert f"ABI {landlock_abi()}" in landlock["detail"] and "which paths exist" in landlock["detail"]
     assert bubblewrap["fix"] in workspace["fix"]

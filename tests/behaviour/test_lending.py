@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.callers import script
+from support.command import output_of, status_of, waiters_for
 from support.host import scaled
 from support.leftovers import is_dead, keeper_of
 from support.policies import hit_names, strict
@@ -19,9 +20,6 @@ from support.sandboxes import SERVER, answers, line
 from support.waiting import until
 
 from governor import Held, Outcome, Pool, Sandbox, SandboxPolicy, SandboxPolicyError, run_sandboxed_async
-from governor._limits.pool_ceiling import put_ceiling
-from governor._pool import membership, queue_files, steering
-from governor._state import live
 
 PORTABLE = pytest.mark.backends("portable")  # For what the backend has no part in.
 # The pool has room for one ceiling beside the reservations, and not for two bursts.
@@ -58,11 +56,7 @@ def start_held(start, pool, argv=None, **arguments):
 
 def until_held(run_id):
     """The first holds are brief, since the other borrower gives back what it doesn't use."""
-    until(lambda: (status(run_id)["held_for_s"] or 0) > scaled(0.4, 2.5))
-
-
-def status(run_id):
-    return next(run.status for run in live.live_runs() if run.status["run_id"] == run_id)
+    until(lambda: (status_of(run_id)["held_for_s"] or 0) > scaled(0.4, 2.5))
 
 
 def stands_still(handle):
@@ -81,7 +75,7 @@ def test_a_run_is_held_until_there_is_room_and_the_hold_is_not_wall_time(start, 
     arguments = {"pool": pool, "on_event": events.append, "wall_seconds": scaled(3, 15), **LIMITS}
     held = start(misbehave(GENTLE_BURST), **arguments)
     until_held(held.run_id)
-    assert status(held.run_id)["state"] == "held" and stands_still(held)
+    assert status_of(held.run_id)["state"] == "held" and stands_still(held)
     time.sleep(scaled(2, 0))
     assert full.communicate(b"\n").ok and full.wait().usage.held_s == 0
     result = held.communicate(b"\n")
@@ -159,7 +153,7 @@ def test_a_loan_comes_back_when_its_borrower_shrinks(start, pool):
     held = start_held(start, pool)
     os.write(first.stdin.fileno(), b"\n")
     assert held.stdout.readline() == b"full\n"
-    assert status(first.run_id)["memory_lent_bytes"] == 0 and first.poll() is None
+    assert status_of(first.run_id)["memory_lent_bytes"] == 0 and first.poll() is None
 
 
 @pytest.mark.parametrize("priority", ["low", "normal"])
@@ -187,12 +181,12 @@ def test_a_failure_after_a_long_hold_names_the_hold(start, pool, full):
 @pytest.mark.slow_in_guest
 def test_a_hold_never_undoes_a_pause_nor_a_resume_a_hold(full, held):
     held.pause()
-    assert status(held.run_id)["state"] == "paused"
+    assert status_of(held.run_id)["state"] == "paused"
     held.resume()
-    assert status(held.run_id)["state"] == "held" and stands_still(held)
+    assert status_of(held.run_id)["state"] == "held" and stands_still(held)
     held.pause()
     assert full.communicate(b"\n").ok
-    assert stands_still(held) and status(held.run_id)["state"] == "paused"
+    assert stands_still(held) and status_of(held.run_id)["state"] == "paused"
     held.resume()
     assert held.communicate(b"\n").ok
 
@@ -206,11 +200,11 @@ def test_a_held_run_can_be_ended(held, how):
 
 @PORTABLE
 def test_a_held_run_goes_on_in_a_drained_pool(name, full, held):
-    steering.set_drained(name, True)
+    output_of("pool", "drain", name)
     try:
         assert full.communicate(b"\n").ok and held.communicate(b"\n").ok
     finally:
-        steering.set_drained(name, False)
+        output_of("pool", "open", name)
 
 
 @pytest.mark.slow_in_guest
@@ -221,13 +215,13 @@ def test_a_lowered_ceiling_ends_a_held_run(held):
 
 @PORTABLE
 def test_a_raised_pool_lets_a_held_run_go_on(name, full, held):
-    membership.change(name, {"memory_bytes": 512 * MIB}, put_ceiling)
+    output_of("pool", "set", name, "--memory", "512M")
     assert held.stdout.readline() == b"full\n" and full.poll() is None
 
 
 @pytest.mark.slow_in_guest
 def test_a_lowered_pool_ends_a_borrower_and_leaves_nothing_held(name, full, held):
-    membership.change(name, {"memory_bytes": 110 * MIB}, put_ceiling)
+    output_of("pool", "set", name, "--memory", "110M")
     until(lambda: any(result and result.outcome is Outcome.CROWDED_OUT for result in (full.poll(), held.poll())))
     assert {handle.communicate(b"\n").outcome for handle in (full, held)} <= {Outcome.EXITED, Outcome.CROWDED_OUT}
 
@@ -269,7 +263,7 @@ def test_a_runs_place_is_free_when_it_ends_though_its_caller_is_stopped(spawn, r
     caller.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(run, ["true"], pool=Pool(name, memory_bytes=176 * MIB, max_running=1))
-        until(lambda: any(waiter["pool"] == name for waiter in queue_files.waiting()))
+        until(lambda: waiters_for(name))
         agent.kill()
         assert waiting.result(30).ok
 
@@ -281,10 +275,10 @@ def test_an_update_takes_no_more_than_the_pool_has(start, name):
         for too_much in ({"memory_bytes": 128 * MIB}, {"nproc": 32}):
             with pytest.raises(SandboxPolicyError, match="has no room for"):
                 first.update(**too_much)
-        assert status(first.run_id)["limits"]["memory_bytes"] == 64 * MIB
+        assert status_of(first.run_id)["limits"]["memory_bytes"] == 64 * MIB
         second.update(memory_reserved_bytes=16 * MIB, nproc=8)
         first.update(memory_bytes=128 * MIB, memory_reserved_bytes=16 * MIB, nproc=32)
-        assert status(first.run_id)["memory_reserved_bytes"] == 16 * MIB
+        assert status_of(first.run_id)["memory_reserved_bytes"] == 16 * MIB
 
 
 @PORTABLE
@@ -292,7 +286,7 @@ def test_a_queue_serves_the_highest_priority_first(run, start, name, tmp_path):
     with Pool(name, max_running=1) as pool, ThreadPoolExecutor() as threads, start(misbehave("read"), pool=pool):
         for count, priority in enumerate(("low", "normal", "high"), start=1):
             threads.submit(run, ["sh", "-c", f"echo {priority} >>{tmp_path}/order"], pool=pool, priority=priority)
-            until(lambda count=count: sum(waiter["pool"] == name for waiter in queue_files.waiting()) == count)
+            until(lambda count=count: len(waiters_for(name)) == count)
     assert Path(tmp_path / "order").read_text().split() == ["high", "normal", "low"]
 
 
@@ -312,7 +306,7 @@ def test_in_a_sandbox_only_the_growing_command_is_held_and_a_new_one_can_end_it(
     killer = box.run("kill $(cat /tmp/pid)")
     assert killer.ok and killer.usage.held_s == 0
     assert hog.wait(30).exit_code == -signal.SIGTERM
-    until(lambda: (status(box.id)["state"], status(box.id)["memory_lent_bytes"]) == ("running", 0))
+    until(lambda: (status_of(box.id)["state"], status_of(box.id)["memory_lent_bytes"]) == ("running", 0))
     assert box.usage().held_s > 0
 
 
@@ -321,9 +315,9 @@ def test_files_in_a_sandboxs_tmp_are_borrowed_until_they_are_deleted(box, full):
     writer = box.start(f"for n in 1 2 3 4 5; do {line('files /tmp 1 20480')}; sleep 0.2; done")
     until_held(box.id)
     assert full.communicate(b"\n").ok and writer.wait(60).ok
-    assert status(box.id)["memory_lent_bytes"] >= 80 * MIB
+    assert status_of(box.id)["memory_lent_bytes"] >= 80 * MIB
     assert box.run("find /tmp -maxdepth 1 -type f -delete").ok
-    until(lambda: status(box.id)["memory_lent_bytes"] == 0)
+    until(lambda: status_of(box.id)["memory_lent_bytes"] == 0)
 
 
 @pytest.mark.slow_in_guest
@@ -342,11 +336,11 @@ def test_pausing_and_resuming_a_sandbox_leaves_its_hold_in_place(box, full):
 @PORTABLE
 def test_a_refused_reservation_does_not_stay_as_a_loan(full, held):
     assert stands_still(held)
-    lent_bytes = status(held.run_id)["memory_lent_bytes"]
+    lent_bytes = status_of(held.run_id)["memory_lent_bytes"]
     for _ in range(3):
         with pytest.raises(SandboxPolicyError, match="has no room for"):
             held.update(memory_reserved_bytes=120 * MIB)
-    assert stands_still(held) and status(held.run_id)["memory_lent_bytes"] <= lent_bytes + 8 * MIB
+    assert stands_still(held) and status_of(held.run_id)["memory_lent_bytes"] <= lent_bytes + 8 * MIB
 
 
 @pytest.mark.slow_in_guest
@@ -431,7 +425,7 @@ def test_a_sampled_pool_stays_near_its_ceiling_when_all_burst_at_once(start, nam
     """Whoever gets its memory keeps it, so the sum stops rising once every run is full or held."""
 
     def is_at_rest(handle):
-        return status(handle.run_id)["state"] == "held" or size_bytes(handle) > 100 * MIB
+        return status_of(handle.run_id)["state"] == "held" or size_bytes(handle) > 100 * MIB
 
     def size_bytes(handle):
         memory = psutil.Process(handle.pid).memory_info()

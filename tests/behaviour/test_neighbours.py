@@ -5,12 +5,11 @@ import signal
 import psutil
 import pytest
 from support.callers import GOVERNOR, call, script
+from support.command import live_runs
 from support.policies import strict
 from support.programs import MIB, misbehave, sh
 from support.sandboxes import line
 from support.waiting import until
-
-from governor._state import live
 
 PORTABLE = pytest.mark.backends("portable")
 
@@ -93,7 +92,7 @@ def test_a_timeout_on_output_that_a_stopped_caller_left_unread_is_retryable(back
     caller = spawn(script(code), backend)
     if stops:
         until(lambda: psutil.Process(caller.pid).status() == psutil.STATUS_STOPPED, 120)
-        until(lambda: not live.live_runs(), 60)
+        until(lambda: not live_runs(), 60)
         caller.send_signal(signal.SIGCONT)
     assert caller.stdout.read().split() == ["wall_time", str(stops), str(stops)]
 

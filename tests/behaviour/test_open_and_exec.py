@@ -12,12 +12,11 @@ import psutil
 import pytest
 from support import leftovers
 from support.callers import GOVERNOR, call, environment
+from support.command import live_runs, waiters_for
 from support.programs import FIXTURES, MIB, misbehave, sh, survivors
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicy
-from governor._pool import queue_files
-from governor._state import live
 
 EXEC, OPEN = [*GOVERNOR, "exec"], [*GOVERNOR, "open"]
 ISOLATED = SANDBOX_WORKSPACE.with_binds(ro=[FIXTURES]).replace(wall_seconds=90, grace_seconds=60, output_bytes="1K")
@@ -41,7 +40,7 @@ def agent(name):
 
 
 def sandboxes_of(agent):
-    return [run.status["run_id"] for run in live.live_runs(30) if run.status["agent"] == agent]
+    return [run["run_id"] for run in live_runs() if run["agent"] == agent]
 
 
 def makers_of(agent):
@@ -99,7 +98,7 @@ def test_the_workspace_profile_is_the_same_whether_or_not_it_is_named(agent, tmp
     (tmp_path / "config.toml").write_text("[profiles.workspace]\nnproc = 33\n")
     env = {"GOVERNOR_CONFIG": tmp_path / "config.toml", "SECRET": "x"}
     usual, own = opened(agent, "--env", "GIVEN=y", env=env), opened(agent, "--profile", "workspace", env=env)
-    tasks = {run.status["run_id"]: run.status["limits"]["nproc"] for run in live.live_runs(30)}
+    tasks = {run["run_id"]: run["limits"]["nproc"] for run in live_runs()}
     assert (tasks[usual], tasks[own]) == (33, 33)
     assert inside(usual, sh("echo $SECRET$GIVEN"), env=env).stdout == "y\n"
 
@@ -134,7 +133,7 @@ def test_open_waits_in_the_shared_queue_and_leaves_it_when_it_is_ended(agent, sp
     flags = ["--config", str(tmp_path / "config.toml"), "--pool", agent]
 
     def waiters():
-        return [waiter for waiter in queue_files.waiting() if waiter["pool"] == agent]
+        return waiters_for(agent)
 
     first = opened(agent, *flags)
     impatient = spawn([*OPEN, "--agent", agent, *flags], "portable")

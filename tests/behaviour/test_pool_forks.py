@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.callers import script
+from support.command import waiters_for
 from support.policies import strict
 from support.waiting import until
 
 from governor import AsyncSandbox, Pool, Sandbox, SandboxPolicyError
-from governor._pool import queue_files
 
 pytestmark = [pytest.mark.backends("portable"), pytest.mark.timeout(90)]  # The backend has no part in the queue.
 POLICY = strict().replace(memory_bytes="64M", nproc=16, cpu_cores=None)
@@ -31,7 +31,7 @@ def open_in(backend, threads):
 
 
 def until_waiting(name, count):
-    until(lambda: sum(waiter["pool"] == name for waiter in queue_files.waiting()) == count)
+    until(lambda: len(waiters_for(name)) == count)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from support import host
 from support.callers import script
+from support.command import history_folder, keeper_pid, written_records
 from support.leftovers import footprint, growth, helpers, remains
 from support.policies import strict
 from support.programs import MIB, misbehave, survivors
@@ -18,14 +19,10 @@ from support.sandboxes import SERVER, answers, folders_of, is_alive, line
 from support.waiting import until
 
 from governor import Outcome, Sandbox, SandboxGone, SandboxPolicy
-from governor._state.history import HistoryReader
-from governor._state.live import live_runs
-from governor._state.location import subfolder
 
 
 def keeper_of(box):
-    (status,) = (run.status for run in live_runs(30) if run.status["run_id"] == box.id)
-    return psutil.Process(status["keeper_pid"])
+    return psutil.Process(keeper_pid(box.id))
 
 
 def nothing_is_left(backend, box_id):
@@ -110,7 +107,7 @@ def test_a_helpers_death_is_told_and_leaves_nothing(open_box, backend, victim):
     with pytest.raises(SandboxGone, match="helper process"):
         box.run("true")
     until(lambda: nothing_is_left(backend, box.id))
-    assert [record["outcome"] for record in HistoryReader() if record["run_id"] == running.run_id] == ["lost"]
+    assert [record["outcome"] for record in written_records() if record["run_id"] == running.run_id] == ["lost"]
 
 
 @pytest.mark.slow_in_guest
@@ -200,7 +197,7 @@ def test_a_sandbox_with_no_process_never_wakes(open_box):
 def test_a_held_history_lock_delays_no_deadline(open_box):
     box = open_box(grace_seconds=0)
     box.run(SERVER)
-    with open(subfolder("history") + "/lock") as lock:
+    with open(history_folder() / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         first, second = box.start(["true"]), box.start(misbehave("sleep 200"), wall_seconds=0.2)
         until(lambda: not survivors())

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.command import written_records
 from support.programs import FIXTURES, MIB, misbehave, survivors
 from support.waiting import until
 
@@ -22,7 +23,6 @@ from governor import (
     SandboxPolicy,
     SandboxPolicyError,
 )
-from governor._state import history
 
 ISOLATED = SANDBOX_WORKSPACE.with_binds(ro=[FIXTURES]).replace(wall_seconds=90)
 PLAIN = SandboxPolicy(wall_seconds=90)
@@ -195,7 +195,7 @@ def test_each_call_is_one_run_that_shows_the_callers_text(open_box, name):
     chunks = []
     result = open_box(agent=name).shell().run("echo shown", on_output=lambda *chunk: chunks.append(chunk))
     assert chunks == [("stdout", b"shown\n")]
-    [record] = [record for record in history.HistoryReader() if record["agent"] == name]
+    [record] = [record for record in written_records() if record["agent"] == name]
     assert record["run_id"] == result.run_id
     assert "echo shown" in record["command"] and "governor" not in record["command"]
 

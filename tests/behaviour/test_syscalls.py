@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 from support.callers import container, script, words
+from support.insides import syscall_number
 from support.programs import sh
 from support.views import WORKSPACE
 
 from governor import Sandbox, run_sandboxed
-from governor._isolation.syscalls import MACHINES
 
 KINDS = {"bubblewrap": WORKSPACE, "landlock": WORKSPACE.replace(use_bubblewrap=False, use_landlock=True)}
 # Each call gets arguments that the kernel rejects, or that do no harm.
@@ -38,7 +38,7 @@ def python(code, policy, **options):
 @pytest.mark.parametrize("group", PROBES)
 def test_a_group_fails_just_when_it_is_denied(policy, group):
     name, argument = PROBES[group]
-    code = ERRNO.format(MACHINES[os.uname().machine][0].numbers[name], argument)
+    code = ERRNO.format(syscall_number(name), argument)
     on_host = subprocess.check_output(["/usr/bin/python3", "-Sc", code])
     denied = python(code, policy.replace(deny_syscalls=[group]))
     assert denied.stdout == (b"1\n" if group in ("ptrace", "user_namespaces") else b"38\n")

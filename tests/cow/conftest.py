@@ -4,14 +4,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support import insides
 from support.cow import KINDS, cow_policy
 from support.views import git, make_files
 
 from governor import Sandbox, Snapshot
-from governor._changes.pruning import prune
-from governor._store.disk import remove_folder
-from governor._store.store import Store
-from governor._text import warnings
 
 
 @pytest.fixture
@@ -19,19 +16,19 @@ def on_disk():
     folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")
     os.chmod(folder, 0o755)
     yield Path(folder)
-    remove_folder(folder)
+    insides.remove_folder(folder)
 
 
 @pytest.fixture(autouse=True)
 def store(on_disk, monkeypatch):
     """Each test has one of its own. Once its snapshots are removed and it is pruned, nothing may be left in it."""
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(path := on_disk / "store"))
-    monkeypatch.setattr(warnings, "_sinks", [])  # A command that ran in this process has taken them from the log.
+    insides.send_warnings_to_the_log(monkeypatch)
     yield path
     if (path / "version").exists() and (path / "version").read_text() == "2\n":
         for snapshot in Snapshot.list():
             snapshot.remove()
-        prune(Store(str(path)), older_than_s=0)
+        insides.prune(path, older_than_s=0)
         assert not [entry for part in path.iterdir() if part.is_dir() for entry in part.iterdir()]
 
 

@@ -17,17 +17,15 @@ from collections import Counter
 
 import pytest
 from support.callers import GOVERNOR, call
+from support.command import status_of
 from support.cow import contents, cow_policy, kinds_of
 from support.forked import in_a_fork
 from support.git_states import git_state
+from support.insides import prune, sweep
 from support.views import git, make_files
 from support.waiting import until
 
 from governor import ApplyConflict, Sandbox, SandboxGone, SandboxPolicyError, Snapshot, undo
-from governor._changes.pruning import prune
-from governor._state import live
-from governor._store.store import Store
-from governor._sweep import sweep
 from governor.errors import EXPECTED
 
 pytestmark = [pytest.mark.native, pytest.mark.root]  # Only root may trace a keeper, or mount a disk.
@@ -50,7 +48,7 @@ def some_of(steps, one_in):
 def leftovers(store):
     """What a store still holds once all that it has for users is pruned."""
     sweep()
-    prune(Store(str(store)), older_than_s=0)
+    prune(store, older_than_s=0)
     return list(store.glob("*/*"))
 
 
@@ -67,7 +65,7 @@ def injections(log, fault):
 @contextlib.contextmanager
 def traced(box, log, *options):
     """Gives the pid of the keeper, whose forks are traced too."""
-    (pid,) = (run.status["keeper_pid"] for run in live.live_runs() if run.status["run_id"] == box.id)
+    pid = status_of(box.id)["keeper_pid"]
     argv = ["strace", "-f", "-o", log, "-p", str(pid), *options]
     with subprocess.Popen(argv, stderr=subprocess.PIPE) as strace:
         assert b"attached" in strace.stderr.readline()

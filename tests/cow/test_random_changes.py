@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import strategies as st
+from support import insides
 from support.cow import contents, cow_policy
 from support.views import make_files
 from unit.seeded import for_all
@@ -117,7 +118,7 @@ def test_merged_layers_show_the_same_tree(on_disk, scripts):
             twins.change(box, f"{script}\necho {number} >count")
             snapshot = box.snapshot()
             assert box.run(LISTING).stdout == subprocess.check_output(LISTING, shell=True, cwd=twins.plain)
-        assert len(snapshot._holder().load().volumes[str(twins.work)].layers) < len(scripts)
+        assert insides.layer_count(snapshot, twins.work) < len(scripts)
         box.apply()
     assert contents(twins.work) == contents(twins.plain)
 

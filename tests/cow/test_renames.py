@@ -8,7 +8,9 @@ import sys
 
 import psutil
 import pytest
+from support import insides
 from support.callers import call, script
+from support.command import keeper_pid
 from support.cow import contents, cow_policy, kinds_of
 from support.host import CHECKOUT
 from support.sandboxes import said
@@ -16,7 +18,6 @@ from support.views import git, make_files, workspace
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE, Sandbox, run_sandboxed
-from governor._state import live
 
 SCRIPT = CHECKOUT / "tests/fixtures/renames.py"
 CASES = (
@@ -204,7 +205,7 @@ def test_a_full_disk_fails_the_rename_and_leaves_the_folder_whole(open_cow, on_d
     box = open_cow()
     listing = "find src -printf '%p %M %T@\\n' | sort; ls -A"
     before = said(box, listing)
-    (keeper,) = (run.status["keeper_pid"] for run in live.live_runs() if run.status["run_id"] == box.id)
+    keeper = keeper_pid(box.id)
     for number in itertools.count(1):
         pids = [word for pid in (keeper, *(one.pid for one in answerers())) for word in ("-p", str(pid))]
         fault = f"--inject=renameat:error=ENOSPC:when={number}"
@@ -224,13 +225,13 @@ def test_a_full_disk_fails_the_rename_and_leaves_the_folder_whole(open_cow, on_d
 def test_under_another_listener_a_bind_that_mv_could_empty_is_refused(work):
     (work / "src/out").mkdir()
     caller = script(f"""
-        from governor._isolation.landlock import metadata
-        from governor._linux import calls
+        {insides.import_line("listen_for_metadata_calls")}
+        {insides.import_line("forbid_new_privileges")}
         from governor import SANDBOX_WORKSPACE
         import os, threading, time
 
-        calls.forbid_new_privileges()
-        (answer,) = metadata.listen(os.uname().machine, lambda path: True).values()
+        forbid_new_privileges()
+        (answer,) = listen_for_metadata_calls(os.uname().machine, lambda path: True).values()
         threading.Thread(target=lambda: [answer() or time.sleep(0.001) for _ in range(60_000)], daemon=True).start()
         policy = SANDBOX_WORKSPACE.with_binds(cow=[{str(work)!r}])
         print(run_sandboxed(["cat", "a"], policy).stdout.decode())

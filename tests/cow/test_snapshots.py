@@ -9,12 +9,12 @@ import time
 import psutil
 import pytest
 from support.callers import GOVERNOR, call
+from support.command import keeper_pid
 from support.cow import contents, cow_policy, kinds_of
 from support.waiting import until
 
 from cow.test_changes import EDITED, EDITS, OVERLAY, ran
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxNotAvailable, SandboxPolicyError, Snapshot
-from governor._state import live
 
 SET = 'echo {0} >a; echo {0} >~/h; echo {0} >"${{TMPDIR:-/tmp}}/t"'
 GET = 'cat a ~/h "${TMPDIR:-/tmp}/t" | tr -d "\n"'
@@ -146,8 +146,7 @@ def test_a_snapshot_of_a_copy_opens_on_an_overlay_and_the_other_way_round(work):
 
 def test_the_changes_of_a_sandbox_whose_keeper_was_killed_are_kept(box, work):
     ran(box, EDITS)
-    (status,) = (run.status for run in live.live_runs() if run.status["run_id"] == box.id)
-    os.kill(status["keeper_pid"], signal.SIGKILL)
+    os.kill(keeper_pid(box.id), signal.SIGKILL)
     (snapshot,) = until(Snapshot.list)
     assert snapshot.id == box.id and kinds_of(snapshot.changes(), work) == EDITED
 

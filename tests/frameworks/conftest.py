@@ -2,10 +2,9 @@ import os
 import tempfile
 
 import pytest
+from support.command import pull
 from support.images import busybox_root, entry, folder, tar_of, write_layout
-
-from governor._images.pulling import obtain
-from governor._store.disk import remove_folder
+from support.insides import remove_folder
 
 
 def pytest_configure(config):
@@ -44,6 +43,6 @@ def image(tmp_path, monkeypatch):
     """The name of a stored image with busybox, the user `app` and the folder /testbed."""
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
     extras = tar_of(entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755), folder("testbed"))
-    obtain(write_layout(tmp_path / "image", [busybox_root(), extras]), "ground:1")
+    pull(write_layout(tmp_path / "image", [busybox_root(), extras]), "ground:1")
     yield "ground:1"
     remove_folder(str(store))

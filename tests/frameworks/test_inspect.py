@@ -17,6 +17,7 @@ from inspect_ai.tool import bash, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
 from inspect_ai.util._sandbox.docker.mounts import validate_compose_mounts
+from support.command import pull
 from support.images import busybox_root, entry, tar_of, write_layout
 from support.programs import survivors
 from support.waiting import until
@@ -25,7 +26,6 @@ from frameworks import inspect_task
 from frameworks.scripted import for_inspect
 from frameworks.troubles import FLOOD, HANG, ROOMY, SMALL, keeper_dies_during_hang, limits, recorded
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicyError
-from governor._images.pulling import obtain
 from governor.adapters.inspect_ai import GovernorConfig, GovernorSandboxEnvironment
 
 
@@ -256,7 +256,7 @@ def overridden(image, tmp_path, monkeypatch):
     """Run a task that names a sandbox, under `--sandbox`. Only the default image's `python` says fine."""
     default_image = yaml.safe_load(COMPOSE_GENERIC_YAML)["services"]["default"]["image"]
     python = tar_of(entry("bin/python", b"#!/bin/sh\necho fine\n", mode=0o755))
-    obtain(write_layout(tmp_path / "python", [busybox_root(), python]), default_image)
+    pull(write_layout(tmp_path / "python", [busybox_root(), python]), default_image)
     monkeypatch.chdir(tmp_path)
 
     @solver

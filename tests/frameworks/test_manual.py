@@ -8,11 +8,11 @@ import pytest
 import yaml
 from mcp import Client, StdioServerParameters
 from minisweagent.environments import get_environment
+from support.command import written_records
 from support.host import CHECKOUT
 from support.manual import blocks
 
 from frameworks import scripted
-from governor._state import history
 
 PAGE = CHECKOUT / "docs/frameworks.md"
 WORK = "echo 42 > answer.txt; cat answer.txt"
@@ -31,9 +31,9 @@ def framework_of(code):
 @pytest.mark.parametrize("code", blocks(PAGE, "python"), ids=framework_of)
 def test_a_snippet_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = len(list(history.HistoryReader()))
+    before = len(written_records())
     exec(code, {"model": MODELS[framework_of(code)]()})
-    assert any(WORK in record["command"] and record["ok"] for record in list(history.HistoryReader())[before:])
+    assert any(WORK in record["command"] and record["ok"] for record in written_records()[before:])
 
 
 def test_the_settings_for_mini_swe_agent_make_an_environment(tmp_path, monkeypatch):

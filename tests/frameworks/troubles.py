@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from support.command import written_records
 from support.programs import FIXTURES, misbehave, survivors
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE
-from governor._state import history
 
 
 def command(script):
@@ -35,7 +35,7 @@ limits = pytest.mark.parametrize(
 
 def recorded(agent):
     """The records of its commands. A sandbox leaves one of another kind when it ends."""
-    return [record for record in history.HistoryReader() if (record["kind"], record["agent"]) == ("run", agent)]
+    return [record for record in written_records() if (record["kind"], record["agent"]) == ("run", agent)]
 
 
 @contextmanager

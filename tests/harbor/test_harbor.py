@@ -11,15 +11,15 @@ import threading
 from pathlib import Path
 
 import pytest
+from support.command import pull
 from support.host import CHECKOUT
 from support.images import busybox_root, entry, tar_of, write_layout
+from support.insides import remove_folder
 from support.leftovers import helpers, keeper_of
 from support.manual import blocks
 from support.waiting import until
 
 from governor import SANDBOX_WORKSPACE
-from governor._images.pulling import obtain
-from governor._store.disk import remove_folder
 
 ENVIRONMENT = "governor.adapters.harbor:GovernorEnvironment"
 BASH = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
@@ -30,7 +30,7 @@ CHECK = 'test "$(cat answer)" = "{}" && echo 1 >/logs/verifier/reward.txt || ech
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
-    obtain(write_layout(tmp_path / "image", [busybox_root(), tar_of(BASH)], WorkingDir="/srv"), "ground:1")
+    pull(write_layout(tmp_path / "image", [busybox_root(), tar_of(BASH)], WorkingDir="/srv"), "ground:1")
     yield tmp_path / "tasks"
     remove_folder(str(store))
 
@@ -189,7 +189,7 @@ def test_an_upload_has_the_stand_in_even_of_a_secret_whose_hosts_the_task_has_cl
 
 
 def test_the_guide_goes_from_a_task_to_its_score(tasks):
-    obtain(write_layout(tasks.with_name("debian"), [busybox_root(), tar_of(BASH)]), "debian:12")
+    pull(write_layout(tasks.with_name("debian"), [busybox_root(), tar_of(BASH)]), "debian:12")
     script = "".join(blocks(CHECKOUT / "docs/guide-benchmark.md", "sh")[1:])
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     subprocess.run(["bash", "-ec", script], cwd=tasks.parent, env=os.environ | {"PATH": path}, check=True)

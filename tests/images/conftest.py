@@ -4,13 +4,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support import insides
+from support.command import json_of, output_of
 from support.images import busybox_root, on_image, write_layout
 
 from governor import Sandbox, Snapshot
-from governor._changes.pruning import prune
-from governor._images import catalog
-from governor._store.disk import remove_folder
-from governor._store.store import Store
 
 # It installs packages from a server of its own, which takes the namespace that tests/network/run makes.
 IS_IN_NAMESPACE = os.environ.get("TEST_NETWORK_NAMESPACE") == os.readlink("/proc/self/ns/net")
@@ -22,7 +20,7 @@ def on_disk():
     folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")
     os.chmod(folder, 0o755)
     yield Path(folder)
-    remove_folder(folder)
+    insides.remove_folder(folder)
     assert not os.path.exists(folder)
 
 
@@ -34,9 +32,9 @@ def store(on_disk, monkeypatch):
     if (path / "version").exists():
         for snapshot in Snapshot.list():
             snapshot.remove()
-        for image in catalog.listed(Store(str(path))):
-            catalog.remove(Store(str(path)), image.name)
-        prune(Store(str(path)), None)
+        for image in json_of("image", "list"):
+            output_of("image", "rm", image["name"])
+        insides.prune(path, older_than_s=None)
         assert not [entry for part in path.iterdir() if part.is_dir() for entry in part.iterdir()]
 
 

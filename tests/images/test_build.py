@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import callers
 from support.buildah import PROGRAMS, judged
-from support.images import entry, on_image, tar_of
+from support.command import pull
+from support.images import ARCHITECTURE, entry, on_image, tar_of
 from support.programs import MIB
 
 from governor import SANDBOX_WORKSPACE, SandboxNotAvailable, SandboxPolicyError, build_image, run_sandboxed
-from governor._images.oci import ARCHITECTURE
-from governor._images.pulling import obtain
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
 with_each_buildah = pytest.mark.parametrize("buildah", PROGRAMS, indirect=True)
@@ -35,7 +34,7 @@ def buildah(request, on_disk, monkeypatch):
 @pytest.fixture
 def ground(make_image):
     source = make_image(tar_of(entry("srv/a"), entry("srv/b")), tar_of(entry("srv/.wh.a")), Env=["A=base"])
-    obtain(source, "ground:latest")
+    pull(source, "ground:latest")
     return source
 
 
@@ -49,7 +48,7 @@ def store_image(make_image):
     """An image whose /which holds this text."""
 
     def store_image(name, text):
-        obtain(make_image(tar_of(entry("which", text.encode())), name="other"), name, should_refresh=True)
+        pull(make_image(tar_of(entry("which", text.encode())), name="other"), name)
 
     return store_image
 
@@ -230,13 +229,13 @@ def test_shell_and_onbuild_are_inherited(context):
 
 
 def test_a_bases_volumes_are_inherited_and_keep_what_a_step_writes(make_image, work):
-    obtain(make_image(Volumes={"/srv": {}, "/absent": {}}), "ground:latest")
+    pull(make_image(Volumes={"/srv": {}, "/absent": {}}), "ground:latest")
     (work / "Dockerfile").write_text("FROM ground\nRUN touch /srv/c\n")
     assert run_sandboxed(["ls", "-d", "/absent", "/srv/c"], on_image(build_image(work))).stdout == b"/absent\n/srv/c\n"
 
 
 def test_a_bases_file_keeps_its_extended_attributes_when_a_step_changes_it(make_image, work, store):
-    obtain(make_image(tar_of(entry("marked", pax_headers={"SCHILY.xattr.user.mark": "kept"}))), "ground:latest")
+    pull(make_image(tar_of(entry("marked", pax_headers={"SCHILY.xattr.user.mark": "kept"}))), "ground:latest")
     (work / "Dockerfile").write_text("FROM ground\nRUN echo more >>/marked\n")
     build_image(work)
     assert [os.getxattr(path, "user.mark") for path in store.glob("layers/*/files/marked")] == [b"kept"] * 2

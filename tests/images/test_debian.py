@@ -5,11 +5,11 @@ import http.server
 import threading
 
 import pytest
+from support.command import pull
 from support.images import DEBIAN, on_image
 from support.sandboxes import said
 
 from governor import Sandbox, build_image
-from governor._images.pulling import obtain
 
 HOST = "203.0.113.7"
 INSTALL = "apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends"
@@ -67,7 +67,7 @@ def test_an_administrators_work_lasts_through_a_wiped_root(debian, repository):
 
 
 def test_a_dockerfile_installs_packages(repository, work):
-    obtain(str(DEBIAN), "debian:12")
+    pull(DEBIAN, "debian:12")
     (work / "Dockerfile").write_text(f"FROM debian:12\nRUN {sources(repository)} && {INSTALL} sudo && useradd -m dev\n")
     with Sandbox(on_image(build_image(work))) as box:
         assert said(box, "stat -c %a /usr/bin/sudo; id -u dev") == "4755 1000"

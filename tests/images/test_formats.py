@@ -6,11 +6,10 @@ import subprocess
 import tarfile
 
 import pytest
-from support.images import busybox_root, digest_of, entry, on_image, tar_of, write_layout
+from support.command import pull
+from support.images import ARCHITECTURE, busybox_root, digest_of, entry, on_image, tar_of, write_layout
 
 from governor import SandboxPolicyError, run_sandboxed
-from governor._images.oci import ARCHITECTURE
-from governor._images.pulling import obtain
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
@@ -54,11 +53,12 @@ def test_a_layer_may_end_anywhere_after_its_last_files_data(on_disk, compression
     if os.geteuid() == 0:
         assert skopeo_unpacks(image, on_disk) == is_whole
     if is_whole:
-        files = on_disk / "store/layers" / obtain(image).layers[0] / "files"
+        pull(image)
+        (files,) = on_disk.glob("store/layers/*/files")
         assert [path.read_bytes() for path in files.iterdir()] == ([b"hello"] if size else [])
     else:
         with pytest.raises(SandboxPolicyError, match="damaged"):
-            obtain(image)
+            read(image)
 
 
 def test_a_roots_tar_may_end_with_its_last_files_data(on_disk):
@@ -89,7 +89,7 @@ def test_what_an_index_lists_beside_the_image_is_passed_over(make_image, on_disk
         subprocess.run(["skopeo", "copy", "-q", source, f"dir:{on_disk}/copy"], check=True)
         assert read(source) == b"hello"
     with pytest.raises(SandboxPolicyError, match="holds no image"):
-        obtain(write_index(layout, [other])[0])
+        read(write_index(layout, [other])[0])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_of_two_images_with_one_tag_neither_is_taken_unasked(make_image, on_disk
     for source in write_index(layout, entries):
         for unclear in (source, f"{source}:latest"):
             with pytest.raises(SandboxPolicyError, match=f"several images.*{', '.join(names or choices)}"):
-                obtain(unclear)
+                read(unclear)
         assert [read(f"{source}:{choice}") for choice in choices] == [b"1", b"2"]
 
 
@@ -117,8 +117,9 @@ def test_a_docker_archive_of_two_images_asks_which(on_disk):
     parts = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(listed).encode()}
     (on_disk / "two.tar").write_bytes(tar_of(entry("layer.tar", ONE_FILE), *map(entry, parts, parts.values())))
     with pytest.raises(SandboxPolicyError, match=r"several images\. Add a colon"):
-        obtain(f"docker-archive:{on_disk}/two.tar")
-    assert obtain(f"docker-archive:{on_disk}/two.tar:b:1").layers
+        read(f"docker-archive:{on_disk}/two.tar")
+    pull(f"docker-archive:{on_disk}/two.tar:b:1")
+    assert list(on_disk.glob("store/layers/*/files/*"))
 
 
 def test_only_the_parts_of_an_image_are_taken_from_an_archive(make_image, on_disk):
@@ -131,4 +132,4 @@ def test_only_the_parts_of_an_image_are_taken_from_an_archive(make_image, on_dis
     assert {path.name for path in on_disk.iterdir()} == {"image", "saved.tar", "store"}
     (on_disk / "saved.tar").write_bytes(tar_of(*parts)[:100_000])
     with pytest.raises(SandboxPolicyError, match="damaged"):
-        obtain(f"oci-archive:{on_disk}/saved.tar")
+        read(f"oci-archive:{on_disk}/saved.tar")

@@ -5,10 +5,9 @@ import struct
 import tarfile
 
 import pytest
+from support.command import pull
 from support.images import BUSYBOX, entry, tar_of
 from support.sandboxes import said
-
-from governor._images.pulling import obtain
 
 CAP_DAC_OVERRIDE = 1
 
@@ -70,5 +69,6 @@ def test_an_acl_names_the_images_own_users(make_image, open_image, binds):
 
 def test_a_root_that_is_a_folder_keeps_its_attributes(work, store):
     os.setxattr(work / "a", "user.note", b"kept")
-    [layer] = obtain(str(work)).layers
-    assert os.getxattr(store / "layers" / layer / "files/a", "user.note") == b"kept"
+    pull(work)
+    [layer] = (store / "layers").iterdir()
+    assert os.getxattr(layer / "files/a", "user.note") == b"kept"

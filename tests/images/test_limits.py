@@ -6,14 +6,14 @@ import signal
 import psutil
 import pytest
 from support import callers
+from support.command import live_runs
 from support.images import on_image
+from support.insides import sweep
 from support.programs import MIB
 from support.sandboxes import said
 from support.waiting import until
 
 from governor import Pool, Sandbox
-from governor._state import live
-from governor._sweep import sweep
 
 pytestmark = [pytest.mark.many_ids]
 
@@ -50,7 +50,7 @@ def test_another_users_command_is_held_listed_and_killed(make_image, backend):
         with first, second:
             assert first.start("misbehave hog 100 say full sleep 200", user="app").stdout.readline() == b"full\n"
             held = second.start("misbehave " + "hog 20 sleep 0.2 " * 5 + "sleep 200", user="other")
-            until(lambda: any(run.status["state"] == "held" for run in live.live_runs()))
+            until(lambda: any(run["state"] == "held" for run in live_runs()))
             assert held.run_id[:8] in callers.call([*callers.GOVERNOR, "ps", "--json"]).stdout
             callers.words([*callers.GOVERNOR, "kill", held.run_id])
             assert held.wait().outcome == "cancelled"

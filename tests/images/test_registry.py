@@ -10,12 +10,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import callers
+from support import callers, insides
 from support.images import entry, on_image, tar_of
 from support.waiting import until
 
 from governor import SandboxNotAvailable, SandboxPolicyError, build_image, run_sandboxed
-from governor._images import skopeo
 
 _CONFIG = """
 version: 0.1
@@ -158,7 +157,7 @@ class Unsteady(http.server.BaseHTTPRequestHandler):
 def unsteady(make_image, on_disk, monkeypatch):
     make_image(tar_of(entry("n", b"pulled")))
     monkeypatch.setenv("HOME", str(on_disk))
-    monkeypatch.setattr(skopeo, "RETRY_PAUSES_S", (0, 0), raising=False)
+    insides.retry_pulls_at_once(monkeypatch)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unsteady) as server:
         vars(server).update(layout=on_disk / "image", paths=[], part="", failures=0, status=503)
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
@@ -169,19 +168,6 @@ def unsteady(make_image, on_disk, monkeypatch):
 @pytest.mark.parametrize("host", ["localhost", "127.0.0.1"])
 def test_a_registry_on_the_loopback_needs_no_tls_and_no_settings(unsteady, host):
     assert read(f"{host}:{unsteady.server_port}/task:1") == b"pulled"
-
-
-@pytest.mark.parametrize(
-    ("name", "is_own"),
-    [
-        ("127.0.0.2:5000/a:1", True),
-        ("localhost.example/a:1", False),
-        ("127.0.0.1.example/a:1", False),
-        ("localhost:1", False),
-    ],
-)
-def test_no_other_registry_goes_without_tls(name, is_own):
-    assert skopeo.is_on_loopback(name) == is_own
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,13 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import callers
+from support import callers, insides
+from support.command import json_of, output_of, pull
 from support.images import busybox_root, digest_of, entry, folder, link, on_image, tar_of, write_layout
+from support.insides import Store, obtain_image
 from support.sandboxes import said
 
 from governor import SandboxNotAvailable, SandboxPolicy, SandboxPolicyError, run_sandboxed
-from governor._images import catalog, pulling
-from governor._images.pulling import obtain
-from governor._store.store import Store
 
 
 def layers_in(store):
@@ -126,16 +125,17 @@ def test_every_digest_is_checked(on_disk, store):
         blob.write_bytes(right.replace(b"right", b"wrong").replace(b"{", b"{ "))
         assert "doesn't match its digest" in refusal(image, store)
         blob.write_bytes(right)
-    lying = pulling.Blob(f"{path}/blobs/sha256/{digest_of(layer)[7:]}", digest_of(layer), digest_of(b"other"))
-    with pytest.raises(SandboxPolicyError, match="digest"), pulling.workshop(pulling.Store(str(store))) as (holder, _):
-        pulling.add(holder, None, [lying], {})
+    with pytest.raises(SandboxPolicyError, match="digest"):
+        insides.unpack_layer(
+            store, f"{path}/blobs/sha256/{digest_of(layer)[7:]}", digest_of(layer), digest_of(b"other")
+        )
 
 
 def test_an_image_past_the_stated_bounds_is_refused_before_it_is_written(on_disk, store, monkeypatch):
     huge = write_layout(on_disk / "huge", [tar_of(entry("a", size=40 << 30))])
     assert "over 32 GiB" in refusal(huge, store)
     assert "may have 128" in refusal(write_layout(on_disk / "deep", [tar_of()] * 129), store)
-    monkeypatch.setattr(pulling, "MOST_FILES", 10)
+    insides.limit_files_in_an_image(monkeypatch, 10)
     assert "over 10 files" in refusal(write_layout(on_disk / "many", [busybox_root()]), store)
 
 
@@ -150,9 +150,9 @@ def test_other_bad_sources_name_their_cause(make_image, on_disk, store, monkeypa
     image = make_image(name="zstd", compression="+zstd")
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(SandboxNotAvailable, match="zstd, which is not on PATH"):
-        obtain(image)
+        obtain_image(image)
     with pytest.raises(SandboxNotAvailable, match="Install the skopeo package"):
-        obtain("debian:12")
+        obtain_image("debian:12")
 
 
 @pytest.mark.parametrize("name", ["", "Debian", "a b", "--help", "a:b:c", 5, "a\0"])
@@ -164,13 +164,13 @@ def test_a_bad_name_is_refused_with_the_policy(name):
 def test_a_full_disk_leaves_the_store_sound(make_image, on_disk):
     big, small = make_image(tar_of(entry("big", os.urandom(16 << 20))), name="big"), make_image()
     (disk := on_disk / "disk").mkdir()
-    code = """
-        from governor._images.pulling import obtain
+    code = f"""
+        {insides.import_line("obtain_image")}
         try:
-            obtain(sys.argv[1])
+            obtain_image(sys.argv[1])
         except SandboxNotAvailable as error:
             print("fit" if "doesn't fit on the disk" in str(error) else error)
-        print(len(obtain(sys.argv[2]).layers), len(os.listdir(os.environ["GOVERNOR_STORE_DIR"] + "/layers")))
+        print(len(obtain_image(sys.argv[2]).layers), len(os.listdir(os.environ["GOVERNOR_STORE_DIR"] + "/layers")))
     """
     mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=12M none "$0" && exec "$@"', disk]
     assert callers.words([*mount, *callers.script(code), big, small], env={"GOVERNOR_STORE_DIR": disk}) == [
@@ -190,27 +190,28 @@ def test_a_caller_that_was_late_in_making_the_store_still_waits_for_its_turn(sto
 
 @pytest.mark.parametrize("stored", ["ground:1", "docker.io/library/ground:1"])
 def test_every_spelling_of_a_name_finds_the_stored_image(make_image, store, monkeypatch, stored):
-    first = obtain(make_image(), stored)
+    first = obtain_image(make_image(), stored)
     monkeypatch.setenv("PATH", "/nowhere")  # Without skopeo, a name that isn't found raises and pulls nothing.
     spellings = ["ground:1", "library/ground:1", "docker.io/ground:1", "index.docker.io/library/ground:1"]
-    assert [obtain(name).id for name in spellings] == [first.id] * 4
+    assert [obtain_image(name).id for name in spellings] == [first.id] * 4
     for other in ("ground:2", "docker.io/team/ground:1", "registry.example/library/ground:1", "localhost/ground:1"):
         with pytest.raises(SandboxNotAvailable, match="skopeo"):
-            obtain(other)
-    second = obtain(make_image(tar_of(entry("n")), name="second"), "library/ground:1", should_refresh=True)
-    assert catalog.listed(Store(str(store))) == [second] and obtain(stored).id == second.id != first.id
-    catalog.remove(Store(str(store)), "docker.io/ground:1")
-    assert not catalog.listed(Store(str(store)))
+            obtain_image(other)
+    pull(make_image(tar_of(entry("n")), name="second"), "library/ground:1")
+    [second] = json_of("image", "list")
+    assert second["name"] == "library/ground:1" and obtain_image(stored).id == second["id"] != first.id
+    output_of("image", "rm", "docker.io/ground:1")
+    assert not json_of("image", "list")
 
 
 def test_beside_a_digest_the_tag_is_no_part_of_the_name(make_image, monkeypatch):
     digest = digest_of(b"manifest")
-    image = obtain(make_image(), f"docker.io/team/ground:1@{digest}")
+    image = obtain_image(make_image(), f"docker.io/team/ground:1@{digest}")
     monkeypatch.setenv("PATH", "/nowhere")
-    assert obtain(f"team/ground@{digest}").id == obtain(f"team/ground:2@{digest}").id == image.id
+    assert obtain_image(f"team/ground@{digest}").id == obtain_image(f"team/ground:2@{digest}").id == image.id
 
 
 def test_a_sandbox_on_another_spelling_can_be_forked(make_image, open_image):
-    obtain(make_image(), "docker.io/library/ground:1")
+    pull(make_image(), "docker.io/library/ground:1")
     with open_image("ground:1").fork() as fork:
         assert fork.run("true").ok

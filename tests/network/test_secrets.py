@@ -16,11 +16,11 @@ import psutil
 import pytest
 from support import callers
 from support.images import busybox_root, entry, link, tar_of, write_layout
+from support.insides import remove_folder
 from support.waiting import until
 
 import governor
 from governor import AsyncSandbox, Sandbox, SandboxPolicyError
-from governor._store.disk import remove_folder
 from network.inside import proxy_process
 from network.internet import BLOCK, UPSTREAM_PORT, WSS_PORT
 from network.tools import CURRENT_NODE, TOOLS

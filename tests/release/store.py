@@ -8,10 +8,10 @@ import time
 import zlib
 from pathlib import Path
 
+from support import insides
 from support.images import BUSYBOX, entry, folder, link, on_image, tar_of, write_layout
 
 from governor import SANDBOX_WORKSPACE, Sandbox
-from governor._linux.user_ids import callers_ids
 from release.promises import say
 
 TOP = Path("/var/tmp/governor-sample")  # Where the samples were made.
@@ -112,7 +112,7 @@ def unpack(archive, top):
 
 
 def _with_own_ids(fields):
-    ids = callers_ids()
+    ids = insides.callers_ids()
     if fields.get("ids"):
         fields["ids"] = list(ids)
     if fields.get("root_ids"):

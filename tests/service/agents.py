@@ -7,11 +7,11 @@ import subprocess
 import psutil
 import pytest
 from support.callers import script
+from support.command import keeper_pid, live_runs
 from support.programs import misbehave, sh
 from support.waiting import until
 
 from governor import SandboxNotAvailable, run_sandboxed
-from governor._state.live import live_runs
 
 # Every kind of text that something downstream might act on.
 AWKWARD = "a\"b'c\nd\x1b[31m[bold]e[/x]:smile:%n$HOME/../é\\"
@@ -32,7 +32,7 @@ def fail_to_start():
 
 
 def keeper_of(process):
-    return next(run.status["keeper_pid"] for run in live_runs() if run.status["run_id"] == process.run_id)
+    return keeper_pid(process.run_id)
 
 
 def is_gone(pid):
@@ -53,7 +53,7 @@ def orphans(*backends):
     """
     with subprocess.Popen(script(code), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
         pids = map(int, caller.stdout.readline().split())
-        statuses = [run.status for run in live_runs(30) if run.status["agent"] == "left"]
+        statuses = [run for run in live_runs() if run["agent"] == "left"]
         keepers = [status["keeper_pid"] for status in statuses]
         helpers = [*keepers, *(psutil.Process(pid).ppid() for pid in keepers), caller.pid]
         # All are stopped before any dies, or the others would clean up.

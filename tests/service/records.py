@@ -3,13 +3,9 @@
 import secrets
 import time
 
-from governor._state.journal import Journal, run_record
-from governor._verdict.evidence import Evidence
-from governor._verdict.judge import judge
+from support import insides
 
-_BLANK = run_record(
-    {"started_at": 0, "pool": None, "command": "true", "limits": {}}, judge(Evidence("", "a", "portable", {}))
-)
+_BLANK = insides.blank_run_record()
 
 
 def record(usage=None, **fields):
@@ -22,7 +18,4 @@ def hit(limit, count=1, owner="agent"):
 
 
 def append(*records):
-    journal = Journal()
-    for one in records:
-        journal.append(one)
-    journal.close()
+    insides.append_to_history(*records)

@@ -14,12 +14,11 @@ from pathlib import Path
 import pytest
 from pytest import approx
 from support.host import CHECKOUT
+from support.insides import BUCKETS
 from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Pool
-from governor._operator.service.totals import BUCKETS
-from governor._state.history import parse_record
 from service.agents import AWKWARD, AWKWARD_SPELT, fail_to_start, waiting
 from service.records import append
 from service.scraping import fetch, serving
@@ -126,7 +125,7 @@ def test_every_dashboard_query_gives_the_right_values_for_a_known_load(run, star
         fail_to_start()
         live = waiting(start, "hog 32", memory_reserved_bytes=16 * MIB, **worker)
         # Only a cgroup throttles, and this host may have none: this record is of a real run on one.
-        recorded = parse_record((HERE / "samples/history-v1.jsonl").read_bytes().splitlines()[0])
+        recorded = json.loads((HERE / "samples/history-v1.jsonl").read_bytes().splitlines()[0])
         append(recorded | {"agent": "worker", "pool": "evals"})
 
         service.get("/metrics")  # as a person with curl would, which must not hide the first OOM kill

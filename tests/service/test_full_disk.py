@@ -7,16 +7,15 @@ import signal
 import psutil
 import pytest
 from soak.state_folder import StateFolder
+from support import insides
 from support.callers import container, script, words
+from support.insides import Membership, sweep
 from support.leftovers import cgroups
 from support.policies import strict
 from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Pool, SandboxPolicyError
-from governor import _sweep as sweep
-from governor._pool import membership
-from governor._state import shelves
 from service.agents import is_gone, orphans, waiting
 
 
@@ -49,7 +48,7 @@ def test_a_run_whose_helpers_all_died_is_swept_and_recorded_once_there_is_room(b
     [status] = orphans(backend)
     assert not is_gone(status["orphan_pid"])
     disk.make_room()
-    sweep.sweep()
+    sweep()
     assert is_gone(status["orphan_pid"]) and not os.path.exists(status["cgroup"] or "")
     assert [run["outcome"] for run in cli("history", "--json").json] == ["lost"]
     assert not disk.leftovers()
@@ -96,7 +95,7 @@ def test_a_pool_whose_members_all_died_is_swept(backend, spawn, disk):
                 process.send_signal(number)
     until(lambda: all(is_gone(process.pid) for process in family))
     assert cgroups(name)
-    sweep.sweep()
+    sweep()
     assert not cgroups(name) and not disk.leftovers()
 
 
@@ -104,20 +103,20 @@ def test_a_pool_whose_members_all_died_is_swept(backend, spawn, disk):
 def test_a_pool_keeps_its_one_ceiling_when_the_disk_is_freed(run, disk):
     with Pool("evals", nproc=64):
         disk.make_room()
-        assert [ceiling["nproc"] for ceiling, _ in membership.listed()] == [64]
+        assert [ceiling["nproc"] for ceiling in insides.pool_ceilings()] == [64]
         with pytest.raises(SandboxPolicyError, match="other limits"):
-            membership.Membership.join({"name": "evals", "nproc": 65}, print)
-    assert not shelves.files("pools", "")
+            Membership.join({"name": "evals", "nproc": 65}, print)
+    assert not insides.state_files("pools")
 
 
 def test_a_pool_stays_while_a_member_on_another_shelf_is_about_to_use_it(disk, tmp_path_factory):
     # Only the locks are tested here, and they are the same on any folder.
     place = ("cgroup", str(tmp_path_factory.mktemp("cgroups") / "pool"))
     disk.make_room()
-    first = membership.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
+    first = Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
     os.rename(disk.path, disk.path.with_name("moved"))
     disk.path.write_text("not a folder")
-    second = membership.Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
+    second = Membership.join({"name": "evals"}, lambda place: os.rmdir(place[1]))
     for member in (first, second):
         member.provide(place, lambda: os.makedirs(place[1], exist_ok=True))
     first.leave()
@@ -130,10 +129,10 @@ def test_a_pool_stays_while_a_member_on_another_shelf_is_about_to_use_it(disk, t
     ("making", "is_used"), [("mkdir -m 700 $spare", True), ("mkdir -m 777 $spare", False), ("ln -s $own $spare", False)]
 )
 def test_a_spare_folder_that_others_could_have_made_is_not_used(making, is_used):
-    code = """
-        from governor._state.live import live_runs
+    code = f"""
+        {insides.import_line("live_runs")}
         with SandboxedProcess(misbehave("sleep 60"), SandboxPolicy()):
-            print(len(live_runs()), len(os.listdir(f"/dev/shm/governor-{os.geteuid()}")))
+            print(len(live_runs()), len(os.listdir(f"/dev/shm/governor-{{os.geteuid()}}")))
     """
     line = f'spare=/dev/shm/governor-$(id -u) own=/dev/shm/own; mkdir -m 700 $own; {making}; exec "$@"'
     argv = [*container("--tmpfs", "/dev/shm"), "sh", "-c", line, "-", *script(code)]

@@ -5,10 +5,10 @@ import resource
 
 import pytest
 from support.callers import GOVERNOR, call
+from support.insides import MOST_HISTORY_LINE_BYTES, HistoryReader
 from support.programs import MIB
 
 from governor import run_sandboxed
-from governor._state.history import MOST_LINE_BYTES, HistoryReader
 
 
 def capped(*words, memory_bytes=200 * MIB):
@@ -83,7 +83,7 @@ def test_a_huge_line_of_history_is_passed_over(segment):
 )
 def test_a_reader_keeps_its_place_past_a_long_line(segment, padding, excess_bytes, records):
     path, line = segment
-    path.write_bytes(line.rjust(MOST_LINE_BYTES + excess_bytes, padding) + line)
+    path.write_bytes(line.rjust(MOST_HISTORY_LINE_BYTES + excess_bytes, padding) + line)
     reader = HistoryReader()
     assert (len(list(reader)), reader.damaged) == (records, 2 - records)
     with path.open("ab") as file:

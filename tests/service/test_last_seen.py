@@ -5,11 +5,10 @@ import signal
 import time
 
 import pytest
+from support.insides import keeper_files, sweep
 from support.programs import misbehave
 from support.waiting import until
 
-from governor import _sweep
-from governor._state import live
 from service.agents import keeper_of, orphans, waiting
 
 PORTABLE = pytest.mark.backends("portable")
@@ -22,7 +21,7 @@ def test_a_lost_runs_duration_ends_when_it_was_last_seen(cli, backend):
     time.sleep(0.5)
     [shown] = cli("history", "--json").json
     assert [(run["state"], run["duration_s"]) for run in cli("ps", "--json").json] == [("lost", shown["duration_s"])]
-    _sweep.sweep()
+    sweep()
     assert cli("history", "--json").json == [shown]
     assert shown["outcome"] == "lost" and shown["duration_s"] <= died_s
 
@@ -30,10 +29,10 @@ def test_a_lost_runs_duration_ends_when_it_was_last_seen(cli, backend):
 @PORTABLE
 def test_a_caller_that_asks_late_hears_the_recorded_duration(cli, start):
     agent = waiting(start)
-    [stem] = [stem for stem in live.stems() if live.read_description(stem)]
-    until(lambda: (run := live.read_description(stem))["seen_at"] > run["started_at"] + 0.9)
+    [(path, description)] = keeper_files().items()
+    until(lambda: os.path.getmtime(path) > description["started_at"] + 0.9)
     os.kill(keeper_of(agent), signal.SIGKILL)
-    until(lambda: not os.path.exists(stem + ".run"))
+    until(lambda: not os.path.exists(path))
     time.sleep(0.2)
     [record] = cli("history", "--json").json
     assert (agent.wait().outcome, agent.wait().duration_s) == ("lost", record["duration_s"])

@@ -3,11 +3,9 @@
 import sys
 
 import pytest
-from support import callers
+from support import callers, insides
 
 from governor import Sandbox, SandboxNotAvailable, SandboxPolicy, run_sandboxed
-from governor._protocol import messages
-from governor._state import live
 
 
 @pytest.fixture
@@ -16,7 +14,7 @@ def box(monkeypatch):
     with Sandbox(SandboxPolicy(), backend="portable", agent="veteran") as box:
         assert box.run("sleep 60 & echo $! >pid").ok
         with monkeypatch.context() as patch:
-            patch.setattr(live, "VERSION", messages.VERSION + 1)
+            insides.take_live_runs_for_another_versions(patch)
             yield box
         assert box.run("kill -0 $(cat pid)").ok
 
@@ -39,6 +37,6 @@ def test_no_sweep_takes_a_live_run_whose_file_cannot_be_read(box, state):
 
 
 def test_a_caller_that_outlived_an_upgrade_is_told_to_restart(monkeypatch):
-    monkeypatch.setattr(messages, "VERSION", messages.VERSION - 1)
+    insides.speak_an_older_protocol(monkeypatch)
     with pytest.raises(SandboxNotAvailable, match="restart whichever program"):
         run_sandboxed(["true"], backend="portable")

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.command import waiters_for
+from support.insides import queue_files
 from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Pool, SandboxPolicyError
-from governor._pool import queue_files
 
 PORTABLE = pytest.mark.backends("portable")
 
@@ -41,7 +42,7 @@ def test_a_drained_pool_lets_running_work_end_and_holds_new_work_until_it_is_ope
     until(lambda: not cli("pool", "--json").json[0]["in_use"])
 
     held = threads.submit(run, ["true"], pool=Pool(name))
-    until(queue_files.waiting)
+    until(lambda: waiters_for(name))
     assert run(["true"], pool=Pool(name + "2")).ok
     [row] = cli("pool", "list", "--json").json
     assert (row["pool"], row["drained"], row["running"], row["waiting"]) == (name, True, 0, 1)
@@ -59,15 +60,15 @@ def test_max_running_is_changed_live_and_the_change_goes_with_the_pool(cli, run,
     with pool:
         first = start(misbehave("read"), pool=pool)
         second = threads.submit(start, misbehave("read"), pool=pool)
-        until(queue_files.waiting)
+        until(lambda: waiters_for(name))
         assert cli("pool", "set", name, "--max-running", 2).out == f"pool {name!r}: max_running 1 -> 2\n"
         assert second.result(60).communicate().ok and first.communicate().ok
         [row] = cli("pool", "--json", "list").json
         assert (row["limits"]["max_running"], row["changed"]) == (2, ["max_running"])
-    assert not queue_files.files_of()
+    assert not queue_files()
     with start(misbehave("read"), pool=pool):
         third = threads.submit(run, ["true"], pool=pool)
-        until(queue_files.waiting)
+        until(lambda: waiters_for(name))
     assert third.result(60).ok
 
 
@@ -124,4 +125,4 @@ def test_a_bad_order_is_refused_and_changes_nothing(cli, config, words, cause):
     config.write_text("[pools.evals]\n")
     said = cli("pool", *words.split())
     assert said.status == 1 and cause in said.err
-    assert not queue_files.files_of()
+    assert not queue_files()

@@ -7,12 +7,11 @@ import signal
 from subprocess import PIPE
 
 import pytest
+from support import insides
 from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Sandbox, SandboxGone, SandboxPolicy
-from governor._operator.service.exporter import Exporter
-from governor._operator.service.totals import Totals
 from service.agents import is_gone, waiting
 from service.scraping import Metrics
 
@@ -86,7 +85,7 @@ def test_its_id_agent_or_unit_steers_all_of_it_and_its_commands_stay_in_the_hist
 
 @portable
 def test_the_metrics_count_its_memory_once_and_its_commands_as_runs(box):
-    exporter = Exporter(Totals())
+    exporter = insides.new_exporter()
 
     def scrape():
         return Metrics(exporter.scrape())

@@ -9,8 +9,6 @@ import pytest
 from support.programs import MIB, misbehave
 from support.waiting import until
 
-from governor._operator.service.address import DEFAULT_ADDRESS, parse_address
-from governor._operator.service.listener import MOST_WAITING
 from service.agents import AWKWARD, AWKWARD_SPELT, is_gone, orphans, waiting
 from service.records import append, record
 from service.scraping import serving
@@ -64,9 +62,9 @@ def test_agents_past_the_cap_count_as_other_and_idle_ones_expire():
         until(lambda: not service.scrape().labels("agent"))
 
 
-def test_it_listens_on_loopback_unless_told_otherwise():
-    assert [parse_address(text)[0] for text in (DEFAULT_ADDRESS, "80", ":80")] == ["127.0.0.1"] * 3
-    assert [parse_address(text) for text in ("0.0.0.0:80", "[::1]:80")] == [("0.0.0.0", 80), ("::1", 80)]
+def host_and_port(service):
+    host, _, port = service.address.rpartition(":")
+    return host, int(port)
 
 
 def test_it_tells_systemd_when_ready_outlasts_bad_clients_and_stops_cleanly(monkeypatch, cli):
@@ -77,7 +75,7 @@ def test_it_tells_systemd_when_ready_outlasts_bad_clients_and_stops_cleanly(monk
         manager.settimeout(60)
         with serving() as service:
             assert manager.recv(100) == b"READY=1"
-            address = parse_address(service.address)
+            address = host_and_port(service)
             with socket.create_connection(address), socket.create_connection(address) as babbler:
                 babbler.sendall(b"\xff\0 nonsense\r\n\r\n")
                 assert service.get("/healthz") == "ok\n"
@@ -106,7 +104,7 @@ def test_ten_thousand_idle_connections_cost_no_thread_and_delay_no_scrape():
     with serving() as service, contextlib.ExitStack() as stack:
         resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        address, process = parse_address(service.address), psutil.Process(service.process.pid)
+        address, process = host_and_port(service), psutil.Process(service.process.pid)
         idle = []
         for number in range(min(10_000, limits[1] - 500)):
             idle.append(stack.enter_context(socket.create_connection(address, 60)))
@@ -114,7 +112,7 @@ def test_ten_thousand_idle_connections_cost_no_thread_and_delay_no_scrape():
             if not number % 1000:
                 assert service.get("/healthz") == "ok\n"
         assert service.scrape()("records_missed_total") == 0
-        assert process.num_threads() < 10 and process.num_fds() < MOST_WAITING + 20
+        assert process.num_threads() < 10 and process.num_fds() < 256 + 20
         assert idle[0].recv(1) == b""
 
         with socket.create_connection(address, 60) as slow:

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.callers import GOVERNOR, environment, script
+from support.command import waiters_for
 from support.host import scaled
 from support.programs import misbehave, sh
 from support.waiting import until
 
 from governor import Pool, Sandbox, SandboxPolicy
-from governor._pool import queue_files
 
 PORTABLE = pytest.mark.backends("portable")
 
@@ -31,7 +31,7 @@ def test_max_running_holds_for_many_commands(cli, start, spawn, backend, pool, t
     with start(misbehave("read"), pool=pool, agent="first"):
         words = [*GOVERNOR, "run", "--quiet", "--pool", pool.name, "--agent", "queued", "--", *alone]
         commands = [spawn(words, backend) for _ in range(count)]
-        waiters = until(lambda: len(found := queue_files.waiting()) == count and found, 200)
+        waiters = until(lambda: len(found := waiters_for(pool.name)) == count and found, 200)
         assert {waiter["agent"] for waiter in waiters} == {"queued"} and "mkdir" in waiters[0]["command"]
     assert [command.wait(200) for command in commands] == [0] * count
     first, *rest = sorted(cli("history", "--json", "-n", 100).json, key=lambda run: run["started_at"])
@@ -43,9 +43,9 @@ def test_max_running_holds_for_many_commands(cli, start, spawn, backend, pool, t
 def test_a_waiting_command_can_be_interrupted(start, spawn, pool):
     with start(misbehave("read"), pool=pool):
         command = spawn([*GOVERNOR, "run", "--pool", pool.name, "--", "true"], "portable")
-        until(queue_files.waiting, 120)
+        until(lambda: waiters_for(pool.name), 120)
         command.send_signal(2)
-        assert command.wait(60) in (130, -2) and not queue_files.waiting()
+        assert command.wait(60) in (130, -2) and not waiters_for(pool.name)
 
 
 @PORTABLE
@@ -53,7 +53,7 @@ def test_a_sandbox_holds_one_place_for_all_its_commands(cli, run, pool):
     with ThreadPoolExecutor() as threads:
         with Sandbox(SandboxPolicy(), pool=pool, backend="portable") as box:
             behind = threads.submit(run, ["true"], pool=pool)
-            until(queue_files.waiting)
+            until(lambda: waiters_for(pool.name))
             assert box.run(["true"]).ok and not behind.done()
         assert behind.result(60).ok
     assert [run.get("waited_s") is None for run in cli("history", "--json").json].count(True) == 1

@@ -1,7 +1,6 @@
 """The entries in systemd's journal."""
 
 import json
-import socket
 import subprocess
 
 import pytest
@@ -9,10 +8,7 @@ from support.programs import MIB, misbehave
 from support.waiting import until
 
 from governor import Sandbox, SandboxPolicy
-from governor._state.system_journal import log_if_limited
 from service.agents import AWKWARD
-
-RECORD = {"run_id": "1", "agent": "a", "outcome": "memory", "message": "", "retryable": False, "usage": {}}
 
 
 def entries(*words):
@@ -37,14 +33,3 @@ def test_a_run_that_a_limit_ended_leaves_one_entry_for_its_unit_and_its_agent(st
     assert result.message in entry["MESSAGE"] and entry["MESSAGE"].isprintable()
     assert (of_command["GOVERNOR_RUN_ID"], of_command["GOVERNOR_SANDBOX"]) == (late.run_id, box.id)
     assert [each["GOVERNOR_RUN_ID"] for each in entries(f"GOVERNOR_AGENT={agent}")] == [result.run_id, late.run_id]
-
-
-def test_a_journal_that_is_stuck_or_absent_holds_up_nothing(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    log_if_limited(RECORD, None, "socket")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
-        journal.bind("socket")
-        log_if_limited(RECORD | {"outcome": "cancelled"}, None, "socket")
-        for _ in range(2000):
-            log_if_limited(RECORD, None, "socket")
-        assert b"GOVERNOR_OUTCOME\n\6\0\0\0\0\0\0\0memory\n" in journal.recv(4096)

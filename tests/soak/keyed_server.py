@@ -5,7 +5,7 @@ import http.server
 import ssl
 import threading
 
-from governor._network import authority
+from support import insides
 
 HOST = "203.0.113.7"
 ASK = f'curl -sS -H "X-Key: $KEY" https://{HOST}/$0'
@@ -32,9 +32,9 @@ def value(number):
 
 def start(folder):
     """Gives the variables that lead a caller to it."""
-    own = authority.own_authority.__wrapped__()
-    (folder / "ca.pem").write_bytes(own[0])
-    (folder / "server.pem").write_bytes(authority.issue(own, HOST))
+    authority, certificate = insides.new_certificates(HOST)
+    (folder / "ca.pem").write_bytes(authority)
+    (folder / "server.pem").write_bytes(certificate)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     server.tls.load_cert_chain(folder / "server.pem")

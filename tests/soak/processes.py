@@ -9,6 +9,7 @@ import traceback
 from dataclasses import dataclass
 
 import psutil
+from support import insides
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
@@ -73,7 +74,7 @@ def _argv(pid):
 def _role(process, argv, soak_name):
     if argv[0] == "governor-anchor":
         return "anchor", argv[-1].rpartition("governor-")[2].partition(".")[0]
-    if "governor._keeper.processes.template" in "".join(argv):
+    if insides.TEMPLATE_MODULE in "".join(argv):
         caller_pid = int(argv[-2])
         if process.ppid() == caller_pid:
             return "template", caller_pid

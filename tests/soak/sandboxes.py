@@ -24,14 +24,12 @@ from pathlib import Path
 import psutil
 from support import callers, host, leftovers
 from support.images import busybox_root, write_layout
+from support.insides import HistoryReader, image_named, remove_folder
 from support.policies import strict
 from support.programs import KIB, MIB, misbehave
 from support.sandboxes import folders_of, line
 
 from governor import AsyncSandbox, Held, Pool, Sandbox, SandboxNotAvailable, SandboxPolicy, Snapshot
-from governor._client.request import image_named
-from governor._state.history import HistoryReader
-from governor._store.disk import remove_folder
 from soak import keyed_server, processes
 from soak.checkouts import Checkout
 

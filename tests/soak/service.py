@@ -6,10 +6,12 @@ import re
 import signal
 
 from prometheus_client.parser import text_string_to_metric_families
+from support import insides
 
-import governor._operator.service.server
-import governor.cli.serve
+from governor.cli import main
 from soak import processes
+
+insides.import_the_service()
 
 
 class Service:
@@ -55,4 +57,4 @@ class Service:
 def _serve(log_fd):
     os.dup2(log_fd, 2)
     # Each job has a name of its own, so nearly all are counted as `other`.
-    return governor.cli.main(["serve", "--listen", "127.0.0.1:0", "--max-agents", "5"])
+    return main(["serve", "--listen", "127.0.0.1:0", "--max-agents", "5"])

@@ -11,9 +11,7 @@ import time
 from pathlib import Path
 
 from support import host
-
-from governor._state import shelves
-from governor._state.location import state_dir
+from support.insides import state_dir, state_files
 
 
 class StateFolder:
@@ -57,7 +55,7 @@ class StateFolder:
 
     def leftovers(self):
         assert state_dir() == str(self.path)
-        return shelves.files("live", "") + shelves.files("pools", "")
+        return state_files("live") + state_files("pools")
 
     def history_lines(self):
         return [line for path in sorted(self.path.glob("history/*.jsonl")) for line in path.read_bytes().splitlines()]

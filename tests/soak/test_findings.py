@@ -12,18 +12,15 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-from support import callers
+from support import callers, insides
 from support.host import CGROUPS
+from support.insides import Bus, Membership, end_run, remove_pool
 from support.leftovers import is_dead, keeper_of, units
 from support.policies import strict
 from support.programs import KIB, misbehave, sh, survivors
 from support.waiting import until
 
-from governor import _sweep as sweep
 from governor import run_sandboxed_async
-from governor._limits.bus import Bus
-from governor._limits.choice import remove_pool
-from governor._pool.membership import Membership
 
 
 @pytest.fixture
@@ -103,7 +100,7 @@ def test_a_scope_whose_processes_died_before_systemd_moved_them_is_swept():
         bus.start_transient(unit, [("Slice", "s", "governor.slice"), *properties])
         until(lambda: bus.is_settled(unit))
         folder = f"{CGROUPS}{bus.manager_cgroup().rstrip('/')}/governor.slice/{unit}"
-    sweep.end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
+    end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
     until(lambda: not units(run_id) and not os.path.exists(folder), timeout_s=10)
 
 
@@ -124,7 +121,7 @@ def test_a_unit_that_systemd_has_yet_to_start_is_swept(state, kind):
             folder = f"{CGROUPS}{bus.manager_cgroup().rstrip('/')}/governor.slice/{unit}"
             assert units(run_id) and not os.path.exists(folder)
             if kind == "scope":
-                sweep.end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
+                end_run({"run_id": run_id, "unit": unit, "cgroup": folder})
             else:
                 pool = Membership.join({"name": run_id}, remove_pool)
                 pool.provide(("systemd", folder), lambda: None)
@@ -145,15 +142,10 @@ def test_a_unit_that_cannot_be_looked_into_is_not_stopped(start, monkeypatch):
 
 @pytest.mark.native
 def test_a_keeper_whose_template_dies_as_it_is_born_still_serves_its_run(state):
-    script = callers.script("""
+    script = callers.script(f"""
         import psutil, threading, time
-        from governor._client import keepers
+        {insides.DELAY_EACH_KEEPERS_BIRTH}
 
-        slow_birth = (
-            "import time; from governor._keeper import template; site = template.Site; "
-            "template.Site = lambda *arguments: time.sleep(1) or site(*arguments); main("
-        )
-        keepers._BOOT = keepers._BOOT.replace("main(", slow_birth)
         run = threading.Thread(target=lambda: print(run_sandboxed(["true"]).outcome), daemon=True)
         run.start()
         while len(helpers := psutil.Process().children(recursive=True)) < 2:

@@ -1,5 +1,6 @@
 """What this host offers the tests. Run as a script, it exits 0 if kernel tests can run natively."""
 
+import ctypes
 import functools
 import os
 import subprocess
@@ -32,6 +33,12 @@ def runs_kernel_tests():
 
 def has_swap():
     return len(Path("/proc/swaps").read_text().splitlines()) > 1
+
+
+def landlock_abi():
+    """The kernel's own answer. landlock_create_ruleset has the same number on every machine."""
+    create_ruleset, ask_for_version = 444, 1
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, (create_ruleset, 0, 0, ask_for_version)))
 
 
 def scaled(full, in_guest):

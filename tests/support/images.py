@@ -4,14 +4,15 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import subprocess
 import tarfile
 from pathlib import Path
 
 from governor import SANDBOX_WORKSPACE
-from governor._images.oci import ARCHITECTURE
 from support.host import CHECKOUT
 
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 BUSYBOX = CHECKOUT / "build/fixtures/busybox"
 DEBIAN = CHECKOUT / "build/images/debian.tar"
 _APPLETS = (

@@ -1,9 +1,8 @@
 import functools
 
 import pytest
+from support import insides
 from support.views import in_a_sandbox, in_one_run
-
-from governor._text import warnings
 
 
 @pytest.fixture(params=[in_one_run, in_a_sandbox], ids=["run", "sandbox"])
@@ -21,7 +20,7 @@ def shell(way):
 @pytest.fixture
 def warned(caplog, monkeypatch):
     """The log, with no memory of the warnings that earlier tests drew."""
-    monkeypatch.setattr(warnings, "_said", {})
+    insides.forget_past_warnings(monkeypatch)
     return caplog
 
 

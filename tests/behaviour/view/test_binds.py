@@ -7,7 +7,6 @@ import pytest
 from support.views import in_one_run, make_files, workspace
 
 from governor import SANDBOX_STRICT, SandboxPolicyError, run_sandboxed, wrap_with_bubblewrap
-from governor._isolation.bubblewrap.draft import MOST_MOUNTS
 
 
 def test_a_moved_bind_is_only_at_its_new_place(shell, work):
@@ -83,10 +82,10 @@ def test_a_bind_that_adds_nothing_is_not_a_border(shell, work):
 
 
 def test_too_many_mounts_are_refused_at_once(work):
-    folders = [work / str(number) for number in range(MOST_MOUNTS + 1)]
+    folders = [work / str(number) for number in range(501)]
     for folder in folders:
         folder.mkdir()
-    with pytest.raises(SandboxPolicyError, match=f"may have {MOST_MOUNTS}"):
+    with pytest.raises(SandboxPolicyError, match="may have 500"):
         in_one_run("true", workspace(ro=folders))
     assert in_one_run("true", workspace(ro=[work, *folders])).ok
 

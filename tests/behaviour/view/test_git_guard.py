@@ -8,12 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from support.command import keeper_pid
+from support.insides import sweep
 from support.views import git, make_files, workspace
+from support.waiting import until
 
 import governor
-from governor._linux.waiting import wait_until
-from governor._state import live
-from governor._sweep import sweep
 
 pytestmark = pytest.mark.native
 MONITOR = "printf '[core]\\nfsmonitor = \"touch %s/ran; false\"\\n' $PWD"
@@ -201,10 +201,9 @@ def test_root_leaves_no_file_of_its_own_and_follows_no_link(shell, policy, repo,
 def test_the_sweep_mends_what_a_dead_keeper_could_not(policy, repo):
     with governor.Sandbox(policy(repo), backend="portable") as box:
         box.start("rm -rf .git; touch done; sleep 30")
-        assert wait_until((repo / "done").exists, 30) and not (repo / ".git/HEAD").exists()
-        (keeper,) = [run.status["keeper_pid"] for run in live.live_runs() if run.status["run_id"] == box.id]
-        os.kill(keeper, signal.SIGKILL)
-        assert wait_until(lambda: (sweep(), not glob.glob(f"/var/tmp/governor-git-{box.id}"))[1], 30)
+        assert until((repo / "done").exists, 30) and not (repo / ".git/HEAD").exists()
+        os.kill(keeper_pid(box.id), signal.SIGKILL)
+        assert until(lambda: (sweep(), not glob.glob(f"/var/tmp/governor-git-{box.id}"))[1], 30)
     assert history(repo) == ["first", "second"]
 
 
