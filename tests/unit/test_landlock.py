@@ -5,6 +5,7 @@ import struct
 import subprocess
 
 import pytest
+from support.host import landlock_abi
 from support.places import Places, expected_under_landlock
 
 from governor._isolation import seccomp
@@ -22,7 +23,7 @@ def worked(argv, **options):
 
 
 @pytest.mark.parametrize("deny_network", [True, False])
-@pytest.mark.parametrize("abi", [abi for abi in (1, 2, 3, 5, 6, 9) if abi <= ruleset.abi_version()])
+@pytest.mark.parametrize("abi", [abi for abi in (1, 2, 3, 5, 6, 9) if abi <= landlock_abi()])
 def test_each_abi_refuses_all_that_is_outside(tmp_path, abi, deny_network):
     program, allowed = rules.build(os.uname().machine, abi, deny_network, (), ()), ruleset.Ruleset(abi)
 

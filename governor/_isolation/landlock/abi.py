@@ -6,8 +6,8 @@ import errno
 import os
 import sys
 
-from governor._isolation.landlock.ruleset import abi_version
 from governor._isolation.syscalls import MACHINES
+from governor._linux.calls import syscall
 from governor.errors import SandboxNotAvailable
 
 MOVES = 2  # Linux 5.19
@@ -15,6 +15,9 @@ TRUNCATION = 3  # Linux 6.2
 DEVICE_CONTROL = 5  # Linux 6.10
 SCOPES = 6  # Linux 6.12: signals and abstract Unix sockets
 SOCKET_PATHS = 9  # Linux 7.1
+
+CREATE_RULESET = 444  # This call has the same number on every architecture that the filter knows.
+_ASK_VERSION = 1
 
 _FIXES = {
     errno.ENOSYS: "Use Linux 5.13 or newer. In a container, use a seccomp profile that allows the landlock calls.",
@@ -31,7 +34,7 @@ def abi_of_host() -> int:
             f"Landlock isolation needs a 64-bit Python on x86-64 or arm64, and this is {machine}. Use bubblewrap."
         )
     try:
-        return abi_version()
+        return syscall(CREATE_RULESET, 0, 0, _ASK_VERSION)
     except OSError as error:
         fix = _FIXES.get(error.errno or 0, _FIXES[errno.ENOSYS])
         raise SandboxNotAvailable(f"This host has no Landlock ({error.strerror}). {fix}") from None

@@ -10,8 +10,8 @@ from governor._isolation.landlock import abi
 from governor._linux.calls import syscall
 from governor._linux.constants import O_PATH
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture that the filter knows.
-_ASK_VERSION = _PATH_BENEATH = 1
+_ADD_RULE, _RESTRICT_SELF = 445, 446  # The same on every architecture that the filter knows.
+_PATH_BENEATH = 1
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _REFER, _TRUNCATE, _IOCTL, _CONNECT = 1 << 13, 1 << 14, 1 << 15, 1 << 16
@@ -27,10 +27,6 @@ CONNECT = _CONNECT
 USE_DEVICE = _READ_FILE | _WRITE_FILE | _READ_FOLDER | _TRUNCATE | _IOCTL
 
 
-def abi_version() -> int:
-    return syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION)
-
-
 class Ruleset:
     """It refuses all that this ABI can, until `allow` gives it back."""
 
@@ -39,7 +35,7 @@ class Ruleset:
         # An older kernel takes a longer structure than it knows, provided that the rest is zero.
         scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if version >= abi.SCOPES else 0
         self.fd = syscall(
-            _CREATE_RULESET, attributes := struct.pack("3Q", self._handled, 0, scopes), len(attributes), 0
+            abi.CREATE_RULESET, attributes := struct.pack("3Q", self._handled, 0, scopes), len(attributes), 0
         )
 
     def apply(self) -> None:
