@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
 RUNS_ON_WINDOWS := $(addprefix governor/,_operator/doctor _verdict _policy _text batch _isolation/bubblewrap/diagnosis.py \
 	$(addsuffix .py,__init__ config errors _named_pool policy pool result run run_async standalone _windows \
 		$(addprefix cli/,__init__ batch doctor flags run) \
-		$(addprefix _client/,arguments handle output settings) $(addprefix _pool/,admission private_queue tickets)))
+		$(addprefix _client/,arguments handle output settings) $(addprefix _pool/,admission capacity private_queue request)))
 
 QUICK := tests/unit tests/release tests/test_docs.py tests/images/test_inside.py \
 	$(patsubst %,tests/cow/test_%.py,changes git snapshots) \

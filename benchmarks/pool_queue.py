@@ -12,11 +12,12 @@ PROCESSES, TURNS, HOLD_S = scaled(10, 4), 10, 0.02
 CALLER = f"""
 import time
 from governor import SANDBOX_OFF, Pool
+from governor._named_pool import pool_request
 pool = Pool("bench", max_running=1, shared_queue=True)
 print(flush=True)
 input()
 for _ in range({TURNS}):
-    ticket = pool._ticket(SANDBOX_OFF, "", "", [])
+    ticket = pool_request(pool).ticket(SANDBOX_OFF, "", "", [])
     ticket.wait()
     time.sleep({HOLD_S})
     ticket.leave()

@@ -1,4 +1,4 @@
-"""A run's `pool` argument. The config file and `Pool` load only for a run that has one."""
+"""A run's `pool` argument. The config file and the pool's modules load only for a run that has one."""
 
 from __future__ import annotations
 
@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 from governor.errors import SandboxPolicyError
 
 if TYPE_CHECKING:
+    from governor._pool.request import PoolRequest
     from governor.pool import Pool
 
 
-def pool_named(pool: Pool | str | None) -> Pool | None:
+def pool_request(pool: Pool | PoolRequest | str | None, parent: str | None = None) -> PoolRequest | None:
+    """For a fork, `parent` is the id of the sandbox that it is made from. The fork is then given the request itself."""
     if pool is None:
         return None
-    from governor.pool import Pool
+    from governor._pool.request import PoolRequest
+    from governor.pool import Pool, settings_of
 
+    if isinstance(pool, PoolRequest):
+        return pool._replace(parent=parent or pool.parent)
     if isinstance(pool, str):
         from governor.config import load_config
 
-        return load_config().pool(pool)
+        pool = load_config().pool(pool)
     if not isinstance(pool, Pool):
         raise SandboxPolicyError(f"pool must be a Pool, or the name of one in the config file, not {pool!r}.")
-    return pool
-
-
-def pool_for_fork(pool: Pool | str | None, parent_id: str) -> Pool | None:
-    named = pool_named(pool)
-    return named._for_fork_of(parent_id) if named else None
+    return PoolRequest(pool.name, settings_of(pool), parent)

@@ -13,11 +13,11 @@ from governor._client.output import OnOutput, Output
 from governor._client.streams import Stream
 from governor._isolation.tools import is_isolated
 from governor._policy.limits import CGROUP_LIMITS, in_force
+from governor._pool.request import PoolRequest
 from governor._text.warnings import warn_of
 from governor._verdict.evidence import Evidence, Hits
 from governor._verdict.judge import judge
 from governor.errors import SandboxNotAvailable
-from governor.pool import Pool
 from governor.result import SandboxResult, result_from
 
 _HELD = ("wall_seconds", "output_bytes")
@@ -29,7 +29,7 @@ def run_on_windows(
     stdin: bytes | None,
     stdout: Stream,
     stderr: Stream,
-    pool: Pool | None,
+    pool: PoolRequest | None,
     on_output: OnOutput | None = None,
 ) -> SandboxResult:
     policy = arguments.policy
@@ -42,7 +42,7 @@ def run_on_windows(
     names = [name for name in limits if name != "grace_seconds"]
     warn_of({name: f"{name} is not enforced on Windows." for name in names if name not in _HELD and limits[name]})
 
-    ticket = pool._ticket(policy, "", arguments.agent, []) if pool else None
+    ticket = pool.ticket(policy, "", arguments.agent, []) if pool else None
     output = Output(policy.output_bytes, lambda *_: None)
     output.on_output = on_output
     try:

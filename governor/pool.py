@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
-import weakref
 
 from governor._client.exchange import Exchange
 from governor._client.settings import backend_name
 from governor._client.steps import Steps, drive, drive_async
 from governor._policy import limits
 from governor._policy.quantities import parse_time
-from governor._pool.admission import Admission, Ticket
-from governor._pool.private_queue import PrivateQueue
-from governor._pool.tickets import PoolTicket, Settings, capacity_of, late_s_of, refusal_of
+from governor._pool.capacity import Settings, ceiling_of
 from governor._text.names import escaped
 from governor.errors import SandboxPolicyError
-from governor.policy import SandboxPolicy
 
-_MOST_NAME_BYTES = 200  # escaped; a unit's name may have 255
-
-# Pools of one name share one queue, since a process has one share of a pool, however many objects name it.
-_queues: weakref.WeakValueDictionary[tuple[str, bool], Admission] = weakref.WeakValueDictionary()
-_queues_lock = threading.Lock()
+_MOST_NAME_BYTES = 200  # This is counted after escaping. The name of a systemd unit may have 255.
+_SETTINGS = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue", "max_hold_seconds")
 
 
 class Pool:
@@ -60,7 +51,6 @@ class Pool:
         if max_running is not None:
             self.max_running = int(limits.checked_number("max_running", max_running, 1, 10**9, whole=True))
         self.overcommit = limits.checked_number("overcommit", overcommit, 0.01, 10**6, whole=False)
-        self._ceiling = {name: getattr(self, name) for name in ("name", "memory_bytes", "nproc", "cpu_cores")}
         if not isinstance(shared_queue, bool):
             raise SandboxPolicyError(f"shared_queue must be true or false, not {shared_queue!r:.80}.")
         self.shared_queue = shared_queue
@@ -71,14 +61,13 @@ class Pool:
                 raise SandboxPolicyError(f"max_hold_seconds: {error}") from None
         self.max_hold_seconds = limits.checked_number("max_hold_seconds", max_hold_seconds, 0, 10**9, whole=False)
         self._holds: list[Exchange] = []
-        self._parent: str | None = None  # See `_for_fork_of`.
 
     def __repr__(self) -> str:
-        given = ", ".join(f"{name}={value}" for name, value in self._settings().items() if value)
+        given = ", ".join(f"{name}={value}" for name, value in settings_of(self).items() if value)
         return f"Pool({self.name!r}, {given})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _rebuilt, (self.name, self._settings())
+        return _rebuilt, (self.name, settings_of(self))
 
     def __enter__(self) -> Pool:
         if sys.platform != "win32":
@@ -98,45 +87,9 @@ class Pool:
         if self._holds:
             await drive_async(self._let_go())
 
-    def _settings(self) -> Settings:
-        names = ("memory_bytes", "nproc", "cpu_cores", "max_running", "overcommit", "shared_queue", "max_hold_seconds")
-        return {name: getattr(self, name) for name in names}
-
-    def _with_shared_queue(self) -> Pool:
-        return _rebuilt(self.name, self._settings() | {"shared_queue": True})
-
-    def _for_fork_of(self, sandbox_id: str) -> Pool:
-        """The same pool, for a sandbox that this one waits for, and so can't make room for."""
-        pool = _rebuilt(self.name, self._settings())
-        pool._parent = sandbox_id
-        return pool
-
-    def _check(self, policy: SandboxPolicy) -> None:
-        """Raises if a run with this policy could never fit."""
-        # Only an operator can have made room for it. A queue itself finds out if one has taken room away.
-        if refusal_of(self.name, policy, self._settings(), {}) and (
-            refusal := refusal_of(self.name, policy, self._settings(), _operators_changes(self.name))
-        ):
-            raise refusal
-
-    def _ticket(self, policy: SandboxPolicy, run_id: str, agent: str, argv: list[bytes]) -> Ticket:
-        self._check(policy)
-        ticket: Ticket
-        if sys.platform != "win32" and not _is_inside(self.name):
-            ticket = PoolTicket(_queue_of(self.name, is_private=False), policy, self._settings(), run_id, agent, argv)
-        else:
-            # A run around us has a place already, and would wait for us for ever if we waited for it. Nothing is lent
-            # to these, so each counts with its whole ceiling.
-            need = (policy.memory_bytes or 0, policy.nproc or 0, 1)
-            capacity = tuple(map(max, capacity_of(self._settings()), need))
-            ticket = Ticket(_queue_of(self.name, is_private=True), need, capacity, late_s_of(policy))
-            ticket.run_id = run_id
-        ticket.parent = self._parent
-        return ticket
-
     def _hold(self) -> Steps[None]:
         exchange = Exchange(backend_name(None))
-        yield from exchange.hold(self._ceiling)
+        yield from exchange.hold(ceiling_of(self.name, settings_of(self)))
         self._holds.append(exchange)
 
     def _let_go(self) -> Steps[None]:
@@ -147,39 +100,9 @@ def _rebuilt(name: str, settings: Settings) -> Pool:
     return Pool(name, **settings)
 
 
-def _queue_of(name: str, is_private: bool) -> Admission:
-    """A private queue knows nothing of other processes, or of operators."""
-    if (queue := _queues.get((name, is_private))) is None:
-        if is_private or sys.platform == "win32":
-            queue = PrivateQueue(name)
-        else:
-            from governor._pool.queue import PoolQueue
-
-            queue = PoolQueue(name)
-    with _queues_lock:
-        return _queues.setdefault((name, is_private), queue)
+def settings_of(pool: Pool) -> Settings:
+    return {name: getattr(pool, name) for name in _SETTINGS}
 
 
-def _operators_changes(name: str) -> Settings:
-    if sys.platform == "win32":
-        return {}
-    from governor._pool.membership import changes_in_force
-
-    return changes_in_force(name)
-
-
-def _is_inside(name: str) -> bool:
-    if sys.platform != "linux":
-        return False
-    from governor._state.nesting import enclosing_pools
-
-    return name in enclosing_pools()
-
-
-def _renew_lock() -> None:
-    global _queues_lock
-    _queues_lock = threading.Lock()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_renew_lock)
+def with_shared_queue(pool: Pool) -> Pool:
+    return _rebuilt(pool.name, settings_of(pool) | {"shared_queue": True})

@@ -24,7 +24,7 @@ from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream, Streams
 from governor._linux import green
 from governor._linux.green import READABLE
-from governor._named_pool import pool_named
+from governor._named_pool import pool_request
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
 from governor.result import SandboxResult, Usage
@@ -60,7 +60,7 @@ class SandboxedProcess(Handle):
     ) -> None:
         arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, keep_changes=keep_changes)
         streams = Streams(stdin, stdout, stderr, pass_fds, pty)
-        self._start(OneOffSession(arguments, streams, pool_named(pool)), on_event)
+        self._start(OneOffSession(arguments, streams, pool_request(pool)), on_event)
 
     def _start(self, session: Session, on_event: OnEvent | None) -> None:
         self._adopt(session, on_event)

@@ -16,7 +16,7 @@ from governor._client.pump import typed_in, waiting_in
 from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream, Streams
-from governor._named_pool import pool_named
+from governor._named_pool import pool_request
 from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
@@ -62,7 +62,7 @@ class AsyncSandboxedProcess(Handle):
     ) -> None:
         arguments = Arguments(argv, policy, env, cwd, extra_env, agent, backend, keep_changes=keep_changes)
         streams = Streams(stdin, stdout, stderr, pass_fds, pty)
-        self._adopt(OneOffSession(arguments, streams, pool_named(pool)), on_event)
+        self._adopt(OneOffSession(arguments, streams, pool_request(pool)), on_event)
 
     def _adopt(self, session: Session, on_event: OnEvent | None) -> None:
         super()._adopt(session, on_event)

@@ -14,7 +14,7 @@ from governor._client.output import OnOutput
 from governor._client.pump import checked_input
 from governor._client.steps import drive
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
-from governor._named_pool import pool_named
+from governor._named_pool import pool_request
 from governor.policy import SANDBOX_DEFAULT, SandboxPolicy
 from governor.result import SandboxResult
 
@@ -50,6 +50,6 @@ def run_sandboxed(
             from governor._windows import run_on_windows
 
             given = None if stdin is None else bytes(data)
-            return allowing(run_on_windows, arguments, given, stdout, stderr, pool_named(pool), on_output)
+            return allowing(run_on_windows, arguments, given, stdout, stderr, pool_request(pool), on_output)
         streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
-        return drive(OneOffSession(arguments, streams, pool_named(pool)).run_to_end(data, on_output))
+        return drive(OneOffSession(arguments, streams, pool_request(pool)).run_to_end(data, on_output))

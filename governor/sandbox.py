@@ -10,18 +10,18 @@ from governor._client.arguments import Command, Env, Path, User
 from governor._client.handle import guarded
 from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.sandbox_core import RunSteps, SandboxCore, review_of
 from governor._client.secrets import handed_on
 from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
-from governor._named_pool import pool_for_fork, pool_named
+from governor._named_pool import pool_request
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process import SandboxedProcess
 from governor.result import Change, SandboxResult, Usage
 from governor.shell import Shell
-from governor.snapshot import Snapshot, draft_in, snapshot_named
+from governor.snapshot import Snapshot, draft_in, snapshot_at, stored_snapshot
 
 
 class Sandbox(SandboxCore):
@@ -48,13 +48,13 @@ class Sandbox(SandboxCore):
     ) -> None:
         self._prepare(
             policy,
-            None if snapshot is None else snapshot_named(snapshot),
+            None if snapshot is None else stored_snapshot(snapshot),
             keep_changes,
             env=env,
             cwd=cwd,
             extra_env=extra_env,
             agent=agent,
-            pool=pool_named(pool),
+            pool=pool_request(pool),
             backend=backend,
             on_event=on_event,
             idle_seconds=idle_seconds,
@@ -148,19 +148,19 @@ class Sandbox(SandboxCore):
 
     def changes(self) -> list[Change]:
         """How its `bind_cow` folders differ from their base, or from what has been applied of them."""
-        return drive(self._review.changes())
+        return drive(review_of(self).changes())
 
     def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
         """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
-        return drive(self._review.diff(bind, ignored))
+        return drive(review_of(self).diff(bind, ignored))
 
     def apply(self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False) -> list[Change]:
         """Merge the changes, or those at or below `paths`, into the host's files. A conflict writes none of them."""
-        return drive(self._review.apply(paths, force, ignored))
+        return drive(review_of(self).apply(paths, force, ignored))
 
     def branch(self, name: str | None = None) -> str:
         """Make the work a new branch of the host's repository, and give its name. Nothing else there changes."""
-        return drive(self._review.branch(name))
+        return drive(review_of(self).branch(name))
 
     def discard(self) -> None:
         """Drop the changes to `bind_cow`, and end every process. The sandbox goes on, as if it had just opened."""
@@ -168,17 +168,17 @@ class Sandbox(SandboxCore):
 
     def snapshot(self, name: str | None = None) -> Snapshot:
         """Keep its files as they are now. Its processes are paused meanwhile."""
-        return Snapshot._at(drive(self._snapshotting(name)))
+        return snapshot_at(drive(self._snapshotting(name)))
 
     def restore(self, snapshot: Snapshot | str) -> None:
         """Put its files back as they were then, and end every process."""
-        drive(self._restoring(snapshot_named(snapshot)))
+        drive(self._restoring(stored_snapshot(snapshot)))
 
     def fork(self, **arguments: Any) -> Self:
         """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
         arguments = self._fork_arguments(arguments)
-        arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
-        with draft_in(drive(self._asking("draft", "fork"))) as draft, handed_on(self._secrets):
+        arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
+        with draft_in(drive(self._asking("draft", "fork"))) as draft, handed_on(self._lease.secrets):
             return type(self)(snapshot=draft, **arguments)
 
     def usage(self) -> Usage:

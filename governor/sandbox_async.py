@@ -10,18 +10,18 @@ from typing import Any, Self
 from governor._client.arguments import Command, Env, Path, User
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.sandbox_core import RunSteps, SandboxCore, review_of
 from governor._client.secrets import handed_on
 from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
-from governor._named_pool import pool_for_fork, pool_named
+from governor._named_pool import pool_request
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
 from governor.pool import Pool
 from governor.process_async import AsyncSandboxedProcess
 from governor.result import Change, SandboxResult, Usage
 from governor.shell import AsyncShell
-from governor.snapshot import Snapshot, draft_in, snapshot_named
+from governor.snapshot import Snapshot, draft_in, snapshot_at, stored_snapshot
 
 
 class AsyncSandbox(SandboxCore):
@@ -47,13 +47,13 @@ class AsyncSandbox(SandboxCore):
     ) -> None:
         self._prepare(
             policy,
-            None if snapshot is None else snapshot_named(snapshot),
+            None if snapshot is None else stored_snapshot(snapshot),
             keep_changes,
             env=env,
             cwd=cwd,
             extra_env=extra_env,
             agent=agent,
-            pool=pool_named(pool),
+            pool=pool_request(pool),
             backend=backend,
             on_event=on_event,
             idle_seconds=idle_seconds,
@@ -146,34 +146,34 @@ class AsyncSandbox(SandboxCore):
         await drive_async(self._setting_secret(name, value))
 
     async def changes(self) -> list[Change]:
-        return await drive_async(self._review.changes())
+        return await drive_async(review_of(self).changes())
 
     async def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
-        return await drive_async(self._review.diff(bind, ignored))
+        return await drive_async(review_of(self).diff(bind, ignored))
 
     async def apply(
         self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False
     ) -> list[Change]:
-        return await drive_async(self._review.apply(paths, force, ignored))
+        return await drive_async(review_of(self).apply(paths, force, ignored))
 
     async def branch(self, name: str | None = None) -> str:
-        return await drive_async(self._review.branch(name))
+        return await drive_async(review_of(self).branch(name))
 
     async def discard(self) -> None:
         await drive_async(self._discarding())
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
-        return Snapshot._at(await drive_async(self._snapshotting(name)))
+        return snapshot_at(await drive_async(self._snapshotting(name)))
 
     async def restore(self, snapshot: Snapshot | str) -> None:
-        await drive_async(self._restoring(snapshot_named(snapshot)))
+        await drive_async(self._restoring(stored_snapshot(snapshot)))
 
     async def fork(self, **arguments: Any) -> Self:
         """The fork is open already. An `async with` around it closes it on leaving."""
         arguments = self._fork_arguments(arguments)
-        arguments["pool"] = pool_for_fork(arguments.get("pool"), self.id)
+        arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
         with draft_in(await drive_async(self._asking("draft", "fork"))) as draft:
-            with handed_on(self._secrets):
+            with handed_on(self._lease.secrets):
                 fork = type(self)(snapshot=draft, **arguments)
             return await fork.open()
 

@@ -10,8 +10,9 @@ from functools import partial
 
 from governor._client.arguments import User, checked_user
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import RunSteps, SandboxCore
+from governor._client.sandbox_core import RunSteps, SandboxCore, lease_of
 from governor._client.shell import State, calling
+from governor._client.steps import Steps
 from governor.result import SandboxResult
 
 
@@ -23,9 +24,7 @@ class Shell:
     """
 
     def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], SandboxResult], user: User) -> None:
-        self._calling = partial(
-            calling, sandbox, State(sandbox._opened.shell, sandbox.workdir), checked_user(user, sandbox._opened)
-        )
+        self._calling = _new_shell_in(sandbox, user)
         self._run = run
         self._turns: dict[int, threading.Lock] = {}  # By pid, since a fork can inherit a lock that is taken.
 
@@ -47,9 +46,7 @@ class AsyncShell:
     """As `Shell`, from `AsyncSandbox.shell()`."""
 
     def __init__(self, sandbox: SandboxCore, run: Callable[[RunSteps], Awaitable[SandboxResult]], user: User) -> None:
-        self._calling = partial(
-            calling, sandbox, State(sandbox._opened.shell, sandbox.workdir), checked_user(user, sandbox._opened)
-        )
+        self._calling = _new_shell_in(sandbox, user)
         self._run = run
         self._turns: dict[int, AbstractAsyncContextManager[None]] = {}
 
@@ -66,3 +63,10 @@ class AsyncShell:
 
         async with self._turns.setdefault(os.getpid(), asyncio.Lock()):
             return await self._run(partial(self._calling, text, stdin, timeout, on_output, limits))
+
+
+def _new_shell_in(sandbox: SandboxCore, user: User) -> Callable[..., Steps[SandboxResult]]:
+    """Return the function that gives the steps of each call."""
+    lease = lease_of(sandbox)
+    state = State(lease.opened.shell, sandbox.workdir)
+    return partial(calling, lease, state, checked_user(user, lease.opened))

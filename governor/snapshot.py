@@ -8,17 +8,16 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from governor._client.arguments import Path, checked_path
-from governor._client.reviews import Review, changes_in, holder_at, logged, removing_draft
-from governor._client.steps import Steps, drive
-from governor._policy.binds import ProfilePattern
+from governor._client.reviews import changes_in, holder_at, logged, removing_draft
+from governor._client.steps import drive
+from governor._client.stored_snapshot import StoredSnapshot
 from governor._state.location import store_dir
-from governor._text.names import printable, quoted
+from governor._text.names import quoted
 from governor._text.warnings import warn_of
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
 from governor.result import Change
 
 if TYPE_CHECKING:
@@ -48,12 +47,15 @@ class Snapshot:
         if not isinstance(name_or_id, str) or not name_or_id:
             raise SandboxPolicyError(f"A snapshot is named by its name or its id, not {quoted(name_or_id)}.")
         store = _store()
-        if name_or_id.isalnum() and (manifest := (holder := store.holder("snapshots", name_or_id)).load_if_there()):
-            return cls._of(holder, manifest)
+        if name_or_id.isalnum():
+            holder = store.holder("snapshots", name_or_id)
+            manifest = holder.load_if_there()
+            if manifest:
+                return cls._of(holder, manifest)
         known = cls.list()
-        found = [one for one in known if one.name == name_or_id] or [
-            one for one in known if one.id.startswith(name_or_id)
-        ]
+        found = [one for one in known if one.name == name_or_id]
+        if not found:
+            found = [one for one in known if one.id.startswith(name_or_id)]
         if len(found) == 1:
             return found[0]
         problem = "Several snapshots' ids start with" if found else "No snapshot has the name or the id"
@@ -72,83 +74,30 @@ class Snapshot:
 
     def changes(self) -> builtins.list[Change]:
         """How its `bind_cow` folders differ from their base, or from what has been applied of them."""
-        return drive(self._review.changes())
+        return drive(stored_snapshot(self).review().changes())
 
     def diff(self, bind: Path | None = None, *, ignored: bool = False) -> bytes:
         """Those changes as a patch for `git apply`. With several folders in `bind_cow`, name one."""
-        return drive(self._review.diff(bind, ignored))
+        return drive(stored_snapshot(self).review().diff(bind, ignored))
 
     def apply(
         self, paths: Iterable[Path] | None = None, *, force: bool = False, ignored: bool = False
     ) -> builtins.list[Change]:
         """Merge the changes into the host's files, or raise ApplyConflict and write none. The snapshot stays."""
-        return drive(self._review.apply(paths, force, ignored))
+        return drive(stored_snapshot(self).review().apply(paths, force, ignored))
 
     def branch(self, name: str | None = None) -> str:
         """Make the work a new branch of the host's repository, and give its name. Nothing else there changes."""
-        return drive(self._review.branch(name))
+        return drive(stored_snapshot(self).review().branch(name))
 
     def remove(self) -> None:
         """No other snapshot, and no sandbox that was opened from it, is harmed."""
-        self._holder().remove()
+        stored_snapshot(self).remove()
 
     @classmethod
     def _of(cls, holder: Holder, manifest: Manifest) -> Snapshot:
         figures = (manifest.id, manifest.name, manifest.size_bytes, manifest.created_at, manifest.agent)
         return cls(*figures, tuple(manifest.bind_cow), holder.path)
-
-    @classmethod
-    def _at(cls, folder: str) -> Snapshot:
-        """From the folder that a keeper has made it in."""
-        holder = holder_at(folder)
-        return cls._of(holder, holder.load())
-
-    def _holder(self) -> Holder:
-        return holder_at(self._folder)
-
-    @property
-    def _review(self) -> Review:
-        def itself(is_lasting: bool) -> Steps[str]:
-            yield from ()
-            return self._folder
-
-        return Review(self.id, self.bind_cow, itself, is_draft=False)
-
-    def _migrate(self) -> None:
-        from governor._changes.migration import migrated
-        from governor._store.all_ids import with_all_ids
-
-        holder = self._holder()
-        if holder.load().root_ids:
-            with_all_ids(migrated, holder)
-        else:
-            migrated(holder)
-
-    def _image(self) -> dict[str, Any] | None:
-        """As it was then, whatever its name has come to mean."""
-        return self._holder().load().image
-
-    def _fitted(self, policy: SandboxPolicy) -> SandboxPolicy:
-        """The policy, with all that was hidden from the snapshot's sandbox. Raises if it has other folders."""
-        manifest, theirs = self._holder().load(), set(map(os.path.realpath, policy.bind_cow))
-        if theirs != set(manifest.bind_cow):
-            has, wants = (
-                printable(", ".join(sorted(folders))) or "no folder" for folders in (theirs, manifest.bind_cow)
-            )
-            raise SandboxPolicyError(
-                f"The snapshot {self.name or self.id} is of a sandbox with {wants} in bind_cow, and this policy has "
-                f"{has}. Give it the same folders."
-            )
-        image, has_only_changes = manifest.image and manifest.image["name"], manifest.volumes == manifest.cow_volumes()
-        if policy.image != image and not has_only_changes:
-            raise SandboxPolicyError(
-                f"The snapshot {self.name or self.id} is of a sandbox with {printable(image or 'no image')}, and this "
-                f"policy has {printable(policy.image or 'none')}. Give it the same image."
-            )
-        if manifest.lacks_a_base():
-            self._migrate()
-        hidden = [ProfilePattern(pattern) for pattern in manifest.hide if pattern not in policy.hide]
-        return policy.replace(hide=(*policy.hide, *hidden)) if hidden else policy
 
 
 def undo(folder: Path = ".") -> list[Change]:
@@ -164,11 +113,20 @@ def undo(folder: Path = ".") -> list[Change]:
 def draft_in(folder: str) -> Iterator[Snapshot]:
     """The snapshot that a fork starts from."""
     with removing_draft(folder, "fork"):
-        yield Snapshot._at(folder)
+        yield snapshot_at(folder)
 
 
-def snapshot_named(snapshot: Snapshot | str) -> Snapshot:
-    return snapshot if isinstance(snapshot, Snapshot) else Snapshot.get(snapshot)
+def snapshot_at(folder: str) -> Snapshot:
+    """Return the snapshot that a keeper has made in this folder."""
+    holder = holder_at(folder)
+    return Snapshot._of(holder, holder.load())
+
+
+def stored_snapshot(snapshot: Snapshot | str) -> StoredSnapshot:
+    """Return what the rest of Governor works with, for a snapshot or for its name or id."""
+    if not isinstance(snapshot, Snapshot):
+        snapshot = Snapshot.get(snapshot)
+    return StoredSnapshot(snapshot.id, snapshot.name, snapshot.bind_cow, snapshot._folder)
 
 
 def _store() -> Store:

@@ -41,6 +41,10 @@ class Lease:
         self._pid = os.getpid()
 
     @property
+    def was_opened(self) -> bool:
+        return hasattr(self, "opened")
+
+    @property
     def is_makers(self) -> bool:
         return self.request is not None and self._pid == os.getpid()
 
@@ -163,7 +167,7 @@ class Lease:
     def drop(self) -> None:
         """Let go without waiting. If we are its maker, the keeper takes that for our death."""
         if self.is_makers:
-            if hasattr(self, "opened"):
+            if self.was_opened:
                 self.why_gone = self.why_gone or self._ended_by("it was closed")
             self._let_go_of_keeper(reusable=False)
         self.drop_spares()
@@ -204,7 +208,7 @@ class Lease:
                 self._let_go_of_keeper(reusable=True)
             elif isinstance(reply, messages.Crashed):
                 warn_of_crash(reply)
-        if not hasattr(self, "opened"):
+        if not self.was_opened:
             raise SandboxNotAvailable("A helper process of Governor's died while the sandbox opened. Try it again.")
 
     def _abandon(self) -> Steps[None]:

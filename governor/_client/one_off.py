@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from governor._client.arguments import Arguments, has_own_paths
 from governor._client.exchange import Exchange
 from governor._client.keepers import KeeperLink
-from governor._client.request import BoxRequest, SharedCeiling
+from governor._client.request import BoxRequest
 from governor._client.session import Session
 from governor._client.steps import Steps
 from governor._client.streams import Streams
@@ -21,11 +21,14 @@ from governor._protocol.specs import CommandSpec
 from governor._state.location import store_dir
 from governor.policy import isolates
 
+if TYPE_CHECKING:
+    from governor._pool.request import PoolRequest
+
 _FEW_FDS = 32  # A keeper under a run's nofile has room for this many.
 
 
 class OneOffSession(Session):
-    def __init__(self, arguments: Arguments, streams: Streams, pool: SharedCeiling | None) -> None:
+    def __init__(self, arguments: Arguments, streams: Streams, pool: PoolRequest | None) -> None:
         self.box = BoxRequest(arguments, pool)
         super().__init__(self.box.id, arguments.argv, streams, arguments.policy.output_bytes, arguments.masker)
         policy = arguments.policy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from governor._client.arguments import Arguments, BoxArguments
 from governor._client.steps import Call, Steps
@@ -14,11 +14,13 @@ from governor._linux import files
 from governor._policy.binds import ProfilePattern
 from governor._policy.limits import RLIMIT_NAMES, Limits
 from governor._pool.admission import Admission, Ticket
-from governor._pool.tickets import PoolTicket, need_of
 from governor._protocol.specs import BoxSpec, Image, Policy
 from governor._state.location import base_bytes, store_bytes, store_dir
 from governor.errors import SandboxNotAvailable
 from governor.policy import SandboxPolicy, writable_binds
+
+if TYPE_CHECKING:
+    from governor._pool.request import PoolRequest
 
 if sys.platform != "win32":
     import resource
@@ -26,29 +28,20 @@ if sys.platform != "win32":
     _RLIMIT_KINDS = [getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name)]
 
 # A crowd of tasks launches a few at a time. That bounds the descriptors in flight, and the connections to systemd.
-_LAUNCHES = Admission((32,))
+_LAUNCHES: Admission[Ticket] = Admission((32,))
 _last_policy: tuple[SandboxPolicy | None, Policy | None] = (None, None)
 
 
-class SharedCeiling(Protocol):
-    """What a box needs of a `Pool`."""
-
-    _ceiling: dict[str, Any]
-
-    def _check(self, policy: SandboxPolicy) -> None: ...
-    def _ticket(self, policy: SandboxPolicy, run_id: str, agent: str, argv: list[bytes]) -> Ticket: ...
-
-
 class BoxRequest:
-    def __init__(self, arguments: BoxArguments, pool: SharedCeiling | None) -> None:
+    def __init__(self, arguments: BoxArguments, pool: PoolRequest | None) -> None:
         self.arguments = arguments
-        self.policy = policy = arguments.policy  # It follows live changes.
+        self.policy = arguments.policy  # This follows live changes.
         self.id = os.urandom(8).hex()
-        self._bwrap = bwrap_for(policy)
+        self._bwrap = bwrap_for(self.policy)
         self._pool = pool
-        self.is_admitted = False  # For a caller that has waited for the ticket itself.
-        who = (self.id, arguments.agent, arguments.argv if isinstance(arguments, Arguments) else [])
-        self.ticket = pool._ticket(policy, *who) if pool else None
+        self.is_admitted = False  # A caller that has waited for the ticket itself sets this.
+        argv = arguments.argv if isinstance(arguments, Arguments) else []
+        self.ticket = pool.ticket(self.policy, self.id, arguments.agent, argv) if pool else None
 
     def admitted(self, launch: Steps[None]) -> Steps[None]:
         """Pull the box's image, wait for its turn, and then launch it."""
@@ -72,8 +65,8 @@ class BoxRequest:
                 turn.leave()
 
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
-        arguments, folder = self.arguments, self.arguments.folder
-        settings = self.ticket.settings if isinstance(self.ticket, PoolTicket) else {}
+        arguments = self.arguments
+        folder = arguments.folder
         needs_store = is_lasting or self.policy.bind_cow or self.policy.image
         return BoxSpec(
             policy=_as_record(self.policy),
@@ -81,9 +74,9 @@ class BoxRequest:
             id=self.id,
             agent=arguments.agent,
             backend=arguments.backend,
-            pool=self._pool._ceiling if self._pool else None,
-            overcommit=settings.get("overcommit", 1.0),
-            max_hold_seconds=settings.get("max_hold_seconds"),
+            pool=self._pool.ceiling if self._pool else None,
+            overcommit=self.ticket.overcommit if self.ticket else 1.0,
+            max_hold_seconds=self.ticket.max_hold_seconds if self.ticket else None,
             home_is_given=arguments.home_is_given,
             folder=folder and os.path.abspath(folder),
             callers_folder=_current_folder(among=writable_binds(self.policy) if is_lasting else None),
@@ -112,14 +105,11 @@ class BoxRequest:
         """Make a live change, if it fits in the pool, and take up that much of the pool."""
         policy = self.policy.replace(**changes)
         if self._pool:
-            self._pool._check(policy)
+            self._pool.check(policy)
         yield from update
         self.policy = policy
-        if isinstance(self.ticket, PoolTicket):
-            self.ticket.policy = policy
-            self.ticket.resize(need_of(policy))
-        elif self.ticket:
-            self.ticket.resize((policy.memory_bytes or 0, policy.nproc or 0, 1))
+        if self.ticket:
+            self.ticket.follow(policy)
 
     def note_start(self) -> None:
         if self.ticket:

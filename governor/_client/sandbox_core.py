@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from governor._client import files
 from governor._client.arguments import (
@@ -19,7 +19,6 @@ from governor._client.arguments import (
 )
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
-from governor._client.masking import Masker
 from governor._client.member import MemberSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
@@ -27,11 +26,12 @@ from governor._client.request import BoxRequest
 from governor._client.reviews import Review, require_cow
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
+from governor._client.stored_snapshot import StoredSnapshot
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._policy.binds import ProfilePattern, holds
 from governor._policy.hosts import checked_port
 from governor._policy.limits import Limits, checked, checked_changes
-from governor._policy.secrets import Values, checked_value, with_value
+from governor._policy.secrets import checked_value, with_value
 from governor._protocol import messages
 from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -45,38 +45,34 @@ _Twin = TypeVar("_Twin", bound="SandboxCore")
 RunSteps = Callable[[OnEvent | None], Steps[SandboxResult]]
 
 
-class Fitting(Protocol):
-    """What a sandbox needs of a `Snapshot`."""
-
-    @property
-    def _folder(self) -> str: ...
-    def _image(self) -> dict[str, Any] | None: ...
-    def _fitted(self, policy: SandboxPolicy) -> SandboxPolicy: ...
-
-
 class SandboxCore:
     _lease: Lease
     _on_event: OnEvent | None
-    _request: BoxRequest | None  # Until it is opened.
+    _request: BoxRequest | None  # This is None once the sandbox has been opened.
     _idle_seconds: float | None
-    _options: dict[str, Any]  # Those of its arguments that a fork inherits.
+    _options: dict[str, Any]  # These are the arguments that a fork inherits.
 
-    def _prepare(self, policy: SandboxPolicy, snapshot: Fitting | None, keep_changes: bool, **options: Any) -> None:
+    def _prepare(
+        self, policy: SandboxPolicy, snapshot: StoredSnapshot | None, keep_changes: bool, **options: Any
+    ) -> None:
         check_policy(policy)
-        self._options, on_event, idle_seconds = options, options["on_event"], options["idle_seconds"]
+        self._options = options
+        on_event = options["on_event"]
         agent = "sandbox" if options["agent"] is None else options["agent"]
-        policy = snapshot._fitted(policy) if snapshot else policy
+        if snapshot:
+            policy = snapshot.fitted(policy)
         given = (options["env"], options["cwd"], options["extra_env"], agent, options["backend"])
         arguments = BoxArguments(policy, *given, keep_changes, has_bases=snapshot is not None)
         if snapshot:
-            arguments.snapshot, arguments.image = snapshot._folder, snapshot._image()
+            arguments.snapshot = snapshot.folder
+            arguments.image = snapshot.manifest().image  # The image's name may have come to mean another since.
             if not isolates(policy):
                 raise SandboxPolicyError("A snapshot needs isolation. Start from SANDBOX_WORKSPACE.")
         if sys.platform != "linux":
             raise SandboxNotAvailable("A lasting sandbox needs Linux. Here, use run_sandboxed.")
         check_callable("on_event", on_event, "one event")
         try:
-            self._idle_seconds = checked("wall_seconds", idle_seconds)
+            self._idle_seconds = checked("wall_seconds", options["idle_seconds"])
         except SandboxPolicyError as error:
             raise SandboxPolicyError(f"idle_seconds takes a time, as wall_seconds does. {error}") from None
         self._request = BoxRequest(arguments, options["pool"])
@@ -91,14 +87,11 @@ class SandboxCore:
         return self._lease.open(request, self._idle_seconds)
 
     def _attaching(self, sandbox_id: str) -> Steps[None]:
-        self._request, self._on_event, self._lease, self._options = None, None, Lease(), {}
+        self._request = None
+        self._on_event = None
+        self._options = {}
+        self._lease = Lease()
         return self._lease.attach(sandbox_id)
-
-    def _async_twin(self, kind: type[_Twin]) -> _Twin:
-        """The same open sandbox, behind the other set of methods."""
-        twin = kind.__new__(kind)
-        vars(twin).update(vars(self))
-        return twin
 
     @property
     def id(self) -> str:
@@ -124,26 +117,17 @@ class SandboxCore:
         return self._opened.isolation
 
     def __repr__(self) -> str:
-        state = "unopened" if not hasattr(self._lease, "opened") else self.id + " ended" * bool(self._lease.why_gone)
+        if not self._lease.was_opened:
+            state = "unopened"
+        elif self._lease.why_gone:
+            state = f"{self.id} ended"
+        else:
+            state = self.id
         return f"<{type(self).__name__} {state}>"
 
     @property
-    def _secrets(self) -> Values:
-        return self._lease.secrets
-
-    @property
-    def _masker(self) -> Masker:
-        return self._open_lease.masker
-
-    @property
     def _opened(self) -> messages.Opened:
-        return self._open_lease.opened
-
-    @property
-    def _open_lease(self) -> Lease:
-        if not hasattr(self._lease, "opened"):
-            raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
-        return self._lease
+        return lease_of(self).opened
 
     def _running(
         self,
@@ -157,18 +141,14 @@ class SandboxCore:
         stderr: Stream,
         limits: Limits,
         on_event: OnEvent | None,
-        shown_as: str | None = None,
-        pass_fds: Iterable[int] | Mapping[int, int] = (),
-        changes_folder: bool = False,
-        user: User = None,
+        user: User,
     ) -> Steps[SandboxResult]:
-        """`pass_fds` may map the command's number for each descriptor to ours. History shows `shown_as`."""
         arguments = CommandArguments(command, self._opened, cwd, extra_env, timeout, limits, user)
         check_callable("on_output", on_output, "a stream's name and some bytes")
         data = checked_input(stdin, "stdin")
-        streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, pass_fds)
-        session = MemberSession(self._lease, arguments, streams, shown_as or arguments.text, is_waited_for=True)
-        session.on_event, session.changes_folder = on_event, changes_folder
+        streams = Streams(DEVNULL if stdin is None else PIPE, stdout, stderr, ())
+        session = MemberSession(self._lease, arguments, streams, arguments.text, is_waited_for=True)
+        session.on_event = on_event
         return session.run_to_end(data, on_output)
 
     def _session_to_start(
@@ -189,21 +169,25 @@ class SandboxCore:
         return MemberSession(self._lease, arguments, streams, arguments.text, is_waited_for=False)
 
     def _reading(self, path: Path, max_bytes: int | str | None, user: User = None) -> Steps[bytes]:
-        return files.read(self._open_lease, path, max_bytes, user)
+        return files.read(lease_of(self), path, max_bytes, user)
 
     def _writing(self, path: Path, data: bytes | str, user: User = None) -> Steps[None]:
-        return files.write(self._open_lease, path, data, user)
+        return files.write(lease_of(self), path, data, user)
 
     def _asking(self, action: messages.Action, argument: object = None) -> Steps[Any]:
         return self._lease.ask(messages.Control(action, self.id, argument))
 
     def _measuring(self) -> Steps[Usage]:
-        return Usage(**(yield from self._asking("status"))["usage"])
+        status = yield from self._asking("status")
+        return Usage(**status["usage"])
 
     def _updating(self, limits: Limits) -> Steps[None]:
         changes = checked_changes(limits)
-        update, request = self._asking("update", changes), self._lease.request
-        yield from request.updated(changes, update) if request else update
+        update = self._asking("update", changes)
+        if self._lease.request:
+            yield from self._lease.request.updated(changes, update)
+        else:
+            yield from update
 
     def _publishing(self, port: int) -> Steps[int]:
         return self._asking("publish", checked_port("port", port))
@@ -216,34 +200,27 @@ class SandboxCore:
             raise SandboxPolicyError(f"A secret's value must be text, not of type {type(value).__name__}.")
         encoded = checked_value(name, value.encode(errors="surrogateescape"))
         yield from self._asking("set_secret", (str.__str__(name), encoded))
-        self._lease.secrets = with_value(self._secrets, name, encoded)
-
-    @property
-    def _review(self) -> Review:
-        def draft(is_lasting: bool) -> Steps[str]:
-            return self._asking("draft", "land" if is_lasting else "read")
-
-        return Review(self.id, self._opened.policy.bind_cow, draft, is_draft=True)
+        self._lease.secrets = with_value(self._lease.secrets, name, encoded)
 
     def _discarding(self) -> Steps[None]:
         require_cow("discard", self._opened.policy.bind_cow)
         return self._asking("discard")
 
     def _snapshotting(self, name: str | None) -> Steps[str]:
-        if not (
-            name is None or (isinstance(name, str) and 0 < len(name) <= _MOST_NAME_CHARACTERS and name.isprintable())
-        ):
+        is_good_name = isinstance(name, str) and 0 < len(name) <= _MOST_NAME_CHARACTERS and name.isprintable()
+        if name is not None and not is_good_name:
             raise SandboxPolicyError(
                 f"A snapshot's name must be 1 to {_MOST_NAME_CHARACTERS} printable characters, not {quoted(name)}."
             )
         return self._asking("snapshot", name and str.__str__(name))
 
-    def _restoring(self, snapshot: Fitting) -> Steps[None]:
-        if snapshot._fitted(policy := self._policy) is not policy:
+    def _restoring(self, snapshot: StoredSnapshot) -> Steps[None]:
+        policy = self._policy
+        if snapshot.fitted(policy) is not policy:
             raise SandboxPolicyError(
                 "The snapshot's sandbox hid paths that this one shows. Open a new sandbox from the snapshot instead."
             )
-        return self._asking("restore", snapshot._folder)
+        return self._asking("restore", snapshot.folder)
 
     def _fork_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "snapshot" in arguments:
@@ -268,7 +245,8 @@ class SandboxCore:
 
     @property
     def _policy(self) -> SandboxPolicy:
-        if request := self._open_lease.request:
+        request = lease_of(self).request
+        if request:
             return request.policy
         fields = self._opened.policy._asdict()
         optional = fields.pop("hide_if_bound")
@@ -276,7 +254,7 @@ class SandboxCore:
         return SandboxPolicy(**fields)
 
     def _closing(self) -> Steps[None]:
-        if hasattr(self._lease, "opened"):
+        if self._lease.was_opened:
             yield from self._lease.close()
 
     def _leaving(self) -> Steps[None]:
@@ -284,3 +262,26 @@ class SandboxCore:
         if self._lease.is_makers:
             yield from self._closing()
         self._lease.drop_spares()
+
+
+def lease_of(sandbox: SandboxCore) -> Lease:
+    """Return the lease of a sandbox that has been opened. The command, the adapters and a shell work through it."""
+    if not sandbox._lease.was_opened:
+        raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
+    return sandbox._lease
+
+
+def review_of(sandbox: SandboxCore) -> Review:
+    lease = lease_of(sandbox)
+
+    def draft(is_lasting: bool) -> Steps[str]:
+        return lease.ask(messages.Control("draft", sandbox.id, "land" if is_lasting else "read"))
+
+    return Review(sandbox.id, lease.opened.policy.bind_cow, draft, is_draft=True)
+
+
+def twin_of(sandbox: SandboxCore, kind: type[_Twin]) -> _Twin:
+    """Return the same open sandbox behind the methods of another class, such as the asyncio one."""
+    twin = kind.__new__(kind)
+    vars(twin).update(vars(sandbox))
+    return twin

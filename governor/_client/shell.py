@@ -21,12 +21,16 @@ import re
 import sys
 from contextlib import closing, suppress
 
+from governor._client.arguments import CommandArguments
+from governor._client.handle import check_callable
+from governor._client.lease import Lease
+from governor._client.member import MemberSession
 from governor._client.output import OnOutput
-from governor._client.sandbox_core import SandboxCore
+from governor._client.pump import checked_input
 from governor._client.scripts import SH_READER, file_with, is_bash, quoted, quoted_on_one_line
 from governor._client.session import OnEvent
 from governor._client.steps import Steps
-from governor._client.streams import PIPE
+from governor._client.streams import DEVNULL, PIPE, Streams
 from governor._linux.constants import F_SETPIPE_SZ
 from governor._policy.limits import Limits, checked
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -264,7 +268,7 @@ def _refusal(why_word: bytes) -> bytes:
 
 
 def calling(
-    sandbox: SandboxCore,
+    lease: Lease,
     state: State,
     user: str | None,
     text: str,
@@ -274,27 +278,18 @@ def calling(
     limits: Limits,
     on_event: OnEvent | None,
 ) -> Steps[SandboxResult]:
-    fsize_bytes = checked("fsize_bytes", limits.get("fsize_bytes", sandbox._opened.policy.fsize_bytes))
-    (script,) = yield from sandbox._masker.words([_checked(text)])
+    fsize_bytes = checked("fsize_bytes", limits.get("fsize_bytes", lease.opened.policy.fsize_bytes))
+    (script,) = yield from lease.masker.words([_checked(text)])
     with closing(_Files(state, script, fsize_bytes)) as files:
-        steps = sandbox._running(
-            state.argv,
-            stdin,
-            None,
-            None,
-            timeout,
-            on_output,
-            PIPE,
-            PIPE,
-            limits,
-            on_event,
-            text or " ",
-            files.by_number,
-            changes_folder=True,
-            user=user,
-        )
+        arguments = CommandArguments(state.argv, lease.opened, None, None, timeout, limits, user)
+        check_callable("on_output", on_output, "a stream's name and some bytes")
+        data = checked_input(stdin, "stdin")
+        streams = Streams(DEVNULL if stdin is None else PIPE, PIPE, PIPE, files.by_number)
+        session = MemberSession(lease, arguments, streams, shown_as=text or " ", is_waited_for=True)
+        session.on_event = on_event
+        session.changes_folder = True
         try:
-            result = yield from steps
+            result = yield from session.run_to_end(data, on_output)
         except (SandboxPolicyError, SandboxNotAvailable):  # It never started.
             raise
         except BaseException:

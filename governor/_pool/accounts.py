@@ -54,8 +54,11 @@ class LedgerReader:
         return accounts
 
     def _is_check_due(self) -> bool:
-        if is_due := time.monotonic() >= self._checked_at + _LIVENESS_KEPT_S:
-            self._dead, self._checked_at = set(), time.monotonic()
+        now = time.monotonic()
+        is_due = now >= self._checked_at + _LIVENESS_KEPT_S
+        if is_due:
+            self._dead = set()
+            self._checked_at = now
         return is_due
 
     def _accounts(self, fd: int, but: int | None, should_check: bool) -> list[Account]:
@@ -94,11 +97,13 @@ def starting(shares: Iterable[queue_files.QueueSummary]) -> list[Account]:
 
     Read the shares before the ledger. A box is in the ledger before it leaves its share, so then none is missed.
     """
-    return [
-        expected(share.path, int(share.used[0]), int(share.used[0] + share.headroom_bytes), *map(int, share.used[1:]))
-        for share in shares
-        if share.used[2]
-    ]
+    found = []
+    for share in shares:
+        reserved, tasks, boxes = share.used
+        if boxes:
+            ceiling = reserved + share.headroom_bytes
+            found.append(expected(share.path, int(reserved), int(ceiling), int(tasks), int(boxes)))
+    return found
 
 
 def expected(box_id: str, reserved: int, ceiling: int, tasks: int, boxes: int = 1) -> Account:
@@ -142,7 +147,8 @@ def _try_lock(fd: int, at: int, how: int) -> bool:
 
 
 def _is_abandoned(fd: int, at: int) -> bool:
-    if is_free := _try_lock(fd, at, fcntl.LOCK_SH):
+    is_free = _try_lock(fd, at, fcntl.LOCK_SH)
+    if is_free:
         fcntl.lockf(fd, fcntl.LOCK_UN, 1, at)
     return is_free
 

@@ -13,7 +13,9 @@ import os
 import time
 from collections.abc import Callable
 from operator import le
+from typing import Any, Generic, TypeVar
 
+T = TypeVar("T", bound="Ticket")
 Amounts = tuple[float, ...]
 # A signal that comes just before a wait begins doesn't end it, and Python runs the handler only afterwards.
 SIGNAL_LOOK_S = 1
@@ -22,15 +24,17 @@ SIGNAL_LOOK_S = 1
 class Ticket:
     """A place in the queue, and then a share of the capacity."""
 
-    def __init__(self, queue: Admission, need: Amounts, capacity: Amounts | None = None, late_s: float = 0) -> None:
+    def __init__(
+        self, queue: Admission[Any], need: Amounts, capacity: Amounts | None = None, late_s: float = 0
+    ) -> None:
         self.need = need
         self.late_s = late_s  # Its turn is as if it had come this much later.
-        self.capacity = capacity or queue.capacity  # how full the queue may be with it
+        self.capacity = capacity or queue.capacity  # This is how much may be in use, with this ticket included.
         self._queue = queue
         self.wake: Callable[[], object] = lambda: None
-        self.entered_at = 0.0  # on the monotonic clock, which all of a host's processes share
+        self.entered_at = 0.0  # This is on the monotonic clock, which all of a host's processes share.
         self.waited_s = 0.0
-        self.refusal: Exception | None = None  # set if it was woken only to be turned away
+        self.refusal: Exception | None = None  # This is set if the ticket was woken only to be turned away.
         self.run_id = ""
         self.parent: str | None = None  # For a fork, this is the id of the sandbox that it is made from.
 
@@ -55,7 +59,8 @@ class Ticket:
     async def wait_async(self) -> None:
         import asyncio
 
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
         self.wake = lambda: loop.call_soon_threadsafe(woken.set)
         try:
             if not self._queue.enter(self):
@@ -71,7 +76,7 @@ class Ticket:
         self._queue.resize(self, need)
 
     def note_start(self) -> None:
-        """What it was admitted for is running now."""
+        """Tell the queue that the run has started, and so is counted in the pool's ledger from now on."""
         self.resize(self.need)
 
     def leave(self) -> None:
@@ -88,13 +93,15 @@ class Ticket:
             raise self.refusal
 
 
-class Admission:
+class Admission(Generic[T]):
+    """Admits tickets in the order of their turns, each as soon as its need fits beside those of the admitted ones."""
+
     def __init__(self, capacity: Amounts) -> None:
         self.capacity = capacity
         self._reset()
 
-    def enter(self, ticket: Ticket) -> bool:
-        """True if it is admitted at once. Either way `wake` is called when it is."""
+    def enter(self, ticket: T) -> bool:
+        """Return whether the ticket is admitted at once. Either way, its `wake` is called when it is admitted."""
         with self._guard():
             ticket.entered_at = time.monotonic()
             heapq.heappush(self._turns, (ticket.turn_at, next(self._arrivals), ticket))
@@ -102,7 +109,7 @@ class Admission:
             self._settle(may_advance=ticket is self._first())
             return ticket in self._admitted
 
-    def resize(self, ticket: Ticket, need: Amounts) -> None:
+    def resize(self, ticket: T, need: Amounts) -> None:
         with self._guard():
             try:
                 ticket.need = need
@@ -111,7 +118,7 @@ class Admission:
                 self._settle()
                 raise
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, ticket: T) -> None:
         with self._guard():
             was_behind = ticket in self._waiting and ticket is not self._first()
             self._waiting.pop(ticket, None)
@@ -119,22 +126,27 @@ class Admission:
             self._settle(may_advance=not was_behind)
 
     def _settle(self, may_advance: bool = True) -> None:
-        """Follow up a change. One at the back of the queue can't let anybody in."""
-        while may_advance and (ticket := self._first()) and (ticket in self._admitted or self._may_start(ticket)):
+        """Admit the waiters that fit after a change. A change at the back of the queue can't let anybody in."""
+        while may_advance:
+            ticket = self._first()
+            if ticket is None:
+                return
+            if ticket not in self._admitted and not self._may_start(ticket):
+                return
             self._admitted.add(ticket)
             self._send_off(ticket)
 
-    def _may_start(self, ticket: Ticket) -> bool:
+    def _may_start(self, ticket: T) -> bool:
         return fits(ticket.capacity, self._used(), ticket.need)
 
-    def _send_off(self, ticket: Ticket) -> None:
+    def _send_off(self, ticket: T) -> None:
         try:
             ticket.wake()
         except RuntimeError:  # Its event loop has been closed.
             self._admitted.discard(ticket)
         del self._waiting[ticket]
 
-    def _first(self) -> Ticket | None:
+    def _first(self) -> T | None:
         while self._turns and self._turns[0][2] not in self._waiting:
             heapq.heappop(self._turns)
         return self._turns[0][2] if self._turns else None
@@ -149,10 +161,10 @@ class Admission:
 
     def _reset(self) -> None:
         self._lock = _thread.RLock()
-        self._waiting: dict[Ticket, None] = {}
-        self._turns: list[tuple[float, int, Ticket]] = []  # A heap, which may still hold tickets that have left.
+        self._waiting: dict[T, None] = {}
+        self._turns: list[tuple[float, int, T]] = []  # A heap, which may still hold tickets that have left.
         self._arrivals = itertools.count()
-        self._admitted: set[Ticket] = set()
+        self._admitted: set[T] = set()
         self._pid = os.getpid()
 
 

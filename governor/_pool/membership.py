@@ -27,7 +27,9 @@ from governor._state import shelves
 from governor._text.names import escaped
 from governor.errors import SandboxPolicyError
 
-_GUARD, _MEMBERS = 0, 1
+# These are the offsets of the two bytes that serve as locks.
+_GUARD = 0
+_MEMBERS = 1
 _REMOVAL_WAIT_S = 30
 
 
@@ -37,7 +39,8 @@ class Membership:
     def __init__(self, path: str | None, tear_down: Callable[[PoolPlace], None]) -> None:
         self._path = path
         self._tear_down = tear_down
-        self._fd = self._place_fd = -1
+        self._fd = -1
+        self._place_fd = -1
         self._ceiling: Ceiling | None = None
         self._asked: Ceiling = {}
         self._places: list[PoolPlace] = []
@@ -181,7 +184,10 @@ class Membership:
         self._places = [place for place in self._places if os.path.isdir(place[1])]
 
     def _load(self) -> None:
-        if self._fd >= 0 and (stored := _parse(os.pread(self._fd, FIRST_SLOT, 0))):
+        if self._fd < 0:
+            return
+        stored = _parse(os.pread(self._fd, FIRST_SLOT, 0))
+        if stored:
             self._ceiling, self._places = stored
 
     def _store(self) -> bool:
@@ -214,8 +220,10 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
     for path in shelves.files("pools", ".pool"):
         try:
             with open(path, "rb") as file:
-                if stored := _parse(file.read(FIRST_SLOT)):
-                    pools[stored[0]["name"]] = (_as_changed(stored[0]), stored[1])
+                stored = _parse(file.read(FIRST_SLOT))
+            if stored:
+                ceiling, places = stored
+                pools[ceiling["name"]] = (_as_changed(ceiling), places)
         except OSError:
             pass
     return list(pools.values())
@@ -224,7 +232,8 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
 def changes_in_force(name: str) -> dict[str, Any]:
     """Return what an operator has set, unless the pool has gone since. No pool member may call this: see `listed`."""
     paths = queue_files.files_of(name)
-    if (changes := steering.changes_in(paths)) and not queue_files.summaries(paths) and not is_up(name):
+    changes = steering.changes_in(paths)
+    if changes and not queue_files.summaries(paths) and not is_up(name):
         _drop_changes_unless_queued(name)
         return {}
     return changes

@@ -17,14 +17,14 @@ import os
 import time
 import weakref
 from collections.abc import Collection
-from typing import cast
 
 from governor._linux.green import READABLE, new_poller
 from governor._pool import accounts, membership, queue_files, steering
-from governor._pool.admission import Admission, Amounts, Ticket, fits, total
+from governor._pool.admission import Admission, Amounts, fits, total
+from governor._pool.capacity import UNBOUNDED, Settings, capacity_of, refusal_of, refusal_of_fork
 from governor._pool.forks import Waiter, who_is_refused, worth_weighing
 from governor._pool.lending import Account, may_admit
-from governor._pool.tickets import UNBOUNDED, PoolTicket, Settings, capacity_of, refusal_of, refusal_of_fork
+from governor._pool.tickets import PoolTicket
 from governor._text.warnings import warn_of
 
 _LOOK_WHEN_FIRST_S = 0.2
@@ -35,7 +35,7 @@ _NOTHING = ((0, 0, 0), 0, None)
 _all: weakref.WeakSet[PoolQueue] = weakref.WeakSet()
 
 
-class PoolQueue(Admission):
+class PoolQueue(Admission[PoolTicket]):
     def __init__(self, name: str) -> None:
         self._name = name
         self._share = queue_files.Share(name)
@@ -44,26 +44,27 @@ class PoolQueue(Admission):
 
     def _reset(self) -> None:
         self._share.forget()
-        self._settings: Settings = {}  # of a recent ticket, for `governor pool` to show
+        self._settings: Settings = {}  # These are a recent ticket's, for `governor pool` to show.
         self._files: list[str] = []
         self._changes: Settings = {}
         self._checked_changes: Settings = {}
         self._published: tuple[Amounts, float, float | None] = _NOTHING
         self._ledger = accounts.LedgerReader()
-        self._running: dict[str, Account] = {}  # The ledger, as it was last read.
-        self._described: list[Ticket] | None = None
+        self._running: dict[str, Account] = {}  # This is the ledger, as it was last read.
+        self._described: list[PoolTicket] | None = None
         self._owes_ring = False
-        self._behind: str | None = None  # the share of the waiter just ahead of our first
-        self._listener: object = None  # stands for the thread that is on duty
+        self._behind: str | None = None  # This is the share of the waiter that is just ahead of our first.
+        self._listener: object = None  # This token stands for the one thread that is to listen.
         super()._reset()
 
-    def enter(self, ticket: Ticket) -> bool:
+    def enter(self, ticket: PoolTicket) -> bool:
         with self._guard():
             if not self._waiting:
                 # This also drops the changes to a pool that has gone, before our share could keep them alive.
                 self._changes = self._checked_changes = membership.changes_in_force(self._name)
-                self._settings = cast(PoolTicket, ticket).settings
-            if refusal := self._refusal_of(ticket):
+                self._settings = ticket.settings
+            refusal = self._refusal_of(ticket)
+            if refusal:
                 raise refusal
             return super().enter(ticket)
 
@@ -93,40 +94,46 @@ class PoolQueue(Admission):
                 self._listener = None
                 raise
 
-    def _may_start(self, ticket: Ticket) -> bool:
+    def _may_start(self, ticket: PoolTicket) -> bool:
         if steering.is_drained(self._files):
             return False
         if not self._takes_turns(ticket):
             self._read_ledger()
-            own = [self._running.get(one.run_id) or cast(PoolTicket, one).account() for one in self._admitted]
+            own = [self._running.get(one.run_id) or one.account() for one in self._admitted]
             return self._has_room(ticket, own, len(own))
         turn = (ticket.turn_at, self._share.path)
         # Most waiters are behind another, and watching that one alone keeps a long queue cheap.
-        if self._behind and (ahead := queue_files.summary_of(self._behind)) and (ahead.turn or turn) < turn:
+        ahead = queue_files.summary_of(self._behind) if self._behind else None
+        if ahead and (ahead.turn or turn) < turn:
             return False
         others = self._others()
-        earlier = [other_turn for other in others if (other_turn := other.turn or turn) < turn]
-        self._behind = max(earlier)[1] if earlier else None
+        turns = [other.turn for other in others]
+        earlier = [other_turn for other_turn in turns if other_turn and other_turn < turn]
         if earlier:
+            _, self._behind = max(earlier)
             self._read_ledger()
-        if earlier or not self._fits_beside(ticket, others):
             return False
-        self._publish(cast(PoolTicket, ticket))
+        self._behind = None
+        if not self._fits_beside(ticket, others):
+            return False
+        self._publish(ticket)
         return self._fits_beside(ticket, self._others())
 
-    def _fits_beside(self, ticket: Ticket, shares: list[queue_files.QueueSummary]) -> bool:
+    def _fits_beside(self, ticket: PoolTicket, shares: list[queue_files.QueueSummary]) -> bool:
         self._read_ledger()
         known = [*self._running.values(), *self._starting()]
-        return self._has_room(
-            ticket, known + accounts.starting(shares), len(known) + sum(one.used[2] for one in shares)
-        )
+        runs = len(known) + sum(one.used[2] for one in shares)
+        return self._has_room(ticket, known + accounts.starting(shares), runs)
 
-    def _has_room(self, ticket: Ticket, others: list[Account], runs: float) -> bool:
-        capacity = capacity_of(cast(PoolTicket, ticket).settings | self._changes)
-        return _fits_in(capacity, cast(PoolTicket, ticket).account(), others, runs)
+    def _has_room(self, ticket: PoolTicket, others: list[Account], runs: float) -> bool:
+        capacity = capacity_of(ticket.settings | self._changes)
+        return _fits_in(capacity, ticket.account(), others, runs)
 
     def _turn_away_stuck_forks(self) -> None:
-        while forks := [ticket for ticket in self._waiting if ticket.parent]:
+        while True:
+            forks = [ticket for ticket in self._waiting if ticket.parent]
+            if not forks:
+                return
             self._read_ledger()
             own = self._waiters()
             others = []
@@ -146,19 +153,19 @@ class PoolQueue(Admission):
         new = accounts.expected("", int(waiter.need[0]), waiter.ceiling, int(waiter.need[1]))
         return not parents or _fits_in(waiter.capacity, new, parents, len(parents))
 
-    def _waiters(self) -> dict[Waiter, Ticket]:
-        return {cast(PoolTicket, ticket).waiter(self._changes): ticket for ticket in self._waiting}
+    def _waiters(self) -> dict[Waiter, PoolTicket]:
+        return {ticket.waiter(self._changes): ticket for ticket in self._waiting}
 
     def _read_ledger(self) -> None:
         self._running = {account.id: account for account in self._ledger.of_pool(self._name)}
 
     def _starting(self) -> list[Account]:
-        """Our own runs that have no account in the ledger."""
-        return [cast(PoolTicket, one).account() for one in self._admitted if one.run_id not in self._running]
+        """Return the expected accounts of this process's admitted runs that are not in the ledger yet."""
+        return [one.account() for one in self._admitted if one.run_id not in self._running]
 
-    def _takes_turns(self, ticket: Ticket) -> bool:
+    def _takes_turns(self, ticket: PoolTicket) -> bool:
         """An operator's `max_running` is meant for the whole pool, whatever its callers asked for."""
-        return bool(cast(PoolTicket, ticket).settings["shared_queue"] or self._changes.get("max_running"))
+        return bool(ticket.settings["shared_queue"] or self._changes.get("max_running"))
 
     def _others(self) -> list[queue_files.QueueSummary]:
         return queue_files.summaries([path for path in queue_files.files_of(self._name) if path != self._share.path])
@@ -172,8 +179,8 @@ class PoolQueue(Admission):
                     self._send_off(ticket)
             self._checked_changes = self._changes
 
-    def _refusal_of(self, ticket: Ticket) -> Exception | None:
-        return refusal_of(self._name, cast(PoolTicket, ticket).policy, cast(PoolTicket, ticket).settings, self._changes)
+    def _refusal_of(self, ticket: PoolTicket) -> Exception | None:
+        return refusal_of(self._name, ticket.policy, ticket.settings, self._changes)
 
     def _open_share(self) -> None:
         try:
@@ -186,13 +193,20 @@ class PoolQueue(Admission):
                 warn_of({"shared_queue": f"Other processes can't count this one's runs in pool {self._name!r}: {why}"})
 
     def _publish(self, candidate: PoolTicket | None = None) -> None:
-        first, starting = self._first(), self._starting() + ([candidate.account()] if candidate else [])
+        first = self._first()
+        starting = self._starting()
+        if candidate:
+            starting.append(candidate.account())
         used = total((0, 0, 0), *[(one.reserved, one.tasks, 1) for one in starting])
         size = capacity_of(self._settings | self._changes)[0]
         headroom_bytes = max((one.headroom(size) for one in starting), default=0)
-        summary = (used, headroom_bytes, first.turn_at if first and self._takes_turns(first) else None)
+        first_at = first.turn_at if first and self._takes_turns(first) else None
+        summary = (used, headroom_bytes, first_at)
         was_used, _, was_first_at = self._published
-        self._owes_ring |= not fits(used, was_used) or was_first_at not in (None, summary[2])
+        has_freed_room = not fits(used, was_used)
+        has_given_up_turn = was_first_at not in (None, first_at)
+        if has_freed_room or has_given_up_turn:
+            self._owes_ring = True
         if summary != self._published or first or self._described is None:  # Each write shows that a waiter is awake.
             try:
                 self._share.summarize(*summary)
@@ -201,8 +215,9 @@ class PoolQueue(Admission):
             self._published = summary
 
     def _describe(self) -> None:
-        if (waiting := list(self._waiting)) != self._described:
-            descriptions = [cast(PoolTicket, ticket).description() for ticket in waiting]
+        waiting = list(self._waiting)
+        if waiting != self._described:
+            descriptions = [ticket.description() for ticket in waiting]
             line = worth_weighing(waiter for waiter, ticket in self._waiters().items() if self._takes_turns(ticket))
             try:
                 self._share.describe(self._settings, descriptions, line)
@@ -213,10 +228,12 @@ class PoolQueue(Admission):
     def _withdraw(self) -> None:
         if self._listener:
             queue_files.ring(self._share.path)
-        self._listener = self._behind = None
+        self._listener = None
+        self._behind = None
         self._published = _NOTHING
         self._share.close()
-        if files := queue_files.files_of(self._name):
+        files = queue_files.files_of(self._name)
+        if files:
             queue_files.ring_first(files, but="")
             membership.changes_in_force(self._name)  # If we were the last in the pool, this drops them.
 

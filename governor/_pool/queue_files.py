@@ -115,7 +115,9 @@ class Share:
         for file in (self._file, self._bell):
             if file is not None:
                 file.close()
-        self.path, self._file, self._bell = "", None, None
+        self.path = ""
+        self._file = None
+        self._bell = None
 
     def _open_on(self, shelf: str) -> None:
         while not self.is_open:  # This is a loop because a sweep may delete the new file before it is locked.
@@ -140,7 +142,8 @@ class Share:
 
 def files_of(pool: str | None = None) -> list[str]:
     """The paths of all that is kept for one pool's queue, or for every pool's."""
-    paths, wanted = [], "" if pool is None else escaped(pool) + "."
+    paths = []
+    wanted = "" if pool is None else escaped(pool) + "."
     for shelf in _known_shelves(_PART):
         folder, _, start = shelf.rpartition("/")
         try:
@@ -192,7 +195,8 @@ def summary_of(path: str) -> QueueSummary | None:
 
 
 def summaries(paths: list[str]) -> list[QueueSummary]:
-    return [summary for path in paths if path.endswith(".share") and (summary := summary_of(path))]
+    found = [summary_of(path) for path in paths if path.endswith(".share")]
+    return [summary for summary in found if summary]
 
 
 def ring(path: str) -> None:
@@ -209,8 +213,11 @@ def ring(path: str) -> None:
 def ring_first(paths: list[str], but: str) -> None:
     """Wake the process whose turn is next, leaving out the share `but`."""
     shares = [path.removesuffix(".bell") + ".share" for path in paths if path.endswith(".bell")]
-    if turns := [turn for summary in summaries([path for path in shares if path != but]) if (turn := summary.turn)]:
-        ring(min(turns)[1])
+    others = summaries([path for path in shares if path != but])
+    first = min(filter(None, (summary.turn for summary in others)), default=None)
+    if first:
+        _, path = first
+        ring(path)
 
 
 def line_in(paths: list[str]) -> list[Waiter]:
@@ -225,8 +232,10 @@ def described(paths: list[str] | None = None) -> list[dict[str, Any]]:
         try:
             if path.endswith(".share"):
                 with FileIO(path, "rb") as file:
-                    if _is_held(file) and (details := _unsealed(file, _SUMMARY_BYTES)):
-                        found.append(details | {"starting": _unsealed(file, 0)[0][2]})
+                    details = _unsealed(file, _SUMMARY_BYTES) if _is_held(file) else None
+                    if details:
+                        used = _unsealed(file, 0)[0]
+                        found.append(details | {"starting": used[2]})
         except (OSError, TypeError, LookupError):
             pass
     return found

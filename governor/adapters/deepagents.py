@@ -15,6 +15,7 @@ from subprocess import STDOUT
 from typing import Any, ParamSpec, Self, TypeVar
 
 from governor._client.pump import checked_input
+from governor._client.sandbox_core import lease_of, twin_of
 from governor._client.steps import Steps, drive, drive_async
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
@@ -72,7 +73,7 @@ def _masking_edit(call: inspect.BoundArguments) -> Steps[None]:
     """deepagents sends the texts of an edit in base64, where no secret's value could be found."""
     for name in ("old_string", "new_string"):
         if name in call.arguments:
-            masker = call.args[0].sandbox._masker
+            masker = lease_of(call.args[0].sandbox).masker
             data = checked_input(call.arguments[name], name)
             data = yield from masker.data(data, name)
             call.arguments[name] = bytes(data).decode(errors="surrogateescape")
@@ -140,7 +141,7 @@ class GovernorSandbox(BaseSandbox):
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """It takes no thread, and cancelling it ends the command."""
-        sandbox = (await self._opened())._async_twin(AsyncSandbox)
+        sandbox = twin_of(await self._opened(), AsyncSandbox)
         try:
             result = await sandbox.run(self._text(command), stderr=STDOUT, timeout=self._timeout_s(timeout))
         except OSError as error:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from governor._client.masking import Masker
+from governor._client.sandbox_core import lease_of
 from governor._client.secrets import handed_on, values_for
 from governor._client.steps import drive
 from governor._policy.hosts import AllowList, split_port
@@ -225,7 +226,7 @@ class GovernorEnvironment(BaseEnvironment):
             return member
 
         def pack() -> bytes:
-            with _MaskingTar(self.sandbox._masker, data := io.BytesIO()) as tar:
+            with _MaskingTar(lease_of(self.sandbox).masker, data := io.BytesIO()) as tar:
                 for name, path in paths.items():
                     tar.add(path, name, filter=as_roots)
             return data.getvalue()

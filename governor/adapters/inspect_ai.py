@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
+from governor._client.sandbox_core import lease_of
 from governor._policy.quantities import format_size
 from governor._text.names import printable
 from governor.adapters import _replies
@@ -268,7 +269,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
             self.sandbox.id,
             *flags,
             "--",
-            os.path.basename(self.sandbox._opened.shell or "sh"),
+            os.path.basename(lease_of(self.sandbox).opened.shell or "sh"),
             "-l",
         ]
         return SandboxConnection(type="governor", command=shlex.join(argv))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from subprocess import STDOUT
 from typing import Any, Self
 
+from governor._client.sandbox_core import lease_of
 from governor._text.names import quoted
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
@@ -65,7 +66,7 @@ class GovernorEnvironment(LocalEnvironment):
         self.sandbox = Sandbox(self._policy, cwd=cwd or None, **with_agent(options, "mini-swe-agent"))
         self.config.cwd = self.sandbox.workdir
         # Its runners never call `cleanup`. Letting go of the keeper ends the sandbox, and is safe in any thread.
-        weakref.finalize(self, self.sandbox._lease.drop)
+        weakref.finalize(self, lease_of(self.sandbox).drop)
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         timeout_s = within_wall_limit(timeout or self._timeout_s, self._policy.wall_seconds)

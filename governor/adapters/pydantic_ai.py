@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
+from governor._client.sandbox_core import lease_of
 from governor.adapters import _replies
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import check_options, policy_named, with_agent, within_wall_limit
@@ -192,7 +193,7 @@ class GovernorWorkspace:
         if isinstance(command, str) != shell:
             raise TypeError("A command is a string with shell=True, or a list of arguments without it.")
         async with self._open() as sandbox:
-            policy = sandbox._opened.policy  # An attached sandbox has its maker's.
+            policy = lease_of(sandbox).opened.policy  # An attached sandbox has its maker's.
             try:
                 result = await sandbox.run(
                     command, cwd=cwd, extra_env=env, timeout=within_wall_limit(timeout, policy.wall_seconds)

@@ -65,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
 def _diff(work: Sandbox | Snapshot, args: argparse.Namespace) -> None:
     folder = args.folder and whole_path("FOLDER", args.folder)
     with patch_file() as patch:
-        report = drive(work._review.write_patch(patch, folder, args.ignored, "summary" if args.stat else "explained"))
+        report = drive(
+            work_ids.review_for(work).write_patch(patch, folder, args.ignored, "summary" if args.stat else "explained")
+        )
         try:
             paging.show(patch, is_patch=not args.stat)
         finally:
@@ -75,7 +77,7 @@ def _diff(work: Sandbox | Snapshot, args: argparse.Namespace) -> None:
 
 def _apply(work: Sandbox | Snapshot, args: argparse.Namespace) -> None:
     chosen = [whole_path("PATH", path) for path in args.paths] or None
-    report = drive(work._review.land(chosen, args.force, args.ignored, args.dry_run))
+    report = drive(work_ids.review_for(work).land(chosen, args.force, args.ignored, args.dry_run))
     _print_changes(changes_in(report), "Would apply" if args.dry_run else "Applied")
     for note in report.notes:
         complain(note)
@@ -91,7 +93,7 @@ def _print_changes(changes: list[Change], verb: str) -> None:
 
 def tell_of_changes(snapshot_id: str) -> None:
     """For `governor run`, as it ends."""
-    report = drive(Snapshot.get(snapshot_id)._review.overview())
+    report = drive(work_ids.review_for(Snapshot.get(snapshot_id)).overview())
     changes = changes_in(report)
     shown = [change for change in changes if not change.ignored]
     made = [counted(shown)] if shown else []

@@ -23,8 +23,8 @@ from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
     from governor._client.arguments import Arguments
+    from governor._pool.request import PoolRequest
     from governor.cli.terminal import TerminalRelay
-    from governor.pool import Pool
     from governor.result import SandboxResult
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -41,7 +41,7 @@ class Relay(Protocol):
     def step(self, readable: list[int], writable: list[int]) -> None: ...
 
 
-def run_in_foreground(arguments: Arguments, pool: Pool | None) -> tuple[SandboxResult, int | None]:
+def run_in_foreground(arguments: Arguments, pool: PoolRequest | None) -> tuple[SandboxResult, int | None]:
     """The result, and the signal that told us to stop, if one did."""
     terminal = own_terminal()
     fds = descriptors.named_in(arguments.argv) if is_isolated(arguments.policy) else descriptors.inherited()

@@ -16,13 +16,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from governor._client.sandbox_core import lease_of
 from governor._policy.limits import checked
 from governor._state.location import state_dir
 from governor._text.names import quoted
 from governor.cli import complain, descriptors, flags
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
+from governor.policy import SandboxPolicy
+from governor.pool import with_shared_queue
 from governor.sandbox import Sandbox
-from governor.snapshot import Snapshot
+from governor.snapshot import Snapshot, stored_snapshot
 
 _COMPLAINED = 3  # The maker's exit status when it has said what went wrong.
 
@@ -42,20 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def run(args: argparse.Namespace) -> int:
     policy, pool = flags.policy_from(args), flags.pool_from(args)
     snapshot = None if args.snapshot is None else Snapshot.get(args.snapshot)
-    if snapshot and not policy.bind_cow:
-        policy = policy.with_binds(cow=snapshot.bind_cow, with_home=True)
-        moved = snapshot._holder().load().bind_at
-        policy = policy.replace(
-            bind_at=dict(policy.bind_at) | {one: moved[one] for one in snapshot.bind_cow if one in moved}
-        )
-    if snapshot and not policy.image and (image := snapshot._image()):
-        policy = policy.replace(image=image["name"])
+    if snapshot:
+        policy = _with_defaults_of(snapshot, policy)
     make = partial(
         Sandbox,
         policy,
         extra_env=flags.extra_env_from(args),
         agent=args.agent,
-        pool=pool and pool._with_shared_queue(),
+        pool=with_shared_queue(pool) if pool else None,
         backend=args.backend,
         idle_seconds=_idle_seconds(args.idle),
         snapshot=snapshot,
@@ -76,6 +73,18 @@ def run(args: argparse.Namespace) -> int:
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _COMPLAINED:
         return 1
     raise SandboxNotAvailable("The process that was to hold the sandbox died while it opened. Try it again.")
+
+
+def _with_defaults_of(snapshot: Snapshot, policy: SandboxPolicy) -> SandboxPolicy:
+    """Give the policy the snapshot's `bind_cow` folders and its image, where it names none itself."""
+    manifest = stored_snapshot(snapshot).manifest()
+    if not policy.bind_cow:
+        policy = policy.with_binds(cow=snapshot.bind_cow, with_home=True)
+        moved = {path: manifest.bind_at[path] for path in snapshot.bind_cow if path in manifest.bind_at}
+        policy = policy.replace(bind_at=dict(policy.bind_at) | moved)
+    if manifest.image and not policy.image:
+        policy = policy.replace(image=manifest.image["name"])
+    return policy
 
 
 def _idle_seconds(text: str) -> Any:
@@ -100,7 +109,7 @@ def _be_maker(make: Callable[[], Sandbox], parent: socket.socket) -> NoReturn:
         os.chdir("/")
         descriptors.point_at_nothing(2)
         parent.send(box.id.encode())
-        box._lease.gone()
+        lease_of(box).gone()
         status = 0
     except EXPECTED as error:
         complain(error)

@@ -16,6 +16,7 @@ from governor._state import live
 from governor.cli import flags, tables
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
+from governor.pool import settings_of
 
 Row = dict[str, Any]
 
@@ -134,7 +135,7 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
     rows = {}
     for name in sorted({*in_use, *drained, *configured}):
         own = [share for share in shares if share["pool"] == name]
-        asked = [share["settings"] for share in own] or [pool._settings() for pool in [configured.get(name)] if pool]
+        asked = [share["settings"] for share in own] or [settings_of(pool) for pool in [configured.get(name)] if pool]
         ceiling, places = up.get(name, ({}, []))
         changes = membership.changes_in_force(name)
         # Each caller admits runs by its own settings, so the loosest of them tells how full the pool can get.

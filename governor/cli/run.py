@@ -7,6 +7,7 @@ import sys
 
 from governor._client.arguments import Arguments
 from governor._client.request import image_named
+from governor._named_pool import pool_request
 from governor.cli import flags
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
@@ -30,16 +31,20 @@ def run(args: argparse.Namespace) -> int:
     image = image_named(policy.image) if policy.image else None
     if not (argv := argv or (image and image.entrypoint + image.command)):
         raise SandboxPolicyError("Name a command to run, as in: governor run --memory 256M -- python3 train.py")
-    pool = pool and pool._with_shared_queue()  # A queue of our own would hold nothing back.
+    if pool:
+        from governor.pool import with_shared_queue
+
+        pool = with_shared_queue(pool)  # A queue of our own would hold nothing back.
+    request = pool_request(pool)
     arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
 
     def attend() -> tuple[SandboxResult, int | None]:
         if sys.platform == "win32":
             from governor._windows import run_on_windows
 
-            return run_on_windows(arguments, None, None, None, pool), None
+            return run_on_windows(arguments, None, None, None, request), None
         from governor.cli.foreground import run_in_foreground
 
-        return run_in_foreground(arguments, pool)
+        return run_in_foreground(arguments, request)
 
     return conclude(attend, argv[0], args.result, lambda: policy)

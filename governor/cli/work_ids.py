@@ -6,6 +6,8 @@ import contextlib
 import os
 
 from governor._changes.checkouts import folders_up_from, identity_of
+from governor._client.reviews import Review
+from governor._client.sandbox_core import review_of
 from governor._state import live
 from governor._state.location import store_dir
 from governor._store.manifest import Manifest
@@ -14,7 +16,7 @@ from governor._text.names import printable, quoted
 from governor.cli import complain, selection
 from governor.errors import SandboxPolicyError
 from governor.sandbox import Sandbox
-from governor.snapshot import Snapshot
+from governor.snapshot import Snapshot, stored_snapshot
 
 LAST = "last"
 _SHOWN = "shown"  # A file of this name marks the snapshot that `diff last` took.
@@ -27,6 +29,10 @@ def work_named(word: str) -> Sandbox | Snapshot:
         complain(f"last is {work.id}.")
         return work
     return open_sandbox(word, may_be_snapshot=True) or _snapshot(word)
+
+
+def review_for(work: Sandbox | Snapshot) -> Review:
+    return review_of(work) if isinstance(work, Sandbox) else stored_snapshot(work).review()
 
 
 def sandbox_named(word: str) -> Sandbox:
@@ -65,9 +71,9 @@ def note_shown(snapshot: Snapshot) -> None:
     for each in snapshots_here():
         with contextlib.suppress(FileNotFoundError):
             if each == snapshot:
-                os.close(os.open(f"{each._folder}/{_SHOWN}", os.O_WRONLY | os.O_CREAT, 0o600))
+                os.close(os.open(f"{stored_snapshot(each).folder}/{_SHOWN}", os.O_WRONLY | os.O_CREAT, 0o600))
             else:
-                os.unlink(f"{each._folder}/{_SHOWN}")
+                os.unlink(f"{stored_snapshot(each).folder}/{_SHOWN}")
 
 
 def note_landed(work_id: str) -> None:
@@ -79,7 +85,7 @@ def note_landed(work_id: str) -> None:
 def check_was_shown(snapshot: Snapshot, command: str) -> None:
     """Work that arrived after the user's review must not land in the place of what they saw."""
     for each in snapshots_here():
-        if each != snapshot and os.path.exists(f"{each._folder}/{_SHOWN}"):
+        if each != snapshot and os.path.exists(f"{stored_snapshot(each).folder}/{_SHOWN}"):
             raise SandboxPolicyError(
                 f"`diff last` showed {each.id}, and the newer snapshot {snapshot.id} has appeared since. Run "
                 f"`governor {command} {each.id}` for the one that you saw, or `governor diff last` again."

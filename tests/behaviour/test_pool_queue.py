@@ -15,11 +15,13 @@ from support.callers import script
 from support.waiting import until
 
 from governor import Pool, SandboxPolicy, SandboxPolicyError
+from governor._named_pool import pool_request
 from governor._pool import membership, queue_files, steering
 
 HOLDER = script("""
     from governor import Pool
-    ticket = Pool("p", max_running=1)._ticket(SandboxPolicy(), "", os.environ["WHO"], [])
+    from governor._named_pool import pool_request
+    ticket = pool_request(Pool("p", max_running=1)).ticket(SandboxPolicy(), "", os.environ["WHO"], [])
     ticket.wait()
     if os.environ["WHO"] == "parent" and not os.fork():
         os.read(0, 1)
@@ -37,7 +39,7 @@ def state(monkeypatch, tmp_path):
 
 
 def ticket_for(pool, memory_bytes=None, agent=""):
-    return pool._ticket(SandboxPolicy(memory_bytes=memory_bytes), "", agent, [])
+    return pool_request(pool).ticket(SandboxPolicy(memory_bytes=memory_bytes), "", agent, [])
 
 
 def waiters():
@@ -121,6 +123,7 @@ def test_a_crowd_of_processes_threads_and_tasks_never_overfills_a_shared_queue(s
     crowd = script("""
         import asyncio, fcntl, threading, time
         from governor import Pool
+        from governor._named_pool import pool_request
         pool, overfull = Pool("p", max_running=2, shared_queue=os.environ["SHARED"] == "True"), []
 
         def take_a_seat():
@@ -141,14 +144,14 @@ def test_a_crowd_of_processes_threads_and_tasks_never_overfills_a_shared_queue(s
 
         def on_thread():
             for _ in range(15):
-                ticket = pool._ticket(SandboxPolicy(), "", "", [])
+                ticket = pool_request(pool).ticket(SandboxPolicy(), "", "", [])
                 ticket.wait()
                 with seated():
                     time.sleep(0.002)
                 ticket.leave()
 
         async def on_loop():
-            ticket = pool._ticket(SandboxPolicy(), "", "", [])
+            ticket = pool_request(pool).ticket(SandboxPolicy(), "", "", [])
             await ticket.wait_async()
             with seated():
                 await asyncio.sleep(0.002)
@@ -178,9 +181,12 @@ def test_thousands_of_waiters_take_two_descriptors_and_are_all_listed():
 
     async def main():
         before = psutil.Process().num_fds()
-        first = pool._ticket(SandboxPolicy(), "", "", [])
+        first = pool_request(pool).ticket(SandboxPolicy(), "", "", [])
         await first.wait_async()
-        tasks = [asyncio.create_task(take_turn(pool._ticket(SandboxPolicy(), "", str(n), []))) for n in range(2000)]
+        tasks = [
+            asyncio.create_task(take_turn(pool_request(pool).ticket(SandboxPolicy(), "", str(n), [])))
+            for n in range(2000)
+        ]
         await asyncio.sleep(0)
         until(lambda: len(waiters()) == 2000)
         until(lambda: psutil.Process().num_fds() <= before + 2)

@@ -15,6 +15,7 @@ from support.waiting import until
 
 from cow.test_changes import EDITED, EDITS, OVERLAY, ran
 from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxNotAvailable, SandboxPolicyError, Snapshot
+from governor.snapshot import stored_snapshot
 
 SET = 'echo {0} >a; echo {0} >~/h; echo {0} >"${{TMPDIR:-/tmp}}/t"'
 GET = 'cat a ~/h "${TMPDIR:-/tmp}/t" | tr -d "\n"'
@@ -60,7 +61,7 @@ def test_many_snapshots_are_merged_into_few_layers(box, store):
     for number in range(30):
         ran(box, f"echo {number} >a; rm -rf src; mkdir src; echo x >src/{number}")
         snapshots.append(box.snapshot())
-    assert len(snapshots[-1]._holder().load().uses()) < 16
+    assert len(stored_snapshot(snapshots[-1]).manifest().uses()) < 16
     for number in (29, 14, 0):
         box.restore(snapshots[number])
         assert ran(box, "cat a; ls src") == f"{number}\n{number}\n"

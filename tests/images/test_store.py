@@ -215,3 +215,13 @@ def test_a_sandbox_on_another_spelling_can_be_forked(make_image, open_image):
     pull(make_image(), "docker.io/library/ground:1")
     with open_image("ground:1").fork() as fork:
         assert fork.run("true").ok
+
+
+def test_a_snapshot_fits_another_spelling_of_its_images_name(make_image, open_image):
+    pull(make_image(), "ground:1")
+    box = open_image("ground:1")
+    box.write("/etc/note", "kept")
+    snapshot = box.snapshot()
+    assert open_image("docker.io/library/ground:1", snapshot=snapshot).read("/etc/note") == b"kept"
+    with pytest.raises(SandboxPolicyError, match="Give it the same image"):
+        open_image("docker.io/team/ground:1", snapshot=snapshot)

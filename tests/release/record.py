@@ -64,7 +64,8 @@ def record_config(folder, state):
     (folder / "config.toml").write_text(CONFIG)
     config = governor.load_config(folder / "config.toml")
     profiles = {name: vars(config.profile(name)) for name in ("workspace", "build")}
-    write_json(folder / "config.json", {"profiles": profiles, "pool": config.pool("evals")._settings()})
+    pool = {name: value for name, value in vars(config.pool("evals")).items() if name != "name" and name[0] != "_"}
+    write_json(folder / "config.json", {"profiles": profiles, "pool": pool})
 
 
 def record_drain(folder, state):

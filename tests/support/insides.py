@@ -184,7 +184,7 @@ def prune(store, older_than_s):
 
 
 def layer_count(snapshot, folder):
-    return len(snapshot._holder().load().volumes[str(folder)].layers)
+    return len(stored_snapshot(snapshot).manifest().volumes[str(folder)].layers)
 
 
 def unpack_layer(store, path, digest, unpacked_digest):
