@@ -184,6 +184,8 @@ def prune(store, older_than_s):
 
 
 def layer_count(snapshot, folder):
+    from governor.snapshot import stored_snapshot
+
     return len(stored_snapshot(snapshot).manifest().volumes[str(folder)].layers)
 
 
