@@ -17,6 +17,10 @@ class Load(NamedTuple):
     is_waited_for: bool = False
     has_grown: bool = True  # This compares the latest reading with the one before it.
 
+    @property
+    def size(self) -> int:
+        return self.held + self.file_bytes
+
 
 def who_gives_way(loads: Mapping[Key, Load], ceiling: int = 0, all_file_bytes: int = 0) -> Key | None:
     """The command that holds the most, or None if ending one would not help.
@@ -27,11 +31,14 @@ def who_gives_way(loads: Mapping[Key, Load], ceiling: int = 0, all_file_bytes: i
     Files stay in a tmpfs when their writer has gone. If such files are the largest holder, the commands that merely
     sleep beside them are not the cause, and a small command must be able to run in order to delete them.
     """
-    sizes = {key: load.held + load.file_bytes for key, load in loads.items() if load.held or load.file_bytes}
+    sizes = {key: load.size for key, load in loads.items() if load.size}
     abandoned_bytes = all_file_bytes - sum(load.file_bytes for load in loads.values())
     if abandoned_bytes > max(sizes.values(), default=0):
         sizes = {key: size for key, size in sizes.items() if _adds_to_it(loads[key])}
-    return max(sizes, key=lambda key: sizes[key] + loads[key].is_waited_for * ceiling // 2, default=None)
+    for key in sizes:
+        if loads[key].is_waited_for:
+            sizes[key] += ceiling // 2
+    return max(sizes, key=lambda key: sizes[key], default=None)
 
 
 def _adds_to_it(load: Load) -> bool:

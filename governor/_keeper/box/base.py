@@ -11,12 +11,16 @@ from typing import Any
 
 from governor import errors
 from governor._isolation.owner import hand_over_streams, owner_of, share_streams
-from governor._keeper.box.place import Place
+from governor._keeper.box import judgment
+from governor._keeper.box.facilities import Facilities
+from governor._keeper.box.listing import BoxListing
 from governor._keeper.box.sampler import Sampler
 from governor._keeper.command import filters
 from governor._keeper.command.command import LATER_VICTIM, Command, Reports
 from governor._keeper.command.plan import check_logs
+from governor._keeper.command.roster import Roster
 from governor._keeper.memory.ceilings import Ceilings
+from governor._keeper.memory.levels import Levels
 from governor._keeper.processes.peers import Peer
 from governor._keeper.processes.site import Site
 from governor._keeper.processes.starters import DirectStarter
@@ -26,13 +30,13 @@ from governor._linux.waiting import NEVER, Steps, pause, until
 from governor._policy.limits import checked_changes
 from governor._pool import accounts
 from governor._protocol.connection import Message
-from governor._protocol.messages import Control, Error, OutputSeen, Signal, Started, Stop, Value
+from governor._protocol.messages import Control, Error, Finished, OutputSeen, Signal, Started, Stop, Value
 from governor._protocol.spawning import Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
+from governor._verdict.evidence import Evidence
 
 RECORDS_COMMANDS = journal.records_commands()
-CALLER_GAVE_UP = "its caller, which gave up on it or died"
 _REST_AFTER_S = 0.25
 _REPUBLISH_AFTER_S = 0.5  # Sooner would get in the way of the `rm -r` that is still at work.
 
@@ -40,15 +44,20 @@ Spawning = Callable[[Spawn], Steps[Spawned]]
 
 
 class Box:
+    # `_equip` sets these, once the facilities are open.
+    _ceilings: Ceilings
     _sampler: Sampler
+    _inquest: judgment.Inquest
 
     def __init__(self, spec: BoxSpec, site: Site, command_text: str | None) -> None:
         self.spec = spec
         self.site = site
         self.loop = site.loop
-        self.place = Place(spec, site, command_text)
-        self._ceilings = Ceilings(self.place)
-        self._reports = Reports(self._note_change, self._ceilings.note_kernels_hit, self._leave_note, self.loop.add)
+        self.roster = Roster()
+        self.listing = BoxListing(spec, site.entry, self.roster, command_text)
+        self.facilities = Facilities(spec, site, self.roster, self.listing)
+        self._levels = Levels()
+        self._reports = Reports(self._note_change, self._note_kernels_hit, self._leave_note, self.loop.add)
         self._steered: set[str] = set()  # The runs, or the whole box, that a pause or an update is under way for.
         self._awaiting_end: list[tuple[Peer, str]] = []
         self._is_stirred = False
@@ -58,6 +67,44 @@ class Box:
         if spec.image and spec.image.get("user_ids"):
             self._may_clone = False  # The same goes for an image's root that has traded ids with its user.
 
+    def _equip(self) -> None:
+        """Hand the parts of the open facilities to those that watch and judge the commands."""
+        facilities = self.facilities
+        enclosure = facilities.enclosure
+        census = facilities.census
+        tmpfs = facilities.tmpfs
+        self._ceilings = Ceilings(enclosure, self.roster, census, tmpfs, self.loop, self.spec.is_lasting)
+        self._sampler = Sampler(enclosure, self.roster, census, tmpfs, self._ceilings, facilities.borrower, self.loop)
+        self._inquest = judgment.Inquest(
+            spec=self.spec,
+            roster=self.roster,
+            enclosure=enclosure,
+            starter=facilities.starter,
+            view=facilities.view,
+            tmpfs=tmpfs,
+            stops=facilities.stops,
+            container=facilities.container,
+            membership=facilities.membership,
+            borrower=facilities.borrower,
+            enforced=facilities.enforced,
+        )
+
+    def _conclude(self, command: Command, evidence: Evidence) -> Steps[Finished]:
+        """Judge and record a command that has been wound up."""
+        yield from judgment.await_output_count(command, self.site)
+        extras: dict[str, int] = {}
+        usual_bytes = None if self.spec.is_lasting else self._levels.usual_bytes
+        if usual_bytes:
+            extras["memory_usual_bytes"] = usual_bytes
+        network = self.facilities.network
+        if network:
+            network.catch_up()
+            extras["new_denials"] = network.take_new_denials()
+        return (yield from judgment.conclude(command, evidence, self.site.history, self.facilities.view, extras))
+
+    def _note_kernels_hit(self, command: Command, limit: str) -> None:
+        self._ceilings.note_kernels_hit(command, limit)
+
     def _launch(
         self, command: Command, fds: list[int], start: Callable[[Spawn, Spawning], Steps[Spawned]] | None = None
     ) -> Steps[dict[str, str]]:
@@ -65,21 +112,25 @@ class Box:
 
         `start` may change the request, or make it more than once.
         """
-        place, spec, streams, enclosure = self.place, command.spec, command.spec.streams, command.enclosure
+        facilities, spec, streams, enclosure = self.facilities, command.spec, command.spec.streams, command.enclosure
         by_number = dict(zip(streams.numbers, fds, strict=False))
         files = {number: by_number[number] for number in streams.file_numbers}
-        warnings = {**command.plan.warnings, **check_logs(command.limits, files), **place.plan.warnings_for(spec.argv)}
-        if ids := place.plan.ids:
+        warnings = {
+            **command.plan.warnings,
+            **check_logs(command.limits, files),
+            **facilities.view.plan.warnings_for(spec.argv),
+        }
+        if ids := facilities.view.plan.ids:
             share_streams(by_number)
-        owner = (ids.uid, ids.gid) if ids and ids.uid != os.geteuid() else place.plan.owner
+        owner = (ids.uid, ids.gid) if ids and ids.uid != os.geteuid() else facilities.view.plan.owner
         hand_over_streams(by_number, streams.terminal_number, owner)
         command.pipes = filters.pipes_among(by_number.values())
-        command.container_times = place.container.times_enforced()
-        place.commands[spec.run_id] = command
-        place.tmpfs.add(command)
-        cgroup_fd = None if isinstance(place.starter, DirectStarter) else enclosure.cgroup_fd(self._may_clone)
+        command.container_times = facilities.container.times_enforced()
+        self.roster.commands[spec.run_id] = command
+        facilities.tmpfs.add(command)
+        cgroup_fd = None if isinstance(facilities.starter, DirectStarter) else enclosure.cgroup_fd(self._may_clone)
         # Files in a tmpfs stay in memory when processes are killed, and their inodes add to that.
-        shared_bytes = place.enclosure.limits.get("memory_bytes", NEVER) - 1.25 * place.tmpfs.used_bytes
+        shared_bytes = facilities.enclosure.limits.get("memory_bytes", NEVER) - 1.25 * facilities.tmpfs.used_bytes
         has_terminal = streams.terminal_number is not None
         request = Spawn(
             argv=spec.argv,
@@ -87,7 +138,7 @@ class Box:
             folder=command.folder,
             numbers=streams.numbers,
             terminal_number=streams.terminal_number,
-            rlimits={**command.plan.rlimits, **place.enclosure.backstops(), **enclosure.backstops()},
+            rlimits={**command.plan.rlimits, **facilities.enclosure.backstops(), **enclosure.backstops()},
             oom_score=FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM,
             has_cgroup_fd=cgroup_fd is not None,
             is_short_of_memory=min(shared_bytes, enclosure.limits.get("memory_bytes", NEVER)) < ROOM_TO_SPAWN_BYTES,
@@ -98,10 +149,10 @@ class Box:
         sent = [*by_number.values(), *([] if cgroup_fd is None else [cgroup_fd])]
 
         def spawn(request: Spawn) -> Steps[Spawned]:
-            return place.starter.spawn(request, sent, command.tree)
+            return facilities.starter.spawn(request, sent, command.tree)
 
-        if place.borrower:
-            yield from place.borrower.prepare_start()
+        if facilities.borrower:
+            yield from facilities.borrower.prepare_start()
         try:
             spawned = yield from (start(request, spawn) if start else spawn(request))
         except (FileNotFoundError, PermissionError) as error:
@@ -114,19 +165,19 @@ class Box:
                 fds.remove(fd)
                 os.close(fd)
         command.begin(spawned.released_at)
-        if place.borrower:
-            command.boxs_held_s_at_start = place.borrower.held_s
-            place.borrower.note_start()
+        if facilities.borrower:
+            command.boxs_held_s_at_start = facilities.borrower.held_s
+            facilities.borrower.note_start()
         return enclosure.unenforced | warnings
 
     def _weigh_session(self, command: Command) -> None:
         """Without a session of its own, the command shares its caller's, which must stay as it is."""
         if self.spec.policy.priority != "normal" and (self.spec.is_lasting or self.spec.policy.new_session):
-            self.loop.add(self.place.enclosure.weigh_session(command.tree.root))
+            self.loop.add(self.facilities.enclosure.weigh_session(command.tree.root))
 
     def _blame_view(self, command: Command) -> None:
         """After a failed start, raise a better error if the view is the cause. Otherwise the spawner knows best."""
-        plan = self.place.plan
+        plan = self.facilities.view.plan
         try:
             plan.check_program(command.spec.argv[0], {**plan.env, **(command.spec.extra_env or {})}, command.folder)
         except OSError as error:
@@ -138,26 +189,30 @@ class Box:
             pid=command.tree.root,
             unit=command.enclosure.unit,
             cgroup=command.enclosure.cgroup,
-            isolation=self.place.plan.isolation,
-            enforced=command.enforced() | self.place.enforced,
+            isolation=self.facilities.view.plan.isolation,
+            enforced=command.enforced() | self.facilities.enforced,
             unenforced=warnings,
             fallback=fallback,
         )
 
     def _run(self, main: Steps[Any]) -> Any:
         """Run the loop for as long as the box's place exists."""
-        place, loop = self.place, self.loop
-        events = self._watch_events(place.enclosure, self._stir)
+        facilities, loop = self.facilities, self.loop
+        events = self._watch_events(facilities.enclosure, self._stir)
         loop.on_signal[signal.SIGIO] = self._take_sigio
         loop.add(self._attend())
-        loop.add(place.stops.watch(lambda: self._interrupt("cancelled", "systemd"), self._has_runs))
-        for task in (*place.container.tasks(place.started), self._sampler.watch(), self._watch_helpers(events)):
+        loop.add(facilities.stops.watch(lambda: self._interrupt("cancelled", "systemd"), self._has_runs))
+        for task in (
+            *facilities.container.tasks(self.roster.started),
+            self._sampler.watch(),
+            self._watch_helpers(events),
+        ):
             loop.add(task)
         loop.add(self._let_backend_rest())
-        loop.add(place.levels.watch(place.enclosure, lambda: place.commands))
-        if place.borrower:
-            loop.add(place.borrower.watch())
-            loop.on_signal[accounts.RING] = place.borrower.wake
+        loop.add(self._levels.watch(facilities.enclosure, lambda: self.roster.commands))
+        if facilities.borrower:
+            loop.add(facilities.borrower.watch())
+            loop.on_signal[accounts.RING] = facilities.borrower.wake
         try:
             return loop.run(main)
         except errors.EXPECTED as error:  # It must not reach the caller as "never started".
@@ -179,8 +234,8 @@ class Box:
 
     def _note_change(self, command: Command) -> None:
         self._sampler.expect(command)
-        if self.place.borrower:
-            self.place.borrower.note_change()
+        if self.facilities.borrower:
+            self.facilities.borrower.note_change()
         self.loop.stir()
 
     def _leave_note(self, note: str) -> None:
@@ -192,22 +247,22 @@ class Box:
     def _stir(self) -> None:
         """One of the event files of the box's own cgroup has changed."""
         self._is_stirred = True
-        if self.place.borrower:
-            self.place.borrower.note_event()
-        for command in self.place.started():
+        if self.facilities.borrower:
+            self.facilities.borrower.note_event()
+        for command in self.roster.started():
             if command.is_live:
                 command.look()
 
     def _watch_helpers(self, events: list[int]) -> Steps[None]:
         """Notice the stop of the box's unit, and the death of its anchor, spawner or init."""
-        place, was_lost = self.place, False
+        facilities, was_lost = self.facilities, False
         while True:
-            if (self._is_stirred and place.enclosure.unit) or place.starter.is_lost > was_lost:
-                self._is_stirred, was_lost = False, place.starter.is_lost
-                if interruption := (yield from place.interruption(final=False)):
+            if (self._is_stirred and facilities.enclosure.unit) or facilities.starter.is_lost > was_lost:
+                self._is_stirred, was_lost = False, facilities.starter.is_lost
+                if interruption := (yield from facilities.stops.interruption(facilities.starter, final=False)):
                     if interruption[0] == "cancelled":
-                        place.note_stop("systemd")
-                    elif place.enclosure.unit:  # A dead anchor's socket stays readable.
+                        self.listing.note_stop("systemd")
+                    elif facilities.enclosure.unit:  # A dead anchor's socket stays readable.
                         self.loop.forget(events[-1])
                     self._interrupt(*interruption)
                 self.loop.stir()
@@ -215,23 +270,23 @@ class Box:
 
     def _interrupt(self, outcome: str, who: str) -> None:
         """Something outside Governor has ended the box."""
-        for command in self.place.started():
+        for command in self.roster.started():
             command.look()  # An OOM kill comes first, since it can be what took a helper.
             command.cancel(who, has_grace=outcome == "cancelled", outcome=outcome)
 
     def _let_backend_rest(self) -> Steps[None]:
         """Once a box has lived for a moment, let go of what only a launch needs."""
         yield from pause(_REST_AFTER_S)
-        self.place.backend.rest()
+        self.facilities.backend.rest()
 
     def _take_sigio(self) -> None:
         self.loop.add(self._republish())
-        self.loop.add(self.place.git.save_leased())
+        self.loop.add(self.facilities.git.save_leased())
 
     def _republish(self) -> Steps[None]:
         """Something in the state folder was deleted, and perhaps our entry with it."""
         yield from pause(_REPUBLISH_AFTER_S)
-        self.place.publish()
+        self.listing.publish()
 
     def _attend(self) -> Steps[None]:
         peers = self.site.peers
@@ -248,7 +303,7 @@ class Box:
     def _handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Control):
             self.loop.add(self._answer(peer, message))
-        elif isinstance(message, (Stop, Signal, OutputSeen)) and (command := self.place.commands.get(message.run_id)):
+        elif isinstance(message, (Stop, Signal, OutputSeen)) and (command := self.roster.commands.get(message.run_id)):
             command.hear(message)
             self.loop.stir()
 
@@ -266,8 +321,8 @@ class Box:
                     peer.tell(Value((yield from self._steer(request))))
                 finally:
                     self._steered.remove(request.run_id)
-                    if self.place.borrower:
-                        self.place.borrower.note_change()
+                    if self.facilities.borrower:
+                        self.facilities.borrower.note_change()
                     self.loop.stir()
         except errors.EXPECTED as error:
             peer.tell(Error.of(error))
@@ -277,8 +332,8 @@ class Box:
 
     def _status(self, run_id: str) -> dict[str, Any]:
         status = self._command(run_id).status()
-        loan = self.place.borrower.status() if self.place.borrower and not self.spec.is_lasting else {}
-        return status | loan | {"enforced": status["enforced"] | self.place.enforced}
+        loan = self.facilities.borrower.status() if self.facilities.borrower and not self.spec.is_lasting else {}
+        return status | loan | {"enforced": status["enforced"] | self.facilities.enforced}
 
     def _steer(self, request: Control) -> Steps[object]:
         """Pause a command, resume it or change its limits."""
@@ -293,13 +348,13 @@ class Box:
             check_thawable(command.enclosure)
             command.resume()
         else:
-            change = command.enclosure.change if self.spec.is_lasting else self.place.change_limits
+            change = command.enclosure.change if self.spec.is_lasting else self.facilities.change_limits
             yield from command.update(checked_changes(request.argument), change)
-            self.place.publish()
+            self.listing.publish()
         return None
 
     def _command(self, run_id: str) -> Command:
-        command = self.place.commands.get(run_id)
+        command = self.roster.commands.get(run_id)
         if command is None or not command.is_live:
             raise ProcessLookupError(errno.ESRCH, f"Run {run_id} has ended")
         return command

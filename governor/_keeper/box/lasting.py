@@ -7,13 +7,13 @@ import time
 from typing import Any
 
 from governor import errors
-from governor._keeper.box import file_requests, listing
-from governor._keeper.box.base import CALLER_GAVE_UP, RECORDS_COMMANDS, Box, Spawning, check_thawable
+from governor._keeper.box import file_requests
+from governor._keeper.box.base import RECORDS_COMMANDS, Box, Spawning, check_thawable
 from governor._keeper.box.discard import Discarder
 from governor._keeper.box.file_requests import FileRequests
-from governor._keeper.box.sampler import Sampler
+from governor._keeper.box.listing import SandboxFigures
+from governor._keeper.box.stops import CALLER_GAVE_UP
 from governor._keeper.box.workdir import Folders
-from governor._keeper.command import judgment
 from governor._keeper.command.command import Command
 from governor._keeper.command.plan import CommandPlan, plan_command, watched
 from governor._keeper.processes.peers import Peer
@@ -52,6 +52,8 @@ _MOST_SHOWN_CHARACTERS = 1000
 class LastingBox(Box):
     _spawner: SpawnerLink
     _folders: Folders
+    _files: FileRequests
+    _figures: SandboxFigures
     _plan: CommandPlan  # That of a command which changes no limit.
 
     def __init__(self, spec: BoxSpec, site: Site) -> None:
@@ -67,31 +69,29 @@ class LastingBox(Box):
         self._files_part: Enclosure | None = None
         self._opened_at = self._idle_since = time.monotonic()
         self._paused_at: float | None = None
-        self._used = {"cpu_s": 0.0, "write_bytes": 0}  # By the commands that have gone.
         self._kills_seen: int | None = 0
         self._ending: tuple[str, bool, str] | None = None  # Who asked, whether with grace, and the commands' outcome.
         self._why_gone = ""
-        self._files = FileRequests(self.place, lambda: bool(self._with_a_file), lambda: self._paused_at is not None)
 
     def carry_out(self, backend: Backend | Exception) -> Gone:
         """Raises one of EXPECTED only if it never opened."""
-        place = self.place
+        facilities = self.facilities
         try:
             self._open(backend)
         except Exception as error:
-            error = place.give_up(error)
+            error = facilities.give_up(error)
             self._vacate()
             raise error from None
-        warnings = {**self._plan.warnings, **place.warnings()}
-        self.site.peers.caller.tell(self._opened()._replace(unenforced=warnings, fallback=place.fallback()))
+        warnings = {**self._plan.warnings, **facilities.warnings()}
+        self.site.peers.caller.tell(self._opened()._replace(unenforced=warnings, fallback=facilities.fallback()))
         self.loop.add(self._ceilings.watch())
         last_words = self._run(self._follow())
         self._discarder.close()
         self._record()
         if self._files_part:
             finish(self._files_part.remove_part())
-        place.remove()
-        gone = Gone(why=self._why_gone, warnings=last_words + place.last_words)
+        facilities.remove()
+        gone = Gone(why=self._why_gone, warnings=last_words + facilities.view.last_words)
         self._answer_those_awaiting(self.spec.id)
         for peer in self.site.peers.others:
             peer.tell(gone)
@@ -99,62 +99,76 @@ class LastingBox(Box):
         return gone
 
     def _open(self, backend: Backend | Exception) -> None:
-        place, spec = self.place, self.spec
-        self._plan = plan_command(with_changes(spec.policy._asdict(), {}), spec.rlimits, place.census.unclaimed.mark)
-        place.lay_out(backend, self._plan)
-        self._sampler = Sampler(place, self._ceilings)
-        self._spawner, self._shell = place.open_with_spawner(self._plan.rlimits, [], has_tty=False)
-        self._folders = Folders(place.plan, self._shell, place.scratch)
+        facilities, spec = self.facilities, self.spec
+        self._plan = plan_command(
+            with_changes(spec.policy._asdict(), {}), spec.rlimits, facilities.census.unclaimed.mark
+        )
+        facilities.lay_out(backend, self._plan)
+        self._figures = SandboxFigures(facilities.enclosure, self.roster)
+        self._spawner, self._shell = facilities.open_with_spawner(self._plan.rlimits, [], has_tty=False)
+        self._folders = Folders(facilities.view.plan, self._shell, facilities.view.scratch)
+        self._files = FileRequests(
+            facilities.view,
+            facilities.enclosure,
+            self.roster,
+            facilities.census.unclaimed,
+            self.loop,
+            has_open_file=lambda: bool(self._with_a_file),
+            is_paused=lambda: self._paused_at is not None,
+        )
+        self._equip()
 
     def _record(self) -> None:
         """The records of its commands leave out what their background processes used."""
-        place = self.place
-        peak_bytes = place.enclosure.usage()["memory_peak_bytes"]
+        facilities = self.facilities
+        peak_bytes = facilities.enclosure.usage()["memory_peak_bytes"]
         figures = {
             "duration_s": time.monotonic() - self._opened_at,
             "memory_peak_bytes": peak_bytes,
-            "memory_usual_bytes": place.levels.usual_bytes,
+            "memory_usual_bytes": self._levels.usual_bytes,
         }
         if peak_bytes:
-            self.site.history.append(journal.sandbox_record(place.description, figures))
+            self.site.history.append(journal.sandbox_record(self.listing.description, figures))
 
     def _opened(self) -> Opened:
-        place = self.place
+        facilities = self.facilities
         return Opened(
             id=self.spec.id,
             agent=self.spec.agent,
-            backend=place.backend.name,
+            backend=facilities.backend.name,
             policy=self.spec.policy,
-            workdir=place.plan.workdir,
+            workdir=facilities.view.plan.workdir,
             shell=self._shell,
-            unit=place.enclosure.unit,
-            cgroup=place.enclosure.cgroup,
-            isolation=place.plan.isolation,
+            unit=facilities.enclosure.unit,
+            cgroup=facilities.enclosure.cgroup,
+            isolation=facilities.view.plan.isolation,
             unenforced={},
             fallback=None,
         )
 
     def _follow(self) -> Steps[tuple[str, ...]]:
-        place, idle_s = self.place, self.spec.idle_seconds or NEVER
+        facilities, idle_s = self.facilities, self.spec.idle_seconds or NEVER
         while not self._ending:
-            is_in_use = place.asked_for or self._with_a_file or self._paused_at or self._files.is_busy
+            is_in_use = self.roster.asked_for or self._with_a_file or self._paused_at or self._files.is_busy
             idle_at = NEVER if is_in_use else self._idle_since + idle_s
             if not self.site.peers.caller.is_there:
                 self._end("the end of its sandbox's maker", False, "the process that made it has ended")
-            elif time.monotonic() >= idle_at and place.enclosure.is_frozen():  # As by `systemctl freeze`.
+            elif time.monotonic() >= idle_at and facilities.enclosure.is_frozen():  # As by `systemctl freeze`.
                 self._idle_since = time.monotonic()
             elif time.monotonic() >= idle_at:
                 self._end("the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
             else:
                 yield idle_at
-        yield from until(lambda: not (place.asked_for or place.commands or self._finishing or self._steered))
+        yield from until(
+            lambda: not (self.roster.asked_for or self.roster.commands or self._finishing or self._steered)
+        )
         yield from until(lambda: not self._files.is_busy)
-        return (yield from place.git.check(is_last=True))
+        return (yield from facilities.git.check(is_last=True))
 
     # One command's life.
 
     def _start(self, peer: Peer, request: Start, description: Description, fds: list[int]) -> Steps[None]:
-        place, spec = self.place, request.command
+        facilities, spec = self.facilities, request.command
         command = None
 
         def start_in_a_folder(first: Spawn, spawn: Spawning) -> Steps[Spawned]:
@@ -164,15 +178,15 @@ class LastingBox(Box):
             return spawned
 
         try:
-            check_below(spec.limits or {}, place.enclosure.limits_in_force())
+            check_below(spec.limits or {}, facilities.enclosure.limits_in_force())
             yield from self._await_turn(peer)
             with self._files.entry():
-                yield from place.git.before_command()
-                yield from place.isolation.mend_view()
+                yield from facilities.git.before_command()
+                yield from facilities.view.isolation.mend_view()
                 folder = self._folders.resolve(spec.folder)
                 command = self._new_command(peer, spec, description)
                 command.folder = folder
-                place.publish()  # First, so that the run is recorded even if the keeper dies.
+                self.listing.publish()  # First, so that the run is recorded even if the keeper dies.
                 warnings = yield from self._launch(command, fds, start_in_a_folder)
         except errors.EXPECTED as error:
             self._spawner.listen()  # A fork into a PID namespace that is dying fails as if for lack of memory.
@@ -210,21 +224,23 @@ class LastingBox(Box):
     def _own_limits(self, spec: CommandSpec) -> Limits:
         """A command's limits, without those ceilings that it only shares. One with a handle is likely a server."""
         unset = ("memory_bytes", "nproc", "cpu_cores", *(() if spec.is_waited_for else ("wall_seconds", "cpu_seconds")))
-        return with_changes(self.place.enclosure.limits, {**dict.fromkeys((*unset, *WHOLE_BOX)), **(spec.limits or {})})
+        return with_changes(
+            self.facilities.enclosure.limits, {**dict.fromkeys((*unset, *WHOLE_BOX)), **(spec.limits or {})}
+        )
 
     def _new_command(self, peer: Peer, spec: CommandSpec, description: Description) -> Command:
-        place, kill_on = self.place, self.spec.policy.kill_on
-        tree = place.census.new_tree()
+        facilities, kill_on = self.facilities, self.spec.policy.kill_on
+        tree = facilities.census.new_tree()
         try:
             plan = plan_command(
                 self._own_limits(spec), spec.rlimits or self.spec.rlimits, tree.mark, spec.streams, kill_on
             )
-            order = place.enclosure.order._replace(
+            order = facilities.enclosure.order._replace(
                 run_id=spec.run_id, limits=plan.limits, has_parts=False, kill_all_on_oom="memory" in kill_on
             )
-            part = place.enclosure.part(order, tree)
+            part = facilities.enclosure.part(order, tree)
         except BaseException:
-            place.census.drop(tree)
+            facilities.census.drop(tree)
             raise
         description.update(cgroup=part.cgroup, limits=part.limits_in_force())
         return Command(spec, peer, description, plan, part, kill_on, self._reports)
@@ -236,7 +252,7 @@ class LastingBox(Box):
 
     def _note_change(self, command: Command) -> None:
         is_over = command.is_ending or (command.is_live and command.main_has_ended)
-        if is_over and command not in self._finishing and command.spec.run_id in self.place.commands:
+        if is_over and command not in self._finishing and command.spec.run_id in self.roster.commands:
             self._finishing.add(command)
             self.loop.add(self._finish(command))
         super()._note_change(command)
@@ -256,19 +272,17 @@ class LastingBox(Box):
 
     def _give_result(self, command: Command) -> Steps[bool]:
         """True if some of its processes go on."""
-        place, run_id = self.place, command.spec.run_id
-        evidence, goes_on = yield from judgment.wind_up(
-            place, command, lambda: not self._steered.isdisjoint((run_id, self.spec.id))
+        facilities, run_id = self.facilities, command.spec.run_id
+        evidence, goes_on = yield from self._inquest.wind_up(
+            command, lambda: not self._steered.isdisjoint((run_id, self.spec.id))
         )
         # A handle's result may go unread.
         notes = self._take_notes() if command.spec.is_waited_for and command.peer.is_there else ()
-        notes += self._start_notes.get(run_id, ()) + (yield from place.git.check(is_last=False))
+        notes += self._start_notes.get(run_id, ()) + (yield from facilities.git.check(is_last=False))
         command.is_live = False
         if goes_on:
             command.go_into_background()
-        finished = yield from judgment.conclude(
-            place, command, evidence._replace(notes=notes + evidence.notes), goes_on
-        )
+        finished = yield from self._conclude(command, evidence._replace(notes=notes + evidence.notes))
         self._note_result(run_id)
         command.peer.tell(finished)
         self._answer_those_awaiting(run_id)
@@ -277,25 +291,23 @@ class LastingBox(Box):
         return goes_on
 
     def _note_result(self, run_id: str) -> None:
-        del self.place.asked_for[run_id]
+        del self.roster.asked_for[run_id]
         self._start_notes.pop(run_id, None)
         self._idle_since = time.monotonic()
-        self.place.publish()
+        self.listing.publish()
         if not (peer := self._peers_of.pop(run_id)).is_there:
             self.site.peers.have_left.append(peer)
         self.loop.stir()
 
     def _remove(self, command: Command) -> Steps[None]:
-        place = self.place
+        facilities = self.facilities
         for fd in self._events_of.pop(command, ()):
             self.loop.forget(fd)
-        if command.tree.root:
-            self._used["cpu_s"] += command.tree.cpu_s()
-            self._used["write_bytes"] += command.tree.written_bytes() or 0
+        self._figures.add_past(command)
         command.is_in_background = False
-        place.commands.pop(command.spec.run_id, None)
-        place.tmpfs.remove(command)
-        place.census.drop(command.tree)
+        self.roster.commands.pop(command.spec.run_id, None)
+        facilities.tmpfs.remove(command)
+        facilities.census.drop(command.tree)
         self._sampler.rest()
         yield from command.enclosure.remove_part()
         self._sampler.tell_borrower()
@@ -306,9 +318,9 @@ class LastingBox(Box):
 
     def _take_notes(self) -> tuple[str, ...]:
         # The kernel announces a kill up to 10 ms late.
-        if len(self.place.commands) > 1 and (kills := self.place.enclosure.oom_kills()) != self._kills_seen:
+        if len(self.roster.commands) > 1 and (kills := self.facilities.enclosure.oom_kills()) != self._kills_seen:
             self._kills_seen = kills
-            for command in self.place.started():
+            for command in self.roster.started():
                 command.look()
         notes, self._notes = tuple(self._notes), {}
         return notes
@@ -316,7 +328,7 @@ class LastingBox(Box):
     # The whole box.
 
     def _has_runs(self) -> bool:
-        return bool(self.place.asked_for)
+        return bool(self.roster.asked_for)
 
     def _check_open(self) -> None:
         if self._ending:
@@ -326,7 +338,7 @@ class LastingBox(Box):
         self._why_gone = self._why_gone or f"The sandbox {self.spec.id} has ended: {why}. Open another."
         self._ending = (who, has_grace, outcome)
         self._thaw()
-        for command in self.place.started():
+        for command in self.roster.started():
             command.cancel(*self._ending)
         self.loop.stir()
 
@@ -343,7 +355,7 @@ class LastingBox(Box):
         run_id = next((run_id for run_id, asker in self._peers_of.items() if asker is peer), None)
         if run_id is None:
             super()._note_leaving(peer)
-        elif command := self.place.commands.get(run_id):  # It may still be waiting for the result.
+        elif command := self.roster.commands.get(run_id):  # It may still be waiting for the result.
             command.stop(CALLER_GAVE_UP, has_grace=False)
 
     def _note_file_done(self, peer: Peer) -> None:
@@ -352,15 +364,15 @@ class LastingBox(Box):
             self._idle_since = time.monotonic()
 
     def _handle(self, peer: Peer, message: Message) -> None:
-        place = self.place
+        facilities = self.facilities
         if isinstance(message, Start):
-            if place.network:
-                place.network.catch_up()
+            if facilities.network:
+                facilities.network.catch_up()
             spec, fds = message.command, peer.connection.take_fds(len(message.command.streams.numbers))
             shown = (
                 command_line(spec.argv) if spec.shown_as is None else printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])
             )
-            description = place.asked_for[spec.run_id] = place.description | {
+            description = self.roster.asked_for[spec.run_id] = self.listing.description | {
                 "run_id": spec.run_id,
                 "started_at": time.time(),
                 "waited_s": None,  # It was the sandbox that waited.
@@ -372,7 +384,7 @@ class LastingBox(Box):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
         elif isinstance(message, FindSecrets):
-            peer.tell(Value(place.opened_network().find_secrets(message.text, message.values)))
+            peer.tell(Value(facilities.opened_network().find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
@@ -392,21 +404,21 @@ class LastingBox(Box):
                 self._end("a failure in its sandbox", False, f"its files could not be put in place ({error})", "lost")
             peer.tell(Error.of(errors.SandboxGone(self._why_gone) if self._ending else error))
         self._idle_since = time.monotonic()
-        self.place.tmpfs.update()
+        self.facilities.tmpfs.update()
         self._sampler.tell_borrower()
 
     def _open_file(self, peer: Peer, request: OpenFile) -> Steps[None]:
-        place = self.place
+        facilities = self.facilities
         try:
-            needs_cgroup = bool(request.size_to_write and place.enclosure.cgroup)
+            needs_cgroup = bool(request.size_to_write and facilities.enclosure.cgroup)
             yield from until(lambda: not (needs_cgroup and self._paused_at) and not self._files.is_busy)
             if peer.is_there:
                 self._with_a_file.add(peer)
-            yield from place.isolation.mend_view()
+            yield from facilities.view.isolation.mend_view()
             self._check_open()
             if needs_cgroup and not self._files_part:  # Its processes live for a moment, and are not watched.
-                order = Order(run_id="files", limits={}, pool=place.enclosure.order.pool)
-                self._files_part = place.enclosure.part(order, place.census.unclaimed)
+                order = Order(run_id="files", limits={}, pool=facilities.enclosure.order.pool)
+                self._files_part = facilities.enclosure.part(order, facilities.census.unclaimed)
             cgroup_fd = self._files_part.cgroup_fd(self._may_clone) if needs_cgroup and self._files_part else None
             path = os.fsencode(self._folders.resolve(os.fsdecode(request.path)))
             fds = [] if cgroup_fd is None else [cgroup_fd]
@@ -432,23 +444,30 @@ class LastingBox(Box):
     def _status(self, run_id: str) -> dict[str, Any]:
         if run_id != self.spec.id:
             return super()._status(run_id)
-        place = self.place
+        facilities = self.facilities
         if run_id not in self._steered:
             self._follow_limits(refresh=True)
-        is_frozen = self._paused_at or place.enclosure.is_frozen()
-        commands = [Box._status(self, one.spec.run_id) for one in place.commands.values() if one.is_live]
-        held_for_s = place.borrower.held_for_s if place.borrower else None
+        is_frozen = self._paused_at or facilities.enclosure.is_frozen()
+        commands = [Box._status(self, one.spec.run_id) for one in self.roster.commands.values() if one.is_live]
+        held_for_s = facilities.borrower.held_for_s if facilities.borrower else None
         state = "paused" if is_frozen else "running" if held_for_s is None else "held"
-        return listing.of_sandbox(place, self._used, commands) | {
-            "state": "ending" if self._ending else state,
-            "held_for_s": held_for_s,
-            "duration_s": time.monotonic() - self._opened_at,
-            "idle_s": None if place.asked_for else self._idle_s(),
-            "enforced": place.enclosure.enforced
-            | place.enforced
-            | watched(place.enclosure.limits)
-            | dict(self._plan.enforced),
-        }
+        loan = facilities.borrower.status() if facilities.borrower else {}
+        figures = self._figures.read(commands, facilities.borrower.held_s if facilities.borrower else 0.0)
+        return (
+            self.listing.description
+            | loan
+            | figures
+            | {
+                "state": "ending" if self._ending else state,
+                "held_for_s": held_for_s,
+                "duration_s": time.monotonic() - self._opened_at,
+                "idle_s": None if self.roster.asked_for else self._idle_s(),
+                "enforced": facilities.enclosure.enforced
+                | facilities.enforced
+                | watched(facilities.enclosure.limits)
+                | dict(self._plan.enforced),
+            }
+        )
 
     def _idle_s(self) -> float:
         """The idle clock stands still during a pause."""
@@ -458,11 +477,11 @@ class LastingBox(Box):
         if request.run_id != self.spec.id:
             return (yield from super()._steer(request))
         self._check_open()
-        enclosure = self.place.enclosure
+        enclosure = self.facilities.enclosure
         if request.action == "publish":
             return (yield from self._publish_port(request.argument))
         if request.action == "set_secret":
-            yield from self.place.opened_network().set_secret(*request.argument)
+            yield from self.facilities.opened_network().set_secret(*request.argument)
         elif request.action == "pause":
             yield from self._pause()
         elif request.action == "resume":
@@ -470,7 +489,7 @@ class LastingBox(Box):
             self._thaw()
         else:  # New ceilings hold at once. New budgets are for the commands that start from now on.
             self._follow_limits(refresh=True)
-            yield from self.place.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
+            yield from self.facilities.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
             self._follow_limits(refresh=False)
         return None
 
@@ -479,20 +498,20 @@ class LastingBox(Box):
             raise errors.SandboxPolicyError(
                 "publish is an opening in a closed network. Without deny_network, its ports are the host's already."
             )
-        if not self.place.isolation.namespaces:
+        if not self.facilities.view.isolation.namespaces:
             raise errors.SandboxNotAvailable("publish needs bubblewrap, and this sandbox has only Landlock.")
-        return (yield from self.place.opened_network().publish(port))
+        return (yield from self.facilities.opened_network().publish(port))
 
     def _pause(self) -> Steps[None]:
         self._paused_at = self._paused_at or time.monotonic()
         try:
             # A command that is being started must be paused too.
             yield from until(lambda: not (self._spawner.is_busy or self._files.entering), KILL_WAIT_S)
-            yield from self.place.enclosure.freeze()
+            yield from self.facilities.enclosure.freeze()
         except BaseException:
             self._paused_at = None
             raise
-        for command in self.place.started():
+        for command in self.roster.started():
             command.is_box_paused = self._paused_at is not None
             command.stop_clock(command.is_box_paused)
 
@@ -500,23 +519,23 @@ class LastingBox(Box):
         self._idle_since = time.monotonic() - self._idle_s()
         was_paused, self._paused_at = self._paused_at, None
         if was_paused and not self._files.has_frozen:  # Otherwise that thaws it, when its work is done.
-            self.place.enclosure.thaw()
-            for command in self.place.started():
+            self.facilities.enclosure.thaw()
+            for command in self.roster.started():
                 command.follow_box(is_paused=False)
 
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""
-        place = self.place
+        facilities = self.facilities
         if refresh:
-            place.enclosure.refresh_limits()
-        if place.description["limits"] == (limits := place.enclosure.limits_in_force()):
+            facilities.enclosure.refresh_limits()
+        if self.listing.description["limits"] == (limits := facilities.enclosure.limits_in_force()):
             return
-        place.description["limits"] = limits
-        for command in place.commands.values():
+        self.listing.description["limits"] = limits
+        for command in self.roster.commands.values():
             command.description["limits"] = command.limits
             command.enclosure.follow()
             command.tree.invalidate()
             self._sampler.expect(command)
         if self._files_part:
             self._files_part.follow()
-        place.publish()
+        self.listing.publish()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 
-from governor._keeper.box.base import CALLER_GAVE_UP, RECORDS_COMMANDS, Box
-from governor._keeper.box.sampler import Sampler
-from governor._keeper.command import judgment
+from governor._keeper.box.base import RECORDS_COMMANDS, Box
+from governor._keeper.box.stops import CALLER_GAVE_UP
 from governor._keeper.command.command import Command
 from governor._keeper.command.plan import plan_command
 from governor._keeper.processes.peers import Peer
@@ -35,63 +34,71 @@ class OneOffBox(Box):
 
     def carry_out(self, backend: Backend | Exception) -> Finished:
         """Raises one of EXPECTED only if the program never ran."""
-        place = self.place
+        facilities = self.facilities
         try:
             command = self._open(backend)
             warnings = self.loop.run(self._launch(command, self._fds))
         except Exception as error:
-            if place.census.unclaimed.root and not isinstance(error, EXPECTED):
+            if facilities.census.unclaimed.root and not isinstance(error, EXPECTED):
                 raise  # The program may be running, so this is for the template to clean up.
-            error = place.give_up(error)
+            error = facilities.give_up(error)
             self._vacate()
             raise error from None
-        command.peer.tell(self._started(command, place.warnings() | warnings, place.fallback()))
+        command.peer.tell(self._started(command, facilities.warnings() | warnings, facilities.fallback()))
         self._weigh_session(command)
         evidence = self._run(self._follow(command))
-        place.has_survivors = bool(command.survivors)
-        place.remove()
-        evidence = evidence._replace(snapshot=place.kept_as, notes=evidence.notes + place.last_words)
+        facilities.has_survivors = bool(command.survivors)
+        facilities.remove()
+        evidence = evidence._replace(
+            snapshot=facilities.view.kept_as, notes=evidence.notes + facilities.view.last_words
+        )
         self.loop.add(self._attend())
-        finished = self.loop.run(judgment.conclude(place, command, evidence, has_background=False))
+        finished = self.loop.run(self._conclude(command, evidence))
         self._vacate()
         return finished._replace(keepers_swept=self._keepers_swept)
 
     def _open(self, backend: Backend | Exception) -> Command:
-        place, spec, request, streams = self.place, self.spec, self._request, self._request.command.streams
+        facilities, spec, request, streams = self.facilities, self.spec, self._request, self._request.command.streams
         limits, kill_on = with_changes(spec.policy._asdict(), {}), spec.policy.kill_on
-        plan = plan_command(limits, spec.rlimits, place.census.unclaimed.mark, streams, kill_on)
-        place.lay_out(backend, plan)
-        self._sampler = Sampler(place, self._ceilings)
+        plan = plan_command(limits, spec.rlimits, facilities.census.unclaimed.mark, streams, kill_on)
+        facilities.lay_out(backend, plan)
         command = Command(
-            request.command, self.site.peers.caller, place.description, plan, place.enclosure, kill_on, self._reports
+            request.command,
+            self.site.peers.caller,
+            self.listing.description,
+            plan,
+            facilities.enclosure,
+            kill_on,
+            self._reports,
         )
-        if place.plan.isolation == "none":
+        if facilities.view.plan.isolation == "none":
             folder_fd = self._fds[-1] if request.has_folder_fd else None
             command.folder = "/" if folder_fd is None else f"/proc/self/fd/{folder_fd}"
-            if request.may_keep_rlimits and not place.enclosure.needs_fork:
+            if request.may_keep_rlimits and not facilities.enclosure.needs_fork:
                 spawn.keep_rlimits(plan.rlimits, _LEAST_FILE_BYTES)
-            place.open_directly(folder_fd)
+            facilities.open_directly(folder_fd)
         else:
-            command.folder = place.plan.workdir
-            place.plan.check_program(request.command.argv[0], place.plan.env, command.folder)
+            command.folder = facilities.view.plan.workdir
+            facilities.view.plan.check_program(request.command.argv[0], facilities.view.plan.env, command.folder)
             files = [
                 fd for number, fd in zip(streams.numbers, self._fds, strict=False) if number in streams.file_numbers
             ]
             # Under the command's own limit on open files, the spawner might have no room for `pass_fds`.
             rlimits = plan.rlimits if max(streams.numbers, default=0) <= 2 else {}
-            place.isolation.console_fd = next(filter(os.isatty, self._fds[: len(streams.numbers)]), None)
-            place.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
+            facilities.view.isolation.console_fd = next(filter(os.isatty, self._fds[: len(streams.numbers)]), None)
+            facilities.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
+        self._equip()
         return command
 
     def _follow(self, command: Command) -> Steps[Evidence]:
         if not command.peer.is_there:
             command.stop(CALLER_GAVE_UP, has_grace=False)
         yield from until(lambda: command.main_has_ended or command.is_ending)
-        evidence, _ = yield from judgment.wind_up(self.place, command, lambda: self._steered)
+        evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
         command.is_live = False
-        return evidence._replace(notes=evidence.notes + (yield from self.place.git.check(is_last=True)))
+        return evidence._replace(notes=evidence.notes + (yield from self.facilities.git.check(is_last=True)))
 
     def _note_leaving(self, peer: Peer) -> None:
         if peer is self.site.peers.caller:
-            self.place.commands[self.spec.id].stop(CALLER_GAVE_UP, has_grace=False)
+            self.roster.commands[self.spec.id].stop(CALLER_GAVE_UP, has_grace=False)
         super()._note_leaving(peer)

@@ -113,6 +113,11 @@ class Command:
         return self.tree.root_status is not None
 
     @property
+    def is_waited_for(self) -> bool:
+        """Whether a caller is blocked until it ends. One with a handle, or in the background, is likely a server."""
+        return self.spec.is_waited_for and self.is_live
+
+    @property
     def is_ending(self) -> bool:
         return self._kill_at != NEVER
 

@@ -5,24 +5,71 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import signal
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from governor._isolation.base import Plan
+from governor._keeper.command.command import Command
 from governor._linux.calls import is_in_memory
+from governor._linux.process_tree import ProcessTree
+from governor._verdict import messages
 
 _MOST_ENTRIES = 5000
-_CLOCK_SLACK_S = 0.05  # file times come from a coarse clock
+_CLOCK_SLACK_S = 0.05  # The times of files come from a coarse clock.
+_STREAM_NAMES = {1: "its standard output", 2: "its error output"}
 
 
 class FullFile(NamedTuple):
-    path: str  # As the agent sees it.
+    path: str  # This is the path as the agent sees it.
     is_in_memory: bool
-    others_bytes: int  # The size of the other new files in the same place.
+    others_bytes: int  # This is the size of the other new files in the same folder.
+
+
+def check_file_size(
+    command: Command, returncode: int, plan: Plan, tmpfs_fds: Mapping[str, int]
+) -> tuple[str | None, tuple[str, ...]]:
+    """Note a hit if the command took a file to `fsize_bytes`. Return that file if it is known, and any hint."""
+    size_bytes = command.limits.get("fsize_bytes")
+    if size_bytes is None:
+        return None, ()
+    since = command.description["started_at"]
+    tree = command.tree
+    was_fatal = size_bytes in tree.fatal_file_limits
+    # SIGXFSZ alone proves nothing: it may be for a lower limit of the program's own, or stand for exit code 153.
+    is_suspect = was_fatal or returncode in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)
+    path = None
+    # Failures are common, so we look for the file only after one that wrote enough to fill it.
+    if returncode != 0 and (is_suspect or tree.passed_bytes() >= size_bytes):
+        full_streams = [number for number, fd in command.files.items() if _is_full(os.fstat(fd), size_bytes, since)]
+        if full_streams:
+            path = _STREAM_NAMES.get(full_streams[0], "a file")
+        else:
+            folders, shared = plan.writable_folders(command.spec.argv, command.folder)
+            private = {f"/proc/self/fd/{fd}": point for point, fd in tmpfs_fds.items()}
+            found = find_full_file(private | folders, shared, size_bytes, since)
+            if found:
+                if not is_suspect and not _accounts_for(found, size_bytes, tree):
+                    return None, (messages.maybe_full_file(found.path, size_bytes),)
+                path = found.path
+    if was_fatal or path:
+        command.note_hit("file_size")
+    return path, ()
+
+
+def _accounts_for(found: FullFile, size_bytes: int, tree: ProcessTree) -> bool:
+    """A neighbour may share the folder. So the file counts only if it explains the tree's writes better than others."""
+    own_bytes = tree.passed_bytes()
+    stored_bytes = tree.written_bytes()
+    if stored_bytes is not None and not found.is_in_memory:
+        own_bytes = min(own_bytes, stored_bytes)  # What it printed to a pipe doesn't count.
+    left_over = own_bytes - found.others_bytes
+    return own_bytes >= size_bytes and (left_over >= size_bytes / 2 or own_bytes - size_bytes < abs(left_over))
 
 
 def find_full_file(folders: dict[str, str], shared: list[str], size_bytes: int, since: float) -> FullFile | None:
-    """A file of just that size that has changed since then. `folders` maps our path for each place to the agent's."""
+    """Find a file of just that size that has changed since then. `folders` maps our paths to the agent's."""
     shared_ids = set(map(_folder_id, shared))
     for start, shown in folders.items():
         changed = {path: status for path, status in _files_in(start, shared_ids) if _is_new(status, since)}
@@ -38,9 +85,11 @@ def _files_in(start: str, shared_ids: set[tuple[int, int] | str]) -> Iterator[tu
 
     It doesn't go below a shared folder, where other runs have folders of their own.
     """
-    pending, entries_left = [start], _MOST_ENTRIES
+    pending = [start]
+    entries_left = _MOST_ENTRIES
     while pending and entries_left > 0:
-        folder, below = pending.pop(), []
+        folder = pending.pop()
+        below = []
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             device = os.stat(start).st_dev
             for entry in itertools.islice(entries, entries_left):
@@ -55,7 +104,7 @@ def _files_in(start: str, shared_ids: set[tuple[int, int] | str]) -> Iterator[tu
             pending += [path for _, path in sorted(below)]
 
 
-def is_full(status: os.stat_result, size_bytes: int, since: float) -> bool:
+def _is_full(status: os.stat_result, size_bytes: int, since: float) -> bool:
     return _is_new(status, since) and status.st_size == size_bytes
 
 

@@ -100,7 +100,7 @@ class Keeper:
         finally:
             for fd in fds:  # The box has taken out those that it closed itself.
                 os.close(fd)
-            self._is_spent |= box.place.has_survivors  # They must not be taken for the next box's.
+            self._is_spent |= box.facilities.has_survivors  # They must not be taken for the next box's.
 
 
 def _leave_callers_session() -> None:
