@@ -55,7 +55,29 @@ _BY_NAME: dict[str, type[Exception]] = {kind.__name__: kind for kind in _KINDS}
 EXPECTED = (SandboxPolicyError, SandboxNotAvailable, ApplyConflict, OSError)
 
 
+def traceback_of(error: BaseException) -> str:
+    """It imports nothing and reads no source file, since a helper inside a sandbox's view can do neither."""
+    lines = ["Traceback (most recent call last):"]
+    trace = error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {trace.tb_lineno}, in {code.co_name}')
+        trace = trace.tb_next
+    lines.append(f"{type(error).__name__}: {error}")
+    return "\n".join(lines)
+
+
+def own_failure(traceback: str) -> SandboxNotAvailable:
+    """The error that a caller gets for a bug in one of Governor's helper processes."""
+    return SandboxNotAvailable(
+        f"Governor itself failed. Run `governor doctor`, and report this with its output.\n{traceback}"
+    )
+
+
 def pack(error: Exception) -> tuple[Any, ...]:
+    """An error that is not among the `EXPECTED` is a bug, and travels with its traceback."""
+    if not isinstance(error, EXPECTED):
+        error = own_failure(traceback_of(error))
     if isinstance(error, OSError) and error.errno is not None:
         return ("OSError", error.errno, error.strerror, error.filename)
     return (type(error).__name__, *(error.args if isinstance(error, ApplyConflict) else [str(error)]))

@@ -26,10 +26,11 @@ def aside(call: Callable[[], Any], is_wanted: Callable[[], bool] = lambda: True)
     answer = b""
     try:
         try:
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if not pid:
                 try:
                     calls.die_with_parent()
-                    _send(write_fd, marshal.dumps(_outcome(call)))
+                    _send(write_fd, _packed_outcome(call))
                 finally:
                     os._exit(0)
         finally:
@@ -43,7 +44,7 @@ def aside(call: Callable[[], Any], is_wanted: Callable[[], bool] = lambda: True)
         answer += _available(read_fd)
     finally:
         os.close(read_fd)
-    if not answer:
+    if not answer:  # The fork was killed, since it would have sent any error of its own.
         raise errors.SandboxNotAvailable("A helper process of Governor's died in the middle of that. Try it again.")
     value, error = marshal.loads(answer)
     if error:
@@ -53,20 +54,24 @@ def aside(call: Callable[[], Any], is_wanted: Callable[[], bool] = lambda: True)
 
 def _send(fd: int, data: bytes) -> None:
     """An answer may be larger than the pipe, so the keeper is woken to read each part but the last."""
-    while data := data[os.write(fd, data[:_PART_BYTES]) :]:
+    while True:
+        sent_bytes = os.write(fd, data[:_PART_BYTES])
+        data = data[sent_bytes:]
+        if not data:
+            return
         os.kill(os.getppid(), signal.SIGCHLD)
 
 
 def _available(fd: int) -> bytes:
     data = b""
     with contextlib.suppress(BlockingIOError):
-        while part := os.read(fd, 65536):
+        for part in iter(lambda: os.read(fd, 65536), b""):
             data += part
     return data
 
 
-def _outcome(call: Callable[[], Any]) -> tuple[Any, Any]:
+def _packed_outcome(call: Callable[[], Any]) -> bytes:
     try:
-        return call(), None
-    except errors.EXPECTED as error:
-        return None, errors.pack(error)
+        return marshal.dumps((call(), None))
+    except Exception as error:
+        return marshal.dumps((None, errors.pack(error)))

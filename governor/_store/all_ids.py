@@ -69,12 +69,11 @@ def python_running(module: str) -> list[str]:
 def main() -> None:
     import pickle
 
-    outcome: tuple[object, object]
     try:
         become_root_of(callers_ids())
         calls.die_with_parent()
         function, arguments = pickle.load(sys.stdin.buffer)
-        outcome = function(*arguments), None
-    except errors.EXPECTED as error:
-        outcome = None, errors.pack(error)
-    pickle.dump(outcome, sys.stdout.buffer)
+        answer = pickle.dumps((function(*arguments), None))
+    except Exception as error:
+        answer = pickle.dumps((None, errors.pack(error)))
+    sys.stdout.buffer.write(answer)

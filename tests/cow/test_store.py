@@ -9,7 +9,7 @@ from support.callers import GOVERNOR, call
 from support.cow import cow_policy
 from support.images import BUSYBOX, busybox_root, entry, on_image, tar_of, write_layout
 
-from governor import Sandbox, SandboxNotAvailable, Snapshot, run_sandboxed
+from governor import Sandbox, SandboxNotAvailable, SandboxPolicyError, Snapshot, run_sandboxed
 
 WITHOUT_LINKS = "cp -a --no-preserve=links {0} {1}"
 EDITS = "rm b; rm -r src; mkdir src; echo new >src/new"
@@ -124,3 +124,14 @@ def test_a_damaged_image_keeps_its_layers_until_it_is_removed(on_disk, store):
     assert pruned.returncode == 0 and str(description) in pruned.stderr
     assert os.listdir(store / "layers")
     assert governor("image", "rm", image).returncode == 0
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("refused", ["hide", "bind_ro", "folder"])
+def test_a_policy_that_landlock_refuses_stores_no_layer(work, store, on_disk, refused):
+    fields = {"hide": {"hide": [str(work / "a")]}, "bind_ro": {"bind_ro": ["/usr", str(work / "src")]}}.get(refused, {})
+    with pytest.raises((SandboxNotAvailable, SandboxPolicyError), match=r"Landlock|outside the sandbox's view"):
+        run_sandboxed(["true"], cow_policy("copy", work, **fields), cwd=on_disk if refused == "folder" else None)
+    assert not list(store.glob("layers/*"))
+    assert run_sandboxed(["true"], cow_policy("copy", work)).ok
+    assert list(store.glob("layers/*"))

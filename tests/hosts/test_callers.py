@@ -84,14 +84,19 @@ def test_a_frozen_caller_raises_and_never_starts_itself(tmp_path, use):
 def script_lacking(names, folder, code):
     """A caller in whose Python, and in whose helpers', `os` lacks these functions."""
     removal = f"import os; [vars(os).pop(name, None) for name in {names!r}]"
+    return script_after(removal, folder, code)
+
+
+def script_after(change, folder, code):
+    """A caller whose Python, and whose helpers', first run the line `change`."""
     # The helpers start with -S, so no sitecustomize would reach them.
     python = folder / "python"
     python.write_text(
         f"#!{sys.executable}\nimport os, sys\nat = sys.argv.index('-c') + 1\n"
-        f"sys.argv[at] = {removal!r} + '; ' + sys.argv[at]\nos.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
+        f"sys.argv[at] = {change!r} + '; ' + sys.argv[at]\nos.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
     )
     python.chmod(0o755)
-    return script(f"{removal}\nsys.executable = {str(python)!r}\n{textwrap.dedent(code)}")
+    return script(f"{change}\nsys.executable = {str(python)!r}\n{textwrap.dedent(code)}")
 
 
 def test_a_python_built_for_an_old_libc_runs_everything(tmp_path):
@@ -117,3 +122,32 @@ def test_a_failure_of_governors_own_at_the_start_raises_with_its_cause(tmp_path)
                 print("AttributeError" in str(error) and "uname" in str(error))
     """
     assert words(script_lacking(("uname",), tmp_path, code), "portable") == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    ("broken", "use", "function"),
+    [
+        ("mknod", "Sandbox(policy.with_binds(cow=[work], ro=[work + '/file']))", "_copy_folder"),  # In a short fork.
+        ("setsid", "run_sandboxed(['true'], policy.replace(new_session=False))", "_fork_init"),
+        ("makedirs", "Sandbox(policy).write('new/file', b'')", "_make_parents"),  # In the spawner.
+    ],
+)
+def test_a_bug_in_a_fork_raises_with_its_traceback(tmp_path, broken, use, function):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/file").touch()
+    # The function fails only where it is called from the one that is to have the bug.
+    bug = (
+        f"import os, sys; real = os.{broken}; "
+        f"os.{broken} = lambda *a, **k: 1 / 0 if sys._getframe(1).f_code.co_name == {function!r} else real(*a, **k)"
+    )
+    code = f"""
+        from governor import SANDBOX_WORKSPACE as policy, Sandbox
+        os.environ["GOVERNOR_STORE_DIR"] = {str(tmp_path / "store")!r}
+        work = {str(tmp_path / "work")!r}
+        try:
+            {use}
+        except SandboxNotAvailable as error:
+            print(error)
+    """
+    message = call(script_after(bug, tmp_path, code), "portable").stdout
+    assert "Governor itself failed" in message and f"in {function}\n" in message and "ZeroDivisionError" in message

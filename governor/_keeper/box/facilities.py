@@ -133,7 +133,8 @@ class Facilities:
     def open_with_spawner(self, rlimits: Rlimits, streams: list[int], has_tty: bool) -> tuple[SpawnerLink, str | None]:
         """Return the spawner, which takes on `rlimits`, and the path of a shell in the view."""
         self._commit()
-        spawner = SpawnerLink(self._spec, self.view.isolation, self._loop, self.census, streams, has_tty)
+        caller = self._site.peers.caller
+        spawner = SpawnerLink(self._spec, self.view.isolation, self._loop, caller, self.census, streams, has_tty)
         self.starter = spawner
         self._undo.append(lambda: self._end_helpers(spawner))
         # Without isolation a command can stop its parent, and then nothing would start or be reaped.
@@ -175,10 +176,7 @@ class Facilities:
     def give_up(self, error: Exception) -> Exception:
         """Remove a box in which nothing ever ran, and return the error for its caller."""
         if not isinstance(error, errors.EXPECTED):  # A retry would meet the same failure, so the run is not `lost`.
-            error = errors.SandboxNotAvailable(
-                f"Governor itself failed before the start: {error!r} at {_where_raised(error)}. "
-                "Run `governor doctor`, and report this with its output."
-            )
+            error = errors.own_failure(errors.traceback_of(error))
         self.remove()
         if isinstance(error, errors.SandboxNotAvailable):
             self._site.history.append(journal.start_failure_record(self._listing.description, error))
@@ -246,12 +244,3 @@ class Facilities:
             strays.kill()
             if self._loop.run(strays.until_killed()):
                 self.has_survivors = True
-
-
-def _where_raised(error: Exception) -> str:
-    where = ""
-    trace = error.__traceback__
-    while trace:
-        where = f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
-        trace = trace.tb_next
-    return where

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from governor import errors
 from governor._git.leases import Leases, replace_with_copies
@@ -17,7 +18,8 @@ class GitWatch:
         """Called before any command runs. It may block. `is_busy` says whether a command has a process."""
         self._is_busy = is_busy
         self._leases = Leases()
-        self._is_checking = self._is_copying = False
+        self._is_checking = False
+        self._is_copying = False
         self._has_been_quiet = False  # No process of the box has lived since the last check began.
         self._starts = 0
         self._unsaid: tuple[str, ...] = ()
@@ -44,17 +46,21 @@ class GitWatch:
         """Sentences that say what the guard did. `is_last` says that no process of the box is left."""
         if not self._guard:
             return ()
-        starts, was_busy = self._starts, is_last or self._is_busy()
+        starts = self._starts
+        was_busy = is_last or self._is_busy()
         sentences = yield from self._check(is_last)
         self._has_been_quiet = not was_busy and starts == self._starts and not self._guard.has_failed
         return sentences
 
     def save_leased(self) -> Steps[None]:
         """After SIGIO: copy each pack that somebody is about to write to, and let them go on."""
-        while not self._is_copying and (links := self._leases.broken()):
+        while not self._is_copying:
+            links = self._leases.broken()
+            if not links:
+                return
             self._is_copying = True
             with contextlib.suppress(*errors.EXPECTED):
-                yield from aside(lambda: replace_with_copies(links))
+                yield from aside(partial(replace_with_copies, links))
             self._leases.release(links)
             self._is_copying = False
 
@@ -69,10 +75,12 @@ class GitWatch:
         from governor._git import guard
 
         yield from until(lambda: not self._is_checking)
-        sentences, self._unsaid = self._unsaid, ()
+        sentences = self._unsaid
+        self._unsaid = ()
         if not is_last and all(guard.stamp_of(path) == stamp for path, stamp in self._stamps.items()):
             return sentences
-        vault, is_users_work = self._guard.vault, self._has_been_quiet
+        vault = self._guard.vault
+        is_users_work = self._has_been_quiet
 
         def work() -> tuple[dict[str, guard.Stamp], tuple[str, ...], bool]:
             current = guard.load(vault)

@@ -151,7 +151,7 @@ class BoxView:
         except OSError:
             self._go_without_renames()
             return
-        self._renames = Renames(fd, self.isolation.namespaces, self._site.loop)
+        self._renames = Renames(fd, self.isolation.namespaces, self._site.loop, self._site.peers.caller)
         self._undo.append(self._renames.close)
         volumes.before_work = self._renames.hold_off
 

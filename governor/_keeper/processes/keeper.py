@@ -34,16 +34,22 @@ class Keeper:
 
     def serve(self) -> int:
         """Returns the exit status. Any but 0 has the template clean up."""
-        site, backend, caller = self._site, self._backend, self._site.peers.caller
+        site = self._site
+        backend = self._backend
+        caller = site.peers.caller
         try:
             name, reason = (None, "") if isinstance(backend, Exception) else (backend.name, backend.reason)
             caller.tell(Ready(version=VERSION, backend=name, reason=reason))
-            while not self._is_spent and (request := site.loop.run(self._next_request())):
+            while not self._is_spent:
+                request = site.loop.run(self._next_request())
+                if not request:
+                    break
                 try:
                     caller.tell(self._hold(request.pool) if isinstance(request, Hold) else self._host(request))
                 except errors.EXPECTED as error:
                     caller.tell(Error.of(error))
-                self._is_spent |= name is None and not isinstance(request, Hold)
+                if name is None and not isinstance(request, Hold):  # The next keeper may find a backend.
+                    self._is_spent = True
             self._hold(None)
         except BaseException:
             from traceback import format_exc
@@ -54,15 +60,18 @@ class Keeper:
         return int(self._is_spent)
 
     def _next_request(self) -> Steps[Run | Open | Hold | None]:
-        peers, idle_since = self._site.peers, time.monotonic()
-        rest_at, retire_at = idle_since + _REST_AFTER_S, NEVER if self._pool else idle_since + _RETIRE_AFTER_S
+        peers = self._site.peers
+        idle_since = time.monotonic()
+        rest_at = idle_since + _REST_AFTER_S
+        retire_at = NEVER if self._pool else idle_since + _RETIRE_AFTER_S
         while peers.caller.is_there:
-            while letter := peers.take():
-                if letter[0] is peers.caller and isinstance(letter[1], (Run, Open, Hold)):
-                    return letter[1]
+            for peer, message in iter(peers.take, None):
+                if peer is peers.caller and isinstance(message, (Run, Open, Hold)):
+                    return message
             if peers.others:  # They came for a box that has ended.
                 peers.close_others()
-            if (now := time.monotonic()) >= rest_at:
+            now = time.monotonic()
+            if now >= rest_at:
                 rest_at = NEVER
                 if not isinstance(self._backend, Exception):
                     self._backend.rest()
@@ -100,7 +109,8 @@ class Keeper:
         finally:
             for fd in fds:  # The box has taken out those that it closed itself.
                 os.close(fd)
-            self._is_spent |= box.facilities.has_survivors  # They must not be taken for the next box's.
+            if box.facilities.has_survivors:  # They must not be taken for the next box's.
+                self._is_spent = True
 
 
 def _leave_callers_session() -> None:

@@ -48,30 +48,48 @@ class Loop:
 
     def run(self, main: Steps[T]) -> T:
         """Until `main` ends. In each round it goes last, after the other tasks in the order that they were added."""
-        tasks, unpolled = self._tasks, 0
+        tasks = self._tasks
+        unpolled_rounds = 0
         try:
             while True:
-                self._has_news, due, index = False, NEVER, 0
-                while index < len(tasks):
-                    if (wish := next(tasks[index], None)) is None:
-                        del tasks[index]
-                        self._has_news |= index > 0
-                    else:
-                        due, index = min(due, wish), index + 1
+                self._has_news = False
+                due = self._step_tasks()
+                stepped_count = len(tasks)
                 due = min(due, next(main))
-                if self._has_news or len(tasks) > index:
-                    due, unpolled = 0, unpolled + 1
-                    if unpolled < _MOST_ROUNDS_UNPOLLED:
+                if self._has_news or len(tasks) > stepped_count:
+                    due = 0
+                    unpolled_rounds += 1
+                    if unpolled_rounds < _MOST_ROUNDS_UNPOLLED:
                         continue
-                unpolled = 0
-                for fd, _ in self._poller.poll(min(max(due - time.monotonic(), 0), _LONGEST_POLL_S) * 1000):
-                    if callback := self._callbacks.get(fd):
-                        callback()
+                unpolled_rounds = 0
+                self._poll(due)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         finally:
             while tasks:
                 tasks.pop().close()
+
+    def _step_tasks(self) -> float:
+        """Have each task take a step, also one that is added meanwhile. Return when the first is due again."""
+        due = NEVER
+        index = 0
+        while index < len(self._tasks):
+            wish = next(self._tasks[index], None)
+            if wish is None:
+                del self._tasks[index]
+                if index > 0:  # A task that has had its step may be waiting for this one's end.
+                    self._has_news = True
+            else:
+                due = min(due, wish)
+                index += 1
+        return due
+
+    def _poll(self, due: float) -> None:
+        wait_s = min(max(due - time.monotonic(), 0), _LONGEST_POLL_S)
+        for fd, _ in self._poller.poll(wait_s * 1000):
+            callback = self._callbacks.get(fd)
+            if callback:  # An earlier callback may have forgotten this descriptor.
+                callback()
 
     def _take_signals(self) -> None:
         for number in set(signals.drain(self._wakeup_fd)).intersection(self.on_signal):

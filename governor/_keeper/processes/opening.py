@@ -56,8 +56,10 @@ def check_workdir(workdir: bytes, error: OSError) -> None:
 def _make_parents(name: str) -> None:
     """os.makedirs recurses, and a path can be deeper than Python's stack."""
     missing = []
-    while (name := os.path.dirname(name)) and not os.path.exists(name):
-        missing.append(name)
+    parent = os.path.dirname(name)
+    while parent and not os.path.exists(parent):
+        missing.append(parent)
+        parent = os.path.dirname(parent)
     for folder in reversed(missing):
         os.makedirs(folder, exist_ok=True)
 
@@ -74,7 +76,8 @@ def charge(fd: int, size_bytes: int, cgroup_fd: int) -> None:
     spawn.set_oom_score(spawn.FIRST_VICTIM)
     try:
         pid = calls.clone(cgroup_fd)
-        if needs_moving := pid is None:
+        needs_moving = pid is None
+        if pid is None:
             pid = os.fork()
         if not pid:
             number: int | None = errno.EIO
@@ -86,6 +89,7 @@ def charge(fd: int, size_bytes: int, cgroup_fd: int) -> None:
                 os._exit(number or 0)
     finally:
         spawn.set_oom_score(None)
-    if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if code:
         number = code if code > 0 else errno.ENOMEM
         raise OSError(number, os.strerror(number))

@@ -48,7 +48,8 @@ class Peer:
     def _watch(self) -> None:
         self._is_flushing = bool(self.connection.backlog_bytes)
         if self.is_there:
-            self._peers.loop.watch(self.connection.fd, self.attend, select.POLLIN | select.POLLOUT * self._is_flushing)
+            events = select.POLLIN | select.POLLOUT if self._is_flushing else select.POLLIN
+            self._peers.loop.watch(self.connection.fd, self.attend, events)
 
 
 class Peers:

@@ -9,23 +9,29 @@ import fcntl
 import os
 import socket
 
+from governor import errors
 from governor._isolation.listener import Listener
 from governor._isolation.renames.answerer import Answerer
 from governor._keeper.processes.loop import Loop
+from governor._keeper.processes.peers import Peer
 from governor._linux import calls, children
 from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import until
+from governor._protocol.messages import Crashed
 
 _EXIT_WAIT_S = 60
+_MOST_TRACEBACK_BYTES = 65536
 
 
 class Renames:
-    def __init__(self, listener_fd: int, namespaces: Namespaces, loop: Loop) -> None:
+    def __init__(self, listener_fd: int, namespaces: Namespaces, loop: Loop, caller: Peer) -> None:
+        self._caller = caller
         self._listener = Listener(listener_fd)
         self._namespaces = namespaces
         self._loop = loop
         self._lock_fd = calls.memory_file()
-        self._line: socket.socket | None = None  # Nothing is said on it. It ends when the answerer and its movers have.
+        # The line ends when the answerer and its movers have. Nothing but the traceback of a bug is ever sent on it.
+        self._line: socket.socket | None = None
         loop.watch(listener_fd, self._start_answerer)
 
     def hold_off(self) -> None:
@@ -59,15 +65,22 @@ class Renames:
         if not pid:
             try:
                 Answerer(self._listener, theirs.fileno(), self._lock_fd).serve(question, self._namespaces.get("owner"))
+            except Exception as error:
+                theirs.sendall(errors.traceback_of(error).encode(errors="replace"))
             finally:
                 os._exit(0)
         theirs.close()
         children.helpers.add(pid)
         self._line = ours
         self._loop.forget(self._listener.fd)
-        self._loop.watch(ours.fileno(), self._note_exit)
+        self._loop.watch(ours.fileno(), self._hear_answerer)
 
-    def _note_exit(self) -> None:
+    def _hear_answerer(self) -> None:
+        assert self._line
+        traceback = self._line.recv(_MOST_TRACEBACK_BYTES)
+        if traceback:
+            self._caller.tell(Crashed(traceback.decode(errors="replace")))
+            return
         self._drop_line()
         self._loop.watch(self._listener.fd, self._start_answerer)
 

@@ -31,5 +31,6 @@ class Site:
             self.loop.forget(fd)
 
     def _accept(self) -> None:
-        if connection := self.entry.accept():
+        connection = self.entry.accept()
+        if connection:
             self.peers.add(connection)

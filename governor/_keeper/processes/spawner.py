@@ -29,7 +29,7 @@ from governor._linux.constants import O_PATH
 from governor._linux.descendants import all_below
 from governor._linux.namespaces import join
 from governor._protocol.connection import Connection, Message
-from governor._protocol.messages import Error, Value
+from governor._protocol.messages import Crashed, Error, Value
 from governor._protocol.spawning import (
     Enter,
     ListenToRenames,
@@ -51,25 +51,40 @@ def child_for(request: Spawn, fds: list[int], env: Mapping[bytes, bytes], folder
     """Raises as `subprocess` does if there is no such program."""
     env = {**env, **request.extra_env} if request.extra_env else env
     child = spawn.Child(next(program.candidates(request.argv[0], env, folder_fd)), request.argv, env)
-    child.fds, child.terminal_fd = dict(zip(request.numbers, fds, strict=False)), request.terminal_number
-    child.cwd_fd, child.rlimits, child.oom_score = folder_fd, request.rlimits, request.oom_score
-    child.ignores_hangup, child.is_short_of_memory = request.ignores_hangup, request.is_short_of_memory
+    child.fds = dict(zip(request.numbers, fds, strict=False))
+    child.terminal_fd = request.terminal_number
+    child.cwd_fd = folder_fd
+    child.rlimits = request.rlimits
+    child.oom_score = request.oom_score
+    child.ignores_hangup = request.ignores_hangup
+    child.is_short_of_memory = request.is_short_of_memory
     return child
 
 
 def become_spawner(spec: BoxSpec, isolation: Isolation, fds: list[int], kept_fds: list[int], has_tty: bool) -> NoReturn:
     """In a fork of the keeper. `fds` are its end of its connection, and then the init's if there is to be one."""
     try:
-        signal.set_wakeup_fd(-1)
-        files.close_all_above(2, keep=[*fds, *kept_fds])
-        if spec.is_lasting or spec.policy.new_session or has_tty:
-            os.setsid()
-        else:  # A command can join the caller's process group only from the caller's session.
-            os.setpgid(0, 0)
-        os.umask(spec.umask)
-        _Spawner(spec, isolation, *map(Connection.adopt, fds)).serve()
+        connections = [Connection.adopt(fd) for fd in fds]
+        with _reporting_bugs(connections[0]):
+            signal.set_wakeup_fd(-1)
+            files.close_all_above(2, keep=[*fds, *kept_fds])
+            if spec.is_lasting or spec.policy.new_session or has_tty:
+                os.setsid()
+            else:  # A command can join the caller's process group only from the caller's session.
+                os.setpgid(0, 0)
+            os.umask(spec.umask)
+            _Spawner(spec, isolation, *connections).serve()
     finally:
         os._exit(1)
+
+
+@contextlib.contextmanager
+def _reporting_bugs(keeper: Connection) -> Iterator[None]:
+    """A helper has no stderr, so it sends the keeper the traceback of whatever ends it."""
+    try:
+        yield
+    except Exception as error:
+        keeper.tell_whole(Crashed(errors.traceback_of(error)))
 
 
 class _Helper:
@@ -93,7 +108,7 @@ class _Helper:
                 self._duties[fd]()
 
     def _take_on(self, duties: dict[int, Callable[[], None]]) -> None:
-        self._duties |= duties
+        self._duties.update(duties)
         for fd in duties:
             self._poller.register(fd, select.POLLIN)
 
@@ -112,7 +127,8 @@ class _Helper:
             self._reap()
             self._keeper.tell_whole(Value())
         elif isinstance(request, Enter):
-            if own_mark := request.rlimits.get(mark.RLIMIT_LOCKS):
+            own_mark = request.rlimits.get(mark.RLIMIT_LOCKS)
+            if own_mark:
                 resource.setrlimit(mark.RLIMIT_LOCKS, own_mark)
             shell = self._enter(self._namespaces_of(request), request.rlimits)
             calls.hide_from_peers()  # Our memory is a copy of the keeper's, which has served other boxes.
@@ -195,39 +211,45 @@ class _Spawner(_Helper):
         assert connection
         join(namespaces)
         calls.unshare(calls.NEW_PIDS)
-        if pid := os.fork():
+        pid = os.fork()
+        if pid:
             connection.close()
             return pid
         try:
-            signal.set_wakeup_fd(-1)
-            files.close_all_above(2, keep=[connection.fd])
-            os.setsid()
-            rewrite_command_line(lambda _: [INIT_NAME])  # Or a command's `pgrep -f python` would find it.
-            _Init(INIT_NAME, self._isolation, connection).serve()
+            with _reporting_bugs(connection):
+                signal.set_wakeup_fd(-1)
+                files.close_all_above(2, keep=[connection.fd])
+                os.setsid()
+                rewrite_command_line(lambda _: [INIT_NAME])  # Or a command's `pgrep -f python` would find it.
+                _Init(INIT_NAME, self._isolation, connection).serve()
         finally:
             os._exit(1)
 
     def _open(self, request: OpenInView) -> int:
         try:
-            self._fds.append(fd := opening.open_regular(request.path, request.size_to_write is not None))
+            fd = opening.open_regular(request.path, request.size_to_write is not None)
         except OSError as error:
-            if request.path.startswith((workdir := os.fsencode(self._plan.workdir)) + b"/"):
+            workdir = os.fsencode(self._plan.workdir)
+            if request.path.startswith(workdir + b"/"):
                 opening.check_workdir(workdir, error)
             raise
+        self._fds.append(fd)
         if request.has_cgroup_fd and request.size_to_write and calls.is_in_memory(fd):
             with self._as_cgroups_owner():
                 opening.charge(fd, request.size_to_write, self._fds[0])
         return fd
 
     def _spawn(self, request: Spawn, user: User | None) -> Spawned:
-        fds, folder = self._fds, _expanded(os.fsencode(request.folder), user)
+        fds = self._fds
+        folder = _expanded(os.fsencode(request.folder), user)
         cgroup_fd = fds[-1] if request.has_cgroup_fd else None
         try:
             if request.makes_folder:
                 os.makedirs(request.folder, exist_ok=True)
-            fds.append(folder_fd := os.open(folder + b"/.", O_PATH))
+            folder_fd = os.open(folder + b"/.", O_PATH)
         except OSError as error:
             raise OSError(error.errno, error.strerror, request.folder) from None
+        fds.append(folder_fd)
         child = child_for(request, fds, {b"HOME": user.home, **self._plan.env} if user else self._plan.env, folder_fd)
         child.umask = self._spec.umask
         if user and user.uid and self._isolation.own_users_fd is not None:
@@ -266,7 +288,8 @@ class _Spawner(_Helper):
     @contextlib.contextmanager
     def _as_cgroups_owner(self) -> Iterator[None]:
         """The user that we act as may not put a process in the caller's cgroups."""
-        if is_disguised := self._is_root_in_disguise():
+        is_disguised = self._is_root_in_disguise()
+        if is_disguised:
             os.seteuid(0)
         try:
             yield

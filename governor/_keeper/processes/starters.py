@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from governor._isolation.base import Isolation
 from governor._keeper.processes.loop import Loop
+from governor._keeper.processes.peers import Peer
 from governor._keeper.processes.spawner import become_spawner, child_for
 from governor._limits.base import Enclosure
 from governor._linux import children, program
@@ -19,7 +20,7 @@ from governor._linux.spawn import Rlimits
 from governor._linux.user_ids import ONE_ID_FIX
 from governor._linux.waiting import Steps, until
 from governor._protocol.connection import Connection, Message
-from governor._protocol.messages import Error, Value
+from governor._protocol.messages import Crashed, Error, Value
 from governor._protocol.spawning import (
     Enter,
     ListenToRenames,
@@ -32,7 +33,7 @@ from governor._protocol.spawning import (
     Spawned,
 )
 from governor._protocol.specs import BoxSpec
-from governor.errors import SandboxGone, SandboxNotAvailable
+from governor.errors import SandboxGone, SandboxNotAvailable, own_failure
 
 LOST = "a helper process of Governor's died"
 _CATCH_UP_WAIT_S = 5
@@ -69,10 +70,17 @@ class DirectStarter:
 
 
 class SpawnerLink:
-    """Making one forks the spawner. `streams` are those of a one-off run."""
+    """Making one forks the spawner. `streams` are those of a one-off run. `caller` hears of a helper's bug."""
 
     def __init__(
-        self, spec: BoxSpec, isolation: Isolation, loop: Loop, census: Census, streams: list[int], has_tty: bool
+        self,
+        spec: BoxSpec,
+        isolation: Isolation,
+        loop: Loop,
+        caller: Peer,
+        census: Census,
+        streams: list[int],
+        has_tty: bool,
     ) -> None:
         self.is_lost = False  # The spawner or the init has died.
         self._isolation = isolation
@@ -81,10 +89,13 @@ class SpawnerLink:
         self._own_pids: list[int] = []
         self._answers: list[Steps[Message]] = []
         kept_fds = isolation.prepare(streams)
-        ours, their_fds = zip(*(Connection.pair() for _ in range(1 + isolation.has_init)), strict=True)
-        self._lines = [_Line(connection, loop, self._take_report, self._note_death) for connection in ours]
+        helper_count = 2 if isolation.has_init else 1
+        ours, their_fds = zip(*(Connection.pair() for _ in range(helper_count)), strict=True)
+        self._lines = [_Line(connection, loop, caller, self._take_report, self._note_death) for connection in ours]
         try:
-            self.pid = os.fork() or become_spawner(spec, isolation, list(their_fds), kept_fds, has_tty)
+            self.pid = os.fork()
+            if not self.pid:
+                become_spawner(spec, isolation, list(their_fds), kept_fds, has_tty)
         except OSError as error:
             self.close()
             raise SandboxNotAvailable(
@@ -112,12 +123,15 @@ class SpawnerLink:
     def enter(self, rlimits: Rlimits) -> Steps[str | None]:
         """Have the helpers go into the view. Returns the path of a shell there."""
         fds = {kind: fd for kind, fd in self._isolation.namespaces.items() if kind != "owner"}
-        request, shell = Enter(namespaces=list(fds), rlimits=dict(rlimits)), None
+        request = Enter(namespaces=list(fds), rlimits=dict(rlimits))
+        shell = None
         try:
-            for answer in (*self._answers, *[line.expect(request, list(fds.values())) for line in self._lines[::-1]]):
+            # The spawner is asked last, so the last answer is the one that has the shell.
+            entries = [line.expect(request, list(fds.values())) for line in reversed(self._lines)]
+            for answer in (*self._answers, *entries):
                 shell = (yield from answer)[0]
         except (OSError, SandboxNotAvailable) as error:
-            if ONE_ID_FIX in str(error):
+            if ONE_ID_FIX in str(error) or any(line.traceback for line in self._lines):
                 raise
             why = "it died" if isinstance(error, SandboxGone) else str(error).rstrip(".")
             raise SandboxNotAvailable(
@@ -135,10 +149,14 @@ class SpawnerLink:
         return answer
 
     def open_file(self, request: OpenInView | OpenMount | ListenToRenames, fds: Sequence[int]) -> Steps[int]:
-        line, opened = self._lines[0], list[int]()
-        yield from line.expect(
-            request, fds, lambda got: opened.extend(line.connection.take_fds(isinstance(got, Value)))
-        )
+        line = self._lines[0]
+        opened: list[int] = []
+
+        def take_fd(answer: Message) -> None:
+            if isinstance(answer, Value):
+                opened.extend(line.connection.take_fds(1))
+
+        yield from line.expect(request, fds, take_fd)
         return opened[0]
 
     def listen(self) -> None:
@@ -167,7 +185,7 @@ class SpawnerLink:
     def _adopt(self, pid: int) -> None:
         self._own_pids.append(pid)
         children.helpers.add(pid)
-        self._census.adopters = [*self._own_pids, *[os.getpid()] * self.is_lost]
+        self._name_adopters()
 
     def _take_report(self, line: _Line, report: Reaped) -> None:
         ending = Ending(*report.ending)
@@ -176,7 +194,13 @@ class SpawnerLink:
 
     def _note_death(self) -> None:
         self.is_lost = True
-        self._census.adopters = [*self._own_pids, os.getpid()]
+        self._name_adopters()
+
+    def _name_adopters(self) -> None:
+        """Orphans fall to the helpers, and to the keeper too once a helper has died."""
+        self._census.adopters = list(self._own_pids)
+        if self.is_lost:
+            self._census.adopters.append(os.getpid())
 
 
 class _Line:
@@ -186,11 +210,14 @@ class _Line:
         self,
         connection: Connection,
         loop: Loop,
+        caller: Peer,
         on_report: Callable[[_Line, Reaped], None],
         on_death: Callable[[], None],
     ) -> None:
         self.connection = connection
         self._loop = loop
+        self.traceback: str | None = None  # It is set if a bug has ended the helper.
+        self._caller = caller
         self._on_report = on_report
         self._on_death = on_death
         self._takers: list[Callable[[Message], None]] = []  # One for each answer that is due.
@@ -219,6 +246,7 @@ class _Line:
             if self.connection.is_open and not self.connection.tell(request, fds):
                 self._watch(is_flushing=True)
         except ConnectionError:
+            self.attend()  # The helper's last words may say why it has gone.
             self._die()
         return self._answer_in(answers)
 
@@ -230,6 +258,8 @@ class _Line:
             for message in connection.hear():
                 if isinstance(message, Reaped):
                     self._on_report(self, message)
+                elif isinstance(message, Crashed):
+                    self._note_crash(message)
                 else:
                     self._takers.pop(0)(message)
             if self._is_flushing and connection.flush():
@@ -244,8 +274,15 @@ class _Line:
             self._loop.forget(self.connection.fd)
             self.connection.close()
 
+    def _note_crash(self, crash: Crashed) -> None:
+        self.traceback = crash.trace
+        if not self._takers:  # No request is left to fail with the traceback, so the caller gets it as a warning.
+            self._caller.tell(crash)
+
     def _answer_in(self, answers: list[Message]) -> Steps[Message]:
         yield from until(lambda: answers or not self.connection.is_open)
+        if not answers and self.traceback:
+            raise own_failure(self.traceback)
         if not answers:
             raise SandboxGone(f"The sandbox has ended: {LOST}. Open another.")
         if isinstance(answers[0], Error):
@@ -254,7 +291,9 @@ class _Line:
 
     def _watch(self, is_flushing: bool) -> None:
         self._is_flushing = is_flushing
-        self._loop.watch(self.connection.fd, self.attend, select.POLLIN | select.POLLOUT * is_flushing)
+        self._loop.watch(
+            self.connection.fd, self.attend, select.POLLIN | select.POLLOUT if is_flushing else select.POLLIN
+        )
 
     def _die(self) -> None:
         self.close()

@@ -29,7 +29,7 @@ from governor._text.names import TEMPLATE_NAME
 from governor.errors import EXPECTED
 
 _CALLER_FD = 3
-_RETRY_S = 30  # a supervisor can start before its user's bus does
+_RETRY_S = 30  # A fallback is chosen anew after this long, since a supervisor can start before its user's bus.
 _MOST_FILES = 1 << 16
 
 
@@ -65,7 +65,7 @@ class Template:
         self._poller = select.poll()
         self._door = Door(self._poller)
         self._stopped = StoppedKeepers()
-        self._keepers: dict[int, tuple[str, int]] = {}  # pid: (name, its end of the caller's socket)
+        self._keepers: dict[int, tuple[str, int]] = {}  # By pid: its name, and its end of the caller's socket.
 
     def serve(self) -> None:
         """Until the caller has let go and the last keeper has ended."""
@@ -101,11 +101,12 @@ class Template:
         backend: Backend | Exception
         try:
             if self._backend is None or (self._backend.is_fallback and time.monotonic() > self._chosen_at + _RETRY_S):
-                self._backend, self._chosen_at = choose(self._backend_name, self._caller_pid), time.monotonic()
+                self._backend = choose(self._backend_name, self._caller_pid)
+                self._chosen_at = time.monotonic()
             backend = self._backend
         except EXPECTED as error:
-            backend = error  # for the keeper to report and record. The next one gets a fresh try
-        gc.freeze()  # or a keeper's collections would copy every page that they look at
+            backend = error  # The keeper reports and records it, and the next keeper gets a fresh try.
+        gc.freeze()  # Otherwise a keeper's garbage collections would copy every page that they look at.
         try:
             pid = os.fork()
         except OSError as error:
@@ -126,7 +127,7 @@ class Template:
             signals.close_wakeup_fd(self._wakeup_fd)
             for _, fd in self._keepers.values():
                 os.close(fd)
-            low_fd = os.dup(socket_fd)  # a high number would make each of its forks copy a large table
+            low_fd = os.dup(socket_fd)  # A high number would make each of the keeper's forks copy a large table.
             os.close(socket_fd)
             mark.mark_keeper(name)
             site = Site(name, Connection.adopt(low_fd), self._caller_ended_fd, self._door.outside)
@@ -155,14 +156,17 @@ class Template:
         """Reap all that has ended, and give the status of each keeper among it."""
         ended = {}
         try:
-            while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if os.WIFSTOPPED(reaped[1]):
-                    if reaped[0] in self._keepers:
-                        self._stopped.add(reaped[0], *self._keepers[reaped[0]])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+                if not pid:
+                    break
+                if os.WIFSTOPPED(status):
+                    if pid in self._keepers:
+                        self._stopped.add(pid, *self._keepers[pid])
                     continue
-                self._door.note_end(reaped[0])
-                if reaped[0] in self._keepers:
-                    ended[reaped[0]] = reaped[1]
+                self._door.note_end(pid)
+                if pid in self._keepers:
+                    ended[pid] = status
         except ChildProcessError:
             pass
         return ended
@@ -172,5 +176,5 @@ class Template:
         ours = self._keepers.keys() - ended.keys() | {self._door.proxy_pid}
         in_reach = kill_all(all_below(os.getpid(), skip=ours))
         newly_ended = self._collect()
-        ended |= newly_ended
+        ended.update(newly_ended)
         return bool(in_reach or newly_ended)
