@@ -6,6 +6,7 @@ Each kind is imported on its first use, so that a caller who never isolates does
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
@@ -70,6 +71,18 @@ def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
     workdir = f"{places.scratch}/work" if places.scratch else spec.folder or "/"
     enforced = dict.fromkeys(warnings, "none")
     return Plan(policy=policy, env=spec.env, workdir=workdir, enforced=enforced, warnings=warnings)
+
+
+def check_before_copying(
+    spec: BoxSpec, host: Host, scratch: str, copies: Collection[str], owner: tuple[int, int] | None
+) -> None:
+    """For Landlock: raise what `plan_for` would, for a policy that binds copies which have yet to be made."""
+    from governor._isolation.landlock.plan import checked_view
+
+    try:
+        checked_view(spec, scratch, owner, unmade=copies)
+    except SandboxNotAvailable as error:
+        raise _as_fallback(error, host.obstacle) from None
 
 
 def isolation_for(plan: Plan, spec: BoxSpec) -> Isolation:

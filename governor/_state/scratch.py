@@ -10,6 +10,11 @@ _PARENTS = ("/var/tmp", "/tmp")  # /tmp is often in memory, so it comes second.
 _PARTS = ("home", "var-tmp", "work")
 
 
+def first_choice(box_id: str) -> str:
+    """The path that `make` gives, unless no folder can be made there."""
+    return os.path.realpath(_paths(box_id)[0])
+
+
 def make(box_id: str) -> str:
     """A new folder that holds `home`, `var-tmp` and `work`."""
     for path in _paths(box_id):

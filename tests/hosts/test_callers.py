@@ -99,6 +99,14 @@ def script_after(change, folder, code):
     return script(f"{change}\nsys.executable = {str(python)!r}\n{textwrap.dedent(code)}")
 
 
+def bug_in(function, broken):
+    """A line that makes `broken`, of the `os` module, raise wherever that function of Governor's calls it."""
+    return (
+        f"import os, sys; real = os.{broken}; "
+        f"os.{broken} = lambda *a, **k: 1 / 0 if sys._getframe(1).f_code.co_name == {function!r} else real(*a, **k)"
+    )
+
+
 def test_a_python_built_for_an_old_libc_runs_everything(tmp_path):
     """As conda's and uv's are. `make hosts` tries conda's own."""
     code = """
@@ -119,9 +127,9 @@ def test_a_failure_of_governors_own_at_the_start_raises_with_its_cause(tmp_path)
             try:
                 begin()
             except SandboxNotAvailable as error:
-                print("AttributeError" in str(error) and "uname" in str(error))
+                print("ZeroDivisionError" in str(error) and "read_host" in str(error))
     """
-    assert words(script_lacking(("uname",), tmp_path, code), "portable") == ["True", "True"]
+    assert words(script_after(bug_in("read_host", "uname"), tmp_path, code), "portable") == ["True", "True"]
 
 
 @pytest.mark.parametrize(
@@ -135,11 +143,6 @@ def test_a_failure_of_governors_own_at_the_start_raises_with_its_cause(tmp_path)
 def test_a_bug_in_a_fork_raises_with_its_traceback(tmp_path, broken, use, function):
     (tmp_path / "work").mkdir()
     (tmp_path / "work/file").touch()
-    # The function fails only where it is called from the one that is to have the bug.
-    bug = (
-        f"import os, sys; real = os.{broken}; "
-        f"os.{broken} = lambda *a, **k: 1 / 0 if sys._getframe(1).f_code.co_name == {function!r} else real(*a, **k)"
-    )
     code = f"""
         from governor import SANDBOX_WORKSPACE as policy, Sandbox
         os.environ["GOVERNOR_STORE_DIR"] = {str(tmp_path / "store")!r}
@@ -149,5 +152,5 @@ def test_a_bug_in_a_fork_raises_with_its_traceback(tmp_path, broken, use, functi
         except SandboxNotAvailable as error:
             print(error)
     """
-    message = call(script_after(bug, tmp_path, code), "portable").stdout
+    message = call(script_after(bug_in(function, broken), tmp_path, code), "portable").stdout
     assert "Governor itself failed" in message and f"in {function}\n" in message and "ZeroDivisionError" in message

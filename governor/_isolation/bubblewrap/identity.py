@@ -49,7 +49,10 @@ def _obstacle_to_a_user_namespace(view: View) -> str | None:
         return "user namespaces are off"
     sources = (source for point, (_, source) in view.mounts.table.items() if source and point not in view.settings)
     for folder in {parent for source in sources for parent in parents_of(source)}:
-        status = os.stat(folder)
+        try:
+            status = os.stat(folder)
+        except FileNotFoundError:  # It is the box's private folder, which root makes once the plan has passed.
+            continue
         may_enter = stat.S_IXGRP if status.st_gid == os.getgid() else stat.S_IXOTH
         if status.st_uid != 0 and not status.st_mode & may_enter:  # In there, root has no power over others' files.
             return f"a bind lies in {folder}, which only its owner may enter"

@@ -7,7 +7,7 @@ many of them is an error. So the variables keep programs away from what Landlock
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from governor._isolation.base import Plan
@@ -57,18 +57,36 @@ class LandlockPlan(Plan):
         return {path: path for path in self.view.writable}, []
 
 
-def plan_landlock(spec: BoxSpec, host: Host, places: Places) -> LandlockPlan:
-    policy, scratch = spec.policy, places.scratch
-    assert scratch and host.landlock_abi
-    view = LandlockView(policy, scratch)
-    home = os.fsdecode(spec.env.get(b"HOME", b""))
+def checked_view(
+    spec: BoxSpec, scratch: str, owner: tuple[int, int] | None, unmade: Collection[str] = ()
+) -> LandlockView:
+    """Make every check of the policy. `unmade` is as for `LandlockView`."""
+    policy = spec.policy
+    view = LandlockView(policy, scratch, unmade)
     check_path("The working folder", spec.folder, policy.bind_rw)
-    check_path("HOME", home, policy.bind_rw)
-    owner = owner_of(policy.bind_rw) if policy.as_owner else None
-    if owner := owner if owner and owner[0] else None:
+    check_path("HOME", os.fsdecode(spec.env.get(b"HOME", b"")), policy.bind_rw)
+    if owner:
         view.check_reachable_by(owner)
+    if spec.folder is not None:
+        try:
+            view.require(spec.folder, "The working folder")
+        except OutsideViewError as error:
+            raise SandboxPolicyError(str(error)) from None
+    return view
 
-    env, links = dict(spec.env), {}
+
+def plan_landlock(spec: BoxSpec, host: Host, places: Places) -> LandlockPlan:
+    policy = spec.policy
+    scratch = places.scratch
+    assert scratch and host.landlock_abi
+    owner = owner_of(policy.bind_rw) if policy.as_owner else None
+    if owner and owner[0] == 0:
+        owner = None
+    view = checked_view(spec, scratch, owner)
+
+    home = os.fsdecode(spec.env.get(b"HOME", b""))
+    env = dict(spec.env)
+    links = {}
     if not (home.startswith("/") and view.is_bound(home)):
         env[b"HOME"] = os.fsencode(f"{scratch}/home")
         callers_home = home if home.startswith("/") and not spec.home_is_given else home_of_user()
@@ -124,10 +142,6 @@ def _chosen_folder(spec: BoxSpec, view: LandlockView) -> str | None:
     if spec.folder is None:
         choices = filter(None, [spec.callers_folder, *spec.policy.bind_rw])
         return next((path for path in choices if view.is_bound(path) and os.path.isdir(path)), None)
-    try:
-        view.require(spec.folder, "The working folder")
-    except OutsideViewError as error:
-        raise SandboxPolicyError(str(error)) from None
     return spec.folder
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 
 from governor._isolation.git import linked_worktree
 from governor._isolation.landlock.ruleset import CONNECT, READ, USE_DEVICE, WRITE, Ruleset
@@ -28,9 +28,12 @@ _MOST_ENTRIES = 200
 
 
 class LandlockView:
-    """Raises for a policy that Landlock can't hold."""
+    """Raises for a policy that Landlock can't hold. `unmade` has the writable binds that don't exist yet."""
 
-    def __init__(self, policy: Policy, scratch: str) -> None:
+    def __init__(self, policy: Policy, scratch: str, unmade: Collection[str] = ()) -> None:
+        def real_bind(path: str) -> str:
+            return os.path.realpath(path) if unmade and _holder(path, unmade) else _real_bind(path)
+
         for name in _NEED_NAMESPACES:
             if getattr(policy, name):
                 raise SandboxNotAvailable(
@@ -39,8 +42,8 @@ class LandlockView:
                 )
         check_binds(policy)
         self._is_online = not policy.deny_network
-        writable = dict.fromkeys(map(_real_bind, policy.bind_rw))
-        self._read_only = tuple(path for path in map(_real_bind, policy.bind_ro) if path not in writable)
+        writable = dict.fromkeys(map(real_bind, policy.bind_rw))
+        self._read_only = tuple(path for path in map(real_bind, policy.bind_ro) if path not in writable)
         for path in self._read_only:
             if above := _holder(path, writable) or _holder(path, (_SHARED_MEMORY,)):
                 raise SandboxNotAvailable(
@@ -112,6 +115,8 @@ class LandlockView:
     def check_reachable_by(self, owner: tuple[int, int]) -> None:
         """Commands use the host's paths, so their user must be able to enter every folder above a writable bind."""
         for path in self._bound.intersection(self.writable):
+            if not os.path.lexists(path):  # Whoever makes this bind lets its owner reach it.
+                continue
             folder = path
             while (folder := os.path.dirname(folder)) != "/":
                 status = os.stat(folder)

@@ -9,17 +9,16 @@ Only the box itself holds its `Facilities`. It hands each of the other modules t
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from governor import errors
-from governor._isolation.choice import isolation_for, needs_scratch, plan_for, read_host
+from governor._isolation.choice import isolation_for, read_host
 from governor._isolation.host import Places
 from governor._keeper.box.git_watch import GitWatch
 from governor._keeper.box.listing import BoxListing
-from governor._keeper.box.stand_ins import with_copies, with_stand_ins
+from governor._keeper.box.stand_ins import with_stand_ins
 from governor._keeper.box.stops import Stops
 from governor._keeper.box.view import BoxView
 from governor._keeper.command.plan import CommandPlan
@@ -81,7 +80,7 @@ class Facilities:
         return self.view.enforced | self._enforced_by_proxy
 
     def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
-        """Choose the enclosure and plan the view. Of the host, only the pool and the private folders change."""
+        """Choose the enclosure and plan the view. Only then make the box's folders and join its pool."""
         if isinstance(backend, Exception):
             raise backend
         spec = self._spec
@@ -99,17 +98,7 @@ class Facilities:
         self.enclosure = enclosure
 
         own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
-        scratch = view.scratch() if needs_scratch(spec, host) else None
-        own_folders = Places(scratch, enclosure.cgroup, own_cgroup)
-        copies = {}
-        if policy.bind_cow and host.landlock_abi:
-            copies = self._loop.run(view.new_volumes().make_copies())
-        if copies:
-            view.plan = dataclasses.replace(plan_for(with_copies(spec, copies), host, own_folders), copies=copies)
-        else:
-            view.plan = plan_for(planned, host, own_folders)
-        if (policy.bind_cow or spec.snapshot or spec.image) and not view.volumes:
-            view.new_volumes()
+        view.lay_out(planned, host, Places(cgroup=enclosure.cgroup, own_cgroup=own_cgroup))
         if enclosure.cgroup and limits.limits.keys() & RATES:
             enclosure.order = order._replace(disks=view.disks())
         view.isolation = isolation_for(view.plan, spec)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from governor import errors
 from governor._isolation.base import Isolation, Plan
+from governor._isolation.choice import check_before_copying, needs_scratch, plan_for
+from governor._isolation.host import Host, Places
 from governor._keeper.box.listing import BoxListing
-from governor._keeper.box.stand_ins import stand_ins_for
+from governor._keeper.box.stand_ins import stand_ins_for, with_copies
 from governor._keeper.processes.site import Site
 from governor._keeper.processes.starters import SpawnerLink
 from governor._linux.disks import Disks, disks_behind
@@ -30,7 +32,7 @@ if TYPE_CHECKING:  # These are slow to import and many keepers never need them, 
 class BoxView:
     """`undo` is the box's list of steps that take it down. They are run from the last to the first."""
 
-    # `Facilities.lay_out` sets these two.
+    # `lay_out` sets the plan, and `Facilities.lay_out` the isolation.
     plan: Plan
     isolation: Isolation
 
@@ -52,7 +54,7 @@ class BoxView:
 
     @functools.cached_property
     def stand_ins(self) -> dict[str, str]:
-        """What the commands see in place of each secret's value."""
+        """The layer that stands for each of a snapshot's folders that the host no longer has."""
         return stand_ins_for(self._spec)
 
     @functools.cached_property
@@ -64,6 +66,35 @@ class BoxView:
             return None
         env = {name: value for name, value in self.plan.env.items() if name == b"PATH"}
         return pickle.dumps(dataclasses.replace(self.plan, env=env, files={}))
+
+    def lay_out(self, planned: BoxSpec, host: Host, places: Places) -> None:
+        """Plan the view, and then make the folders that it needs. `planned` is the spec with its stand-ins.
+
+        The host changes only once the policy has passed every check, so a refusal leaves nothing to undo.
+        """
+        spec = self._spec
+        if needs_scratch(spec, host):
+            places = places._replace(scratch=scratch.first_choice(spec.id))
+        if spec.policy.bind_cow and host.landlock_abi:
+            self._lay_out_on_copies(host, places)
+            return
+        self.plan = plan_for(planned, host, places)
+        if places.scratch and self.scratch() != places.scratch:  # It had to be made in another place.
+            self.plan = plan_for(planned, host, places._replace(scratch=self.scratch()))
+        if spec.policy.bind_cow or spec.snapshot or spec.image:
+            self.new_volumes()
+
+    def _lay_out_on_copies(self, host: Host, places: Places) -> None:
+        """The working folder and git's settings depend on what the copies hold, so only the checks can come first."""
+        from governor._keeper.box.copies import plan_copies
+
+        assert places.scratch
+        copies = plan_copies(self._spec, self.stand_ins)
+        planned = with_copies(self._spec, copies.paths)
+        check_before_copying(planned, host, places.scratch, copies.paths.values(), copies.owner)
+        places = places._replace(scratch=self.scratch())
+        self._site.loop.run(self.new_volumes().make_copies(copies))
+        self.plan = dataclasses.replace(plan_for(planned, host, places), copies=copies.paths)
 
     def open(self, spawner: SpawnerLink, rlimits: Rlimits) -> str | None:
         """Build the view and move the spawner into it. Return the path of a shell in the view."""

@@ -14,9 +14,9 @@ from typing import Any
 from governor import errors
 from governor._changes import ending
 from governor._changes.checkouts import identity_of
-from governor._git.layout import is_git_folder, linked_worktree
+from governor._git.layout import is_git_folder
 from governor._isolation.base import Isolation
-from governor._isolation.owner import owner_of
+from governor._keeper.box.copies import Copies, linked_worktrees
 from governor._keeper.processes.peers import Peer
 from governor._linux.aside import aside
 from governor._linux.user_ids import become_root_of, callers_ids
@@ -69,31 +69,18 @@ class Volumes:
     def has_overlay(self) -> bool:
         return any(volume.upper for volume in self._holder.load().volumes.values())
 
-    def make_copies(self) -> Steps[dict[str, str]]:
-        """For Landlock, which can't put a folder at another's path. Gives where each copy is."""
-        policy = self._spec.policy
-        writable = [self._stand_ins.get(os.path.realpath(path), path) for path in policy.writable]
-        owner = owner_of(writable) if policy.as_owner else None
-        parent = self._holder.path
-        if owner and owner[0]:
+    def make_copies(self, copies: Copies) -> Steps[None]:
+        if copies.owner:
             parent = ending.copies_folder(self._spec.id)
             os.mkdir(parent, 0o700)
-            os.chown(parent, 0, owner[1])
+            os.chown(parent, 0, copies.owner[1])
             os.chmod(parent, 0o710)
-        linked = self._linked_worktrees()
-        folders = dict.fromkeys([*self._binds, *(common for common, _ in linked.values())])
-        tops = [folder for folder in folders if not any(holds(other, folder) for other in folders.keys() - {folder})]
-        copies = {top: f"{parent}/copy-{at}/{os.path.basename(top)}" for at, top in enumerate(tops)}
-        rewritten: dict[str, dict[str, str]] = {top: {} for top in tops}
-        for bind, (common, own) in linked.items():
-            if bind in copies and common in copies:
-                rewritten[bind][".git"] = f"gitdir: {copies[common]}{own[len(common) :]}\n"
-                rewritten[common][f"{own[len(common) + 1 :]}/gitdir"] = f"{copies[bind]}/.git\n"
-        for path in copies.values():
+        spots = {}
+        for folder, path in copies.paths.items():
             os.makedirs(path)
             os.chmod(os.path.dirname(path), 0o711)
-        yield from self._add({top: Spot(VolumeKind.COW, copies[top], rewritten=rewritten[top]) for top in tops})
-        return copies
+            spots[folder] = Spot(VolumeKind.COW, path, rewritten=copies.rewritten[folder])
+        yield from self._add(spots)
 
     def open(self, isolation: Isolation, scratch: str | None) -> Steps[None]:
         """Once the view has been built, and before its first command."""
@@ -236,7 +223,7 @@ class Volumes:
 
         volume.identity = identity_of(folder)
         volume.worktree = "" if is_git_folder(folder) else None
-        for bind, (common, own) in self._linked_worktrees().items():
+        for bind, (common, own) in linked_worktrees(self._binds, self._snapshot).items():
             if folder == common:
                 volume.worktree = os.path.relpath(own, common)
             elif folder == bind:
@@ -245,17 +232,3 @@ class Volumes:
         taking = aside(lambda: take_base(self._holder, order, on_progress), is_wanted=lambda: self._caller.is_there)
         volume.base, notes = yield from taking
         self.notes += notes
-
-    def _linked_worktrees(self) -> dict[str, tuple[str, str]]:
-        """For each bind that is one: its repository's git folder, and its own folder in that."""
-        stored = self._snapshot.volumes if self._snapshot else {}
-        found = {}
-        for bind in self._binds:
-            volume = stored.get(bind)
-            if volume and volume.repository:
-                found[bind] = (volume.repository, f"{volume.repository}/{volume.own_git_folder}")
-            elif not volume:
-                worktree = linked_worktree(bind)
-                if worktree:
-                    found[bind] = worktree
-        return found
