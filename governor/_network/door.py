@@ -18,7 +18,7 @@ from governor._protocol.connection import Connection
 from governor._protocol.messages import Error
 from governor._protocol.proxying import Knock
 from governor._text.names import PROXY_NAME
-from governor.errors import SandboxNotAvailable
+from governor.errors import SandboxNotAvailable, traceback_of
 
 _EXIT_WAIT_S = 3
 
@@ -67,7 +67,7 @@ class Door:
                 main(self.inside)
         except Exception as error:
             # The knock must be answered. Left unread, it would start one failing proxy after another.
-            self._turn_away(f"{type(error).__name__}: {error}. If a module is missing, install Governor again")
+            self._turn_away(f"{traceback_of(error)}\nIf a module is missing, install Governor again")
 
     def _turn_away(self, why: str) -> None:
         answer = Error.of(SandboxNotAvailable(f"Governor's proxy could not be started: {why}."))

@@ -42,7 +42,7 @@ from governor._state import journal
 from governor._text.names import printable
 
 if TYPE_CHECKING:  # It is slow to import and many keepers never need it, so it is imported where it is made.
-    from governor._keeper.box.network import Network
+    from governor._network.proxy_link import ProxyLink
 
 
 class Facilities:
@@ -67,7 +67,7 @@ class Facilities:
         self._enforced_by_proxy: dict[str, str] = {}
         self.census = Census(spec.id, spec.is_lasting)
         self.view = BoxView(spec, site, listing, self._undo)
-        self.network: Network | None = None  # Only a box with an opening in its network has one.
+        self.network: ProxyLink | None = None  # Only a box with an opening in its network has one.
         self.membership: Membership | None = None
         self.borrower: Borrower | None = None
         self.has_survivors = False  # This is true if some of the box's processes could not be killed.
@@ -137,11 +137,12 @@ class Facilities:
                     self._enforced_by_proxy[name] = "proxy"
         return spawner, shell
 
-    def opened_network(self) -> Network:
+    def opened_network(self) -> ProxyLink:
         if not self.network:
-            from governor._keeper.box.network import Network
+            from governor._network.proxy_link import ProxyLink
 
-            self.network = Network(self._spec, self._site, self.view.isolation.namespaces, self._roster.note_refused)
+            namespaces = self.view.isolation.namespaces
+            self.network = ProxyLink(self._spec, self._loop, self._site.door, namespaces, self._roster.note_refused)
             self._undo.append(self.network.close)
         return self.network
 

@@ -19,7 +19,6 @@ from governor._policy.hosts import AllowList
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
 from governor._protocol.proxying import InnerSockets, ListenInside, ListenOutside, NeedSockets, NewValue, Refused, Rules
-from governor.errors import SandboxNotAvailable
 
 Handler = Callable[[Stream], Awaitable[None]]
 
@@ -79,7 +78,7 @@ class ProxiedBox:
         try:
             for message in self._channel.hear():
                 self._obey(message)
-        except (OSError, SandboxNotAvailable) as error:
+        except Exception as error:
             self._tell(Error.of(error))
             self._channel.is_open = False
         if not self._channel.is_open:

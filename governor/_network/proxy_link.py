@@ -6,9 +6,9 @@ import os
 import select
 import socket
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from governor import errors
-from governor._keeper.processes.site import Site
 from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import Steps, polled, until
 from governor._network import sockets
@@ -35,18 +35,33 @@ _MOST_PUBLISHED = 100
 _MOST_READS = 16  # Together they take more than a control socket holds, and a flood can't prolong them.
 
 
-class Network:
-    """It keeps a copy of each listener, so that a new proxy can take over from one that has died."""
+class EventLoop(Protocol):
+    """What a link needs of the keeper's loop."""
 
-    def __init__(self, spec: BoxSpec, site: Site, view: Namespaces, on_refusal: Callable[[str, int], None]) -> None:
+    def watch(self, fd: int, callback: Callable[[], object], mask: int) -> None: ...
+    def forget(self, fd: int) -> None: ...
+    def add(self, task: Steps[Any]) -> None: ...
+    def stir(self) -> None: ...
+
+
+class ProxyLink:
+    """It keeps a copy of each listener, so that a new proxy can take over from one that has died.
+
+    A knock on `door` reaches the proxy, and starts one if need be. `view` has the box's namespaces.
+    """
+
+    def __init__(
+        self, spec: BoxSpec, loop: EventLoop, door: Connection, view: Namespaces, on_refusal: Callable[[str, int], None]
+    ) -> None:
         self._spec = spec
-        self._door = site.door
-        self._loop = site.loop
+        self._door = door
+        self._loop = loop
         self._view = view
         self._on_refusal = on_refusal
         self._control: Connection | None = None
         self._answer: Message | None = None
-        self._is_connecting = self._is_closed = False
+        self._is_connecting = False
+        self._is_closed = False
         self._inside: list[socket.socket] = []
         self._published: dict[int, socket.socket] = {}
         self._new_denials = 0
@@ -101,7 +116,8 @@ class Network:
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
         """Until the proxy has it. If that dies meanwhile, the next one gets the value with its rules."""
         yield from self.connect()
-        self._values, self._answer = with_value(self._values, name, value), None
+        self._values = with_value(self._values, name, value)
+        self._answer = None
         self._tell(NewValue(name, value))
         if not (yield from until(lambda: self._answer, _START_S)):
             raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
@@ -117,7 +133,8 @@ class Network:
 
     def take_new_denials(self) -> int:
         """How many refusals there have been since the last call, whatever commands they were charged to."""
-        count, self._new_denials = self._new_denials, 0
+        count = self._new_denials
+        self._new_denials = 0
         return count
 
     def close(self) -> None:
@@ -128,10 +145,12 @@ class Network:
 
     def _knock(self) -> Steps[bool]:
         """False if it is worth another try."""
-        door, spec = self._door, self._spec
+        door = self._door
+        spec = self._spec
         secrets = (spec.policy.secrets, self._values, spec.authority, spec.trusted)
         control, their_fd = Connection.pair()
-        self._control, self._answer = control, None
+        self._control = control
+        self._answer = None
         try:
             self._tell(Rules(spec.policy.reachable, spec.callers_proxies or {}, *secrets))
             door.tell(Knock(), [their_fd])
@@ -160,11 +179,13 @@ class Network:
             self._watch(self._control)
 
     def _watch(self, control: Connection) -> None:
-        self._loop.watch(control.fd, self._attend, select.POLLIN | select.POLLOUT * bool(control.backlog_bytes))
+        events = select.POLLIN | select.POLLOUT if control.backlog_bytes else select.POLLIN
+        self._loop.watch(control.fd, self._attend, events)
 
     def _attend(self) -> bool:
         """True if a message came."""
-        if not (control := self._control):
+        control = self._control
+        if not control:
             return False
         messages = control.hear()
         for message in messages:
