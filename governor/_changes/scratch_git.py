@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from typing import IO
 
 from governor._changes.scratch import Scratch
+from governor._git.packs import PackWriter
 from governor._git.program import NO_PROGRAMS, NO_SETTINGS, GitError, command_for
 from governor._store import cancelling
 from governor._store.stack import Version
 
 LARGEST_TEXT_BYTES = 16 << 20  # git holds a file in memory to compare it, so a larger one counts as binary.
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 17  # Base 85 takes fifty times as much memory as the bytes that it encodes.
+_PLAIN_PATH = re.compile(rb"[!#-\[\]-~]+")  # Printable ASCII with no space, quote or backslash.
 _SETTINGS = """[core]
 bare = true
 compression = 0
@@ -96,7 +97,7 @@ def paths_in(output: bytes) -> list[str]:
 def quoted_path(path: str) -> bytes:
     """As git quotes a path in a patch, and reads one in an import."""
     raw = os.fsencode(path)
-    if raw.isascii() and path.isprintable() and not any(sign in path for sign in '"\\ '):
+    if _PLAIN_PATH.fullmatch(raw):
         return raw
     escaped = (b"%c" % byte if 32 <= byte < 127 and byte not in b'"\\' else b"\\%03o" % byte for byte in raw)
     return b'"' + b"".join(escaped) + b'"'
@@ -114,15 +115,18 @@ def is_blob(version: Version | None) -> bool:
 
 def chunks_of(version: Version) -> Iterator[bytes]:
     """Exactly as many bytes as its entry says, even if a live command is changing the file."""
-    left_bytes = version.entry.size
-    with (
-        io.BytesIO(os.fsencode(version.tree.target(version.path))) if version.entry.is_link else version.open() as file
-    ):
-        while left_bytes:
+    size_bytes = version.entry.size
+    if version.entry.is_link:
+        yield os.fsencode(version.tree.target(version.path))[:size_bytes].ljust(size_bytes, b"\0")
+        return
+    fd = version.tree.open_listed(version.path)[0]
+    try:
+        for offset in range(0, size_bytes, _CHUNK_BYTES):
             cancelling.check()
-            wanted_bytes = min(left_bytes, _CHUNK_BYTES)
-            yield file.read(wanted_bytes).ljust(wanted_bytes, b"\0")
-            left_bytes -= wanted_bytes
+            wanted_bytes = min(size_bytes - offset, _CHUNK_BYTES)
+            yield os.pread(fd, wanted_bytes, offset).ljust(wanted_bytes, b"\0")
+    finally:
+        os.close(fd)
 
 
 class ScratchGit:
@@ -147,29 +151,24 @@ class ScratchGit:
         return f"refs/heads/{next(self._numbers)}"
 
     def commits_of(self, *sides: Mapping[str, Version | tuple[str, str]]) -> list[str]:
-        """Make a commit of each set of files, all at once, and give their refs.
+        """Make a commit of each set of files, and give their refs.
 
         A file is a version, or the mode and the id of a blob that is here already.
         """
         refs = [self.new_ref() for _ in sides]
-        words = ("fast-import", "--quiet", "--depth=0")
-        with ExitStack() as closer:
-            streams = []
-            for ref in refs:
-                importer = closer.enter_context(running_git(words, self.path, subprocess.PIPE, subprocess.DEVNULL))
-                assert importer.stdin
-                # The ref is the message too, since two importers can't both write the very same pack.
-                name = ref.encode()
-                importer.stdin.write(
-                    b"commit %s\ncommitter governor <> 0 +0000\ndata %d\n%s\n" % (name, len(name), name)
-                )
-                streams.append(importer.stdin)
-            for items in itertools.zip_longest(*(side.items() for side in sides)):
-                for stream, item in zip(streams, items, strict=True):
-                    if item:
-                        _import_file(stream, *item)
-            for stream in streams:
-                stream.close()
+        lines = []
+        with PackWriter(f"{self.path}/objects", self.hash_name) as pack:
+            for ref, side in zip(refs, sides, strict=True):
+                # The ref is the message too, since git can't write the very same pack of trees and commits twice.
+                lines.append(f"commit {ref}\ncommitter governor <> 0 +0000\ndata {len(ref)}\n{ref}".encode())
+                for path, file in side.items():
+                    if isinstance(file, Version):
+                        mode = git_mode(file)
+                        blob = pack.add(file.entry.size, chunks_of(file))
+                    else:
+                        mode, blob = file
+                    lines.append(f"M {mode} {blob} ".encode() + quoted_path(path))
+        self.git("fast-import", "--quiet", "--depth=0", given=b"\n".join(lines) + b"\n")
         return refs
 
     def renames(self, deleted: Mapping[str, Version], added: Mapping[str, Version]) -> dict[str, str]:
@@ -184,12 +183,3 @@ class ScratchGit:
 
 def _may_be_renamed(version: Version) -> bool:
     return version.entry.is_file and 0 < version.entry.size <= LARGEST_TEXT_BYTES
-
-
-def _import_file(stream: IO[bytes], path: str, file: Version | tuple[str, str]) -> None:
-    if not isinstance(file, Version):
-        stream.write(b"M %s %s %s\n" % (file[0].encode(), file[1].encode(), quoted_path(path)))
-        return
-    stream.write(b"M %s inline %s\ndata %d\n" % (git_mode(file).encode(), quoted_path(path), file.entry.size))
-    stream.writelines(chunks_of(file))
-    stream.write(b"\n")

@@ -49,6 +49,8 @@ def is_same(fd: int, other_fd: int) -> bool:
     size_bytes = os.fstat(fd).st_size
     if size_bytes != os.fstat(other_fd).st_size:
         return False
+    if size_bytes <= _CHUNK_BYTES:
+        return os.pread(fd, size_bytes, 0) == os.pread(other_fd, size_bytes, 0)
     for start, end in _data_in([fd, other_fd], size_bytes):
         for at in range(start, end, _CHUNK_BYTES):
             length = min(_CHUNK_BYTES, end - at)
