@@ -13,7 +13,7 @@ from governor._changes.merging import Merge, Step
 from governor._changes.records import ApplyHeader, Contents, Record, drop_old, records_of, reference_to
 from governor._changes.repositories import Repository
 from governor._changes.room import require_room
-from governor._changes.writing import Writer, remove_drafts
+from governor._changes.writing import Writer, new_draft_prefix, remove_drafts
 from governor._files.trees import Tree, ancestors, is_at_or_below, with_ancestors
 from governor._store.disk import new_id
 from governor._store.holder import Holder
@@ -57,7 +57,8 @@ class Landing:
         self.reasons = _reasons_for(self.conflicts, force)
         if not force:
             self._refuse_unsafe(repositories)
-        self._writer = Writer(self.host, self.steps)
+        self._draft_prefix = new_draft_prefix()
+        self._writer = Writer(self.host, self.steps, self._draft_prefix)
 
     def _is_named(self, path: str) -> bool:
         return self._tops is None or is_at_or_below(path, self._tops)
@@ -155,7 +156,9 @@ class Landing:
         moves = [(each.repository.path, *each.fast_forward) for each in self.arrivals if each.fast_forward]
         applied = self._applied_before() | self._now_applied()
         contents = Contents(steps, moves, applied, landed, work.manifest.hide, work.volume.skipped)
-        about = ApplyHeader(self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids))
+        about = ApplyHeader(
+            self._work_id, self.bound.path, work.manifest.lineage, bool(work.manifest.root_ids), self._draft_prefix
+        )
         about.can_be_undone = bool(steps or moves or any(each.new_refs for each in self.arrivals))
         draft = Holder(scratch.holder.store, f"{scratch.holder.path}/draft-{new_id()}")
         draft.make()
@@ -223,7 +226,7 @@ def clear_up_after_crashes(store: Store, host: Tree) -> list[Record]:
     remaining = []
     for record in records_of(store, identity_of(host.root)):
         if record.about.state != "done":
-            remove_drafts(host, (path for path, _, _ in record.contents.steps))
+            remove_drafts(host, (path for path, _, _ in record.contents.steps), record.about.draft_prefix)
         if record.about.state == "staging":
             record.holder.remove()
         else:

@@ -30,6 +30,7 @@ class ApplyHeader:
     folder: str
     lineage: dict[str, int]  # As in a `Manifest`.
     needs_all_ids: bool
+    draft_prefix: str
     state: State = "staging"  # Until it is `writing`, only drafts have been made in the user's folder.
     can_be_undone: bool = True
     made_at: float = field(default_factory=time.time)

@@ -81,7 +81,7 @@ def _reverse(record: Record, host: Tree, scratch: Scratch, report: Report) -> No
             f"Nothing was undone, because you have since changed what the apply wrote in {listed_briefly(paths)}. "
             "Take those changes of yours back, and undo again.",
         )
-    writer = Writer(host, steps, restores=True)
+    writer = Writer(host, steps, record.about.draft_prefix, restores=True)
     writer.check_room()
     state = record.about.state
     branches = []

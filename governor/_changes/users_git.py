@@ -100,7 +100,7 @@ class UsersGit:
         source.put("packed-refs", as_lines(f"{tip} {ref}" for ref, tip in refs.items()))
         self.git(
             *("-c", f"fetch.fsckObjects={checks_objects}", "-c", "fetch.writeCommitGraph=false"),
-            *("-c", "core.bigFileThreshold=17m", "-c", "fetch.unpackLimit=100"),
+            *("-c", "core.bigFileThreshold=17m", "-c", "fetch.unpackLimit=100", "-c", "core.alternateRefsCommand=:"),
             *("fetch", "--quiet", "--no-tags", "--no-prune", "--no-write-fetch-head", "--no-recurse-submodules"),
             *("--no-auto-gc", "--update-shallow", "--stdin", source.path),
             given=as_lines(refs),

@@ -24,23 +24,27 @@ from governor._store.stack import Version, is_file, is_folder
 from governor._text.names import printable
 from governor.errors import ApplyConflict, SandboxNotAvailable
 
-_DRAFT = ".governor-draft-"
+
+def new_draft_prefix() -> str:
+    """The start of the names of one apply's drafts. It is random, so that no real file is taken for one."""
+    return f".governor-draft-{os.urandom(6).hex()}-"
 
 
-def remove_drafts(host: Tree, paths: Iterable[str]) -> None:
+def remove_drafts(host: Tree, paths: Iterable[str], prefix: str) -> None:
     """Clear away what a writer of those paths has left, as when it was killed."""
     for folder in {split(path)[0] for path in paths}:
         for name in host.names(folder):
-            if name.startswith(_DRAFT):
+            if name.startswith(prefix):
                 host.remove(joined(folder, name))
 
 
 class Writer:
     """`steps` are sorted by path. With `restores`, a file that is added again gets its old owner and ACL."""
 
-    def __init__(self, host: Tree, steps: list[Step], restores: bool = False) -> None:
+    def __init__(self, host: Tree, steps: list[Step], draft_prefix: str, restores: bool = False) -> None:
         self._host = host
         self._steps = steps
+        self._draft_prefix = draft_prefix
         self._restores = restores
         self._content = ContentCopier()
         # Where each result is until it is renamed. What is in a new folder lies in that folder's draft.
@@ -56,7 +60,7 @@ class Writer:
         try:
             for number, step in enumerate(self._steps):
                 cancelling.check()
-                self._stage(step, f"{_DRAFT}{number}")
+                self._stage(step, f"{self._draft_prefix}{number}")
             for step in reversed(self._steps):
                 if step.result and step.path in self._drafts and step.result.entry.is_folder:
                     self._host.set_folder(self._drafts[step.path], self._owned(step, step.result), with_time=False)
@@ -75,7 +79,7 @@ class Writer:
             raise
 
     def drop_drafts(self) -> None:
-        remove_drafts(self._host, (step.path for step in self._steps))
+        remove_drafts(self._host, (step.path for step in self._steps), self._draft_prefix)
 
     def commit(self) -> None:
         """Additions go first, since only they can still need room, and they can be taken back."""

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections import Counter
+from collections.abc import Iterable
 
 from governor._client.reviews import changes_in, patch_file
 from governor._client.steps import drive
+from governor._policy.binds import holds
 from governor._policy.paths import whole_path
+from governor._text.names import listed_briefly
 from governor._text.warnings import redirect
 from governor.cli import complain, paging, tables, work_ids
 from governor.result import Change
@@ -91,9 +95,10 @@ def _print_changes(changes: list[Change], verb: str) -> None:
     print(f"{verb} {counted(changes)}." if changes else "No file had to be changed.", flush=True)
 
 
-def tell_of_changes(snapshot_id: str) -> None:
+def tell_of_changes(snapshot_id: str, bind_rw: Iterable[str]) -> None:
     """For `governor run`, as it ends."""
-    report = drive(work_ids.review_for(Snapshot.get(snapshot_id)).overview())
+    snapshot = Snapshot.get(snapshot_id)
+    report = drive(work_ids.review_for(snapshot).overview())
     changes = changes_in(report)
     shown = [change for change in changes if not change.ignored]
     made = [counted(shown)] if shown else []
@@ -106,7 +111,9 @@ def tell_of_changes(snapshot_id: str) -> None:
     if report.commit_count:
         offers = {"branch": "makes that a new branch", **offers, "diff": "shows it"}
     commands = "".join(f"\n  {f'governor {verb} {snapshot_id[:8]}':<27}# {effect}" for verb, effect in offers.items())
-    complain(f"{what}, and your folder is as it was.{commands}")
+    direct = [path for path in map(os.path.realpath, bind_rw) if any(holds(top, path) for top in snapshot.bind_cow)]
+    exception = f", apart from whatever it wrote to {listed_briefly(direct)}" if direct else ""
+    complain(f"{what}, and your folder is as it was{exception}.{commands}")
 
 
 def counted(changes: list[Change]) -> str:

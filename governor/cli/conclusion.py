@@ -58,7 +58,7 @@ def conclude(
         from governor.cli.changes import tell_of_changes
 
         with suppress(*EXPECTED):  # The status must stay the command's.
-            tell_of_changes(result.snapshot)
+            tell_of_changes(result.snapshot, policy.bind_rw)
     if result_path is not None:
         _write_result(result_path, place, result)
     return _exit_status(result, stop_signal)

@@ -406,3 +406,10 @@ def test_a_sandbox_without_bind_cow_says_so(work):
         for method in (*calls, box.discard, box.fork):
             with pytest.raises(SandboxPolicyError, match="bind_cow"):
                 method()
+
+
+def test_a_file_that_is_named_like_a_draft_is_a_file_like_any_other(box, work):
+    ran(box, "echo ours | tee a .governor-draft-0")
+    sh(work, "echo mine >.governor-draft-1")
+    box.apply()
+    assert sh(work, "cat a .governor-draft-*") == "ours\nours\nmine\n"

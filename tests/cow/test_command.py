@@ -84,3 +84,8 @@ def test_last_is_the_only_open_sandbox_where_there_is_no_snapshot(governor):
         governor("discard", box)
     finally:
         governor("kill", box)
+
+
+def test_the_end_of_a_run_names_a_writable_bind_inside_the_folder(governor, repo):
+    said = governor("run", "--cow", ".", "--rw", "src/deep", "--", "sh", "-c", "echo x | tee a src/deep/d").stderr
+    assert f"as it was, apart from whatever it wrote to '{repo}/src/deep'." in said
