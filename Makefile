@@ -18,7 +18,16 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: dev fixtures buildah
-	tests/run
+	tests/run host
+
+.PHONY: test-environments test-kernels
+test-environments: dev fixtures buildah
+	tests/run environments
+
+GUESTS ?= trixie bookworm
+
+test-kernels: dev fixtures
+	tests/run kernels $(GUESTS)
 
 .PHONY: quick
 quick: dev fixtures
