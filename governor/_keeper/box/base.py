@@ -125,7 +125,7 @@ class Box:
         owner = (ids.uid, ids.gid) if ids and ids.uid != os.geteuid() else facilities.view.plan.owner
         hand_over_streams(by_number, streams.terminal_number, owner)
         command.pipes = filters.pipes_among(by_number.values())
-        command.container_times = facilities.container.times_enforced()
+        command.findings.container_times = facilities.container.times_enforced()
         self.roster.commands[spec.run_id] = command
         facilities.tmpfs.add(command)
         cgroup_fd = None if isinstance(facilities.starter, DirectStarter) else enclosure.cgroup_fd(self._may_clone)
@@ -166,7 +166,7 @@ class Box:
                 os.close(fd)
         command.begin(spawned.released_at)
         if facilities.borrower:
-            command.boxs_held_s_at_start = facilities.borrower.held_s
+            command.findings.boxs_held_s_at_start = facilities.borrower.held_s
             facilities.borrower.note_start()
         return enclosure.unenforced | warnings
 

@@ -82,7 +82,7 @@ class Inquest:
         goes_on = is_lasting and not was_ended and not command.is_ending and command.has_processes()
         if was_ended and is_lasting:
             evidence = evidence._replace(neighbours=self._neighbours(command))
-        return evidence._replace(orphans_killed=orphans, survivors=command.survivors), goes_on
+        return evidence._replace(orphans_killed=orphans, survivors=command.findings.survivors), goes_on
 
     def _clear_away(self, command: Command) -> Steps[int]:
         had_processes = command.has_processes() or not command.main_has_ended
@@ -93,13 +93,14 @@ class Inquest:
 
     def _gather(self, command: Command) -> Steps[Evidence]:
         """Read all that the kernel knows, while the command's cgroup still exists."""
+        findings = command.findings
         enclosure = command.enclosure
         status = command.tree.root_status
         returncode = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
         usage = command.usage()
         self.tmpfs.update()
         command.look(failed=returncode != 0)
-        if command.hits.touches or command.stopped_for or enclosure.unit:
+        if findings.hits.touches or findings.stopped_for or enclosure.unit:
             enclosure.refresh_limits()
         crowdings = self.container.explain(command, returncode, usage)
         command.note_spent_budgets(usage)
@@ -107,11 +108,11 @@ class Inquest:
             command.note_hit("memory", "host")
         limits = command.limits
         full_file, notes = check_file_size(command, returncode, self.view.plan, self.view.isolation.tmpfs_fds)
-        if returncode != 0 and self.tmpfs.full and not command.full_tmpfs:
+        if returncode != 0 and self.tmpfs.full and not findings.full_tmpfs:
             notes += (messages.still_full(*self.tmpfs.full),)
         stopped_for, stopped_by = yield from self._why_stopped(command, returncode)
         pool = self.spec.pool
-        if self.membership and command.hits.touches:
+        if self.membership and findings.hits.touches:
             pool = self.membership.ceiling  # An operator may have changed it.
         description = command.description
         return Evidence(
@@ -125,26 +126,27 @@ class Inquest:
             sandbox=description["sandbox"],
             isolation=description["isolation"],
             returncode=returncode,
-            duration_s=command.elapsed_s(),
+            duration_s=command.clock.elapsed_s(),
             stopped_for=stopped_for,
             stopped_by=stopped_by,
-            signals_sent=command.signals_sent,
-            hits=command.hits,
+            signals_sent=findings.signals_sent,
+            hits=findings.hits,
             usage=usage,
-            starved_s=command.starved_s,
-            others_held_s=self.borrower.held_s - command.boxs_held_s_at_start if self.borrower else 0,
-            was_unread=command.was_unread,
-            is_bystander=command.is_bystander,
+            starved_s=findings.starved_s,
+            others_held_s=self.borrower.held_s - findings.boxs_held_s_at_start if self.borrower else 0,
+            was_unread=findings.was_unread,
+            is_bystander=findings.is_bystander,
             full_file=full_file,
-            full_tmpfs=command.full_tmpfs,
+            full_tmpfs=findings.full_tmpfs,
             crowdings=crowdings,
             notes=notes,
         )
 
     def _why_stopped(self, command: Command, returncode: int) -> Steps[tuple[str | None, str]]:
         """Return the outcome that the command was stopped for, if any, and who stopped it."""
-        known = (command.stopped_for, command.stopped_by)
-        if command.stopped_for or any(touch.limit == "memory" for touch in command.hits.touches):
+        findings = command.findings
+        known = (findings.stopped_for, findings.stopped_by)
+        if findings.stopped_for or any(touch.limit == "memory" for touch in findings.hits.touches):
             return known
         if returncode in _AS_IF_STOPPED:
             self.starter.listen()
@@ -189,14 +191,15 @@ def conclude(
     command: Command, evidence: Evidence, history: journal.Journal, view: BoxView, extras: dict[str, int]
 ) -> Steps[Finished]:
     """Judge the command and record it. `extras` has further fields for its record in the history."""
+    findings = command.findings
     has_failed = evidence.returncode != 0 and not evidence.stopped_for
     nofile = evidence.limits.get("nofile")
     notes = evidence.notes
-    if has_failed and command.had_every_file_open and nofile:
+    if has_failed and command.writes.had_every_file_open and nofile:
         notes = (advice.on_open_files("One of its processes was seen with", nofile), *notes)
         nofile = None  # The caller need not look for that cause in the output.
-    denied = tuple((*where, count) for where, count in command.denied.items())
-    report = judge(evidence._replace(hits=command.hits, dropped=command.dropped, denied=denied, notes=notes))
+    denied = tuple((*where, count) for where, count in findings.denied.items())
+    report = judge(evidence._replace(hits=findings.hits, dropped=findings.dropped, denied=denied, notes=notes))
     description: dict[str, Any] = {**command.description, "limits": evidence.limits}
     log_if_limited(description | report, description["unit"])
     yield from history.appending(journal.run_record(description, report) | extras)
@@ -210,6 +213,7 @@ def conclude(
 
 def _is_unexplained_kill(command: Command, returncode: int) -> bool:
     """Whether it, or the child of its shell, died of a SIGKILL that neither Governor nor one of its limits sent."""
-    if returncode not in KILLED or command.stopped_for or signal.SIGKILL in command.signals_sent:
+    findings = command.findings
+    if returncode not in KILLED or findings.stopped_for or signal.SIGKILL in findings.signals_sent:
         return False
-    return not any(touch.limit in ("memory", "cpu_time") for touch in command.hits.touches)
+    return not any(touch.limit in ("memory", "cpu_time") for touch in findings.hits.touches)

@@ -199,7 +199,8 @@ class LastingBox(Box):
                 yield from self._remove(command)
             return
         self._events_of[command] = self._watch_events(command.enclosure, lambda: self._look_at(command))
-        command.is_box_paused = self._paused_at is not None
+        if self._paused_at:
+            command.follow_box(is_paused=True)
         self._weigh_session(command)
         if warnings or not spec.streams.captures:
             peer.tell(self._started(command, warnings, None))
@@ -279,9 +280,10 @@ class LastingBox(Box):
         # A handle's result may go unread.
         notes = self._take_notes() if command.spec.is_waited_for and command.peer.is_there else ()
         notes += self._start_notes.get(run_id, ()) + (yield from facilities.git.check(is_last=False))
-        command.is_live = False
         if goes_on:
             command.go_into_background()
+        else:
+            command.note_judged()
         finished = yield from self._conclude(command, evidence._replace(notes=notes + evidence.notes))
         self._note_result(run_id)
         command.peer.tell(finished)
@@ -304,7 +306,7 @@ class LastingBox(Box):
         for fd in self._events_of.pop(command, ()):
             self.loop.forget(fd)
         self._figures.add_past(command)
-        command.is_in_background = False
+        command.note_gone()
         self.roster.commands.pop(command.spec.run_id, None)
         facilities.tmpfs.remove(command)
         facilities.census.drop(command.tree)
@@ -512,8 +514,7 @@ class LastingBox(Box):
             self._paused_at = None
             raise
         for command in self.roster.started():
-            command.is_box_paused = self._paused_at is not None
-            command.stop_clock(command.is_box_paused)
+            command.follow_box(is_paused=self._paused_at is not None)
 
     def _thaw(self) -> None:
         self._idle_since = time.monotonic() - self._idle_s()

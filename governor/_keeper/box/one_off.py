@@ -47,7 +47,7 @@ class OneOffBox(Box):
         command.peer.tell(self._started(command, facilities.warnings() | warnings, facilities.fallback()))
         self._weigh_session(command)
         evidence = self._run(self._follow(command))
-        facilities.has_survivors = bool(command.survivors)
+        facilities.has_survivors = bool(command.findings.survivors)
         facilities.remove()
         evidence = evidence._replace(
             snapshot=facilities.view.kept_as, notes=evidence.notes + facilities.view.last_words
@@ -95,7 +95,7 @@ class OneOffBox(Box):
             command.stop(CALLER_GAVE_UP, has_grace=False)
         yield from until(lambda: command.main_has_ended or command.is_ending)
         evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
-        command.is_live = False
+        command.note_judged()
         return evidence._replace(notes=evidence.notes + (yield from self.facilities.git.check(is_last=True)))
 
     def _note_leaving(self, peer: Peer) -> None:

@@ -30,4 +30,4 @@ class Roster:
         """Note a connection that the proxy refused. It can't tell whose that was, so each result will mention it."""
         for command in self.commands.values():
             if not command.is_in_background:
-                command.note_refused(host, port)
+                command.findings.note_refused(host, port)

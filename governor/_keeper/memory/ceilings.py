@@ -67,7 +67,7 @@ class Ceilings:
         self._tmpfs.update()
         ceiling = self._enclosure.limits.get("memory_bytes", 0)
         culprit = who_gives_way(self._loads_before_kill(command, ceiling), ceiling, self._tmpfs.used_bytes)
-        command.is_bystander = culprit not in (None, command)
+        command.findings.is_bystander = culprit not in (None, command)
         if culprit and culprit is not command and "memory" in culprit.kill_on and not culprit.is_being_killed:
             culprit.take_hit("memory", "sandbox")
 

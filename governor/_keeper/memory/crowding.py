@@ -8,7 +8,7 @@ from typing import Any
 
 from governor import errors
 from governor._keeper.command.command import Command
-from governor._limits.base import Enclosure
+from governor._keeper.memory.loads import memory_loads, task_loads
 from governor._limits.container import ContainerGuard
 from governor._linux.aside import aside
 from governor._linux.waiting import NEVER, Steps
@@ -27,24 +27,28 @@ class ContainerWatch:
             guard.prepare()
 
     def times_enforced(self) -> list[int]:
-        """Where the counters stand, for a command that is about to start."""
+        """Return where the counters stand, for a command that is about to start."""
         return [guard.times_enforced() for guard in self._guards]
 
     def tasks(self, with_processes: Callable[[], Sequence[Command]]) -> list[Steps[None]]:
         return [self._watch(guard, with_processes) for guard in self._guards]
 
     def explain(self, command: Command, returncode: int, usage: dict[str, Any]) -> tuple[Crowding, ...]:
-        """The container's limits that a command which has ended ran into. It notes a hit that only this can infer."""
-        if command.crowding:
-            return (command.crowding,)
+        """Return the container's limits that an ended command ran into, and note a hit that only this can infer."""
+        findings = command.findings
+        if findings.crowding:
+            return (findings.crowding,)
         found = []
-        for guard, times_before in zip(self._guards, command.container_times, strict=True):
+        for guard, times_before in zip(self._guards, findings.container_times, strict=True):
             limit = guard.container.resource
-            is_known = command.hits.find(limit, "host") is not None
+            is_known = findings.hits.find(limit, "host") is not None
             # Without a cgroup of its own, all that shows is that it failed while the container's limit was enforced.
             has_failed = returncode in KILLED if limit == "memory" else returncode != 0
-            is_suspect = has_failed and not (command.enclosure.cgroup or command.stopped_for or command.hits.touches)
-            if (is_known or is_suspect) and (crowding := guard.explain(usage[_PEAKS[limit]], times_before)):
+            is_suspect = has_failed and not (command.enclosure.cgroup or findings.stopped_for or findings.hits.touches)
+            if not is_known and not is_suspect:
+                continue
+            crowding = guard.explain(usage[_PEAKS[limit]], times_before)
+            if crowding:
                 command.note_hit(limit, "host")
                 found.append(crowding)
         return tuple(found)
@@ -53,28 +57,32 @@ class ContainerWatch:
         loads: dict[Command, Load] = {}
 
         def own_use() -> int:
-            loads.update({one: Load(_use(one.enclosure, guard.container.resource)) for one in commands})
+            """The guard calls this only when the container is filling up, since a fresh reading is costly."""
+            if guard.container.resource == "memory":
+                loads.update(memory_loads(commands, tmpfs=None, is_fresh=True))
+            else:
+                loads.update(task_loads(commands, is_fresh=True))
             return sum(load.held for load in loads.values())
 
         while True:
             due = time.monotonic() + guard.next_look_s
             while time.monotonic() < due:
                 yield due
-            while not (commands := with_processes()):
+            commands = with_processes()
+            while not commands:
                 yield NEVER
                 guard.note_idle()
+                commands = with_processes()
             if any(command.is_being_killed for command in commands):
                 continue  # What it holds is about to be free.
-            if crowding := guard.look(own_use):
-                (who_gives_way(loads) or commands[0]).give_way(crowding)
+            crowding = guard.look(own_use)
+            if crowding:
+                victim = who_gives_way(loads) or commands[0]
+                victim.give_way(crowding)
             loads.clear()
-            if write := guard.overdue_write():
+            write = guard.overdue_write()
+            if write:
                 try:
                     yield from aside(write)
                 except errors.EXPECTED:
                     pass  # The next look tries again.
-
-
-def _use(enclosure: Enclosure, limit: str) -> int:
-    memory_bytes, tasks = enclosure.current()
-    return (memory_bytes if limit == "memory" else tasks) or 0

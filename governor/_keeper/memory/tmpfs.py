@@ -90,5 +90,5 @@ class TmpfsLedger:
                 self.writers.append(command)
             is_cause = share and account.file_bytes >= _LEAST_SHARE * (self._growth - account.growth_at_start)
             if self.full and is_cause and not account.found_it_full:
-                command.full_tmpfs = self.full
+                command.findings.full_tmpfs = self.full
                 command.note_hit("disk")
