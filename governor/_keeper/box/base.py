@@ -1,4 +1,4 @@
-"""What every box does: it starts commands in its place, watches them, and serves the requests that come for them."""
+"""What every box does: it starts commands, watches them, and serves the requests that come for them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from governor._verdict.evidence import Evidence
 
 RECORDS_COMMANDS = journal.records_commands()
 _REST_AFTER_S = 0.25
-_REPUBLISH_AFTER_S = 0.5  # Sooner would get in the way of the `rm -r` that is still at work.
+_REPUBLISH_AFTER_S = 0.5  # Doing it sooner would get in the way of the `rm -r` that is still at work.
 
 Spawning = Callable[[Spawn], Steps[Spawned]]
 
@@ -58,14 +58,11 @@ class Box:
         self.facilities = Facilities(spec, site, self.roster, self.listing)
         self._levels = Levels()
         self._reports = Reports(self._note_change, self._note_kernels_hit, self._leave_note, self.loop.add)
-        self._steered: set[str] = set()  # The runs, or the whole box, that a pause or an update is under way for.
-        self._awaiting_end: list[tuple[Peer, str]] = []
+        # These are the ids of the runs, or of the whole box, that a pause or an update is under way for.
+        self._steered: set[str] = set()
+        self._awaiting_end: list[tuple[Peer, str]] = []  # Each of these peers waits for the run with that id to end.
         self._is_stirred = False
-        self._may_clone = "user_namespaces" not in spec.policy.deny_syscalls  # That group takes clone3 with it.
-        if spec.image and owner_of(spec.policy.writable) not in (None, (0, 0)):
-            self._may_clone = False  # The spawner is then that owner, and only a descriptor of root's opens the cgroup.
-        if spec.image and spec.image.get("user_ids"):
-            self._may_clone = False  # The same goes for an image's root that has traded ids with its user.
+        self._may_clone = _spawner_may_clone(spec)
 
     def _equip(self) -> None:
         """Hand the parts of the open facilities to those that watch and judge the commands."""
@@ -108,45 +105,30 @@ class Box:
     def _launch(
         self, command: Command, fds: list[int], start: Callable[[Spawn, Spawning], Steps[Spawned]] | None = None
     ) -> Steps[dict[str, str]]:
-        """Start it, and close those of `fds` that the keeper doesn't need. Returns any warnings.
+        """Start the command, close those of `fds` that the keeper doesn't need, and return any warnings.
 
         `start` may change the request, or make it more than once.
         """
-        facilities, spec, streams, enclosure = self.facilities, command.spec, command.spec.streams, command.enclosure
-        by_number = dict(zip(streams.numbers, fds, strict=False))
-        files = {number: by_number[number] for number in streams.file_numbers}
+        facilities = self.facilities
+        spec = command.spec
+        enclosure = command.enclosure
+        by_number = dict(zip(spec.streams.numbers, fds, strict=False))
+        files = {number: by_number[number] for number in spec.streams.file_numbers}
         warnings = {
             **command.plan.warnings,
             **check_logs(command.limits, files),
             **facilities.view.plan.warnings_for(spec.argv),
         }
-        if ids := facilities.view.plan.ids:
-            share_streams(by_number)
-        owner = (ids.uid, ids.gid) if ids and ids.uid != os.geteuid() else facilities.view.plan.owner
-        hand_over_streams(by_number, streams.terminal_number, owner)
+        self._hand_over(by_number, spec.streams.terminal_number)
         command.pipes = filters.pipes_among(by_number.values())
         command.findings.container_times = facilities.container.times_enforced()
         self.roster.commands[spec.run_id] = command
         facilities.tmpfs.add(command)
+        sent = list(by_number.values())
         cgroup_fd = None if isinstance(facilities.starter, DirectStarter) else enclosure.cgroup_fd(self._may_clone)
-        # Files in a tmpfs stay in memory when processes are killed, and their inodes add to that.
-        shared_bytes = facilities.enclosure.limits.get("memory_bytes", NEVER) - 1.25 * facilities.tmpfs.used_bytes
-        has_terminal = streams.terminal_number is not None
-        request = Spawn(
-            argv=spec.argv,
-            extra_env=spec.extra_env,
-            folder=command.folder,
-            numbers=streams.numbers,
-            terminal_number=streams.terminal_number,
-            rlimits={**command.plan.rlimits, **facilities.enclosure.backstops(), **enclosure.backstops()},
-            oom_score=FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM,
-            has_cgroup_fd=cgroup_fd is not None,
-            is_short_of_memory=min(shared_bytes, enclosure.limits.get("memory_bytes", NEVER)) < ROOM_TO_SPAWN_BYTES,
-            joins_callers_group=not (self.spec.is_lasting or self.spec.policy.new_session or has_terminal),
-            ignores_hangup=self.spec.is_lasting and spec.is_waited_for and has_terminal,
-            user=spec.user,
-        )
-        sent = [*by_number.values(), *([] if cgroup_fd is None else [cgroup_fd])]
+        if cgroup_fd is not None:
+            sent.append(cgroup_fd)
+        request = self._spawn_request(command, has_cgroup_fd=cgroup_fd is not None)
 
         def spawn(request: Spawn) -> Steps[Spawned]:
             return facilities.starter.spawn(request, sent, command.tree)
@@ -169,6 +151,38 @@ class Box:
             command.findings.boxs_held_s_at_start = facilities.borrower.held_s
             facilities.borrower.note_start()
         return enclosure.unenforced | warnings
+
+    def _hand_over(self, fds_by_number: dict[int, int], terminal_number: int | None) -> None:
+        """Make a command's streams usable by the user that it runs as."""
+        plan = self.facilities.view.plan
+        owner = plan.owner
+        if plan.ids:
+            share_streams(fds_by_number)
+            if plan.ids.uid != os.geteuid():
+                owner = (plan.ids.uid, plan.ids.gid)
+        hand_over_streams(fds_by_number, terminal_number, owner)
+
+    def _spawn_request(self, command: Command, has_cgroup_fd: bool) -> Spawn:
+        spec = command.spec
+        box = self.facilities.enclosure
+        # Files in a tmpfs stay in memory when processes are killed, and their inodes add to that.
+        shared_bytes = box.limits.get("memory_bytes", NEVER) - 1.25 * self.facilities.tmpfs.used_bytes
+        room_bytes = min(shared_bytes, command.enclosure.limits.get("memory_bytes", NEVER))
+        has_terminal = spec.streams.terminal_number is not None
+        return Spawn(
+            argv=spec.argv,
+            extra_env=spec.extra_env,
+            folder=command.folder,
+            numbers=spec.streams.numbers,
+            terminal_number=spec.streams.terminal_number,
+            rlimits={**command.plan.rlimits, **box.backstops(), **command.enclosure.backstops()},
+            oom_score=FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM,
+            has_cgroup_fd=has_cgroup_fd,
+            is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
+            joins_callers_group=not (self.spec.is_lasting or self.spec.policy.new_session or has_terminal),
+            ignores_hangup=self.spec.is_lasting and spec.is_waited_for and has_terminal,
+            user=spec.user,
+        )
 
     def _weigh_session(self, command: Command) -> None:
         """Without a session of its own, the command shares its caller's, which must stay as it is."""
@@ -196,18 +210,17 @@ class Box:
         )
 
     def _run(self, main: Steps[Any]) -> Any:
-        """Run the loop for as long as the box's place exists."""
-        facilities, loop = self.facilities, self.loop
+        """Run the loop for as long as the box is open."""
+        facilities = self.facilities
+        loop = self.loop
         events = self._watch_events(facilities.enclosure, self._stir)
         loop.on_signal[signal.SIGIO] = self._take_sigio
         loop.add(self._attend())
         loop.add(facilities.stops.watch(lambda: self._interrupt("cancelled", "systemd"), self._has_runs))
-        for task in (
-            *facilities.container.tasks(self.roster.started),
-            self._sampler.watch(),
-            self._watch_helpers(events),
-        ):
+        for task in facilities.container.tasks(self.roster.started):
             loop.add(task)
+        loop.add(self._sampler.watch())
+        loop.add(self._watch_helpers(events))
         loop.add(self._let_backend_rest())
         loop.add(self._levels.watch(facilities.enclosure, lambda: self.roster.commands))
         if facilities.borrower:
@@ -228,7 +241,8 @@ class Box:
             enclosure.rearm(fd)
             then()
 
-        for fd, mask in (events := enclosure.events()).items():
+        events = enclosure.events()
+        for fd, mask in events.items():
             self.loop.watch(fd, functools.partial(take, fd), mask)
         return list(events)
 
@@ -255,12 +269,16 @@ class Box:
 
     def _watch_helpers(self, events: list[int]) -> Steps[None]:
         """Notice the stop of the box's unit, and the death of its anchor, spawner or init."""
-        facilities, was_lost = self.facilities, False
+        facilities = self.facilities
+        was_lost = False
         while True:
-            if (self._is_stirred and facilities.enclosure.unit) or facilities.starter.is_lost > was_lost:
-                self._is_stirred, was_lost = False, facilities.starter.is_lost
-                if interruption := (yield from facilities.stops.interruption(facilities.starter, final=False)):
-                    if interruption[0] == "cancelled":
+            is_newly_lost = facilities.starter.is_lost and not was_lost
+            if is_newly_lost or (self._is_stirred and facilities.enclosure.unit):
+                self._is_stirred = False
+                was_lost = facilities.starter.is_lost
+                interruption = yield from facilities.stops.interruption(facilities.starter, final=False)
+                if interruption:
+                    if interruption.outcome == "cancelled":
                         self.listing.note_stop("systemd")
                     elif facilities.enclosure.unit:  # A dead anchor's socket stays readable.
                         self.loop.forget(events[-1])
@@ -291,7 +309,10 @@ class Box:
     def _attend(self) -> Steps[None]:
         peers = self.site.peers
         while True:
-            while peers.inbox and (letter := peers.take()):
+            while peers.inbox:
+                letter = peers.take()
+                if not letter:
+                    break
                 self._handle(*letter)
             while peers.have_left:
                 self._note_leaving(peers.have_left.pop())
@@ -303,8 +324,8 @@ class Box:
     def _handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Control):
             self.loop.add(self._answer(peer, message))
-        elif isinstance(message, (Stop, Signal, OutputSeen)) and (command := self.roster.commands.get(message.run_id)):
-            command.hear(message)
+        elif isinstance(message, (Stop, Signal, OutputSeen)) and message.run_id in self.roster.commands:
+            self.roster.commands[message.run_id].hear(message)
             self.loop.stir()
 
     def _answer(self, peer: Peer, request: Control) -> Steps[None]:
@@ -318,7 +339,8 @@ class Box:
                 yield from until(lambda: request.run_id not in self._steered)
                 self._steered.add(request.run_id)
                 try:
-                    peer.tell(Value((yield from self._steer(request))))
+                    answer = yield from self._steer(request)
+                    peer.tell(Value(answer))
                 finally:
                     self._steered.remove(request.run_id)
                     if self.facilities.borrower:
@@ -360,7 +382,7 @@ class Box:
         return command
 
     def _answer_those_awaiting(self, run_id: str) -> None:
-        """That run is gone and recorded."""
+        """Tell those who asked for the end of that run that it is gone and recorded."""
         for peer, awaited in self._awaiting_end:
             if awaited == run_id:
                 peer.tell(Value())
@@ -373,6 +395,17 @@ class Box:
         self.site.peers.close_others()
 
 
+def _spawner_may_clone(spec: BoxSpec) -> bool:
+    """Whether the spawner can start a command straight in its cgroup, with clone3."""
+    if "user_namespaces" in spec.policy.deny_syscalls:
+        return False  # That group takes clone3 with it.
+    if spec.image and owner_of(spec.policy.writable) not in (None, (0, 0)):
+        return False  # The spawner is then that owner, and only a descriptor of root's opens the cgroup.
+    # The same goes for an image's root that has traded ids with its user.
+    return not (spec.image and spec.image.get("user_ids"))
+
+
 def check_thawable(enclosure: Enclosure) -> None:
-    if folder := enclosure.frozen_from_above():
+    folder = enclosure.frozen_from_above()
+    if folder:
         raise errors.SandboxNotAvailable(f"{folder} was frozen from outside. Thaw that, as with `systemctl thaw`.")

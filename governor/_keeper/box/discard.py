@@ -27,12 +27,12 @@ class Discarder:
         try:
             for _ in range(16):  # A flood must not keep the loop from its deadlines.
                 if not os.read(fd, _CHUNK_BYTES):
-                    return self._let_go(fd)
+                    self._let_go(fd)
+                    return
         except BlockingIOError:
             pass
         except OSError:  # Nobody holds the terminal any more.
             self._let_go(fd)
-        return None
 
     def _let_go(self, fd: int) -> None:
         self._fds.remove(fd)

@@ -1,27 +1,29 @@
-"""A lasting box: many commands in one place, from `Open` until it is closed, left idle or lost."""
+"""A lasting box: a sandbox, which runs many commands from `Open` until it is closed, left idle or lost."""
 
 from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from governor import errors
 from governor._keeper.box import file_requests
 from governor._keeper.box.base import RECORDS_COMMANDS, Box, Spawning, check_thawable
 from governor._keeper.box.discard import Discarder
+from governor._keeper.box.file_opener import FileOpener
 from governor._keeper.box.file_requests import FileRequests
 from governor._keeper.box.listing import SandboxFigures
+from governor._keeper.box.notes import PendingNotes
+from governor._keeper.box.pausing import SandboxPause
 from governor._keeper.box.stops import CALLER_GAVE_UP
-from governor._keeper.box.workdir import Folders
+from governor._keeper.box.workdir import Workdir
 from governor._keeper.command.command import Command
 from governor._keeper.command.plan import CommandPlan, plan_command, watched
 from governor._keeper.processes.peers import Peer
 from governor._keeper.processes.site import Site
 from governor._keeper.processes.starters import LOST, SpawnerLink
-from governor._limits.base import Backend, Enclosure, Order
-from governor._linux.process_tree import KILL_WAIT_S
-from governor._linux.waiting import NEVER, Steps, finish, until
+from governor._limits.base import Backend
+from governor._linux.waiting import NEVER, Steps, until
 from governor._policy.limits import WHOLE_BOX, Limits, check_below, checked_changes, with_changes
 from governor._policy.quantities import format_time
 from governor._protocol.connection import Message
@@ -39,42 +41,50 @@ from governor._protocol.messages import (
     Value,
     Waiting,
 )
-from governor._protocol.spawning import OpenInView, Spawn, Spawned
+from governor._protocol.spawning import Spawn, Spawned
 from governor._protocol.specs import BoxSpec, CommandSpec
 from governor._state import journal
 from governor._state.live import Description
 from governor._text.names import command_line, printable
 
-_MOST_NOTES = 5
 _MOST_SHOWN_CHARACTERS = 1000
 
 
+class _SandboxEnd(NamedTuple):
+    """How the commands of a sandbox that is ending are cancelled."""
+
+    who: str
+    has_grace: bool
+    outcome: str
+
+
 class LastingBox(Box):
+    # `_open` sets these.
+    _plan: CommandPlan  # This is the plan of a command that changes no limit.
     _spawner: SpawnerLink
-    _folders: Folders
+    _shell: str | None
+    _workdir: Workdir
     _files: FileRequests
+    _opener: FileOpener
+    _pause: SandboxPause
+    _notes: PendingNotes
     _figures: SandboxFigures
-    _plan: CommandPlan  # That of a command which changes no limit.
 
     def __init__(self, spec: BoxSpec, site: Site) -> None:
         super().__init__(spec, site, None)
+        self._opened_at = time.monotonic()
         self._discarder = Discarder(site.loop)
-        self._shell: str | None = None
-        self._notes: dict[str, None] = {}  # For the next result's message.
-        self._start_notes: dict[str, tuple[str, ...]] = {}  # The same for one command's, by its id.
-        self._peers_of: dict[str, Peer] = {}  # For each command that has no result yet.
+        # These two have the commands that have no result yet, by id: who asked for each, and any notes on its start.
+        self._peers_of: dict[str, Peer] = {}
+        self._start_notes: dict[str, tuple[str, ...]] = {}
         self._events_of: dict[Command, list[int]] = {}
-        self._finishing: set[Command] = set()
-        self._with_a_file: set[Peer] = set()
-        self._files_part: Enclosure | None = None
-        self._opened_at = self._idle_since = time.monotonic()
-        self._paused_at: float | None = None
-        self._kills_seen: int | None = 0
-        self._ending: tuple[str, bool, str] | None = None  # Who asked, whether with grace, and the commands' outcome.
+        self._finishing: set[Command] = set()  # `_finish` is under way for these.
+        self._with_a_file: set[Peer] = set()  # These callers are reading or writing a file.
+        self._ending: _SandboxEnd | None = None
         self._why_gone = ""
 
     def carry_out(self, backend: Backend | Exception) -> Gone:
-        """Raises one of EXPECTED only if it never opened."""
+        """This raises one of EXPECTED only if the sandbox never opened."""
         facilities = self.facilities
         try:
             self._open(backend)
@@ -88,8 +98,7 @@ class LastingBox(Box):
         last_words = self._run(self._follow())
         self._discarder.close()
         self._record()
-        if self._files_part:
-            finish(self._files_part.remove_part())
+        self._opener.close()
         facilities.remove()
         gone = Gone(why=self._why_gone, warnings=last_words + facilities.view.last_words)
         self._answer_those_awaiting(self.spec.id)
@@ -99,29 +108,32 @@ class LastingBox(Box):
         return gone
 
     def _open(self, backend: Backend | Exception) -> None:
-        facilities, spec = self.facilities, self.spec
-        self._plan = plan_command(
-            with_changes(spec.policy._asdict(), {}), spec.rlimits, facilities.census.unclaimed.mark
-        )
+        facilities = self.facilities
+        strays = facilities.census.unclaimed
+        self._plan = plan_command(with_changes(self.spec.policy._asdict(), {}), self.spec.rlimits, strays.mark)
         facilities.lay_out(backend, self._plan)
-        self._figures = SandboxFigures(facilities.enclosure, self.roster)
         self._spawner, self._shell = facilities.open_with_spawner(self._plan.rlimits, [], has_tty=False)
-        self._folders = Folders(facilities.view.plan, self._shell, facilities.view.scratch)
+        self._equip()
+        enclosure = facilities.enclosure
+        view = facilities.view
+        self._workdir = Workdir(view.plan, self._shell, view.scratch)
         self._files = FileRequests(
-            facilities.view,
-            facilities.enclosure,
+            view,
+            enclosure,
             self.roster,
-            facilities.census.unclaimed,
+            strays,
             self.loop,
             has_open_file=lambda: bool(self._with_a_file),
-            is_paused=lambda: self._paused_at is not None,
+            is_paused=lambda: self._pause.is_on,
         )
-        self._equip()
+        self._opener = FileOpener(enclosure, strays, self._spawner, self._workdir, self._may_clone)
+        self._pause = SandboxPause(enclosure, self.roster, self._spawner, self._files, idle_since=self._opened_at)
+        self._notes = PendingNotes(enclosure, self.roster)
+        self._figures = SandboxFigures(enclosure, self.roster)
 
     def _record(self) -> None:
-        """The records of its commands leave out what their background processes used."""
-        facilities = self.facilities
-        peak_bytes = facilities.enclosure.usage()["memory_peak_bytes"]
+        """Record the whole sandbox, since its commands' records leave out what their background processes used."""
+        peak_bytes = self.facilities.enclosure.usage()["memory_peak_bytes"]
         figures = {
             "duration_s": time.monotonic() - self._opened_at,
             "memory_peak_bytes": peak_bytes,
@@ -147,34 +159,49 @@ class LastingBox(Box):
         )
 
     def _follow(self) -> Steps[tuple[str, ...]]:
-        facilities, idle_s = self.facilities, self.spec.idle_seconds or NEVER
+        """Wait until the sandbox has ended and its commands have gone. Return the last notes on its repositories."""
+        roster = self.roster
+        idle_s = self.spec.idle_seconds or NEVER
         while not self._ending:
-            is_in_use = self.roster.asked_for or self._with_a_file or self._paused_at or self._files.is_busy
-            idle_at = NEVER if is_in_use else self._idle_since + idle_s
+            is_in_use = roster.asked_for or self._with_a_file or self._pause.is_on or self._files.is_busy
+            idle_at = NEVER if is_in_use else self._pause.idle_since + idle_s
             if not self.site.peers.caller.is_there:
                 self._end("the end of its sandbox's maker", False, "the process that made it has ended")
-            elif time.monotonic() >= idle_at and facilities.enclosure.is_frozen():  # As by `systemctl freeze`.
-                self._idle_since = time.monotonic()
-            elif time.monotonic() >= idle_at:
-                self._end("the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
-            else:
+            elif time.monotonic() < idle_at:
                 yield idle_at
-        yield from until(
-            lambda: not (self.roster.asked_for or self.roster.commands or self._finishing or self._steered)
-        )
+            elif self.facilities.enclosure.is_frozen():  # It was paused from outside, as by `systemctl freeze`.
+                self._pause.note_use()
+            else:
+                self._end("the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
+        yield from until(lambda: not (roster.asked_for or roster.commands or self._finishing or self._steered))
         yield from until(lambda: not self._files.is_busy)
-        return (yield from facilities.git.check(is_last=True))
+        return (yield from self.facilities.git.check(is_last=True))
 
     # One command's life.
 
+    def _accept(self, peer: Peer, request: Start) -> None:
+        if self.facilities.network:
+            self.facilities.network.catch_up()
+        spec = request.command
+        fds = peer.connection.take_fds(len(spec.streams.numbers))
+        description = self.listing.description | {
+            "run_id": spec.run_id,
+            "started_at": time.time(),
+            "waited_s": None,  # It was the sandbox that waited.
+            "command": _shown(spec) if RECORDS_COMMANDS else None,
+        }
+        self.roster.asked_for[spec.run_id] = description
+        self._peers_of[spec.run_id] = peer
+        self.loop.add(self._start(peer, request, description, fds))
+
     def _start(self, peer: Peer, request: Start, description: Description, fds: list[int]) -> Steps[None]:
-        facilities, spec = self.facilities, request.command
+        facilities = self.facilities
+        spec = request.command
         command = None
 
         def start_in_a_folder(first: Spawn, spawn: Spawning) -> Steps[Spawned]:
-            spawned, self._start_notes[spec.run_id] = yield from self._folders.start(
-                first, spawn, request.changes_folder
-            )
+            spawned, notes = yield from self._workdir.start(first, spawn, request.changes_folder)
+            self._start_notes[spec.run_id] = notes
             return spawned
 
         try:
@@ -183,10 +210,10 @@ class LastingBox(Box):
             with self._files.entry():
                 yield from facilities.git.before_command()
                 yield from facilities.view.isolation.mend_view()
-                folder = self._folders.resolve(spec.folder)
+                folder = self._workdir.resolve(spec.folder)
                 command = self._new_command(peer, spec, description)
                 command.folder = folder
-                self.listing.publish()  # First, so that the run is recorded even if the keeper dies.
+                self.listing.publish()  # This comes first, so that the run is recorded even if the keeper dies.
                 warnings = yield from self._launch(command, fds, start_in_a_folder)
         except errors.EXPECTED as error:
             self._spawner.listen()  # A fork into a PID namespace that is dying fails as if for lack of memory.
@@ -199,7 +226,7 @@ class LastingBox(Box):
                 yield from self._remove(command)
             return
         self._events_of[command] = self._watch_events(command.enclosure, lambda: self._look_at(command))
-        if self._paused_at:
+        if self._pause.is_on:
             command.follow_box(is_paused=True)
         self._weigh_session(command)
         if warnings or not spec.streams.captures:
@@ -211,37 +238,38 @@ class LastingBox(Box):
 
     def _await_turn(self, peer: Peer) -> Steps[None]:
         while peer.is_there:
-            if self._paused_at:  # A child that is born frozen would hold up the spawner.
+            if self._pause.is_on:  # A child that is born frozen would hold up the spawner.
                 peer.tell(Waiting())
-                yield from until(lambda: not self._paused_at or not peer.is_there)
+                yield from until(lambda: not self._pause.is_on or not peer.is_there)
                 continue
             yield from until(lambda: not self._files.is_busy)
             yield from self._ceilings.make_room()
             self._check_open()
-            if peer.is_there and not (self._paused_at or self._files.is_busy):  # Each can change during those waits.
+            # Each of these can change during those waits.
+            if peer.is_there and not (self._pause.is_on or self._files.is_busy):
                 return
         raise ConnectionResetError
 
     def _own_limits(self, spec: CommandSpec) -> Limits:
-        """A command's limits, without those ceilings that it only shares. One with a handle is likely a server."""
-        unset = ("memory_bytes", "nproc", "cpu_cores", *(() if spec.is_waited_for else ("wall_seconds", "cpu_seconds")))
-        return with_changes(
-            self.facilities.enclosure.limits, {**dict.fromkeys((*unset, *WHOLE_BOX)), **(spec.limits or {})}
-        )
+        """Return a command's limits, without those ceilings that it only shares."""
+        unset = ["memory_bytes", "nproc", "cpu_cores", *WHOLE_BOX]
+        if not spec.is_waited_for:  # A command with a handle is likely a server.
+            unset += ["wall_seconds", "cpu_seconds"]
+        return with_changes(self.facilities.enclosure.limits, {**dict.fromkeys(unset), **(spec.limits or {})})
 
     def _new_command(self, peer: Peer, spec: CommandSpec, description: Description) -> Command:
-        facilities, kill_on = self.facilities, self.spec.policy.kill_on
-        tree = facilities.census.new_tree()
+        enclosure = self.facilities.enclosure
+        kill_on = self.spec.policy.kill_on
+        tree = self.facilities.census.new_tree()
         try:
-            plan = plan_command(
-                self._own_limits(spec), spec.rlimits or self.spec.rlimits, tree.mark, spec.streams, kill_on
-            )
-            order = facilities.enclosure.order._replace(
+            rlimits = spec.rlimits or self.spec.rlimits
+            plan = plan_command(self._own_limits(spec), rlimits, tree.mark, spec.streams, kill_on)
+            order = enclosure.order._replace(
                 run_id=spec.run_id, limits=plan.limits, has_parts=False, kill_all_on_oom="memory" in kill_on
             )
-            part = facilities.enclosure.part(order, tree)
+            part = enclosure.part(order, tree)
         except BaseException:
-            facilities.census.drop(tree)
+            self.facilities.census.drop(tree)
             raise
         description.update(cgroup=part.cgroup, limits=part.limits_in_force())
         return Command(spec, peer, description, plan, part, kill_on, self._reports)
@@ -259,27 +287,32 @@ class LastingBox(Box):
         super()._note_change(command)
 
     def _finish(self, command: Command) -> Steps[None]:
-        """It runs once for the command's result, and again when the background processes of that command end."""
+        """This runs once for the command's result, and again when the background processes of that command end."""
         if command.is_in_background:
             yield from command.await_grace()
             command.look()  # The last of them may have died of a limit.
             yield from command.clear_away()
-        elif (yield from self._give_result(command)):
-            self._finishing.remove(command)
-            self._note_change(command)
-            return
+        else:
+            yield from self._give_result(command)
+            if command.is_in_background:
+                self._finishing.remove(command)
+                self._note_change(command)
+                return
         yield from self._remove(command)
         self._finishing.remove(command)
 
-    def _give_result(self, command: Command) -> Steps[bool]:
-        """True if some of its processes go on."""
-        facilities, run_id = self.facilities, command.spec.run_id
-        evidence, goes_on = yield from self._inquest.wind_up(
-            command, lambda: not self._steered.isdisjoint((run_id, self.spec.id))
-        )
-        # A handle's result may go unread.
-        notes = self._take_notes() if command.spec.is_waited_for and command.peer.is_there else ()
-        notes += self._start_notes.get(run_id, ()) + (yield from facilities.git.check(is_last=False))
+    def _give_result(self, command: Command) -> Steps[None]:
+        run_id = command.spec.run_id
+
+        def is_steered() -> bool:
+            return run_id in self._steered or self.spec.id in self._steered
+
+        evidence, goes_on = yield from self._inquest.wind_up(command, is_steered)
+        notes: tuple[str, ...] = ()
+        if command.spec.is_waited_for and command.peer.is_there:  # A handle's result may go unread.
+            notes = self._notes.take()
+        notes += self._start_notes.get(run_id, ())
+        notes += yield from self.facilities.git.check(is_last=False)
         if goes_on:
             command.go_into_background()
         else:
@@ -289,45 +322,35 @@ class LastingBox(Box):
         command.peer.tell(finished)
         self._answer_those_awaiting(run_id)
         while command.files:
-            os.close(command.files.popitem()[1])
-        return goes_on
+            _, fd = command.files.popitem()
+            os.close(fd)
 
     def _note_result(self, run_id: str) -> None:
         del self.roster.asked_for[run_id]
         self._start_notes.pop(run_id, None)
-        self._idle_since = time.monotonic()
+        self._pause.note_use()
         self.listing.publish()
-        if not (peer := self._peers_of.pop(run_id)).is_there:
+        peer = self._peers_of.pop(run_id)
+        if not peer.is_there:
             self.site.peers.have_left.append(peer)
         self.loop.stir()
 
     def _remove(self, command: Command) -> Steps[None]:
-        facilities = self.facilities
         for fd in self._events_of.pop(command, ()):
             self.loop.forget(fd)
         self._figures.add_past(command)
         command.note_gone()
         self.roster.commands.pop(command.spec.run_id, None)
-        facilities.tmpfs.remove(command)
-        facilities.census.drop(command.tree)
+        self.facilities.tmpfs.remove(command)
+        self.facilities.census.drop(command.tree)
         self._sampler.rest()
         yield from command.enclosure.remove_part()
         self._sampler.tell_borrower()
 
     def _leave_note(self, note: str) -> None:
-        if len(self._notes) < _MOST_NOTES:
-            self._notes[note] = None
+        self._notes.add(note)
 
-    def _take_notes(self) -> tuple[str, ...]:
-        # The kernel announces a kill up to 10 ms late.
-        if len(self.roster.commands) > 1 and (kills := self.facilities.enclosure.oom_kills()) != self._kills_seen:
-            self._kills_seen = kills
-            for command in self.roster.started():
-                command.look()
-        notes, self._notes = tuple(self._notes), {}
-        return notes
-
-    # The whole box.
+    # The end of the whole sandbox.
 
     def _has_runs(self) -> bool:
         return bool(self.roster.asked_for)
@@ -337,11 +360,12 @@ class LastingBox(Box):
             raise errors.SandboxGone(self._why_gone)
 
     def _end(self, who: str, has_grace: bool, why: str, outcome: str = "cancelled") -> None:
-        self._why_gone = self._why_gone or f"The sandbox {self.spec.id} has ended: {why}. Open another."
-        self._ending = (who, has_grace, outcome)
-        self._thaw()
+        if not self._why_gone:
+            self._why_gone = f"The sandbox {self.spec.id} has ended: {why}. Open another."
+        self._ending = _SandboxEnd(who, has_grace, outcome)
+        self._pause.end()
         for command in self.roster.started():
-            command.cancel(*self._ending)
+            command.cancel(who, has_grace, outcome)
         self.loop.stir()
 
     def _interrupt(self, outcome: str, who: str) -> None:
@@ -352,41 +376,29 @@ class LastingBox(Box):
         super()._stir()
         self._ceilings.look()
 
+    # Its callers' requests.
+
     def _note_leaving(self, peer: Peer) -> None:
         self._note_file_done(peer)
         run_id = next((run_id for run_id, asker in self._peers_of.items() if asker is peer), None)
         if run_id is None:
             super()._note_leaving(peer)
-        elif command := self.roster.commands.get(run_id):  # It may still be waiting for the result.
-            command.stop(CALLER_GAVE_UP, has_grace=False)
+        elif run_id in self.roster.commands:  # Otherwise the command is still waiting for its turn.
+            self.roster.commands[run_id].stop(CALLER_GAVE_UP, has_grace=False)
 
     def _note_file_done(self, peer: Peer) -> None:
         if peer in self._with_a_file:
             self._with_a_file.remove(peer)
-            self._idle_since = time.monotonic()
+            self._pause.note_use()
 
     def _handle(self, peer: Peer, message: Message) -> None:
-        facilities = self.facilities
         if isinstance(message, Start):
-            if facilities.network:
-                facilities.network.catch_up()
-            spec, fds = message.command, peer.connection.take_fds(len(message.command.streams.numbers))
-            shown = (
-                command_line(spec.argv) if spec.shown_as is None else printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])
-            )
-            description = self.roster.asked_for[spec.run_id] = self.listing.description | {
-                "run_id": spec.run_id,
-                "started_at": time.time(),
-                "waited_s": None,  # It was the sandbox that waited.
-                "command": shown if RECORDS_COMMANDS else None,
-            }
-            self._peers_of[spec.run_id] = peer
-            self.loop.add(self._start(peer, message, description, fds))
+            self._accept(peer, message)
         elif isinstance(message, Discard):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
         elif isinstance(message, FindSecrets):
-            peer.tell(Value(facilities.opened_network().find_secrets(message.text, message.values)))
+            peer.tell(Value(self.facilities.opened_network().find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
@@ -400,34 +412,25 @@ class LastingBox(Box):
 
     def _serve_files(self, peer: Peer, request: Control) -> Steps[None]:
         try:
-            peer.tell(Value((yield from self._files.serve(request, self._check_open))))
+            answer = yield from self._files.serve(request, self._check_open)
+            peer.tell(Value(answer))
         except errors.EXPECTED as error:
             if self._files.is_broken:
                 self._end("a failure in its sandbox", False, f"its files could not be put in place ({error})", "lost")
             peer.tell(Error.of(errors.SandboxGone(self._why_gone) if self._ending else error))
-        self._idle_since = time.monotonic()
+        self._pause.note_use()
         self.facilities.tmpfs.update()
         self._sampler.tell_borrower()
 
     def _open_file(self, peer: Peer, request: OpenFile) -> Steps[None]:
-        facilities = self.facilities
         try:
-            needs_cgroup = bool(request.size_to_write and facilities.enclosure.cgroup)
-            yield from until(lambda: not (needs_cgroup and self._paused_at) and not self._files.is_busy)
+            needs_cgroup = self._opener.needs_cgroup(request)
+            yield from until(lambda: not (needs_cgroup and self._pause.is_on) and not self._files.is_busy)
             if peer.is_there:
                 self._with_a_file.add(peer)
-            yield from facilities.view.isolation.mend_view()
+            yield from self.facilities.view.isolation.mend_view()
             self._check_open()
-            if needs_cgroup and not self._files_part:  # Its processes live for a moment, and are not watched.
-                order = Order(run_id="files", limits={}, pool=facilities.enclosure.order.pool)
-                self._files_part = facilities.enclosure.part(order, facilities.census.unclaimed)
-            cgroup_fd = self._files_part.cgroup_fd(self._may_clone) if needs_cgroup and self._files_part else None
-            path = os.fsencode(self._folders.resolve(os.fsdecode(request.path)))
-            fds = [] if cgroup_fd is None else [cgroup_fd]
-            opening = OpenInView(
-                path=path, size_to_write=request.size_to_write, has_cgroup_fd=bool(fds), user=request.user
-            )
-            fd = yield from self._spawner.open_file(opening, fds)
+            fd = yield from self._opener.open(request)
         except errors.EXPECTED as error:
             self._note_file_done(peer)
             peer.tell(Error.of(error))
@@ -446,34 +449,34 @@ class LastingBox(Box):
     def _status(self, run_id: str) -> dict[str, Any]:
         if run_id != self.spec.id:
             return super()._status(run_id)
-        facilities = self.facilities
+        enclosure = self.facilities.enclosure
+        borrower = self.facilities.borrower
         if run_id not in self._steered:
             self._follow_limits(refresh=True)
-        is_frozen = self._paused_at or facilities.enclosure.is_frozen()
-        commands = [Box._status(self, one.spec.run_id) for one in self.roster.commands.values() if one.is_live]
-        held_for_s = facilities.borrower.held_for_s if facilities.borrower else None
-        state = "paused" if is_frozen else "running" if held_for_s is None else "held"
-        loan = facilities.borrower.status() if facilities.borrower else {}
-        figures = self._figures.read(commands, facilities.borrower.held_s if facilities.borrower else 0.0)
-        return (
-            self.listing.description
-            | loan
-            | figures
-            | {
-                "state": "ending" if self._ending else state,
-                "held_for_s": held_for_s,
-                "duration_s": time.monotonic() - self._opened_at,
-                "idle_s": None if self.roster.asked_for else self._idle_s(),
-                "enforced": facilities.enclosure.enforced
-                | facilities.enforced
-                | watched(facilities.enclosure.limits)
-                | dict(self._plan.enforced),
-            }
-        )
+        statuses = [Box._status(self, one.spec.run_id) for one in self.roster.commands.values() if one.is_live]
+        held_for_s = borrower.held_for_s if borrower else None
+        return {
+            **self.listing.description,
+            **(borrower.status() if borrower else {}),
+            **self._figures.read(statuses, held_s=borrower.held_s if borrower else 0.0),
+            "state": self._shown_state(is_held=held_for_s is not None),
+            "held_for_s": held_for_s,
+            "duration_s": time.monotonic() - self._opened_at,
+            "idle_s": None if self.roster.asked_for else self._pause.idle_s(),
+            "enforced": {
+                **enclosure.enforced,
+                **self.facilities.enforced,
+                **watched(enclosure.limits),
+                **self._plan.enforced,
+            },
+        }
 
-    def _idle_s(self) -> float:
-        """The idle clock stands still during a pause."""
-        return max((self._paused_at or time.monotonic()) - self._idle_since, 0)
+    def _shown_state(self, is_held: bool) -> str:
+        if self._ending:
+            return "ending"
+        if self._pause.is_on or self.facilities.enclosure.is_frozen():
+            return "paused"
+        return "held" if is_held else "running"
 
     def _steer(self, request: Control) -> Steps[object]:
         if request.run_id != self.spec.id:
@@ -485,10 +488,10 @@ class LastingBox(Box):
         if request.action == "set_secret":
             yield from self.facilities.opened_network().set_secret(*request.argument)
         elif request.action == "pause":
-            yield from self._pause()
+            yield from self._pause.begin()
         elif request.action == "resume":
             check_thawable(enclosure)
-            self._thaw()
+            self._pause.end()
         else:  # New ceilings hold at once. New budgets are for the commands that start from now on.
             self._follow_limits(refresh=True)
             yield from self.facilities.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
@@ -504,32 +507,13 @@ class LastingBox(Box):
             raise errors.SandboxNotAvailable("publish needs bubblewrap, and this sandbox has only Landlock.")
         return (yield from self.facilities.opened_network().publish(port))
 
-    def _pause(self) -> Steps[None]:
-        self._paused_at = self._paused_at or time.monotonic()
-        try:
-            # A command that is being started must be paused too.
-            yield from until(lambda: not (self._spawner.is_busy or self._files.entering), KILL_WAIT_S)
-            yield from self.facilities.enclosure.freeze()
-        except BaseException:
-            self._paused_at = None
-            raise
-        for command in self.roster.started():
-            command.follow_box(is_paused=self._paused_at is not None)
-
-    def _thaw(self) -> None:
-        self._idle_since = time.monotonic() - self._idle_s()
-        was_paused, self._paused_at = self._paused_at, None
-        if was_paused and not self._files.has_frozen:  # Otherwise that thaws it, when its work is done.
-            self.facilities.enclosure.thaw()
-            for command in self.roster.started():
-                command.follow_box(is_paused=False)
-
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""
-        facilities = self.facilities
+        enclosure = self.facilities.enclosure
         if refresh:
-            facilities.enclosure.refresh_limits()
-        if self.listing.description["limits"] == (limits := facilities.enclosure.limits_in_force()):
+            enclosure.refresh_limits()
+        limits = enclosure.limits_in_force()
+        if limits == self.listing.description["limits"]:
             return
         self.listing.description["limits"] = limits
         for command in self.roster.commands.values():
@@ -537,6 +521,12 @@ class LastingBox(Box):
             command.enclosure.follow()
             command.tree.invalidate()
             self._sampler.expect(command)
-        if self._files_part:
-            self._files_part.follow()
+        self._opener.follow_limits()
         self.listing.publish()
+
+
+def _shown(spec: CommandSpec) -> str:
+    """Return the command's text, as `governor ps` and the history show it."""
+    if spec.shown_as is None:
+        return command_line(spec.argv)
+    return printable(spec.shown_as[:_MOST_SHOWN_CHARACTERS])

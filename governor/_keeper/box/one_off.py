@@ -20,7 +20,7 @@ from governor._text.names import command_line
 from governor._verdict.evidence import Evidence
 from governor.errors import EXPECTED
 
-_LEAST_FILE_BYTES = max(journal.history_bytes() // 2, 16 << 20)  # What the keeper's own files can grow to.
+_LEAST_FILE_BYTES = max(journal.history_bytes() // 2, 16 << 20)  # The keeper's own files can grow to this size.
 
 
 class OneOffBox(Box):
@@ -33,7 +33,7 @@ class OneOffBox(Box):
         self._keepers_swept = keepers_swept
 
     def carry_out(self, backend: Backend | Exception) -> Finished:
-        """Raises one of EXPECTED only if the program never ran."""
+        """This raises one of EXPECTED only if the program never ran."""
         facilities = self.facilities
         try:
             command = self._open(backend)
@@ -58,37 +58,39 @@ class OneOffBox(Box):
         return finished._replace(keepers_swept=self._keepers_swept)
 
     def _open(self, backend: Backend | Exception) -> Command:
-        facilities, spec, request, streams = self.facilities, self.spec, self._request, self._request.command.streams
-        limits, kill_on = with_changes(spec.policy._asdict(), {}), spec.policy.kill_on
-        plan = plan_command(limits, spec.rlimits, facilities.census.unclaimed.mark, streams, kill_on)
+        facilities = self.facilities
+        spec = self._request.command
+        kill_on = self.spec.policy.kill_on
+        limits = with_changes(self.spec.policy._asdict(), {})
+        plan = plan_command(limits, self.spec.rlimits, facilities.census.unclaimed.mark, spec.streams, kill_on)
         facilities.lay_out(backend, plan)
-        command = Command(
-            request.command,
-            self.site.peers.caller,
-            self.listing.description,
-            plan,
-            facilities.enclosure,
-            kill_on,
-            self._reports,
-        )
+        caller = self.site.peers.caller
+        command = Command(spec, caller, self.listing.description, plan, facilities.enclosure, kill_on, self._reports)
         if facilities.view.plan.isolation == "none":
-            folder_fd = self._fds[-1] if request.has_folder_fd else None
-            command.folder = "/" if folder_fd is None else f"/proc/self/fd/{folder_fd}"
-            if request.may_keep_rlimits and not facilities.enclosure.needs_fork:
-                spawn.keep_rlimits(plan.rlimits, _LEAST_FILE_BYTES)
-            facilities.open_directly(folder_fd)
+            self._open_directly(command)
         else:
-            command.folder = facilities.view.plan.workdir
-            facilities.view.plan.check_program(request.command.argv[0], facilities.view.plan.env, command.folder)
-            files = [
-                fd for number, fd in zip(streams.numbers, self._fds, strict=False) if number in streams.file_numbers
-            ]
-            # Under the command's own limit on open files, the spawner might have no room for `pass_fds`.
-            rlimits = plan.rlimits if max(streams.numbers, default=0) <= 2 else {}
-            facilities.view.isolation.console_fd = next(filter(os.isatty, self._fds[: len(streams.numbers)]), None)
-            facilities.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
+            self._open_with_spawner(command)
         self._equip()
         return command
+
+    def _open_directly(self, command: Command) -> None:
+        folder_fd = self._fds[-1] if self._request.has_folder_fd else None
+        command.folder = "/" if folder_fd is None else f"/proc/self/fd/{folder_fd}"
+        if self._request.may_keep_rlimits and not command.enclosure.needs_fork:
+            spawn.keep_rlimits(command.plan.rlimits, _LEAST_FILE_BYTES)
+        self.facilities.open_directly(folder_fd)
+
+    def _open_with_spawner(self, command: Command) -> None:
+        view = self.facilities.view
+        streams = command.spec.streams
+        command.folder = view.plan.workdir
+        view.plan.check_program(command.spec.argv[0], view.plan.env, command.folder)
+        by_number = dict(zip(streams.numbers, self._fds, strict=False))
+        files = [fd for number, fd in by_number.items() if number in streams.file_numbers]
+        # Under the command's own limit on open files, the spawner might have no room for `pass_fds`.
+        rlimits = command.plan.rlimits if max(streams.numbers, default=0) <= 2 else {}
+        view.isolation.console_fd = next(filter(os.isatty, by_number.values()), None)
+        self.facilities.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
 
     def _follow(self, command: Command) -> Steps[Evidence]:
         if not command.peer.is_there:
@@ -96,7 +98,8 @@ class OneOffBox(Box):
         yield from until(lambda: command.main_has_ended or command.is_ending)
         evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
         command.note_judged()
-        return evidence._replace(notes=evidence.notes + (yield from self.facilities.git.check(is_last=True)))
+        git_notes = yield from self.facilities.git.check(is_last=True)
+        return evidence._replace(notes=evidence.notes + git_notes)
 
     def _note_leaving(self, peer: Peer) -> None:
         if peer is self.site.peers.caller:

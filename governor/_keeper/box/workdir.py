@@ -16,7 +16,7 @@ _REFUSAL = b'printf "governor: %s\\n" "$1" >&2; exit 126'
 _LAST_RESORT = "/proc"  # It is always there, and a command that was meant for another folder can do no harm in it.
 
 
-class Folders:
+class Workdir:
     def __init__(self, plan: Plan, shell: str | None, scratch: Callable[[], str]) -> None:
         self._plan = plan
         self._shell = shell
@@ -28,7 +28,8 @@ class Folders:
         if not path:
             return self._plan.workdir
         if path == "~" or path.startswith("~/"):
-            if not (home := self._plan.env.get(b"HOME")):
+            home = self._plan.env.get(b"HOME")
+            if not home:
                 if self._plan.ids:
                     return path
                 raise OSError(errno.ENOENT, "The sandbox has no HOME for ~ to stand for. Give a whole path", path)
@@ -38,7 +39,7 @@ class Folders:
     def start(
         self, request: Spawn, spawn: Callable[[Spawn], Steps[Spawned]], changes_folder: bool
     ) -> Steps[tuple[Spawned, tuple[str, ...]]]:
-        """Start a command, and give any notes for its message.
+        """Start a command, and return any notes too for its message.
 
         A command that was meant for `workdir` must not run elsewhere without warning. So the first one to find it
         unusable is replaced by one that only says so. Later ones run in an empty folder, from where it can be repaired.
@@ -52,15 +53,17 @@ class Folders:
                 raise
             problem = f"The working folder {printable(workdir)} can't be entered ({error.strerror})"
         else:
-            self._has_warned &= not is_for_workdir
+            if is_for_workdir:
+                self._has_warned = False
             return spawned, ()
         may_run = self._has_warned or changes_folder
-        self._has_warned |= not changes_folder
-        stand_in = self._stand_in()
+        if not changes_folder:
+            self._has_warned = True
+        spare_folder = self._spare_folder()
         try:
-            return (yield from self._start_in(stand_in, request, spawn, problem, may_run, changes_folder))
+            return (yield from self._start_in(spare_folder, request, spawn, problem, may_run, changes_folder))
         except OSError as error:
-            if error.filename != stand_in:
+            if error.filename != spare_folder:
                 raise
         return (yield from self._start_in(_LAST_RESORT, request, spawn, problem, may_run, changes_folder))
 
@@ -75,14 +78,17 @@ class Folders:
     ) -> Steps[tuple[Spawned, tuple[str, ...]]]:
         request = request._replace(folder=folder, makes_folder=folder != _LAST_RESORT)
         if may_run:
-            return (yield from spawn(request)), () if changes_folder else (f"{problem}, so this ran in {folder}.",)
+            spawned = yield from spawn(request)
+            notes = () if changes_folder else (f"{problem}, so this ran in {folder}.",)
+            return spawned, notes
         refusal = f"{problem}, so this command was not run. Until that is repaired, commands start in {folder}."
         if not self._shell:
             raise OSError(errno.ENOENT, refusal)
         argv = [os.fsencode(self._shell), b"-c", _REFUSAL, b"sh", os.fsencode(refusal)]
-        return (yield from spawn(request._replace(argv=argv))), ()
+        spawned = yield from spawn(request._replace(argv=argv))
+        return spawned, ()
 
-    def _stand_in(self) -> str:
-        """It is a folder of its own, since HOME and /tmp can hold the user's files or a bind."""
+    def _spare_folder(self) -> str:
+        """The spare is a folder of its own, since HOME and /tmp can hold the user's files or a bind."""
         parent = "/tmp" if self._plan.isolation == "bubblewrap" else f"{self._scratch()}/var-tmp"
         return f"{parent}/spare-workdir"

@@ -376,7 +376,8 @@ class Command:
         try:
             yield from self.enclosure.freeze()
         finally:
-            self._follow_freezer()
+            if self.state is not CommandState.GONE:  # Its cgroup can be removed while this waits.
+                self._follow_freezer()
 
     def unfreeze(self, reason: FreezeReason) -> None:
         """Take one reason away, and let the command go on if that was the last."""

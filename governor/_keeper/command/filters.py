@@ -18,11 +18,11 @@ from governor._linux.process_tree import ProcessTree
 from governor._linux.waiting import Steps, polled
 
 _LONGEST_WAIT_S = 5
-_SLOW_START_S = 0.25  # How long a filter may sleep on input that it has yet to read.
+_SLOW_START_S = 0.25  # A filter may sleep this long on input that it has yet to read.
 # A process that has used this much CPU time, and is still busy, counts as background work.
-_FORK_CPU_S = 0.02  # A fork of the shell, which may not have set up its input yet.
-_FED_CPU_S = 0.2  # Another process can still write to its input.
-_LAST_CPU_S = 2  # Its input has ended, which is when a filter such as `sort` does its work.
+_FORK_CPU_S = 0.02  # This is for a fork of the shell, which may not have set up its input yet.
+_FED_CPU_S = 0.2  # This applies while another process can still write to its input.
+_LAST_CPU_S = 2  # This applies once its input has ended, which is when a filter such as `sort` does its work.
 
 
 def pipes_among(fds: Collection[int]) -> set[int]:
@@ -40,7 +40,8 @@ def until_drained(tree: ProcessTree, own_pipes: set[int], should_stop: Callable[
         used_s = _cpu_s(pid) - first_cpu_s.get(pid, 0)
         # The state is read first, because a fork that is asleep has already set up its input.
         was_running = _is_running(pid)
-        if (source := _pipe_at(pid, 0)) is None or source in own_pipes:
+        source = _pipe_at(pid, 0)
+        if source is None or source in own_pipes:
             return was_running and process.fresh_fork and pid in first_cpu_s and used_s < _FORK_CPU_S
         events = _poll(pid, 0, os.O_RDONLY)
         if used_s > (_LAST_CPU_S if events & select.POLLHUP else _FED_CPU_S):
@@ -76,7 +77,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _pipe_at(pid: int, fd: int) -> int | None:
-    """The inode, if that descriptor is a pipe with no name. Reading the link touches no file system."""
+    """Return the inode, if that descriptor is a pipe with no name. Reading the link touches no file system."""
     try:
         target = os.readlink(f"/proc/{pid}/fd/{fd}")
     except OSError:

@@ -21,10 +21,10 @@ _NOT_CAPTURED = "output_bytes bounds only what is captured. Leave stdout or stde
 
 
 class CommandPlan(NamedTuple):
-    limits: Limits  # Lowered to what the hard limits allow.
+    limits: Limits  # These are lowered to what the hard limits allow.
     rlimits: Rlimits
     enforced: Mapping[str, str]
-    warnings: Mapping[str, str]  # By field.
+    warnings: Mapping[str, str]  # The key is the field that each is about.
 
 
 def plan_command(
@@ -38,7 +38,7 @@ def plan_command(
     exact, lowered = rlimits.exact(limits)
     chosen = {**rlimits.inherited(callers_rlimits), **exact, **mark.as_rlimit(number)}
     if "cpu_seconds" in limits:
-        chosen |= rlimits.cpu_backstop(limits["cpu_seconds"])
+        chosen.update(rlimits.cpu_backstop(limits["cpu_seconds"]))
     enforced = {name: "rlimit" for name in _AS_RLIMITS if name in limits}
     gaps = {name: f"{name} has no effect on this system." for name in enforced if name not in rlimits.EXACT}
     if "write_bytes" in limits and not procfs.COUNTS_WRITES:
@@ -48,12 +48,12 @@ def plan_command(
             enforced["output_bytes"] = "watchdog"
         elif "output" in kill_on and not streams.has_output_pipe:
             gaps["output_bytes"] = _NOT_CAPTURED
-    enforced |= dict.fromkeys(gaps, "none")
+    enforced.update(dict.fromkeys(gaps, "none"))
     return CommandPlan(with_changes(limits, lowered), chosen, enforced, gaps | rlimits.lowered_notes(limits, lowered))
 
 
 def watched(limits: Limits) -> dict[str, str]:
-    """The entries of `enforced` for the budgets that can be set and lifted while a command runs."""
+    """Return the entries of `enforced` for the budgets that can be set and lifted while a command runs."""
     return {name: "watchdog" for name in ("wall_seconds", "write_bytes") if name in limits}
 
 
@@ -62,15 +62,21 @@ def check_logs(limits: Limits, files: dict[int, int]) -> dict[str, str]:
 
     `files` has the streams that are regular files. For stderr, where most commands never write, it gives a warning.
     """
+    size_bytes = limits.get("fsize_bytes")
+    if size_bytes is None:
+        return {}
     for number, name in ((1, "stdout"), (2, "stderr")):
-        if "fsize_bytes" in limits and (fd := files.get(number)) is not None:
-            appends = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND
-            if (os.fstat(fd).st_size if appends else os.lseek(fd, 0, os.SEEK_CUR)) >= limits["fsize_bytes"]:
-                why = (
-                    f"{name} is a file that is already past fsize_bytes ({format_size(limits['fsize_bytes'])}), "
-                    "so the command can't add to it. Use a new file or a pipe, or raise the limit."
-                )
-                if number == 1:
-                    raise SandboxPolicyError(why)
-                return {name: why}
+        if number in files and _next_write_offset(files[number]) >= size_bytes:
+            why = (
+                f"{name} is a file that is already past fsize_bytes ({format_size(size_bytes)}), "
+                "so the command can't add to it. Use a new file or a pipe, or raise the limit."
+            )
+            if number == 1:
+                raise SandboxPolicyError(why)
+            return {name: why}
     return {}
+
+
+def _next_write_offset(fd: int) -> int:
+    appends = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND
+    return os.fstat(fd).st_size if appends else os.lseek(fd, 0, os.SEEK_CUR)

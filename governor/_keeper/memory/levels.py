@@ -9,7 +9,8 @@ from collections.abc import Callable
 from governor._limits.base import Enclosure
 from governor._linux.waiting import Steps, pause, until
 
-_FIRST_S, _LONGEST_S = 0.5, 30.0
+_FIRST_S = 0.5
+_LONGEST_S = 30.0
 _SIGNIFICANT_BITS = 6
 
 
@@ -22,7 +23,8 @@ class Levels:
         """The median over the time in which the box had processes, without page cache. None if that was too short."""
         left = self._samples_at.total() / 2
         for size_bytes, samples in sorted(self._samples_at.items()):
-            if (left := left - samples) <= 0:
+            left -= samples
+            if left <= 0:
                 return size_bytes
         return None
 

@@ -16,18 +16,18 @@ from dataclasses import dataclass
 
 from governor._keeper.command.command import Command
 
-_INODE_BYTES = 1024  # What the kernel itself reckons an empty tmpfs file to cost.
+_INODE_BYTES = 1024  # This is what the kernel itself reckons an empty tmpfs file to cost.
 _NEARLY_FULL = 0.99
 _LEAST_SHARE = 0.1  # A command that wrote less of the growth than this did not fill a folder.
 
 
 @dataclass
-class _Account:
+class _WriterRecord:
     growth_at_start: int
     found_it_full: bool
     file_bytes: int = 0
     passed_bytes: int = 0
-    spare_bytes: int = 0  # Those that it passed before the last reading, beyond its share of the growth.
+    spare_bytes: int = 0  # It passed these before the last reading, beyond its share of the growth.
 
 
 class TmpfsLedger:
@@ -35,60 +35,70 @@ class TmpfsLedger:
 
     def __init__(self, fds: Mapping[str, int]) -> None:
         self.used_bytes = 0
-        self.full: tuple[str, int] | None = None  # Which folder is, and its size.
-        self.writers: list[Command] = []  # Those that added to the folders before the last reading.
+        self.full: tuple[str, int] | None = None  # This has the folder that is full, and its size.
+        self.writers: list[Command] = []  # These commands added to the folders before the last reading.
         self._fds = fds
-        self._accounts: dict[Command, _Account] = {}
-        self._growth = self._unexplained = 0
+        self._records: dict[Command, _WriterRecord] = {}
+        self._growth = 0
+        self._unexplained = 0
         self._read_at = 0.0
 
     def add(self, command: Command) -> None:
         self.update()
-        self._accounts[command] = _Account(self._growth, self.full is not None)
+        self._records[command] = _WriterRecord(self._growth, self.full is not None)
 
     def remove(self, command: Command) -> None:
-        if self._accounts.pop(command, None):
+        if self._records.pop(command, None):
             self._unexplained = 0
 
     def file_bytes_of(self, command: Command) -> int:
-        return min(self._accounts[command].file_bytes, self.used_bytes) if command in self._accounts else 0
+        return min(self._records[command].file_bytes, self.used_bytes) if command in self._records else 0
 
     def update(self) -> None:
         if not self._fds:
             return
-        before, was_full, self.used_bytes, self.full, self.writers = self.used_bytes, self.full, 0, None, []
+        before = self.used_bytes
+        was_full = self.full is not None
+        self.used_bytes = 0
+        self.full = None
+        self.writers = []
         for path, fd in self._fds.items():
             use = os.fstatvfs(fd)
             self.used_bytes += (use.f_blocks - use.f_bfree) * use.f_frsize + (use.f_files - use.f_ffree) * _INODE_BYTES
-            if use.f_blocks - use.f_bfree >= _NEARLY_FULL * use.f_blocks:
-                self.full = self.full or ("root folder" if path == "/" else path, use.f_blocks * use.f_frsize)
+            if not self.full and use.f_blocks - use.f_bfree >= _NEARLY_FULL * use.f_blocks:
+                self.full = ("root folder" if path == "/" else path, use.f_blocks * use.f_frsize)
         self._unexplained = min(self._unexplained, self.used_bytes)
         if self.used_bytes > before or self._unexplained:
             self._share_out(max(self.used_bytes - before, 0))
-        for account in self._accounts.values() if was_full and not self.full else ():
-            account.found_it_full = False
+        if was_full and not self.full:
+            for record in self._records.values():
+                record.found_it_full = False
         self._read_at = time.monotonic()
 
     def _share_out(self, growth: int) -> None:
         self._growth += growth
-        fresh, claims = {}, {}
-        for command, account in self._accounts.items():
+        fresh = {}  # This has the bytes that each command has passed to write calls since the last reading.
+        claims = {}  # This has the most growth that each could be the cause of.
+        for command, record in self._records.items():
             tree = command.tree
-            if account.spare_bytes or not tree.root or tree.changed_at > self._read_at or tree.has_run():
-                before, account.passed_bytes = account.passed_bytes, tree.passed_bytes()
-                fresh[command] = account.passed_bytes - before
-                unclaimed = self._growth - account.growth_at_start - account.file_bytes
-                claims[command] = min(fresh[command] + account.spare_bytes, unclaimed)
-        self._unexplained = total = self._unexplained + growth
+            if record.spare_bytes or not tree.root or tree.changed_at > self._read_at or tree.has_run():
+                passed_bytes = tree.passed_bytes()
+                fresh[command] = passed_bytes - record.passed_bytes
+                record.passed_bytes = passed_bytes
+                unclaimed = self._growth - record.growth_at_start - record.file_bytes
+                claims[command] = min(fresh[command] + record.spare_bytes, unclaimed)
+        self._unexplained += growth
+        total = self._unexplained
         scale = min(1, total / (sum(claims.values()) or 1))
         for command, claim in claims.items():
-            account, share = self._accounts[command], max(int(claim * scale), growth if len(claims) == 1 else 0)
-            account.file_bytes += share
-            account.spare_bytes = max(fresh[command] - share, 0)
+            record = self._records[command]
+            share = max(int(claim * scale), growth if len(claims) == 1 else 0)
+            record.file_bytes += share
+            record.spare_bytes = max(fresh[command] - share, 0)
             self._unexplained -= share
             if share >= _LEAST_SHARE * total:
                 self.writers.append(command)
-            is_cause = share and account.file_bytes >= _LEAST_SHARE * (self._growth - account.growth_at_start)
-            if self.full and is_cause and not account.found_it_full:
+            is_cause = share and record.file_bytes >= _LEAST_SHARE * (self._growth - record.growth_at_start)
+            if self.full and is_cause and not record.found_it_full:
                 command.findings.full_tmpfs = self.full
                 command.note_hit("disk")
