@@ -120,7 +120,8 @@ class SandboxedProcess(Handle):
     def wait(self, timeout: float | str | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, and leaves the run alone, if time is up first."""
         self._check_owner()
-        if not self._await_end(timeout := seconds_to_wait(timeout)):
+        timeout = seconds_to_wait(timeout)
+        if not self._await_end(timeout):
             raise subprocess.TimeoutExpired(self._argv, timeout or 0)
         return self._ended_result()
 
@@ -163,7 +164,8 @@ class SandboxedProcess(Handle):
 
     def _take_streams(self, ours: dict[int, int]) -> None:
         self.stdin = io.BufferedWriter(Sink(ours.pop(0), "w")) if 0 in ours else None
-        self.stdout, self.stderr = (self._reader(number, ours) if number in ours else None for number in (1, 2))
+        self.stdout = self._reader(1, ours) if 1 in ours else None
+        self.stderr = self._reader(2, ours) if 2 in ours else None
 
     def _reader(self, number: int, ours: dict[int, int]) -> IO[bytes]:
         self._sources[number] = Source(ours[number], self._session, self._streams_lock)
@@ -194,7 +196,8 @@ class SandboxedProcess(Handle):
                 return False
             for fd, _ in allowing(poller.poll, min(left_s, _LEAKED_PIPE_LOOK_S) * 1000):
                 with self._streams_lock:
-                    if (number := pump.numbers.get(fd)) is not None and pump.step(fd):
+                    number = pump.numbers.get(fd)
+                    if number is not None and pump.step(fd):
                         poller.unregister(fd)
                         if number == 0:
                             _close(self.stdin)
@@ -226,7 +229,8 @@ class SandboxedProcess(Handle):
 
     def _keep_unread_output(self) -> None:
         """Serve the streams that the caller has yet to read, until there is none or the run is over."""
-        session, resting = self._session, set[Source]()
+        session = self._session
+        resting: set[Source] = set()
         while not session.is_over:
             with contextlib.ExitStack() as copies:
                 with self._streams_lock:
@@ -238,7 +242,8 @@ class SandboxedProcess(Handle):
                 poller = green.new_poller()
                 for fd in (session.channel.fd, *watched):
                     poller.register(fd, READABLE)
-                ready, resting = poller.poll(_TERMINAL_LOOK_S * 1000 if resting else None), set()
+                ready = poller.poll(_TERMINAL_LOOK_S * 1000 if resting else None)
+            resting = set()
             for fd, _ in ready:
                 if fd not in watched:
                     session.hear()
@@ -248,7 +253,7 @@ class SandboxedProcess(Handle):
     def _dispatch(self) -> None:
         assert self._on_event
         on_event = guarded(self._on_event)
-        while (event := self._events.get()) is not None:
+        for event in iter(self._events.get, None):
             on_event(event)
 
     def _open_streams(self) -> dict[int, IO[bytes]]:
@@ -256,8 +261,9 @@ class SandboxedProcess(Handle):
         return {number: stream for number, stream in streams if stream and not stream.closed}
 
     def _close_streams(self) -> None:
-        if stdin := self._open_streams().get(0):
-            os.set_blocking(stdin.fileno(), False)  # closing flushes, and nobody may be reading
+        stdin = self._open_streams().get(0)
+        if stdin:
+            os.set_blocking(stdin.fileno(), False)  # Closing flushes the stream, and nobody may be reading it.
         for stream in self._open_streams().values():
             _close(stream)
 
@@ -267,17 +273,20 @@ class SandboxedProcess(Handle):
         if self._pump:
             data = self._pump.unsent
         elif 0 in streams:
-            if buffered := take_buffered(streams[0]):
+            buffered = take_buffered(streams[0])
+            if buffered:
                 data = memoryview(buffered + data)
             data = typed_in(data) if self._session.streams.is_terminal else data
         for number, source in self._sources.items():
-            if not source.closed and (unread := source.take_unread()):
+            unread = None if source.closed else source.take_unread()
+            if unread:
                 self._session.output.adopt(number, unread)
         self._pump = Pump({number: stream.fileno() for number, stream in streams.items()}, data, self._session.output)
         for number, stream in streams.items():
-            # What an earlier readline left in the buffer.
-            if isinstance(stream, io.BufferedReader) and (buffered := stream.read(len(stream.peek()))):
-                self._session.output.add(number, buffered)
+            if isinstance(stream, io.BufferedReader):
+                buffered = stream.read(len(stream.peek()))  # An earlier readline may have left this in the buffer.
+                if buffered:
+                    self._session.output.add(number, buffered)
         return self._pump
 
 
@@ -291,4 +300,4 @@ def _close(stream: IO[bytes] | None) -> None:
         if stream:
             stream.close()
     except OSError:
-        pass  # input that the agent will never read
+        pass  # The buffer held input that the agent will never read.

@@ -105,7 +105,10 @@ class AsyncSandboxedProcess(Handle):
 
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
         is_cancelled = kind is not None and issubclass(kind, asyncio.CancelledError)
-        (self.kill if is_cancelled else self.terminate)()
+        if is_cancelled:
+            self.kill()
+        else:
+            self.terminate()
         try:
             await self._finished(self._started(), None)
             for task in (self._capture, self._dispatcher):
@@ -120,7 +123,7 @@ class AsyncSandboxedProcess(Handle):
                 if task:
                     task.cancel()
             self._close_streams()
-        await asyncio.sleep(0)  # a transport closes its descriptor on the loop's next turn
+        await asyncio.sleep(0)  # A transport closes its descriptor on the loop's next turn.
 
     async def wait(self, timeout: float | str | None = None) -> SandboxResult:
         """Raises subprocess.TimeoutExpired, which is a TimeoutError too, and leaves the run alone, if time is up."""
@@ -191,9 +194,13 @@ class AsyncSandboxedProcess(Handle):
         output = self._session.output
 
         async def read(number: int, stream: asyncio.StreamReader) -> None:
-            if isinstance(stream, _Reader) and (unread := stream.take_unread()):
+            unread = stream.take_unread() if isinstance(stream, _Reader) else None
+            if unread:
                 output.adopt(number, unread)
-            while chunk := await stream.read(1 << 18):
+            while True:
+                chunk = await stream.read(1 << 18)
+                if not chunk:
+                    return
                 output.add(number, chunk)
 
         async def read_both() -> None:
@@ -203,12 +210,13 @@ class AsyncSandboxedProcess(Handle):
         reading = asyncio.create_task(read_both())
         try:
             await self._finished(self._started(), None)
-            await asyncio.wait([reading], timeout=_LEAKED_PIPE_WAIT_S)  # someone outside the tree may hold a pipe
+            await asyncio.wait([reading], timeout=_LEAKED_PIPE_WAIT_S)  # Someone outside the tree may hold a pipe.
         finally:
             reading.cancel()
 
     async def _connect_streams(self) -> None:
-        loop, ours = asyncio.get_running_loop(), self._session.streams.ours
+        loop = asyncio.get_running_loop()
+        ours = self._session.streams.ours
         if 0 in ours:
             protocol = _Protocol(asyncio.StreamReader())
             sink, _ = await loop.connect_write_pipe(lambda: protocol, open(ours.pop(0), "wb", 0))  # noqa: SIM115
@@ -252,7 +260,8 @@ class _Reader(asyncio.StreamReader):
             super().feed_eof()
 
     def take_unread(self) -> Kept | None:
-        unread, self._unread = self._unread, None
+        unread = self._unread
+        self._unread = None
         if self._has_ended:
             super().feed_eof()
         return unread

@@ -8,10 +8,11 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from governor._client import certificates, secrets
-from governor._client.masking import Masker
+from governor._client.secrets import Masker
 from governor._client.settings import backend_name, environment
 from governor._client.steps import drive
 from governor._network.variables import callers_proxies, with_proxy
@@ -42,6 +43,8 @@ _NOT_PER_COMMAND = ("tmp_bytes", "swap_bytes", *limits.WHOLE_BOX)
 
 
 class BoxArguments:
+    """The checked arguments that a one-off run and a lasting sandbox have in common."""
+
     def __init__(
         self,
         policy: SandboxPolicy,
@@ -56,50 +59,64 @@ class BoxArguments:
         check_policy(policy)
         if not isinstance(keep_changes, bool):
             raise SandboxPolicyError(f"keep_changes must be True or False, not {quoted(keep_changes)}.")
-        self.policy, self.keeps_changes = policy, keep_changes
-        self.snapshot: str | None = None  # The folder of the one to start from.
-        self.image: dict[str, Any] | None = None  # The policy's, once it is known to be in the store.
+        self.policy = policy
+        self.keeps_changes = keep_changes
+        self.snapshot: str | None = None  # This is the folder of the snapshot to start from.
+        self.image: dict[str, Any] | None = None  # This is set once the policy's image is known to be in the store.
+
         extra = checked_env("extra_env", extra_env)
-        given = ({} if env is None else checked_env("env", env)) | extra
-        given = checked_env("env", dict(policy.env)) | given if policy.env else given
+        instead_of_inherited = checked_env("env", env)
+        of_policy = checked_env("env", dict(policy.env))
+        given = of_policy | instead_of_inherited | extra
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy) | given
         is_proxied = bool(reachable_hosts(policy))
         self.callers_proxies = callers_proxies(environment()) if is_proxied else None
         if is_proxied or policy.host_ports:
-            self.env = with_proxy(self.env, policy.host_ports, checked_env("env", dict(policy.env)) | extra)
+            self.env = with_proxy(self.env, policy.host_ports, of_policy | extra)
+
         self._certificates: certificates.Bundles | None = None
         self._given_certificates = certificates.named_in(given)
-        self.secrets, self.trusted = secrets.values_for(policy), b""
+        self.secrets = secrets.values_for(policy)
+        self.trusted = b""
         self.authority = secrets.authority() if policy.secrets else None
         if isolates(policy) and (is_proxied or not policy.deny_network):
             self._carry_certificates(given, inherits=env is None and policy.keep_env != ())
         self.hidden = list(dict.fromkeys(secrets.all_handed_on() + self.secrets))
         self.masker = Masker(self.hidden)
         if self.masker:
-            # People often keep one key under two names, or in a URL.
-            self.env = dict(zip(self.env, drive(self.masker.words(list(self.env.values()))), strict=True))
-            self.env |= {name.encode(): stand_in(name, value) for name, value in self.secrets}
+            self._mask_env()
         if policy.cpu_cores is not None:
-            pools = _OTHER_POOLS if _OPENMP_POOLS[0] in self.env else _OPENMP_POOLS + _OTHER_POOLS
-            self.env = dict.fromkeys(pools, b"%d" % math.ceil(policy.cpu_cores)) | self.env
+            self._size_thread_pools(policy.cpu_cores)
+
         self.cwd = None if cwd is None else os.fsdecode(_as_bytes("cwd", cwd))
-        if not isinstance(agent, str) or not 0 < len(agent) <= MOST_AGENT_CHARACTERS or "\0" in agent:
-            raise SandboxPolicyError(
-                f"agent must be a name of 1 to {MOST_AGENT_CHARACTERS} characters, with no NUL, not {quoted(agent)}."
-            )
-        self.agent = agent.encode(errors="backslashreplace").decode()
+        self.agent = _checked_agent(agent)
         self.backend = backend_name(backend)
+        self._check_folders(has_bases)
+
+    def _mask_env(self) -> None:
+        """Every variable is searched, since people often keep one key under two names, or in a URL."""
+        values = drive(self.masker.words(list(self.env.values())))
+        self.env = dict(zip(self.env, values, strict=True))
+        for name, value in self.secrets:
+            self.env[name.encode()] = stand_in(name, value)
+
+    def _size_thread_pools(self, cpu_cores: float) -> None:
+        variables = _OTHER_POOLS if b"OMP_NUM_THREADS" in self.env else _OPENMP_POOLS + _OTHER_POOLS
+        self.env = dict.fromkeys(variables, b"%d" % math.ceil(cpu_cores)) | self.env
+
+    def _check_folders(self, has_bases: bool) -> None:
+        policy = self.policy
         # A snapshot has its `bind_cow` folders itself, so the host need no longer have them.
         stored = [os.path.realpath(path) for path in policy.bind_cow] if has_bases else []
         is_stored = any(holds(folder, os.path.realpath(self.folder or "/")) for folder in stored)
-        check_paths(policy, with_workdir=cwd is None and not is_stored, with_cow=not has_bases)
+        check_paths(policy, with_workdir=self.cwd is None and not is_stored, with_cow=not has_bases)
         if self.cwd is not None and not is_stored and not has_own_paths(policy) and not os.path.isdir(self.cwd):
-            os.stat(self.cwd)
+            os.stat(self.cwd)  # This raises the fitting error for a folder that is missing or out of reach.
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.cwd)
 
     def _carry_certificates(self, given: dict[bytes, bytes], inherits: bool) -> None:
-        """Behind a company's proxy nothing can be fetched without them."""
+        """Give the box the caller's certificates. Behind a company's proxy nothing can be fetched without them."""
         own = certificates.named_in(environment())
         paths = {name: path for name, path in own.items() if inherits and name not in given}
         if self.authority:
@@ -126,7 +143,7 @@ class BoxArguments:
 
 
 class Arguments(BoxArguments):
-    """Those of a one-off run."""
+    """The checked arguments of a one-off run."""
 
     def __init__(
         self,
@@ -151,7 +168,7 @@ class Arguments(BoxArguments):
 
 
 class CommandArguments:
-    """Those of a command in a lasting sandbox. The keeper checks them against the sandbox's limits of the moment."""
+    """The arguments of a command in a lasting sandbox. The keeper also checks them against the sandbox's limits."""
 
     def __init__(
         self,
@@ -173,22 +190,35 @@ class CommandArguments:
         if timeout is not None and "wall_seconds" in changes:
             raise SandboxPolicyError("timeout and wall_seconds are the same limit. Give only one of them.")
         self.limits: dict[str, Any] = {}
-        for name, value in (changes if timeout is None else {**changes, "wall_seconds": timeout}).items():
+        if timeout is not None:
+            changes = {**changes, "wall_seconds": timeout}
+        for name, value in changes.items():
             if name not in limits.RANGES or name in _NOT_PER_COMMAND:
                 known = ", ".join(known for known in limits.RANGES if known not in _NOT_PER_COMMAND)
                 raise SandboxPolicyError(f"{quoted(name)} can't be given to one command. These can: {known}.")
             self.limits[name] = limits.checked(name, value)
 
 
+def _checked_agent(agent: object) -> str:
+    if not isinstance(agent, str) or not 0 < len(agent) <= MOST_AGENT_CHARACTERS or "\0" in agent:
+        raise SandboxPolicyError(
+            f"agent must be a name of 1 to {MOST_AGENT_CHARACTERS} characters, with no NUL, not {quoted(agent)}."
+        )
+    return agent.encode(errors="backslashreplace").decode()
+
+
 def _for_shell(text: str, shell: str | None) -> list[bytes]:
     if shell is None:
         raise SandboxNotAvailable("A string needs bash or sh, and the sandbox has neither. Pass a list of words.")
     script = _as_bytes("command", text)
-    return [os.fsencode(shell), b"-c", *[b"--"] * script.startswith((b"-", b"+")), script]
+    if script.startswith((b"-", b"+")):  # The shell would take the script for options.
+        return [os.fsencode(shell), b"-c", b"--", script]
+    return [os.fsencode(shell), b"-c", script]
 
 
 def checked_path(name: str, path: Path) -> bytes:
-    if not (encoded := _as_bytes(name, path)):
+    encoded = _as_bytes(name, path)
+    if not encoded:
         raise SandboxPolicyError(f"{name} is empty. For the sandbox's working folder, write '.'.")
     return encoded
 
@@ -208,9 +238,11 @@ def given_path(name: str, path: Path, bind_cow: Iterable[str]) -> str:
 
 
 def checked_paths(paths: Iterable[Path] | None, bind_cow: Iterable[str]) -> list[str] | None:
-    if isinstance(paths, (str, bytes, os.PathLike)) or not (paths is None or hasattr(paths, "__iter__")):
+    if paths is None:
+        return None
+    if isinstance(paths, (str, bytes, os.PathLike)) or not hasattr(paths, "__iter__"):
         raise SandboxPolicyError(f"paths must be a list, not {quoted(paths)}. For one path, write [{quoted(paths)}].")
-    return None if paths is None else [given_path("paths", path, bind_cow) for path in paths]
+    return [given_path("paths", path, bind_cow) for path in paths]
 
 
 def checked_argv(argv: Any) -> list[bytes]:
@@ -245,8 +277,9 @@ def checked_user(user: object, sandbox: Opened) -> str | None:
 
 def check_paths(policy: SandboxPolicy, with_workdir: bool = True, with_cow: bool = True) -> None:
     for name, paths in (("bind_ro", policy.bind_ro), ("bind_rw", policy.bind_rw), ("bind_cow", policy.bind_cow)):
-        for path in paths if with_cow or name != "bind_cow" else ():
-            if not os.path.exists(path):
+        must_exist = with_cow or name != "bind_cow"
+        for path in paths:
+            if must_exist and not os.path.exists(path):
                 raise SandboxPolicyError(
                     f"{name}: {printable(path)} does not exist or can't be reached. Create it, or leave it out."
                 )
@@ -298,14 +331,13 @@ def checked_env(name: str, variables: Any) -> dict[bytes, bytes]:
 
 
 def inherited_env(policy: SandboxPolicy) -> dict[bytes, bytes]:
-    inherited, keep_env = environment().copy(), kept_variables(policy)
+    inherited = environment().copy()
+    keep_env = kept_variables(policy)
     if keep_env is None:
         return inherited
     patterns = list(map(os.fsencode, keep_env))
     kept = {name: inherited[name] for name in patterns if name in inherited}
     for pattern in patterns:
         if b"*" in pattern or b"?" in pattern or b"[" in pattern:
-            from fnmatch import fnmatchcase
-
-            kept |= {name: value for name, value in inherited.items() if fnmatchcase(name, pattern)}
+            kept.update({name: value for name, value in inherited.items() if fnmatchcase(name, pattern)})
     return kept

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 from governor._protocol.specs import Image
 
-_FILE, _FOLDER = b"SSL_CERT_FILE", b"SSL_CERT_DIR"
+_FILE = b"SSL_CERT_FILE"
+_FOLDER = b"SSL_CERT_DIR"
 # Each names a file of certificates for some client. Those that read none of them use the system's file.
 _VARIABLES = (
     *(_FILE, b"REQUESTS_CA_BUNDLE", b"CURL_CA_BUNDLE", b"GIT_SSL_CAINFO", b"PIP_CERT", b"NODE_EXTRA_CA_CERTS"),
@@ -40,8 +41,10 @@ def are_the_systems(paths: Mapping[bytes, bytes]) -> bool:
 
 
 def bundles_of(paths: Mapping[bytes, bytes]) -> Bundles:
-    bundles = {name: found for name, path in paths.items() if (found := _certificates_at(path))}
-    if in_folder := bundles.pop(_FOLDER, None):  # OpenSSL reads both, and needs an index for a folder.
+    found = {name: _certificates_at(path) for name, path in paths.items()}
+    bundles = {name: bundle for name, bundle in found.items() if bundle}
+    in_folder = bundles.pop(_FOLDER, None)
+    if in_folder:  # OpenSSL reads both the file and the folder, but a folder needs an index, so they become one file.
         bundles[_FILE] = _joined(bundles.get(_FILE) or _systems(), in_folder)
     return bundles
 
@@ -58,16 +61,18 @@ def with_images_own(bundles: Bundles, image: Image, given: Mapping[bytes, bytes]
     """
     from governor._images.reading import read_files
 
-    named = named_in({name: path for name, _, path in (os.fsencode(pair).partition(b"=") for pair in image.env)})
-    named |= given
+    pairs = [os.fsencode(pair).partition(b"=") for pair in image.env]
+    named = named_in({name: path for name, _, path in pairs})
+    named.update(given)
     paths = [*_SYSTEMS_FILES, *(path for name, path in named.items() if name in bundles or name == _FILE)]
     texts = dict(zip(paths, read_files(image, list(map(os.fsdecode, paths)), _MOST_BYTES), strict=True))
     systems = [texts[path] for path in _SYSTEMS_FILES]
     usual = [texts[named[_FILE]]] if _FILE in named else []
-    return {
-        name: _joined(bundle, *systems, *([texts[named[name]]] if name in named else usual))
-        for name, bundle in bundles.items()
-    }
+    completed = {}
+    for name, bundle in bundles.items():
+        images_own = [texts[named[name]]] if name in named else usual
+        completed[name] = _joined(bundle, *systems, *images_own)
+    return completed
 
 
 def all_trusted(bundles: Bundles) -> bytes:
@@ -94,8 +99,9 @@ def _certificates_at(path: bytes) -> bytes:
 def _read(path: bytes, *version: int) -> bytes:
     """Only certificates are taken, since such a file may hold a private key too."""
     texts = []
-    for name in filter(os.path.isfile, [one.path for one in os.scandir(path)] if os.path.isdir(path) else [path]):
-        if os.access(name, os.R_OK):
+    names = [one.path for one in os.scandir(path)] if os.path.isdir(path) else [path]
+    for name in names:
+        if os.path.isfile(name) and os.access(name, os.R_OK):
             with open(name, "rb") as file:
                 texts.append(file.read(_MOST_BYTES))
     return _joined(b"".join(texts))

@@ -21,7 +21,7 @@ _TRIES = 4
 
 
 class Exchange:
-    """It holds its keeper from `begin` until `close`."""
+    """One request to a keeper. It holds that keeper from `begin` until `close`."""
 
     def __init__(self, backend: str, policy: SandboxPolicy = SANDBOX_OFF, rlimits: object = None) -> None:
         """Only a keeper that has taken on no hard limits, or these very ones, will do."""
@@ -39,18 +39,20 @@ class Exchange:
         while failures < _TRIES:
             self.close(reusable=False)
             try:
-                keeper = self.keeper = keepers.acquire(
-                    self._backend, self._rlimits, self._modules, self._needs_our_session
-                )
-                failures += not keeper.is_ready  # An idle one that has retired doesn't count.
-                if not (keeper.is_ready or (yield from _greeting(keeper))):
+                self.keeper = keepers.acquire(self._backend, self._rlimits, self._modules, self._needs_our_session)
+                keeper = self.keeper
+                if not keeper.is_ready:
+                    failures += 1  # Only a new keeper uses up a try, since an idle one may simply have retired.
+                    yield from _await_greeting(keeper)
+                if not keeper.is_ready:
                     continue
                 request, fds = compose(keeper)
                 if isinstance(request, messages.Open) or not self._needs_our_session:
                     keeper.is_in_our_session = False  # It leaves when its commands have sessions of their own.
                 yield from told(keeper.channel, request, fds)
             except ConnectionError:
-                failures += self.keeper is None
+                if self.keeper is None:
+                    failures += 1
                 continue
             except OSError as error:
                 raise explained(error) from None
@@ -85,7 +87,8 @@ class Exchange:
             self.close(reusable=bool(replies) and not isinstance(replies[0], Crashed))
 
     def close(self, reusable: bool) -> None:
-        keeper, self.keeper = self.keeper, None
+        keeper = self.keeper
+        self.keeper = None
         if keeper is not None:
             keepers.release(keeper, reusable and keeper.backend is not None)
 
@@ -114,7 +117,8 @@ def replies_on(channel: Connection) -> Steps[list[Message]]:
     """The next messages; none at the end of the stream."""
     while channel.is_open:
         yield {channel.fd: READABLE}
-        if replies := channel.hear():
+        replies = channel.hear()
+        if replies:
             return replies
     return []
 
@@ -132,16 +136,21 @@ def _replies_after_progress(channel: Connection) -> Steps[list[Message]]:
             return others
 
 
-def _greeting(keeper: KeeperLink) -> Steps[bool]:
-    for reply in (yield from replies_on(keeper.channel))[:1]:
-        if isinstance(reply, Unborn):
-            raise SandboxNotAvailable(
-                f"Governor's helper could not fork: {reply.why}. Raise this user's or service's limit on processes."
-            )
-        if not isinstance(reply, Ready) or reply.version != messages.VERSION:
-            raise other_version()
-        keeper.is_ready, keeper.backend, keeper.reason = True, reply.backend, reply.reason
-    return keeper.is_ready
+def _await_greeting(keeper: KeeperLink) -> Steps[None]:
+    """Wait until a new keeper says that it is ready. If it dies first, `is_ready` stays false."""
+    replies = yield from replies_on(keeper.channel)
+    if not replies:
+        return
+    reply = replies[0]
+    if isinstance(reply, Unborn):
+        raise SandboxNotAvailable(
+            f"Governor's helper could not fork: {reply.why}. Raise this user's or service's limit on processes."
+        )
+    if not isinstance(reply, Ready) or reply.version != messages.VERSION:
+        raise other_version()
+    keeper.backend = reply.backend
+    keeper.reason = reply.reason
+    keeper.is_ready = True
 
 
 def explained(error: OSError) -> OSError:

@@ -19,19 +19,25 @@ from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
 _CHUNK_BYTES = 1 << 20
+_UNBOUNDED_BYTES = 1 << 62
 
 
 def read(lease: Lease, path: Path, max_bytes: int | str | None, user: User) -> Steps[bytes]:
     name = checked_path("path", path)
-    given = parse_size(max_bytes) if isinstance(max_bytes, str) else 1 << 62 if max_bytes is None else max_bytes
-    most_bytes = int(checked_number("max_bytes", given, 0, 1 << 62, whole=True))
+    if max_bytes is None:
+        max_bytes = _UNBOUNDED_BYTES
+    elif isinstance(max_bytes, str):
+        max_bytes = parse_size(max_bytes)
+    most_bytes = int(checked_number("max_bytes", max_bytes, 0, _UNBOUNDED_BYTES, whole=True))
 
     def read_all(fd: int) -> bytes:
         # The size in the status settles it at once, but a file can grow, and one in /proc shows none.
-        size_bytes, read_bytes = os.fstat(fd).st_size, 0
+        size_bytes = os.fstat(fd).st_size
+        read_bytes = 0
         chunks: list[bytes] = []
         while max(size_bytes, read_bytes) <= most_bytes:
-            if not (chunk := os.read(fd, max(size_bytes - read_bytes, _CHUNK_BYTES))):
+            chunk = os.read(fd, max(size_bytes - read_bytes, _CHUNK_BYTES))
+            if not chunk:
                 return b"".join(chunks)
             chunks.append(chunk)
             read_bytes += len(chunk)
@@ -43,9 +49,11 @@ def read(lease: Lease, path: Path, max_bytes: int | str | None, user: User) -> S
 def write(lease: Lease, path: Path, data: bytes | str, user: User) -> Steps[None]:
     if data is None:
         raise SandboxPolicyError("data must be bytes or text, not None. For an empty file, pass b''.")
-    name, content = checked_path("path", path), checked_input(data, "data")
+    name = checked_path("path", path)
+    content = checked_input(data, "data")
     content = yield from lease.masker.data(content, f"The data for {printable(os.fsdecode(name))}")
-    if len(content) > (most_bytes := lease.opened.policy.fsize_bytes or len(content)):
+    most_bytes = lease.opened.policy.fsize_bytes
+    if most_bytes and len(content) > most_bytes:
         raise OSError(errno.EFBIG, f"File too large: fsize_bytes is {format_size(most_bytes)}", os.fsdecode(name))
 
     request = OpenFile(name, len(content), checked_user(user, lease.opened))
@@ -59,7 +67,8 @@ def _replace_content(fd: int, content: memoryview) -> None:
     or where the file system copies on write, so what it replaces is kept until the end.
     """
     old_bytes = os.fstat(fd).st_size
-    head, tail = content[:old_bytes], content[old_bytes:]
+    head = content[:old_bytes]
+    tail = content[old_bytes:]
     old_head = b""
     with contextlib.suppress(OSError), open(fd, "rb", closefd=False) as file:  # We may have only the right to write.
         old_head = file.read(len(head))
@@ -84,7 +93,8 @@ def _write_at(fd: int, offset: int, data: memoryview) -> None:
 
 
 def _with_file(lease: Lease, request: OpenFile, use: Callable[[int], T]) -> Steps[T]:
-    connection, is_sound = (yield from lease.connect()), False
+    connection = yield from lease.connect()
+    is_sound = False
     owned: list[io.FileIO] = []  # Whoever takes the file out closes it. A thread goes on if its task is cancelled.
     try:
         yield from lease.ask_on(connection, request)

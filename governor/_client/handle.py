@@ -91,7 +91,8 @@ class Handle:
         self._result = None
         result = self._ended_result()
         if self._session.output.limit_bytes is not None:
-            result.enforced["output_bytes"] = "watchdog"  # only now: what a caller reads for itself is not bounded
+            # The limit counts as enforced only here, since output that a caller reads for itself is not bounded.
+            result.enforced["output_bytes"] = "watchdog"
         return result
 
 
@@ -126,10 +127,14 @@ def guarded(on_event: OnEvent) -> OnEvent:
 
 
 async def dispatch_async(next_event: Callable[[], Awaitable[Event | None]], on_event: OnEvent) -> None:
-    """Until the next event is None. The callback may be a coroutine function."""
-    while (event := await next_event()) is not None:
+    """Hand each event to the callback, which may be a coroutine function, until the next event is None."""
+    while True:
+        event = await next_event()
+        if event is None:
+            return
         try:
-            if isinstance(outcome := on_event(event), Awaitable):
+            outcome = on_event(event)
+            if isinstance(outcome, Awaitable):
                 await outcome
         except Exception:
             _log_failed_callback()

@@ -97,11 +97,12 @@ class Source(io.RawIOBase):
         return self._relay.readinto(buffer)
 
     def take_unread(self) -> Kept | None:
-        unread, self.unread = self.unread, None
+        unread = self.unread
+        self.unread = None
         return unread
 
     def keep_unread(self) -> bool:
-        """For when the descriptor is readable. False if the output was left where it is, for now."""
+        """Move some output into `unread`, once the descriptor is readable. Return False if it is left for now."""
         with self._lock:
             if self.closed or self.unread is None:
                 return True
@@ -146,12 +147,15 @@ class Source(io.RawIOBase):
                     self._relay.close()
 
     def _begin(self) -> None:
-        if unread := self.take_unread():
+        unread = self.take_unread()
+        if unread:
             self._backlog = memoryview(unread.value())
 
     def _read_own(self, buffer: Any) -> int | None:
-        if count := min(len(self._backlog), len(buffer)):
-            buffer[:count], self._backlog = self._backlog[:count], self._backlog[count:]
+        count = min(len(self._backlog), len(buffer))
+        if count:
+            buffer[:count] = self._backlog[:count]
+            self._backlog = self._backlog[count:]
             return count
         if os.get_blocking(self.fd):
             poller = green.new_poller()
@@ -175,7 +179,10 @@ class Source(io.RawIOBase):
         os.set_blocking(fd, False)
         chunk = memoryview(bytearray(_CHUNK_BYTES))
         with suppress(OSError):  # The caller has closed the stream.
-            while (count := self._read_own(chunk)) != 0:
+            while True:
+                count = self._read_own(chunk)
+                if count == 0:
+                    break
                 rest = chunk[: count or 0]
                 while rest:
                     green.wait_for(fd, WRITABLE)

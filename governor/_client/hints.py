@@ -26,7 +26,8 @@ def hints_for(finished: Finished, tail: bytes) -> list[str]:
     if "protect_git" in finished.report["enforced"] and b"could not " in said:
         from governor._git.hints import unsaved_settings
 
-        if found := unsaved_settings(tail):  # git reports this, and often exits with 0 all the same.
+        found = unsaved_settings(tail)  # git reports this, and often exits with 0 all the same.
+        if found:
             return hints + found
     if pickled_plan and tail.strip():
         import pickle

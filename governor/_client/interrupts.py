@@ -74,14 +74,19 @@ class _StandIn:
 class Deferred:
     """A block in which signal handlers run only inside `allowing`, and at its end. Blocks may be nested."""
 
-    _applies = _is_outermost = _was_deferring = False
+    _applies = False
+    _is_outermost = False
+    _was_deferring = False
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
         if _State.thread is None and _install_stand_ins():
-            _State.thread, self._is_outermost = thread, True
+            _State.thread = thread
+            self._is_outermost = True
         if _State.thread == thread:
-            self._applies, self._was_deferring, _State.is_deferring = True, _State.is_deferring, True
+            self._applies = True
+            self._was_deferring = _State.is_deferring
+            _State.is_deferring = True
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not self._applies or self._was_deferring:
@@ -90,7 +95,8 @@ class Deferred:
             if self._is_outermost:
                 _remove_stand_ins()
         finally:
-            _State.thread = None if self._is_outermost else _State.thread
+            if self._is_outermost:
+                _State.thread = None
             _State.is_deferring = False
         _run_pending()
         if isinstance(error, Interrupted) and (self._is_outermost or _State.is_in_callback):
@@ -124,11 +130,13 @@ def _with_handlers(function: Callable[..., T], arguments: tuple[Any, ...], is_ca
         return function(*arguments)
     was_in_callback = _State.is_in_callback
     try:
-        _State.is_in_callback, _State.is_deferring = is_callback, False
+        _State.is_in_callback = is_callback
+        _State.is_deferring = False
         _run_pending()
         return function(*arguments)
     finally:
-        _State.is_deferring, _State.is_in_callback = True, was_in_callback
+        _State.is_deferring = True
+        _State.is_in_callback = was_in_callback
 
 
 def _run_pending() -> None:
@@ -141,7 +149,7 @@ def _run_pending() -> None:
 
 
 def _install_stand_ins() -> bool:
-    """False if there is nothing to hold back."""
+    """Put a stand-in in each handler's place. Return False if there is no handler to hold back."""
     if threading.current_thread() is not threading.main_thread():
         return False
     try:
@@ -190,7 +198,9 @@ def _forget() -> None:
     """In a fork that another thread made, nothing will leave the main thread's block."""
     _State.pending.clear()
     if _State.thread not in (None, threading.get_ident()):
-        _State.thread, _State.is_deferring, _State.is_in_callback = None, False, False
+        _State.thread = None
+        _State.is_deferring = False
+        _State.is_in_callback = False
         _remove_stand_ins()
 
 

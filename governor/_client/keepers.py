@@ -28,7 +28,7 @@ _SETTLED_AFTER_RUNS = 3
 _EXIT_WAIT_S = 10
 
 _lock = _thread.RLock()
-_templates: dict[tuple[object, ...], TemplateLink] = {}  # the one used last is last
+_templates: dict[tuple[object, ...], TemplateLink] = {}  # The most recently used one comes last.
 _busy: set[KeeperLink] = set()
 _unreaped: list[int] = []
 
@@ -39,7 +39,7 @@ class KeeperLink:
         self.channel = channel
         self.name = name
         self.is_ready = False
-        self.backend: str | None = None  # None if the one asked for is not to be had
+        self.backend: str | None = None  # This stays None if the backend that was asked for is not available.
         self.reason = ""
         self.rlimits: object = None  # The hard limits that it was allowed to take on, if any.
         self.is_in_our_session = True  # Only such a keeper can start a command in our process group.
@@ -49,7 +49,8 @@ class TemplateLink:
     def __init__(self, backend: str) -> None:
         self.idle: list[KeeperLink] = []
         self.sweep_due = 0.0
-        self._streak: tuple[object, int] = (None, 0)
+        self._last_rlimits: object = None
+        self._runs_with_those = 0  # This counts the runs in a row that have had those hard limits.
         self.channel, their_fd = Connection.pair()
         try:
             self.pid = _spawn_template(backend, their_fd)
@@ -68,8 +69,11 @@ class TemplateLink:
 
     def has_settled_on(self, rlimits: object) -> bool:
         """Count a run. A keeper that takes on its hard limits can serve no others, which pays only for a series."""
-        self._streak = (rlimits, self._streak[1] + 1 if self._streak[0] == rlimits else 1)
-        return self._streak[1] >= _SETTLED_AFTER_RUNS
+        if rlimits != self._last_rlimits:
+            self._last_rlimits = rlimits
+            self._runs_with_those = 0
+        self._runs_with_those += 1
+        return self._runs_with_those >= _SETTLED_AFTER_RUNS
 
     def new_keeper(self, modules: tuple[str, ...]) -> KeeperLink:
         from governor._protocol.messages import NewKeeper  # A new template boots during this slow import.
@@ -86,14 +90,15 @@ class TemplateLink:
         return keeper
 
     def close(self) -> None:
-        """It exits when its last keeper has."""
+        """Let go of the template, which then exits when its last keeper has."""
         self.channel.close()
         while self.idle:
             self.idle.pop().channel.close()
         _unreaped.append(self.pid)
 
     def should_sweep(self) -> bool:
-        if (now := time.monotonic()) < self.sweep_due:
+        now = time.monotonic()
+        if now < self.sweep_due:
             return False
         self.sweep_due = now + 1
         return True
@@ -115,10 +120,11 @@ def acquire(
         template = _templates.pop(key, None)
         try:
             keeper = template and template.keeper_for(rlimits, modules, needs_our_session)
-        except ConnectionError:  # it has died
+        except ConnectionError:  # The template has died.
             assert template
             template.close()
-            template = keeper = None
+            template = None
+            keeper = None
         finally:
             if template:
                 _templates[key] = template
@@ -126,7 +132,8 @@ def acquire(
             for index, old_key in enumerate(list(_templates)[::-1], 1):
                 if index >= _MOST_TEMPLATES or old_key[0] != identity:
                     _templates.pop(old_key).close()
-            template = _templates[key] = TemplateLink(backend)
+            template = TemplateLink(backend)
+            _templates[key] = template
             keeper = template.new_keeper(modules)
         _busy.add(keeper)
         return keeper
@@ -169,20 +176,21 @@ def _spawn_template(backend: str, socket_fd: int) -> int:
             "This program is frozen, as by PyInstaller, so sys.executable is the program itself, and Governor's "
             "helpers need a Python. Run it unfrozen, or have it call `governor run` from an ordinary install."
         )
-    env = {name: value for name in (*_SETTINGS, *_FOR_PYTHON) if (value := environment().get(name))}
+    ours = environment()
+    env = {name: ours[name] for name in (*_SETTINGS, *_FOR_PYTHON) if ours.get(name)}
     for name in (b"GOVERNOR_STATE_DIR", b"GOVERNOR_CGROUP_ROOT"):
         if name in env:
             env[name] = os.path.abspath(os.path.expanduser(env[name]))
     if b"GOVERNOR_HISTORY_BYTES" in env:
         from governor._state.journal import history_bytes
 
-        history_bytes()  # a bad value is reported here, where there is someone to tell
+        history_bytes()  # A bad value is reported here, where there is someone to tell.
     package_home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     search_path = [package_home, *(path for path in sys.path if isinstance(path, str) and os.path.isabs(path))]
     env[b"GOVERNOR_PATH"] = os.fsencode(os.pathsep.join(search_path))
     utf8 = f"utf8={int(sys.getfilesystemencoding() == 'utf-8')}"
     argv = [sys.executable, "-S", "-P", "-X", utf8, "-c", _BOOT, str(os.getpid()), backend]
-    # By way of a number that is neither 3 nor a standard stream, which the socket may be in a daemon.
+    # The socket becomes descriptor 3 by way of a spare number, since in a daemon it may itself be 3 or below.
     spare_fd = 5 if socket_fd == 4 else 4
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, socket_fd, spare_fd), (os.POSIX_SPAWN_DUP2, spare_fd, 3)]
     actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)]
@@ -203,7 +211,7 @@ def _reap() -> bool:
             if not os.waitpid(pid, os.WNOHANG)[0]:
                 continue
         except ChildProcessError:
-            pass  # the caller ignores SIGCHLD, or reaped it itself
+            pass  # The caller ignores SIGCHLD, or has reaped the template itself.
         _unreaped.remove(pid)
     return not _unreaped
 
@@ -222,7 +230,7 @@ def _end_all() -> None:
 
 
 def _forget_all() -> None:
-    """In the child of a fork, where they are all the parent's."""
+    """Let go of all templates and keepers in the child of a fork, since they are the parent's."""
     global _lock
     _lock = _thread.RLock()
     while _busy:
@@ -234,7 +242,7 @@ def _forget_all() -> None:
 
 if sys.platform != "win32":
     atexit.register(_end_all)
-    # Under the lock, so that a fork never inherits a socket that we have yet to list.
+    # A fork waits for the lock, so that it never inherits a socket that we have yet to list.
     os.register_at_fork(
         before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_forget_all
     )

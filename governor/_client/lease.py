@@ -8,8 +8,8 @@ from typing import Any
 
 from governor._client.exchange import Exchange, explained, replies_on, told
 from governor._client.interrupts import Deferred, allowing
-from governor._client.masking import Masker
 from governor._client.request import BoxRequest
+from governor._client.secrets import Masker
 from governor._client.session import warn_of_crash
 from governor._client.steps import Call, Steps, drive
 from governor._linux import green
@@ -57,13 +57,15 @@ class Lease:
         return Masker(self.secrets, names, ask_keeper if names else None)
 
     def open(self, request: BoxRequest, idle_seconds: float | None) -> Steps[None]:
-        self.request, self._exchange = request, Exchange(request.arguments.backend, request.policy)
+        self._exchange = Exchange(request.arguments.backend, request.policy)
+        self.request = request
         try:
             yield from request.admitted(self._open(idle_seconds))
             if request.ticket:
                 request.note_start()
                 # The sandbox can end while nobody here is using it, and others may be waiting for its place.
-                threading.Thread(target=self._await_end, args=[(yield from self.connect())], daemon=True).start()
+                connection = yield from self.connect()
+                threading.Thread(target=self._await_end, args=[connection], daemon=True).start()
         except BaseException as error:
             try:
                 if not isinstance(error, GeneratorExit):
@@ -75,7 +77,8 @@ class Lease:
     def attach(self, sandbox_id: object) -> Steps[None]:
         if not isinstance(sandbox_id, str) or not sandbox_id:
             raise SandboxPolicyError(f"attach takes a sandbox's id, not {quoted(sandbox_id)}.")
-        self.release((yield from self._connect_by_id(sandbox_id)), is_sound=True)
+        connection = yield from self._connect_by_id(sandbox_id)
+        self.release(connection, is_sound=True)
 
     def connect(self) -> Steps[Connection]:
         self._note_fork()
@@ -102,7 +105,8 @@ class Lease:
                 self._spares.pop().close()
 
     def ask(self, request: Message) -> Steps[Any]:
-        connection, is_sound = (yield from self.connect()), False
+        connection = yield from self.connect()
+        is_sound = False
         try:
             answer = yield from self.ask_on(connection, request)
             is_sound = True
@@ -131,7 +135,8 @@ class Lease:
             except (SandboxGone, ProcessLookupError):
                 pass
             self.why_gone = self.why_gone or self._ended_by("it was closed")
-            if self.is_makers and self._exchange and (keeper := self._exchange.keeper):
+            keeper = self._exchange.keeper if self._exchange and self.is_makers else None
+            if keeper:
                 with self._lock:
                     is_told = any(isinstance(reply, messages.Gone) for reply in self._hear(keeper.channel))
                     if is_told:
@@ -174,7 +179,10 @@ class Lease:
 
     def _note_fork(self) -> None:
         if self._pid != os.getpid():  # Those connections, and perhaps the lock, are our parent's.
-            self._pid, self._lock, self.request, self._exchange = os.getpid(), threading.RLock(), None, None
+            self._lock = threading.RLock()
+            self.request = None
+            self._exchange = None
+            self._pid = os.getpid()
             self.drop_spares()
 
     def _ended_by(self, cause: str) -> str:
@@ -189,7 +197,8 @@ class Lease:
         return replies
 
     def _open(self, idle_seconds: float | None) -> Steps[None]:
-        request, exchange = self.request, self._exchange
+        request = self.request
+        exchange = self._exchange
         assert request and exchange
         replies = yield from exchange.begin(
             lambda keeper: (messages.Open(request.spec(True, idle_seconds), keeper.template.should_sweep()), ())
@@ -241,7 +250,8 @@ class Lease:
         from governor._state import live
 
         stems = (stem for stem in live.stems() if (live.read_description(stem) or {}).get("sandbox") == sandbox_id)
-        if (stem := next(stems, None)) and live.is_of_another_version(live.read_description(stem)):
+        stem = next(stems, None)
+        if stem and live.is_of_another_version(live.read_description(stem)):
             raise other_version()
         connection = live.connect(stem) if stem else None
         try:
@@ -250,7 +260,9 @@ class Lease:
                 yield from told(connection, messages.Attach(sandbox_id))
                 for reply in (yield from replies_on(connection)):
                     if isinstance(reply, Opened):
-                        self.opened, attached, connection = reply, connection, None
+                        self.opened = reply
+                        attached = connection
+                        connection = None  # This keeps the clean-up below from closing it.
                         return attached
                     raise reply.exception() if isinstance(reply, messages.Error) else _not_open(sandbox_id)
         except ConnectionError:

@@ -63,15 +63,19 @@ class MemberSession(Session):
         return dict(zip(env, words[: len(env)], strict=True))
 
     def _request(self) -> Steps[None]:
-        arguments, shell, script_fd = self._arguments, self._lease.opened.shell, None
+        arguments = self._arguments
+        shell = self._lease.opened.shell
+        script_fd = None
         try:
             extra_env = (yield from self._mask()) if self.masker else arguments.extra_env
             streams, fds = self._open_streams()
             if shell and arguments.text and len(self.argv[-1]) > scripts.MOST_ARGUMENT_BYTES:
                 self.argv, script = scripts.for_long_text(shell, self.argv[-1])
-                fds.append(script_fd := scripts.file_with(script))
+                script_fd = scripts.file_with(script)
+                fds.append(script_fd)
                 streams = streams._replace(numbers=[*streams.numbers, scripts.NUMBER])
-            channel = self._channel = yield from self._lease.connect()
+            channel = yield from self._lease.connect()
+            self._channel = channel
             command = CommandSpec(
                 run_id=self.run_id,
                 argv=self.argv,
@@ -89,9 +93,11 @@ class MemberSession(Session):
             yield from told(channel, Start(command, self.changes_folder), fds)
         except ConnectionError:
             self._take(self.channel.hear())
-            self._error, self.is_over = (yield Call(self._lease.gone)), True
+            self._error = yield Call(self._lease.gone)
+            self.is_over = True
         except OSError as error:
-            self._error, self.is_over = explained(error), True
+            self._error = explained(error)
+            self.is_over = True
         finally:
             if script_fd is not None:
                 os.close(script_fd)
@@ -101,14 +107,16 @@ class MemberSession(Session):
 
     def _note(self, message: Message) -> None:
         self._lease.note(message)
-        self._was_unread |= isinstance(message, Gone)  # A command that was running gets its result before that.
+        if isinstance(message, Gone):  # A command that was running gets its result before this message.
+            self._was_unread = True
 
     def _settle(self) -> dict[str, Any]:
         from governor._sweep import lost_report
 
         if self._is_abandoned:  # The keeper also hangs up on half a request, and then the sandbox goes on.
             return {}
-        gone, opened = self._lease.gone(), self._lease.opened
+        gone = self._lease.gone()
+        opened = self._lease.opened
         # A reset shows that something was left unread, which is the request only if nothing followed it.
         if self.started is None and (self._was_unread or (self.channel.was_reset and not self._has_said_more)):
             self._error = gone

@@ -63,10 +63,12 @@ class OneOffSession(Session):
         command = CommandSpec(
             run_id=self.run_id, argv=self.argv, streams=streams, wants_events=self.on_event is not None
         )
-        box, should_sweep = self.box.spec(), keeper.template.should_sweep()
+        box = self.box.spec()
+        should_sweep = keeper.template.should_sweep()
         if keeper.template.has_settled_on(self._hard_limits):
             keeper.rlimits = self._hard_limits
-        self._channel, self._started_at = keeper.channel, time.time()
+        self._started_at = time.time()
+        self._channel = keeper.channel
         return Run(
             box=box,
             command=command,
@@ -85,7 +87,8 @@ class OneOffSession(Session):
         """The template has cleaned up already, unless it died too."""
         from governor import _sweep as sweep
 
-        keeper, arguments = self._exchange.keeper, self.box.arguments
+        keeper = self._exchange.keeper
+        arguments = self.box.arguments
         assert keeper
         description = (self.started._asdict() if self.started else {"unit": None, "cgroup": None}) | {
             "run_id": self.run_id,
@@ -108,7 +111,8 @@ class OneOffSession(Session):
 
     def _close_theirs(self) -> None:
         self.streams.close_theirs()
-        fd, self._folder_fd = self._folder_fd, None
+        fd = self._folder_fd
+        self._folder_fd = None
         if fd is not None:
             os.close(fd)
 

@@ -11,17 +11,17 @@ _NAMES = {1: "stdout", 2: "stderr"}
 TAIL_BYTES = 4096
 # More than a pipe can hold: the keeper hears that the limit is near before the agent can have passed it.
 _NEAR_BYTES = 2 << 20
-_WIDE_BYTES = 256 << 10  # a narrower ring would make for small reads
+_WIDE_BYTES = 256 << 10  # Reading straight into a narrower ring would make for small reads.
 
 
 class Kept:
-    """Once the limit is passed, the second half becomes a ring."""
+    """What is kept of one stream. Once the limit is passed, the second half becomes a ring that holds the tail."""
 
     def __init__(self, limit_bytes: int | None) -> None:
         self._limit_bytes = limit_bytes
         self._head = bytearray()
         self._ring = memoryview(b"")
-        self._oldest = 0  # in the ring
+        self._oldest = 0  # This is the offset of the oldest byte in the ring.
         self.seen_bytes = 0
 
     @property
@@ -29,7 +29,8 @@ class Kept:
         return self.seen_bytes - len(self._head) - len(self._ring)
 
     def add(self, chunk: bytes) -> None:
-        limit, rest = self._limit_bytes, memoryview(chunk)
+        limit = self._limit_bytes
+        rest = memoryview(chunk)
         self.seen_bytes += len(chunk)
         if limit is None or self.seen_bytes <= limit:
             self._head += chunk
@@ -44,7 +45,8 @@ class Kept:
         while rest:
             count = min(len(rest), len(self._ring) - self._oldest)
             self._ring[self._oldest : self._oldest + count] = rest[:count]
-            rest, self._oldest = rest[count:], (self._oldest + count) % len(self._ring)
+            rest = rest[count:]
+            self._oldest = (self._oldest + count) % len(self._ring)
 
     def ring_space(self) -> memoryview | None:
         """Where the next bytes of a flood can be read to without a copy. Follow it with `filled`."""
@@ -57,9 +59,9 @@ class Kept:
     def tail(self) -> bytes:
         if not self.dropped_bytes:
             return bytes(self._head[-TAIL_BYTES:])
-        return (bytes(self._ring[self._oldest :][-TAIL_BYTES:]) + self._ring[: self._oldest][-TAIL_BYTES:])[
-            -TAIL_BYTES:
-        ]
+        older = self._ring[self._oldest :][-TAIL_BYTES:]
+        newer = self._ring[: self._oldest][-TAIL_BYTES:]
+        return (bytes(older) + newer)[-TAIL_BYTES:]
 
     def value(self) -> bytes:
         if not self.dropped_bytes:

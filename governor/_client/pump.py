@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 
 from governor._client.output import Output
@@ -43,7 +44,7 @@ class Pump:
         self.unsent = data
         self._output = output
         self._widened: set[int] = set()
-        self.numbers = {fd: number for number, fd in fds.items()}  # those still to serve
+        self.numbers = {fd: number for number, fd in fds.items()}  # These are the streams still to serve.
         for fd in self.numbers:
             os.set_blocking(fd, False)
 
@@ -64,7 +65,10 @@ class Pump:
         """Take what was printed before the end. Others may hold a pipe and go on printing, so no more than that."""
         for fd, number in self.numbers.items():
             left_bytes = _capacity_bytes(fd) if number else 0
-            while left_bytes > 0 and (count := self._read(fd, number)):
+            while left_bytes > 0:
+                count = self._read(fd, number)
+                if not count:
+                    break
                 left_bytes -= count
 
     def _read(self, fd: int, number: int) -> int | None:
@@ -74,8 +78,10 @@ class Pump:
             self._widened.add(fd)
             _widen(fd)
         try:
-            if not self._output.on_output and (space := kept.ring_space()):
-                kept.filled(count := _read_into(fd, space))
+            space = None if self._output.on_output else kept.ring_space()
+            if space:
+                count = _read_into(fd, space)
+                kept.filled(count)
                 return count
             chunk = green.read(fd, _CHUNK_BYTES)
         except BlockingIOError:
@@ -123,14 +129,15 @@ def _read_into(fd: int, space: memoryview) -> int:
         try:
             relay = os.pipe()
             _widen(relay[1])
-            count, taken = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK), 0
-            while taken < count:  # a pipe in packet mode gives one write to each read
+            count = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK)
+            taken = 0
+            while taken < count:  # A pipe in packet mode gives only one write's data to each read.
                 taken += os.readv(relay[0], [space[taken:]])
             return count
         except BlockingIOError:
             raise
         except (OSError, AttributeError):
-            pass  # no descriptor to spare, or no splice
+            pass  # There is no descriptor to spare, or this Python has no splice.
         finally:
             for end in relay:
                 os.close(end)
@@ -139,8 +146,6 @@ def _read_into(fd: int, space: memoryview) -> int:
 
 def write_without_sigpipe(fd: int, data: memoryview) -> int:
     """The caller may have put SIGPIPE back to its default, and an agent that doesn't read must not kill it."""
-    import signal
-
     if signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN:
         return green.write(fd, data)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
@@ -153,7 +158,7 @@ def write_without_sigpipe(fd: int, data: memoryview) -> int:
 
 
 def _widen(fd: int) -> None:
-    """A wider pipe for a stream that floods: fewer wake-ups. Not for all, as a user may have only so many pages."""
+    """Widen the pipe of a stream that floods, to save wake-ups. A user has too few pages to widen every pipe."""
     if sys.platform == "linux":
         import fcntl
 

@@ -48,7 +48,9 @@ class BoxRequest:
         if self.policy.image and not self.arguments.image:
             from governor._images import catalog
 
-            image = catalog.find(self.policy.image) or (yield Call(partial(image_named, self.policy.image)))
+            image = catalog.find(self.policy.image)
+            if not image:
+                image = yield Call(partial(image_named, self.policy.image))
             if image.user:
                 from governor._images.own_user import with_user_as_owner
 
@@ -121,7 +123,7 @@ class BoxRequest:
 
 
 def image_named(name: str) -> Image:
-    """It is pulled, unless the store has it."""
+    """Return the image, and pull it first unless the store has it."""
     if sys.platform != "linux":
         raise SandboxNotAvailable("An image needs Linux.")
     from governor._images.pulling import obtain
@@ -150,13 +152,17 @@ def _as_record(policy: SandboxPolicy) -> Policy:
     global _last_policy
     source, record = _last_policy
     if source is not policy or record is None:
-        _last_policy = (policy, record := policy_record(policy))
+        record = policy_record(policy)
+        _last_policy = (policy, record)
     return record
 
 
 def _umask() -> int:
-    if line := (files.read("/proc/self/status") or b"").partition(b"\nUmask:")[2][:8].split():
-        return int(line[0], 8)
+    status = files.read("/proc/self/status") or b""
+    _, _, rest = status.partition(b"\nUmask:")
+    words = rest[:8].split()
+    if words:
+        return int(words[0], 8)
     umask = os.umask(0o077)  # This is not safe beside other threads, so it is only for where we can't ask.
     os.umask(umask)
     return umask

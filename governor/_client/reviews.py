@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from governor._client.arguments import Path, checked_paths, given_path
 from governor._client.steps import Call, Steps, T
+from governor._state.location import store_dir
 from governor._text.names import quoted
 from governor._text.warnings import say
 from governor.errors import SandboxGone, SandboxPolicyError
@@ -64,7 +65,6 @@ class Review:
 
     def _write(self, action: str, choose: Callable[[Any], Callable[..., Report]], *arguments: object) -> Steps[Report]:
         from governor._changes.room import explaining_full_disks
-        from governor._state.location import store_dir
 
         with explaining_full_disks(action, store_dir()):
             return (yield from self._ask(action, choose, *arguments, is_lasting=True))
@@ -131,7 +131,6 @@ def patch_file() -> Iterator[IO[bytes]]:
     """A file in the store's trash, since a patch can be larger than memory, and /tmp may be memory."""
     import tempfile
 
-    from governor._state.location import store_dir
     from governor._store.store import Store
 
     store = Store(store_dir())

@@ -81,7 +81,8 @@ class SandboxCore:
         self._lease.secrets = arguments.hidden
 
     def _opening(self) -> Steps[None]:
-        request, self._request = self._request, None
+        request = self._request
+        self._request = None
         if request is None:
             raise SandboxPolicyError("A sandbox opens once. Make a new one, or attach to this one by its id.")
         return self._lease.open(request, self._idle_seconds)

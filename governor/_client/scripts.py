@@ -34,7 +34,7 @@ def for_long_text(program: str, text: bytes) -> tuple[list[bytes], bytes]:
 
 
 def file_with(content: bytes) -> int:
-    from governor._linux.calls import memory_file  # It loads ctypes, which few callers need.
+    from governor._linux.calls import memory_file  # That module doesn't load on Windows, and this one must.
 
     fd = memory_file()
     try:

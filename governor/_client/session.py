@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 from governor._client.exchange import replies_on
 from governor._client.hints import hints_for
 from governor._client.interrupts import calling_back
-from governor._client.masking import Masker
 from governor._client.output import OnOutput, Output
 from governor._client.pump import Pump
+from governor._client.secrets import Masker
 from governor._client.steps import Call, Steps
 from governor._client.streams import Streams
 from governor._linux.green import READABLE
@@ -41,7 +41,7 @@ class Session:
         self.streams = streams
         self.output = Output(output_bytes, self._tell_of_output)
         self.on_event: OnEvent | None = None
-        self.on_waiting: Callable[[], object] = lambda: None  # Its sandbox is paused.
+        self.on_waiting: Callable[[], object] = lambda: None  # This is called if the command's sandbox is paused.
         self.started: messages.Started | None = None
         self.is_over = False  # The keeper has no more to say.
         self.has_background = False
@@ -55,7 +55,7 @@ class Session:
         self._is_abandoned = False
         self._has_said_more = False  # Whether anything has followed the request.
         self._unread: list[Message] = []  # Kept here, so that an interrupt inside `on_event` loses none.
-        self._unshown: list[tuple[str, bytes]] = []  # For `on_output`.
+        self._unshown: list[tuple[str, bytes]] = []  # This output has yet to be handed to `on_output`.
 
     @property
     def channel(self) -> Connection:
@@ -117,7 +117,9 @@ class Session:
 
     def abandon(self) -> Steps[None]:
         """End the run, however far its launch has got, and wait until it is gone."""
-        self._is_abandoned, self._pump, self.on_event = True, None, None
+        self._is_abandoned = True
+        self._pump = None
+        self.on_event = None
         if self._channel:
             self._take([])
             try:
@@ -157,14 +159,16 @@ class Session:
     def live_usage(self) -> Steps[Usage | None]:
         """None if the run has ended."""
         try:
-            return Usage(**(yield from self.ask("status"))["usage"])
+            status = yield from self.ask("status")
         except ProcessLookupError:
             return None
+        return Usage(**status["usage"])
 
     def close(self) -> None:
         """Give back what the run held. A keeper that is let go in mid-run kills the tree."""
         with self._lock:
-            channel, self._channel = self._channel, None
+            channel = self._channel
+            self._channel = None
             is_sound = channel is not None and channel.is_open and self.is_over and not self._is_abandoned
             self.is_over = True
             self._release(channel, is_sound)
@@ -178,7 +182,8 @@ class Session:
         if self._error:
             raise self._error
         assert self._report is not None
-        out, err = self.output.streams[1], self.output.streams[2]
+        out = self.output.streams[1]
+        err = self.output.streams[2]
         report = self._report
         if out.dropped_bytes or err.dropped_bytes:  # What was cut after the verdict changes only these.
             report = report | {"stdout_dropped": out.dropped_bytes, "stderr_dropped": err.dropped_bytes}
@@ -217,16 +222,20 @@ class Session:
         return spec, list(streams.theirs.values())
 
     def _pump_until_over(self, data: memoryview, on_output: OnOutput | None) -> Steps[None]:
-        ours, channel_fd = self.streams.ours, self.channel.fd
-        pump = self._pump = Pump(ours, data, self.output)
+        ours = self.streams.ours
+        channel_fd = self.channel.fd
+        pump = Pump(ours, data, self.output)
+        self._pump = pump
         if self._unread:
             self._take([])
         wishes = {fd: pump.wish(fd) for fd in pump.numbers} | {channel_fd: READABLE}
         while not self.is_over:
-            for fd in (yield wishes):
+            ready = yield wishes
+            for fd in ready:
+                number = pump.numbers.get(fd)
                 if fd == channel_fd:
                     self.hear()
-                elif (number := pump.numbers.get(fd)) is not None and pump.step(fd):
+                elif number is not None and pump.step(fd):
                     del wishes[fd]
                     os.close(ours.pop(number))
             if on_output:
@@ -238,7 +247,9 @@ class Session:
 
     def _show_output(self, on_output: OnOutput) -> Steps[None]:
         while self._unshown:
-            if isinstance(outcome := calling_back(on_output, *self._unshown.pop(0)), CoroutineType):
+            stream, chunk = self._unshown.pop(0)
+            outcome = calling_back(on_output, stream, chunk)
+            if isinstance(outcome, CoroutineType):
                 yield _awaiting(outcome)
 
     def _tell(self, message: Message, fds: Sequence[int] = ()) -> None:
@@ -259,10 +270,13 @@ class Session:
         while self._unread:
             if isinstance(self._unread[0], messages.Ended) and not (self._pump or self._is_abandoned):
                 return  # It came with the first reply, and the answer has to wait for the output to be read.
-            self._note(reply := self._unread.pop(0))
+            reply = self._unread.pop(0)
+            self._note(reply)
             if isinstance(reply, messages.Finished):
-                self._finished, self._report = reply, reply.report
-                self.has_background, self.is_over = reply.has_background, True
+                self._finished = reply
+                self._report = reply.report
+                self.has_background = reply.has_background
+                self.is_over = True
                 if reply.history_failure:
                     warn_of({"history": reply.history_failure})
             elif isinstance(reply, messages.Started):
@@ -270,7 +284,8 @@ class Session:
                 if reply.unenforced or reply.fallback:
                     warn_of(reply.unenforced, reply.fallback)
             elif isinstance(reply, messages.Error):
-                self._error, self.is_over = reply.exception(), True
+                self._error = reply.exception()
+                self.is_over = True
             elif isinstance(reply, messages.Ended):
                 if self._pump:
                     self._pump.drain()

@@ -36,7 +36,7 @@ from governor._policy.limits import Limits, checked
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.result import SandboxResult
 
-_PIPE_BYTES = 1 << 20  # the most that an ordinary user's pipe can hold
+_PIPE_BYTES = 1 << 20  # This is the most that an ordinary user's pipe can hold.
 _MOST_STATE_BYTES = 64 << 20
 _SECTIONS = 8
 _NOT_SAVED = " The shell could not save its state, so this call's changes to variables and functions are dropped."
@@ -181,16 +181,19 @@ class State:
             raise SandboxNotAvailable(
                 "A shell needs bash or sh, and the sandbox has neither. Pass lists of words to its `run`."
             )
-        self.has_bash = has_bash = is_bash(program)
+        has_bash = is_bash(program)
+        self.has_bash = has_bash
         self.argv = [program, "-c", _BASH, "bash"] if has_bash else [program, "-c", _SH, "sh"]
         self.numbers = (26, 27) if has_bash else (8, 9)
         self._at_start: dict[bytes, bytes] | None = None
         self._options_at_start: set[bytes] = set()
-        self._saved = self._functions = b""
+        self._saved = b""
+        self._functions = b""
         self._is_astray = False  # A call may have changed the folder, and could not say so.
         # The lines that restore the state are, in order: `_enter`, `_variables`, `_stack` and `_rest`.
         self._enter = b"[ . -ef %s ] || %s" % (quoted(os.fsencode(workdir)), _enter(quoted(os.fsencode(workdir))))
-        self._variables = self._stack = b""
+        self._variables = b""
+        self._stack = b""
         self._rest = b"shopt -s expand_aliases\n" if has_bash else b""
 
     def script(self, text: bytes) -> bytes:
@@ -226,7 +229,8 @@ class State:
             if self._functions:
                 lines += [b"shopt -s extglob; eval ", quoted(self._functions), b"; builtin shopt -u extglob\n"]
             self._rest = b"".join(lines + _option_changes(self._options_at_start, set(options.split(b":"))))
-        self._saved, self._is_astray = saved, False
+        self._saved = saved
+        self._is_astray = False
         return True
 
     def adopt_place(self, place: bytes, text: bytes, is_final: bool) -> bool:
@@ -306,10 +310,15 @@ class _Files:
         self._state = state
         self._opened: list[int] = []
         try:
-            self._opened.append(source := file_with(state.script(self._text)))
+            source = file_with(state.script(self._text))
+            self._opened.append(source)
             # RLIMIT_FSIZE holds for a file in memory too, and not for a pipe.
             self._uses_pipe = fsize_bytes is not None and fsize_bytes < _PIPE_BYTES
-            self._saved, sink = self._wide_pipe() if self._uses_pipe else (self._memory_file(),) * 2
+            if self._uses_pipe:
+                self._saved, sink = self._wide_pipe()
+            else:
+                self._saved = self._memory_file()
+                sink = self._saved
             self.by_number = dict(zip(state.numbers, (source, sink), strict=True))
             if state.has_bash:
                 self.by_number[24], self.by_number[25] = self._pipe()
@@ -326,8 +335,10 @@ class _Files:
         has_begun_to_save = b"\0" in saved
         if not self.keep_place(is_final=has_begun_to_save and self._state.has_bash):
             note = _FOLDER_UNKNOWN
+        elif has_begun_to_save and not result.killed:
+            note = _NOT_SAVED
         else:
-            note = _NOT_SAVED if has_begun_to_save and not result.killed else _ONLY_FOLDER
+            note = _ONLY_FOLDER
         return dataclasses.replace(result, message=result.message + note)
 
     def keep_place(self, is_final: bool) -> bool:

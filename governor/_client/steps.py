@@ -86,9 +86,10 @@ def _step(resume: Callable[[Any], T], value: Any) -> T:
 
 def _wait(wishes: dict[int, int]) -> list[int]:
     timeout_ms = SIGNAL_LOOK_S * 1000 if is_in_force() else None
-    while not (ready := _ready(wishes, timeout_ms)):
-        pass
-    return ready
+    while True:
+        ready = _ready(wishes, timeout_ms)
+        if ready:
+            return ready
 
 
 def _ready(wishes: dict[int, int], timeout_ms: int | None) -> list[int]:
@@ -101,15 +102,23 @@ def _ready(wishes: dict[int, int], timeout_ms: int | None) -> list[int]:
 async def _ready_async(wishes: dict[int, int]) -> list[int]:
     import asyncio
 
-    if ready := _ready(wishes, 0):  # In a flood, this saves registering for each read.
+    ready = _ready(wishes, 0)  # In a flood, this first look saves registering for each read.
+    if ready:
         await asyncio.sleep(0)
         return ready
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
     for fd, wish in wishes.items():
-        (loop.add_reader if wish == READABLE else loop.add_writer)(fd, woken.set)
+        if wish == READABLE:
+            loop.add_reader(fd, woken.set)
+        else:
+            loop.add_writer(fd, woken.set)
     try:
         await woken.wait()
     finally:
         for fd, wish in wishes.items():
-            (loop.remove_reader if wish == READABLE else loop.remove_writer)(fd)
+            if wish == READABLE:
+                loop.remove_reader(fd)
+            else:
+                loop.remove_writer(fd)
     return _ready(wishes, 0)

@@ -13,9 +13,13 @@ from governor.errors import SandboxPolicyError
 
 Stream: TypeAlias = int | IO[Any] | None
 
-PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`, which is slow to import
+# These have the same values as in `subprocess`, which is slow to import.
+PIPE = -1
+STDOUT = -2
+DEVNULL = -3
 _NAMES = ("stdin", "stdout", "stderr")
-_inputs: dict[int, os.stat_result] = {}  # our end of each agent's stdin, or what had that number last
+# These are our ends of the agents' stdin pipes. The status shows whether a number still means the same pipe.
+_inputs: dict[int, os.stat_result] = {}
 
 
 class Streams:
@@ -33,9 +37,9 @@ class Streams:
         self._wishes = [_checked(number, wish, pty) for number, wish in enumerate((stdin, stdout, stderr))]
         self._passed = dict(pass_fds) if isinstance(pass_fds, dict) else {fd: fd for fd in _checked_pass_fds(pass_fds)}
         self.passed = len(self._passed)
-        self.terminal_fd: int | None = None  # the agent's number for its controlling terminal
-        self.theirs: dict[int, int] = {}  # the agent's number: our descriptor
-        self.ours: dict[int, int] = {}  # 0, 1 or 2: our end of that stream
+        self.terminal_fd: int | None = None  # This is the agent's number for its controlling terminal.
+        self.theirs: dict[int, int] = {}  # This maps each of the agent's numbers to our descriptor for it.
+        self.ours: dict[int, int] = {}  # This maps 0, 1 or 2 to our end of that stream.
         self._made: list[int] = []
         given = dict(enumerate(self._wishes)) | self._passed
         self.file_numbers = [number for number, fd in given.items() if fd >= 0 and stat.S_ISREG(os.fstat(fd).st_mode)]
@@ -48,7 +52,8 @@ class Streams:
                 self.theirs[number] = terminal
             elif wish == PIPE:
                 read_fd, write_fd = os.pipe()
-                self.theirs[number], self.ours[number] = (write_fd, read_fd) if number else (read_fd, write_fd)
+                self.theirs[number] = write_fd if number else read_fd
+                self.ours[number] = read_fd if number else write_fd
                 self._made.append(self.theirs[number])
                 if number == 0:
                     _inputs[write_fd] = os.fstat(write_fd)
@@ -56,7 +61,7 @@ class Streams:
                 self.theirs[number] = self.theirs[1]
             elif wish >= 0:
                 self.theirs[number] = wish
-        self.theirs |= self._passed
+        self.theirs.update(self._passed)
 
     def close_theirs(self) -> None:
         self.theirs = {}
@@ -84,7 +89,9 @@ class Streams:
 def _checked(number: int, wish: Any, pty: bool) -> int:
     name = _NAMES[number]
     if wish is None:
-        return PIPE if pty and number == 0 else number if _is_open(number) else DEVNULL
+        if pty and number == 0:
+            return PIPE
+        return number if _is_open(number) else DEVNULL
     if type(wish) is int and (wish in (PIPE, DEVNULL) or (wish == STDOUT and number == 2)):
         return wish
     try:

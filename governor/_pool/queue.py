@@ -61,7 +61,8 @@ class PoolQueue(Admission[PoolTicket]):
         with self._guard():
             if not self._waiting:
                 # This also drops the changes to a pool that has gone, before our share could keep them alive.
-                self._changes = self._checked_changes = membership.changes_in_force(self._name)
+                self._changes = membership.changes_in_force(self._name)
+                self._checked_changes = self._changes
                 self._settings = ticket.settings
             refusal = self._refusal_of(ticket)
             if refusal:
@@ -87,7 +88,8 @@ class PoolQueue(Admission[PoolTicket]):
         if len(self._waiting) <= _DESCRIBED_AT_ONCE:
             self._describe()
         if self._waiting and self._listener is None:
-            self._listener = token = object()
+            token = object()
+            self._listener = token
             try:
                 _thread.start_new_thread(self._listen, (token,))
             except BaseException:

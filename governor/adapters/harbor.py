@@ -14,9 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from governor._client.masking import Masker
 from governor._client.sandbox_core import lease_of
-from governor._client.secrets import handed_on, values_for
+from governor._client.secrets import Masker, handed_on, values_for
 from governor._client.steps import drive
 from governor._policy.hosts import AllowList, split_port
 from governor._text.names import printable

@@ -16,8 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from governor._client.arguments import has_own_paths
-from governor._client.masking import Masker
-from governor._client.secrets import values_for
+from governor._client.secrets import Masker, values_for
 from governor._client.steps import drive
 from governor._text.names import printable
 from governor._verdict.judge import may_have_failed_of_hold
