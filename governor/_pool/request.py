@@ -70,9 +70,9 @@ def _queue_of(name: str, kind: type[_Queue], known: weakref.WeakValueDictionary[
 
 
 def _is_inside(name: str) -> bool:
-    if sys.platform != "linux":
-        return False
-    return name in enclosing_pools()
+    if sys.platform == "linux":
+        return name in enclosing_pools()
+    return False
 
 
 def _renew_lock() -> None:
