@@ -34,7 +34,7 @@ def store(on_disk, monkeypatch):
             snapshot.remove()
         for image in json_of("image", "list"):
             output_of("image", "rm", image["name"])
-        insides.prune(path, older_than_s=None)
+        insides.prune(path, older_than_s=0)
         assert not [entry for part in path.iterdir() if part.is_dir() for entry in part.iterdir()]
 
 

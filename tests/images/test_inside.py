@@ -224,12 +224,19 @@ def test_what_cannot_show_an_image_says_so(make_image):
         wrap_with_bubblewrap(["true"], on_image("debian"))
 
 
+@pytest.fixture
+def binds(work, on_disk):
+    """The policy's fields for `work` as that kind of bind. `discard`, `diff` and `fork` need a `bind_cow` beside it."""
+    (other := on_disk / "other-project").mkdir()
+    return lambda bind: {"bind_cow": [other], bind: [work]}
+
+
 @pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
 @pytest.mark.parametrize(
     "then", ["true", "mkdir -p /made/for/project", "rmdir /made; echo file >/made", "ln -s /srv /made/for"]
 )
-def test_a_bind_moves_with_its_parent_until_a_restore_puts_it_back(open_image, work, bind, then):
-    box = open_image(**{bind: [work]}, bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
+def test_a_bind_moves_with_its_parent_until_a_restore_puts_it_back(open_image, work, binds, bind, then):
+    box = open_image(**binds(bind), bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
     assert box.run(f"mv /made/for /moved && {then}").ok
     snapshot = box.snapshot("taken")
     with pytest.raises(SandboxPolicyError, match="taken"):
@@ -243,9 +250,9 @@ def test_a_bind_moves_with_its_parent_until_a_restore_puts_it_back(open_image, w
 
 
 @pytest.mark.parametrize("bind", ["bind_rw", "bind_cow"])
-def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, bind):
+def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, binds, bind):
     image = make_image(tar_of(folder("real"), link("way", "/real")))
-    box = open_image(image, **{bind: [work]}, bind_at={work: "/way/work"}, hide=[hidden := secret_in(work)])
+    box = open_image(image, **binds(bind), bind_at={work: "/way/work"}, hide=[hidden := secret_in(work)])
     before = box.snapshot()
     assert sees_only_what_it_may(box, "/way/work", hidden) and box.run("rm /way").ok
     for request in (box.snapshot, box.discard, lambda: box.restore(before)):
@@ -254,8 +261,8 @@ def test_a_bind_outlasts_the_link_that_led_to_it(make_image, open_image, work, b
     assert said(box, "cat /way/work/a") == "one"
 
 
-def test_a_bind_that_a_command_moves_during_a_request_is_still_followed(open_image, work):
-    box = open_image(bind_rw=[work], bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
+def test_a_bind_that_a_command_moves_during_a_request_is_still_followed(open_image, work, binds):
+    box = open_image(**binds("bind_rw"), bind_at={work: "/made/for/project"}, hide=[hidden := secret_in(work)])
     for number in range(12):
         old, new = f"/made/{number - 1}" if number else "/made/for", f"/made/{number}"
         box.run(f"(sleep 0.00{number % 6}; mv {old} {new}; mkdir -p {old}/project) &", cwd="/")
@@ -324,8 +331,8 @@ def test_a_bind_that_the_image_has_no_place_for_says_what_is_in_the_way(
         open_image(image, bind_ro=[work / source], bind_at={work / source: point})
 
 
-def test_a_fork_that_has_no_place_for_a_bind_says_what_is_in_the_way(open_image, work):
-    box = open_image(bind_rw=[work], bind_at={work: "/made/for/project"})
+def test_a_fork_that_has_no_place_for_a_bind_says_what_is_in_the_way(open_image, work, binds):
+    box = open_image(**binds("bind_rw"), bind_at={work: "/made/for/project"})
     assert box.run("mv /made/for /moved && echo file >/made/for").ok
     with pytest.raises(SandboxPolicyError, match="but the snapshot has a file at /made/for\\."):
         box.fork()
