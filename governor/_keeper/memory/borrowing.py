@@ -25,20 +25,26 @@ from governor._pool.membership import Membership
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxPolicyError
 
-_NEAR, _NEAR_WHEN_GROWING = 0.9, 0.7  # Of the grant.
+# A box is near its grant when it uses this share of it.
+_NEAR = 0.9
+_NEAR_WHEN_GROWING = 0.7
 _LONGEST_THROTTLE_S = 2.2
 _LEAST_STEP_BYTES = 1 << 20
-_ROOM_TO_STEER_BYTES = 16 << 20  # For a `kill` or an `rm` in a sandbox that is held, or a held command's last words.
+# This room is for a `kill` or an `rm` in a sandbox that is held, or for a held command's last words.
+_ROOM_TO_STEER_BYTES = 16 << 20
 _TRIES = 3
-_LOOK_WHEN_WANTED_S, _LOOK_WHEN_BORROWING_S, _LOOK_OTHERWISE_S = 0.05, 0.25, 1.0
+_LOOK_WHEN_WANTED_S = 0.05
+_LOOK_WHEN_BORROWING_S = 0.25
+_LOOK_OTHERWISE_S = 1.0
 _SHARE_FOR_TIMED_LOOKS = 0.1  # All of a pool's keepers together may spend this much of a core on them.
 _LONGEST_REST_S = 10
 # A loan that has not grown for this long no longer stops the pool from lending the rest of its memory.
-_SETTLED_AFTER_S, _SETTLED_IN_BACKGROUND_AFTER_S = 30.0, 1.0
+_SETTLED_AFTER_S = 30.0
+_SETTLED_IN_BACKGROUND_AFTER_S = 1.0
 
 
 class Borrower:
-    """Raises OSError if the ledger has no room for its account."""
+    """Making one raises OSError if the ledger has no room for its account."""
 
     def __init__(
         self,
@@ -50,9 +56,13 @@ class Borrower:
         commands: Collection[Command],
     ) -> None:
         assert spec.pool and spec.max_hold_seconds is not None
-        self._name, self._is_lasting = spec.pool["name"], spec.is_lasting
-        self._overcommit, self._max_hold_s = spec.overcommit, spec.max_hold_seconds
-        self._membership, self._enclosure, self._with_processes = membership, enclosure, with_processes
+        self._name = spec.pool["name"]
+        self._is_lasting = spec.is_lasting
+        self._overcommit = spec.overcommit
+        self._max_hold_s = spec.max_hold_seconds
+        self._membership = membership
+        self._enclosure = enclosure
+        self._with_processes = with_processes
         self._commands = commands  # This live view includes those that are about to start, or being cleared away.
         self._holds = Holds(tmpfs, spec.is_lasting)
         self._pool = membership.ceiling
@@ -63,7 +73,9 @@ class Borrower:
         self._others: list[Account] = []
         self._has_queue = False
         self._due = NEVER
-        self._grown_to, self._grown_at, self._raised_at = 0, 0.0, 0.0
+        self._grown_to = 0
+        self._grown_at = 0.0
+        self._raised_at = 0.0  # This is when its grant was last raised.
         self._times_past_grant = 0
         self._is_writing = False  # A new grant is on its way to the kernel.
         self._is_changing = False  # New limits are on their way.
@@ -78,7 +90,7 @@ class Borrower:
 
     @property
     def held_for_s(self) -> float | None:
-        """None unless the box is waiting for memory now."""
+        """For how long the box has been waiting for memory, or None if it is not waiting now."""
         return time.monotonic() - self._account.held_since if self._account.wanted else None
 
     def status(self) -> dict[str, Any]:
@@ -86,7 +98,7 @@ class Borrower:
         return {"memory_reserved_bytes": account.reserved, "memory_lent_bytes": account.grant - account.reserved}
 
     def room_bytes(self) -> float:
-        """On `portable`: how much the box could take unseen before that began to matter to its pool."""
+        """Return how much the box could take between two samples on `portable` before that mattered to its pool."""
         if not self._is_limited or 0 < self._account.ceiling == self._account.grant:
             return NEVER
         unused = self._size() - sum(max(one.grant, one.used) for one in (*self._others, self._account))
@@ -100,7 +112,10 @@ class Borrower:
 
     def note_event(self) -> None:
         """One of the event files of the box's cgroup has changed, which in a sandbox happens with every command."""
-        if self._enclosure.grant_bytes and (times := self._enclosure.times_past_grant()) != self._times_past_grant:
+        if not self._enclosure.grant_bytes:
+            return
+        times = self._enclosure.times_past_grant()
+        if times != self._times_past_grant:
             self._times_past_grant = times
             self.wake()
 
@@ -135,7 +150,8 @@ class Borrower:
     def change(self, limits: Limits, put_in_force: Steps[None]) -> Steps[None]:
         """Change the box's limits, if the pool has room for the new ones."""
         yield from until(lambda: not self._is_writing)
-        before, after = self._account, _with_limits(self._account, limits)
+        before = self._account
+        after = _with_limits(before, limits)
         # Until the kernel has the new limits, the box may use the larger of the old and the new.
         both = _with_sizes(before, max(before.reserved, after.reserved), max(before.ceiling, after.ceiling))
         self._post(both._replace(tasks=max(before.tasks, after.tasks)))
@@ -144,8 +160,9 @@ class Borrower:
             self._read()
             self._check_room(before, after)
             yield from put_in_force
-        finally:  # From the account as it was, since a reservation that was refused must not stay as a loan.
+        finally:
             self._is_changing = False
+            # This starts from the account as it was, since a reservation that was refused must not stay as a loan.
             self._post(_with_limits(before, self._enclosure.limits))
             if self._is_limited:
                 self._due = 0
@@ -157,13 +174,15 @@ class Borrower:
         self._ring([])
 
     def _check_room(self, before: Account, after: Account) -> None:
-        room_bytes, room_tasks = ((self._pool[name] or NEVER) * self._overcommit for name in ("memory_bytes", "nproc"))
+        room_bytes = (self._pool["memory_bytes"] or NEVER) * self._overcommit
+        room_tasks = (self._pool["nproc"] or NEVER) * self._overcommit
+        others_tasks = sum(other.tasks for other in self._others)
         takes_more = after.reserved > before.reserved or after.headroom(room_bytes) > before.headroom(room_bytes)
         if takes_more and not lending.may_admit(room_bytes, self._others, after):
             taken = format_size(sum(other.grant for other in self._others))
             lack = f"that much memory: of its {format_size(room_bytes)}, other runs have {taken}"
-        elif after.tasks > max(before.tasks, room_tasks - (tasks := sum(other.tasks for other in self._others))):
-            lack = f"{after.tasks} tasks: of its {room_tasks:g}, other runs have {tasks}"
+        elif after.tasks > max(before.tasks, room_tasks - others_tasks):
+            lack = f"{after.tasks} tasks: of its {room_tasks:g}, other runs have {others_tasks}"
         else:
             return
         raise SandboxPolicyError(
@@ -172,7 +191,9 @@ class Borrower:
         )
 
     def _look(self, is_for_start: bool = False) -> Steps[None]:
-        commands, has_commands, now = self._with_processes(), bool(self._commands), time.monotonic()
+        commands = self._with_processes()
+        has_commands = bool(self._commands)
+        now = time.monotonic()
         cpu_before_s = time.process_time()
         self._due = NEVER
         if self._victim in self._commands:  # Until its memory is free, the ledger must go on saying that it will be.
@@ -183,7 +204,8 @@ class Borrower:
         self._read()
         is_growing = used > self._account.used + _LEAST_STEP_BYTES
         if used > self._grown_to * 17 // 16:
-            self._grown_to, self._grown_at = used, now
+            self._grown_to = used
+            self._grown_at = now
         enough = None
         if self._account.reserved < self._account.ceiling:
             enough = self._resize(used, cached if has_commands else 0, has_commands, is_growing, now)
@@ -253,18 +275,24 @@ class Borrower:
     def _kept_unused_s(self, used: int) -> float:
         """How long a new loan stays before its unused part goes back. A throttled process only seems not to need it."""
         may_be_throttled = self._enclosure.cgroup and used >= _NEAR * self._grown_to
-        return _LONGEST_THROTTLE_S if may_be_throttled else 0.1 if self._is_wanted() else 1
+        if may_be_throttled:
+            return _LONGEST_THROTTLE_S
+        return 0.1 if self._is_wanted() else 1
 
     def _borrow(self, least: int, wish: int, now: float) -> None:
         before = self._account
-        for _ in range(_TRIES if wish >= least > before.grant else 0):
+        if not wish >= least > before.grant:
+            return
+        for _ in range(_TRIES):
             grant = lending.offer(self._size(), self._others, before, now, least, wish)
             if grant == before.grant:
                 return
-            self._ledger.post(after := self._with_overdraft(before._replace(grant=grant)))
+            after = self._with_overdraft(before._replace(grant=grant))
+            self._ledger.post(after)
             self._read()
             if grant <= lending.most_grant(self._size(), self._others, before, now):
-                self._account, self._raised_at = after, now
+                self._account = after
+                self._raised_at = now
                 return
             self._ledger.post(before)
 
@@ -290,25 +318,31 @@ class Borrower:
         )
 
     def _give_way_if_named(self, now: float) -> None:
-        account, named = self._account, self._who_gives_way(now)
-        if named is account and (victim := self._holds.first_to_go(account.grant)):
+        account = self._account
+        named = self._box_to_give_way(now)
+        victim = self._holds.first_to_go(account.grant) if named is account else None
+        if victim:
             # Another box may be giving way just now, for the same shortage. So say it first, and then read again.
-            self._ledger.post(giving := account._replace(freeing=self._holds.size_of(victim)))
+            giving = account._replace(freeing=self._holds.size_of(victim))
+            self._ledger.post(giving)
             self._read()
-            if (named := self._who_gives_way(now)) is account:
-                self._account, self._victim = giving, victim
+            named = self._box_to_give_way(now)
+            if named is account:
+                self._account = giving
+                self._victim = victim
                 victim.take_hit("memory", "pool", is_fatal=True)
                 victim.enclosure.kill()
-                named = self._who_gives_way(now)
+                named = self._box_to_give_way(now)
             else:
                 self._ledger.post(account)
                 self._due = min(self._due, now + _LOOK_WHEN_WANTED_S / 5)
         if named:
             accounts.ring([named])
 
-    def _who_gives_way(self, now: float) -> Account | None:
+    def _box_to_give_way(self, now: float) -> Account | None:
         everyone = [*self._others, self._account]
-        if (named := lending.who_is_ended(self._size(), everyone, now)) or self._enclosure.cgroup:
+        named = lending.who_is_ended(self._size(), everyone, now)
+        if named or self._enclosure.cgroup:
             return named
         return lending.who_overfills(self._pool["memory_bytes"] or NEVER, everyone)
 
@@ -333,7 +367,8 @@ class Borrower:
 
     def _grant_with_allowance(self, used: int, commands: list[Command], is_for_start: bool) -> int | None:
         """The kernel slows every process in a cgroup that is past `memory.high`, and some must not be slowed."""
-        grant, in_force = self._grant_in_force(), self._enclosure.grant_bytes or self._account.ceiling
+        grant = self._grant_in_force()
+        in_force = self._enclosure.grant_bytes or self._account.ceiling
         if not (grant and self._enclosure.cgroup):
             return grant
         must_steer = self._is_lasting and (is_for_start or self._account.wanted)
@@ -346,7 +381,8 @@ class Borrower:
         return account.in_a_cgroup() if self._enclosure.cgroup else account
 
     def _post(self, account: Account) -> None:
-        before, account = self._account, self._with_overdraft(account)
+        before = self._account
+        account = self._with_overdraft(account)
         self._account = account
         if account != before:
             self._ledger.post(account)
