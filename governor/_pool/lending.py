@@ -21,7 +21,8 @@ from governor._policy.limits import PASSED_OVER_S
 
 # The kernel's delay grows with the share by which a grant is passed. At a sixteenth, it lets a box take 1 MiB a second.
 _GRANT_PER_OVERDRAFT = 16
-LEAST_OVERDRAFT_BYTES, MOST_OVERDRAFT_BYTES = 1 << 20, 4 << 20
+LEAST_OVERDRAFT_BYTES = 1 << 20
+MOST_OVERDRAFT_BYTES = 4 << 20
 
 
 class Account(NamedTuple):
@@ -102,10 +103,13 @@ def may_admit(size: float, accounts: Sequence[Account], newcomer: Account) -> bo
 def most_grant(size: float, others: Sequence[Account], asker: Account, now: float) -> float:
     """The largest grant that the pool could give the asker, if that had no ceiling."""
     books = _Books(size, [*others, asker._replace(overdraft=0)])
-    free, need = books.free, books.need(asker)
+    free = books.free
+    need = books.need(asker)
     # A borrower that can finish skips the queue, because the others are waiting for it to give its loan back. If no
     # borrower can finish, as in a pool whose ceiling was lowered, the one that needs the least goes first.
-    if asker.loan and (need <= free or books.borrowers[0].id == asker.id):
+    rivals = [borrower for borrower in books.borrowers if borrower.id != asker.id]
+    can_a_rival_finish = any(books.need(rival) <= free - asker.overdraft + rival.overdraft for rival in rivals)
+    if asker.loan and (need <= free or (books.borrowers[0].id == asker.id and not can_a_rival_finish)):
         return asker.grant + max(free, 0)
     turn = _turn(asker if asker.wanted else asker._replace(held_since=now))
     if any(other.wanted and _turn(other) < turn for other in others):
@@ -128,7 +132,8 @@ def offer(size: float, others: Sequence[Account], asker: Account, now: float, le
 
     Unless `least` needs more, the asker gets at most half of the room that is left, so that others can borrow too.
     """
-    most, least = most_grant(size, others, asker, now), min(least, asker.ceiling)
+    most = most_grant(size, others, asker, now)
+    least = min(least, asker.ceiling)
     return asker.grant if most < least else int(max(least, min(wish, (asker.grant + most) / 2, asker.ceiling)))
 
 
@@ -151,7 +156,8 @@ def who_is_ended(size: float, accounts: Sequence[Account], now: float) -> Accoun
     if any(account.freeing for account in accounts):
         return None
     held = [account for account in accounts if account.wanted]
-    if hopeless := [account for account in held if account.wanted > size]:
+    hopeless = [account for account in held if account.wanted > size]
+    if hopeless:
         return hopeless[0]
     is_deadlock = bool(held) and all(account.is_stuck for account in accounts if account.grant)
     if not is_deadlock and not any(now >= account.overdue_at for account in held):

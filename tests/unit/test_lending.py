@@ -120,7 +120,9 @@ def can_all_reach_their_ceilings(accounts):
     free, left = SIZE - sum(map(taken, accounts)), list(accounts)
     while able := next((account for account in left if account.ceiling - taken(account) <= free), None):
         left.remove(able)
-        free += taken(able) - taken(able._replace(grant=able.reserved))
+        # What is set aside for an overdraft follows the grant, so it shrinks as the loan comes back.
+        repaid = able._replace(grant=able.reserved, used=able.reserved)
+        free += taken(able) - taken(repaid.in_a_cgroup() if able.overdraft else repaid)
     return not left
 
 
@@ -231,3 +233,13 @@ def test_a_box_that_must_wait_for_another_cannot_borrow_its_own_overdraft():
     behind = second._replace(grant=most_grant(100 * mib, [ahead], second.in_a_cgroup(), 0)).in_a_cgroup()
     left_bytes = 100 * mib - ahead.ceiling - ahead.overdraft - behind.grant - behind.overdraft
     assert behind.overdraft > mib and 0 <= left_bytes < mib / 4
+
+
+def test_the_borrower_that_needs_least_waits_for_one_that_can_finish_with_its_overdraft():
+    def account(name, reserved, grant, ceiling, overdraft):
+        return Account.opening(name, reserved, ceiling)._replace(grant=grant, overdraft=overdraft)
+
+    able, nearest = account("able", 52, 354, 500, 22), account("nearest", 63, 126, 268, 7)
+    rest = [account("small", 1, 41, 500, 7), account("large", 300, 300, 500, 18)]
+    assert most_grant(1000, [able, *rest], nearest, 0) == nearest.grant
+    assert most_grant(1000, [nearest, *rest], able, 0) >= able.ceiling
