@@ -17,7 +17,7 @@ QUICK := tests/unit tests/release tests/test_docs.py tests/images/test_inside.py
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: dev fixtures buildah
+test: dev fixtures $(if $(shell command -v micromamba),buildah)
 	tests/run host
 
 .PHONY: test-environments test-kernels

@@ -30,6 +30,7 @@ MARKERS = {
     "many_ids": "needs root, or a user with subordinate ids",
     "one_id": "needs a user with no subordinate ids",
     "swap": "needs a host with swap",
+    "new_buildah": "needs conda-forge's buildah, which `make buildah` installs",
 }
 
 
@@ -78,6 +79,8 @@ def _applies(item, config):
         marks.add("root" if "delegated" in marks else "ordinary_user")
     if marks & {"many_ids", "one_id"}:
         placed &= ("many_ids" if insides.has_subordinate_ids() else "one_id") in marks
+    if "new_buildah" in marks:
+        placed &= (host.CHECKOUT / "build/buildah/installed").exists()
     other_user = "ordinary_user" if host.IS_ROOT else "root"
     return placed and other_user not in marks and ("swap" not in marks or host.has_swap())
 

@@ -14,8 +14,9 @@ from support.programs import MIB
 from governor import SANDBOX_WORKSPACE, SandboxNotAvailable, SandboxPolicyError, build_image, run_sandboxed
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
-with_each_buildah = pytest.mark.parametrize("buildah", PROGRAMS, indirect=True)
-with_new_buildah = pytest.mark.parametrize("buildah", ["conda-forge"], indirect=True)
+NEW = pytest.param("conda-forge", marks=pytest.mark.new_buildah)
+with_each_buildah = pytest.mark.parametrize("buildah", ["debian", NEW], indirect=True)
+with_new_buildah = pytest.mark.parametrize("buildah", [NEW], indirect=True)
 
 
 @pytest.fixture(autouse=True)
