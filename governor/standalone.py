@@ -88,7 +88,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     from governor._isolation.bubblewrap.command_line import words_before_program
     from governor._isolation.bubblewrap.plan import plan_bubblewrap
     from governor._isolation.bubblewrap.repositories import make_hooks_folders
-    from governor._isolation.host import Host, Places
+    from governor._isolation.host import BoxPaths, Host
     from governor._protocol.specs import BoxSpec
 
     abilities, system, everything = abilities_of(bwrap), os.uname(), environment()
@@ -96,7 +96,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
     env |= checked_env("env", dict(policy.env))
     spec = BoxSpec(policy=policy_record(policy), env=env, folder=policy.workdir, callers_folder=os.getcwd())
     host = Host(os.getuid(), os.getgid(), system.nodename, system.machine, abilities)
-    plan = plan_bubblewrap(spec, host, Places(), can_make_files=False)
+    plan = plan_bubblewrap(spec, host, BoxPaths(), can_make_files=False)
     make_hooks_folders(plan.view)
     warn_of(dict(plan.warnings))
     return [bwrap, *words_before_program(plan, everything), *words]

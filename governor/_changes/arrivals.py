@@ -171,7 +171,7 @@ class Arrivals:
                 self._move_refs_of(self.users)
         except GitError as error:
             raise GitError(
-                f"The files were applied, but not all of the commits{self._place} ({printable(str(error))}). "
+                f"The files were applied, but not all of the commits{self._where} ({printable(str(error))}). "
                 "Mend that and apply again, or take the files back with undo."
             ) from None
 
@@ -252,26 +252,26 @@ class Arrivals:
             give_owner(".git", folder, fd)
 
     @property
-    def _place(self) -> str:
+    def _where(self) -> str:
         checkout = self.repository.checkout
         return "" if checkout == "" else f" in {printable(checkout or self.repository.path)}"
 
     def sentences(self, is_done: bool) -> list[str]:
         """Each ref that is made or moved, in words."""
-        place = self._place
+        where = self._where
         makes, moves = ("Made", "Fast-forwarded") if is_done else ("apply would make", "apply would fast-forward")
-        found = [f"{makes} a new repository{place}."] if self.makes_repository else []
+        found = [f"{makes} a new repository{where}."] if self.makes_repository else []
         if self.fast_forward:
-            found.append(f"{moves} {printable(_short(self.fast_forward[0]))}{place} to {self.fast_forward[2][:7]}.")
+            found.append(f"{moves} {printable(_short(self.fast_forward[0]))}{where} to {self.fast_forward[2][:7]}.")
         for ref, tip in self.new_refs.items():
             kind = "tag" if ref.startswith(_TAGS) else "branch"
-            found.append(f"{makes} the {kind} {printable(_short(ref))}{place}, at {tip[:7]}.")
+            found.append(f"{makes} the {kind} {printable(_short(ref))}{where}, at {tip[:7]}.")
         if self._gets_shallow_history():
-            found.append(f"Some commits{place} have a shallow history, which `git fetch --unshallow` fills in.")
+            found.append(f"Some commits{where} have a shallow history, which `git fetch --unshallow` fills in.")
         for name in self.left_out:
-            found.append(f"{printable(_short(name))}{place} is left out, since its history is damaged or incomplete.")
+            found.append(f"{printable(_short(name))}{where} is left out, since its history is damaged or incomplete.")
         if self._host and not (self.users or self.makes_repository):
-            found.append(f"Your repository{place} is gone, so the commits are left out.")
+            found.append(f"Your repository{where} is gone, so the commits are left out.")
         return found
 
     def _gets_shallow_history(self) -> bool:
@@ -316,7 +316,7 @@ def _bring_large_files(repository: Repository, users: UsersGit) -> None:
                 continue
             os.makedirs(f"{target.root}/{split(name)[0]}", exist_ok=True)
             target.remove(f"{name}.draft")
-            make_like(file.tree, file.path, file.entry._replace(uid=0, gid=0), *target.place(f"{name}.draft"))
+            make_like(file.tree, file.path, file.entry._replace(uid=0, gid=0), *target.locate(f"{name}.draft"))
             target.rename(f"{name}.draft", found[1])
 
 

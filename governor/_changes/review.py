@@ -190,8 +190,8 @@ def _notes_on_repositories(bound: BoundFolder, work_id: str, with_ignored: bool)
             lines = list(map(printable, arrivals.mirror.subjects(arrivals.commits[:_MOST_COMMITS_SHOWN])))
             if len(arrivals.commits) > len(lines):
                 lines.append(f"and {len(arrivals.commits) - len(lines):,} more")
-            place = f" in {printable(repository.checkout)}" if repository.checkout else ""
-            notes.append(indented(f"New commits{place}:", lines))
+            where = f" in {printable(repository.checkout)}" if repository.checkout else ""
+            notes.append(indented(f"New commits{where}:", lines))
         notes += arrivals.sentences(is_done=False)
     return notes
 

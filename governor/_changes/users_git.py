@@ -167,7 +167,7 @@ class UsersGit:
             for path, entry in tree.walk():
                 if not entry.uid and (entry.is_folder or entry.links == 1):
                     with contextlib.suppress(FileNotFoundError):
-                        fd, name = tree.place(path)
+                        fd, name = tree.locate(path)
                         give_owner(name, owner, fd)
 
 

@@ -124,7 +124,7 @@ class Writer:
         owned = self._owned(step, result)
         target = result.tree.target(result.path) if result.entry.is_link else ""
         old_attributes = result.tree.attributes(result.path) if self._restores and result.entry.is_folder else {}
-        fd, name = self._host.place(draft, to_write=True)
+        fd, name = self._host.locate(draft, to_write=True)
         if result.entry.is_folder:
             os.mkdir(name, 0o700, dir_fd=fd)
             attributes.write(f"/proc/self/fd/{fd}/{name}", old_attributes)
@@ -139,7 +139,7 @@ class Writer:
         owned = self._owned(step, result)
         source_fd, status = result.tree.open_listed(result.path)
         try:
-            folder_fd, name = self._host.place(draft, to_write=True)
+            folder_fd, name = self._host.locate(draft, to_write=True)
             fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder_fd)
             try:
                 self._content.copy(source_fd, status, fd)
@@ -165,7 +165,7 @@ class Writer:
         return result.entry._replace(uid=like.uid, gid=like.gid)
 
     def _users_attributes(self, path: str) -> dict[str, bytes]:
-        fd, name = self._host.place(path)
+        fd, name = self._host.locate(path)
         return _all_attributes(f"/proc/self/fd/{fd}/{name}")
 
     def _check_writable(self, folder: str) -> None:
@@ -186,7 +186,7 @@ class Writer:
         ranks = {age: rank for rank, age in enumerate(sorted(set(ages.values())))}
         now_ns = time.time_ns()
         for path, age in ages.items():
-            fd, name = self._host.place(self._drafts[path])
+            fd, name = self._host.locate(self._drafts[path])
             time_ns = now_ns + ranks[age]
             os.utime(name, ns=(time_ns, time_ns), dir_fd=fd, follow_symlinks=False)
 

@@ -9,7 +9,7 @@ text. To another it writes its state as it exits, in sections that each end with
 Only the variables that differ from those at the start are restored, which keeps a call cheap.
 
 A shell that is killed saves nothing, and the next call must still not run in a folder that the user has left. So in
-bash, `cd`, `pushd` and `popd` are functions that also write the new place to a pipe, as one line. Each then takes the
+bash, `cd`, `pushd` and `popd` are functions that also write the new folders to a pipe, as one line. Each then takes the
 line before it out of the pipe, which therefore never fills.
 """
 
@@ -73,8 +73,8 @@ def _one_line(script: str) -> str:
 # Errors go to /dev/null while the state is saved, since `set -x` would trace that too.
 # Saving removes the function, and a search for a missing command would cost a fork.
 _BASH_SAVE = '{ ${__governor_text+"__governor_save"}; } 2>/dev/null;'
-_BASH_PLACE = """builtin printf -v __governor_place '%q ' "${OLDPWD-}" "${PWD-}" "${DIRSTACK[@]:1}" &&
-    builtin printf '%s\\n' "$__governor_place" >&25"""
+_BASH_FOLDERS = """builtin printf -v __governor_folders '%q ' "${OLDPWD-}" "${PWD-}" "${DIRSTACK[@]:1}" &&
+    builtin printf '%s\\n' "$__governor_folders" >&25"""
 # An error inside a function would name the function's line. So a move that fails is tried again in a subshell, and its
 # error is printed with the caller's line.
 _BASH_MOVES = " ".join(
@@ -101,7 +101,7 @@ _BASH_GLOBALS = """
 """
 _BASH = _one_line(rf"""
     __governor_moved() {{
-        [[ $BASH_SUBSHELL == 0 ]] && {_BASH_PLACE} && builtin read -r -u 24 __governor_place;
+        [[ $BASH_SUBSHELL == 0 ]] && {_BASH_FOLDERS} && builtin read -r -u 24 __governor_folders;
         return 0;
     }};
     __governor_failed() {{
@@ -116,7 +116,7 @@ _BASH = _one_line(rf"""
         [[ $BASH_SUBSHELL == 0 ]] || return 0;
         __governor_options=$BASHOPTS;
         builtin set +euvx +o posix;
-        {_BASH_PLACE};
+        {_BASH_FOLDERS};
         builtin trap '' XFSZ;
         builtin unset -v __governor_text;
         builtin unset -f __governor_save exit;
@@ -233,11 +233,11 @@ class State:
         self._is_astray = False
         return True
 
-    def adopt_place(self, place: bytes, text: bytes, is_final: bool) -> bool:
-        """After a call whose state is dropped. `place` is its last line in the pipe. False if it may have moved on."""
-        if place:
-            self._enter = b"set -- %s; shift; %s" % (place, _enter(b'"$1"'))
-            self._stack = b'set -- %s; OLDPWD=$1; [ "$1" ] || unset OLDPWD; shift; %s' % (place, _PUSH_FOLDERS)
+    def adopt_folders(self, folders: bytes, text: bytes, is_final: bool) -> bool:
+        """After a call whose state is dropped. `folders` is its last piped line. False if it may have moved on."""
+        if folders:
+            self._enter = b"set -- %s; shift; %s" % (folders, _enter(b'"$1"'))
+            self._stack = b'set -- %s; OLDPWD=$1; [ "$1" ] || unset OLDPWD; shift; %s' % (folders, _PUSH_FOLDERS)
         unseen_move = _UNSEEN_MOVE_IN_BASH if self.has_bash else _UNSEEN_MOVE_IN_SH
         self._saved = b""
         self._is_astray = not is_final and bool(unseen_move.search(text + b"\n" + self._functions))
@@ -297,7 +297,7 @@ def calling(
         except (SandboxPolicyError, SandboxNotAvailable):  # It never started.
             raise
         except BaseException:
-            files.keep_place(is_final=False)
+            files.keep_folders(is_final=False)
             raise
         return files.finish(result)
 
@@ -333,7 +333,7 @@ class _Files:
         if not result.killed and self._state.adopt(saved):
             return result
         has_begun_to_save = b"\0" in saved
-        if not self.keep_place(is_final=has_begun_to_save and self._state.has_bash):
+        if not self.keep_folders(is_final=has_begun_to_save and self._state.has_bash):
             note = _FOLDER_UNKNOWN
         elif has_begun_to_save and not result.killed:
             note = _NOT_SAVED
@@ -341,12 +341,12 @@ class _Files:
             note = _ONLY_FOLDER
         return dataclasses.replace(result, message=result.message + note)
 
-    def keep_place(self, is_final: bool) -> bool:
+    def keep_folders(self, is_final: bool) -> bool:
         lines = []
         if self._state.has_bash:
             with suppress(BlockingIOError):
                 lines = os.read(self.by_number[24], _PIPE_BYTES).split(b"\n")[:-1]
-        return self._state.adopt_place(lines[-1] if lines else b"", self._text, is_final)
+        return self._state.adopt_folders(lines[-1] if lines else b"", self._text, is_final)
 
     def close(self) -> None:
         while self._opened:

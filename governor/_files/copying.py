@@ -90,7 +90,7 @@ class Copier:
         if first != path and self._link(self._target, first, path):
             return True
         try:
-            fd, name = self._target.place(path, to_write=True)
+            fd, name = self._target.locate(path, to_write=True)
             make_like(source, path, entry, fd, name, self._mode_mask, self._content)
         except (*ABSENT, PermissionError):
             return False
@@ -106,12 +106,12 @@ class Copier:
 
     def _link(self, source: Tree, old_path: str, path: str) -> bool:
         try:
-            old_fd, old_name = source.place(old_path)
+            old_fd, old_name = source.locate(old_path)
             old_fd = os.dup(old_fd)
         except OSError:
             return False
         try:
-            fd, name = self._target.place(path, to_write=True)
+            fd, name = self._target.locate(path, to_write=True)
             os.link(old_name, name, src_dir_fd=old_fd, dst_dir_fd=fd, follow_symlinks=False)
         except OSError:
             return False

@@ -141,14 +141,14 @@ class Tree:
             self._unlock(path, fd, 0o700 if to_write else 0o500)
         return fd
 
-    def place(self, path: str, to_write: bool = False) -> tuple[int, str]:
+    def locate(self, path: str, to_write: bool = False) -> tuple[int, str]:
         """Its folder's descriptor, and its name in there."""
         folder, name = split(path)
         return self.folder(folder, to_write), name or "."
 
     def entry(self, path: str) -> Entry | None:
         try:
-            fd, name = self.place(path)
+            fd, name = self.locate(path)
             entry = Entry.of(os.lstat(name, dir_fd=fd))
         except ABSENT:
             return None
@@ -181,7 +181,7 @@ class Tree:
                     pending.append(path)
 
     def open(self, path: str) -> BinaryIO:
-        fd, name = self.place(path)
+        fd, name = self.locate(path)
         held = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         try:
             if not stat.S_ISREG(os.fstat(held).st_mode):
@@ -196,7 +196,7 @@ class Tree:
 
         If something else has taken the file's place, that is opened and closed again, without waiting for it.
         """
-        folder_fd, name = self.place(path)
+        folder_fd, name = self.locate(path)
         try:
             fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder_fd)
         except OSError:  # It may have to be unlocked, or be under a lease.
@@ -236,7 +236,7 @@ class Tree:
                     sync(_by_fd(self.folder(path)))
 
     def target(self, link: str) -> str:
-        fd, name = self.place(link)
+        fd, name = self.locate(link)
         return os.readlink(name, dir_fd=fd)
 
     def is_opaque(self, folder: str) -> bool:
@@ -250,7 +250,7 @@ class Tree:
             os.setxattr(_by_fd(self.folder(folder, to_write=True)), OPAQUE, b"y")
 
     def make_whiteout(self, path: str) -> None:
-        fd, name = self.place(path, to_write=True)
+        fd, name = self.locate(path, to_write=True)
         os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
         if sys.platform == "linux" and name != path:  # The roots of the layers are always merged.
             with contextlib.suppress(OSError):  # A file system without attributes holds no overlay.
@@ -259,7 +259,7 @@ class Tree:
     def attributes(self, path: str) -> dict[str, bytes]:
         """The extended attributes of a file or a folder that go with a copy of it."""
         try:
-            fd, name = self.place(path)
+            fd, name = self.locate(path)
             held = os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=fd)
         except ABSENT:
             return {}
@@ -272,7 +272,7 @@ class Tree:
             os.close(held)
 
     def make_folder(self, path: str) -> None:
-        fd, name = self.place(path, to_write=True)
+        fd, name = self.locate(path, to_write=True)
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=fd)
 
@@ -296,11 +296,11 @@ class Tree:
         for folder in sorted((each for each in self._true_modes if f"{each}/".startswith(prefix)), reverse=True):
             os.chmod(_by_fd(self._cursor.go_to(folder)), self._true_modes.pop(folder))
             self._last_unlocked = None
-        fd, name = self.place(path, to_write=True)
+        fd, name = self.locate(path, to_write=True)
         os.rename(name, new_name, src_dir_fd=fd, dst_dir_fd=fd)
 
     def remove_one(self, path: str, is_folder: bool) -> None:
-        fd, name = self.place(path, to_write=True)
+        fd, name = self.locate(path, to_write=True)
         if not is_folder:
             os.unlink(name, dir_fd=fd)
             return

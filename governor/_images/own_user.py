@@ -98,7 +98,7 @@ def _copy_traded(source: Tree, target: Tree, uid: int, gid: int) -> None:
             with_attributes[path] = values
     copier.finish()
     for path, values in with_attributes.items():
-        fd, name = target.place(path)
+        fd, name = target.locate(path)
         attributes.write(f"/proc/self/fd/{fd}/{name}", with_new_ids(values, traded))
 
 

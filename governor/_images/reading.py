@@ -49,7 +49,7 @@ def _resolve(layers: list[Tree], path: str) -> tuple[Tree, str] | None:
         if entry and entry.is_folder:
             folders.append((here, showing))
         elif entry and entry.is_link:
-            folder_fd, _ = showing[0].place(here)
+            folder_fd, _ = showing[0].locate(here)
             target = os.readlink(name, dir_fd=folder_fd)
             names = target.split("/") + names
             folders = folders[:1] if target.startswith("/") else folders

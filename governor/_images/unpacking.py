@@ -169,7 +169,7 @@ class _LayerWriter:
         if member.islnk():
             self._link(_inside(member.linkname), path)
             return
-        fd, name = self._tree.place(path)
+        fd, name = self._tree.locate(path)
         if member.isdir():
             os.mkdir(name, 0o700, dir_fd=fd)
             self._folders[path] = member
@@ -193,10 +193,10 @@ class _LayerWriter:
             raise SandboxPolicyError(
                 f"Its {quoted(path)} is a hard link to {quoted(old_path)}, which that layer lacks."
             )
-        old_fd, old_name = self._tree.place(old_path)
+        old_fd, old_name = self._tree.locate(old_path)
         old_fd = os.dup(old_fd)
         try:
-            fd, name = self._tree.place(path)
+            fd, name = self._tree.locate(path)
             os.link(old_name, name, src_dir_fd=old_fd, dst_dir_fd=fd, follow_symlinks=False)
         finally:
             os.close(old_fd)

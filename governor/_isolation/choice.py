@@ -11,7 +11,7 @@ from collections.abc import Collection
 from governor._isolation.base import Isolation, Plan
 from governor._isolation.bubblewrap.abilities import abilities_of
 from governor._isolation.bubblewrap.trial import obstacle_to_bubblewrap
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._policy.limits import USUALLY_DENIED
 from governor._protocol.specs import BoxSpec
 from governor.errors import SandboxNotAvailable
@@ -46,21 +46,21 @@ def needs_scratch(spec: BoxSpec, host: Host) -> bool:
     return bool(host.landlock_abi) or (spec.is_lasting and (host.bwrap is not None or spec.folder is None))
 
 
-def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
+def plan_for(spec: BoxSpec, host: Host, paths: BoxPaths) -> Plan:
     """It looks at the host's files, and changes none. Every check of the view is made here."""
     if spec.image:
         from governor._isolation.bubblewrap.image import plan_image
 
-        return plan_image(spec, host, places)
+        return plan_image(spec, host, paths)
     if host.bwrap:
         from governor._isolation.bubblewrap.plan import plan_bubblewrap
 
-        return plan_bubblewrap(spec, host, places)
+        return plan_bubblewrap(spec, host, paths)
     if host.landlock_abi:
         from governor._isolation.landlock.plan import plan_landlock
 
         try:
-            return plan_landlock(spec, host, places)
+            return plan_landlock(spec, host, paths)
         except SandboxNotAvailable as error:
             raise _as_fallback(error, host.obstacle) from None
     policy = spec.policy
@@ -68,7 +68,7 @@ def plan_for(spec: BoxSpec, host: Host, places: Places) -> Plan:
     warnings = {
         name: f"{name} does nothing without isolation. Set use_bubblewrap=True." for name in is_set if is_set[name]
     }
-    workdir = f"{places.scratch}/work" if places.scratch else spec.folder or "/"
+    workdir = f"{paths.scratch}/work" if paths.scratch else spec.folder or "/"
     enforced = dict.fromkeys(warnings, "none")
     return Plan(policy=policy, env=spec.env, workdir=workdir, enforced=enforced, warnings=warnings)
 

@@ -17,7 +17,7 @@ class Host(NamedTuple):
     obstacle: str | None = None  # Why bubblewrap is not, though the policy preferred it.
 
 
-class Places(NamedTuple):
+class BoxPaths(NamedTuple):
     """The paths on the host that the keeper has set aside for one box."""
 
     scratch: str | None = None  # A folder that holds `home`, `var-tmp` and `work`.

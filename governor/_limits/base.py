@@ -10,7 +10,7 @@ from governor._linux.disks import Disks
 from governor._linux.process_tree import ProcessTree
 from governor._linux.spawn import Child, Rlimits
 from governor._linux.waiting import Steps
-from governor._policy.limits import CGROUP_LIMITS, Ceiling, Limits, PoolPlace, in_force
+from governor._policy.limits import CGROUP_LIMITS, Ceiling, Limits, PoolCgroup, in_force
 from governor.errors import SandboxNotAvailable
 
 Hit = tuple[str, str, int]  # A hit is the limit, whose limit it is, and the count so far.
@@ -22,7 +22,7 @@ class Order(NamedTuple):
     run_id: str
     limits: Limits
     title: str = ""  # The title names the agent and its command, for people to read.
-    pool: PoolPlace | None = None
+    pool: PoolCgroup | None = None
     helper_tasks: int = 0  # This counts the spawner and the init, which a scope has to hold beside the commands.
     has_parts: bool = False
     kill_all_on_oom: bool = False
@@ -45,7 +45,7 @@ class Backend:
         """Return the guards that keep one box under the limits in `container`."""
         return [ContainerSampler(gauge) for gauge in self.container]
 
-    def pool_place(self, name: str) -> PoolPlace | None:
+    def pool_cgroup(self, name: str) -> PoolCgroup | None:
         """Return where the pool's cgroup goes, or None if this backend has no cgroup for pools."""
         return None
 
@@ -61,7 +61,7 @@ class Backend:
 
 
 class Enclosure:
-    """A place in a backend that enforces the ceilings of a box, or of one command in a sandbox.
+    """What a backend makes in order to enforce the ceilings of a box, or of one command in a sandbox.
 
     `start` sets it up when the keeper starts the only command itself, and `open` does when a spawner starts the
     commands. A one-off run lives in its box's own enclosure. A sandbox gives each command an inner enclosure, called a
@@ -100,7 +100,7 @@ class Enclosure:
         raise NotImplementedError
 
     def part(self, order: Order, tree: ProcessTree) -> Enclosure:
-        """Make a place for one command. The order's limits are the command's own, without the box's ceilings."""
+        """Make an enclosure for one command. The order's limits are the command's own, without the box's ceilings."""
         raise NotImplementedError
 
     def cgroup_fd(self, may_clone: bool) -> int | None:

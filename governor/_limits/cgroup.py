@@ -13,7 +13,7 @@ from governor._linux.cgroupfs.group import Group
 from governor._linux.posix_spawn import CAN_ENTER_CGROUP
 from governor._linux.process_tree import KILL_WAIT_S, ProcessTree
 from governor._linux.spawn import ROOM_TO_SPAWN_BYTES, Child
-from governor._policy.limits import Ceiling, PoolPlace
+from governor._policy.limits import Ceiling, PoolCgroup
 from governor._text.names import escaped
 from governor.errors import SandboxNotAvailable
 
@@ -30,11 +30,11 @@ class CgroupBackend(KernelBackend):
             for gauge in self.container
         ]
 
-    def pool_place(self, name: str) -> PoolPlace:
+    def pool_cgroup(self, name: str) -> PoolCgroup:
         return self.name, f"{self.root}/governor-pool-{escaped(name)}"
 
     def build_pool(self, ceiling: Ceiling) -> None:
-        path, values = self.pool_place(ceiling["name"])[1], self.pool_values(ceiling)
+        path, values = self.pool_cgroup(ceiling["name"])[1], self.pool_values(ceiling)
         try:
             os.makedirs(path, exist_ok=True)
             with Group(path) as pool:

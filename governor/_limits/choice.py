@@ -11,7 +11,7 @@ from governor._linux.cgroupfs.mount import Mount
 from governor._linux.container import limits_over
 from governor._linux.files import read
 from governor._linux.mark import inside_a_run
-from governor._policy.limits import PoolPlace
+from governor._policy.limits import PoolCgroup
 from governor.errors import SandboxNotAvailable
 
 
@@ -35,10 +35,10 @@ def choose(wanted: str, caller_pid: int) -> Backend:
         return backend
 
 
-def remove_pool(place: PoolPlace) -> None:
+def remove_pool(pool_cgroup: PoolCgroup) -> None:
     from governor._limits import cgroup, systemd
 
-    (systemd if place[0] == "systemd" else cgroup).remove_pool(place[1])
+    (systemd if pool_cgroup[0] == "systemd" else cgroup).remove_pool(pool_cgroup[1])
 
 
 class _NoneLeft(Exception):

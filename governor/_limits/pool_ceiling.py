@@ -9,13 +9,13 @@ from governor._limits.in_cgroup import KernelBackend
 from governor._limits.systemd import systemd_backend
 from governor._linux.cgroupfs.group import Group
 from governor._linux.cgroupfs.mount import find_mount
-from governor._policy.limits import Ceiling, PoolPlace
+from governor._policy.limits import Ceiling, PoolCgroup
 from governor.errors import SandboxNotAvailable
 
 
-def put_ceiling(place: PoolPlace, ceiling: Ceiling) -> dict[str, str]:
+def put_ceiling(pool_cgroup: PoolCgroup, ceiling: Ceiling) -> dict[str, str]:
     """Put the ceiling on a pool's cgroup. Return the reason for each limit that the kernel can't enforce there."""
-    kind, folder = place
+    kind, folder = pool_cgroup
     mount = find_mount(holding=folder)
     if mount is None:
         raise SandboxNotAvailable(f"{folder} is not a cgroup here. Run this where the pool's callers run.")

@@ -26,7 +26,7 @@ from governor._linux.container import limits_over
 from governor._linux.process_tree import KILL_WAIT_S, ProcessTree
 from governor._linux.spawn import Child
 from governor._linux.waiting import Steps, polled, until, wait_until
-from governor._policy.limits import Ceiling, Limits, PoolPlace
+from governor._policy.limits import Ceiling, Limits, PoolCgroup
 from governor._text.names import escaped
 from governor.errors import SandboxNotAvailable
 
@@ -90,11 +90,11 @@ class SystemdBackend(KernelBackend):
     def enclose(self, order: Order, tree: ProcessTree) -> Enclosure:
         return Scope(order, tree, self)
 
-    def pool_place(self, name: str) -> PoolPlace:
+    def pool_cgroup(self, name: str) -> PoolCgroup:
         return self.name, f"{self.root}/{_SLICE}/governor-{escaped(name)}.slice"
 
     def build_pool(self, ceiling: Ceiling) -> None:
-        path = self.pool_place(ceiling["name"])[1]
+        path = self.pool_cgroup(ceiling["name"])[1]
         unit, values = os.path.basename(path), self.pool_values(ceiling)
         properties = [*_limit_properties(values), ("MemoryAccounting", "b", True), ("TasksAccounting", "b", True)]
         values.pop("swap_bytes")  # The swap limit is not read back, because the kernel may lack its file.

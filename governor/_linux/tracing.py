@@ -107,8 +107,8 @@ class Tracee:
         registers[_INSTRUCTION] = self._instruction
         registers[_NUMBER_AND_RESULT] = number
         registers[_CALL_IN_PROGRESS] = -1
-        for place, value in zip(_ARGUMENTS, arguments, strict=False):
-            registers[place] = value
+        for position, value in zip(_ARGUMENTS, arguments, strict=False):
+            registers[position] = value
         self._request(_SET_REGISTERS, 0, registers)
         stops_left = 2  # It stops as it enters the call, and as it leaves.
         while stops_left:

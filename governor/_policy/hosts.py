@@ -30,17 +30,17 @@ _NAT64_PREFIX = 0x64FF9B << 64
 
 class AllowList:
     def __init__(self, entries: Iterable[str]) -> None:
-        self._places = {(host, port) for host, ports in map(_parse_entry, entries) for port in ports}
+        self._endpoints = {(host, port) for host, ports in map(_parse_entry, entries) for port in ports}
 
     def match(self, host: str, port: int) -> Match | None:
         """How a place is allowed, if it is. `host` is a result of `canonical_host`."""
-        if (host, port) in self._places:
+        if (host, port) in self._endpoints:
             return "listed"
         if address_of(host):
             return None
         labels = host.split(".")
         patterns = (".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1))
-        return "wildcard" if any((pattern, port) in self._places for pattern in patterns) else None
+        return "wildcard" if any((pattern, port) in self._endpoints for pattern in patterns) else None
 
 
 def proxy_port(host_ports: Collection[int]) -> int:
@@ -186,9 +186,9 @@ def _advice(entry: str) -> str:
 
 
 def _guess(word: str) -> str:
-    place = re.split(r"[/?#]", word.split("://")[-1])[0].rpartition("@")[2]
-    if address_of(place) and "/" in word and "://" not in word:
+    endpoint = re.split(r"[/?#]", word.split("://")[-1])[0].rpartition("@")[2]
+    if address_of(endpoint) and "/" in word and "://" not in word:
         return word  # One address is not what a range meant.
-    if ":" in place and address_of(place):
-        return f"[{place}]"
-    return re.sub(r"^(?:[^.]*\*[^.]*\.(?=.*\.)|\*(?=\w)|\.)", "*.", place)
+    if ":" in endpoint and address_of(endpoint):
+        return f"[{endpoint}]"
+    return re.sub(r"^(?:[^.]*\*[^.]*\.(?=.*\.)|\*(?=\w)|\.)", "*.", endpoint)

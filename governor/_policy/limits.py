@@ -11,7 +11,7 @@ from governor.errors import SandboxPolicyError
 
 Limits = Mapping[str, Any]  # By field name. A change makes a new mapping.
 Ceiling = dict[str, Any]  # A pool's name, memory_bytes, nproc and cpu_cores.
-PoolPlace = tuple[str, str]  # A backend, and the folder of the cgroup that it has made for a pool.
+PoolCgroup = tuple[str, str]  # A backend, and the folder of the cgroup that it has made for a pool.
 
 _MOST_BYTES = 1 << 62
 _MOST_SECONDS = 10**9

@@ -39,8 +39,8 @@ def who_is_refused(waiters: Iterable[Waiter], fits_beside: Callable[[Waiter, Col
     `fits_beside` says whether a waiter would have room if the sandboxes with these ids were alone in the pool.
     """
     line = worth_weighing(waiters)
-    for place, waiter in enumerate(line):
-        forks = [one for one in line[place:] if one.parent]
+    for position, waiter in enumerate(line):
+        forks = [one for one in line[position:] if one.parent]
         if forks and not fits_beside(waiter, {one.parent for one in forks if one.parent}):
             return max(forks, key=lambda one: one.entered_at)
     return None

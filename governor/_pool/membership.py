@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from governor._linux.waiting import wait_until
-from governor._policy.limits import Ceiling, PoolPlace
+from governor._policy.limits import Ceiling, PoolCgroup
 from governor._pool import queue_files, steering
 from governor._pool.accounts import FIRST_SLOT
 from governor._protocol import wire
@@ -36,17 +36,17 @@ _REMOVAL_WAIT_S = 30
 class Membership:
     """One process's hold on a pool. POSIX locks belong to the process, so it may hold a pool only once."""
 
-    def __init__(self, path: str | None, tear_down: Callable[[PoolPlace], None]) -> None:
+    def __init__(self, path: str | None, tear_down: Callable[[PoolCgroup], None]) -> None:
         self._path = path
         self._tear_down = tear_down
         self._fd = -1
-        self._place_fd = -1
+        self._cgroup_fd = -1
         self._ceiling: Ceiling | None = None
         self._asked: Ceiling = {}
-        self._places: list[PoolPlace] = []
+        self._cgroups: list[PoolCgroup] = []
 
     @classmethod
-    def join(cls, ceiling: Ceiling, tear_down: Callable[[PoolPlace], None]) -> Membership:
+    def join(cls, ceiling: Ceiling, tear_down: Callable[[PoolCgroup], None]) -> Membership:
         """Join a pool.
 
         If its file can't be written anywhere, the membership is private: only the cgroup is shared with other members.
@@ -77,19 +77,19 @@ class Membership:
     def ceiling_given(self, queues_files: list[str]) -> Ceiling:
         return _as_changed(self._asked, queues_files)
 
-    def provide(self, place: PoolPlace, build: Callable[[], None]) -> None:
-        """Call `build` unless a member has made this place already."""
+    def provide(self, pool_cgroup: PoolCgroup, build: Callable[[], None]) -> None:
+        """Call `build` unless a member has made this cgroup already."""
         self._lock(_GUARD, fcntl.LOCK_EX)
         try:
             self._load()
-            is_pinned = self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
-            if place not in self._places or not is_pinned:
-                self._places = list(dict.fromkeys([*self._places, place]))
-                # The place is stored before it is built, so that a crash in between leaves no unlisted cgroup.
+            is_pinned = self._pin(pool_cgroup, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
+            if pool_cgroup not in self._cgroups or not is_pinned:
+                self._cgroups = list(dict.fromkeys([*self._cgroups, pool_cgroup]))
+                # The cgroup is stored before it is built, so that a crash in between leaves no unlisted cgroup.
                 self._store()
                 build()
                 if not is_pinned:
-                    self._pin(place, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
+                    self._pin(pool_cgroup, fcntl.LOCK_SH, _REMOVAL_WAIT_S)
         finally:
             self._lock(_GUARD, fcntl.LOCK_UN)
 
@@ -98,10 +98,10 @@ class Membership:
             self._lock(_GUARD, fcntl.LOCK_EX)
             self._load()
             if self._is_alone():
-                self._remove_places()
+                self._remove_cgroups()
                 if self._ceiling:
                     _drop_changes_unless_queued(self._ceiling["name"])
-                if self._path and not self._places:
+                if self._path and not self._cgroups:
                     os.unlink(self._path)
         except OSError:
             pass  # The file stays, and a later sweep removes it.
@@ -112,7 +112,7 @@ class Membership:
         try:
             self._open(flags)
             if self._is_alone():
-                self._remove_places()  # These are left over from members that crashed.
+                self._remove_cgroups()  # These are left over from members that crashed.
                 _drop_changes_unless_queued(ceiling["name"])
                 self._ceiling = ceiling
             elif self._ceiling and ceiling != self._ceiling and ceiling != _as_changed(self._ceiling):
@@ -137,27 +137,29 @@ class Membership:
             self._lock(_GUARD, fcntl.LOCK_EX)
         self._load()
 
-    def _pin(self, place: PoolPlace, how: int, timeout_s: float) -> bool:
-        """Lock the place's cgroup folder. Return False if it is missing, or can't be locked in time."""
+    def _pin(self, pool_cgroup: PoolCgroup, how: int, timeout_s: float) -> bool:
+        """Lock the cgroup's folder. Return False if it is missing, or can't be locked in time."""
 
         def is_locked() -> bool:
             try:
-                fcntl.flock(self._place_fd, how | fcntl.LOCK_NB)
+                fcntl.flock(self._cgroup_fd, how | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
             return True
 
         self._unpin()
         try:
-            self._place_fd = os.open(place[1], os.O_RDONLY | os.O_DIRECTORY)
-            return wait_until(is_locked, timeout_s) and os.path.samestat(os.fstat(self._place_fd), os.stat(place[1]))
+            self._cgroup_fd = os.open(pool_cgroup[1], os.O_RDONLY | os.O_DIRECTORY)
+            return wait_until(is_locked, timeout_s) and os.path.samestat(
+                os.fstat(self._cgroup_fd), os.stat(pool_cgroup[1])
+            )
         except OSError:
             return False
 
     def _unpin(self) -> None:
-        if self._place_fd >= 0:
-            os.close(self._place_fd)
-        self._place_fd = -1
+        if self._cgroup_fd >= 0:
+            os.close(self._cgroup_fd)
+        self._cgroup_fd = -1
 
     def _close(self) -> None:
         self._unpin()
@@ -176,29 +178,29 @@ class Membership:
             return False
         return True
 
-    def _remove_places(self) -> None:
-        for place in self._places:
-            if self._pin(place, fcntl.LOCK_EX, 0) or not os.path.isdir(place[1]):
-                self._tear_down(place)
+    def _remove_cgroups(self) -> None:
+        for pool_cgroup in self._cgroups:
+            if self._pin(pool_cgroup, fcntl.LOCK_EX, 0) or not os.path.isdir(pool_cgroup[1]):
+                self._tear_down(pool_cgroup)
         self._unpin()
-        self._places = [place for place in self._places if os.path.isdir(place[1])]
+        self._cgroups = [pool_cgroup for pool_cgroup in self._cgroups if os.path.isdir(pool_cgroup[1])]
 
     def _load(self) -> None:
         if self._fd < 0:
             return
         stored = _parse(os.pread(self._fd, FIRST_SLOT, 0))
         if stored:
-            self._ceiling, self._places = stored
+            self._ceiling, self._cgroups = stored
 
     def _store(self) -> bool:
-        data = wire.encode((self._ceiling, self._places))
+        data = wire.encode((self._ceiling, self._cgroups))
         try:
             return os.pwrite(self._fd, data, 0) == len(data)
         except OSError:
             return False
 
 
-def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
+def remove_unused(tear_down: Callable[[PoolCgroup], None]) -> None:
     """Remove each pool whose members have all died. A member of any pool must not call this: see `listed`."""
     queue_files.remove_dead()
     for path in shelves.files("pools", ".pool"):
@@ -211,7 +213,7 @@ def remove_unused(tear_down: Callable[[PoolPlace], None]) -> None:
             member.leave()
 
 
-def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
+def listed() -> list[tuple[Ceiling, list[PoolCgroup]]]:
     """Return the pools in use.
 
     A member of any pool must not call this, because closing a file drops all of the process's POSIX locks on it.
@@ -222,8 +224,8 @@ def listed() -> list[tuple[Ceiling, list[PoolPlace]]]:
             with open(path, "rb") as file:
                 stored = _parse(file.read(FIRST_SLOT))
             if stored:
-                ceiling, places = stored
-                pools[ceiling["name"]] = (_as_changed(ceiling), places)
+                ceiling, pool_cgroups = stored
+                pools[ceiling["name"]] = (_as_changed(ceiling), pool_cgroups)
         except OSError:
             pass
     return list(pools.values())
@@ -239,7 +241,7 @@ def changes_in_force(name: str) -> dict[str, Any]:
     return changes
 
 
-def change(name: str, changes: dict[str, Any], put: Callable[[PoolPlace, Ceiling], None]) -> None:
+def change(name: str, changes: dict[str, Any], put: Callable[[PoolCgroup, Ceiling], None]) -> None:
     """Add to a pool's changes, and have `put` give its cgroups the new ceiling. If that raises, all is undone."""
 
     def put_all() -> None:
@@ -248,9 +250,9 @@ def change(name: str, changes: dict[str, Any], put: Callable[[PoolPlace, Ceiling
             member = Membership(path, lambda _: None)
             try:
                 member._open(0)
-                for place in member._places:
-                    if member._ceiling and os.path.isdir(place[1]):
-                        put(place, _as_changed(member._ceiling))
+                for pool_cgroup in member._cgroups:
+                    if member._ceiling and os.path.isdir(pool_cgroup[1]):
+                        put(pool_cgroup, _as_changed(member._ceiling))
             except FileNotFoundError:
                 pass
             finally:
@@ -299,12 +301,12 @@ def _drop_changes_unless_queued(name: str) -> None:
             pass  # The state folder is read-only.
 
 
-def _parse(data: bytes) -> tuple[Ceiling, list[PoolPlace]] | None:
+def _parse(data: bytes) -> tuple[Ceiling, list[PoolCgroup]] | None:
     try:
-        ceiling, places = wire.decode(data)[0]
+        ceiling, pool_cgroups = wire.decode(data)[0]
     except (ValueError, EOFError, TypeError):
         return None
-    return (ceiling, places) if isinstance(ceiling, dict) else None
+    return (ceiling, pool_cgroups) if isinstance(ceiling, dict) else None
 
 
 def _shown(ceiling: Ceiling) -> str:

@@ -117,7 +117,7 @@ class BaseLayer:
         assert index
         with index.open() as file:
             content = restamped(file.read(), hash_name_in(base.read(f"{git_folder}/config")), copy_of, owner)
-        fd, name = index.tree.place(index_path)
+        fd, name = index.tree.locate(index_path)
         os.chmod(name, 0o600, dir_fd=fd)
         with open(os.open(name, os.O_WRONLY, dir_fd=fd), "wb") as copy:
             copy.write(content)

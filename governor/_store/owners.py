@@ -37,5 +37,5 @@ class Owners:
         wanted = self.as_roots(entry)
         if wanted != entry and entry.ctime_ns >= (since - 1) * 1e9:
             with contextlib.suppress(OSError):
-                fd, name = tree.place(path)
+                fd, name = tree.locate(path)
                 os.chown(name, wanted.uid, wanted.gid, dir_fd=fd, follow_symlinks=False)

@@ -21,7 +21,7 @@ _OWN_PID_NAMESPACE = ("bubblewrap",)
 _MUCH = 0.2  # This share of a sandbox's ceiling is worth mentioning in a message.
 _MOST_COMMAND_CHARACTERS = 80
 _MOST_HOST_CHARACTERS = 100
-_MOST_PLACES_NAMED = 5
+_MOST_ENDPOINTS_NAMED = 5
 
 
 def _ending(evidence: Evidence) -> str:
@@ -232,12 +232,12 @@ def maybe_full_file(path: str, size_bytes: int) -> str:
 
 def denied(evidence: Evidence) -> str:
     """Say what the proxy refused. The agent chose the host names, so they are shortened and quoted."""
-    places = []
-    for host, port, _ in evidence.denied[:_MOST_PLACES_NAMED]:
+    endpoints = []
+    for host, port, _ in evidence.denied[:_MOST_ENDPOINTS_NAMED]:
         shown = host if len(host) <= _MOST_HOST_CHARACTERS else host[:_MOST_HOST_CHARACTERS] + "..."
-        places.append(ascii(f"[{shown}]:{port}" if ":" in host and host[0] != "[" else f"{shown}:{port}"))
-    more = len(evidence.denied) - len(places)
-    listed = ", ".join(places) + (f" and {more} more" if more else "")
+        endpoints.append(ascii(f"[{shown}]:{port}" if ":" in host and host[0] != "[" else f"{shown}:{port}"))
+    more = len(evidence.denied) - len(endpoints)
+    listed = ", ".join(endpoints) + (f" and {more} more" if more else "")
     return f" The proxy refused {listed}. It reaches only what allow_hosts (--allow-host) opens."
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing
 from typing import Any, Protocol
 
 from governor._policy.limits import checked_number
-from governor._state.named_files import place_of
+from governor._state.named_files import destination_of
 from governor._text.names import quoted
 from governor.batch.attempts import Settings
 from governor.batch.cluster import on_cluster
@@ -113,7 +113,7 @@ def choose_runner(
 
 
 def stream_to(
-    file: ResultsFile, jobs: Iterable[Job], place: AbstractContextManager[Runner]
+    file: ResultsFile, jobs: Iterable[Job], running: AbstractContextManager[Runner]
 ) -> Generator[Record, None, None]:
     """Run the jobs that the file has no result for, and store each result before giving it."""
 
@@ -124,18 +124,18 @@ def stream_to(
             else:
                 yield job
 
-    with closing(stream(new_jobs(), place)) as records:
+    with closing(stream(new_jobs(), running)) as records:
         for record in records:
             file.append(record)
             yield record
 
 
-def stream(jobs: Iterator[Job], place: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
+def stream(jobs: Iterator[Job], running: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
     job = next(jobs, None)
     if job is None:
         return  # A finished batch needs neither a pool nor a cluster.
     fault: Exception | None = None
-    with place as runner:
+    with running as runner:
         runner.start(job)
         running, more = {job.id: job.checksum}, True
         while more or running:
@@ -166,7 +166,7 @@ def _checked(jobs: Iterable[object], policy: SandboxPolicy, out: str | None) -> 
                 if (first := ids.add(job.id, index)) is not None:
                     raise SandboxPolicyError(f"jobs[{first}] has the id {quoted(job.id)} too. Give each job its own.")
                 if out is not None and job.policy.bind_rw != policy.bind_rw:
-                    place_of(out, job.policy)
+                    destination_of(out, job.policy)
             except SandboxPolicyError as error:
                 raise SandboxPolicyError(f"jobs[{index}]: {error}") from None
             yield job

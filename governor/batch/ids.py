@@ -21,13 +21,13 @@ class Ids:
         self._execute("CREATE TABLE ids (id BLOB PRIMARY KEY, place INTEGER, checksum TEXT) WITHOUT ROWID")
         self._is_empty = True
 
-    def add(self, job_id: JobId, place: int, checksum: str | None = None) -> int | None:
+    def add(self, job_id: JobId, position: int, checksum: str | None = None) -> int | None:
         """Add an id. Return None if it is new, and otherwise the place where it first appeared."""
         self._is_empty = False
-        added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", _key(job_id), place, checksum).rowcount
-        return None if added else self.place_of(job_id)
+        added = self._execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", _key(job_id), position, checksum).rowcount
+        return None if added else self.position_of(job_id)
 
-    def place_of(self, job_id: JobId) -> int | None:
+    def position_of(self, job_id: JobId) -> int | None:
         if self._is_empty:
             return None
         row = self._execute("SELECT place FROM ids WHERE id = ?", _key(job_id)).fetchone()

@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO, Any
 
 from governor._policy.quantities import format_size
-from governor._state.named_files import open_named, place_of
+from governor._state.named_files import destination_of, open_named
 from governor._text.names import printable, quoted, syntax_fault
 from governor.batch.ids import Ids
 from governor.batch.job import Defaults, Job, JobId, job_from
@@ -71,7 +71,7 @@ class JobFile:
         self.count = self._check()
 
     def __contains__(self, job_id: JobId) -> bool:
-        return self._ids.place_of(job_id) is not None
+        return self._ids.position_of(job_id) is not None
 
     def __iter__(self) -> Iterator[Job]:
         """The jobs that were checked. Lines that were appended since then are left for the next start."""
@@ -82,7 +82,7 @@ class JobFile:
                 job = job_from(_parsed(line), self._defaults)
             except SandboxPolicyError:
                 job = None
-            if job is None or self._ids.place_of(job.id) != number:
+            if job is None or self._ids.position_of(job.id) != number:
                 raise SandboxPolicyError(f"{self._name} changed while the batch ran.")
             yield job
 
@@ -96,7 +96,7 @@ class JobFile:
                     raise SandboxPolicyError(f"the id {quoted(job.id)} is on line {first} too. Give each job its own.")
                 if job.policy.bind_rw != self._defaults.policy.bind_rw:
                     for path in self._paths:
-                        place_of(path, job.policy)
+                        destination_of(path, job.policy)
                 count += 1
             except SandboxPolicyError as error:
                 if len(faults) == _MOST_FAULTS_SHOWN:

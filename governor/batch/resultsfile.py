@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from io import FileIO
 
-from governor._state.named_files import open_named, open_place, place_of
+from governor._state.named_files import destination_of, open_destination, open_named
 from governor._text.names import printable, quoted
 from governor.batch.ids import Ids
 from governor.batch.job import Job, JobId, checked_id
@@ -42,7 +42,7 @@ def open_results(
             raise SandboxPolicyError(f"Another batch is writing to {name}. Wait for it to end, or name another file.")
         if locked is None:
             logging.getLogger("governor").warning("%s can't be locked here. Start no second batch on it.", name)
-        results = ResultsFile(path, place_of(path, policy) or os.path.realpath(path), file, ids)
+        results = ResultsFile(path, destination_of(path, policy) or os.path.realpath(path), file, ids)
         results.load(on_stored)
         try:
             yield results
@@ -58,8 +58,8 @@ def open_results(
 
 
 class ResultsFile:
-    def __init__(self, path: str, place: str, file: FileIO, ids: Ids) -> None:
-        self._real_folder = os.path.dirname(place)
+    def __init__(self, path: str, destination: str, file: FileIO, ids: Ids) -> None:
+        self._real_folder = os.path.dirname(destination)
         self._path = path
         self._name = printable(path)
         self._file = file
@@ -70,7 +70,7 @@ class ResultsFile:
 
     def had(self, job_id: JobId) -> bool:
         """Whether the file held this job's result when it was opened."""
-        return self._ids.place_of(job_id) is not None
+        return self._ids.position_of(job_id) is not None
 
     def refuse_edited(self, jobs: Iterable[Job]) -> None:
         """Raise if a job differs from the one whose result is stored under its id.
@@ -132,7 +132,7 @@ class ResultsFile:
 
     def _copy_into(self, folder: str) -> str:
         path = os.path.join(folder, f"kept-results-{os.urandom(6).hex()}.jsonl")
-        fd = open_place(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
+        fd = open_destination(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
         try:
             with open(fd, "wb") as copy:
                 self._file.seek(0)

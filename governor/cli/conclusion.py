@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from governor._state.named_files import Grants, open_place, place_of
+from governor._state.named_files import Grants, destination_of, open_destination
 from governor.cli import OWN_FAILURE, complain
 from governor.errors import EXPECTED, OutsideViewError, SandboxPolicyError
 from governor.policy import SANDBOX_OFF
@@ -41,10 +41,10 @@ def conclude(
             with suppress(OSError):
                 _empty(result_path, os.path.abspath(result_path))
         raise
-    place = None
+    destination = None
     if result_path is not None:
-        place = place_of(result_path, policy)
-        _empty(result_path, place)
+        destination = destination_of(result_path, policy)
+        _empty(result_path, destination)
     try:
         result, stop_signal = attend()
     except OSError as error:
@@ -60,7 +60,7 @@ def conclude(
         with suppress(*EXPECTED):  # The status must stay the command's.
             tell_of_changes(result.snapshot, policy.bind_rw)
     if result_path is not None:
-        _write_result(result_path, place, result)
+        _write_result(result_path, destination, result)
     return _exit_status(result, stop_signal)
 
 
@@ -96,18 +96,20 @@ def _check_writable(path: str) -> None:
         )
 
 
-def _empty(path: str, place: str | None) -> None:
+def _empty(path: str, destination: str | None) -> None:
     """Otherwise an earlier run's verdict would pass for that of one that has none."""
     if os.path.isfile(path):
         flags = os.O_WRONLY | os.O_TRUNC
-        os.close(os.open(path, flags) if place is None else open_place(place, flags))
+        os.close(os.open(path, flags) if destination is None else open_destination(destination, flags))
 
 
-def _write_result(path: str, place: str | None, result: SandboxResult) -> None:
+def _write_result(path: str, destination: str | None, result: SandboxResult) -> None:
     import json
 
     def opener(path: str, flags: int) -> int:
-        return os.open(path, flags, 0o666) if place is None else open_place(place, flags, replaces=True)
+        return (
+            os.open(path, flags, 0o666) if destination is None else open_destination(destination, flags, replaces=True)
+        )
 
     try:
         with open(path, "w", opener=opener) as file:

@@ -88,7 +88,9 @@ def _set(row: Row, args: argparse.Namespace) -> list[str]:
             f"Pool {args.name!r} is not in use, and a change lasts only while it is. Edit the config file instead."
         )
     unenforced: list[dict[str, str]] = []
-    membership.change(args.name, changes, lambda place, ceiling: unenforced.append(put_ceiling(place, ceiling)))
+    membership.change(
+        args.name, changes, lambda pool_cgroup, ceiling: unenforced.append(put_ceiling(pool_cgroup, ceiling))
+    )
     lines = []
     for field, value in changes.items():
         line = f"{field} {tables.limit_text(field, row['limits'][field])} -> {tables.limit_text(field, value)}"
@@ -125,8 +127,8 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
     """
     shares, drained = queue_files.described(), steering.drained()
     up = {
-        ceiling["name"]: (ceiling, places)
-        for ceiling, places in membership.listed()
+        ceiling["name"]: (ceiling, pool_cgroups)
+        for ceiling, pool_cgroups in membership.listed()
         if membership.is_up(ceiling["name"])
     }
     in_use = {*up, *(share["pool"] for share in shares)}
@@ -136,11 +138,11 @@ def _rows(config_file: str | None, for_name: str | None = None) -> dict[str, Row
     for name in sorted({*in_use, *drained, *configured}):
         own = [share for share in shares if share["pool"] == name]
         asked = [share["settings"] for share in own] or [settings_of(pool) for pool in [configured.get(name)] if pool]
-        ceiling, places = up.get(name, ({}, []))
+        ceiling, pool_cgroups = up.get(name, ({}, []))
         changes = membership.changes_in_force(name)
         # Each caller admits runs by its own settings, so the loosest of them tells how full the pool can get.
         settings = max(asked, key=lambda each: each["max_running"] or float("inf"), default={}) | ceiling | changes
-        use = pool_readings(settings | {"name": name}, places, runs)
+        use = pool_readings(settings | {"name": name}, pool_cgroups, runs)
         members = [run for run in runs if run["pool"] == name]
         since = [waiter["waiting_since"] for share in own for waiter in share["waiters"]]
         is_shared = all(each["shared_queue"] for each in asked) if asked else None

@@ -12,7 +12,7 @@ from governor.cli import history, ps, selection, tables
 from governor.cli.reach import Reach, add_all_users
 
 _FACTS = ("user", "agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable")
-_PLACES = ("backend", "isolation", "pid", "caller_pid", "unit", "cgroup")
+_WHEREABOUTS = ("backend", "isolation", "pid", "caller_pid", "unit", "cgroup")
 _TIMES = {"idle_s": "idle for", "waited_s": "queued for", "held_for_s": "held for"}
 _SIZES = {"memory_lent_bytes": "borrowed", "memory_peak_bytes": "peak memory", "memory_usual_bytes": "usual memory"}
 _LEVELS = ("memory_peak_bytes", "memory_usual_bytes")
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         tables.print_table(("HIT", "WHOSE LIMIT", "TIMES", "FIRST AFTER"), rows)
     if denied := found.get("denied"):
         print()
-        rows = [[f"{place['host']}:{place['port']}", str(place["count"])] for place in denied]
+        rows = [[f"{where['host']}:{where['port']}", str(where["count"])] for where in denied]
         tables.print_table(("REFUSED", "TIMES"), rows)
     if inside := ps.inner_rows(found):
         print()
@@ -92,7 +92,7 @@ def _facts(run: Status) -> Iterator[tuple[str, object]]:
     if run.get("sandbox"):
         yield "sandbox", run["sandbox"]
     yield "started", tables.local_time(run["started_at"], "%Y-%m-%d %H:%M:%S %Z")
-    for key in (*_FACTS, *_PLACES):
+    for key in (*_FACTS, *_WHEREABOUTS):
         if (value := run.get(key)) is not None:
             yield key.replace("_", " "), ("yes" if value else "no") if isinstance(value, bool) else value
     usage = run.get("usage", {})

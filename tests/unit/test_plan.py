@@ -13,7 +13,7 @@ from governor._client.request import policy_record
 from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.options import options_for
 from governor._isolation.choice import plan_for
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._isolation.syscalls import MACHINES
 from governor._linux import mountinfo
 from governor._protocol.specs import BoxSpec
@@ -23,7 +23,7 @@ from unit.seeded import for_all
 MIB = 1 << 20
 BARE = Host(1000, 1000, "here", "x86_64")
 HOSTS = {"bubblewrap": BARE._replace(bwrap=Abilities("0.8.0")), "landlock": BARE._replace(landlock_abi=6)}
-PLACES = Places(scratch="/var/tmp/not-made")
+PATHS = BoxPaths(scratch="/var/tmp/not-made")
 
 
 def spec(policy=SANDBOX_WORKSPACE, **fields):
@@ -37,10 +37,10 @@ def test_planning_changes_nothing_and_gives_the_same_plan_each_time(kind, tmp_pa
         (tmp_path / ".git" / name).mkdir(parents=True)
     (tmp_path / ".git/HEAD").write_text("ref: refs/heads/main\n")
     before, asked = sorted(tmp_path.rglob("*")), spec(SANDBOX_WORKSPACE.with_binds(rw=[tmp_path]))
-    first, second = (plan_for(asked, HOSTS[kind], PLACES) for _ in range(2))
+    first, second = (plan_for(asked, HOSTS[kind], PATHS) for _ in range(2))
     assert (first.isolation, first.workdir) == (kind, str(tmp_path))
     assert (first.env, first.enforced, first.files) == (second.env, second.enforced, second.files)
-    assert sorted(tmp_path.rglob("*")) == before and not os.path.exists(PLACES.scratch)
+    assert sorted(tmp_path.rglob("*")) == before and not os.path.exists(PATHS.scratch)
     assert asked.env[b"HOME"] == b"/nonexistent" != first.env[b"HOME"]
     assert pickle.loads(pickle.dumps(first)).explain(b"cat: /etc/shadow: No such file, Permission denied", "/")
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -49,24 +49,24 @@ def test_planning_changes_nothing_and_gives_the_same_plan_each_time(kind, tmp_pa
 
 def test_a_plan_follows_the_host_that_it_is_given():
     host = HOSTS["bubblewrap"]
-    plan = plan_for(spec(), host._replace(uid=4242, name="elsewhere"), PLACES)
+    plan = plan_for(spec(), host._replace(uid=4242, name="elsewhere"), PATHS)
     assert b":4242:" in plan.files["/etc/passwd"] and b"elsewhere" in plan.files["/etc/hosts"]
     assert plan.filter and "--size" in options_for(plan, None) and not hasattr(plan.view.mounts, "add")
-    old = plan_for(spec(), host._replace(bwrap=Abilities("0.4.1"), machine="riscv64"), PLACES)
+    old = plan_for(spec(), host._replace(bwrap=Abilities("0.4.1"), machine="riscv64"), PATHS)
     assert not old.filter and "--size" not in options_for(old, None)
     assert {name: old.enforced[name] for name in old.warnings} == {"tmp_bytes": "none", "deny_syscalls": "none"}
 
 
 def test_without_isolation_a_wish_for_a_filter_is_owned_up_to():
-    assert not plan_for(spec(SANDBOX_DEFAULT), BARE, Places()).warnings
-    plan = plan_for(spec(SANDBOX_DEFAULT.replace(deny_syscalls=["ptrace"])), BARE, Places())
+    assert not plan_for(spec(SANDBOX_DEFAULT), BARE, BoxPaths()).warnings
+    plan = plan_for(spec(SANDBOX_DEFAULT.replace(deny_syscalls=["ptrace"])), BARE, BoxPaths())
     assert plan.enforced == {"deny_syscalls": "none"} and plan.warnings
 
 
 @pytest.mark.parametrize("kind", HOSTS)
 def test_the_plan_is_where_a_view_is_refused(kind):
     with pytest.raises(SandboxPolicyError, match="outside the sandbox's view"):
-        plan_for(spec(folder="/var/log"), HOSTS[kind], PLACES)
+        plan_for(spec(folder="/var/log"), HOSTS[kind], PATHS)
 
 
 @pytest.mark.parametrize(

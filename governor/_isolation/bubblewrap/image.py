@@ -22,7 +22,7 @@ from governor._isolation.bubblewrap.plan import BubblewrapPlan, clients_folder, 
 from governor._isolation.bubblewrap.sandbox import Bubblewrap
 from governor._isolation.clients import client_files, ssh_config
 from governor._isolation.git import git_files
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._isolation.owner import owner_of
 from governor._isolation.syscalls import MACHINES
 from governor._linux import calls, files
@@ -56,13 +56,13 @@ class ImagePlan(BubblewrapPlan):
         return {}
 
 
-def plan_image(spec: BoxSpec, host: Host, places: Places) -> BubblewrapPlan:
+def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
     policy, image = spec.policy, Image(**spec.image or {})
     view, ids, identity = ViewDraft(policy), IdMap(*image.ids), Identity(host.uid, host.gid)
     if owner := owner_of(policy.writable):
         ids = ids._replace(uid=owner[0], gid=owner[1])
-    if places.cgroup and places.own_cgroup:
-        view.show_cgroup(places.cgroup, places.own_cgroup)
+    if paths.cgroup and paths.own_cgroup:
+        view.show_cgroup(paths.cgroup, paths.own_cgroup)
     own = {name: value for name, _, value in (os.fsencode(pair).partition(b"=") for pair in image.env)}
     env = {b"PATH": _USUAL_PATH} | own | spec.env
     if (java := b"JAVA_TOOL_OPTIONS") in own and java in spec.env:  # Ours name the proxy.

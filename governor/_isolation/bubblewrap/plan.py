@@ -19,7 +19,7 @@ from governor._isolation.bubblewrap.programs import check_program
 from governor._isolation.bubblewrap.view import View
 from governor._isolation.clients import client_files, ssh_config
 from governor._isolation.git import git_files
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._isolation.links import check_path
 from governor._isolation.python import may_start_python, venv_warning
 from governor._isolation.syscalls import MACHINES
@@ -67,9 +67,9 @@ class BubblewrapPlan(Plan):
         return sorted(folder for folder in folders if view.is_private(folder) and view.is_writable(folder))
 
 
-def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: bool = True) -> BubblewrapPlan:
+def plan_bubblewrap(spec: BoxSpec, host: Host, paths: BoxPaths, can_make_files: bool = True) -> BubblewrapPlan:
     """A bare command line can't make files, so for one the host's own passwd, group and hosts are bound."""
-    policy, scratch, env = spec.policy, places.scratch, dict(spec.env)
+    policy, scratch, env = spec.policy, paths.scratch, dict(spec.env)
     view = ViewDraft(policy)
     home = _make_home(view, spec, scratch and f"{scratch}/home")
     env[b"HOME"] = os.fsencode(home)
@@ -85,8 +85,8 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, places: Places, can_make_files: b
     if identity.is_disguised or identity.switch_to:
         env |= {name: os.fsencode(identity.name) for name in (b"USER", b"LOGNAME") if name in env}
     workdir = _workdir(view, spec, fresh_folder, home)
-    if places.cgroup and places.own_cgroup:
-        view.show_cgroup(places.cgroup, places.own_cgroup)
+    if paths.cgroup and paths.own_cgroup:
+        view.show_cgroup(paths.cgroup, paths.own_cgroup)
     files = {}
     if view.has_system and can_make_files:
         files = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)

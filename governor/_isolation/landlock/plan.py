@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from governor._isolation.base import Plan
 from governor._isolation.clients import add_java_properties, client_files
 from governor._isolation.git import git_files
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._isolation.landlock.hints import hints_for
 from governor._isolation.landlock.view import LandlockView
 from governor._isolation.links import check_path
@@ -75,9 +75,9 @@ def checked_view(
     return view
 
 
-def plan_landlock(spec: BoxSpec, host: Host, places: Places) -> LandlockPlan:
+def plan_landlock(spec: BoxSpec, host: Host, paths: BoxPaths) -> LandlockPlan:
     policy = spec.policy
-    scratch = places.scratch
+    scratch = paths.scratch
     assert scratch and host.landlock_abi
     owner = owner_of(policy.bind_rw) if policy.as_owner else None
     if owner and owner[0] == 0:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from governor import errors
 from governor._isolation.choice import isolation_for, read_host
-from governor._isolation.host import Places
+from governor._isolation.host import BoxPaths
 from governor._keeper.box.git_watch import GitWatch
 from governor._keeper.box.listing import BoxListing
 from governor._keeper.box.stand_ins import with_stand_ins
@@ -98,7 +98,7 @@ class Facilities:
         self.enclosure = enclosure
 
         own_cgroup = enclosure.cgroup if spec.is_lasting else enclosure.commands_cgroup
-        view.lay_out(planned, host, Places(cgroup=enclosure.cgroup, own_cgroup=own_cgroup))
+        view.lay_out(planned, host, BoxPaths(cgroup=enclosure.cgroup, own_cgroup=own_cgroup))
         if enclosure.cgroup and limits.limits.keys() & RATES:
             enclosure.order = order._replace(disks=view.disks())
         view.isolation = isolation_for(view.plan, spec)
@@ -182,7 +182,7 @@ class Facilities:
             run_id=spec.id,
             limits=limits,
             title=title,
-            pool=self.backend.pool_place(spec.pool["name"]) if spec.pool else None,
+            pool=self.backend.pool_cgroup(spec.pool["name"]) if spec.pool else None,
             helper_tasks=int(has_spawner) + int(has_init),
             has_parts=spec.is_lasting,
             kill_all_on_oom="memory" in spec.policy.kill_on and not spec.is_lasting,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from governor import errors
 from governor._isolation.base import Isolation, Plan
 from governor._isolation.choice import check_before_copying, needs_scratch, plan_for
-from governor._isolation.host import Host, Places
+from governor._isolation.host import BoxPaths, Host
 from governor._keeper.box.listing import BoxListing
 from governor._keeper.box.stand_ins import stand_ins_for, with_copies
 from governor._keeper.processes.site import Site
@@ -67,34 +67,34 @@ class BoxView:
         env = {name: value for name, value in self.plan.env.items() if name == b"PATH"}
         return pickle.dumps(dataclasses.replace(self.plan, env=env, files={}))
 
-    def lay_out(self, planned: BoxSpec, host: Host, places: Places) -> None:
+    def lay_out(self, planned: BoxSpec, host: Host, paths: BoxPaths) -> None:
         """Plan the view, and then make the folders that it needs. `planned` is the spec with its stand-ins.
 
         The host changes only once the policy has passed every check, so a refusal leaves nothing to undo.
         """
         spec = self._spec
         if needs_scratch(spec, host):
-            places = places._replace(scratch=scratch.first_choice(spec.id))
+            paths = paths._replace(scratch=scratch.first_choice(spec.id))
         if spec.policy.bind_cow and host.landlock_abi:
-            self._lay_out_on_copies(host, places)
+            self._lay_out_on_copies(host, paths)
             return
-        self.plan = plan_for(planned, host, places)
-        if places.scratch and self.scratch() != places.scratch:  # It had to be made in another place.
-            self.plan = plan_for(planned, host, places._replace(scratch=self.scratch()))
+        self.plan = plan_for(planned, host, paths)
+        if paths.scratch and self.scratch() != paths.scratch:  # It had to be made in another place.
+            self.plan = plan_for(planned, host, paths._replace(scratch=self.scratch()))
         if spec.policy.bind_cow or spec.snapshot or spec.image:
             self.new_volumes()
 
-    def _lay_out_on_copies(self, host: Host, places: Places) -> None:
+    def _lay_out_on_copies(self, host: Host, paths: BoxPaths) -> None:
         """The working folder and git's settings depend on what the copies hold, so only the checks can come first."""
         from governor._keeper.box.copies import plan_copies
 
-        assert places.scratch
+        assert paths.scratch
         copies = plan_copies(self._spec, self.stand_ins)
         planned = with_copies(self._spec, copies.paths)
-        check_before_copying(planned, host, places.scratch, copies.paths.values(), copies.owner)
-        places = places._replace(scratch=self.scratch())
+        check_before_copying(planned, host, paths.scratch, copies.paths.values(), copies.owner)
+        paths = paths._replace(scratch=self.scratch())
         self._site.loop.run(self.new_volumes().make_copies(copies))
-        self.plan = dataclasses.replace(plan_for(planned, host, places), copies=copies.paths)
+        self.plan = dataclasses.replace(plan_for(planned, host, paths), copies=copies.paths)
 
     def open(self, spawner: SpawnerLink, rlimits: Rlimits) -> str | None:
         """Build the view and move the spawner into it. Return the path of a shell in the view."""

@@ -44,7 +44,7 @@ class Discovery:
 
     def find(self, remembered: Iterable[tuple[int, str]] = ()) -> Found:
         paths: dict[int, list[str]] = {}
-        for uid, path in (*_usual_places(), *remembered):
+        for uid, path in (*_usual_folders(), *remembered):
             paths.setdefault(uid, []).append(path)
         witnesses = _witnesses()
         uids = sorted(paths.keys() | witnesses.keys())
@@ -63,7 +63,7 @@ class Discovery:
         return found
 
 
-def _usual_places() -> Iterator[tuple[int, str]]:
+def _usual_folders() -> Iterator[tuple[int, str]]:
     yield from ((0, state_dir()), (0, usual_state_dir(0, {}, bool)))
     for entry in pwd.getpwall():
         if entry.pw_uid != 0:

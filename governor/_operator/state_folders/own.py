@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from governor._operator.state_folders.base import PAGE_RECORDS, Lost, Page, StateSurvey
 from governor._operator.state_folders.readings import Reading, Status, pool_readings, with_commands
-from governor._policy.limits import Ceiling, PoolPlace
+from governor._policy.limits import Ceiling, PoolCgroup
 from governor._policy.quantities import format_size
 from governor._pool import membership, queue_files, steering
 from governor._protocol.messages import Action
@@ -25,7 +25,7 @@ class OwnFolder:
 
     def __init__(self) -> None:
         self._reachable: dict[str, tuple[live.LiveRun, Status]] = {}
-        self._pools: list[tuple[Ceiling, list[PoolPlace]]] = []
+        self._pools: list[tuple[Ceiling, list[PoolCgroup]]] = []
         # Closing a pool's file drops this process's POSIX locks on it, so one must not be read during a sweep.
         self._pool_files = threading.Lock()
 
@@ -101,8 +101,8 @@ class OwnFolder:
         for entry in entries:
             members.setdefault(entry["pool"], []).append(entry)
         return {
-            ceiling["name"]: pool_readings(ceiling, places, members.get(ceiling["name"], []))
-            for ceiling, places in self._pools
+            ceiling["name"]: pool_readings(ceiling, pool_cgroups, members.get(ceiling["name"], []))
+            for ceiling, pool_cgroups in self._pools
         }
 
 

@@ -79,7 +79,9 @@ def sum_known(figures: Iterable[float | None]) -> float | None:
     return sum(known) if known or not listed else None
 
 
-def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: list[Status]) -> dict[str, Reading]:
+def pool_readings(
+    ceiling: dict[str, Any], pool_cgroups: list[tuple[str, str]], runs: list[Status]
+) -> dict[str, Reading]:
     """Return a pool's use.
 
     Its `memory` and `pids` are those of its cgroups, plus those of its live runs that are in none of these cgroups. Its
@@ -87,7 +89,7 @@ def pool_readings(ceiling: dict[str, Any], places: list[tuple[str, str]], runs: 
     """
     parts: list[dict[str, Reading]] = []
     in_cgroup = set()
-    for backend, folder in places:
+    for backend, folder in pool_cgroups:
         try:
             with Group(folder) as group:
                 parts.append(
