@@ -113,7 +113,7 @@ def choose_runner(
 
 
 def stream_to(
-    file: ResultsFile, jobs: Iterable[Job], running: AbstractContextManager[Runner]
+    file: ResultsFile, jobs: Iterable[Job], unopened_runner: AbstractContextManager[Runner]
 ) -> Generator[Record, None, None]:
     """Run the jobs that the file has no result for, and store each result before giving it."""
 
@@ -124,18 +124,18 @@ def stream_to(
             else:
                 yield job
 
-    with closing(stream(new_jobs(), running)) as records:
+    with closing(stream(new_jobs(), unopened_runner)) as records:
         for record in records:
             file.append(record)
             yield record
 
 
-def stream(jobs: Iterator[Job], running: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
+def stream(jobs: Iterator[Job], unopened_runner: AbstractContextManager[Runner]) -> Generator[Record, None, None]:
     job = next(jobs, None)
     if job is None:
         return  # A finished batch needs neither a pool nor a cluster.
     fault: Exception | None = None
-    with running as runner:
+    with unopened_runner as runner:
         runner.start(job)
         running, more = {job.id: job.checksum}, True
         while more or running:
