@@ -43,6 +43,9 @@ class SandboxPause:
             yield from self._enclosure.freeze()
         except BaseException:
             self._paused_at = None
+            if not self._files.has_frozen:  # A command that started meanwhile has stopped its clock for this pause.
+                for command in self._roster.started():
+                    command.follow_box(is_paused=False)
             raise
         # The sandbox may have been ended meanwhile, which ends its pause.
         for command in self._roster.started():
