@@ -28,8 +28,7 @@ def compare():
     with workers(ours | theirs) as contenders:
         times = alternate(contenders, ROUNDS, BLOCK_S)
     for label in ours:
-        figure, target = f"launch, {label} / the release's", 1.25 if label == "strict" else 1.1
-        ratio_row(figure, times[label], times[f"released {label}"], at_most=target).report()
+        ratio_row(f"launch, {label} / the release's", times[label], times[f"released {label}"], at_most=1.1).report()
     ours_bytes, their_bytes = (_helpers_bytes(path) for path in (str(HERE), f"{release}:{HERE}"))
     detail = f"{ours_bytes / 2**20:.2f} MiB"
     Row(f"PSS for each agent, {BACKENDS[0]} / the release's", ours_bytes / their_bytes, "x", detail).report()

@@ -144,7 +144,8 @@ class Landing:
         drop_old(self._record.holder.store, self._identity)
 
     def _new_record(self) -> Record:
-        work, scratch = self.bound.work, self.bound.scratch
+        work = self.bound.work
+        scratch = self.bound.scratch
         steps = []
         for step in self.steps:
             before = step.stored or (step.users and scratch.kept(step.users))

@@ -198,7 +198,8 @@ class Arrivals:
 
     def _make_repository(self) -> None:
         """It gets the agent's commits and git's default settings. It is made under another name, and then renamed."""
-        host, repository = self._host, self.repository
+        host = self._host
+        repository = self.repository
         assert host
         parent = split(repository.path)[0]
         for folder in reversed([parent, *ancestors(parent)]):
@@ -220,7 +221,8 @@ class Arrivals:
             host.remove(draft)
 
     def _fill_repository(self, host: Tree, draft: str) -> None:
-        repository, agents = self.repository, self.repository.agents
+        repository = self.repository
+        agents = self.repository.agents
         parent = split(draft)[0]
         users = UsersGit(self._scratch, f"{host.root}/{draft}")
         words = ("init", "-q", "--template=", f"--object-format={self.mirror.hash_name}")
@@ -240,7 +242,8 @@ class Arrivals:
 
     def _connect_submodule(self, host: Tree, users: UsersGit) -> None:
         """Its git folder is inside its parent's, and the two name each other."""
-        path, checkout = self.repository.path, self.repository.checkout
+        path = self.repository.path
+        checkout = self.repository.checkout
         folder = host.entry(checkout) if checkout else None
         if not (checkout and folder and folder.is_folder) or path == f"{checkout}/.git":
             return

@@ -55,7 +55,8 @@ class WorkCommit:
     def _uncommitted(self) -> dict[str, Blob | None]:
         """What the last commit has to change, by path."""
         work = self._bound.work
-        started, committed = self._files_in(self._start), self._files_in(self._head)
+        started = self._files_in(self._start)
+        committed = self._files_in(self._head)
         paths = self._paths_to_look_at(started, committed)
         before, after = self._blobs_of(work.base, work.files, paths)
         wanted = {}
@@ -77,7 +78,8 @@ class WorkCommit:
         return wanted
 
     def _paths_to_look_at(self, started: dict[str, Blob], committed: dict[str, Blob]) -> list[str]:
-        bound, work = self._bound, self._bound.work
+        bound = self._bound
+        work = self._bound.work
         differences = bound.real_changes(work.since_base)
         ignored = bound.ignored_among(differences)
         left_out = [each for each in worth_listing(differences) if each.path in ignored]

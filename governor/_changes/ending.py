@@ -30,7 +30,8 @@ def copies_folder(box_id: str) -> str:
 
 def finish(holder: Holder) -> bool:
     """For a box with no process left. True if a snapshot was made. If it raises, it can be called again."""
-    box_id, manifest = os.path.basename(holder.path), holder.load_if_there()
+    box_id = os.path.basename(holder.path)
+    manifest = holder.load_if_there()
     if manifest and manifest.root_ids:
         if lacks_some_ids():
             return with_all_ids(finish, holder)
@@ -122,6 +123,7 @@ def _remove(holder: Holder, box_id: str) -> None:
 
 
 def _remove_copies(box_id: str) -> None:
+    folder = copies_folder(box_id)
     with contextlib.suppress(FileNotFoundError):
-        if os.lstat(folder := copies_folder(box_id)).st_uid == os.geteuid():
+        if os.lstat(folder).st_uid == os.geteuid():
             remove_folder(folder)

@@ -25,7 +25,8 @@ class Mirror(ScratchGit):
         super().__init__(scratch, known.hash_name)
         self._scratch = scratch
         self._repository = repository
-        base, agents = repository.base.stack, repository.agents.stack
+        base = repository.base.stack
+        agents = repository.agents.stack
         objects = joined(repository.path, "objects")
         # The base is the user's own, so git may read its folders as they are, with any alternates that they name.
         alternates = [quoted_path(f"{tree.root}/{objects}") + b"\n" for tree in base.sources(objects)]

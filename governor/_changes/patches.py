@@ -141,7 +141,8 @@ def _is_large(version: Version | None) -> bool:
 
 
 def _uncarried_detail(difference: Difference) -> str | None:
-    old, new = difference.old, difference.new
+    old = difference.old
+    new = difference.new
     if old and new and old.entry.is_folder and new.entry.is_folder:
         return f"a folder's mode, now {new.mode:o}"
     for side, verb in ((new, "new"), (old, "deleted")):

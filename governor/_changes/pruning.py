@@ -22,7 +22,8 @@ from governor._store.store import Store
 
 def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int]:
     """Gives the snapshots that were removed, and the size of all the layers and the builds' cache that were."""
-    size_bytes, removed = store.size_of(store.listed("layers")), []
+    size_bytes = store.size_of(store.listed("layers"))
+    removed = []
     for holder, manifest in store.snapshots():
         is_old = older_than_s is not None and time.time() - manifest.created_at >= older_than_s
         if is_old and manifest.name is None:

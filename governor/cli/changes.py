@@ -106,6 +106,8 @@ def tell_of_changes(snapshot_id: str, bind_rw: Iterable[str]) -> None:
         made.insert(0, tables.counted(report.commit_count, "commit"))
     if len(shown) < len(changes):
         made.append(f"{tables.counted(len(changes) - len(shown), 'change')} that git ignores")
+    if len(made) > 2:
+        made[:2] = [", ".join(made[:2])]
     what = f"It made {' and '.join(made)}" if made else "It changed only the git repository"
     offers = {"diff": "shows that", "apply": "merges it into your files", "discard": "drops it"}
     if report.commit_count:

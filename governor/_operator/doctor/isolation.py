@@ -78,8 +78,8 @@ def _cow_finding() -> Finding:
         detail = f"A test program could not work in a copy-on-write folder. {result.message}"
         return Finding(name, False, detail, fix)
     if result.enforced["bind_cow"] == "overlay":
-        return Finding(name, True, "It gets an overlay, which opens at once whatever the folder's size.")
-    return Finding(name, True, "It gets a copy, which takes as long as the folder is large.", fix)
+        return Finding(name, True, "It gets an overlay, so a folder is copied once and later sandboxes share that.")
+    return Finding(name, True, "Each sandbox gets a copy, which takes as long as the folder is large.", fix)
 
 
 def _bubblewrap_finding() -> Finding:
