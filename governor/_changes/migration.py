@@ -22,8 +22,9 @@ from governor._git.layout import linked_worktree
 from governor._state.location import base_bytes
 from governor._store.bases import BaseOrder, take_base
 from governor._store.holder import Holder
-from governor._store.manifest import Manifest, Volume
+from governor._store.manifest import Manifest
 from governor._store.stack import OpenLayers, Stack, Version, is_folder
+from governor._store.volume import Volume
 from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 

@@ -13,8 +13,9 @@ from governor._linux.user_ids import callers_ids
 from governor._store.capture import copy_out, cow_as_it_is, has_written
 from governor._store.disk import new_id
 from governor._store.holder import Holder
-from governor._store.manifest import IMAGE_KEY, Manifest, Volume, VolumeKind, check_image_fits
+from governor._store.manifest import Manifest, check_image_fits
 from governor._store.merged import shortened
+from governor._store.volume import IMAGE_KEY, Volume, VolumeKind
 from governor._store.volume_mounts import Spot, VolumeMounts
 
 

@@ -12,8 +12,9 @@ from governor._files.copying import Copier
 from governor._files.trees import Entry, Tree, ancestors, split
 from governor._linux import calls
 from governor._store.holder import Holder
-from governor._store.manifest import Manifest, Volume, VolumeKind
+from governor._store.manifest import Manifest
 from governor._store.merged import lay_over, merge
+from governor._store.volume import Volume, VolumeKind
 
 _TICK_NS = 12_000_000  # A file's times move in steps of up to this.
 

@@ -21,7 +21,8 @@ from governor._policy.quantities import format_size
 from governor._store.capture import fill
 from governor._store.disk import remove_folder
 from governor._store.holder import Holder
-from governor._store.manifest import IMAGE_KEY, Manifest, Volume, VolumeKind
+from governor._store.manifest import Manifest
+from governor._store.volume import IMAGE_KEY, Volume, VolumeKind
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 

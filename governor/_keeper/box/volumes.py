@@ -28,8 +28,9 @@ from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
 from governor._store.box_files import BoxFiles
 from governor._store.holder import Holder
-from governor._store.manifest import IMAGE_KEY, Manifest, Volume, VolumeKind, check_image_fits
+from governor._store.manifest import Manifest, check_image_fits
 from governor._store.store import Store
+from governor._store.volume import IMAGE_KEY, Volume, VolumeKind
 from governor._store.volume_mounts import UNSETTLED, Spot
 from governor._text.names import printable
 
