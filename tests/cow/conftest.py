@@ -1,6 +1,5 @@
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,9 @@ from governor import Sandbox, Snapshot
 
 @pytest.fixture
 def on_disk():
-    folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")
+    # buildah reads the path of an image's folder as a name, which the underscores of `mkdtemp` can make invalid.
+    folder = f"/var/tmp/governor-tests-{os.urandom(6).hex()}"
+    os.mkdir(folder)
     os.chmod(folder, 0o755)
     yield Path(folder)
     insides.remove_folder(folder)

@@ -81,8 +81,9 @@ def test_git_moves_a_folder_and_apply_follows(repo, open_cow):
 @pytest.mark.backends("cgroup", "systemd")
 @pytest.mark.slow_in_guest
 @pytest.mark.verdict
-def test_a_one_off_run_can_rename_a_folder_on_the_kernel_backends(repo, run):
-    assert run(["git", "mv", "src", "lib"], cow_policy("overlay", repo)).ok
+def test_a_one_off_run_can_rename_a_folder_on_the_kernel_backends(work, run):
+    # Unlike `mv`, this has no way round a rename that fails.
+    assert run(["python3", "-c", "import os; os.rename('src', 'lib')"], cow_policy("overlay", work)).ok
 
 
 @pytest.mark.also_in_guest

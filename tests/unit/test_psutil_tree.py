@@ -7,7 +7,7 @@ from support import callers
 PRELUDE = """
 import subprocess, time
 from governor._linux import census, without_proc
-census.Descendants = without_proc.Descendants
+census.Descendants = without_proc.PsutilDescendants
 box = census.Census("1", is_lasting=False)
 tree = box.unclaimed
 def plant(script, lines):
