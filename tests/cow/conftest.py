@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,7 @@ from governor import Sandbox, Snapshot
 
 @pytest.fixture
 def on_disk():
-    # buildah reads the path of an image's folder as a name, which the underscores of `mkdtemp` can make invalid.
-    folder = f"/var/tmp/governor-tests-{os.urandom(6).hex()}"
-    os.mkdir(folder)
+    folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")
     os.chmod(folder, 0o755)
     yield Path(folder)
     insides.remove_folder(folder)

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,9 @@ collect_ignore = [] if IS_IN_NAMESPACE else ["test_debian.py"]
 
 @pytest.fixture
 def on_disk():
-    folder = tempfile.mkdtemp(prefix="governor-tests-", dir="/var/tmp")
+    # buildah reads the path of an image's folder as a name, which the underscores of `mkdtemp` can make invalid.
+    folder = f"/var/tmp/governor-tests-{os.urandom(6).hex()}"
+    os.mkdir(folder)
     os.chmod(folder, 0o755)
     yield Path(folder)
     insides.remove_folder(folder)

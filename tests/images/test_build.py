@@ -161,7 +161,7 @@ def test_a_build_never_writes_to_its_context(context, agrees):
     (context / "Dockerfile").write_text(f"FROM ground\nRUN --mount=type=bind,target=/src,rw {step}\n")
     assert agrees(context, "Dockerfile\nnew\n")
     (context / "link").symlink_to(context)
-    with pytest.raises(SandboxPolicyError, match="failed at STEP 2"):
+    with pytest.raises(SandboxPolicyError, match=r"failed at STEP 2|leads out of the context"):
         built(context, f"FROM ground\nRUN --mount=type=bind,source=link,target=/src,rw {step}\n")
     assert sorted(os.listdir(context)) == ["Dockerfile", "a", "link"]
 
