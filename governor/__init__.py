@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from governor.build import build_image
     from governor.config import load_config
     from governor.errors import ApplyConflict, SandboxGone, SandboxKilled, SandboxNotAvailable, SandboxPolicyError
+    from governor.network import AsyncNetwork, Network
     from governor.policy import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicy
     from governor.pool import Pool
     from governor.process import SandboxedProcess
     from governor.process_async import AsyncSandboxedProcess
-    from governor.result import BudgetWarning, Change, Denial, Held, LimitHit, Outcome, SandboxResult, Usage
+    from governor.result import BudgetWarning, Change, Denial, Denied, Held, LimitHit, Outcome, SandboxResult, Usage
     from governor.run import run_sandboxed
     from governor.run_async import run_sandboxed_async
     from governor.sandbox import Sandbox
@@ -27,14 +28,17 @@ __all__ = [
     "SANDBOX_STRICT",
     "SANDBOX_WORKSPACE",
     "ApplyConflict",
+    "AsyncNetwork",
     "AsyncSandbox",
     "AsyncSandboxedProcess",
     "AsyncShell",
     "BudgetWarning",
     "Change",
     "Denial",
+    "Denied",
     "Held",
     "LimitHit",
+    "Network",
     "Outcome",
     "Pool",
     "Sandbox",
@@ -64,11 +68,12 @@ _MODULES = {
     "build": ("build_image",),
     "config": ("load_config",),
     "errors": ("ApplyConflict", "SandboxGone", "SandboxKilled", "SandboxNotAvailable", "SandboxPolicyError"),
+    "network": ("AsyncNetwork", "Network"),
     "policy": ("SANDBOX_DEFAULT", "SANDBOX_OFF", "SANDBOX_STRICT", "SANDBOX_WORKSPACE", "SandboxPolicy"),
     "pool": ("Pool",),
     "process": ("SandboxedProcess",),
     "process_async": ("AsyncSandboxedProcess",),
-    "result": ("BudgetWarning", "Change", "Denial", "Held", "LimitHit", "Outcome", "SandboxResult", "Usage"),
+    "result": ("BudgetWarning", "Change", "Denial", "Denied", "Held", "LimitHit", "Outcome", "SandboxResult", "Usage"),
     "run": ("run_sandboxed",),
     "run_async": ("run_sandboxed_async",),
     "sandbox": ("Sandbox",),

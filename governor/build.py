@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import subprocess
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from governor._client.arguments import Path, check_policy, checked_env, checked_path
+from governor._client.settings import environment
+from governor._client.steps import drive
+from governor._network.variables import callers_proxies, without_proxies
+from governor._policy.hosts import EVERYWHERE
 from governor._policy.images import checked_name
 from governor._policy.limits import RANGES
+from governor._protocol.messages import OwnNetwork
 from governor._state.location import store_dir
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SANDBOX_WORKSPACE, SandboxPolicy
-from governor.run import run_sandboxed
 
 if TYPE_CHECKING:
     from governor._images.build_inputs import Inputs
@@ -39,7 +42,9 @@ def build_image(
     build_args: Mapping[str, str] | None = None,
     policy: SandboxPolicy = SANDBOX_WORKSPACE,
 ) -> str:
-    """Build a Dockerfile under the policy's limits, and give a name for `image`. Its steps have the host's network.
+    """Build a Dockerfile under the policy's limits, and give a name for `image`.
+
+    Its steps reach the policy's `allow_hosts` and `host_ports`, or every public host if it has no `allow_hosts`.
 
     A relative `dockerfile` is looked for in the context first. The build sees nothing that the policy hides, and is
     skipped if its context, its arguments and its base images are as they were the last time.
@@ -127,23 +132,22 @@ def _run_builder(
     program: BuildahProgram, holder: Holder, inputs: Inputs, bases: dict[str, Image], policy: SandboxPolicy
 ) -> BuildReport:
     """It runs once more for each image that has to be pulled. The runs share the policy's time."""
+    from governor._client.connected_run import ConnectedRun
     from governor._images import build_log, builder, pulling, skopeo
     from governor._store.all_ids import python_running
     from governor._store.disk import remove_folder
 
     limits = SandboxPolicy(**{name: getattr(policy, name) for name in _KEPT_FIELDS})
+    network = OwnNetwork(policy.allow_hosts or (EVERYWHERE,), policy.host_ports, callers_proxies(environment()))
+    env = {os.fsdecode(name): os.fsdecode(value) for name, value in without_proxies(environment()).items()}
+    show = (lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None
     while True:
         stored = pulling.stored_images(holder.store)
         remove_folder(f"{holder.path}/layout")
         skopeo.prepare_layout(holder.path, (digest for image in stored for digest in image.blobs))
-        result = run_sandboxed(
-            python_running(builder.__name__),
-            limits,
-            stdin=pickle.dumps(builder.BuildOrder(program, holder.store.path, holder.path, inputs, stored, bases)),
-            stderr=subprocess.STDOUT,
-            on_output=(lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None,
-            agent="governor image build",
-        )
+        with ConnectedRun(python_running(builder.__name__), limits, env, "governor image build") as run:
+            order = builder.BuildOrder(program, holder.store.path, holder.path, inputs, stored, bases, network, run.fd)
+            result = drive(run.run_to_end(memoryview(pickle.dumps(order)), show))
         if not result.ok:
             is_hosts = result.retryable or result.outcome == "cancelled" or result.exit_code == builder.OWN_FAILURE
             message = build_log.failure(inputs.context, result, program.version_text if program.is_old else None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from governor._policy import limits
 from governor._policy.binds import SYSTEM_BINDS, ImportPath, ProfilePattern, refuse_home
-from governor._policy.hosts import checked_hosts, checked_ports
+from governor._policy.hosts import MOST_HOSTNAME_CHARS, checked_hosts, checked_name, checked_ports
 from governor._policy.images import checked_image
 from governor._policy.secrets import Secrets, checked_secrets, checked_variables
 from governor._text.names import quoted
@@ -23,7 +23,7 @@ _FLAGS = (
     *("use_bubblewrap", "deny_network", "new_session", "require_cgroup"),
     *("protect_git", "readonly_root", "as_owner", "use_landlock"),
 )
-_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root", "image")
+_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root", "image", "hostname")
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class SandboxPolicy:
     image: str | None = None
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Frameworks log a policy's repr.
     secrets: Secrets = ()
+    hostname: str | None = None
 
     def __post_init__(self) -> None:
         stored = vars(self)
@@ -93,6 +94,8 @@ class SandboxPolicy:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
         if self.image is not None:
             stored["image"] = checked_image(self.image)
+        if self.hostname is not None:
+            stored["hostname"] = checked_name("hostname", self.hostname, MOST_HOSTNAME_CHARS)
         if self.keep_env is not None:
             stored["keep_env"] = _words("keep_env", self.keep_env)
         for name, choices in (("kill_on", _KILL_ON), ("deny_syscalls", limits.SYSCALL_GROUPS)):

@@ -11,7 +11,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterable
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import Handle, guarded, seconds_to_wait
@@ -150,9 +150,9 @@ class SandboxedProcess(Handle):
     def resume(self) -> None:
         drive(self._session.ask("resume"))
 
-    def update(self, **limits: float | str | None) -> None:
-        """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
-        drive(self._session.update(limits))
+    def update(self, **fields: Any) -> None:
+        """Change limits, budgets, `allow_hosts` or `host_ports`. If any can't be changed, it raises and none is."""
+        drive(self._session.update(fields))
 
     def usage(self) -> Usage:
         """The figures so far."""

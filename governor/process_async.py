@@ -151,9 +151,9 @@ class AsyncSandboxedProcess(Handle):
     async def resume(self) -> None:
         await drive_async(self._session.ask("resume"))
 
-    async def update(self, **limits: float | str | None) -> None:
-        """Change limits and budgets, by their policy names. If any can't be changed, it raises and none is."""
-        await drive_async(self._session.update(limits))
+    async def update(self, **fields: Any) -> None:
+        """Change limits, budgets, `allow_hosts` or `host_ports`. If any can't be changed, it raises and none is."""
+        await drive_async(self._session.update(fields))
 
     async def usage(self) -> Usage:
         """The figures so far."""

@@ -60,11 +60,20 @@ class Held:
 
 @dataclass(frozen=True)
 class Denial:
-    """A place that the proxy refused, and how often. `host` is the agent's own text."""
+    """A place that the proxy refused, and how often. `host` is a name or an address that the agent chose."""
 
     host: str
     port: int
     count: int
+
+
+@dataclass(frozen=True)
+class Denied:
+    """The proxy has refused a run or a sandbox this place, for the first time."""
+
+    host: str
+    port: int
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
 
 
 class Change(NamedTuple):

@@ -185,9 +185,9 @@ class Sandbox(SandboxCore):
         """The figures so far, over all of its commands and background processes."""
         return drive(self._measuring())
 
-    def update(self, **limits: float | str | None) -> None:
-        """Change its ceilings now, or the budgets of the commands that start from now on."""
-        drive(self._updating(limits))
+    def update(self, **fields: Any) -> None:
+        """Change its ceilings, `allow_hosts` or `host_ports` now, or the budgets of the commands that start later."""
+        drive(self._updating(fields))
 
     def pause(self) -> None:
         """Freeze every process. The commands' clocks stand still, and new commands wait."""

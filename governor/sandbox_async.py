@@ -180,8 +180,8 @@ class AsyncSandbox(SandboxCore):
     async def usage(self) -> Usage:
         return await drive_async(self._measuring())
 
-    async def update(self, **limits: float | str | None) -> None:
-        await drive_async(self._updating(limits))
+    async def update(self, **fields: Any) -> None:
+        await drive_async(self._updating(fields))
 
     async def pause(self) -> None:
         await drive_async(self._asking("pause"))

@@ -15,7 +15,7 @@ from governor._client import certificates, secrets
 from governor._client.secrets import Masker
 from governor._client.settings import backend_name, environment
 from governor._client.steps import drive
-from governor._network.variables import callers_proxies, with_proxy
+from governor._network.variables import callers_proxies, without_proxies
 from governor._policy import limits
 from governor._policy.binds import holds
 from governor._policy.limits import Limits
@@ -24,7 +24,7 @@ from governor._protocol.messages import Opened
 from governor._protocol.specs import Image
 from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
+from governor.policy import SandboxPolicy, isolates, kept_variables
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
@@ -70,17 +70,18 @@ class BoxArguments:
         given = of_policy | instead_of_inherited | extra
         self.home_is_given = b"HOME" in given
         self.env = given if env is not None else inherited_env(policy) | given
-        is_proxied = bool(reachable_hosts(policy))
-        self.callers_proxies = callers_proxies(environment()) if is_proxied else None
-        if is_proxied or policy.host_ports:
-            self.env = with_proxy(self.env, policy.host_ports, of_policy | extra)
+        # Even a network that opens with nothing allowed can be given a way out later, by `update`.
+        may_have_gateway = policy.deny_network and policy.use_bubblewrap
+        self.callers_proxies = callers_proxies(environment()) if may_have_gateway else None
+        if may_have_gateway:  # A proxy that was chosen for this agent is kept, since it may be on one of `host_ports`.
+            self.env = of_policy | without_proxies(self.env) | extra
 
         self._certificates: certificates.Bundles | None = None
         self._given_certificates = certificates.named_in(given)
         self.secrets = secrets.values_for(policy)
         self.trusted = b""
         self.authority = secrets.authority() if policy.secrets else None
-        if isolates(policy) and (is_proxied or not policy.deny_network):
+        if isolates(policy) and (may_have_gateway or not policy.deny_network):
             self._carry_certificates(given, inherits=env is None and policy.keep_env != ())
         self.hidden = list(dict.fromkeys(secrets.all_handed_on() + self.secrets))
         self.masker = Masker(self.hidden)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from governor._client.arguments import Arguments, has_own_paths
@@ -13,8 +14,9 @@ from governor._client.request import BoxRequest
 from governor._client.session import Session
 from governor._client.steps import Steps
 from governor._client.streams import Streams
+from governor._client.updates import checked_update
 from governor._linux.constants import O_PATH
-from governor._policy.limits import Limits, checked_changes, in_force
+from governor._policy.limits import in_force
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Finished, Run, Started
 from governor._protocol.specs import CommandSpec
@@ -39,8 +41,8 @@ class OneOffSession(Session):
         self._folder_fd: int | None = None
         self._started_at = 0.0
 
-    def update(self, changes: Limits) -> Steps[None]:
-        return self.box.updated(checked_changes(changes), super().update(changes))
+    def update(self, changes: Mapping[str, Any]) -> Steps[None]:
+        return self.box.updated(checked_update(changes), super().update(changes))
 
     def _request(self) -> Steps[None]:
         return self.box.admitted(self._send())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from governor._client import files
@@ -28,9 +28,10 @@ from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.stored_snapshot import StoredSnapshot
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
+from governor._client.updates import checked_update
 from governor._policy.binds import ProfilePattern, holds
-from governor._policy.hosts import checked_port
-from governor._policy.limits import Limits, checked, checked_changes
+from governor._policy.hosts import OPENINGS, checked_port
+from governor._policy.limits import Limits, checked
 from governor._policy.secrets import checked_value, with_value
 from governor._protocol import messages
 from governor._text.names import printable, quoted
@@ -182,13 +183,15 @@ class SandboxCore:
         status = yield from self._asking("status")
         return Usage(**status["usage"])
 
-    def _updating(self, limits: Limits) -> Steps[None]:
-        changes = checked_changes(limits)
+    def _updating(self, fields: dict[str, Any]) -> Steps[None]:
+        changes = checked_update(fields)
         update = self._asking("update", changes)
         if self._lease.request:
             yield from self._lease.request.updated(changes, update)
         else:
             yield from update
+        openings = {name: changes[name] for name in OPENINGS if name in changes}
+        self._lease.opened = self._opened._replace(policy=self._opened.policy._replace(**openings))
 
     def _publishing(self, port: int) -> Steps[int]:
         return self._asking("publish", checked_port("port", port))
@@ -270,6 +273,14 @@ def lease_of(sandbox: SandboxCore) -> Lease:
     if not sandbox._lease.was_opened:
         raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
     return sandbox._lease
+
+
+def allow_only(sandbox: SandboxCore, hosts: Iterable[str]) -> Steps[None]:
+    """Replace the sandbox's `allow_hosts`. From now on a secret's host is reached only if it is among those."""
+    lease = lease_of(sandbox)
+    changes = checked_update({"allow_hosts": hosts})
+    changes["secrets"] = tuple((name, ()) for name, _ in lease.opened.policy.secrets)
+    yield from lease.ask(messages.Control("update", sandbox.id, changes))
 
 
 def review_of(sandbox: SandboxCore) -> Review:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _thread
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from types import CoroutineType
 from typing import Any, TypeAlias
 
@@ -16,16 +16,16 @@ from governor._client.pump import Pump
 from governor._client.secrets import Masker
 from governor._client.steps import Call, Steps
 from governor._client.streams import Streams
+from governor._client.updates import checked_update
 from governor._linux.green import READABLE
-from governor._policy.limits import Limits, checked_changes
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
 from governor._text.warnings import warn_of
 from governor.errors import SandboxPolicyError
-from governor.result import BudgetWarning, Held, LimitHit, SandboxResult, Usage, result_from
+from governor.result import BudgetWarning, Denied, Held, LimitHit, SandboxResult, Usage, result_from
 
-Event: TypeAlias = LimitHit | BudgetWarning | Held
+Event: TypeAlias = LimitHit | BudgetWarning | Held | Denied
 OnEvent: TypeAlias = Callable[[Event], object]
 
 
@@ -153,8 +153,8 @@ class Session:
         finally:
             connection.close()
 
-    def update(self, changes: Limits) -> Steps[None]:
-        yield from self.ask("update", checked_changes(changes))
+    def update(self, changes: Mapping[str, Any]) -> Steps[None]:
+        yield from self.ask("update", checked_update(changes))
 
     def live_usage(self) -> Steps[Usage | None]:
         """None if the run has ended."""
@@ -300,6 +300,8 @@ class Session:
                 self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
             elif self.on_event and isinstance(reply, messages.HoldChanged):
                 self.on_event(Held("memory", reply.is_held, run_id=self.run_id))
+            elif self.on_event and isinstance(reply, messages.FirstRefusal):
+                self.on_event(Denied(reply.host, reply.port, run_id=self.run_id))
         if not self.channel.is_open:
             self.is_over = True
 

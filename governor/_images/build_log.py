@@ -43,7 +43,7 @@ def failure(context: str, result: SandboxResult, old_version: str | None) -> str
         output = output[steps[-1].end() + 1 :]
     lines = output.splitlines()
     said = [f"The build of {context} failed {where}", *lines[-_MOST_SHOWN_LINES:]]
-    if result.killed:
+    if result.killed or result.denied:
         said.append(result.message)
     elif old_version and ("<<" in where or _NOT_UNDERSTOOD.search("\n".join(lines[-2:]))):
         said.append(f"buildah {old_version} may be too old for this, as it is for here-documents and newer options.")

@@ -1,7 +1,8 @@
 """The program of a build's governed run. It drives buildah from inside namespaces of its own.
 
 A Dockerfile's steps then have no more rights on the host than an image's root has, can signal no process outside the
-build, and see neither the host's /sys nor its disks. It reads a pickled `BuildOrder`, and leaves a `BuildReport`.
+build, see neither the host's /sys nor its disks, and have a network of their own.
+It reads a pickled `BuildOrder`, and leaves a `BuildReport`.
 
 Only buildah reads the Dockerfile, so only buildah knows which images it needs:
 
@@ -25,6 +26,7 @@ from typing import NamedTuple
 from governor._files.trees import Tree
 from governor._images import build_log
 from governor._images.build_inputs import Inputs
+from governor._images.build_network import enter_own_network
 from governor._images.buildah import Buildah, BuildahProgram, write_names
 from governor._images.export import export, key_of
 from governor._images.oci import ARCHITECTURE
@@ -35,6 +37,7 @@ from governor._linux import calls, mounting
 from governor._linux.user_ids import become_root_of, callers_ids
 from governor._policy.binds import holds
 from governor._policy.images import checked_name, spellings_of
+from governor._protocol.messages import OwnNetwork
 from governor._protocol.specs import Image
 from governor._store.disk import remove_folder, write_whole
 from governor._store.store import Store
@@ -60,6 +63,8 @@ class BuildOrder(NamedTuple):
     inputs: Inputs
     stored: list[Image]
     bases: dict[str, Image]  # Those that the Dockerfile is known to need, by the names that it has for them.
+    network: OwnNetwork
+    keeper_fd: int  # This is a connection to the run's own keeper, which is to be sent `network`.
 
 
 class BuildReport(NamedTuple):
@@ -88,8 +93,10 @@ def main() -> None:
         calls.unshare(calls.NEW_PIDS)
         pid = os.fork()
         if pid:
+            os.close(order.keeper_fd)
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         mounting.mount_own_proc()
+        enter_own_network(order.network, order.keeper_fd, order.work)
         mounting.protect_hosts_nodes()
         machine = os.uname().machine
         if not ids.others and machine in MACHINES:

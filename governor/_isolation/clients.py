@@ -1,22 +1,12 @@
-"""The files that Governor makes for a sandbox's network clients, and the variables that name them."""
+"""The files of certificates that Governor makes for a sandbox's clients, and the variables that name them."""
 
 from __future__ import annotations
 
 import os
 
-from governor._policy.hosts import proxy_port
 from governor._protocol.specs import BoxSpec
 
 _JAVA = b"JAVA_TOOL_OPTIONS"
-# ssh reads no proxy variable. bash can open a connection by itself, and a view may have no nc.
-_TUNNEL = b"""exec 3<>/dev/tcp/127.0.0.1/%d
-printf 'CONNECT %%s:%%s HTTP/1.0\\r\\n\\r\\n' "$1" "$2" >&3
-read -r _ status reason <&3
-[ "$status" = 200 ] || { echo "Governor's proxy: $reason" >&2; exit 1; }
-read -r _ <&3
-cat <&0 >&3 &
-exec cat <&3
-"""
 
 
 def client_files(spec: BoxSpec, folder: str, env: dict[bytes, bytes]) -> dict[str, bytes]:
@@ -30,13 +20,7 @@ def client_files(spec: BoxSpec, folder: str, env: dict[bytes, bytes]) -> dict[st
         env[b"SYSTEM_WGETRC"] = os.fsencode(f"{folder}/wgetrc")
         files[f"{folder}/cacerts"] = _java_keystore(spec.certificates[b"SSL_CERT_FILE"])
         add_java_properties(env, {"javax.net.ssl.trustStore": f"{folder}/cacerts"})
-    if spec.policy.reachable:
-        files[f"{folder}/tunnel"] = _TUNNEL % proxy_port(spec.policy.host_ports)
     return files
-
-
-def ssh_config(folder: str) -> bytes:
-    return os.fsencode(f"Host * !localhost !127.* !::1\nProxyCommand bash {folder}/tunnel %h %p\n")
 
 
 def add_java_properties(env: dict[bytes, bytes], properties: dict[str, str]) -> None:

@@ -1,35 +1,43 @@
-"""A keeper's side of the proxy, for one box: its listeners, its published ports, and the count of its refusals."""
+"""A keeper's side of the proxy, for one box: its rules, its gateway, its listeners and its published ports."""
 
 from __future__ import annotations
 
 import os
 import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from governor import errors
 from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import Steps, polled, until
 from governor._network import sockets
-from governor._policy.hosts import proxy_port
+from governor._network.addresses import MadeUpAddresses
+from governor._network.gateway import Gateway, make_gateway
+from governor._network.upstream import Upstreams
 from governor._policy.masking import Span, Swaps
 from governor._policy.secrets import Values, with_value
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error
 from governor._protocol.proxying import (
+    CatchUp,
+    Greeting,
     InnerSockets,
     Knock,
+    ListenAtGateway,
     ListenInside,
     ListenOutside,
+    Named,
     NeedSockets,
     NewValue,
     Refused,
     Rules,
+    Unreached,
 )
 from governor._protocol.specs import BoxSpec
 
 _START_S = 120
+_CATCH_UP_S = 1.0  # A proxy that has been stopped must not hold up a result for longer.
 _MOST_TRIES = 3
 _MOST_PUBLISHED = 100
 _MOST_READS = 16  # Together they take more than a control socket holds, and a flood can't prolong them.
@@ -45,27 +53,36 @@ class EventLoop(Protocol):
 
 
 class ProxyLink:
-    """It keeps a copy of each listener, so that a new proxy can take over from one that has died.
+    """It keeps a copy of each socket and of each made-up address, so that a new proxy can take over from a dead one.
 
-    A knock on `door` reaches the proxy, and starts one if need be. `view` has the box's namespaces.
+    A knock on `door` reaches the proxy, and starts one if need be. `view` has the box's namespaces, once they exist.
     """
 
     def __init__(
-        self, spec: BoxSpec, loop: EventLoop, door: Connection, view: Namespaces, on_refusal: Callable[[str, int], None]
+        self,
+        spec: BoxSpec,
+        loop: EventLoop,
+        door: Connection,
+        view: Namespaces,
+        on_report: Callable[[Refused | Unreached], None],
     ) -> None:
+        self.rules = Rules(reachable=(), host_ports=(), callers_proxies={}, members={})
         self._spec = spec
         self._door = door
         self._loop = loop
         self._view = view
-        self._on_refusal = on_refusal
+        self._on_report = on_report
         self._control: Connection | None = None
         self._answer: Message | None = None
         self._is_connecting = False
         self._is_closed = False
-        self._inside: list[socket.socket] = []
+        self._gateway: Gateway | None = None
+        self._inside: dict[int, list[socket.socket]] = {}  # These are the listeners for each of `host_ports`.
         self._published: dict[int, socket.socket] = {}
-        self._new_denials = 0
+        self._addresses = MadeUpAddresses()
         self._values = spec.secrets or []
+        self._catch_ups_sent = 0
+        self._catch_ups_answered = 0
 
     def connect(self) -> Steps[None]:
         """Until the proxy has accepted the rules. It is started if need be."""
@@ -87,22 +104,41 @@ class ProxyLink:
         finally:
             self._is_connecting = False
             self._loop.stir()
-        self._hand_over(self._inside, self._published)
+        if self._gateway:
+            self._tell(ListenAtGateway(), [self._gateway.listener, self._gateway.resolver])
+        for port, listeners in self._inside.items():
+            self._tell(ListenInside(port, len(listeners)), listeners)
+        for port, listener in self._published.items():
+            self._tell(ListenOutside(port), [listener])
 
-    def listen(self) -> Steps[None]:
-        """Open the policy's ports in the box's network namespace."""
-        host_ports = self._spec.policy.host_ports
+    def opened_gateway(self) -> Steps[Gateway]:
+        if not self._gateway:
+            gateway = yield from make_gateway(self._view)
+            self._gateway = gateway
+            self._tell(ListenAtGateway(), [gateway.listener, gateway.resolver])
+        return self._gateway
+
+    def change(self, rules: Rules, alongside: Steps[None] | None = None) -> Steps[None]:
+        """Put new rules in force. If they can't be, or if the steps `alongside` raise, the old ones stay."""
+        Upstreams(rules.callers_proxies)  # This raises for a proxy that can't be used.
+        yield from self.connect()
+        if rules.reachable or rules.host_ports:
+            yield from self.opened_gateway()
+        added = yield from sockets.listeners_inside(self._view, set(rules.host_ports) - self._inside.keys())
         try:
-            ports = (proxy_port(host_ports), *host_ports)
-            made = yield from sockets.listeners_inside(self._view, ports)
-        except OSError as error:
-            raise errors.SandboxNotAvailable(
-                f"allow_hosts and host_ports need a listener in the sandbox's network, and none could be made: "
-                f"{error.strerror}. They need room for more processes and open files."
-            ) from None
-        yield from self.connect()  # The proxy may have died meanwhile.
-        self._inside = made
-        self._hand_over(self._inside, {})
+            if alongside:
+                yield from alongside
+        except BaseException:
+            for listeners in added.values():
+                _close_all(listeners)
+            raise
+        self.rules = rules
+        for port in self._inside.keys() - set(rules.host_ports):
+            _close_all(self._inside.pop(port))
+        for port, listeners in added.items():
+            self._inside[port] = listeners
+            self._tell(ListenInside(port, len(listeners)), listeners)
+        yield from self._ask(rules)
 
     def publish(self, port: int) -> Steps[int]:
         yield from self.connect()
@@ -110,49 +146,57 @@ class ProxyLink:
             if len(self._published) >= _MOST_PUBLISHED:
                 raise errors.SandboxPolicyError(f"A sandbox can publish at most {_MOST_PUBLISHED} ports.")
             self._published[port] = sockets.listener(0)
-            self._hand_over([], {port: self._published[port]})
+            self._tell(ListenOutside(port), [self._published[port]])
         return int(self._published[port].getsockname()[1])
 
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
-        """Until the proxy has it. If that dies meanwhile, the next one gets the value with its rules."""
-        yield from self.connect()
         self._values = with_value(self._values, name, value)
-        self._answer = None
-        self._tell(NewValue(name, value))
-        if not (yield from until(lambda: self._answer, _START_S)):
-            raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
+        return self._ask(NewValue(name, value))
 
     def find_secrets(self, text: bytes, callers_values: Values) -> list[Span]:
         return Swaps.hiding(callers_values + self._values).spans(text)
 
-    def catch_up(self) -> None:
-        """Read the refusals so far. Call it before a command joins the box, and before one is judged."""
+    def read_reports(self) -> None:
+        """Read what the proxy has reported so far."""
         for _ in range(_MOST_READS):
             if not self._attend():
                 break
 
-    def take_new_denials(self) -> int:
-        """How many refusals there have been since the last call, whatever commands they were charged to."""
-        count = self._new_denials
-        self._new_denials = 0
-        return count
+    def catch_up(self) -> Steps[None]:
+        """Wait for the proxy's reports. A program can connect and exit before the proxy has seen its connection."""
+        if self._gateway and self._control:
+            self._catch_ups_sent += 1
+            number = self._catch_ups_sent
+            self._tell(CatchUp(number))
+            yield from until(lambda: self._catch_ups_answered >= number, _CATCH_UP_S)
 
     def close(self) -> None:
         self._is_closed = True
-        self.catch_up()
+        self.read_reports()
         self._hang_up()
-        self._close_listeners()
+        self._close_sockets()
+
+    def _ask(self, request: Rules | NewValue) -> Steps[None]:
+        """Until the proxy has done it. If that dies meanwhile, the next one is told the same as it is greeted."""
+        yield from self.connect()
+        self._answer = None
+        self._tell(request)
+        if not (yield from until(lambda: self._answer, _START_S)):
+            raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
+        if isinstance(self._answer, Error):
+            raise self._answer.exception()
 
     def _knock(self) -> Steps[bool]:
         """False if it is worth another try."""
         door = self._door
         spec = self._spec
-        secrets = (spec.policy.secrets, self._values, spec.authority, spec.trusted)
         control, their_fd = Connection.pair()
         self._control = control
         self._answer = None
         try:
-            self._tell(Rules(spec.policy.reachable, spec.callers_proxies or {}, *secrets))
+            addresses = self._addresses.entries()
+            self._tell(Greeting(spec.policy.secrets, self._values, spec.authority, spec.trusted, addresses))
+            self._tell(self.rules)
             door.tell(Knock(), [their_fd])
             yield from polled(door.flush, _START_S)
         except ConnectionError:
@@ -162,18 +206,11 @@ class ProxyLink:
         is_in_time = yield from until(lambda: self._answer or not self._control, _START_S)
         return bool(self._answer) or not is_in_time
 
-    def _hand_over(self, inside: list[socket.socket], published: dict[int, socket.socket]) -> None:
-        if inside:
-            host_ports = self._spec.policy.host_ports
-            ports = [sock.getsockname()[1] for sock in inside]
-            self._tell(ListenInside([port if port in host_ports else None for port in ports]), inside)
-        for port, listener in published.items():
-            self._tell(ListenOutside(port), [listener])
-
-    def _tell(self, message: Message, socks: list[socket.socket] | None = None) -> None:
-        if self._control:
+    def _tell(self, message: Message, socks: Sequence[socket.socket] = ()) -> None:
+        """A proxy that is being greeted gets no socket yet, since `connect` then hands it all of them."""
+        if self._control and not (socks and self._is_connecting):
             try:
-                self._control.tell(message, [sock.fileno() for sock in socks or ()])
+                self._control.tell(message, [sock.fileno() for sock in socks])
             except OSError:
                 pass  # The proxy has died, which reading will show.
             self._watch(self._control)
@@ -189,13 +226,7 @@ class ProxyLink:
             return False
         messages = control.hear()
         for message in messages:
-            if isinstance(message, Refused):
-                self._new_denials += 1
-                self._on_refusal(message.host, message.port)
-            elif not isinstance(message, NeedSockets):
-                self._answer = message
-            elif not self._is_closed:
-                self._loop.add(self._send_sockets())
+            self._take(message)
         if not control.is_open:
             self._hang_up()
             if not self._is_connecting and not self._is_closed:
@@ -207,6 +238,18 @@ class ProxyLink:
                 pass
             self._watch(control)
         return bool(messages)
+
+    def _take(self, message: Message) -> None:
+        if isinstance(message, (Refused, Unreached)):
+            self._on_report(message)
+        elif isinstance(message, Named):
+            self._addresses.add(message.name, message.address)
+        elif isinstance(message, CatchUp):
+            self._catch_ups_answered = message.number
+        elif not isinstance(message, NeedSockets):
+            self._answer = message
+        elif not self._is_closed:
+            self._loop.add(self._send_sockets())
 
     def _send_sockets(self) -> Steps[None]:
         try:
@@ -221,18 +264,27 @@ class ProxyLink:
         try:
             yield from self.connect()
         except errors.EXPECTED:
-            self._close_listeners()  # Otherwise clients would wait on them for ever.
+            self._close_sockets()  # Otherwise clients would wait on them for ever.
 
     def _hang_up(self) -> None:
+        self._catch_ups_answered = self._catch_ups_sent
         if self._control:
             self._loop.forget(self._control.fd)
             self._control.close()
             self._control = None
 
-    def _close_listeners(self) -> None:
+    def _close_sockets(self) -> None:
         while self._published:
             listener = self._published.popitem()[1]
             listener.shutdown(socket.SHUT_RDWR)  # This stops the proxy's copy too, and at once.
             listener.close()
         while self._inside:
-            self._inside.pop().close()
+            _close_all(self._inside.popitem()[1])
+        if self._gateway:
+            _close_all(self._gateway)
+            self._gateway = None
+
+
+def _close_all(socks: Sequence[socket.socket]) -> None:
+    for sock in socks:
+        sock.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from governor._linux import namespaces
 from governor._linux.aside import aside
@@ -12,8 +12,9 @@ from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import Steps
 from governor._protocol.connection import Connection
 from governor._protocol.proxying import InnerSockets
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
-_BACKLOG = 1024
+BACKLOG = 1024
 _BATCH = 64
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
@@ -22,27 +23,47 @@ def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
     """Listen on the loopback of the network namespace that this process is in."""
     sock = socket.socket(family)
     try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Its old connections may still be closing.
         sock.bind(("127.0.0.1" if family == socket.AF_INET else "::1", port))
-        sock.listen(_BACKLOG)
+        sock.listen(BACKLOG)
     except OSError:
         sock.close()
         raise
     return sock
 
 
-def listeners_inside(view: Namespaces, ports: tuple[int, ...]) -> Steps[list[socket.socket]]:
-    """Make listeners in the box's network: one for each port, on IPv4 loopback and on IPv6 if the box has it."""
+def listeners_inside(view: Namespaces, ports: Collection[int]) -> Steps[dict[int, list[socket.socket]]]:
+    """Make listeners in the box's network for each port: on IPv4 loopback, and on IPv6 if the box has it."""
 
     def make() -> list[socket.socket]:
-        made = [listener(port) for port in ports]
-        try:
-            return made + [listener(port, socket.AF_INET6) for port in ports]
-        except OSError as error:
-            if error.errno not in _NO_IPV6:
-                raise
-            return made
+        made = []
+        for port in ports:
+            for family in (socket.AF_INET, socket.AF_INET6):
+                try:
+                    made.append(listener(port, family))
+                except OSError as error:
+                    if error.errno == errno.EADDRINUSE:
+                        raise SandboxPolicyError(
+                            f"host_ports can't have {port}, since a program in the sandbox listens there. "
+                            "End that program first."
+                        ) from None
+                    if family == socket.AF_INET or error.errno not in _NO_IPV6:
+                        raise
+        return made
 
-    return _made_inside(view, make)
+    if not ports:
+        return {}
+    try:
+        made = yield from made_inside(view, make)
+    except OSError as error:
+        raise SandboxNotAvailable(
+            f"host_ports need a listener in the sandbox's network, and none could be made: {error.strerror}. "
+            "They need room for more processes and open files."
+        ) from None
+    by_port: dict[int, list[socket.socket]] = {}
+    for sock in made:
+        by_port.setdefault(sock.getsockname()[1], []).append(sock)
+    return by_port
 
 
 def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
@@ -57,10 +78,10 @@ def unconnected_inside(view: Namespaces) -> Steps[list[socket.socket]]:
         except OSError:
             return [socket.socket(socket.AF_INET) for _ in range(_BATCH)]
 
-    return _made_inside(view, make)
+    return made_inside(view, make)
 
 
-def _made_inside(view: Namespaces, make: Callable[[], list[socket.socket]]) -> Steps[list[socket.socket]]:
+def made_inside(view: Namespaces, make: Callable[[], list[socket.socket]]) -> Steps[list[socket.socket]]:
     """Call `make` in the box's network namespace, and return its sockets.
 
     A process can't leave a user namespace that it has joined, so a short-lived fork does the work.

@@ -28,9 +28,8 @@ class Upstreams:
         exceptions = variables.get("no_proxy") or variables.get("NO_PROXY", "")
         self._exceptions = exceptions.lower().replace(",", " ").split()
 
-    def choose(self, host: str, port: int, is_tunnel: bool) -> Upstream | None:
-        # Some clients tunnel plain HTTP too.
-        upstream = self._for_tunnels if is_tunnel and port != 80 else self._for_http
+    def choose(self, host: str, port: int) -> Upstream | None:
+        upstream = self._for_http if port == 80 else self._for_tunnels
         return None if upstream is None or any(_covers(entry, host, port) for entry in self._exceptions) else upstream
 
 

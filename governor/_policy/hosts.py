@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal
 
 from governor._policy.limits import checked_number
@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 
 Match = Literal["listed", "wildcard"]
 
+OPENINGS = ("allow_hosts", "host_ports")  # These fields can be changed in a live box.
+GATEWAY_ADDRESS = "192.0.0.1"
+# It has no search domain, since the resolver would give an address to any name that a client made with one.
+RESOLVER_SETTINGS = f"nameserver {GATEWAY_ADDRESS}\n".encode()
 MOST_NAME_CHARS = 253
+MOST_HOSTNAME_CHARS = 64  # This is the kernel's bound.
+EVERYWHERE = "*:*"
 _MOST_HOST_PORTS = 100  # Each needs two listeners, and all of them travel in one message.
-_FIRST_PROXY_PORT = 61080  # It is above the ports that Linux gives out by itself, and no common server uses it.
+_ANY_PORT = 0
 _WEB_PORTS = (80, 443)
 _LABEL = r"[a-z0-9_-]{1,63}"
 _NUMBER = r"[0-9]+|0x[0-9a-f]*"
@@ -30,22 +36,34 @@ _NAT64_PREFIX = 0x64FF9B << 64
 
 class AllowList:
     def __init__(self, entries: Iterable[str]) -> None:
-        self._endpoints = {(host, port) for host, ports in map(_parse_entry, entries) for port in ports}
+        self._ports: dict[str, set[int]] = {}  # The key is a host or a pattern.
+        for host, ports in map(_parse_entry, entries):
+            self._ports.setdefault(host, set()).update(ports)
 
     def match(self, host: str, port: int) -> Match | None:
         """How a place is allowed, if it is. `host` is a result of `canonical_host`."""
-        if (host, port) in self._endpoints:
+        if self._opens(host, port):
             return "listed"
         if address_of(host):
-            return None
-        labels = host.split(".")
-        patterns = (".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1))
-        return "wildcard" if any((pattern, port) in self._endpoints for pattern in patterns) else None
+            return "wildcard" if self._opens("*", _ANY_PORT) else None
+        return "wildcard" if any(self._opens(pattern, port) for pattern in _patterns_for(host)) else None
+
+    def has_name(self, name: str) -> bool:
+        """Whether the name is allowed on any port."""
+        return name in self._ports or any(pattern in self._ports for pattern in _patterns_for(name))
+
+    def _opens(self, host: str, port: int) -> bool:
+        ports = self._ports.get(host, ())
+        return port in ports or _ANY_PORT in ports
 
 
-def proxy_port(host_ports: Collection[int]) -> int:
-    """Where the proxy listens on the box's own loopback."""
-    return next(port for port in range(_FIRST_PROXY_PORT, 1 << 16) if port not in host_ports)
+def _patterns_for(name: str) -> list[str]:
+    labels = name.split(".")
+    return [".".join(["*", *labels[start:]]) for start in range(1, len(labels) + 1)]
+
+
+def are_same_entry(one: str, other: str) -> bool:
+    return _parse_entry(one) == _parse_entry(other)
 
 
 def split_port(text: str) -> tuple[str, int | None]:
@@ -54,7 +72,7 @@ def split_port(text: str) -> tuple[str, int | None]:
     if not colon or text.endswith("]"):
         return text, None
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
-        raise ValueError("a port is a number from 1 to 65535")
+        raise ValueError("a port is a number from 1 to 65535, or * for all")
     return host, int(port)
 
 
@@ -125,6 +143,17 @@ def checked_hosts(entries: tuple[object, ...]) -> tuple[str, ...]:
     return tuple(checked)
 
 
+def checked_name(field: str, name: object, most_chars: int = MOST_NAME_CHARS) -> str:
+    """A name for a sandbox, which others can look up."""
+    if not isinstance(name, str) or not canonical_host(name) or address_of(name.strip("[].")):
+        raise SandboxPolicyError(
+            f"{field} takes a name of letters, digits, `-`, `_` and dots, such as 'db', not {quoted(name)}."
+        )
+    if len(name) > most_chars:
+        raise SandboxPolicyError(f"{field} takes a name of at most {most_chars} characters. Give a shorter one.")
+    return str.removesuffix(name, ".")
+
+
 def checked_port(name: str, port: object) -> int:
     return int(checked_number(name, port, 1, 65535, whole=True))
 
@@ -147,7 +176,7 @@ def _parse_entry(entry: str) -> tuple[str, tuple[int, ...]]:
         raise ValueError("an entry is one host, with no spaces or commas")
     if entry.count(":") > 1 and not entry.startswith("["):
         raise ValueError("an IPv6 address goes in brackets")
-    text, port = split_port(entry)
+    text, port = (entry.removesuffix(":*"), _ANY_PORT) if entry.endswith(":*") else split_port(entry)
     ports = _WEB_PORTS if port is None else (port,)
     if text == "*":
         return text, ports

@@ -99,13 +99,6 @@ def _from_text(name: str, text: str) -> float | None:
         raise SandboxPolicyError(f"{name}: {error}") from None
 
 
-def checked_changes(changes: Limits) -> dict[str, Any]:
-    for name in changes:
-        if name not in CHANGEABLE:
-            raise SandboxPolicyError(f"{name} can't be changed in a live run. These can: {', '.join(CHANGEABLE)}.")
-    return {name: checked(name, value) for name, value in changes.items()}
-
-
 def with_changes(fields: Limits, changes: Limits) -> Limits:
     """The limits among the fields that are set after these changes."""
     changed = {**fields, **changes}

@@ -94,6 +94,8 @@ def _host(name: str, entry: object) -> str:
         (entry,) = checked_hosts((entry,))
     except SandboxPolicyError as error:
         raise SandboxPolicyError(str(error).replace("allow_hosts", f"The secret {name}", 1)) from None
+    if entry.endswith(":*"):
+        raise SandboxPolicyError(f"The secret {name} is sent only over HTTPS, so {quoted(entry)} must name its port.")
     host, port = split_port(entry)
     if re.fullmatch(_WHOLE_DOMAIN, host.lower()):
         raise SandboxPolicyError(f"The secret {name} would go to anyone's host under {quoted(entry)}. Name its hosts.")

@@ -2,7 +2,7 @@
 
 A keeper begins with `Ready`. Then, on the socket that its caller holds:
 
-    Run  ->  Started, any Hit, Warned and HoldChanged, perhaps Ended, and Finished. Or Error, if the program never ran.
+    Run  ->  Started, any events such as Hit, perhaps Ended, and Finished. Or Error, if the program never ran.
     Open ->  Opened and, when the sandbox has ended, Gone. Or Error.
     Hold ->  Value, or Error.
 
@@ -171,6 +171,36 @@ class Discard(NamedTuple):
 
 
 @message
+class Join(NamedTuple):
+    """Put the sandbox on a private network, for as long as this connection is open.
+
+    It is answered by a Value with an index for the sandbox's new card. With that come the sandbox's network namespace,
+    a netlink socket of that namespace and, if one is needed, a netlink socket of a new namespace with a bridge.
+    """
+
+    network_id: str
+    subnet: str
+    needs_bridge: bool
+
+
+@message
+class Members(NamedTuple):
+    """The addresses of each name on one of the sandbox's networks, or None if it has left. It gets a Value."""
+
+    network_id: str
+    members: dict[str, list[str]] | None
+
+
+@message
+class OwnNetwork(NamedTuple):
+    """From a build, with the user and network namespaces that it has made. It gets a Value once they have a gateway."""
+
+    allow_hosts: tuple[str, ...]
+    host_ports: tuple[int, ...]
+    callers_proxies: dict[str, str]
+
+
+@message
 class Waiting(NamedTuple):
     """The command has to wait, because its sandbox is paused."""
 
@@ -206,6 +236,14 @@ class HoldChanged(NamedTuple):
     """The command has been frozen until its pool can lend it memory, or goes on."""
 
     is_held: bool
+
+
+@message
+class FirstRefusal(NamedTuple):
+    """The proxy has refused a place that it had not refused this box before."""
+
+    host: str
+    port: int
 
 
 @message
@@ -251,8 +289,9 @@ class Finished(NamedTuple):
 class Control(NamedTuple):
     """A request about one run, or about a whole sandbox.
 
-    The argument of `update` is the limits to change. That of `terminate` and `kill` says who asks, and those two are
-    answered when the run is gone. That of `publish` is a port in the sandbox, and the answer is the host's port for it.
+    The argument of `update` is the fields to change. `secrets` among those changes only which hosts they open.
+    That of `terminate` and `kill` says who asks, and those two are answered when the run is gone.
+    That of `publish` is a port in the sandbox, and the answer is the host's port for it.
     A `draft` is a snapshot that is listed nowhere, and its argument is a `Purpose`.
     Snapshots are named by their folders.
     """

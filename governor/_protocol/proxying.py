@@ -11,15 +11,24 @@ class Knock(NamedTuple):
 
 
 @message
-class Rules(NamedTuple):
-    """The first message on a control socket. It gets a Value or an Error."""
+class Greeting(NamedTuple):
+    """The first message on a control socket. `Rules` follows it."""
 
-    allow_hosts: tuple[str, ...]
-    callers_proxies: dict[str, str]
     secrets: tuple[tuple[str, tuple[str, ...]], ...]
     values: list[tuple[str, bytes]]  # Each replaces the earlier ones of its name, which a reply may still repeat.
     authority: tuple[bytes, bytes] | None
     trusted: bytes
+    addresses: list[tuple[str, str]]  # Those that an earlier proxy made up, each after its name.
+
+
+@message
+class Rules(NamedTuple):
+    """It replaces the earlier rules, and gets a Value once each connection that it doesn't allow is closed."""
+
+    reachable: tuple[str, ...]
+    host_ports: tuple[int, ...]
+    callers_proxies: dict[str, str]
+    members: dict[str, list[str]]  # The addresses of each name on the box's private networks.
 
 
 @message
@@ -31,10 +40,16 @@ class NewValue(NamedTuple):
 
 
 @message
-class ListenInside(NamedTuple):
-    """With a listener of the box's namespace for each port of the host that one leads to. None is the HTTP proxy."""
+class ListenAtGateway(NamedTuple):
+    """With the gateway's listener and its resolver's socket."""
 
-    host_ports: list[int | None]
+
+@message
+class ListenInside(NamedTuple):
+    """With listeners on the box's loopback that are to lead to this port of the host's."""
+
+    port: int
+    number: int
 
 
 @message
@@ -51,12 +66,34 @@ class NeedSockets(NamedTuple):
 
 @message
 class InnerSockets(NamedTuple):
-    """With unconnected sockets of the box's namespace."""
+    """With sockets that were made in another network namespace."""
 
     number: int
+
+
+@message
+class Named(NamedTuple):
+    """The proxy has made up an address for a name."""
+
+    name: str
+    address: str
 
 
 @message
 class Refused(NamedTuple):
     host: str
     port: int
+
+
+@message
+class Unreached(NamedTuple):
+    """An allowed connection has failed. Its client sees only a reset, so this sentence says why."""
+
+    why: str
+
+
+@message
+class CatchUp(NamedTuple):
+    """The proxy sends it back once it has reported the refusal of each connection that was waiting for it."""
+
+    number: int

@@ -51,6 +51,7 @@ class Policy(NamedTuple):
     image: str | None
     env: tuple[tuple[str, str], ...]
     secrets: tuple[tuple[str, tuple[str, ...]], ...]
+    hostname: str | None
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.
 
     @property
@@ -61,6 +62,10 @@ class Policy(NamedTuple):
     @property
     def reachable(self) -> tuple[str, ...]:
         return (*self.allow_hosts, *(host for _, hosts in self.secrets for host in hosts))
+
+    @property
+    def has_openings(self) -> bool:
+        return bool(self.allow_hosts or self.secrets or self.host_ports)
 
 
 class Image(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from governor._policy.limits import Limits
@@ -131,3 +132,8 @@ class Evidence(NamedTuple):
         """Whose limit was hit through no fault of this run's: `sandbox`, `pool` or `host`."""
         owners = ("sandbox", "pool", "host") if limit == "memory" and self.is_bystander else ("pool", "host")
         return next((owner for owner in owners if self.hits.find(limit, owner)), None)
+
+
+def listed_denials(counts: Mapping[tuple[str, int], int]) -> list[dict[str, Any]]:
+    """Give the count of refusals for each host and port as a result's JSON has it."""
+    return [{"host": host, "port": port, "count": count} for (host, port), count in counts.items()]

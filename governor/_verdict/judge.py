@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from governor._verdict import advice, messages
-from governor._verdict.evidence import Evidence
+from governor._verdict.evidence import Evidence, listed_denials
 
 _SIGKILL = 9
 _LONG_HOLD_S = 1
@@ -61,7 +61,7 @@ def judge(evidence: Evidence) -> dict[str, Any]:
         "backend": evidence.backend,
         "sandbox": evidence.sandbox,
         "isolation": evidence.isolation,
-        "denied": [{"host": host, "port": port, "count": count} for host, port, count in evidence.denied],
+        "denied": listed_denials({(host, port): count for host, port, count in evidence.denied}),
         "snapshot": evidence.snapshot,
         "ok": exit_code == 0,
     }

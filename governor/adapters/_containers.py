@@ -14,6 +14,7 @@ from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from governor._client.request import image_named
+from governor._policy.hosts import EVERYWHERE
 from governor._policy.images import checked_image
 from governor._policy.quantities import parse_size
 from governor._text.names import printable, quoted
@@ -78,7 +79,7 @@ class Container:
         """A container has ports of its own, so its network is the proxy's unless the policy opens the host's."""
         policy = policy.replace(image=self.image, workdir=self.workdir or policy.workdir, **self.limits)
         if self.has_network and policy.deny_network:
-            policy = policy.replace(allow_hosts=(*policy.allow_hosts, "*"))
+            policy = policy.replace(allow_hosts=(*policy.allow_hosts, EVERYWHERE))
         ro, rw = ([host for host, _, is_read_only in self.binds if is_read_only == kind] for kind in (True, False))
         places = {host: place for host, place, _ in self.binds}
         if twice := next((host for host, place, _ in self.binds if places[host] != place), None):

@@ -68,7 +68,7 @@ def network(policy: SandboxPolicy, isolation: str) -> str:
         return "Network: none, not even localhost."
     openings = ["the sandbox's own localhost"]
     if hosts := reachable_hosts(policy):
-        openings.append(f"these hosts, through the proxy that https_proxy names: {', '.join(hosts)}")
+        openings.append(f"these hosts, over TCP: {', '.join(hosts)}")
     if policy.host_ports:
         openings.append(f"these ports of the host, on localhost: {', '.join(map(str, policy.host_ports))}")
     return f"Network: closed, except for {'; and '.join(openings)}."

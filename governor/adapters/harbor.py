@@ -10,21 +10,20 @@ import os
 import posixpath
 import tarfile
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from governor._client.sandbox_core import lease_of
-from governor._client.secrets import Masker, handed_on, values_for
-from governor._client.steps import drive
-from governor._policy.hosts import AllowList, split_port
+from governor._client.sandbox_core import allow_only, lease_of
+from governor._client.secrets import Masker
+from governor._client.steps import drive, drive_async
+from governor._policy.hosts import EVERYWHERE
 from governor._text.names import printable
 from governor.adapters import _replies
 from governor.adapters._containers import Container, read_compose
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent
 from governor.errors import SandboxGone, SandboxPolicyError
-from governor.policy import SandboxPolicy
+from governor.policy import SandboxPolicy, reachable_hosts
 from governor.result import SandboxResult
 from governor.run import run_sandboxed
 from governor.sandbox_async import AsyncSandbox
@@ -34,6 +33,7 @@ with needs_extra("harbor"):
     from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
     from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
     from harbor.environments.options import EnvironmentOptions
+    from harbor.models.task.config import NetworkMode, NetworkPolicy
     from harbor.models.trial.config import ResourceMode
     from harbor.models.trial.paths import EnvironmentPaths
     from pydantic import Field
@@ -63,7 +63,9 @@ class GovernorEnvironment(BaseEnvironment):
     def capabilities(self) -> EnvironmentCapabilities:
         entries = ("hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv6_addresses")
         kinds = {f"network_allowlist_{kind}": True for kind in entries}
-        return EnvironmentCapabilities(disable_internet=True, network_allowlist=True, **kinds)
+        return EnvironmentCapabilities(
+            disable_internet=True, network_allowlist=True, dynamic_network_policy=True, **kinds
+        )
 
     @classmethod
     def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
@@ -86,10 +88,14 @@ class GovernorEnvironment(BaseEnvironment):
             raise SandboxBuildFailedError(str(error)) from error
         options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
         env = container.env | self._startup_env()
-        # A secret whose hosts the task has closed is not in the sandbox's policy, and must still stay outside.
-        with handed_on(values_for(profile)):
-            self._sandbox = AsyncSandbox(self._policy(container, profile), extra_env=env, keep_changes=False, **options)
+        policy = self._policy(container, profile)
+        self._public_hosts = (
+            (*reachable_hosts(profile), EVERYWHERE) if container.has_network else reachable_hosts(profile)
+        )
+        self._sandbox = AsyncSandbox(policy, extra_env=env, keep_changes=False, **options)
         await self._sandbox.open()
+        if policy.deny_network:
+            await self._apply_network_policy(self.network_policy)
         self._user, self._program = container.user, await container.start_in(self._sandbox)
         paths = EnvironmentPaths()
         await self._upload({}, self.task_env_config.workdir or ".")
@@ -164,6 +170,14 @@ class GovernorEnvironment(BaseEnvironment):
             with tarfile.open(fileobj=file) as tar:
                 await asyncio.to_thread(tar.extractall, target_dir, filter=transfer_tar_filter)
 
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        """Neither the profile nor one of its secrets opens a host that the task has closed."""
+        if network_policy.network_mode == NetworkMode.PUBLIC:
+            hosts = list(self._public_hosts)
+        else:
+            hosts = [f"[{host}]" if ":" in host else host for host in network_policy.allowed_hosts]
+        await drive_async(allow_only(self.sandbox, hosts))
+
     def _validate_definition(self) -> None:
         """What Governor can't run is refused by `start`, since an error from here would end the other trials too."""
         image = self.task_env_config.docker_image
@@ -200,12 +214,9 @@ class GovernorEnvironment(BaseEnvironment):
     def _policy(self, container: Container, profile: SandboxPolicy) -> SandboxPolicy:
         """Harbor has its own timeouts, and an agent's whole work may be one command."""
         policy = profile.replace(wall_seconds=None)
-        if not self._network_is_public:
-            hosts = [f"[{host}]" if ":" in host else host for host in self.network_policy.allowed_hosts]
-            policy = policy.replace(deny_network=True, allow_hosts=hosts)
-            # A secret must not open a host that the task has closed.
-            common = [(name, _among(own, hosts) + _among(hosts, own)) for name, own in policy.secrets]
-            policy = policy.replace(secrets=[pair for pair in common if pair[1]])
+        phases = (self.network_policy, *self._phase_network_policies)
+        if any(phase.network_mode != NetworkMode.PUBLIC for phase in phases):
+            policy = policy.replace(deny_network=True)
         limit_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         request_mb = self._resource_request_value("memory", auto_mode=ResourceMode.LIMIT)
         limits = {
@@ -215,7 +226,7 @@ class GovernorEnvironment(BaseEnvironment):
         }
         return dataclasses.replace(
             container,
-            has_network=container.has_network and self._network_is_public,
+            has_network=False,  # `_apply_network_policy` opens it.
             limits=container.limits | {name: value for name, value in limits.items() if value},
         ).policy_over(policy)
 
@@ -252,12 +263,6 @@ class _MaskingTar(tarfile.TarFile):
 def _from_root(path: str) -> str:
     """To `docker cp`, a relative path starts at the container's root, and not at its working folder."""
     return posixpath.join("/", path)
-
-
-def _among(entries: Sequence[str], others: Sequence[str]) -> list[str]:
-    """The entries whose HTTPS hosts are all covered by the others."""
-    allowed, places = AllowList(others), {entry: split_port(entry.lower()) for entry in entries}
-    return [entry for entry, (host, port) in places.items() if allowed.match(host.strip("[]"), port or 443)]
 
 
 def _check(result: SandboxResult, what: str) -> None:

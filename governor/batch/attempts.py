@@ -32,7 +32,7 @@ from governor.run_async import run_sandboxed_async
 _SHORTAGES = ("ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "EAGAIN")
 _DEMANDS_ON_HOST = (
     *("use_bubblewrap", "use_landlock", "deny_network", "require_cgroup"),
-    *("hide", "bind_at", "secrets", "allow_hosts", "host_ports"),  # Landlock can give none of the fields on this line.
+    *("hide", "bind_at", "secrets", "allow_hosts", "host_ports", "hostname"),  # Landlock can give none of these six.
 )
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
 

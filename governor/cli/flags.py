@@ -112,6 +112,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--allow-host", **many, metavar="NAME[:PORT],...", help="cut off the network but for these hosts")
     add("--secret", **many, metavar="NAME@HOST,...", help="let it use your variable at these hosts, and not read it")
     add("--host-port", **many, metavar="PORT,...", help="cut off the network but for these ports of the loopback")
+    add("--hostname", metavar="NAME", help="give it this host name, in place of this host's")
     add("--deny-syscalls", **many, metavar="GROUP,...", help=f"which of {', '.join(SYSCALL_GROUPS)} fail, or none")
     for field, summary in _SWITCHES.items():
         add("--" + field.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
@@ -124,14 +125,16 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     profile = _isolated(args, _profile(args))
     changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
-    changes |= {field: getattr(args, field) for field in ("priority", "image") if getattr(args, field) is not None}
+    changes |= {
+        field: getattr(args, field) for field in ("priority", "image", "hostname") if getattr(args, field) is not None
+    }
     if args.workdir is not None:
         changes["workdir"] = paths.whole_path("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):
         if given := getattr(args, field):
-            changes[field] = [word for word in _words(given) if word != "none"]
+            changes[field] = [word for word in words_in(given) if word != "none"]
     if args.keep_env:
-        names = _words(args.keep_env)
+        names = words_in(args.keep_env)
         inherited = () if "none" in names else kept_variables(profile.replace(image=None)) or ()
         changes["keep_env"] = (*inherited, *(name for name in names if name != "none"))
     policy = profile.replace(**changes)
@@ -174,10 +177,9 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
+    is_named = args.image is not None or args.hostname is not None
     closes_network = args.network is False or args.allow_host or args.host_port or args.secret
-    return bool(
-        args.isolate or args.landlock or args.image is not None or args.deny_syscalls or shapes_view or closes_network
-    )
+    return bool(args.isolate or args.landlock or is_named or args.deny_syscalls or shapes_view or closes_network)
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:
@@ -195,12 +197,12 @@ def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]
     if args.network is None and not has_openings:
         return {}
     try:
-        ports = [_number(word) for word in _words(args.host_port)]
+        ports = [_number(word) for word in words_in(args.host_port)]
     except SandboxPolicyError as error:
         raise SandboxPolicyError(f"--host-port: {error} Give a port alone, such as 11434.") from None
     return {
         "deny_network": True,
-        "allow_hosts": (*profile.allow_hosts, *_words(args.allow_host)),
+        "allow_hosts": (*profile.allow_hosts, *words_in(args.allow_host)),
         "host_ports": (*profile.host_ports, *ports),
         "secrets": (*profile.secrets, *map(_secret, args.secret)),
     }
@@ -210,7 +212,7 @@ def _secret(text: str) -> tuple[str, list[str]]:
     name, has_hosts, hosts = text.partition("@")
     if not has_hosts or "=" in name:  # It may hold the key itself, so it isn't shown.
         raise SandboxPolicyError("--secret takes NAME@HOST, such as API_KEY@api.example.com. The value is your NAME's.")
-    return name, _words([hosts])
+    return name, words_in([hosts])
 
 
 def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy:
@@ -235,7 +237,7 @@ def _isolated(args: argparse.Namespace, profile: SandboxPolicy) -> SandboxPolicy
     return policy.replace(bind_at=(*(pair for pair in profile.bind_at if pair[0] not in dict(moved)), *moved))
 
 
-def _words(values: list[str]) -> list[str]:
+def words_in(values: list[str]) -> list[str]:
     return [word.strip() for value in values for word in value.split(",")]
 
 

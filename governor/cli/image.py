@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     build.add_argument("--build-arg", action="append", default=[], metavar="NAME[=VALUE]", help="a value for an ARG")
     build.add_argument("--profile", default="workspace", metavar="NAME", help="whose limits it runs under")
     build.add_argument("--config", metavar="FILE", help="a TOML file of profiles")
+    summary = "let its steps reach only these hosts and the profile's (default: every public one)"
+    build.add_argument("--allow-host", action="append", default=[], metavar="NAME[:PORT],...", help=summary)
     flags.add_limit_flags(build)
     for action in (pull, build):
         action.add_argument("--tag", "-t", metavar="NAME", help="store it under this name")
@@ -47,6 +49,9 @@ def run(args: argparse.Namespace) -> int:
         print(obtain(checked_image(args.source), tag, should_refresh=True).name)
     elif args.action == "build":
         policy = load_config(args.config).profile(args.profile).replace(**flags.limits_from(args))
+        if args.allow_host:
+            hosts = (*policy.allow_hosts, *flags.words_in(args.allow_host))
+            policy = policy.replace(use_bubblewrap=True, deny_network=True, allow_hosts=hosts)
         values = dict(map(_build_arg, args.build_arg))
         print(build_image(args.context, dockerfile=args.file, tag=args.tag, build_args=values, policy=policy))
     elif args.action == "rm":

@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Iterator
 
 from governor._operator.state_folders.readings import FIELD_OF, Status, is_sandbox, run_readings, with_commands
+from governor._policy.hosts import OPENINGS, join_port
 from governor._policy.quantities import format_time
 from governor._text.names import quoted
 from governor.cli import history, ps, selection, tables
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         tables.print_table(("HIT", "WHOSE LIMIT", "TIMES", "FIRST AFTER"), rows)
     if denied := found.get("denied"):
         print()
-        rows = [[f"{where['host']}:{where['port']}", str(where["count"])] for where in denied]
+        rows = [[join_port(where["host"], where["port"]), str(where["count"])] for where in denied]
         tables.print_table(("REFUSED", "TIMES"), rows)
     if inside := ps.inner_rows(found):
         print()
@@ -95,6 +96,9 @@ def _facts(run: Status) -> Iterator[tuple[str, object]]:
     for key in (*_FACTS, *_WHEREABOUTS):
         if (value := run.get(key)) is not None:
             yield key.replace("_", " "), ("yes" if value else "no") if isinstance(value, bool) else value
+    for key in OPENINGS:
+        if run.get(key):
+            yield key.replace("_", " "), ", ".join(map(str, run[key]))
     usage = run.get("usage", {})
     for key, name in _TIMES.items():
         if run.get(key) is not None:

@@ -4,7 +4,6 @@ import asyncio
 import socket
 
 import pytest
-
 from governor._network.proxy.resolver import Resolver
 
 KINDS = {

@@ -22,7 +22,7 @@ from governor import (
     SandboxPolicyError,
     run_sandboxed,
 )
-from governor._policy.limits import checked_changes
+from governor._client.updates import checked_update
 from unit.seeded import for_all
 
 POSITIONAL = {
@@ -198,7 +198,7 @@ def test_sizes_and_times_may_be_text_wherever_limits_are_given():
     policy = SANDBOX_DEFAULT.replace(memory_bytes="1G", wall_seconds="10m", core_size="4k", cpu_seconds="none")
     assert policy == SANDBOX_DEFAULT.replace(memory_bytes=GIB, wall_seconds=600, core_size=4096, cpu_seconds=None)
     assert Pool("units", memory_bytes="1.5G").memory_bytes == 3 * GIB // 2
-    assert checked_changes({"write_bytes": "2M", "grace_seconds": "250ms"}) == {
+    assert checked_update({"write_bytes": "2M", "grace_seconds": "250ms"}) == {
         "write_bytes": 2 * MIB,
         "grace_seconds": 0.25,
     }

@@ -151,10 +151,8 @@ class Hints:
         )
 
     def _no_network(self, line: str) -> str | None:
-        if not self._policy.deny_network:
+        if not self._policy.deny_network or self._policy.has_openings:
             return None
-        if self._policy.reachable:
-            return "With deny_network, allow_hosts are reached only through the proxy that http_proxy names."
         return "The network is closed by deny_network: name a host in allow_hosts, or set deny_network=False."
 
     def _guarded(self, point: str) -> str | None:

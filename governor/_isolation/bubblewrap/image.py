@@ -20,7 +20,7 @@ from governor._isolation.bubblewrap.identity import Identity
 from governor._isolation.bubblewrap.mounts import PROC
 from governor._isolation.bubblewrap.plan import BubblewrapPlan, clients_folder, finished_plan, name_files, place_of
 from governor._isolation.bubblewrap.sandbox import Bubblewrap
-from governor._isolation.clients import client_files, ssh_config
+from governor._isolation.clients import client_files
 from governor._isolation.git import git_files
 from governor._isolation.host import BoxPaths, Host
 from governor._isolation.owner import owner_of
@@ -28,7 +28,9 @@ from governor._isolation.syscalls import MACHINES
 from governor._linux import calls, files
 from governor._linux.mounting import link_inits_streams, mount_own_proc, protect_hosts_nodes
 from governor._linux.namespaces import Namespaces, join
+from governor._linux.network_options import open_to_every_user
 from governor._linux.user_ids import IdMap, nested_namespace, new_namespace
+from governor._policy.hosts import RESOLVER_SETTINGS
 from governor._protocol.specs import BoxSpec, Image
 
 _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -65,17 +67,14 @@ def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
         view.show_cgroup(paths.cgroup, paths.own_cgroup)
     own = {name: value for name, _, value in (os.fsencode(pair).partition(b"=") for pair in image.env)}
     env = {b"PATH": _USUAL_PATH} | own | spec.env
-    if (java := b"JAVA_TOOL_OPTIONS") in own and java in spec.env:  # Ours name the proxy.
-        env[java] = own[java] + b" " + spec.env[java]
     added = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)
-    added["/etc/hosts"] = name_files(identity, "/", host.name, with_hosts=not policy.deny_network)["/etc/hosts"]
-    added["/etc/hostname"] = os.fsencode(host.name + "\n")
-    added["/etc/resolv.conf"] = b"" if policy.deny_network else files.read("/etc/resolv.conf") or b""
+    hostname = policy.hostname or host.name
+    added["/etc/hosts"] = name_files(identity, "/", hostname, with_hosts=not policy.deny_network)["/etc/hosts"]
+    added["/etc/hostname"] = os.fsencode(hostname + "\n")
+    added["/etc/resolv.conf"] = RESOLVER_SETTINGS if policy.deny_network else files.read("/etc/resolv.conf") or b""
     if not ids.others:
         added[_APT_CONFIG], env[b"APT_CONFIG"] = APT_WITH_ONE_ID, _APT_CONFIG.encode()
-    for_clients = client_files(spec, folder := clients_folder(view), env)
-    if policy.reachable:
-        added["/etc/ssh/ssh_config.d/governor.conf"] = ssh_config(folder)
+    for_clients = client_files(spec, clients_folder(view), env)
     if spec.certificates and b"SSL_CERT_FILE" in spec.certificates:
         added["/etc/apt/apt.conf.d/00governor"] = b'Acquire::https::CAInfo "%s";\n' % env[b"SSL_CERT_FILE"]
     if image.user_ids and ids.others and b"GIT_CONFIG_COUNT" not in env:
@@ -135,7 +134,7 @@ class InImage(Bubblewrap):
             mount_own_proc()
             link_inits_streams(None if self.plan.is_lasting else _MAIN_PID)
             if "net" in namespaces:
-                files.write("/proc/sys/net/ipv4/ip_unprivileged_port_start", b"0")
+                open_to_every_user()
             protect_hosts_nodes()
         calls.keep_capabilities(for_programs=0, for_us=_SYS_RESOURCE * ("owner" in namespaces))
 

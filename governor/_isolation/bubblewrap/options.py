@@ -36,14 +36,18 @@ def options_for(plan: BubblewrapPlan, pass_fd: PassFd | None) -> list[str]:
     identity, abilities = plan.identity, plan.abilities
     options = ["--unshare-pid", "--unshare-ipc", "--unshare-uts", *["--unshare-net"] * plan.policy.deny_network]
     options += ["--cap-drop", "ALL"]
+    if plan.policy.hostname:
+        options += ["--hostname", plan.policy.hostname]
     options += ["--unshare-user", "--uid", str(identity.uid), "--gid", str(identity.gid)] * identity.is_disguised
     has_room = plan.view.tmpfs_bytes >= _MOST_PASSED_FILES * _MOST_COPIED_BYTES
     mounts, remounts = _mount_options(plan.view, abilities, pass_fd if has_room else None)
     options += mounts
     if pass_fd:
         for path, content in plan.files.items():
-            options += [*_file_mode(abilities), "--file", pass_fd(fd := calls.memory_file()), path]
+            fd = calls.memory_file()
             os.pwrite(fd, content, 0)
+            how = "--ro-bind-data" if plan.view.shows(path) else "--file"
+            options += [*_file_mode(abilities), how, pass_fd(fd), path]
     elif plan.owner and abilities.can_set_modes:  # No keeper is there to hand these folders over.
         options += [word for folder in plan.own_folders() for word in ("--chmod", "0777", folder)]
     return options + remounts

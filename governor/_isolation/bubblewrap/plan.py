@@ -14,22 +14,33 @@ from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.draft import ViewDraft
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity, identity_in
-from governor._isolation.bubblewrap.mounts import DEV
+from governor._isolation.bubblewrap.mounts import DEV, READ_ONLY
 from governor._isolation.bubblewrap.programs import check_program
 from governor._isolation.bubblewrap.view import View
-from governor._isolation.clients import client_files, ssh_config
+from governor._isolation.clients import client_files
 from governor._isolation.git import git_files
 from governor._isolation.host import BoxPaths, Host
 from governor._isolation.links import check_path
 from governor._isolation.python import may_start_python, venv_warning
 from governor._isolation.syscalls import MACHINES
 from governor._linux.files import read
+from governor._policy.hosts import RESOLVER_SETTINGS
 from governor._protocol.specs import BoxSpec
 from governor.errors import OutsideViewError, SandboxPolicyError
 
 _HOMES = ("/home/agent", "/tmp/agent")  # The second is for when /home is bound.
 _FRESH_FOLDERS = ("/workspace", "/tmp/workspace")  # The second is for when / is bound.
-_HELD_BY_MOUNTS = ("bind_ro", "bind_rw", "tmp_bytes", "deny_network", "bind_at", "hide", "protect_git", "readonly_root")
+_HELD_BY_MOUNTS = (
+    "bind_ro",
+    "bind_rw",
+    "tmp_bytes",
+    "deny_network",
+    "bind_at",
+    "hide",
+    "protect_git",
+    "readonly_root",
+    "hostname",
+)
 _NAME_FILES = ("/etc/passwd", "/etc/group", "/etc/hosts")
 
 
@@ -90,16 +101,18 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, paths: BoxPaths, can_make_files: 
     files = {}
     if view.has_system and can_make_files:
         files = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)
-        files |= name_files(identity, home, host.name, with_hosts=not policy.deny_network)
+        files |= name_files(identity, home, policy.hostname or host.name, with_hosts=not policy.deny_network)
     elif view.has_system:
         for path in filter(view.is_private, _NAME_FILES):
             view.add_setting(path)
 
     files = {path: content for path, content in files.items() if view.is_private(path)}
     if can_make_files:
-        files |= client_files(spec, folder := clients_folder(view), env)
-        if policy.reachable and view.has_system and view.is_private("/etc/ssh"):
-            files["/etc/ssh/ssh_config"] = ssh_config(folder)
+        files |= client_files(spec, clients_folder(view), env)
+        if policy.deny_network and (view.has_system or policy.has_openings):
+            files |= _in_place_of(view, "/etc/resolv.conf", RESOLVER_SETTINGS)
+        if policy.hostname and view.has_system:
+            files |= _in_place_of(view, "/etc/hostname", f"{policy.hostname}\n".encode())
     return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, env=env, workdir=workdir, files=files)
 
 
@@ -134,6 +147,13 @@ def finished_plan(
         filter=seccomp.filter_for(host.machine, seccomp.groups_for(spec)) if has_filter else None,
         **fields,
     )
+
+
+def _in_place_of(view: View, path: str, content: bytes) -> dict[str, bytes]:
+    """A file of Governor's for a path at which the view may have the host's, or a link of the host's."""
+    real = view.real(path)
+    covers_hosts = view.mounts.kind_at(real) == READ_ONLY and os.path.isfile(view.on_host(real))
+    return {real: content} if covers_hosts or view.is_private(real) else {}
 
 
 def clients_folder(view: View) -> str:

@@ -32,6 +32,7 @@ from governor._isolation.owner import give_up_rights
 from governor._linux import calls, children, files
 from governor._linux.mounting import mount_own_proc, protect_hosts_nodes
 from governor._linux.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
+from governor._linux.network_options import open_to_every_user
 from governor._linux.waiting import Steps, wait_until
 
 _SET_UP_WAIT_S = 120
@@ -100,6 +101,8 @@ class Bubblewrap(Isolation):
         join(namespaces)
         if self.plan.view.mounts.table["/proc"][0] == PROC:
             mount_own_proc()
+            if "net" in namespaces:
+                open_to_every_user()
             if not self.plan.owner:
                 protect_hosts_nodes()
         give_up_rights(self.plan.owner)

@@ -22,7 +22,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _KERNEL_FILES = ("/proc", "/sys/fs/cgroup", "/sys/kernel/mm/transparent_hugepage")
 # bubblewrap makes these up. Here the host's are there in any case, and a refusal would be an error to their readers.
 _NAME_FILES = ("passwd", "group", "hosts", "nsswitch.conf", "host.conf", "gai.conf", "profile", "bash.bashrc")
-_NEED_NAMESPACES = ("hide", "bind_at", "secrets", "allow_hosts", "host_ports")
+_NEED_NAMESPACES = ("hide", "bind_at", "secrets", "allow_hosts", "host_ports", "hostname")
 _MOST_INTERPRETERS = 5
 _MOST_ENTRIES = 200
 

@@ -27,10 +27,23 @@ from governor._keeper.processes.starters import DirectStarter
 from governor._limits.base import Enclosure
 from governor._linux.spawn import FIRST_VICTIM, ROOM_TO_SPAWN_BYTES
 from governor._linux.waiting import NEVER, Steps, pause, until
-from governor._policy.limits import checked_changes
+from governor._policy.hosts import OPENINGS
+from governor._policy.limits import CHANGEABLE, Limits
 from governor._pool import accounts
 from governor._protocol.connection import Message
-from governor._protocol.messages import Control, Error, Finished, OutputSeen, Signal, Started, Stop, Value
+from governor._protocol.messages import (
+    Control,
+    Error,
+    Finished,
+    Join,
+    Members,
+    OutputSeen,
+    OwnNetwork,
+    Signal,
+    Started,
+    Stop,
+    Value,
+)
 from governor._protocol.spawning import Spawn, Spawned
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
@@ -93,10 +106,8 @@ class Box:
         usual_bytes = None if self.spec.is_lasting else self._levels.usual_bytes
         if usual_bytes:
             extras["memory_usual_bytes"] = usual_bytes
-        network = self.facilities.network
-        if network:
-            network.catch_up()
-            extras["new_denials"] = network.take_new_denials()
+        if self.facilities.network.link:
+            extras["new_denials"] = self.roster.refusals.take_new_count()
         return (yield from judgment.conclude(command, evidence, self.site.history, self.facilities.view, extras))
 
     def _note_kernels_hit(self, command: Command, limit: str) -> None:
@@ -319,11 +330,14 @@ class Box:
             yield NEVER
 
     def _note_leaving(self, peer: Peer) -> None:
+        self.facilities.network.note_leaving(peer)
         self.site.peers.close(peer)
 
     def _handle(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Control):
             self.loop.add(self._answer(peer, message))
+        elif isinstance(message, (Join, Members, OwnNetwork)):
+            self.loop.add(self.facilities.network.serve(peer, message))
         elif isinstance(message, (Stop, Signal, OutputSeen)) and message.run_id in self.roster.commands:
             self.roster.commands[message.run_id].hear(message)
             self.loop.stir()
@@ -355,7 +369,8 @@ class Box:
     def _status(self, run_id: str) -> dict[str, Any]:
         status = self._command(run_id).status()
         loan = self.facilities.borrower.status() if self.facilities.borrower and not self.spec.is_lasting else {}
-        return status | loan | {"enforced": status["enforced"] | self.facilities.enforced}
+        network = self.facilities.network.status()
+        return status | loan | network | {"enforced": status["enforced"] | self.facilities.enforced}
 
     def _steer(self, request: Control) -> Steps[object]:
         """Pause a command, resume it or change its limits."""
@@ -370,10 +385,24 @@ class Box:
             check_thawable(command.enclosure)
             command.resume()
         else:
+            if self.spec.is_lasting and request.argument.keys() & OPENINGS:
+                raise errors.SandboxPolicyError(
+                    f"A sandbox's commands share its network. Change that of the sandbox itself: {self.spec.id}."
+                )
             change = command.enclosure.change if self.spec.is_lasting else self.facilities.change_limits
-            yield from command.update(checked_changes(request.argument), change)
+            yield from self._update(request.argument, lambda limits: command.update(limits, change))
             self.listing.publish()
         return None
+
+    def _update(self, changes: dict[str, Any], change_limits: Callable[[Limits], Steps[None]]) -> Steps[None]:
+        """Change the openings of the network and the limits, or else raise and change neither."""
+        openings = {name: value for name, value in changes.items() if name not in CHANGEABLE}
+        limits = {name: value for name, value in changes.items() if name in CHANGEABLE}
+        if openings:
+            yield from self.facilities.network.change(openings, change_limits(limits) if limits else None)
+            self._inquest.enforced = self.facilities.enforced
+        else:
+            yield from change_limits(limits)
 
     def _command(self, run_id: str) -> Command:
         command = self.roster.commands.get(run_id)

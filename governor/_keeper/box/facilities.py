@@ -11,13 +11,13 @@ from __future__ import annotations
 import contextlib
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from governor import errors
 from governor._isolation.choice import isolation_for, read_host
 from governor._isolation.host import BoxPaths
 from governor._keeper.box.git_watch import GitWatch
 from governor._keeper.box.listing import BoxListing
+from governor._keeper.box.network import BoxNetwork
 from governor._keeper.box.stand_ins import with_stand_ins
 from governor._keeper.box.stops import Stops
 from governor._keeper.box.view import BoxView
@@ -41,9 +41,6 @@ from governor._protocol.specs import BoxSpec
 from governor._state import journal
 from governor._text.names import printable
 
-if TYPE_CHECKING:  # It is slow to import and many keepers never need it, so it is imported where it is made.
-    from governor._network.proxy_link import ProxyLink
-
 
 class Facilities:
     # `lay_out` sets these.
@@ -64,10 +61,9 @@ class Facilities:
         self._listing = listing
         self._undo: list[Callable[[], object]] = []  # `remove` runs these from the last to the first.
         self._warnings: dict[str, str] = {}
-        self._enforced_by_proxy: dict[str, str] = {}
         self.census = Census(spec.id, spec.is_lasting)
         self.view = BoxView(spec, site, listing, self._undo)
-        self.network: ProxyLink | None = None  # Only a box with an opening in its network has one.
+        self.network = BoxNetwork(spec, site, roster)
         self.membership: Membership | None = None
         self.borrower: Borrower | None = None
         self.has_survivors = False  # This is true if some of the box's processes could not be killed.
@@ -77,14 +73,13 @@ class Facilities:
     @property
     def enforced(self) -> dict[str, str]:
         """The fields of the policy that the view and the proxy enforce, and how."""
-        return self.view.enforced | self._enforced_by_proxy
+        return self.view.enforced | self.network.enforced
 
     def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
         """Choose the enclosure and plan the view. Only then make the box's folders and join its pool."""
         if isinstance(backend, Exception):
             raise backend
         spec = self._spec
-        policy = spec.policy
         view = self.view
         description = self._listing.description
         self.backend = backend
@@ -111,8 +106,8 @@ class Facilities:
         self.container = ContainerWatch(backend.guards())
         description.update(unit=enclosure.unit, cgroup=enclosure.cgroup, isolation=view.plan.isolation)
         description["limits"] = enclosure.limits_in_force()
-        if policy.reachable or policy.host_ports:
-            self._loop.run(self.opened_network().connect())
+        self._undo.append(self.network.close)
+        self._loop.run(self.network.prepare())
 
     def open_directly(self, folder_fd: int | None) -> None:
         """Open a box whose only command the keeper starts itself."""
@@ -130,21 +125,8 @@ class Facilities:
         self._loop.on_signal[signal.SIGCHLD] = lambda: self._reap(stopped=spawner.pid)
         self.enclosure.open(spawner.pid)
         shell = self.view.open(spawner, rlimits)
-        if self.network:
-            self._loop.run(self.network.listen())
-            for name in ("allow_hosts", "host_ports", "secrets"):
-                if getattr(self._spec.policy, name):
-                    self._enforced_by_proxy[name] = "proxy"
+        self._loop.run(self.network.open(self.view.isolation.namespaces))
         return spawner, shell
-
-    def opened_network(self) -> ProxyLink:
-        if not self.network:
-            from governor._network.proxy_link import ProxyLink
-
-            namespaces = self.view.isolation.namespaces
-            self.network = ProxyLink(self._spec, self._loop, self._site.door, namespaces, self._roster.note_refused)
-            self._undo.append(self.network.close)
-        return self.network
 
     def warnings(self) -> dict[str, str]:
         return {**self.enclosure.unenforced, **self.view.warnings(), **self._warnings}

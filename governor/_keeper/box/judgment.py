@@ -27,6 +27,7 @@ from governor._protocol.messages import Ended, Finished
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
 from governor._state.system_journal import log_if_limited
+from governor._text.names import printable
 from governor._verdict import advice, messages
 from governor._verdict.evidence import Evidence, Neighbours
 from governor._verdict.judge import judge, outcome_of
@@ -198,6 +199,8 @@ def conclude(
     if has_failed and command.writes.had_every_file_open and nofile:
         notes = (advice.on_open_files("One of its processes was seen with", nofile), *notes)
         nofile = None  # The caller need not look for that cause in the output.
+    if evidence.returncode != 0:
+        notes = (*map(printable, findings.unreached), *notes)
     denied = tuple((*where, count) for where, count in findings.denied.items())
     report = judge(evidence._replace(hits=findings.hits, dropped=findings.dropped, denied=denied, notes=notes))
     description: dict[str, Any] = {**command.description, "limits": evidence.limits}

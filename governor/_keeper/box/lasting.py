@@ -24,7 +24,7 @@ from governor._keeper.processes.site import Site
 from governor._keeper.processes.starters import LOST, SpawnerLink
 from governor._limits.base import Backend
 from governor._linux.waiting import NEVER, Steps, until
-from governor._policy.limits import WHOLE_BOX, Limits, check_below, checked_changes, with_changes
+from governor._policy.limits import WHOLE_BOX, Limits, check_below, with_changes
 from governor._policy.quantities import format_time
 from governor._protocol.connection import Message
 from governor._protocol.messages import (
@@ -46,6 +46,7 @@ from governor._protocol.specs import BoxSpec, CommandSpec
 from governor._state import journal
 from governor._state.live import Description
 from governor._text.names import command_line, printable
+from governor._verdict.evidence import listed_denials
 
 _MOST_SHOWN_CHARACTERS = 1000
 
@@ -148,7 +149,7 @@ class LastingBox(Box):
             id=self.spec.id,
             agent=self.spec.agent,
             backend=facilities.backend.name,
-            policy=self.spec.policy,
+            policy=facilities.network.policy,
             workdir=facilities.view.plan.workdir,
             shell=self._shell,
             unit=facilities.enclosure.unit,
@@ -174,14 +175,14 @@ class LastingBox(Box):
             else:
                 self._end("the end of its sandbox", True, f"it was idle for {format_time(idle_s)}")
         yield from until(lambda: not (roster.asked_for or roster.commands or self._finishing or self._steered))
-        yield from until(lambda: not self._files.is_busy)
+        yield from until(lambda: not self._files.is_busy and not self.facilities.network.is_busy)
         return (yield from self.facilities.git.check(is_last=True))
 
     # One command's life.
 
     def _accept(self, peer: Peer, request: Start) -> None:
-        if self.facilities.network:
-            self.facilities.network.catch_up()
+        if self.facilities.network.link:  # What was refused before it came is not charged to the command.
+            self.facilities.network.link.read_reports()
         spec = request.command
         fds = peer.connection.take_fds(len(spec.streams.numbers))
         description = self.listing.description | {
@@ -308,6 +309,7 @@ class LastingBox(Box):
             return run_id in self._steered or self.spec.id in self._steered
 
         evidence, goes_on = yield from self._inquest.wind_up(command, is_steered)
+        yield from self.facilities.network.catch_up()
         notes: tuple[str, ...] = ()
         if command.spec.is_waited_for and command.peer.is_there:  # A handle's result may go unread.
             notes = self._notes.take()
@@ -398,7 +400,7 @@ class LastingBox(Box):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
         elif isinstance(message, FindSecrets):
-            peer.tell(Value(self.facilities.opened_network().find_secrets(message.text, message.values)))
+            peer.tell(Value(self.facilities.network.link_for("secrets").find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
@@ -459,6 +461,8 @@ class LastingBox(Box):
             **self.listing.description,
             **(borrower.status() if borrower else {}),
             **self._figures.read(statuses, held_s=borrower.held_s if borrower else 0.0),
+            **self.facilities.network.status(),
+            "denied": listed_denials(self.roster.refusals.counts),
             "state": self._shown_state(is_held=held_for_s is not None),
             "held_for_s": held_for_s,
             "duration_s": time.monotonic() - self._opened_at,
@@ -482,30 +486,24 @@ class LastingBox(Box):
         if request.run_id != self.spec.id:
             return (yield from super()._steer(request))
         self._check_open()
-        enclosure = self.facilities.enclosure
         if request.action == "publish":
-            return (yield from self._publish_port(request.argument))
+            return (yield from self.facilities.network.link_for("publish").publish(request.argument))
         if request.action == "set_secret":
-            yield from self.facilities.opened_network().set_secret(*request.argument)
+            yield from self.facilities.network.set_secret(*request.argument)
         elif request.action == "pause":
             yield from self._pause.begin()
         elif request.action == "resume":
-            check_thawable(enclosure)
+            check_thawable(self.facilities.enclosure)
             self._pause.end()
-        else:  # New ceilings hold at once. New budgets are for the commands that start from now on.
-            self._follow_limits(refresh=True)
-            yield from self.facilities.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
-            self._follow_limits(refresh=False)
+        else:
+            yield from self._update(request.argument, self._change_limits)
         return None
 
-    def _publish_port(self, port: int) -> Steps[int]:
-        if not self.spec.policy.deny_network:
-            raise errors.SandboxPolicyError(
-                "publish is an opening in a closed network. Without deny_network, its ports are the host's already."
-            )
-        if not self.facilities.view.isolation.namespaces:
-            raise errors.SandboxNotAvailable("publish needs bubblewrap, and this sandbox has only Landlock.")
-        return (yield from self.facilities.opened_network().publish(port))
+    def _change_limits(self, changes: Limits) -> Steps[None]:
+        """New ceilings hold at once. New budgets are for the commands that start from now on."""
+        self._follow_limits(refresh=True)
+        yield from self.facilities.change_limits(with_changes(self.facilities.enclosure.limits, changes))
+        self._follow_limits(refresh=False)
 
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""

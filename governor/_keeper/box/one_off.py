@@ -97,6 +97,7 @@ class OneOffBox(Box):
             command.stop(CALLER_GAVE_UP, has_grace=False)
         yield from until(lambda: command.main_has_ended or command.is_ending)
         evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
+        yield from self.facilities.network.catch_up()
         command.note_judged()
         git_notes = yield from self.facilities.git.check(is_last=True)
         return evidence._replace(notes=evidence.notes + git_notes)

@@ -29,11 +29,11 @@ from governor._linux.children import kill
 from governor._linux.spawn import FIRST_VICTIM
 from governor._linux.waiting import NEVER, Steps
 from governor._policy.limits import WHOLE_BOX, Limits, check_below, with_changes
-from governor._protocol.messages import Hit, HoldChanged, OutputSeen, Signal, Stop, Warned
+from governor._protocol.messages import FirstRefusal, Hit, HoldChanged, OutputSeen, Signal, Stop, Warned
 from governor._protocol.specs import CommandSpec
 from governor._state.live import Description
 from governor._verdict import messages
-from governor._verdict.evidence import UNKNOWN_USAGE, Crowding
+from governor._verdict.evidence import UNKNOWN_USAGE, Crowding, listed_denials
 
 # The OOM killer adds a thousandth of the ceiling to a process's size for each point. So a process in the background
 # goes first only if it is larger by half of the ceiling, which is also the rule of `who_gives_way`.
@@ -83,7 +83,7 @@ class Command:
         self.awaits_output_count = spec.streams.is_near_limit
 
         self._reports = reports
-        self._budgets = Budgets(enclosure, self._tell_event)
+        self._budgets = Budgets(enclosure, self.tell_event)
         self._kill_at = NEVER  # This is when its grace ends.
         self._told_of_pids_at = -NEVER
         self._passed_when_blocked: int | None = None
@@ -182,6 +182,7 @@ class Command:
             "enforced": self.enforced(),
             "usage": self.usage(),
             "hits": self.findings.hits.listed(),
+            "denied": listed_denials(self.findings.denied),
             "memory_bytes": memory_bytes,
             "tasks": tasks,
         }
@@ -237,7 +238,7 @@ class Command:
             if at_s < self._told_of_pids_at + _REPEAT_EVENT_S:
                 return
             self._told_of_pids_at = at_s
-        self._tell_event(Hit(*touch))
+        self.tell_event(Hit(*touch))
 
     def update(self, changes: Limits, change: Callable[[Limits], Steps[None]]) -> Steps[None]:
         """Change its limits. `change` puts new limits in force in its enclosure."""
@@ -273,7 +274,7 @@ class Command:
             limits = self.enclosure.box.limits if self.enclosure.box and owner == "sandbox" else self.limits
             self._reports.leave_note(messages.background_killed(self.description, limit, owner, limits))
 
-    def _tell_event(self, event: Hit | Warned | HoldChanged) -> None:
+    def tell_event(self, event: Hit | Warned | HoldChanged | FirstRefusal) -> None:
         # The connection of a command in the background may be another command's by now.
         is_wanted = self.spec.wants_events and not self.is_in_background
         if is_wanted and self.peer.connection.backlog_bytes < _MOST_BACKLOG_BYTES:
@@ -406,7 +407,7 @@ class Command:
 
     def hold(self) -> None:
         if not self.is_held:
-            self._tell_event(HoldChanged(is_held=True))
+            self.tell_event(HoldChanged(is_held=True))
         self.clock.stop()
         freezing = self._freeze_for_hold()
         next(freezing, None)  # It must begin at once, since its box is about to get room for other commands.
@@ -414,7 +415,7 @@ class Command:
 
     def release(self) -> None:
         if self.is_held:
-            self._tell_event(HoldChanged(is_held=False))
+            self.tell_event(HoldChanged(is_held=False))
             self.unfreeze(FreezeReason.HOLD)
 
     def _freeze_for_hold(self) -> Steps[None]:

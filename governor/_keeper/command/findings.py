@@ -5,6 +5,7 @@ from __future__ import annotations
 from governor._verdict.evidence import Crowding, Hits
 
 _MOST_DESTINATIONS = 100
+_MOST_UNREACHED = 2
 
 
 class Findings:
@@ -23,11 +24,16 @@ class Findings:
         self.crowding: Crowding | None = None  # This is set if it was ended to save its container.
         self.full_tmpfs: tuple[str, int] | None = None  # This is a private folder that it filled, and its size.
         self.denied: dict[tuple[str, int], int] = {}  # This says how often the proxy refused each host and port.
+        self.unreached: list[str] = []  # These sentences say why the latest allowed connections failed.
         self.dropped = (0, 0)  # Its caller cut this many bytes from stdout and from stderr.
 
         # These counters of its box are noted at its start, so that the verdict counts only what came later.
         self.container_times: list[int] = []  # Each of the container's limits had been enforced this often.
         self.boxs_held_s_at_start = 0.0
+
+    def note_unreached(self, why: str) -> None:
+        if why not in self.unreached:
+            self.unreached = [*self.unreached, why][-_MOST_UNREACHED:]
 
     def note_refused(self, host: str, port: int) -> None:
         if (host, port) in self.denied or len(self.denied) < _MOST_DESTINATIONS:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from governor._keeper.command.command import Command
+from governor._keeper.command.refusals import Refusals
+from governor._protocol.messages import FirstRefusal
+from governor._protocol.proxying import Refused, Unreached
 from governor._state.live import Description
 
 
@@ -12,6 +15,7 @@ class Roster:
         self.commands: dict[str, Command] = {}
         # A sandbox lists each command here from the request for it until its result, even while it waits to start.
         self.asked_for: dict[str, Description] = {}
+        self.refusals = Refusals()
 
     def started(self) -> list[Command]:
         """Return the commands that may have processes."""
@@ -26,8 +30,17 @@ class Roster:
             for command in self.commands.values()
         )
 
-    def note_refused(self, host: str, port: int) -> None:
-        """Note a connection that the proxy refused. It can't tell whose that was, so each result will mention it."""
-        for command in self.commands.values():
-            if not command.is_in_background:
-                command.findings.note_refused(host, port)
+    def note_report(self, report: Refused | Unreached) -> None:
+        """Note a connection that has failed. The proxy can't tell whose that was, so each result will mention it."""
+        running = [command for command in self.commands.values() if not command.is_in_background]
+        if isinstance(report, Unreached):
+            for command in running:
+                command.findings.note_unreached(report.why)
+            return
+        self.refusals.note(report.host, report.port)
+        for command in running:
+            command.findings.note_refused(report.host, report.port)
+        # The commands share one `on_event`, so only the latest of them is told.
+        listening = [command for command in running if command.spec.wants_events]
+        if listening and self.refusals.is_news(report.host, report.port):
+            listening[-1].tell_event(FirstRefusal(report.host, report.port))

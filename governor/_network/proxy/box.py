@@ -6,43 +6,72 @@ import asyncio
 import errno
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple
 
+from governor._network.addresses import MadeUpAddresses
+from governor._network.gateway import DNS_PORT
 from governor._network.proxy import relay
-from governor._network.proxy.conversation import converse
-from governor._network.proxy.heads import Failure, Refusal
+from governor._network.proxy.heads import Endpoint, Failure
+from governor._network.proxy.names import Resolver
+from governor._network.proxy.outward import HTTP_PORT, Outward
 from governor._network.proxy.routes import Routes, connect, dial
 from governor._network.proxy.secrets import Secrets
 from governor._network.proxy.streams import READ_BYTES, BoxTurns, Stream, tune
-from governor._network.upstream import Upstreams
-from governor._policy.hosts import AllowList
+from governor._policy.hosts import GATEWAY_ADDRESS
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Error, Value
-from governor._protocol.proxying import InnerSockets, ListenInside, ListenOutside, NeedSockets, NewValue, Refused, Rules
-
-Handler = Callable[[Stream], Awaitable[None]]
+from governor._protocol.proxying import (
+    CatchUp,
+    Greeting,
+    InnerSockets,
+    ListenAtGateway,
+    ListenInside,
+    ListenOutside,
+    NeedSockets,
+    NewValue,
+    Rules,
+    Unreached,
+)
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _LAST_WORDS_S = 1.0
 _OUT_OF_FILES_S = 0.1
 
 
+class _Service(NamedTuple):
+    """What is done with one connection, and whether the rules still allow that."""
+
+    serve: Callable[[Stream], Awaitable[None]]
+    is_allowed: Callable[[], bool] = lambda: True
+
+
+class _Listener(NamedTuple):
+    stream: Stream
+    service_for: Callable[[Stream], _Service]
+    host_port: int | None
+
+
 class ProxiedBox:
-    _routes: Routes
-    _secrets: Secrets
+    _secrets: Secrets  # The greeting sets it.
 
     def __init__(self, control_fd: int, most_connections: int) -> None:
         self._channel = Connection.adopt(control_fd)
         self._most_connections = most_connections
         self._share = BoxTurns()
         self._loop = self._share.loop
-        self._listeners: dict[asyncio.Task[None], tuple[Stream, Handler]] = {}
-        self._connections: set[asyncio.Task[None]] = set()
+        self._has_no_backlog = asyncio.Event()
+        self._is_over = asyncio.Event()
+        self._routes = Routes(self._share)
+        self._addresses = MadeUpAddresses()
+        self._resolver = Resolver(self._routes, self._addresses, self._tell, self._has_no_backlog)
+        self._host_ports: tuple[int, ...] = ()
+        self._listeners: dict[asyncio.Task[None], _Listener] = {}
+        self._connections: dict[asyncio.Task[None], tuple[Stream, _Service]] = {}
+        self._other_tasks: set[asyncio.Task[None]] = set()
         self._inner_sockets: list[socket.socket] = []
         self._has_sockets_answer = asyncio.Event()
         self._socket_queue = asyncio.Lock()
-        self._has_no_backlog = asyncio.Event()
-        self._is_over = asyncio.Event()
 
     async def serve(self) -> None:
         """Until the keeper closes the control socket, or dies."""
@@ -51,10 +80,7 @@ class ProxiedBox:
             await self._is_over.wait()
             await self._wind_down()
         finally:
-            tasks = [*self._listeners, *self._connections]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await _cancel([*self._listeners, *self._connections, *self._other_tasks])
             self._share.close()
             for sock in self._inner_sockets:
                 sock.close()
@@ -64,15 +90,13 @@ class ProxiedBox:
 
     async def _wind_down(self) -> None:
         """A program may write to a socket and exit at once, and what it wrote must still arrive."""
-        for task, (listener, handler) in self._listeners.items():
+        self._accept_those_waiting()
+        for task in self._listeners:
             task.cancel()
-            try:
-                while len(self._connections) < self._most_connections:
-                    self._accept(listener, handler)
-            except OSError:
-                listener.close()
         if self._connections:
             await asyncio.wait(self._connections, timeout=_LAST_WORDS_S)
+
+    # The control socket.
 
     def _read_control(self) -> None:
         try:
@@ -86,23 +110,60 @@ class ProxiedBox:
             self._is_over.set()
 
     def _obey(self, message: Message) -> None:
-        if isinstance(message, Rules):
-            allowed, upstreams = AllowList(message.allow_hosts), Upstreams(message.callers_proxies)
-            self._routes, self._secrets = Routes(self._share, allowed, upstreams, self._dial_inside), Secrets(message)
-            self._tell(Value())
+        if isinstance(message, CatchUp):
+            self._accept_those_waiting()
+            self._loop.call_soon(self._tell, message)  # By then each new connection's task has had its first step.
+        elif isinstance(message, Greeting):
+            self._secrets = Secrets(message)
+            for name, address in message.addresses:
+                self._addresses.add(name, address)
+        elif isinstance(message, Rules):
+            self._routes.follow(message)
+            self._resolver.members = message.members
+            self._host_ports = message.host_ports
+            self._start(self._close_what_is_not_allowed())
         elif isinstance(message, NewValue):
             self._secrets.replace(message.name, message.value)
             self._tell(Value())
+        elif isinstance(message, ListenAtGateway):
+            self._listen(self._for_gateway)
+            self._start(self._resolver.serve_udp(Stream(self._share, self._take_socket())))
         elif isinstance(message, ListenInside):
-            for port in message.host_ports:
-                self._listen(self._converse if port is None else functools.partial(self._relay_outward, port))
+            for _ in range(message.number):
+                self._listen(functools.partial(self._for_host_port, message.port), message.port)
         elif isinstance(message, ListenOutside):
-            self._listen(functools.partial(self._relay_inward, message.port))
+            inward = _Service(functools.partial(self._relay_inward, message.port))
+            self._listen(lambda _: inward)
         elif isinstance(message, InnerSockets):
-            self._inner_sockets += [socket.socket(fileno=fd) for fd in self._channel.take_fds(message.number)]
+            self._inner_sockets += [self._take_socket() for _ in range(message.number)]
             self._has_sockets_answer.set()
 
+    def _take_socket(self) -> socket.socket:
+        return socket.socket(fileno=self._channel.take_fds(1)[0])
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._other_tasks.add(task)
+        task.add_done_callback(self._other_tasks.discard)
+
+    async def _close_what_is_not_allowed(self) -> None:
+        doomed = []
+        for task, listener in list(self._listeners.items()):
+            if listener.host_port and listener.host_port not in self._host_ports:
+                del self._listeners[task]
+                listener.stream.close()
+                doomed.append(task)
+        for task, (stream, service) in self._connections.items():
+            if not task.done() and not service.is_allowed():
+                stream.reset_on_close()
+                doomed.append(task)
+        await _cancel(doomed)
+        self._tell(Value())
+
     def _tell(self, message: Message) -> None:
+        if not self._channel.is_open and not isinstance(message, Error):
+            self._has_no_backlog.set()
+            return
         try:
             self._channel.tell(message)
         except OSError:
@@ -121,19 +182,17 @@ class ProxiedBox:
             self._loop.add_writer(self._channel.fd, self._flush)
             self._has_no_backlog.clear()
 
-    async def _report(self, refusal: Refusal) -> None:
-        self._tell(Refused(refusal.host, refusal.port))
-        await self._has_no_backlog.wait()
+    # Accepting connections.
 
-    def _listen(self, handler: Handler) -> None:
-        listener = Stream(self._share, tune(socket.socket(fileno=self._channel.take_fds(1)[0])))
-        self._listeners[self._loop.create_task(self._accept_all(listener, handler))] = (listener, handler)
+    def _listen(self, service_for: Callable[[Stream], _Service], host_port: int | None = None) -> None:
+        listener = _Listener(Stream(self._share, tune(self._take_socket())), service_for, host_port)
+        self._listeners[self._loop.create_task(self._accept_all(listener))] = listener
 
-    async def _accept_all(self, listener: Stream, handler: Handler) -> None:
+    async def _accept_all(self, listener: _Listener) -> None:
         while True:
-            await listener.readable()
+            await listener.stream.readable()
             try:
-                self._accept(listener, handler)
+                self._accept(listener)
             except (BlockingIOError, ConnectionAbortedError):
                 pass
             except OSError as error:
@@ -141,42 +200,68 @@ class ProxiedBox:
                     return
                 await asyncio.sleep(_OUT_OF_FILES_S)
 
-    def _accept(self, listener: Stream, handler: Handler) -> None:
-        stream = Stream(self._share, listener.socket.accept()[0])
+    def _accept_those_waiting(self) -> None:
+        for listener in self._listeners.values():
+            try:
+                while len(self._connections) < self._most_connections:
+                    self._accept(listener)
+            except OSError:
+                pass  # None is left.
+
+    def _accept(self, listener: _Listener) -> None:
+        stream = Stream(self._share, listener.stream.socket.accept()[0])
         if len(self._connections) >= self._most_connections:
             with stream:
-                self._turn_away(stream, speaks_http=handler == self._converse)
+                self._turn_away(stream, speaks_http=listener.service_for == self._for_gateway)
             return
-        task = self._loop.create_task(_handle(stream, handler))
-        self._connections.add(task)
-        task.add_done_callback(self._connections.discard)
+        service = listener.service_for(stream)
+        task = self._loop.create_task(_serve(stream, service))
+        self._connections[task] = (stream, service)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        stream, _ = self._connections.pop(task)
+        stream.close()
 
     def _turn_away(self, stream: Stream, speaks_http: bool) -> None:
-        if not speaks_http:
+        text = f"This sandbox has {self._most_connections} connections open, which is the most. Close some."
+        if self._has_no_backlog.is_set():
+            self._tell(Unreached(text))
+        if not speaks_http or stream.socket.getsockname()[1] != HTTP_PORT:
             stream.reset_on_close()
             return
-        text = f"This sandbox has {self._most_connections} connections open, which is the most. Close some."
         try:
             stream.socket.send(Failure(503, text).reply())
             stream.socket.recv(READ_BYTES)
         except OSError:
             pass
 
-    async def _converse(self, near: Stream) -> None:
-        await converse(near, self._routes, self._secrets, self._report)
+    # The three kinds of connection.
 
-    async def _relay_outward(self, port: int, near: Stream) -> None:
+    def _for_gateway(self, near: Stream) -> _Service:
+        address, port = near.socket.getsockname()[:2]
+        if "." in address:
+            address = address.removeprefix("::ffff:")
+        if (address, port) == (GATEWAY_ADDRESS, DNS_PORT):
+            return _Service(self._resolver.serve_tcp)
+        target = Endpoint(self._addresses.name_at(address) or address, port)
+        outward = Outward(target, self._routes, self._secrets, self._tell, self._has_no_backlog)
+        return _Service(outward.serve, outward.is_allowed)
+
+    def _for_host_port(self, port: int, _: Stream) -> _Service:
+        return _Service(functools.partial(self._relay_to_host, port), lambda: port in self._host_ports)
+
+    async def _relay_to_host(self, port: int, near: Stream) -> None:
         with await dial(self._share, _LOOPBACK, port) as far:
             await relay.tunnel(near, far)
 
     async def _relay_inward(self, port: int, near: Stream) -> None:
-        # A server that was told "localhost" may listen on ::1 alone.
-        with await self._dial_inside(_LOOPBACK, port) as far:
+        with await self._dial_inside(port) as far:
             await relay.tunnel(near, far)
 
-    async def _dial_inside(self, addresses: Sequence[str], port: int) -> Stream:
-        """Connect to the first of these addresses of the box's own loopback that answers."""
-        for address in addresses:
+    async def _dial_inside(self, port: int) -> Stream:
+        """Connect to the box's own loopback. A server that was told "localhost" may listen on ::1 alone."""
+        for address in _LOOPBACK:
             sock = await self._inner_socket()
             if sock.family == socket.AF_INET6 and ":" not in address:
                 address = f"::ffff:{address}"
@@ -198,9 +283,14 @@ class ProxiedBox:
             return self._inner_sockets.pop()
 
 
-async def _handle(stream: Stream, handler: Handler) -> None:
-    with stream:
-        try:
-            await handler(stream)
-        except OSError:
-            stream.reset_on_close()
+async def _serve(stream: Stream, service: _Service) -> None:
+    try:
+        await service.serve(stream)
+    except OSError:
+        stream.reset_on_close()
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

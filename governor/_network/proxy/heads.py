@@ -3,32 +3,45 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import h11
 
-from governor._policy.hosts import MOST_NAME_CHARS, canonical_host, join_port, split_port
+from governor._policy.hosts import join_port
 
 Headers = list[tuple[bytes, bytes]]
 
 MOST_HEAD_BYTES = 64 << 10
 MOST_HEADERS = 200
-_URL = re.compile(r"(?i:http|ws)://(?:[^/?#]*@)?([^/?#]*)([^#]*)(?:#.*)?")
+_URLS_START = re.compile(rb"\A[A-Za-z]+://[^/?#]*")
 _FOR_ONE_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate upgrade http2-settings".split()
 )
 _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 
 
+class Endpoint(NamedTuple):
+    """Where a connection was meant to lead. `host` is a name or an address, as `canonical_host` spells it."""
+
+    host: str
+    port: int
+
+    @property
+    def authority(self) -> str:
+        return join_port(self.host, self.port)
+
+
 class Failure(Exception):
-    """A request that the proxy answers itself, with this status and text."""
+    """Why a connection or a request goes no further. A client that speaks HTTP is told, with this status."""
+
+    is_for_client = True
 
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status
 
     def reply(self) -> bytes:
-        """The status line holds the text too, since that is all that most clients show of a failed CONNECT."""
+        """The status line holds the text too, since that is all that some clients show."""
         line = re.sub(r"[^ -~]", "?", str(self))[:700]
         body = f"Governor's proxy: {line}\n"
         headers = f"Content-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close"
@@ -38,41 +51,16 @@ class Failure(Exception):
 class Refusal(Failure):
     """A place that the policy doesn't allow."""
 
-    def __init__(self, host: str, port: int, why: str) -> None:
-        self.host, self.port = host[:MOST_NAME_CHARS], port
-        super().__init__(403, f"{join_port(self.host, port)} {why}.")
+    def __init__(self, target: Endpoint, why: str) -> None:
+        self.host = target.host
+        self.port = target.port
+        super().__init__(403, f"{target.authority} {why}.")
 
 
-@dataclass(frozen=True)
-class RequestTarget:
-    """Where a request leads. `path` is None for a tunnel."""
+class HostDown(Failure):
+    """An allowed host that can't be reached. A reply would make it seem to be up, so its client gets a reset."""
 
-    host: str
-    port: int
-    path: str | None
-
-    @property
-    def authority(self) -> str:
-        return join_port(self.host, self.port)
-
-
-def target_of(request: h11.Request) -> RequestTarget:
-    text = request.target.decode("ascii")
-    if request.method == b"CONNECT":
-        authority, path = text, None
-    elif url := _URL.fullmatch(text):
-        authority, path = url[1], url[2] if url[2].startswith("/") else "/" + url[2]
-    else:
-        raise Failure(400, "This is a proxy. Ask it for a whole http:// URL, or use CONNECT, as https:// needs.")
-    try:
-        name, port = split_port(authority)
-    except ValueError as error:
-        raise Failure(400, f"The request's target is malformed: {error}.") from None
-    if not name or (port is None and path is None):
-        raise Failure(400, "The request's target lacks its host or its port.")
-    if (host := canonical_host(name)) is None:
-        raise Refusal(name, port or 80, "is not a name or an address that allow_hosts could hold")
-    return RequestTarget(host, port or 80, path)
+    is_for_client = False
 
 
 def headers_to_pass_on(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
@@ -96,15 +84,17 @@ def upgrade_headers(message: h11.Request | h11.Response | h11.InformationalRespo
     return [(b"Connection", b"Upgrade" + b", HTTP2-Settings" * bool(settings)), *offers, *settings] if offers else []
 
 
-def onward_request(request: h11.Request, target: RequestTarget, for_proxy: Headers | None) -> h11.Request:
-    """The request as the server gets it, or as another proxy does, which is also sent `for_proxy`."""
-    # The client's own Host could pick a site that is not allowed, on a server that holds many.
-    host = target.authority.removesuffix(":80")
-    headers = [(b"Host", host.encode())]
+def onward_request(request: h11.Request, target: Endpoint, credentials: Headers) -> h11.Request:
+    """The request as the caller's own proxy gets it. Whatever site the client names, it is for `target`."""
+    if request.method == b"CONNECT":
+        raise Failure(400, f"{target.authority} is not a proxy.")
+    host = target.authority.removesuffix(":80").encode()
+    path = _URLS_START.sub(b"", request.target)
+    headers = [(b"Host", host)]
     headers += [(name, value) for name, value in headers_to_pass_on(request) if name.lower() != b"host"]
     headers += upgrade_headers(request) or [(b"Connection", b"close")]
-    url = f"{target.path}" if for_proxy is None else f"http://{host}{target.path}"
-    return h11.Request(method=request.method, target=url, headers=headers + (for_proxy or []))
+    url = b"http://%s/%s" % (host, path.removeprefix(b"/"))
+    return h11.Request(method=request.method, target=url, headers=headers + credentials)
 
 
 def response_head(response: h11.Response | h11.InformationalResponse, headers: Headers) -> bytes:

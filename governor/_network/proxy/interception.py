@@ -1,4 +1,4 @@
-"""A tunnel to one of a secret's hosts. The proxy opens the TLS, so that it can swap stand-ins and values.
+"""A connection to one of a secret's hosts. The proxy opens the TLS, so that it can swap stand-ins and values.
 
 The agent's connection and the server's live and end together. One task carries requests up and another carries
 replies down, since a server may answer before it has the whole request. No error here repeats what a server sent.
@@ -10,11 +10,12 @@ import asyncio
 import contextlib
 import ssl
 import zlib
+from collections.abc import Awaitable, Callable
 
 import h11
 
 from governor._network.proxy import compressed
-from governor._network.proxy.heads import Failure, Headers, RequestTarget, headers_to_pass_on, upgrade_headers
+from governor._network.proxy.heads import Endpoint, Failure, Headers, headers_to_pass_on, upgrade_headers
 from governor._network.proxy.peer import HttpSide
 from governor._network.proxy.secrets import Scrubber, Secrets
 from governor._network.proxy.streams import Stream
@@ -27,7 +28,31 @@ _GATHER_S = 1.0
 _NOT_ASKED_FOR = (b"accept-encoding", b"sec-websocket-extensions", b"te")  # A compressed reply would hide a value.
 
 
-async def checked_server(far: Stream, early: bytes, target: RequestTarget, secrets: Secrets) -> Tls:
+async def intercept(
+    near: Stream,
+    far: Stream,
+    early: bytes,
+    target: Endpoint,
+    secrets: Secrets,
+    report: Callable[[Failure], Awaitable[None]],
+) -> None:
+    """`early` is what has come from the server already."""
+    assert secrets.authority
+    client = Tls(near, towards_agent(secrets.authority, target.host), b"")
+    await client.shake_hands()
+    try:
+        server = await _checked_server(far, early, target, secrets)
+    except Failure as failure:
+        await report(failure)
+        await client.write(failure.reply())
+        await client.say_goodbye()
+    else:
+        await _Interception(client, server, target, secrets).serve()
+    far.close()
+    await near.linger()
+
+
+async def _checked_server(far: Stream, early: bytes, target: Endpoint, secrets: Secrets) -> Tls:
     server = Tls(far, towards_servers(secrets.trusted), early, target.host)
     try:
         await server.shake_hands()
@@ -39,15 +64,8 @@ async def checked_server(far: Stream, early: bytes, target: RequestTarget, secre
     return server
 
 
-async def intercept(near: Stream, early: bytes, server: Tls, target: RequestTarget, secrets: Secrets) -> None:
-    assert secrets.authority
-    client = Tls(near, towards_agent(secrets.authority, target.host), early)
-    await client.shake_hands()
-    await _Interception(client, server, target, secrets).serve()
-
-
 class _Interception:
-    def __init__(self, client: Tls, server: Tls, target: RequestTarget, secrets: Secrets) -> None:
+    def __init__(self, client: Tls, server: Tls, target: Endpoint, secrets: Secrets) -> None:
         self._client, self._server = HttpSide(client, h11.SERVER), HttpSide(server, h11.CLIENT)
         self._target, self._secrets = target, secrets
         self._names = secrets.names_for(target.host, target.port)

@@ -60,6 +60,6 @@ class HttpSide(Generic[_Stream]):
             bounds = f"a request has at most {MOST_HEADERS} headers, in {MOST_HEAD_BYTES >> 10} KiB"
             raise h11.RemoteProtocolError(bounds, error_status_hint=431)
         if end and b"\nhost:" not in unread[:size].lower():
-            # h11 insists on this header. The proxy ignores it, and a CONNECT that is written by hand often has none.
+            # h11 insists on this header, and a request that is written by hand often has none.
             self.parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MOST_HEAD_BYTES)
             self.parser.receive_data(unread.replace(b"\n", b"\nHost: none\r\n", 1))

@@ -3,51 +3,64 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 import h11
 
-from governor._network.proxy.heads import Failure, Headers, Refusal, RequestTarget
+from governor._network.addresses import BOX, BOX_V6, FOR_NAMES
+from governor._network.proxy.heads import Endpoint, Failure, HostDown, Refusal
+from governor._network.proxy.lookups import Answer, Lookups
 from governor._network.proxy.peer import HttpSide
-from governor._network.proxy.resolver import Answer, Resolver
 from governor._network.proxy.streams import BoxTurns, Stream, tune
 from governor._network.upstream import Upstream, Upstreams
 from governor._policy.hosts import AllowList, address_of, forbidden_kind, join_port
+from governor._protocol.proxying import Rules
 
-Dial = Callable[[Sequence[str], int], Awaitable[Stream]]
-
-_OWN = {"localhost": ["127.0.0.1", "::1"], "0.0.0.0": ["127.0.0.1"], "127.0.0.1": ["127.0.0.1"], "::1": ["::1"]}
+_MADE_UP = (FOR_NAMES, BOX.network, BOX_V6.network)
 _CONNECT_S = 30.0
 _BEFORE_NEXT_ADDRESS_S = 2.0
 
 
 class Routes:
-    def __init__(self, share: BoxTurns, allowed: AllowList, upstreams: Upstreams, dial_inside: Dial) -> None:
-        self._dial_inside = dial_inside
+    def __init__(self, share: BoxTurns) -> None:
+        self.allowed = AllowList(())
+        self.upstreams = Upstreams({})
+        self.lookups = Lookups()
         self._share = share
-        self._allowed = allowed
-        self._upstreams = upstreams
-        self._resolver = Resolver()
 
-    async def for_request(self, target: RequestTarget) -> tuple[Stream, Headers | None]:
-        """A connection to send a plain request on. If it leads to the caller's proxy, also the headers for that."""
-        if own := await self._own_server(target):
-            return own, None
-        answer = await self._check(target)
-        if upstream := self._upstreams.choose(target.host, target.port, is_tunnel=False):
-            return await self._dial_upstream(upstream), upstream.credentials
-        return await self._dial(target.authority, answer, target.port), None
+    def follow(self, rules: Rules) -> None:
+        self.allowed = AllowList(rules.reachable)
+        self.upstreams = Upstreams(rules.callers_proxies)
 
-    async def for_tunnel(self, target: RequestTarget) -> tuple[Stream, bytes]:
-        """A connection to the place itself, and what has already come from there."""
-        if own := await self._own_server(target):
-            return own, b""
-        answer = await self._check(target)
-        upstream = self._upstreams.choose(target.host, target.port, is_tunnel=True)
+    def check(self, target: Endpoint, answer: Answer | None) -> None:
+        """Raise a Refusal unless the place may be reached. Without an answer, only its name is checked."""
+        kind = forbidden_kind(target.host)
+        if kind:
+            raise Refusal(target, f"is {kind} address, which allow_hosts never opens")
+        address = address_of(target.host)
+        if address and any(address in network for network in _MADE_UP):
+            raise Refusal(target, "is an address of the sandbox's gateway that stands for no name")
+        match = self.allowed.match(target.host, target.port)
+        if not match:
+            raise Refusal(target, "is not in this sandbox's allow_hosts")
+        verb = "is" if address else "resolves to"
+        if answer and answer.forbidden:
+            raise Refusal(target, f"{verb} {answer.forbidden} address, which allow_hosts never opens")
+        if answer and answer.inner and match == "wildcard":
+            raise Refusal(target, f"{verb} {answer.inner} address, so allow_hosts must list it by name")
+
+    def needs_lookup(self, name: str) -> bool:
+        """Whether a query for the name has to wait for the host's resolver."""
+        return self.allowed.has_name(name) and not self.lookups.recent(name)
+
+    def may_be_known_upstream(self, name: str) -> bool:
+        return any(self.upstreams.choose(name, port) for port in (80, 443))
+
+    async def connect(self, target: Endpoint, answer: Answer, upstream: Upstream | None) -> tuple[Stream, bytes]:
+        """Return a connection to the place, at an address that was checked, and what has already come from there."""
         if upstream is None:
-            return await self._dial(target.authority, answer, target.port), b""
+            return await self._dial(target.authority, answer, target.port, HostDown), b""
         if answer.addresses and answer.addresses[0] != target.host:
             try:
                 return await self._tunnel_through(upstream, join_port(answer.addresses[0], target.port))
@@ -55,51 +68,22 @@ class Routes:
                 pass  # Many proxies keep a list of names of their own, and so take no address.
         return await self._tunnel_through(upstream, target.authority)
 
-    async def _own_server(self, target: RequestTarget) -> Stream | None:
-        """Some clients ignore no_proxy, and no spelling of it suits all the others. So these lead back into the box."""
-        host, name = target.host, os.uname().nodename.lower()
-        is_by_name = host in (name, f"{name}.localdomain") and not self._allowed.match(host, target.port)
-        if not is_by_name and host not in _OWN:
-            return None
-        try:
-            return await self._dial_inside(_OWN.get(host, ["127.0.1.1"]), target.port)
-        except OSError:
-            if is_by_name:
-                raise Failure(502, f"Nothing in this sandbox listens on {target.authority}.") from None
-            return None  # Then the host's loopback was probably meant, and the refusal says so.
+    async def dial_upstream(self, upstream: Upstream) -> Stream:
+        answer = await self.lookups.resolve(upstream.host)
+        return await self._dial("The caller's own proxy", answer, upstream.port, Failure)
 
-    async def _check(self, target: RequestTarget) -> Answer:
-        """Raise a Refusal, or give the only addresses to dial. A name that isn't allowed is never looked up."""
-        host, port = target.host, target.port
-        if kind := forbidden_kind(host):
-            raise Refusal(host, port, f"is {kind} address, which allow_hosts never opens")
-        if not (match := self._allowed.match(host, port)):
-            raise Refusal(host, port, "is not in this sandbox's allow_hosts")
-        answer = await self._resolve(host)
-        if answer.forbidden:
-            raise Refusal(host, port, f"resolves to {answer.forbidden} address, which allow_hosts never opens")
-        if answer.inner and match == "wildcard":
-            raise Refusal(host, port, f"resolves to {answer.inner} address, so allow_hosts must list it by name")
-        return answer
-
-    async def _resolve(self, host: str) -> Answer:
-        return Answer((host,)) if address_of(host) else await self._resolver.resolve(host)
-
-    async def _dial(self, what: str, answer: Answer, port: int) -> Stream:
+    async def _dial(self, what: str, answer: Answer, port: int, failure: type[Failure]) -> Stream:
         if not answer.addresses:
-            raise Failure(502, f"{what} could not be looked up: {answer.error}.")
+            raise failure(502, f"{what} could not be looked up: {answer.error}.")
         try:
             return await dial(self._share, answer.addresses, port)
         except TimeoutError:
-            raise Failure(504, f"{what} did not answer.") from None
+            raise failure(504, f"{what} did not answer.") from None
         except OSError as error:
-            raise Failure(502, f"{what} could not be reached: {error.strerror}.") from None
-
-    async def _dial_upstream(self, upstream: Upstream) -> Stream:
-        return await self._dial("The caller's own proxy", await self._resolve(upstream.host), upstream.port)
+            raise failure(502, f"{what} could not be reached: {error.strerror}.") from None
 
     async def _tunnel_through(self, upstream: Upstream, authority: str) -> tuple[Stream, bytes]:
-        peer = HttpSide(await self._dial_upstream(upstream), h11.CLIENT)
+        peer = HttpSide(await self.dial_upstream(upstream), h11.CLIENT)
         try:
             headers = [(b"Host", authority.encode()), *upstream.credentials]
             await peer.send(h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage())

@@ -11,7 +11,7 @@ from governor._network.proxy.heads import Headers
 from governor._policy.hosts import AllowList
 from governor._policy.masking import Swaps
 from governor._policy.secrets import KNOWN_PREFIXES, known_prefix, stand_in, with_value
-from governor._protocol.proxying import Rules
+from governor._protocol.proxying import Greeting
 
 _MOST_LOGINS = 16
 _KEY_PARAMETER = re.compile(rb"(?<![^&])((?=[^&=]*(?:key|token|secret|auth|pass|appid))[^&=]*=)([^&]*)", re.IGNORECASE)
@@ -19,15 +19,15 @@ _ANY_PREFIX = b"(?:%s)?" % b"|".join(map(re.escape, KNOWN_PREFIXES))
 
 
 class Secrets:
-    def __init__(self, rules: Rules) -> None:
-        self.authority, self.trusted = rules.authority, rules.trusted
-        self._hosts = {name: AllowList(hosts) for name, hosts in rules.secrets}
-        self._values = rules.values
+    def __init__(self, greeting: Greeting) -> None:
+        self.authority, self.trusted = greeting.authority, greeting.trusted
+        self._hosts = {name: AllowList(hosts) for name, hosts in greeting.secrets}
+        self._values = greeting.values
         self._logins: dict[bytes, bytes] = {}  # Each Basic login as it was sent, and as the agent wrote it.
         self._note_change()
 
     def names_for(self, host: str, port: int) -> list[str]:
-        """Those that may be sent there. Some clients tunnel plain HTTP too, to port 80."""
+        """Those that may be sent there. Port 80 is for plain HTTP, which gets none."""
         return [name for name, hosts in self._hosts.items() if port != 80 and hosts.match(host, port)]
 
     def replace(self, name: str, value: bytes) -> None:

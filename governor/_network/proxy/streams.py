@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import select
 import socket
@@ -13,6 +14,7 @@ from governor._linux.constants import TCP_NOTSENT_LOWAT
 
 READ_BYTES = 16 << 10
 _EVENTS_PER_TURN = 4
+_LINGER_S = 2.0
 _UNSENT_BYTES = 512 << 10  # Without this bound the kernel queues megabytes for each peer that doesn't read.
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 _OPTIONS = (
@@ -129,9 +131,21 @@ class Stream:
         except OSError:
             pass
 
+    async def linger(self) -> None:
+        """Call this after the last reply.
+
+        Closing with unread data resets the connection, and a client that is still sending would miss that reply.
+        """
+        self.finish()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_S):
+                while await self.read():
+                    pass
+
     def reset_on_close(self) -> None:
         """Make `close` reset the connection, so that the peer can't take a cut-off stream for a complete one."""
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if self.share.streams.get(self.fd) is self:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
         if self.share.streams.get(self.fd) is not self:

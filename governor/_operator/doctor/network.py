@@ -1,4 +1,4 @@
-"""Trying a sandbox's way out, against a listener of the doctor's own on the loopback."""
+"""Trying a sandbox's gateway and its way out, against a listener of the doctor's own on the loopback."""
 
 from __future__ import annotations
 
@@ -18,10 +18,15 @@ _GREETING = b"hello"
 _PATIENCE_S = 30
 _CLIENT = f"""
 import socket, sys
+with socket.create_connection(("refused.invalid", 80), {_PATIENCE_S}) as connection:
+    assert connection.recv(12).endswith(b"403"), "The gateway gave no refusal."
 with socket.create_connection(("127.0.0.1", int(sys.argv[1])), {_PATIENCE_S}) as connection:
     sys.stdout.buffer.write(connection.makefile("rb").read({len(_GREETING)}))
 """
-_NEEDS = "It needs bubblewrap, and a firewall that lets this user's programs connect to 127.0.0.1."
+_NEEDS = (
+    "It needs bubblewrap, the kernel's modules veth, nf_tables and nft_tproxy, "
+    "and a firewall that lets this user's programs connect to 127.0.0.1."
+)
 
 
 def network_finding() -> Finding:
@@ -36,7 +41,7 @@ def network_finding() -> Finding:
 
 
 def _try_to_reach(port: int) -> Finding:
-    # Nothing connects to the allowed host. With one, the proxy also has to accept the caller's own proxy variables.
+    # No name is looked up outside. With an allowed one, the caller's own proxy variables are checked too.
     opened = SANDBOX_WORKSPACE.replace(use_landlock=False, allow_hosts=["doctor.invalid"], host_ports=[port])
     try:
         result = try_out([sys.executable, "-I", "-S", "-c", _CLIENT, str(port)], opened.with_python(), "portable")
@@ -49,7 +54,9 @@ def _try_to_reach(port: int) -> Finding:
         return Finding(_NAME, False, f"A test program could not reach the doctor's listener. {why}", _NEEDS)
     has_secrets = importlib.util.find_spec("cryptography") is not None
     tip = None if has_secrets else "For secrets, install the `secrets` extra."
-    return Finding(_NAME, True, "A test program reached a port of the host's through the proxy.", tip)
+    return Finding(
+        _NAME, True, "A test program was refused a name, and reached a port of the host's through the proxy.", tip
+    )
 
 
 def _reachable_listener() -> socket.socket:

@@ -65,6 +65,9 @@ _is_status: _Check = _fields(
         "enforced": _values(_is_text),
         "usage": _fields(dict.fromkeys(UNKNOWN_USAGE, _FIGURE_OR_NONE)),
         "hits": _list_of(_fields({"limit": _is_text, "owner": _is_text, "count": _is_figure, "at_s": _is_figure})),
+        "denied": _list_of(_fields({"host": _is_text, "port": _is_figure, "count": _is_figure})),
+        "allow_hosts": _list_of(_is_text),
+        "host_ports": _list_of(_is_figure),
         "commands": _list_of(lambda command: _is_status(command) and "commands" not in command),
         "background": _list_of(
             _fields({"run_id": _is_text, "pid": _is_figure, "name": _is_text, "memory_bytes": _FIGURE_OR_NONE})

@@ -17,6 +17,7 @@ from governor._policy.hosts import forbidden_kind, unwrapped
 _MOST_THREADS = 8
 _MOST_NAMES = 256
 _KEEP_S = 5.0
+_MISSING = (socket.EAI_NONAME, socket.EAI_NODATA)
 _PRIVATE = tuple(
     map(ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7", "fec0::/10"))
 )
@@ -37,25 +38,27 @@ class Answer:
     forbidden: str | None = None
     inner: str | None = None
     error: str = ""
+    is_missing: bool = False  # The name doesn't exist. Any other error may pass.
 
 
-class Resolver:
+class Lookups:
     def __init__(self) -> None:
         self._threads = asyncio.Semaphore(_MOST_THREADS)
         self._answers: dict[str, tuple[float, Answer]] = {}
 
     async def resolve(self, name: str) -> Answer:
-        if answer := self._recent(name):
+        """`name` may be an address too, which is then only checked."""
+        if answer := self.recent(name):
             return answer
         async with self._threads:
-            answer = self._recent(name) or await _on_thread(name)
-        if not self._recent(name):
+            answer = self.recent(name) or await _on_thread(name)
+        if not self.recent(name):
             if len(self._answers) >= _MOST_NAMES:
                 self._answers.clear()
             self._answers[name] = (time.monotonic() + _KEEP_S, answer)
         return answer
 
-    def _recent(self, name: str) -> Answer | None:
+    def recent(self, name: str) -> Answer | None:
         expiry, answer = self._answers.get(name, (0.0, None))
         return answer if time.monotonic() < expiry else None
 
@@ -81,7 +84,7 @@ def _look_up(name: str) -> Answer:
             if entry.family in (socket.AF_INET, socket.AF_INET6)
         }
     except OSError as error:
-        return Answer(error=error.strerror or str(error))
+        return Answer(error=error.strerror or str(error), is_missing=error.errno in _MISSING)
     addresses = [unwrapped(ip_address(text)) for text in found]
     addresses += [carried for address in addresses for carried in _carried_by(address)]
     inner = None

@@ -1,97 +1,52 @@
-"""One client's connection to the HTTP proxy. Each request on it is checked, and gets a connection of its own."""
+"""Plain HTTP that has to go through the caller's own proxy, which wants each request's whole URL and its password."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import sys
-from collections.abc import Awaitable, Callable
 
 import h11
 
 from governor._network.proxy import relay
 from governor._network.proxy.heads import (
+    Endpoint,
     Failure,
     Headers,
-    Refusal,
-    RequestTarget,
     body_bytes,
     headers_to_pass_on,
     onward_request,
     response_head,
-    target_of,
     upgrade_headers,
 )
 from governor._network.proxy.peer import HttpSide
 from governor._network.proxy.routes import Routes
-from governor._network.proxy.secrets import Secrets
 from governor._network.proxy.streams import Stream
-
-_LINGER_S = 2.0
-_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+from governor._network.upstream import Upstream
 
 
-async def converse(
-    stream: Stream, routes: Routes, secrets: Secrets, report: Callable[[Refusal], Awaitable[None]]
-) -> None:
-    unread: bytes | None = b""
-    while unread is not None:
+async def converse(stream: Stream, target: Endpoint, upstream: Upstream, routes: Routes) -> None:
+    """Serve one client's requests. Each gets a connection of its own to the caller's proxy."""
+    unread = b""
+    while True:
         client = HttpSide(stream, h11.SERVER, unread)
         try:
-            unread = await _answer(client, routes, secrets)
-        except Failure as failure:
-            if isinstance(failure, Refusal):
-                await report(failure)  # This comes first, so the keeper has it before the command can end.
-            await stream.write(failure.reply())
-            await _linger(stream)
+            request = await client.receive()
+        except h11.RemoteProtocolError as error:
+            raise Failure(error.error_status_hint, f"The request can't be read: {error}.") from None
+        if not isinstance(request, h11.Request):
             return
+        onward = onward_request(request, target, upstream.credentials)
+        with await routes.dial_upstream(upstream) as far:
+            is_reusable = await _forward(client, HttpSide(far, h11.CLIENT), onward, target)
+        if not is_reusable:
+            await stream.linger()
+            return
+        unread = client.unread
         if unread:
             await stream.share.next_turn()
 
 
-async def _answer(client: HttpSide[Stream], routes: Routes, secrets: Secrets) -> bytes | None:
-    """Serve one request. Returns what has come of the next one, or None if the connection is finished."""
-    try:
-        request = await client.receive()
-    except h11.RemoteProtocolError as error:
-        raise Failure(error.error_status_hint, f"The request can't be read: {error}.") from None
-    if not isinstance(request, h11.Request):
-        return None
-    target = target_of(request)
-    if target.path is None:
-        far, early = await routes.for_tunnel(target)
-        with far:
-            await _tunnel(client, far, early, target, secrets)
-        return None
-    far, for_proxy = await routes.for_request(target)
-    with far:
-        is_reusable = await _forward(
-            client, HttpSide(far, h11.CLIENT), onward_request(request, target, for_proxy), target
-        )
-    if is_reusable:
-        return client.unread
-    await _linger(client.stream)
-    return None
-
-
-async def _tunnel(client: HttpSide[Stream], far: Stream, early: bytes, target: RequestTarget, secrets: Secrets) -> None:
-    if not secrets.names_for(target.host, target.port):
-        await client.stream.write(_ESTABLISHED + early)
-        await far.write(client.unread)
-        await relay.tunnel(client.stream, far)
-        return
-    from governor._network.proxy import interception  # It needs the extra `secrets`.
-
-    server = await interception.checked_server(far, early, target, secrets)
-    await client.stream.write(_ESTABLISHED)
-    await interception.intercept(client.stream, client.unread, server, target, secrets)
-    far.close()
-    await _linger(client.stream)
-
-
-async def _forward(
-    client: HttpSide[Stream], server: HttpSide[Stream], request: h11.Request, target: RequestTarget
-) -> bool:
+async def _forward(client: HttpSide[Stream], server: HttpSide[Stream], request: h11.Request, target: Endpoint) -> bool:
     """Pass a plain request on, and its response back. True if the client may send another."""
     # A server may answer before it has the whole body, or wait to be asked for it, so both ways run at once.
     upload = asyncio.create_task(_upload(client, server, request))
@@ -122,7 +77,7 @@ async def _upload(client: HttpSide[Stream], server: HttpSide[Stream], request: h
 
 
 async def _response(
-    client: HttpSide[Stream], server: HttpSide[Stream], target: RequestTarget
+    client: HttpSide[Stream], server: HttpSide[Stream], target: Endpoint
 ) -> h11.Response | h11.InformationalResponse:
     """The head of the final response, or of the one that switches to another protocol."""
     try:
@@ -172,12 +127,3 @@ async def _download_unchunked(
 def _is_old(client: HttpSide[Stream]) -> bool:
     """HTTP/1.0 has neither chunks nor interim responses."""
     return client.parser.their_http_version == b"1.0"
-
-
-async def _linger(stream: Stream) -> None:
-    """Closing with unread data resets the connection, and a client that is still sending would miss the reply."""
-    stream.finish()
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_LINGER_S):
-            while await stream.read():
-                pass
