@@ -138,7 +138,7 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	tests/apt-install apache2-utils apt-utils bubblewrap buildah curl debian-archive-keyring default-jdk-headless \
-		docker-registry gcc gdb git iproute2 libc6-dev libseccomp2 libsystemd-dev mmdebstrap nodejs openssh-client pkg-config procps \
-		prometheus python3-dev python3-venv skopeo strace uidmap wget zstd
+		docker-registry gcc gdb git iproute2 iputils-ping libc6-dev libseccomp2 libsystemd-dev mmdebstrap nodejs openssh-client \
+		pkg-config procps prometheus python3-dev python3-venv skopeo strace uidmap wget zstd
 	$(PIP) -e '.[dev,ray,systemd]'
 	touch $@ .venv/installed

@@ -16,9 +16,9 @@ import keys
 import landlock
 import launch
 import layers
+import networks
 import on_image
 import pool_queue
-import proxy
 import sandboxes
 import scrape
 import sharing
@@ -40,7 +40,7 @@ ONCE = {
     "large-caller": launch.large_caller,
     "cold": launch.cold,
     "flood": launch.flood,
-    "network": proxy.measure,
+    "network": networks.measure,
     "all-users": scrape.all_users,
     "inspect": evals.inspect_task,
     "shell": shells.measure,

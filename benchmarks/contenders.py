@@ -19,6 +19,7 @@ MANAGER = "--system" if os.geteuid() == 0 else "--user"
 LIMITS = ["-p", "MemoryMax=2G", "-p", "MemorySwapMax=0", "-p", "TasksMax=64", "-p", "CPUQuota=200%"]
 STREAM_BYTES = int(os.environ.get("BENCH_STREAM_BYTES", 10**9))
 FLOOD = ["dd", "if=/dev/zero", "bs=64K", "iflag=count_bytes", f"count={STREAM_BYTES}", "status=none"]
+ALLOWING = governor.SANDBOX_WORKSPACE.replace(allow_hosts=["bench.test"], cpu_cores=None)
 kept = []
 
 
@@ -54,6 +55,22 @@ def bare_bwrap():
         if os.path.isfile(argv[at + 1]) and argv[at + 2] != "/etc/resolv.conf":
             del argv[at : at + 3]
     return command(argv)
+
+
+def small_request(backend):
+    """One request on a new connection, by a client that stays alive. A lookup of the name is part of it."""
+    code = """import sys, urllib.request
+for _ in sys.stdin:
+    print(urllib.request.urlopen("http://bench.test/0").read().decode(), flush=True)"""
+    kept.append(box := governor.Sandbox(ALLOWING, backend=backend))
+    client = box.start(["python3", "-S", "-c", code], stdin=subprocess.PIPE)
+
+    def turn():
+        client.stdin.write(b"\n")
+        client.stdin.flush()
+        assert client.stdout.readline() == b"hello\n"
+
+    return turn
 
 
 def on_a_checkout(backend):
@@ -186,6 +203,8 @@ CONTENDERS = {
     "governor-workspace": on_a_checkout,
     "sandbox-command": sandbox_command,
     "sandbox-open": lambda backend: lambda: governor.Sandbox(backend=backend).close(),
+    "sandbox-open-allowing": lambda backend: lambda: governor.Sandbox(ALLOWING, backend=backend).close(),
+    "small-request": small_request,
     "build-on-overlay": build_on_overlay,
     "install-in-image": install_in_image,
     "cow-fork": lambda backend: with_an_edit(backend, lambda box, _: box.fork().close()),

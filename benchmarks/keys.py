@@ -17,10 +17,7 @@ from governor import SANDBOX_WORKSPACE, Sandbox
 NAME = "203.0.113.7"
 CLIENT = f"""
 import http.client, os, sys, time
-proxy = os.environ.get("https_proxy", "//{NAME}:443").partition("//")[2]
-connection = http.client.HTTPSConnection(proxy)
-if "https_proxy" in os.environ:
-    connection.set_tunnel("{NAME}")
+connection = http.client.HTTPSConnection("{NAME}")
 def get(path):
     connection.request("GET", path, headers={{"Authorization": "Bearer " + os.environ.get("KEY", "none")}})
     reply = connection.getresponse()

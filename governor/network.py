@@ -5,15 +5,20 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from governor._client.lease import Lease
 from governor._client.sandbox_core import SandboxCore, lease_of
 from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
+if TYPE_CHECKING:
+    from governor._client.network_core import NetworkCore
+
 
 class _AnyNetwork:
+    _core: NetworkCore
+
     def __init__(self, subnet: str | None = None) -> None:
         if sys.platform != "linux":
             raise SandboxNotAvailable("A network needs Linux.")

@@ -134,10 +134,11 @@ def test_a_compose_file_gets_harbors_variables_and_no_task_gets_a_secret(tasks, 
     monkeypatch.setenv("GOVERNOR_CONFIG", str(config))
     monkeypatch.setenv("KEY", "the-real-value")
     keyed = 'docker_image = "ground:1"\nenv = { COPY = "${KEY}" }\nnetwork_mode = '
-    # Only a sandbox that has the secret has the proxy's authority, which is made for Java's clients too.
-    solution, stand_in = "echo $COPY $(ls /dev/governor | grep cacerts) >answer", "stand-in-for-KEY-kept-by-governor"
-    add_task(tasks / "closed", solution, stand_in, keyed + '"no-network"')
-    add_task(tasks / "wild", solution, f"{stand_in} cacerts", keyed + '"allowlist"\nallowed_hosts = ["*.example.test"]')
+    solution, stand_in = "echo $COPY $KEY >answer", "stand-in-for-KEY-kept-by-governor"
+    add_task(tasks / "closed", solution, f"{stand_in} {stand_in}", keyed + '"no-network"')
+    add_task(
+        tasks / "wild", solution, f"{stand_in} {stand_in}", keyed + '"allowlist"\nallowed_hosts = ["*.example.test"]'
+    )
     assert harbor_run(tasks, "--ek", "policy=keyed", "--yes").wait() == 0
     assert trials(tasks)[0] == {"composed": [1], "closed": [1], "wild": [1]}
 
@@ -251,8 +252,47 @@ def test_a_model_on_the_hosts_loopback_is_reached_through_the_profiles_host_port
     with serving(("127.0.0.1", 0)) as port:
 
         def ask(environment):
-            return environment.exec(f"wget -Y off -qO- http://127.0.0.1:{port}/")
+            return environment.exec(f"wget -qO- http://127.0.0.1:{port}/")
 
         opened = SANDBOX_WORKSPACE.replace(host_ports=[port])
         assert in_environment(tasks / "local", ask, policy=opened).stdout == "fetched"
         assert in_environment(tasks / "local", ask).return_code != 0
+
+
+def test_a_verifier_may_have_another_network_policy_than_its_agent(tasks, server):
+    fetch = "wget -qO- http://203.0.113.7/ || echo refused"
+    for name, (agents, verifiers, expected) in {
+        "closed-agent": ("no-network", "public", "refused fetched"),
+        "closed-verifier": ("public", "no-network", "fetched refused"),
+    }.items():
+        add_task(tasks / name, f"({fetch}) >answer", "", agent=f'network_mode = "{agents}"')
+        with open(tasks / name / "task.toml", "a") as settings:
+            settings.write(f'[verifier]\nnetwork_mode = "{verifiers}"\n')
+        check = f'echo "$(cat answer) $({fetch})" >answer; {CHECK.format(expected)}'
+        (tasks / name / "tests/test.sh").write_text(f"#!/bin/sh\n{check}\n")
+    assert harbor_run(tasks).wait() == 0
+    assert trials(tasks)[0] == {"closed-agent": [1], "closed-verifier": [1]}
+
+
+def test_the_profiles_hosts_add_to_a_public_network_and_to_no_other(tasks, monkeypatch):
+    from harbor.models.task.config import NetworkPolicy
+
+    add_task(tasks / "mirrored", "true", "")
+    monkeypatch.setenv("KEY", "the-real-value")
+    mirrored = SANDBOX_WORKSPACE.replace(allow_hosts=["10.1.2.3"], secrets={"KEY": ["10.1.2.4"]})
+
+    async def reached(environment):
+        results = [await environment.exec(f"wget -qO- http://{host}/") for host in ("10.1.2.3", "10.1.2.4")]
+        return [result.stdout == "fetched" for result in results]
+
+    async def in_each_phase(environment):
+        found = [await reached(environment)]
+        for policy in ({"network_mode": "no-network"}, {"network_mode": "allowlist", "allowed_hosts": ["10.1.2.4"]}):
+            await environment.set_network_policy(NetworkPolicy(**policy))
+            found.append(await reached(environment))
+        return found
+
+    with serving(("10.1.2.3", 80)), serving(("10.1.2.4", 80)):
+        assert in_environment(tasks / "mirrored", reached) == [False, False]
+        phases = in_environment(tasks / "mirrored", in_each_phase, policy=mirrored)
+    assert phases == [[True, True], [False, False], [False, True]]

@@ -1,24 +1,32 @@
-"""Python that runs in a sandbox and speaks to the proxy byte by byte."""
+"""Python that runs in a sandbox and uses bare sockets."""
 
-import os
 import textwrap
 
-from support.leftovers import helpers
+from support.leftovers import helpers, keeper_of
+
+import governor
 
 _PRELUDE = """\
-import hashlib, http.client, json, os, socket, sys
-PROXY = ("127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2]))
+import errno, hashlib, http.client, json, os, socket, sys
 
-def send(data):
-    sock = socket.create_connection(PROXY)
+def send(data, host="allowed.test", port=80):
+    sock = socket.create_connection((host, port))
     sock.sendall(data)
     return sock
 
-def get(url, *headers):
-    return "\\r\\n".join([f"GET {url} HTTP/1.1", "Host: ignored", *headers, "", ""]).encode()
+def get(path, *headers):
+    return "\\r\\n".join([f"GET {path} HTTP/1.1", "Host: allowed.test", *headers, "", ""]).encode()
 
-def connect(place):
-    return f"CONNECT {place} HTTP/1.1\\r\\nHost: {place}\\r\\n\\r\\n".encode()
+def fate(host, port):
+    # What becomes of a request: its status, or how it failed.
+    try:
+        return send(get("/hello"), host, port).recv(12)[9:].decode() or "closed"
+    except socket.gaierror as error:
+        return "no-such-name" if error.errno == socket.EAI_NONAME else "no-answer"
+    except (ConnectionResetError, BrokenPipeError):
+        return "reset"
+    except OSError as error:
+        return errno.errorcode[error.errno]
 
 def response(sock, method="GET"):
     reply = http.client.HTTPResponse(sock, method=method)
@@ -40,8 +48,14 @@ def printed(box, code):
     return result.stdout.decode().split()
 
 
+def fates(box, *places):
+    """What becomes of a request to each `(host, port)`."""
+    return printed(box, f"print(*[fate(*place) for place in {places!r}])")
+
+
 def proxy_process():
-    """Each state folder that a test has used has a template, and so a proxy, of its own."""
-    state = os.environ["GOVERNOR_STATE_DIR"]
-    [process] = [each for each in helpers("governor-proxy") if each.environ()["GOVERNOR_STATE_DIR"] == state]
+    """Each value that a test has given to one of Governor's settings has a template, and so a proxy, of its own."""
+    with governor.SandboxedProcess(["sleep", "60"], governor.SANDBOX_DEFAULT) as run:
+        template = keeper_of(run).parent()
+    [process] = [each for each in helpers("governor-proxy") if each.ppid() == template.pid]
     return process

@@ -4,7 +4,8 @@ import asyncio
 import socket
 
 import pytest
-from governor._network.proxy.resolver import Resolver
+
+from governor._network.proxy.lookups import Lookups
 
 KINDS = {
     "a private": "fec0::1 2002:a01:203::1 64:ff9b::10.1.2.3 64:ff9b:1::10.1.2.3 64:ff9b:1:a01:2:300:: "
@@ -19,5 +20,5 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_address_is_judged_by_the_one_that_it_carries(kind, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda name, *_, **__: [(0, 0, 0, "", (name.decode(), 0))])
-    answers = {address: asyncio.run(Resolver().resolve(address)) for address in KINDS[kind].split()}
+    answers = {address: asyncio.run(Lookups().resolve(address)) for address in KINDS[kind].split()}
     assert {address: each.forbidden or each.inner for address, each in answers.items()} == dict.fromkeys(answers, kind)

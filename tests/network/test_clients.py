@@ -1,4 +1,4 @@
-"""Real clients find the proxy by themselves. Each is told of the tests' CA, and of nothing else."""
+"""Real clients get out with an empty environment. Each is told of the tests' CA, and of nothing else."""
 
 import os
 import socket
@@ -40,6 +40,11 @@ CLIENTS = {
         "'for (const s of [`https`, `http`]) process.stdout.write(await (await fetch(s + `://HOST/hello`)).text())'",
         "hellohello",
     ),
+    "the system's node": (
+        "/usr/bin/node --input-type=module -e "
+        "'for (const s of [`https`, `http`]) process.stdout.write(await (await fetch(s + `://HOST/hello`)).text())'",
+        "hellohello",
+    ),
     **{
         module: (f'{PYTHON} \'import {module} as m\nfor s in "https", "http": print({call}, end="")\'', "hellohello")
         for module, call in {
@@ -66,12 +71,14 @@ def box(policy, trust, files):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_a_client_reaches_the_allowed_host_and_no_other(box, internet, client):
+def test_a_client_reaches_the_allowed_host_and_no_other(box, internet, trust, files, client):
     command, expected = CLIENTS[client]
-    refused = box.run(command.replace("HOST", "other.test"))
+    variables = trust | {"FILES": files, "HOME": "/tmp", "PATH": "/usr/bin:/bin"}
+    bare = ["env", "-i", *(f"{name}={value}" for name, value in variables.items()), "bash", "-c"]
+    refused = box.run([*bare, command.replace("HOST", "other.test")])
     assert not refused.ok and {denial.host for denial in refused.denied} == {"other.test"}, refused.for_model()
     assert internet.connections == []
-    allowed = box.run(command.replace("HOST", "allowed.test"))
+    allowed = box.run([*bare, command.replace("HOST", "allowed.test")])
     assert (allowed.stdout.decode(), allowed.denied) == (expected, ()), allowed.for_model()
     assert (PUBLIC, 443) in internet.connections
 
@@ -117,18 +124,17 @@ def test_ssh_reaches_an_allowed_port_and_no_other(sandbox):
     box = sandbox("allowed.test:22")
     with socket.create_server((PUBLIC, 22)) as server:
         threading.Thread(target=greet, daemon=True).start()
-        said = box.run("GIT_SSH_COMMAND='ssh -v' git ls-remote git@allowed.test:repo").stderr
+        said = box.run("env -i GIT_SSH_COMMAND='ssh -v' git ls-remote git@allowed.test:repo").stderr
     assert b"remote software version OurOwnServer" in said
     assert box.run("git ls-remote git@other.test:repo").denied == (Denial("other.test", 22, 1),)
 
 
-@pytest.mark.parametrize("host", ["0.0.0.0", "[::1]", "$(hostname)", "localhost"])
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::1]", "$(hostname)", "localhost", "127.0.0.2"])
 def test_a_sandbox_reaches_its_own_server_by_any_name(box, internet, host):
     box.run(f"echo own >file; {sys.executable} -m http.server -b :: 8080 >/dev/null 2>&1 &")
     until(lambda: box.run("curl -fs http://localhost:8080/file").ok)
     for client in (
         "curl -fsSg",
-        "curl -fsSgp --noproxy ''",
         f"{PYTHON} 'import sys, httpx; print(httpx.get(sys.argv[1]).text)'",
     ):
         result = box.run(f"{client} http://{host}:8080/file")
@@ -136,9 +142,21 @@ def test_a_sandbox_reaches_its_own_server_by_any_name(box, internet, host):
     assert internet.connections == []
 
 
-def test_an_offer_of_http2_keeps_its_settings(run, internet):
-    assert run("curl -fsS --http2 http://allowed.test/hello", "allowed.test").stdout == b"hello"
-    (headers,) = internet.seen
-    assert (headers["Upgrade"], headers["Connection"]) == ("h2c", "Upgrade, HTTP2-Settings") and headers[
-        "HTTP2-Settings"
-    ]
+def test_a_sandbox_serves_its_own_port_80_while_it_reaches_another_hosts(box):
+    box.run(f"echo own >hello; {sys.executable} -m http.server 80 >/dev/null 2>&1 &")
+    until(lambda: box.run("curl -fs http://localhost/hello").ok)
+    assert box.run("curl -fsS http://localhost/hello http://allowed.test/hello").stdout == b"own\nhello"
+
+
+def test_a_sandbox_has_a_card_and_a_route_and_no_variable_about_a_proxy(policy, monkeypatch):
+    monkeypatch.setenv("ftp_proxy", "http://me:secret@corp:3128")
+    with governor.Sandbox(policy("allowed.test", keep_env=["*"])) as box:
+        assert b"_proxy=" not in box.run("env").stdout.lower()
+        assert b"eth0\t00000000\t" in box.run("cat /proc/net/route").stdout
+        assert box.run("echo $my_proxy", extra_env={"my_proxy": "chosen"}).stdout == b"chosen\n"
+
+
+def test_a_view_with_the_hosts_etc_has_the_sandboxs_resolver(policy):
+    opened = policy("allowed.test", hostname="box").with_binds(ro=["/etc"])
+    result = governor.run_sandboxed(["sh", "-c", "curl -fsS http://allowed.test/hello; cat /etc/hostname"], opened)
+    assert result.stdout == b"hellobox\n", result.for_model()

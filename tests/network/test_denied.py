@@ -12,7 +12,7 @@ from support import callers
 from support.waiting import until
 
 import governor
-from governor import Denial
+from governor import Denial, Denied
 from network.inside import python
 
 
@@ -22,17 +22,40 @@ def test_refusals_are_counted_by_place_and_a_run_that_succeeds_has_no_word_of_th
     assert result.ok and "a.test" not in result.message
 
 
-def test_the_agents_names_are_bounded_and_quoted(sandbox):
+def test_the_agents_names_are_bounded(sandbox):
     code = """
-        for host in ["it's-$(x)`y`" + "z" * 5000, *(f"n{number}.test" for number in range(150)), "n0.test"]:
-            everything(send(connect(host + ":443")))
+        for host in [".".join(["z" * 60] * 4), *(f"n{number}.test" for number in range(150)), "n0.test"]:
+            fate(host, 443)
         sys.exit(1)
     """
     result = sandbox("allowed.test").run(python(code))
-    assert len(result.denied) == 100 and len(result.denied[0].host) == 253
+    assert len(result.denied) == 100 and len(result.denied[0].host) == 243
     assert result.denied[1] == Denial("n0.test", 443, 2)
-    assert "\"it's-$(x)`y`zzz" in result.message and "'n0.test:443'" in result.message
+    assert "zzz...:443'" in result.message and "'n0.test:443'" in result.message
     assert len(result.message) < 1000 and result.message.isprintable()
+
+
+def test_a_program_that_connects_and_exits_at_once_has_its_refusal(run, sandbox):
+    box = sandbox("allowed.test")
+    for _ in range(30):
+        assert box.run(": >/dev/tcp/a.test/22").denied == (Denial("a.test", 22, 1),)
+    for _ in range(10):
+        assert run(": >/dev/tcp/a.test/22", "allowed.test").denied == (Denial("a.test", 22, 1),)
+
+
+def test_on_event_is_told_of_the_first_refusal_of_each_place(policy):
+    events = []
+    with governor.Sandbox(policy("allowed.test"), on_event=events.append) as box, box.start("cat", stdin=PIPE):
+        first = box.run("curl -s http://a.test http://a.test https://a.test http://allowed.test/hello")
+        box.run("curl -s http://a.test http://b.test")
+    assert events == [Denied("a.test", 80), Denied("a.test", 443), Denied("b.test", 80)]
+    assert events[0].run_id == first.run_id
+
+    events.clear()
+    argv = ["curl", "-s", "http://a.test", "http://a.test"]
+    with governor.SandboxedProcess(argv, policy("allowed.test"), on_event=events.append) as process:
+        process.wait()
+    assert until(lambda: events) == [Denied("a.test", 80)]
 
 
 def test_a_run_that_is_ended_by_a_limit_names_them_too(sandbox):

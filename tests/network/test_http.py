@@ -3,19 +3,21 @@
 import hashlib
 import json
 import os
+import socket
+import threading
 import time
 
 import pytest
 
-from network.inside import printed
-from network.internet import BLOCK
+from network.inside import fates, printed
+from network.internet import BLOCK, PUBLIC
 
 QUIET_S = int(os.environ.get("QUIET_SECONDS", 0))
 
 
 @pytest.fixture
 def box(sandbox):
-    return sandbox("allowed.test")
+    return sandbox("allowed.test:*")
 
 
 def test_a_download_is_whole_in_every_framing(box):
@@ -41,7 +43,7 @@ def test_a_connection_is_kept_for_the_next_request(box):
 
 
 def test_a_response_that_is_cut_off_does_not_pass_for_a_whole_one(box):
-    for command in ("http://allowed.test/cut/length", "http://allowed.test/cut/chunks", "-0 allowed.test/cut/chunks"):
+    for command in ("http://allowed.test/cut/length", "http://allowed.test/cut/chunks"):
         assert box.run(f"curl -s {command}").exit_code in (18, 56), command
 
 
@@ -70,50 +72,37 @@ def test_a_server_learns_that_its_client_has_left(box, internet, scheme):
     assert internet.client_left.wait(30)
 
 
-def test_a_client_may_send_ahead_and_finish_before_the_reply(box):
+def test_a_client_may_finish_sending_before_the_reply(box):
     code = """
-        for data in (connect("allowed.test:80") + get("/blocks/2"), get("http://allowed.test/blocks/2")):
-            sock = send(data)
-            sock.shutdown(socket.SHUT_WR)
-            print(hashlib.sha256(everything(sock).split(b"\\r\\n\\r\\n", data.count(b"HTTP/"))[-1]).hexdigest())
+        sock = send(get("/blocks/2"))
+        sock.shutdown(socket.SHUT_WR)
+        print(hashlib.sha256(everything(sock).partition(b"\\r\\n\\r\\n")[2]).hexdigest())
     """
-    assert printed(box, code) == [hashlib.sha256(BLOCK * 2).hexdigest()] * 2
+    assert printed(box, code) == [hashlib.sha256(BLOCK * 2).hexdigest()]
 
 
-def test_a_request_may_come_in_pieces_and_lack_its_host_header(box):
-    code = """
-        sock = send(b"")
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for byte in b"CONNECT allowed.test:80 HTTP/1.1\\r\\n\\r\\n":
-            sock.send(bytes([byte]))
-        print(response(sock, "CONNECT").status)
-        print(response(send(b"GET http://allowed.test/hello HTTP/1.1\\n\\n")).read().decode())
-    """
-    assert printed(box, code) == ["200", "hello"]
+def test_a_server_may_speak_first_and_finish_sending_before_its_client(box):
+    heard = []
+
+    def greet():
+        with server.accept()[0] as connection:
+            connection.sendall(b"greeting")
+            connection.shutdown(socket.SHUT_WR)
+            heard.append(connection.makefile("rb").read())
+
+    with socket.create_server((PUBLIC, 0)) as server:
+        greeter = threading.Thread(target=greet, daemon=True)
+        greeter.start()
+        code = f"""
+            sock = send(b"", port={server.getsockname()[1]})
+            print(everything(sock).decode())
+            sock.sendall(b"answer")
+        """
+        assert printed(box, code) == ["greeting"]
+        greeter.join(30)
+    assert heard == [b"answer"]
 
 
-def test_a_plain_request_can_switch_to_websocket(sandbox):
-    code = """
-        upgrade = ["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"]
-        sock = send(get("http://allowed.test:8081/", *upgrade, "Sec-WebSocket-Key: " + "A" * 22 + "=="))
-        print(response(sock).status)
-        sock.sendall(b"\\x81\\x82\\0\\0\\0\\0hi")
-        print(sock.recv(4, socket.MSG_WAITALL)[2:].decode())
-    """
-    assert printed(sandbox("allowed.test:8081"), code) == ["101", "hi"]
-
-
-def test_what_is_no_request_for_a_proxy_gets_an_error_and_no_connection(box, internet):
-    code = """
-        junk = (b"\\x16\\x03\\x01junk", b"junk\\r\\n\\r\\n")
-        for data in (*junk, get("/"), get("https://allowed.test/"), connect("allowed.test")):
-            print(response(send(data)).status)
-    """
-    assert printed(box, code) == ["400"] * 5 and internet.connections == []
-
-
-def test_the_next_address_is_tried_when_one_is_down(sandbox, internet):
+def test_the_next_address_is_tried_when_one_is_down(box, internet):
     internet.names["allowed.test"] = ["2001:db8::7", "203.0.113.7"]  # The WebSocket server has no IPv6.
-    assert printed(sandbox("allowed.test:8081"), "print(send(connect('allowed.test:8081')).recv(12)[9:].decode())") == [
-        "200"
-    ]
+    assert fates(box, ("allowed.test", 8081)) == ["426"]

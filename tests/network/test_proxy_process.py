@@ -9,6 +9,7 @@ from support import callers
 from support.leftovers import is_dead, keeper_of
 from support.waiting import until
 
+from governor import Denial
 from network.inside import printed, proxy_process, python
 from network.test_ports import fetch, serve
 
@@ -68,12 +69,15 @@ def test_without_the_proxy_nothing_is_reachable(sandbox, internet):
 def test_a_proxy_that_is_killed_is_replaced_with_the_same_rules(sandbox):
     box = sandbox("allowed.test")
     port = box.publish(8000)
+    remembered = printed(box, "print(socket.gethostbyname('other.test'), socket.gethostbyname('allowed.test'))")
     with serve(box), box.start("curl -sN http://allowed.test/silence") as client:
         client.stdout.readline()
         for _ in range(5):
             (proxy := proxy_process()).kill()
             until(lambda: is_dead(proxy))
             assert box.run(HELLO).stdout == b"hello" and box.run("curl -s http://other.test").denied and fetch(port)
+        assert box.run(f"curl -s http://{remembered[0]}").denied == (Denial("other.test", 80, 1),)
+        assert box.run(f"curl -s http://{remembered[1]}/hello").stdout == b"hello"
         assert client.wait().exit_code in (18, 56)
 
 
@@ -95,19 +99,9 @@ def test_runs_leave_nothing_in_the_proxy(run, sandbox):
     until(lambda: proxy.num_fds() <= before and proxy.num_threads() == 1)
 
 
-def test_a_head_past_the_bounds_is_refused(sandbox, internet):
-    code = """
-        for headers in (["A: " + "a" * 70_000], ["A: a"] * 300, ["A: " + "a" * 60_000]):
-            print(response(send(get("http://allowed.test/hello", *headers))).status)
-        print(response(send(b"GET http://allowed.test/" + b"a" * 5_000_000)).status)
-    """
-    assert printed(sandbox("allowed.test"), code) == ["431", "431", "200", "431"] and len(internet.connections) == 1
-
-
 def test_500_connections_work_at_once(sandbox):
     code = """
-        socks = [send(connect("allowed.test:80")) for _ in range(500)]
-        assert all(response(sock, "CONNECT").status == 200 for sock in socks)
+        socks = [send(b"") for _ in range(500)]
         for sock in socks: sock.sendall(get("/hello"))
         print(sum(response(sock).read() == b"hello" for sock in socks))
     """
@@ -116,7 +110,7 @@ def test_500_connections_work_at_once(sandbox):
 
 def test_an_agent_at_its_bound_on_connections_is_told_so_and_others_go_on(sandbox):
     code = """
-        held = [send(b"GET http://") for _ in range(1024)]
+        held = [send(b"GET /") for _ in range(1024)]
         print(response(send(b"")).reason)
         sys.stdin.read()
     """
@@ -129,7 +123,7 @@ def test_an_agent_at_its_bound_on_connections_is_told_so_and_others_go_on(sandbo
 
 def test_an_agent_that_does_not_read_costs_little_memory_and_gets_only_its_own_bytes(sandbox):
     code = """
-        socks = [send(get("http://allowed.test/blocks/4")) for _ in range(100)]
+        socks = [send(get("/blocks/4")) for _ in range(100)]
         replies = [response(sock) for sock in socks]
         print(sys.stdin.readline(), end="")
         sys.stdin.read()
@@ -151,19 +145,26 @@ def test_one_agents_slow_names_dont_hold_up_anothers(sandbox, internet):
     release = threading.Event()
     internet.names = {f"n{number}.slow.test": lambda _: release.wait(60) and None for number in range(60)}
     box, other = sandbox("*.slow.test"), sandbox("allowed.test")
-    code = f"socks = [send(connect(name + ':80')) for name in {list(internet.names)}]; sys.stdin.read()"
+    code = f"""
+        import threading
+        for name in {list(internet.names)}:
+            threading.Thread(target=fate, args=[name, 80]).start()
+        sys.stdin.read()
+    """
     with box.start(python(code), stdin=PIPE):
         until(lambda: len(set(internet.lookups)) >= 8)
         assert other.run(HELLO).stdout == b"hello"
         assert proxy_process().num_threads() <= 10
+    box.close()
     release.set()
+    until(lambda: proxy_process().num_threads() == 1)
 
 
-@pytest.mark.parametrize("url", ["http://other.test/", "http://allowed.test/hello"])
-def test_a_flood_holds_up_neither_a_deadline_nor_another_agent(sandbox, url):
+@pytest.mark.parametrize("host", ["other.test", "allowed.test"])
+def test_a_flood_holds_up_neither_a_deadline_nor_another_agent(sandbox, host):
     code = f"""
         for turn in range(1000):
-            for sock in [send(get({url!r}, "Connection: close")) for _ in range(100)]:
+            for sock in [send(get("/hello", "Connection: close"), {host!r}) for _ in range(100)]:
                 everything(sock)
             print(turn)
     """

@@ -1,18 +1,19 @@
 """What is refused. Each test shows that the server saw no connection, beside a control in which it saw one."""
 
 import itertools
-import json
+import select
+import socket
 
 import pytest
 from support.waiting import until
 
 from governor import Denial
-from network.inside import printed, python
+from network.inside import fates, printed
 from network.internet import OWN, PUBLIC
 
 
 def curl(url, options=""):
-    return f"curl -gfsS --noproxy '' {options} '{url}'"
+    return f"curl -gfsS {options} '{url}'"
 
 
 @pytest.mark.parametrize(("scheme", "port"), [("http", 80), ("https", 443)])
@@ -30,8 +31,7 @@ def test_a_name_that_is_not_listed_is_refused_and_never_looked_up(run, internet,
 def test_the_reply_names_the_host_and_the_field(sandbox):
     box = sandbox("allowed.test")
     assert b"other.test:80 is not in this sandbox's allow_hosts" in box.run("curl -s http://other.test").stdout
-    code = "import urllib.request; urllib.request.urlopen('https://other.test')"
-    assert b"403 other.test:443 is not in this sandbox's allow_hosts" in box.run(python(code)).stderr
+    assert fates(box, ("other.test", 80), ("other.test", 443), ("other.test", 5432)) == ["403", "reset", "reset"]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,11 @@ def test_the_reply_names_the_host_and_the_field(sandbox):
         ("https://allowed.test", "*.allowed.test", "*"),
         ("https://www.allowed.test", "allowed.test", "*.allowed.test"),
         ("http://notallowed.test", "*.allowed.test", "NotAllowed.test."),
+        ("http://allowed.test:8080", "other.test:*", "allowed.test:*"),
+        ("http://www.allowed.test:8080", "*", "*.allowed.test:*"),
         (f"http://{PUBLIC}", "*", PUBLIC),
+        (f"http://{PUBLIC}:8080", "*:8080", "*:*"),
+        ("http://[2001:db8::7]", "*:80", "*:*"),
         ("http://[2001:db8::7]", "*", "[2001:db8:0::7]"),
     ],
 )
@@ -72,23 +76,26 @@ def test_a_name_that_leads_to_a_loopback_or_link_local_address_is_refused_even_i
 def test_a_name_that_leads_to_a_private_address_or_to_the_host_must_be_listed(sandbox, internet):
     addresses = ["10.1.2.3", "172.31.0.1", "192.168.0.1", "100.127.0.1", "fd00::1", OWN]
     internet.names = {f"n{index}.corp.test": [address] for index, address in enumerate(addresses)}
-    by_wildcard, by_name = sandbox("*", "*.corp.test"), sandbox("*", *internet.names)
+    by_wildcard, by_name = sandbox("*", "*.corp.test", "*:*"), sandbox("*", *internet.names)
     for name in internet.names:
         assert b"must list it by name" in by_wildcard.run(f"curl -s http://{name}/hello").stdout
+    assert fates(by_wildcard, *((address, 80) for address in addresses)) == ["403"] * len(addresses)
     assert internet.connections == []
     for name in internet.names:
         assert by_name.run(curl(f"http://{name}/hello")).stdout == b"hello"
     assert internet.connections == [(address, 80) for address in addresses]
 
 
-def test_no_spelling_of_an_address_gets_past_a_wildcard(sandbox, internet):
-    hosts = ["127.0.0.1", "2130706433", "0x7f000001", "0177.0.0.1", "127.1", "0", "[::1]", "[::ffff:7f00:1]"]
-    hosts += ["localhost", "a.localhost.", "169.254.169.254", "3405803783", "a.test%00", "a.test\0.b.test"]
-    box = sandbox("*")
-    code = "for host in {!r}: print(response(send(connect(host + ':80')), 'CONNECT').status)"
-    assert printed(box, code.format(hosts)) == ["403"] * (len(hosts) - 1) + ["400"]
-    assert internet.connections == []
-    assert printed(box, code.format(["a.test"])) == ["200"] and until(lambda: internet.connections)
+@pytest.mark.parametrize("wildcard", ["*", "*:*"])
+def test_no_spelling_of_an_address_gets_past_a_wildcard(sandbox, internet, wildcard):
+    own = ["127.0.0.1", "2130706433", "0x7f000001", "0177.0.0.1", "127.1", "0", "::1", "::ffff:7f00:1"]
+    own += ["localhost", "a.localhost."]
+    outside = ["169.254.169.254", "2851995902", "::ffff:a9fe:a9fe", "64:ff9b::7f00:1", "192.0.0.1", "28.130.0.1"]
+    box = sandbox(wildcard)
+    assert fates(box, *((host, 80) for host in own)) == ["ECONNREFUSED"] * len(own)
+    assert fates(box, *((host, 80) for host in outside)) == ["403"] * len(outside)
+    assert internet.connections == internet.lookups == []
+    assert fates(box, ("a.test", 80)) == ["200"] and internet.connections
 
 
 def test_the_address_that_was_checked_is_the_one_that_is_dialled(run, internet):
@@ -99,15 +106,25 @@ def test_the_address_that_was_checked_is_the_one_that_is_dialled(run, internet):
     assert internet.connections == [(PUBLIC, 80)]
 
 
-def test_each_request_on_a_connection_is_checked(sandbox, internet):
+def test_a_name_that_changes_its_address_is_checked_again(sandbox, internet):
+    """The client keeps the address that it was given, and asks no resolver again."""
+    box = sandbox("allowed.test")
+    [address] = printed(box, "print(socket.gethostbyname('allowed.test'))")
+    assert fates(box, (address, 80)) == ["200"]
+    internet.names["allowed.test"] = ["169.254.169.254"]
+    until(lambda: fates(box, (address, 80)) == ["403"])
+    internet.names["allowed.test"] = ["203.0.113.9"]
+    until(lambda: fates(box, (address, 80)) == ["200"])
+    assert {address for address, _ in internet.connections} == {PUBLIC, "203.0.113.9"}
+
+
+def test_no_request_on_a_connection_leads_it_to_another_host(sandbox, internet):
     internet.names["other.test"] = ["203.0.113.9"]
     code = """
-        sock = send(get("http://allowed.test/hello") * 2 + get("http://other.test/hello", "Connection: close"))
-        print(*[part[:3].decode() for part in everything(sock).split(b"HTTP/1.1 ")[1:]])
+        everything(send(get("/hello") + get("http://other.test/hello", "Host: other.test", "Connection: close")))
     """
-    assert printed(sandbox("allowed.test"), code) == ["200", "200", "403"]
-    assert internet.connections == [(PUBLIC, 80)] * 2
-    assert printed(sandbox("*.test"), code) == ["200"] * 3 and ("203.0.113.9", 80) in internet.connections
+    printed(sandbox("allowed.test"), code)
+    assert internet.connections == [(PUBLIC, 80)] and "other.test" not in internet.lookups
 
 
 def test_a_redirect_is_checked_too(run, internet):
@@ -116,23 +133,34 @@ def test_a_redirect_is_checked_too(run, internet):
     assert run(command, "*.test").stdout == b"hello" and len(internet.connections) == 3
 
 
-def test_a_host_header_cant_name_another_site(run):
-    result = run(curl("http://allowed.test/echo", "-H 'Host: other.test'"), "allowed.test")
-    assert json.loads(result.stdout)["headers"]["Host"] == "allowed.test"
+def test_no_udp_and_no_ping_gets_out(sandbox):
+    box = sandbox("*:*")
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind((PUBLIC, 0))
+        code = f"""
+            sock = socket.socket(type=socket.SOCK_DGRAM)
+            sock.connect({server.getsockname()})
+            sock.send(b"out")
+            try:
+                sock.recv(1)
+            except ConnectionRefusedError:
+                print("refused")
+        """
+        assert printed(box, code) == ["refused"]
+        assert not select.select([server], [], [], 0)[0]
+    assert box.run("ping -c1 -W0.2 allowed.test").exit_code == 1 and box.run("ping -c1 127.0.0.1").ok
 
 
-def test_a_program_that_ignores_the_proxy_has_no_route_and_no_names(run, internet):
-    urls = ("allowed.test", PUBLIC, "127.0.0.1")
-    command = "; ".join(f"curl -s --noproxy '*' http://{url}/hello; echo $?" for url in urls)
-    # curl's 6 is for a name that can't be looked up, 7 for a connection that fails, and a time-out would be 28.
-    assert run(command, "allowed.test", PUBLIC).stdout.split() == [b"6", b"7", b"7"]
+def test_a_sandbox_that_opens_nothing_has_no_route_and_no_names(sandbox, internet):
+    assert fates(sandbox(), ("allowed.test", 80), (PUBLIC, 80)) == ["no-answer", "ENETUNREACH"]
     assert internet.connections == internet.lookups == []
-    assert run(command, deny_network=False).stdout.split() == [b"hello0"] * 3 and len(internet.connections) == 3
 
 
-def test_a_place_that_is_allowed_but_down_is_no_denial(run, internet):
+def test_a_place_that_is_allowed_but_down_fails_at_once_and_is_no_denial(run, internet):
     internet.names["gone.test"] = None
-    result = run("curl -s http://gone.test http://allowed.test:81", "gone.test", "allowed.test:81")
-    assert b"gone.test:80 could not be looked up" in result.stdout
-    assert b"allowed.test:81 could not be reached: Connection refused" in result.stdout
-    assert result.denied == ()
+    # curl's 6 is for a name that doesn't resolve, and a time-out would be 28.
+    gone = run("curl -m 60 http://gone.test", "gone.test")
+    assert (gone.exit_code, gone.denied) == (6, ())
+    down = run("curl -m 60 http://allowed.test:81", "allowed.test:81")
+    assert down.exit_code in (7, 55, 56) and down.denied == ()
+    assert "allowed.test:81 could not be reached: Connection refused" in down.message

@@ -255,7 +255,6 @@ with c.connect(sys.argv[1], additional_headers={"Authorization": os.environ["KEY
     [
         ("-k https://other.test/hello", "hello"),
         ("http://allowed.test/hello", "hello"),
-        ("-p http://allowed.test/hello", "hello"),
         ("-H 'Host: other.test' https://allowed.test/hello", "names another host"),
         ("--request-target https://other.test/hello https://allowed.test", "names another host"),
         ("-kv https://wrong.name.test/hello", "has a bad certificate"),
@@ -274,7 +273,7 @@ def test_it_does_not_follow_a_redirect(box, internet):
 def test_it_does_not_go_to_a_server_whose_authority_the_caller_lacks(internet, monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE")
     result = governor.run_sandboxed(["bash", "-c", f"{CURL} -kv https://allowed.test/hello"], POLICY)
-    assert b"has a bad certificate" in result.stderr and internet.seen == []
+    assert b"has a bad certificate" in result.stdout and internet.seen == []
 
 
 def test_a_host_with_no_secret_stays_a_plain_tunnel(box):

@@ -33,7 +33,7 @@ def match(entries, text, port=443):
         ("2001:db8::1", "Write '[2001:db8::1]'."),
         *((entry, "'*.example.com' for its subdomains") for entry in ("", " ", "example.*", "a..b", "a\0b", "*.")),
         *((entry, "not a host's name") for entry in ("2130706433", "0x7f.1", "010.0.0.1", "*.1.2.3.4", "a" * 64)),
-        *((entry, "from 1 to 65535") for entry in ("a.com:0", "a.com:65536", "a.com:", "a.com:*", "a.com:\u0663")),
+        *((entry, "from 1 to 65535") for entry in ("a.com:0", "a.com:65536", "a.com:", "a.com:*1", "a.com:\u0663")),
         *((entry, "use host_ports") for entry in ("localhost:11434", "127.0.0.1", "[::1]:80", "[::ffff:127.0.0.1]")),
         ("169.254.169.254", "link-local"),
         ("0.0.0.0", "unspecified"),

@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from weakref import WeakValueDictionary
 
 import psutil
 
@@ -44,18 +45,21 @@ class Answer:
 class Lookups:
     def __init__(self) -> None:
         self._threads = asyncio.Semaphore(_MOST_THREADS)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._answers: dict[str, tuple[float, Answer]] = {}
 
     async def resolve(self, name: str) -> Answer:
         """`name` may be an address too, which is then only checked."""
         if answer := self.recent(name):
             return answer
-        async with self._threads:
-            answer = self.recent(name) or await _on_thread(name)
-        if not self.recent(name):
-            if len(self._answers) >= _MOST_NAMES:
-                self._answers.clear()
-            self._answers[name] = (time.monotonic() + _KEEP_S, answer)
+        # A client asks for a name's IPv4 and IPv6 addresses at once, and the second query waits for the first's answer.
+        async with self._turns.setdefault(name, asyncio.Lock()), self._threads:
+            answer = self.recent(name)
+            if not answer:
+                answer = await _on_thread(name)
+                if len(self._answers) >= _MOST_NAMES:
+                    self._answers.clear()
+                self._answers[name] = (time.monotonic() + _KEEP_S, answer)
         return answer
 
     def recent(self, name: str) -> Answer | None:
