@@ -80,6 +80,12 @@ def join_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def entry_for(host: str, port: int) -> str:
+    """The shortest entry of `allow_hosts` that allows this place."""
+    entry = join_port(host, port)
+    return entry.rpartition(":")[0] if port in _WEB_PORTS else entry
+
+
 def canonical_host(text: str) -> str | None:
     """The one spelling of an ASCII name or an address, or None if the text is neither."""
     if len(text) > MOST_NAME_CHARS + 1 or not text.isascii():

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from governor._policy.hosts import entry_for
 from governor._state.named_files import Grants, destination_of, open_destination
+from governor._text.warnings import say
 from governor.cli import OWN_FAILURE, complain
 from governor.errors import EXPECTED, OutsideViewError, SandboxPolicyError
 from governor.policy import SANDBOX_OFF
 
 if TYPE_CHECKING:
-    from governor.result import SandboxResult
+    from governor.result import Denial, SandboxResult
 
 EXIT_STATUSES = (
     "It exits with the command's code, 128+N for signal N, 124 for a timeout, 125 for a failure of its own, "
@@ -22,6 +25,7 @@ EXIT_STATUSES = (
 )
 _TIMED_OUT, _CANNOT_RUN, _NOT_FOUND = 124, 126, 127
 _SIGINT, _SIGPIPE = 2, 13
+_MOST_NAMED = 10
 
 
 def conclude(
@@ -54,6 +58,8 @@ def conclude(
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
     if _is_worth_telling(result):
         complain(result.message)
+    if result.denied:
+        say(_how_to_allow(result.denied))
     if result.snapshot:
         from governor.cli.changes import tell_of_changes
 
@@ -62,6 +68,16 @@ def conclude(
     if result_path is not None:
         _write_result(result_path, destination, result)
     return _exit_status(result, stop_signal)
+
+
+def _how_to_allow(denied: tuple[Denial, ...]) -> str:
+    entries = list(dict.fromkeys(entry_for(denial.host, denial.port) for denial in denied))
+    more = f", and {len(entries) - _MOST_NAMED} more" if len(entries) > _MOST_NAMED else ""
+    named = entries[:_MOST_NAMED]
+    return (
+        f"It was refused {', '.join(named)}{more}. To allow a host, pass --allow-host {shlex.quote(named[0])}, "
+        "or add it to a profile's allow_hosts."
+    )
 
 
 def _is_worth_telling(result: SandboxResult) -> bool:

@@ -127,6 +127,13 @@ def test_the_command_opens_the_network(internet, tmp_path, given_by):
     assert "'other.test:80'" in done.stderr
 
 
+def test_the_command_names_the_refused_hosts_of_a_run_that_succeeds(internet):
+    script = "curl -s https://a.test https://a.test b.test:81 >/dev/null; true"
+    done = callers.call([*callers.GOVERNOR, "run", "--allow-host", "allowed.test", "--", "sh", "-c", script])
+    assert done.returncode == 0
+    assert "It was refused a.test, b.test:81. To allow a host, pass --allow-host a.test," in done.stderr
+
+
 def test_a_batch_job_opens_the_network(internet, tmp_path):
     job = {"id": "a", "argv": ["sh", "-c", COMMAND]}
     job["policy"] = {"allow_hosts": ["allowed.test"], "host_ports": [8080]}
