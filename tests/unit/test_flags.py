@@ -42,6 +42,7 @@ CHANGES = {
     "--deny-syscalls bpf,ptrace": ISOLATED | {"deny_syscalls": ("bpf", "ptrace")},
     "--deny-syscalls none": ISOLATED | {"deny_syscalls": ()},
     "--image debian:12": ISOLATED | {"image": "debian:12"},
+    "--hostname db": ISOLATED | {"hostname": "db"},
     "--secret A@a.test,b.test --secret B@b.test": CLOSED | {"secrets": {"A": ["a.test", "b.test"], "B": ["b.test"]}},
     "--landlock --isolate": ISOLATED | {"use_landlock": True},
 }

@@ -65,6 +65,7 @@ KEYWORD_ONLY = {
     "image": None,
     "env": (),
     "secrets": (),
+    "hostname": None,
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]

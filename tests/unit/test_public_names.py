@@ -13,7 +13,7 @@ NAMES = """
     SandboxKilled SandboxNotAvailable SandboxPolicyError run_sandboxed run_sandboxed_async SandboxedProcess
     AsyncSandboxedProcess Pool load_config run_batch apply_rlimits_in_child detect_isolation_tools wrap_with_bubblewrap
     SANDBOX_WORKSPACE Denial Sandbox AsyncSandbox SandboxGone Shell AsyncShell Held Snapshot Change ApplyConflict
-    build_image undo
+    build_image undo Denied Network AsyncNetwork
 """.split()  # noqa: SIM905
 RUN_OPTIONS = dict.fromkeys(["stdin", "env", "cwd", "extra_env", "agent", "pool", "backend"])
 RUN_OPTIONS |= {"stdout": PIPE, "stderr": PIPE, "pass_fds": (), "keep_changes": True}
