@@ -24,7 +24,7 @@ from governor._protocol.messages import Opened
 from governor._protocol.specs import Image
 from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy, isolates, kept_variables
+from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
@@ -73,7 +73,8 @@ class BoxArguments:
         # Even a network that opens with nothing allowed can be given a way out later, by `update`.
         may_have_gateway = policy.deny_network and policy.use_bubblewrap
         self.callers_proxies = callers_proxies(environment()) if may_have_gateway else None
-        if may_have_gateway:  # A proxy that was chosen for this agent is kept, since it may be on one of `host_ports`.
+        # An `env` is often the caller's own. A proxy that was chosen for this agent may be on one of `host_ports`.
+        if may_have_gateway and (env is None or reachable_hosts(policy) or policy.host_ports):
             self.env = of_policy | without_proxies(self.env) | extra
 
         self._certificates: certificates.Bundles | None = None

@@ -13,6 +13,7 @@ import itertools
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from typing import NamedTuple
@@ -59,6 +60,7 @@ class NetworkCore:
         self._members: dict[str, _Member] = {}  # The key is the sandbox's id.
         self._port_numbers = itertools.count()
         self._is_closed = False
+        _NETWORKS.add(self)
 
     def connect(self, lease: Lease, aliases: Iterable[str], address: str | None) -> str:
         opened = lease.opened
@@ -100,6 +102,14 @@ class NetworkCore:
             if self._to_bridge:
                 self._to_bridge.close()
                 self._to_bridge = None
+
+    def let_go_after_fork(self) -> None:
+        """A fork's copies of these descriptors would keep the network up after its maker's end."""
+        for member in self._members.values():
+            member.connection.close()
+            member.port.to_member.close()
+        if self._to_bridge:
+            self._to_bridge.close()
 
     def _check_process(self) -> None:
         if self._pid != os.getpid():
@@ -163,6 +173,7 @@ class NetworkCore:
         for member in list(self._members.values()):
             if member.lease.why_gone:
                 self._remove(member)
+                self._tell_names()
 
     def _tell_names(self) -> None:
         members: dict[str, list[str]] = {}
@@ -180,6 +191,17 @@ class NetworkCore:
             if self._members.get(member.lease.opened.id) is member:
                 self._remove(member)
                 self._tell_names()
+
+
+_NETWORKS: weakref.WeakSet[NetworkCore] = weakref.WeakSet()
+
+
+def _let_go_after_fork() -> None:
+    for network in _NETWORKS:
+        network.let_go_after_fork()
+
+
+os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
 def _tell(member: _Member, message: Members) -> None:

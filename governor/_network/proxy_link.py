@@ -119,7 +119,10 @@ class ProxyLink:
         return self._gateway
 
     def change(self, rules: Rules, alongside: Steps[None] | None = None) -> Steps[None]:
-        """Put new rules in force. If they can't be, or if the steps `alongside` raise, the old ones stay."""
+        """Put new rules in force. If they can't be, or if the steps `alongside` raise, the old ones stay.
+
+        A proxy that is too slow to confirm them raises too. They are then in `rules`, and it will follow them.
+        """
         Upstreams(rules.callers_proxies)  # This raises for a proxy that can't be used.
         yield from self.connect()
         if rules.reachable or rules.host_ports:
@@ -182,7 +185,9 @@ class ProxyLink:
         self._answer = None
         self._tell(request)
         if not (yield from until(lambda: self._answer, _START_S)):
-            raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
+            raise errors.SandboxNotAvailable(
+                "Governor's proxy has been sent the change, and has not confirmed it. See whether it has been stopped."
+            )
         if isinstance(self._answer, Error):
             raise self._answer.exception()
 
@@ -263,7 +268,8 @@ class ProxyLink:
     def _reconnect(self) -> Steps[None]:
         try:
             yield from self.connect()
-        except errors.EXPECTED:
+        except errors.EXPECTED as error:
+            self._answer = Error.of(error)
             self._close_sockets()  # Otherwise clients would wait on them for ever.
 
     def _hang_up(self) -> None:

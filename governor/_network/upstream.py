@@ -48,7 +48,7 @@ def _named_by(variables: Mapping[str, str], *names: str) -> Upstream | None:
         pass
     # The value is left out, since it may hold a password and this text goes into the history.
     raise SandboxNotAvailable(
-        f"allow_hosts sends connections through the caller's proxy, but {name} is not of the form "
+        f"Allowed connections, and a build's, go through the caller's proxy, but {name} is not of the form "
         f"http://[USER:PASSWORD@]HOST:PORT. SOCKS and https:// proxies can't be used. Change {name}, or unset it."
     )
 

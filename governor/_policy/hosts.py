@@ -19,8 +19,9 @@ Match = Literal["listed", "wildcard"]
 
 OPENINGS = ("allow_hosts", "host_ports")  # These fields can be changed in a live box.
 GATEWAY_ADDRESS = "192.0.0.1"
-# It has no search domain, since the resolver would give an address to any name that a client made with one.
-RESOLVER_SETTINGS = f"nameserver {GATEWAY_ADDRESS}\n".encode()
+# The resolver would give an address to any name that a client made with a search domain, so there must be none. glibc
+# takes one from the host's name unless `search .` forbids it, and musl fails on that line unless ndots is 0.
+RESOLVER_SETTINGS = f"nameserver {GATEWAY_ADDRESS}\nsearch .\noptions ndots:0\n".encode()
 MOST_NAME_CHARS = 253
 MOST_HOSTNAME_CHARS = 64  # This is the kernel's bound.
 EVERYWHERE = "*:*"

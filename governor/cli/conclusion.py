@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from governor._policy.hosts import entry_for
+from governor._policy.hosts import entry_for, forbidden_kind
 from governor._state.named_files import Grants, destination_of, open_destination
 from governor._text.warnings import say
 from governor.cli import OWN_FAILURE, complain
@@ -73,11 +73,12 @@ def conclude(
 def _how_to_allow(denied: tuple[Denial, ...]) -> str:
     entries = list(dict.fromkeys(entry_for(denial.host, denial.port) for denial in denied))
     more = f", and {len(entries) - _MOST_NAMED} more" if len(entries) > _MOST_NAMED else ""
-    named = entries[:_MOST_NAMED]
-    return (
-        f"It was refused {', '.join(named)}{more}. To allow a host, pass --allow-host {shlex.quote(named[0])}, "
-        "or add it to a profile's allow_hosts."
-    )
+    text = f"It was refused {', '.join(entries[:_MOST_NAMED])}{more}."
+    for denial in denied:
+        if not forbidden_kind(denial.host):
+            entry = shlex.quote(entry_for(denial.host, denial.port))
+            return f"{text} To allow a host, pass --allow-host {entry}, or add it to a profile's allow_hosts."
+    return text
 
 
 def _is_worth_telling(result: SandboxResult) -> bool:

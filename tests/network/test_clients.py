@@ -160,3 +160,4 @@ def test_a_view_with_the_hosts_etc_has_the_sandboxs_resolver(policy):
     opened = policy("allowed.test", hostname="box").with_binds(ro=["/etc"])
     result = governor.run_sandboxed(["sh", "-c", "curl -fsS http://allowed.test/hello; cat /etc/hostname"], opened)
     assert result.stdout == b"hellobox\n", result.for_model()
+    assert b"127.0.1.1 box" in governor.run_sandboxed(["cat", "/etc/hosts"], opened).stdout

@@ -128,10 +128,10 @@ def test_the_command_opens_the_network(internet, tmp_path, given_by):
 
 
 def test_the_command_names_the_refused_hosts_of_a_run_that_succeeds(internet):
-    script = "curl -s https://a.test https://a.test b.test:81 >/dev/null; true"
+    script = "curl -s 169.254.169.254 https://a.test https://a.test b.test:81 >/dev/null; true"
     done = callers.call([*callers.GOVERNOR, "run", "--allow-host", "allowed.test", "--", "sh", "-c", script])
     assert done.returncode == 0
-    assert "It was refused a.test, b.test:81. To allow a host, pass --allow-host a.test," in done.stderr
+    assert "refused 169.254.169.254, a.test, b.test:81. To allow a host, pass --allow-host a.test," in done.stderr
 
 
 def test_a_batch_job_opens_the_network(internet, tmp_path):

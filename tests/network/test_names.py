@@ -27,6 +27,11 @@ def test_only_an_allowed_name_that_exists_leads_anywhere(sandbox, internet):
     assert set(internet.lookups) <= {"allowed.test", "gone.test"}
 
 
+def test_a_dot_in_the_hosts_name_adds_no_domain_to_a_short_name(sandbox, internet):
+    box = sandbox("mirror", "nas.home.arpa", hostname="agent.corp.test")
+    assert fates(box, ("mirror", 80), ("db", 80), ("nas.home.arpa", 80)) == ["200", "no-such-name", "200"]
+
+
 def test_no_kind_of_query_for_a_refused_name_leaves_the_sandbox(sandbox, internet):
     """A query goes to the gateway whichever server it is addressed to."""
     code = f"""{ASKING}

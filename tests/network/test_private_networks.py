@@ -158,14 +158,15 @@ def test_names_outlast_the_proxy_and_a_restore_and_a_fork_is_on_no_network(netwo
         assert fates(fork, ("db", 80)) == ["no-answer"]
 
 
-def test_it_ends_with_the_process_that_made_it(server, sandbox, spawn):
+def test_it_ends_with_the_process_that_made_it_even_if_a_fork_of_that_lives_on(server, sandbox, spawn):
     db, agent = server(hostname="db"), sandbox()
     code = f"""
         from governor import Network, Sandbox
         network = Network()
         for box_id in {db.id, agent.id}:
             network.connect(Sandbox.attach(box_id))
-        print(flush=True)
+        if os.fork():
+            print(flush=True)
         sys.stdin.read()
     """
     maker = spawn(callers.script(code))

@@ -14,7 +14,7 @@ from governor._isolation.bubblewrap.abilities import Abilities
 from governor._isolation.bubblewrap.draft import ViewDraft
 from governor._isolation.bubblewrap.hints import Hints
 from governor._isolation.bubblewrap.identity import Identity, identity_in
-from governor._isolation.bubblewrap.mounts import DEV, READ_ONLY
+from governor._isolation.bubblewrap.mounts import DEV, READ_ONLY, WRITABLE
 from governor._isolation.bubblewrap.programs import check_program
 from governor._isolation.bubblewrap.view import View
 from governor._isolation.clients import client_files
@@ -25,7 +25,7 @@ from governor._isolation.python import may_start_python, venv_warning
 from governor._isolation.syscalls import MACHINES
 from governor._linux.files import read
 from governor._policy.hosts import RESOLVER_SETTINGS
-from governor._protocol.specs import BoxSpec
+from governor._protocol.specs import BoxSpec, Policy
 from governor.errors import OutsideViewError, SandboxPolicyError
 
 _HOMES = ("/home/agent", "/tmp/agent")  # The second is for when /home is bound.
@@ -41,6 +41,7 @@ _HELD_BY_MOUNTS = (
     "readonly_root",
     "hostname",
 )
+_RESOLVER_FILE = "/etc/resolv.conf"
 _NAME_FILES = ("/etc/passwd", "/etc/group", "/etc/hosts")
 
 
@@ -109,10 +110,14 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, paths: BoxPaths, can_make_files: 
     files = {path: content for path, content in files.items() if view.is_private(path)}
     if can_make_files:
         files |= client_files(spec, clients_folder(view), env)
-        if policy.deny_network and (view.has_system or policy.has_openings):
-            files |= _in_place_of(view, "/etc/resolv.conf", RESOLVER_SETTINGS)
-        if policy.hostname and view.has_system:
-            files |= _in_place_of(view, "/etc/hostname", f"{policy.hostname}\n".encode())
+        for path, content in _network_files(policy, host.name, view.has_system).items():
+            placed = _in_place_of(view, path, content)
+            files |= placed
+            if path == _RESOLVER_FILE and policy.reachable and not placed:
+                raise SandboxPolicyError(
+                    f"allow_hosts needs a {path} of Governor's, and a bind leaves no place for it. "
+                    "Bind the files that you need from /etc, and not the whole folder."
+                )
     return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, env=env, workdir=workdir, files=files)
 
 
@@ -149,10 +154,26 @@ def finished_plan(
     )
 
 
+def _network_files(policy: Policy, hosts_name: str, has_system: bool) -> dict[str, bytes]:
+    """With the host's own, a command would call an allowed name by a bare address, or ask a resolver out of reach."""
+    files = {}
+    if policy.deny_network and (has_system or policy.has_openings):
+        files[_RESOLVER_FILE] = RESOLVER_SETTINGS
+        files["/etc/hosts"] = _own_hosts(policy.hostname or hosts_name)
+    if policy.hostname and has_system:
+        files["/etc/hostname"] = f"{policy.hostname}\n".encode()
+    return files
+
+
+def _own_hosts(host_name: str) -> bytes:
+    # git makes up no address for a commit unless the host's name has a domain.
+    return f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {host_name}.localdomain {host_name}\n".encode()
+
+
 def _in_place_of(view: View, path: str, content: bytes) -> dict[str, bytes]:
     """A file of Governor's for a path at which the view may have the host's, or a link of the host's."""
     real = view.real(path)
-    covers_hosts = view.mounts.kind_at(real) == READ_ONLY and os.path.isfile(view.on_host(real))
+    covers_hosts = view.mounts.kind_at(real) in (READ_ONLY, WRITABLE) and os.path.isfile(view.on_host(real))
     return {real: content} if covers_hosts or view.is_private(real) else {}
 
 
@@ -200,8 +221,7 @@ def _workdir(view: ViewDraft, spec: BoxSpec, fresh_folder: str | None, home: str
 def name_files(identity: Identity, home: str, host_name: str, with_hosts: bool) -> dict[str, bytes]:
     """They give the sandbox a user and a host name without showing it the host's."""
     user, uid, gid = identity.name, identity.uid, identity.gid
-    # git makes up no address for a commit unless the host's name has a domain.
-    hosts = f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {host_name}.localdomain {host_name}\n".encode()
+    hosts = _own_hosts(host_name)
     return {
         "/etc/passwd": os.fsencode(f"{user}:x:{uid}:{gid}:{user}:{home}:/bin/sh\n"),
         "/etc/group": os.fsencode(f"{user}:x:{gid}:\n"),

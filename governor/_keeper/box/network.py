@@ -87,11 +87,15 @@ class BoxNetwork:
 
     def change(self, openings: Mapping[str, Any], alongside: Steps[None] | None) -> Steps[None]:
         """Change the openings and take the steps `alongside`. If either fails, neither changes anything."""
-        link = self.link_for(min(openings))
+        link = self.link_for(" or ".join(openings))
         with (yield from self._turn()):
             policy = self.policy._replace(**openings)
-            yield from link.change(self._rules(policy), alongside)
-            self.policy = policy
+            rules = self._rules(policy)
+            try:
+                yield from link.change(rules, alongside)
+            finally:
+                if link.rules is rules:
+                    self.policy = policy
 
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
         with (yield from self._turn()):
@@ -165,6 +169,7 @@ class BoxNetwork:
         yield from self._linked().change(self._rules(self.policy))
 
     def _adopt(self, peer: Peer, request: OwnNetwork) -> Steps[None]:
+        """Give a gateway to the network namespace that a build, which has no isolation of ours, has made itself."""
         namespaces = dict(zip(("owner", "net"), peer.connection.take_fds(2), strict=True))
         try:
             self.policy = self.policy._replace(

@@ -49,7 +49,7 @@ class _Service(NamedTuple):
 class _Listener(NamedTuple):
     stream: Stream
     service_for: Callable[[Stream], _Service]
-    host_port: int | None
+    host_port: int | None = None  # This is set if it leads to that port of the host's loopback.
 
 
 class ProxiedBox:
@@ -212,7 +212,7 @@ class ProxiedBox:
         stream = Stream(self._share, listener.stream.socket.accept()[0])
         if len(self._connections) >= self._most_connections:
             with stream:
-                self._turn_away(stream, speaks_http=listener.service_for == self._for_gateway)
+                self._turn_away(stream)
             return
         service = listener.service_for(stream)
         task = self._loop.create_task(_serve(stream, service))
@@ -223,11 +223,11 @@ class ProxiedBox:
         stream, _ = self._connections.pop(task)
         stream.close()
 
-    def _turn_away(self, stream: Stream, speaks_http: bool) -> None:
+    def _turn_away(self, stream: Stream) -> None:
         text = f"This sandbox has {self._most_connections} connections open, which is the most. Close some."
         if self._has_no_backlog.is_set():
             self._tell(Unreached(text))
-        if not speaks_http or stream.socket.getsockname()[1] != HTTP_PORT:
+        if stream.socket.getsockname()[1] != HTTP_PORT:
             stream.reset_on_close()
             return
         try:

@@ -111,7 +111,7 @@ class Resolver:
         return bool(name and self._routes.needs_lookup(name))
 
     async def _find(self, name: str) -> _Finding:
-        if not name or name.endswith(".arpa"):
+        if not name or name.endswith((".in-addr.arpa", ".ip6.arpa")):
             return _NO_SUCH_NAME
         if name in self.members:
             return _Finding(Rcode.NOERROR, tuple(self.members[name][:_MOST_ADDRESSES]))
