@@ -99,7 +99,7 @@ def _modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
         "governor._isolation.bubblewrap.sandbox": policy.use_bubblewrap,
         "governor._isolation.landlock.sandbox": policy.use_landlock,
         **dict.fromkeys(("governor._git.guard", "governor._git.carried"), policy.protect_git),
-        "governor._network.proxy_link": policy.allow_hosts or policy.host_ports or policy.secrets,
+        **dict.fromkeys(("governor._network.proxy_link", "governor._network.bridge"), policy.deny_network),
         "governor._keeper.box.volumes": policy.bind_cow or policy.image,
         "governor._isolation.bubblewrap.image": policy.image,
     }
