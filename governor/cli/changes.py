@@ -14,6 +14,7 @@ from governor._policy.paths import whole_path
 from governor._text.names import listed_briefly
 from governor._text.warnings import redirect
 from governor.cli import complain, paging, tables, work_ids
+from governor.cli.last import LAST
 from governor.result import Change
 from governor.sandbox import Sandbox
 from governor.snapshot import Snapshot, undo
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         _print_changes(undo(whole_path("FOLDER", args.folder)), "Undid the last apply, with")
         return 0
     work = work_ids.work_named(args.id)
-    last = work if isinstance(work, Snapshot) and args.id == work_ids.LAST else None
+    last = work if isinstance(work, Snapshot) and args.id == LAST else None
     if last and args.command != "diff":
         work_ids.check_was_shown(last, args.command)
     if args.command == "diff":

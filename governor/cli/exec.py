@@ -16,6 +16,7 @@ from governor._text.names import quoted
 from governor._text.warnings import redirect
 from governor.cli import complain, descriptors, flags, foreground
 from governor.cli.conclusion import EXIT_STATUSES, conclude
+from governor.cli.last import live_id
 from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxGone, SandboxPolicyError
 from governor.result import SandboxResult
@@ -24,7 +25,9 @@ from governor.result import SandboxResult
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.usage = "governor exec SANDBOX [OPTIONS] -- COMMAND..."
     parser.epilog = f"What the command leaves in the background goes on. {EXIT_STATUSES}"
-    parser.add_argument("sandbox", metavar="SANDBOX", help="its id, a prefix that no other has, or its unit's name")
+    parser.add_argument(
+        "sandbox", metavar="SANDBOX", help="its id, a prefix that no other has, its unit's name, or last"
+    )
     parser.add_argument(
         "--timeout", dest="wall_seconds", metavar="TIME", help="running time, or none (default: the sandbox's)"
     )
@@ -47,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     lease = Lease()
 
     def attach() -> Grants:
-        drive(lease.attach(_id_of(args.sandbox)))
+        drive(lease.attach(_id_of(live_id(args.sandbox))))
         return lease.opened.policy
 
     def attend() -> tuple[SandboxResult, int | None]:

@@ -11,13 +11,14 @@ from typing import TypeVar
 from governor._operator.state_folders.readings import Status, with_commands
 from governor._text.names import printable, quoted
 from governor.cli import complain
+from governor.cli.last import live_id
 from governor.cli.reach import Reach, Target, add_all_users
 from governor.errors import EXPECTED, SandboxPolicyError
 
 _Answer = TypeVar("_Answer")
 _AT_ONCE = 200  # Each request takes a thread and a descriptor.
 _IDS = ("run_id", "sandbox")
-RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, or a unit's name"
+RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, a unit's name, or last"
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +68,8 @@ def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
     """
     if args.run is None and args.agent is None and args.pool is None:
         raise SandboxPolicyError(f"Say which runs to {args.command}: RUN, --agent NAME or --pool NAME.")
+    if args.run is not None:
+        args.run = live_id(args.run)
     found = [target for target in reach.present()[0] if passes_filters(target.status, args)]
     entries = [target.status for target in found]
     if args.run is not None:

@@ -9,6 +9,7 @@ from governor._operator.state_folders.readings import FIELD_OF, Status, is_sandb
 from governor._policy.quantities import format_time
 from governor._text.names import quoted
 from governor.cli import history, ps, selection, tables
+from governor.cli.last import live_id
 from governor.cli.reach import Reach, add_all_users
 
 _FACTS = ("user", "agent", "pool", "command", "state", "outcome", "message", "error", "exit_code", "retryable")
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with Reach(args) as reach:
-        found, past_commands = _find(reach, args.run)
+        found, past_commands = _find(reach, live_id(args.run))
     if found is None:
         raise ProcessLookupError(
             f"No run has the id {quoted(args.run)}. See `governor ps` and `governor history`. {reach.where()}"

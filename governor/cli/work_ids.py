@@ -5,29 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 
-from governor._changes.checkouts import folders_up_from, identity_of
 from governor._client.reviews import Review
 from governor._client.sandbox_core import review_of
 from governor._state import live
 from governor._state.location import store_dir
-from governor._store.manifest import Manifest
 from governor._store.store import Store
 from governor._text.names import printable, quoted
 from governor.cli import complain, selection
+from governor.cli.last import LAST, live_id, live_ids_here, of_this_folder
 from governor.errors import SandboxPolicyError
 from governor.sandbox import Sandbox
 from governor.snapshot import Snapshot, stored_snapshot
 
-LAST = "last"
 _SHOWN = "shown"  # A file of this name marks the snapshot that `diff last` took.
 
 
 def work_named(word: str) -> Sandbox | Snapshot:
     if word == LAST and not _is_a_snapshots_name(word):
-        snapshots = snapshots_here()
-        work = snapshots[-1] if snapshots else _only_sandbox_here()
-        complain(f"last is {work.id}.")
-        return work
+        return _last_work()
     return open_sandbox(word, may_be_snapshot=True) or _snapshot(word)
 
 
@@ -36,11 +31,7 @@ def review_for(work: Sandbox | Snapshot) -> Review:
 
 
 def sandbox_named(word: str) -> Sandbox:
-    if word == LAST:
-        box = _only_sandbox_here()
-        complain(f"last is {box.id}.")
-        return box
-    found = open_sandbox(word)
+    found = open_sandbox(live_id(word))
     if not found:
         raise SandboxPolicyError(f"No open sandbox has the id {quoted(word)}. `governor ps` lists them.")
     return found
@@ -62,7 +53,7 @@ def open_sandbox(word: str, may_be_snapshot: bool = False) -> Sandbox | None:
 def snapshots_here() -> list[Snapshot]:
     """Those of the current folder, or of one above it. The oldest comes first."""
     snapshots = Snapshot.list()
-    ids = {manifest.id for manifest in _of_this_folder([each for _, each in Store(store_dir()).snapshots()])}
+    ids = {manifest.id for manifest in of_this_folder([each for _, each in Store(store_dir()).snapshots()])}
     return [snapshot for snapshot in snapshots if snapshot.id in ids]
 
 
@@ -96,33 +87,21 @@ def _is_a_snapshots_name(word: str) -> bool:
     return any(word == snapshot.name for snapshot in Snapshot.list())
 
 
-def _of_this_folder(manifests: list[Manifest]) -> list[Manifest]:
-    """Those of the nearest folder that has any. A moved folder is known by its identity."""
-    for folder in folders_up_from(os.getcwd()):
-        identity = identity_of(folder)
-        found = [
-            manifest
-            for manifest in manifests
-            for key, volume in manifest.cow_volumes().items()
-            if (volume.identity == identity if volume.identity else key == folder)
-        ]
-        if found:
-            return found
-    return []
-
-
-def _only_sandbox_here() -> Sandbox:
-    alive = {run.status["run_id"] for run in live.live_runs()}
-    ids = sorted({each.id for each in _of_this_folder(list(Store(store_dir()).manifests())) if each.id in alive})
-    if len(ids) > 1:
-        raise SandboxPolicyError(f"Several sandboxes are open on this folder. Name one of them: {', '.join(ids)}.")
-    box = open_sandbox(ids[0]) if ids else None
-    if not box:
+def _last_work() -> Sandbox | Snapshot:
+    """Return the newest snapshot of the current folder or, if it has none, its live run."""
+    snapshots = snapshots_here()
+    live_ids = live_ids_here()
+    if snapshots:
+        complain(f"last is {snapshots[-1].id}.")
+        if live_ids:
+            complain(f"That is a snapshot. For the work that is still going on here, name {' or '.join(live_ids)}.")
+        return snapshots[-1]
+    if not live_ids:
         raise SandboxPolicyError(
             f"`last` stands for the newest work on the current folder, and {printable(os.getcwd())} has none. "
             "See `governor snapshots` and `governor ps`."
         )
-    return box
+    return sandbox_named(LAST)
 
 
 def _snapshot(word: str) -> Snapshot:

@@ -39,6 +39,7 @@ class BoxListing:
             "isolation": "none",
             "waited_s": spec.waited_s,
             "store": None,
+            "folder": spec.folder or spec.callers_folder,
         }
         self._is_lasting = spec.is_lasting
         self._entry = entry
