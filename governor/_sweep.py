@@ -142,8 +142,7 @@ def _sweep_file(stem: str) -> bool:
         if os.fstat(fd).st_nlink:
             if description := live.read_description(stem):
                 end_run(description, live.keeper_name(stem))
-                # A sandbox gets no run record, but its commands do.
-                for run in description.get("commands", [description]):
+                for run in live.runs_in(description):
                     _record_as_lost(run)
             live.remove(stem)
         return True

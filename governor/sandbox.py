@@ -138,9 +138,9 @@ class Sandbox(SandboxCore):
         """Make or replace a regular file, and the folders above it, with a command's view and rights."""
         drive(self._writing(path, data, user))
 
-    def publish(self, port: int) -> int:
+    def publish(self, port: int, *, host_port: int | None = None) -> int:
         """A port of the host's 127.0.0.1 that leads to this one inside, until the sandbox ends."""
-        return drive(self._publishing(port))
+        return drive(self._publishing(port, host_port))
 
     def set_secret(self, name: str, value: str) -> None:
         """Replace the value of one of the policy's `secrets`, for every request from now on."""

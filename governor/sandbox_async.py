@@ -139,8 +139,8 @@ class AsyncSandbox(SandboxCore):
     async def write(self, path: Path, data: bytes | str, *, user: User = None) -> None:
         await drive_async(self._writing(path, data, user))
 
-    async def publish(self, port: int) -> int:
-        return await drive_async(self._publishing(port))
+    async def publish(self, port: int, *, host_port: int | None = None) -> int:
+        return await drive_async(self._publishing(port, host_port))
 
     async def set_secret(self, name: str, value: str) -> None:
         await drive_async(self._setting_secret(name, value))

@@ -62,6 +62,7 @@ class BoxArguments:
         self.policy = policy
         self.keeps_changes = keep_changes
         self.snapshot: str | None = None  # This is the folder of the snapshot to start from.
+        self.published: tuple[tuple[int, int], ...] = ()  # See `BoxSpec`.
         self.image: dict[str, Any] | None = None  # This is set once the policy's image is known to be in the store.
 
         extra = checked_env("extra_env", extra_env)

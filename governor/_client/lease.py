@@ -249,7 +249,7 @@ class Lease:
     def _connect_by_id(self, sandbox_id: str) -> Steps[Connection]:
         from governor._state import live
 
-        stems = (stem for stem in live.stems() if (live.read_description(stem) or {}).get("sandbox") == sandbox_id)
+        stems = (stem for stem in live.stems() if live.attachable_id(live.read_description(stem)) == sandbox_id)
         stem = next(stems, None)
         if stem and live.is_of_another_version(live.read_description(stem)):
             raise other_version()

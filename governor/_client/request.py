@@ -96,6 +96,7 @@ class BoxRequest:
             base_bytes=base_bytes() if needs_store else 0,
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
+            published=arguments.published,
             image=arguments.image,
             certificates=arguments.bundles(),
             secrets=arguments.secrets,

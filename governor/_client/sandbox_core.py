@@ -190,8 +190,9 @@ class SandboxCore:
         else:
             yield from update
 
-    def _publishing(self, port: int) -> Steps[int]:
-        return self._asking("publish", checked_port("port", port))
+    def _publishing(self, port: int, host_port: int | None) -> Steps[int]:
+        chosen = 0 if host_port is None else checked_port("host_port", host_port)
+        return self._asking("publish", (checked_port("port", port), chosen))
 
     def _setting_secret(self, name: str, value: str) -> Steps[None]:
         names = [known for known, _ in self._opened.policy.secrets]

@@ -35,7 +35,8 @@ class Census:
     def new_tree(self) -> ProcessTree:
         while True:
             self._slot = self._slot % mark.MOST_SLOTS + 1
-            if (number := mark.mark_in(self._box_id, self._slot)) not in self._by_mark:
+            number = mark.mark_in(self._box_id, self._slot)
+            if number not in self._by_mark and number != self.unclaimed.mark:
                 return self._by_mark.setdefault(number, ProcessTree(number, self._read_one))
 
     def plant(self, tree: ProcessTree, pid: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from governor import errors
+from governor._linux.host_port import chosen_listener
 from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import Steps, polled, until
 from governor._network import sockets
@@ -104,14 +105,17 @@ class ProxyLink:
         self._inside = made
         self._hand_over(self._inside, {})
 
-    def publish(self, port: int) -> Steps[int]:
+    def publish(self, port: int, host_port: int = 0) -> Steps[int]:
         yield from self.connect()
         if port not in self._published:
             if len(self._published) >= _MOST_PUBLISHED:
                 raise errors.SandboxPolicyError(f"A sandbox can publish at most {_MOST_PUBLISHED} ports.")
-            self._published[port] = sockets.listener(0)
+            self._published[port] = chosen_listener(host_port) if host_port else sockets.listener(0)
             self._hand_over([], {port: self._published[port]})
-        return int(self._published[port].getsockname()[1])
+        actual = int(self._published[port].getsockname()[1])
+        if host_port not in (0, actual):
+            raise errors.SandboxPolicyError(f"Port {port} is published already, as the host's port {actual}. Use that.")
+        return actual
 
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
         """Until the proxy has it. If that dies meanwhile, the next one gets the value with its rules."""

@@ -8,9 +8,9 @@ A keeper begins with `Ready`. Then, on the socket that its caller holds:
 
 While a box opens, Progress may come before any of those.
 
-Each command of a lasting sandbox has a connection to itself, where `Start` is answered as `Run` is. Such connections
-come from `Connect`, or from the keeper's socket in the state folder, where they begin with `Attach`. A `Control` may
-be sent on any of them, and gets one Value or Error.
+Each command of a lasting sandbox, or that joins an isolated run, has a connection to itself, where `Start` is answered
+as `Run` is. Such connections come from `Connect`, or from the keeper's socket in the state folder, where they begin
+with `Attach`. A `Control` may be sent on any of them, and gets one Value or Error.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,7 @@ FileAction = Literal["discard", "snapshot", "draft", "restore"]
 Purpose = Literal["fork", "land", "read"]
 Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish", "set_secret"] | FileAction
 
-VERSION = 5  # Raise it in each release that changes a message, or the file that describes a live run.
+VERSION = 6  # Raise it in each release that changes a message, or the file that describes a live run.
 
 
 @message
@@ -252,7 +252,8 @@ class Control(NamedTuple):
     """A request about one run, or about a whole sandbox.
 
     The argument of `update` is the limits to change. That of `terminate` and `kill` says who asks, and those two are
-    answered when the run is gone. That of `publish` is a port in the sandbox, and the answer is the host's port for it.
+    answered when the run is gone. That of `publish` is a port in the sandbox and the host's port for it, or 0 for any.
+    Its answer is the host's port.
     A `draft` is a snapshot that is listed nowhere, and its argument is a `Purpose`.
     Snapshots are named by their folders.
     """

@@ -114,6 +114,7 @@ class BoxSpec(NamedTuple):
     base_bytes: int = 0  # The most that one folder in `bind_cow` may hold.
     snapshot: str | None = None  # The folder in the store of the one to start from.
     keeps_changes: bool = True
+    published: tuple[tuple[int, int], ...] = ()  # Each is a port inside and the host's port for it, or 0 for any.
     image: dict[str, Any] | None = None  # The fields of an `Image`.
     certificates: dict[bytes, bytes] | None = None  # For each variable, the content of the file that it is to name.
     secrets: list[tuple[str, bytes]] | None = None  # Their values, which are for the proxy alone.

@@ -1,6 +1,6 @@
 """Live runs. Each keeper holds a locked file that describes its run, and listens on a socket beside it.
 
-A lasting sandbox's description also lists the commands that are running in it.
+A description also lists the commands that callers are running in its box.
 
 The file and the socket last as long as the keeper, so that a launch costs one write. A file that nobody has locked
 belongs to a dead keeper: see `sweep`.
@@ -28,7 +28,7 @@ from governor._state.location import state_dir
 from governor.errors import SandboxNotAvailable
 
 # A description has the keys run_id, agent, pool, backend, started_at, command, limits, unit, cgroup, keeper_pid,
-# sandbox and isolation.
+# sandbox, isolation and folder.
 Description = dict[str, Any]
 
 _NO_RUN = wire.encode(())
@@ -150,6 +150,19 @@ def read_description(stem: str) -> Description | None:
     except (OSError, ValueError, EOFError, TypeError):
         return None
     return description if isinstance(description, dict) and "run_id" in description else None
+
+
+def runs_in(description: Description) -> list[Description]:
+    """Return the descriptions of a box's runs. A sandbox is no run itself, so only its commands count."""
+    itself = [] if description.get("sandbox") else [description]
+    return [*itself, *description.get("commands", ())]
+
+
+def attachable_id(description: Description | None) -> str | None:
+    """Return the box's id if callers can attach to it, as they can to a sandbox and to an isolated run."""
+    if description and (description.get("sandbox") or description.get("isolation", "none") != "none"):
+        return str(description["run_id"])
+    return None
 
 
 def is_of_another_version(description: Description | None) -> bool:

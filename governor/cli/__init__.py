@@ -17,13 +17,14 @@ from governor.errors import EXPECTED
 COMMANDS = {
     "run": ("run", "run a command inside limits"),
     "open": ("open", "open a sandbox that lasts for many commands, and print its id"),
-    "exec": ("exec", "run a command in an open sandbox"),
+    "exec": ("exec", "run a command in an open sandbox or in a live, isolated run"),
+    "publish": ("publish", "open a way from the host to a port of a sandbox or a live, isolated run"),
     "diff": ("changes", "show what a sandbox, a run or a snapshot has changed in its --cow folders"),
     "apply": ("changes", "merge those changes into your files"),
     "branch": ("changes", "make those changes a new branch of your repository"),
     "undo": ("changes", "reverse the last apply in a folder"),
     "discard": ("changes", "drop those changes"),
-    "snapshot": ("snapshots", "keep an open sandbox's files as they are now"),
+    "snapshot": ("snapshots", "keep the files of an open sandbox or a live run as they are now"),
     "restore": ("snapshots", "put an open sandbox's files back as a snapshot has them"),
     "snapshots": ("snapshots", "list the snapshots, and the changes that were kept"),
     "image": ("image", "pull, build, list and remove images"),
@@ -53,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image"):
+    if sys.platform != "linux" and module_name in ("open", "exec", "publish", "changes", "snapshots", "image"):
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

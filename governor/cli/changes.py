@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     if command == "undo":
         add("folder", nargs="?", default=".", metavar="FOLDER", help="where the apply was (default: the current one)")
         return
-    add("id", metavar="ID", help="of an open sandbox, a run that has ended or a snapshot; a snapshot's name; or last")
+    add("id", metavar="ID", help="of a sandbox, a run or a snapshot; a snapshot's name; or last")
     if command == "diff":
         add("folder", nargs="?", metavar="FOLDER", help="which one, if it has several --cow folders")
         add("--stat", action="store_true", help="list the files, with how many lines changed in each")

@@ -18,15 +18,15 @@ from governor.cli import complain, descriptors, flags, foreground
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.cli.last import live_id
 from governor.cli.pipes import PipeRelay
-from governor.errors import SandboxGone, SandboxPolicyError
+from governor.errors import SandboxGone
 from governor.result import SandboxResult
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    parser.usage = "governor exec SANDBOX [OPTIONS] -- COMMAND..."
+    parser.usage = "governor exec ID [OPTIONS] -- COMMAND..."
     parser.epilog = f"What the command leaves in the background goes on. {EXIT_STATUSES}"
     parser.add_argument(
-        "sandbox", metavar="SANDBOX", help="its id, a prefix that no other has, its unit's name, or last"
+        "sandbox", metavar="ID", help="of a sandbox or an isolated run: its id, a prefix, its unit's name, or last"
     )
     parser.add_argument(
         "--timeout", dest="wall_seconds", metavar="TIME", help="running time, or none (default: the sandbox's)"
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument("--workdir", metavar="PATH", help="start in this folder of the sandbox")
     parser.add_argument("--quiet", action="store_true", help="print no warnings")
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
-    # Unlike REMAINDER, this leaves the options between SANDBOX and the program's name to us.
+    # Unlike REMAINDER, this leaves the options between ID and the program's name to us.
     parser.add_argument("argv", nargs=argparse.PARSER, metavar="COMMAND", help="the program and its arguments")
 
 
@@ -67,7 +67,7 @@ def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResul
     stderr = STDOUT if os.path.sameopenfile(1, 2) else PIPE
     streams = terminal.streams(fds, PIPE) if terminal else Streams(None, PIPE, stderr, fds)
     session = MemberSession(lease, arguments, streams, None, is_waited_for=True)
-    session.on_waiting = lambda: complain(f"The sandbox is paused. This waits for `governor resume {lease.opened.id}`.")
+    session.on_waiting = lambda: complain(f"It is paused. This waits for `governor resume {lease.opened.id}`.")
     drive(session.launch())  # Before our handlers are set, so that a signal ends the wait for a paused sandbox.
     pipes = [PipeRelay(streams.ours.pop(number), number) for number in list(streams.ours)]
     signals_fd = foreground.catch_signals()
@@ -84,18 +84,16 @@ def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResul
 
 
 def _id_of(word: str) -> str:
-    runs = [run for stem in live.stems() if (run := live.read_description(stem))]
-    sandboxes = [run for run in runs if run.get("sandbox")]
-    if any(run["run_id"] == word for run in sandboxes):
+    boxes = [box for stem in live.stems() if (box := live.read_description(stem))]
+    if word in map(live.attachable_id, boxes):
         return word
-    from governor.cli.selection import start_of_id, with_prefix  # It is slow to import, and a whole id is usual.
+    from governor.cli.selection import check_attachable, with_prefix  # It is slow to import, and a whole id is usual.
 
-    if found := with_prefix(word, sandboxes):
-        return str(found["run_id"])
-    others = (*runs, *(command for run in sandboxes for command in run.get("commands", ())))
-    if any(run["run_id"].startswith(start_of_id(word)) for run in others):
-        raise SandboxPolicyError(f"{quoted(word)} is a run, not a sandbox. Give the id that `governor open` printed.")
-    raise SandboxGone(
-        f"No open sandbox has the id {quoted(word)}: it has ended, or was never this user's. "
-        "`governor ps` lists the open ones."
-    )
+    found = with_prefix(word, (run for box in boxes for run in (box, *box.get("commands", ()))))
+    if not found:
+        raise SandboxGone(
+            f"No open sandbox or live run has the id {quoted(word)}: it has ended, or was never this user's. "
+            "`governor ps` lists them."
+        )
+    check_attachable(found)
+    return str(found["run_id"])

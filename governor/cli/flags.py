@@ -117,6 +117,11 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
         add("--" + field.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
 
 
+def add_publish_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "let the host reach this port inside, by the port HOST of its 127.0.0.1 (default: a free one)"
+    parser.add_argument("--publish", action="append", default=[], metavar="[HOST:]PORT", help=summary)
+
+
 def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     """The profile with the flags laid over it. From here on, warnings go to stderr, or with --quiet nowhere."""
     warn: Callable[[str], None] = (lambda text: None) if args.quiet else complain

@@ -18,8 +18,10 @@ from typing import Any, NoReturn
 
 from governor._client.sandbox_core import lease_of
 from governor._policy.limits import checked
+from governor._policy.ports import checked_published, published
 from governor._state.location import state_dir
 from governor._text.names import quoted
+from governor._text.warnings import say
 from governor.cli import complain, descriptors, flags
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files, and by default its image and --cow"
     )
     flags.add_policy_flags(parser, default_profile="workspace")
+    flags.add_publish_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
     snapshot = None if args.snapshot is None else Snapshot.get(args.snapshot)
     if snapshot:
         policy = _with_defaults_of(snapshot, policy)
+    ports = checked_published(args.publish, policy.deny_network)
     make = partial(
         Sandbox,
         policy,
@@ -63,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     ours, theirs = socket.socketpair()
     if (pid := os.fork()) == 0:
         ours.close()
-        _be_maker(make, theirs)
+        _be_maker(lambda: _publishing(make(), ports), theirs)
     theirs.close()
     with ours:
         if sandbox_id := ours.recv(100):
@@ -73,6 +77,16 @@ def run(args: argparse.Namespace) -> int:
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _COMPLAINED:
         return 1
     raise SandboxNotAvailable("The process that was to hold the sandbox died while it opened. Try it again.")
+
+
+def _publishing(box: Sandbox, ports: tuple[tuple[int, int], ...]) -> Sandbox:
+    try:
+        for port, host_port in ports:
+            say(published(port, box.publish(port, host_port=host_port or None)))
+    except EXPECTED:
+        box.close()
+        raise
+    return box
 
 
 def _with_defaults_of(snapshot: Snapshot, policy: SandboxPolicy) -> SandboxPolicy:

@@ -8,6 +8,7 @@ import sys
 from governor._client.arguments import Arguments
 from governor._client.request import image_named
 from governor._named_pool import pool_request
+from governor._policy.ports import checked_published
 from governor.cli import flags
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.usage = "governor run [OPTIONS] -- COMMAND..."
     parser.epilog = EXIT_STATUSES
     flags.add_policy_flags(parser)
+    flags.add_publish_flag(parser)
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
     parser.add_argument(
         "argv", nargs="...", metavar="COMMAND", help="the program and its arguments (default: the image's)"
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    published = checked_published(args.publish, policy.deny_network)
     # It is pulled before our signal handlers are set, so that Ctrl-C ends the wait.
     image = image_named(policy.image) if policy.image else None
     if not (argv := argv or (image and image.entrypoint + image.command)):
@@ -37,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         pool = with_shared_queue(pool)  # A queue of our own would hold nothing back.
     request = pool_request(pool)
     arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
+    arguments.published = published
 
     def attend() -> tuple[SandboxResult, int | None]:
         if sys.platform == "win32":

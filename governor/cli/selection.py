@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from governor._operator.state_folders.readings import Status, with_commands
+from governor._state import live
 from governor._text.names import printable, quoted
 from governor.cli import complain
 from governor.cli.last import live_id
@@ -59,6 +60,17 @@ def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
         some = ", ".join(map(named, list(found.values())[-5:])) + (", ..." if len(found) > 5 else "")
         raise SandboxPolicyError(f"{quoted(prefix)} starts the ids of {len(found)} runs: {some}. Give more of the id.")
     return next(iter(found.values()), None)
+
+
+def check_attachable(run: Status) -> None:
+    """Raise unless this is a sandbox or an isolated run, into which a command can reach."""
+    if run.get("sandbox") not in (None, run["run_id"]):
+        raise SandboxPolicyError(f"{run['run_id']} is one command in {run['sandbox']}. Give that id instead.")
+    if not live.attachable_id(run):
+        raise SandboxPolicyError(
+            f"The run {run['run_id']} is not isolated, so its files and ports are the host's own. "
+            "Start it with --isolate or --cow to give it its own."
+        )
 
 
 def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:

@@ -21,7 +21,7 @@ _KEYS = ("id", "name", "created_at", "agent", "size_bytes", "bind_cow")
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
     if command in ("snapshot", "restore"):
-        add("id", metavar="SANDBOX", help="its id, a prefix that no other has, or last")
+        add("id", metavar="ID", help="a live id, a prefix that no other has, or last")
     if command == "snapshot":
         add("--name", help="a name to find it by, which also keeps `governor prune` from removing it")
     elif command == "restore":

@@ -33,7 +33,7 @@ def review_for(work: Sandbox | Snapshot) -> Review:
 def sandbox_named(word: str) -> Sandbox:
     found = open_sandbox(live_id(word))
     if not found:
-        raise SandboxPolicyError(f"No open sandbox has the id {quoted(word)}. `governor ps` lists them.")
+        raise SandboxPolicyError(f"No open sandbox or live run has the id {quoted(word)}. `governor ps` lists them.")
     return found
 
 
@@ -45,8 +45,7 @@ def open_sandbox(word: str, may_be_snapshot: bool = False) -> Sandbox | None:
         return None
     if not any(run.status["run_id"] == found["run_id"] for run in live.live_runs()):
         return None  # Its keeper has died, so by now its changes are a snapshot.
-    if not found.get("sandbox"):
-        raise SandboxPolicyError(f"The run {found['run_id']} has yet to end. Its changes can be had once it has.")
+    selection.check_attachable(found)
     return Sandbox.attach(found["run_id"])
 
 
@@ -111,6 +110,6 @@ def _snapshot(word: str) -> Snapshot:
         if not str(error).startswith("No snapshot"):
             raise
     raise SandboxPolicyError(
-        f"No open sandbox and no snapshot has the id {quoted(word)}. A run or a sandbox that ends with no changes "
-        "leaves none. See `governor snapshots` and `governor ps`."
+        f"No open sandbox and no snapshot has the id {quoted(word)}, and neither has a live run. One that ends with no "
+        "changes leaves no snapshot. See `governor snapshots` and `governor ps`."
     )

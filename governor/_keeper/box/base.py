@@ -90,7 +90,7 @@ class Box:
         """Judge and record a command that has been wound up."""
         yield from judgment.await_output_count(command, self.site)
         extras: dict[str, int] = {}
-        usual_bytes = None if self.spec.is_lasting else self._levels.usual_bytes
+        usual_bytes = None if command.is_part else self._levels.usual_bytes
         if usual_bytes:
             extras["memory_usual_bytes"] = usual_bytes
         network = self.facilities.network
@@ -179,14 +179,14 @@ class Box:
             oom_score=FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM,
             has_cgroup_fd=has_cgroup_fd,
             is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
-            joins_callers_group=not (self.spec.is_lasting or self.spec.policy.new_session or has_terminal),
-            ignores_hangup=self.spec.is_lasting and spec.is_waited_for and has_terminal,
+            joins_callers_group=not (command.is_part or self.spec.policy.new_session or has_terminal),
+            ignores_hangup=command.is_part and spec.is_waited_for and has_terminal,
             user=spec.user,
         )
 
     def _weigh_session(self, command: Command) -> None:
         """Without a session of its own, the command shares its caller's, which must stay as it is."""
-        if self.spec.policy.priority != "normal" and (self.spec.is_lasting or self.spec.policy.new_session):
+        if self.spec.policy.priority != "normal" and (command.is_part or self.spec.policy.new_session):
             self.loop.add(self.facilities.enclosure.weigh_session(command.tree.root))
 
     def _blame_view(self, command: Command) -> None:
@@ -253,7 +253,8 @@ class Box:
         self.loop.stir()
 
     def _leave_note(self, note: str) -> None:
-        """A one-off run has no later result to put it in."""
+        """Keep a note on a background process for the next result."""
+        raise NotImplementedError
 
     def _has_runs(self) -> bool:
         return True
@@ -353,8 +354,9 @@ class Box:
         self._command(run_id).stop(who, has_grace)
 
     def _status(self, run_id: str) -> dict[str, Any]:
-        status = self._command(run_id).status()
-        loan = self.facilities.borrower.status() if self.facilities.borrower and not self.spec.is_lasting else {}
+        command = self._command(run_id)
+        status = command.status()
+        loan = self.facilities.borrower.status() if self.facilities.borrower and not command.is_part else {}
         return status | loan | {"enforced": status["enforced"] | self.facilities.enforced}
 
     def _steer(self, request: Control) -> Steps[object]:
@@ -370,7 +372,7 @@ class Box:
             check_thawable(command.enclosure)
             command.resume()
         else:
-            change = command.enclosure.change if self.spec.is_lasting else self.facilities.change_limits
+            change = command.enclosure.change if command.is_part else self.facilities.change_limits
             yield from command.update(checked_changes(request.argument), change)
             self.listing.publish()
         return None

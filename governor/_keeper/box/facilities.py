@@ -36,7 +36,9 @@ from governor._linux.process_tree import KILL_WAIT_S
 from governor._linux.spawn import Rlimits
 from governor._linux.waiting import Steps, until
 from governor._policy.limits import CGROUP_LIMITS, RATES, Limits
+from governor._policy.ports import check_can_publish, published
 from governor._pool.membership import Membership
+from governor._protocol.messages import Progress
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
 from governor._text.names import printable
@@ -135,6 +137,8 @@ class Facilities:
             for name in ("allow_hosts", "host_ports", "secrets"):
                 if getattr(self._spec.policy, name):
                     self._enforced_by_proxy[name] = "proxy"
+        for port, host_port in self._spec.published:
+            caller.tell(Progress(published(port, self._loop.run(self.publish(port, host_port)))))
         return spawner, shell
 
     def opened_network(self) -> ProxyLink:
@@ -145,6 +149,13 @@ class Facilities:
             self.network = ProxyLink(self._spec, self._loop, self._site.door, namespaces, self._roster.note_refused)
             self._undo.append(self.network.close)
         return self.network
+
+    def publish(self, port: int, host_port: int) -> Steps[int]:
+        """Open a way from the host to a port inside, and return the host's port. A `host_port` of 0 takes any."""
+        check_can_publish(self._spec.policy.deny_network)
+        if not self.view.isolation.namespaces:
+            raise errors.SandboxNotAvailable("publish needs bubblewrap, and this sandbox has only Landlock.")
+        return (yield from self.opened_network().publish(port, host_port))
 
     def warnings(self) -> dict[str, str]:
         return {**self.enclosure.unenforced, **self.view.warnings(), **self._warnings}

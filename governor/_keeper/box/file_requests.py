@@ -10,7 +10,6 @@ from governor import errors
 from governor._keeper.box.view import BoxView
 from governor._keeper.command.roster import Roster
 from governor._keeper.processes.loop import Loop
-from governor._limits.base import Enclosure
 from governor._linux.process_tree import KILL_WAIT_S, ProcessTree
 from governor._linux.waiting import Steps, until
 from governor._protocol.messages import Control, FileAction
@@ -19,31 +18,28 @@ ACTIONS = get_args(FileAction)
 
 
 class FileRequests:
-    """`has_open_file` says whether a caller is reading or writing a file, and `is_paused` whether the sandbox is.
+    """`has_open_file` says whether a caller is reading or writing a file.
 
-    `strays` has the processes that belong to no command.
+    `strays` has the processes that belong to no command. `while_frozen` does some work with the whole box frozen.
     """
 
     def __init__(
         self,
         view: BoxView,
-        enclosure: Enclosure,
         roster: Roster,
         strays: ProcessTree,
         loop: Loop,
         has_open_file: Callable[[], bool],
-        is_paused: Callable[[], bool],
+        while_frozen: Callable[[Steps[Any]], Steps[Any]],
     ) -> None:
         self.is_busy = False  # While a request is being served, no command starts and no file is opened.
-        self.has_frozen = False
         self.entering = 0  # This many commands are being started.
         self._view = view
-        self._enclosure = enclosure
         self._roster = roster
         self._strays = strays
         self._loop = loop
         self._has_open_file = has_open_file
-        self._is_paused = is_paused
+        self._while_frozen = while_frozen
 
     @property
     def is_broken(self) -> bool:
@@ -89,7 +85,7 @@ class FileRequests:
                 work = volumes.snapshot(None, is_idle, is_draft=True, is_only_cow=argument == "land")
             if is_idle:
                 return (yield from self._swapping(work))
-            return (yield from self._frozen(work))
+            return (yield from self._while_frozen(work))
         yield from self._end_processes(f"a {action} of its sandbox")
         if action == "restore":
             return (yield from self._swapping(volumes.restore(argument), view.isolation.first_places))
@@ -108,22 +104,6 @@ class FileRequests:
             raise
         yield from self._view.follow_mounts(moves if moves_after is None else moves_after)
         return answer
-
-    def _frozen(self, work: Steps[Any]) -> Steps[Any]:
-        if not self._roster.commands:
-            return (yield from work)
-        self.has_frozen = True
-        try:
-            yield from self._enclosure.freeze()
-            for command in self._roster.started():
-                command.follow_box(is_paused=True)
-            return (yield from work)
-        finally:
-            self.has_frozen = False
-            if not self._is_paused():
-                self._enclosure.thaw()
-                for command in self._roster.started():
-                    command.follow_box(is_paused=False)
 
     def _end_processes(self, who: str) -> Steps[None]:
         for command in self._roster.started():

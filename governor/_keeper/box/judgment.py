@@ -58,7 +58,6 @@ class Inquest:
         only if no limit ended it. `is_steered` says whether a change to the limits is under way, which the verdict must
         quote.
         """
-        is_lasting = self.spec.is_lasting
 
         def should_stop_draining() -> bool:
             return command.is_ending or command.is_box_paused or not command.peer.is_there
@@ -71,7 +70,7 @@ class Inquest:
         if command.is_ending:
             yield from command.await_grace()
         orphans = 0
-        if command.is_ending or not is_lasting:
+        if command.is_ending or not command.is_part:
             orphans = yield from self._clear_away(command)
         yield from until(lambda: not is_steered())
 
@@ -79,8 +78,8 @@ class Inquest:
         was_ended = outcome_of(evidence) not in ("exited", "signaled")
         if was_ended and not orphans:
             orphans = yield from self._clear_away(command)
-        goes_on = is_lasting and not was_ended and not command.is_ending and command.has_processes()
-        if was_ended and is_lasting:
+        goes_on = command.is_part and not was_ended and not command.is_ending and command.has_processes()
+        if was_ended and command.is_part:
             evidence = evidence._replace(neighbours=self._neighbours(command))
         return evidence._replace(orphans_killed=orphans, survivors=command.findings.survivors), goes_on
 

@@ -47,7 +47,7 @@ class BoxListing:
 
     def publish(self) -> None:
         description = dict(self.description)
-        if self._is_lasting:
+        if self._is_lasting or self._roster.asked_for:
             description["commands"] = list(self._roster.asked_for.values())
         self._entry.publish(description)
 

@@ -1,36 +1,49 @@
-"""A one-off run: a box with one command, which ends with that command."""
+"""A one-off run: a box with one command, which ends with that command.
+
+While an isolated run lives, callers can start further commands in it, as `governor exec` does. Those are its
+**guests**. They share its view and its ceilings, and they end with it.
+"""
 
 from __future__ import annotations
 
 import os
+from typing import Any
 
-from governor._keeper.box.base import RECORDS_COMMANDS, Box
+from governor._keeper.box.base import RECORDS_COMMANDS
+from governor._keeper.box.shared import SharedBox
 from governor._keeper.box.stops import CALLER_GAVE_UP
 from governor._keeper.command.command import Command
+from governor._keeper.command.freezing import FreezeReason
 from governor._keeper.command.plan import plan_command
+from governor._keeper.memory.crowding import KILLED
 from governor._keeper.processes.peers import Peer
 from governor._keeper.processes.site import Site
 from governor._limits.base import Backend
 from governor._linux import spawn
 from governor._linux.waiting import Steps, until
-from governor._policy.limits import with_changes
-from governor._protocol.messages import Finished, Run
+from governor._policy.limits import CGROUP_LIMITS, Limits, with_changes
+from governor._protocol.messages import Control, Error, Finished, Gone, Run
+from governor._protocol.specs import CommandSpec
 from governor._state import journal
+from governor._state.live import Description
 from governor._text.names import command_line
 from governor._verdict.evidence import Evidence
-from governor.errors import EXPECTED
+from governor.errors import EXPECTED, SandboxPolicyError
 
 _LEAST_FILE_BYTES = max(journal.history_bytes() // 2, 16 << 20)  # The keeper's own files can grow to this size.
 
 
-class OneOffBox(Box):
+class OneOffBox(SharedBox):
     """`fds` are the command's descriptors, and then its folder's. The box takes out those that it closes."""
+
+    _main: Command  # `_open` sets this. It is the run's own command.
 
     def __init__(self, request: Run, site: Site, fds: list[int], keepers_swept: int | None) -> None:
         super().__init__(request.box, site, command_line(request.command.argv) if RECORDS_COMMANDS else None)
         self._request = request
         self._fds = fds
         self._keepers_swept = keepers_swept
+        self._kills_before: dict[Command, int] = {}  # For each guest, this counts the OOM kills before its start.
 
     def carry_out(self, backend: Backend | Exception) -> Finished:
         """This raises one of EXPECTED only if the program never ran."""
@@ -48,12 +61,17 @@ class OneOffBox(Box):
         self._weigh_session(command)
         evidence = self._run(self._follow(command))
         facilities.has_survivors = bool(command.findings.survivors)
+        if self._admits_callers:
+            self._admits_callers = False
+            self._discarder.close()
+            self._opener.close()
         facilities.remove()
         evidence = evidence._replace(
             snapshot=facilities.view.kept_as, notes=evidence.notes + facilities.view.last_words
         )
         self.loop.add(self._attend())
         finished = self.loop.run(self._conclude(command, evidence))
+        self._tell_callers(Gone(self._why_gone))
         self._vacate()
         return finished._replace(keepers_swept=self._keepers_swept)
 
@@ -66,6 +84,7 @@ class OneOffBox(Box):
         facilities.lay_out(backend, plan)
         caller = self.site.peers.caller
         command = Command(spec, caller, self.listing.description, plan, facilities.enclosure, kill_on, self._reports)
+        self._main = command
         if facilities.view.plan.isolation == "none":
             self._open_directly(command)
         else:
@@ -90,18 +109,92 @@ class OneOffBox(Box):
         # Under the command's own limit on open files, the spawner might have no room for `pass_fds`.
         rlimits = command.plan.rlimits if max(streams.numbers, default=0) <= 2 else {}
         view.isolation.console_fd = next(filter(os.isatty, by_number.values()), None)
-        self.facilities.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
+        spawner, shell = self.facilities.open_with_spawner(rlimits, files, has_tty=streams.terminal_number is not None)
+        self._admit_callers(spawner, shell)
 
     def _follow(self, command: Command) -> Steps[Evidence]:
         if not command.peer.is_there:
             command.stop(CALLER_GAVE_UP, has_grace=False)
         yield from until(lambda: command.main_has_ended or command.is_ending)
+        self._why_gone = f"The run {self.spec.id} has ended."
+        self._cancel_parts("the end of the run that it had joined", has_grace=False, outcome="cancelled")
         evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
         command.note_judged()
+        if self._admits_callers:
+            yield from self._until_callers_are_served()
         git_notes = yield from self.facilities.git.check(is_last=True)
         return evidence._replace(notes=evidence.notes + git_notes)
 
     def _note_leaving(self, peer: Peer) -> None:
         if peer is self.site.peers.caller:
-            self.roster.commands[self.spec.id].stop(CALLER_GAVE_UP, has_grace=False)
+            self._main.stop(CALLER_GAVE_UP, has_grace=False)
         super()._note_leaving(peer)
+
+    # Its guests. The run's own command has the box's whole enclosure, so freezing that one freezes them too.
+
+    def _is_paused(self) -> bool:
+        return not self._ending and (self._main.frozen_for.needs_own_freeze() or self._main.enclosure.is_frozen())
+
+    def _while_frozen(self, work: Steps[Any]) -> Steps[Any]:
+        try:
+            yield from self._main.freeze(FreezeReason.SNAPSHOT)
+            return (yield from work)
+        finally:
+            self._main.unfreeze(FreezeReason.SNAPSHOT)
+
+    def _check_limits(self, limits: Limits) -> None:
+        ceilings = [name for name in CGROUP_LIMITS if limits.get(name) is not None]
+        if ceilings:
+            raise SandboxPolicyError(
+                f"A command that joins a run shares that run's {ceilings[0]}. Change it for the run, {self.spec.id}."
+            )
+
+    def _new_command(self, peer: Peer, spec: CommandSpec, description: Description) -> Command:
+        guest = super()._new_command(peer, spec, description)
+        self._main.look()
+        self._kills_before[guest] = self._kills()
+        return guest
+
+    def _give_result(self, command: Command) -> Steps[None]:
+        """OOM kills are counted for the whole run. A guest that died of SIGKILL while that count rose was a victim."""
+        self._main.look()
+        status = command.tree.root_status
+        was_killed = status is not None and os.waitstatus_to_exitcode(status) in KILLED
+        if was_killed and self._kills() > self._kills_before[command]:
+            owner = dict(self._main.findings.hits.last_owners)["memory"]
+            command.note_hit("memory", "sandbox" if owner == "agent" else owner)
+        return super()._give_result(command)
+
+    def _kills(self) -> int:
+        return sum(touch.times for touch in self._main.findings.hits.touches if touch.limit == "memory")
+
+    def _note_removal(self, command: Command) -> None:
+        del self._kills_before[command]
+
+    def _serve_files(self, peer: Peer, request: Control) -> Steps[None]:
+        if request.action in ("restore", "discard"):
+            why = f"A {request.action} would end the run {self.spec.id}. Let it end first, or use `governor kill`."
+        elif not self.facilities.view.volumes:
+            why = f"The run {self.spec.id} has no files to keep, since it has no folder in bind_cow (--cow)."
+        else:
+            yield from super()._serve_files(peer, request)
+            return
+        peer.tell(Error.of(SandboxPolicyError(why)))
+
+    def _status(self, run_id: str) -> dict[str, Any]:
+        status = super()._status(run_id)
+        guests = [guest for guest in self._parts() if guest.is_live]
+        if run_id == self.spec.id and guests:
+            status["commands"] = [self._status(guest.spec.run_id) for guest in guests]
+        return status
+
+    def _steer(self, request: Control) -> Steps[object]:
+        if request.run_id != self.spec.id and request.action == "update":
+            self._check_limits(request.argument)
+        if request.action == "set_secret":
+            raise SandboxPolicyError("Only a sandbox's secret can be changed, and not a run's.")
+        try:
+            return (yield from super()._steer(request))
+        finally:
+            for guest in self._parts():
+                guest.follow_box(is_paused=self._main.is_paused)

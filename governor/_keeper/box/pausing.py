@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from governor._keeper.box.file_requests import FileRequests
 from governor._keeper.command.roster import Roster
@@ -22,6 +23,7 @@ class SandboxPause:
         self._spawner = spawner
         self._files = files
         self._paused_at: float | None = None
+        self._is_copying = False  # The sandbox is frozen for a request about its files.
 
     @property
     def is_on(self) -> bool:
@@ -43,7 +45,7 @@ class SandboxPause:
             yield from self._enclosure.freeze()
         except BaseException:
             self._paused_at = None
-            if not self._files.has_frozen:  # A command that started meanwhile has stopped its clock for this pause.
+            if not self._is_copying:  # A command that started meanwhile has stopped its clock for this pause.
                 for command in self._roster.started():
                     command.follow_box(is_paused=False)
             raise
@@ -56,7 +58,24 @@ class SandboxPause:
         self.idle_since = time.monotonic() - self.idle_s()
         self._paused_at = None
         # If a request about the files has frozen the sandbox too, that request thaws it when its work is done.
-        if was_on and not self._files.has_frozen:
+        if was_on and not self._is_copying:
             self._enclosure.thaw()
             for command in self._roster.started():
                 command.follow_box(is_paused=False)
+
+    def during(self, work: Steps[Any]) -> Steps[Any]:
+        """Do work on the files with the sandbox frozen. Afterwards it goes on, unless it is paused as well."""
+        if not self._roster.commands:
+            return (yield from work)
+        self._is_copying = True
+        try:
+            yield from self._enclosure.freeze()
+            for command in self._roster.started():
+                command.follow_box(is_paused=True)
+            return (yield from work)
+        finally:
+            self._is_copying = False
+            if not self.is_on:
+                self._enclosure.thaw()
+                for command in self._roster.started():
+                    command.follow_box(is_paused=False)

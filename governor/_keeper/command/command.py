@@ -114,6 +114,11 @@ class Command:
         return self.spec.is_waited_for and self.is_live
 
     @property
+    def is_part(self) -> bool:
+        """Whether it has a part of its box's enclosure. Only the command of a one-off run has the whole."""
+        return self.enclosure.box is not None
+
+    @property
     def main_has_ended(self) -> bool:
         return self.tree.root_status is not None
 

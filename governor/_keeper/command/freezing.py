@@ -14,6 +14,7 @@ from governor._limits.base import Enclosure
 class FreezeReason(enum.Enum):
     PAUSE = enum.auto()  # A caller or an operator has paused this command.
     HOLD = enum.auto()  # Its box is waiting for its pool to lend it memory.
+    SNAPSHOT = enum.auto()  # It is a one-off run whose files are being copied.
     # Its whole sandbox is paused, or is being copied for a snapshot. For this reason alone, it is the sandbox's
     # enclosure that is frozen, and not the command's own.
     SANDBOX = enum.auto()

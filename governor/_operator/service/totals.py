@@ -218,7 +218,7 @@ class Totals:
             if amount is not None and amount >= (before := credit.amounts.get(key, 0)):
                 credit.amounts[key] = amount
                 rise = amount - before
-                if sandbox and key in sandbox.amounts:
+                if sandbox and key in sandbox.by_commands:
                     rise = _raise(sandbox.by_commands, key, sandbox.by_commands[key] + rise, sandbox.amounts[key])
                 self._add(counters, key, rise)
         return counters

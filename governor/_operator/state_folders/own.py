@@ -47,7 +47,7 @@ class OwnFolder:
             if _is_unlocked(stem + ".run") and (description := live.read_description(stem)):
                 from governor._sweep import lost_report
 
-                runs = description.get("commands", [description])  # A sandbox gets no run record, but its commands do.
+                runs = live.runs_in(description)
                 records = [journal.run_record(run, lost_report(run)) for run in runs]
                 for run, record in zip(runs, records, strict=True):
                     run["duration_s"] = record["duration_s"]
