@@ -45,6 +45,7 @@ class Session:
         self.started: messages.Started | None = None
         self.is_over = False  # The keeper has no more to say.
         self.has_background = False
+        self.is_suspended = False  # The command has stopped itself. Whoever lets it go on clears this.
         self._channel: Connection | None = None  # Ours from when the request is sent until `close`.
         self._lock = _thread.RLock()
         self._captures = False
@@ -218,6 +219,7 @@ class Session:
             has_output_pipe=has_output_pipe,
             captures=captures,
             is_near_limit=captures and self.output.is_near,
+            has_job_control=streams.has_job_control,
         )
         return spec, list(streams.theirs.values())
 
@@ -290,6 +292,8 @@ class Session:
                 if self._pump:
                     self._pump.drain()
                 self._tell_of_output(self.output.dropped, is_final=True)
+            elif isinstance(reply, messages.Suspended):
+                self.is_suspended = True
             elif isinstance(reply, messages.Waiting):
                 self.on_waiting()
             elif isinstance(reply, messages.Crashed):

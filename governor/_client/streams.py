@@ -38,6 +38,7 @@ class Streams:
         self._passed = dict(pass_fds) if isinstance(pass_fds, dict) else {fd: fd for fd in _checked_pass_fds(pass_fds)}
         self.passed = len(self._passed)
         self.terminal_fd: int | None = None  # This is the agent's number for its controlling terminal.
+        self.has_job_control = False  # See `StreamSpec`.
         self.theirs: dict[int, int] = {}  # This maps each of the agent's numbers to our descriptor for it.
         self.ours: dict[int, int] = {}  # This maps 0, 1 or 2 to our end of that stream.
         self._made: list[int] = []

@@ -81,6 +81,7 @@ class Isolation:
         self.plan = plan
         self.namespaces: dict[str, int] = {}
         self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
+        self.folder_fd: int | None = None  # Without isolation: the folder in which a one-off run starts.
         # In the spawner, with an image that has one id: the user namespace in which that id is `plan.user_ids`.
         self.own_users_fd: int | None = None
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
@@ -89,7 +90,7 @@ class Isolation:
 
     def prepare(self, streams: list[int]) -> list[int]:
         """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
-        return []
+        return [] if self.folder_fd is None else [self.folder_fd]
 
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
         """Build the view. The box's cgroup exists by now.

@@ -66,6 +66,10 @@ class Census:
             tree = self._claimant(ending.pid, ending.mark) or self._by_pid.get(ending.pid)
             (tree or self.unclaimed).note_end(ending)
 
+    def note_stop(self, root: int) -> None:
+        if root in self._by_root:
+            self._by_root[root].on_stop()
+
     def sample(self) -> bool:
         """Bring every tree up to date in one reading. False if none of them has run."""
         if stale := [tree for tree in self.trees() if tree.has_run()]:

@@ -32,6 +32,8 @@ class ProcessTree:
         self.changed_at = 0.0
         # This is called when the main process or an orphan has been reaped.
         self.on_end: Callable[[], None] = lambda: None
+        # This is called when the main process of a command with job control has stopped.
+        self.on_stop: Callable[[], None] = lambda: None
         # This has the RLIMIT_FSIZE of each reaped process that died of that limit.
         self.fatal_file_limits: set[int] = set()
         self.largest_rss_bytes = 0  # Only processes that were reaped count here.

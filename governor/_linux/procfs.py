@@ -23,6 +23,7 @@ class Process:
     parent = group = session = 0
     threads = 1
     is_alive = True
+    is_stopped = False  # A signal has stopped it.
     is_thread = False
     cpu_s = 0.0  # This includes the time of the children that the process has reaped.
     discards_children = False  # A process that ignores SIGCHLD never inherits its dead children's figures.
@@ -46,6 +47,7 @@ def process(pid: int) -> Process | None:
     found.is_alive = fields[0] not in b"ZX" or found.threads > 1
     if found.is_alive and fields[0] == b"Z":
         found.live_task = next((int(thread) for thread in threads_of(pid) if int(thread) != pid), pid)
+    found.is_stopped = fields[0] == b"T"
     found.is_thread = fields[35] == b"-1"
     found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
     found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)

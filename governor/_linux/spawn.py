@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from governor._linux import calls, posix_spawn
+from governor._linux import calls, job_control, posix_spawn
 from governor._policy.limits import RLIMIT_NAMES
 from governor.errors import SandboxNotAvailable
 
@@ -57,6 +57,7 @@ class Child:
         # None gives the child a session of its own, and INHERITED keeps it in our group.
         self.process_group: int | None = None
         self.terminal_fd: int | None = None  # This is the number, in the child, of its controlling terminal.
+        self.is_job = False  # Our session has that terminal already, and the child is to be its foreground job.
         self.ignores_hangup = False  # This applies only to a child with a terminal.
         # This is set when our effective uid is root only so that we can put the child in a cgroup.
         self.as_real_user = False
@@ -166,7 +167,9 @@ class Child:
             if self.user_namespace_fd is not None:
                 calls.setns(self.user_namespace_fd)
             calls.die_with_parent()
-            if self.process_group is None:
+            if self.is_job:
+                os.setpgid(0, 0)
+            elif self.process_group is None:
                 os.setsid()
             elif self.process_group != INHERITED:
                 os.setpgid(0, self.process_group)
@@ -188,7 +191,10 @@ class Child:
             for number, fd in fds.items():
                 os.dup2(fd, number)
             if self.terminal_fd is not None:
-                fcntl.ioctl(self.terminal_fd, termios.TIOCSCTTY, 0)
+                if self.is_job:
+                    job_control.take_foreground(self.terminal_fd)
+                else:
+                    fcntl.ioctl(self.terminal_fd, termios.TIOCSCTTY, 0)
                 if self.ignores_hangup:
                     signal.signal(signal.SIGHUP, signal.SIG_IGN)
             for which, bounds in self.rlimits.items():

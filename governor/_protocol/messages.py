@@ -209,6 +209,11 @@ class HoldChanged(NamedTuple):
 
 
 @message
+class Suspended(NamedTuple):
+    """A command with job control has stopped, as for Ctrl-Z. A `resume` lets it go on."""
+
+
+@message
 class Ended(NamedTuple):
     """The command is over, and background processes hold its pipes. Its verdict awaits a final OutputSeen."""
 

@@ -38,6 +38,7 @@ class Spawn(NamedTuple):
     ignores_hangup: bool
     makes_folder: bool = False
     user: str | None = None
+    has_job_control: bool = False  # See `StreamSpec`.
 
 
 @message
@@ -71,6 +72,13 @@ class ListenToRenames(NamedTuple):
 @message
 class ReapNow(NamedTuple):
     """Answered by a Value, once every child that has ended so far has been reported."""
+
+
+@message
+class JobStopped(NamedTuple):
+    """Sent unasked, when the main process of a command with job control has stopped."""
+
+    pid: int
 
 
 @message

@@ -132,6 +132,7 @@ class StreamSpec(NamedTuple):
     has_output_pipe: bool
     captures: bool  # The caller reads the output from the first byte to the last.
     is_near_limit: bool  # output_bytes is so low that a full pipe could pass it, so the verdict awaits the count.
+    has_job_control: bool = False  # The command can stop itself on its terminal, and its caller then gets `Suspended`.
 
 
 @message

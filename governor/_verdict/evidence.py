@@ -30,6 +30,7 @@ class Hits(NamedTuple):
     last_owners: tuple[tuple[str, str], ...] = ()  # For each limit, this has its owner at the latest hit.
     # For each limit that was raised after its last hit, this has the value from before.
     raised_from: tuple[tuple[str, Any], ...] = ()
+    last_at_s: tuple[tuple[str, float], ...] = ()  # For each limit, this has when its latest hit was seen.
 
     def find(self, limit: str, owner: str) -> Touch | None:
         return next((touch for touch in self.touches if (touch.limit, touch.owner) == (limit, owner)), None)
@@ -44,6 +45,7 @@ class Hits(NamedTuple):
             tuple(new if touch is known else touch for touch in self.touches) + (new,) * (known is None),
             tuple((dict(self.last_owners) | {limit: owner}).items()),
             tuple(pair for pair in self.raised_from if (pair[0], owner) != (limit, "agent")),
+            tuple((dict(self.last_at_s) | {limit: at_s}).items()),
         )
 
     def with_raise(self, limit: str, before: Any) -> Hits:

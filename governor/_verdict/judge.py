@@ -9,6 +9,7 @@ from governor._verdict.evidence import Evidence
 
 _SIGKILL = 9
 _LONG_HOLD_S = 1
+_AFTERMATH_S = 10  # A run that fails this soon after one of its processes was killed for memory has failed of that.
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
 _NEARLY_ALL = 0.9  # This is below 1 because a pool's counters also include helpers, and the caches of finished runs.
 
@@ -89,7 +90,7 @@ def _outcome_of_own_ending(evidence: Evidence) -> str:
     A limit that would have ended the run counts all the same, so that the verdict doesn't depend on who was quicker.
     """
     failed = evidence.returncode != 0
-    if failed or "memory" in evidence.kill_on:
+    if "memory" in evidence.kill_on or (failed and not _went_on_after_oom_kill(evidence)):
         # A run that may survive an OOM kill can hit several owners' limits. The last hit is the one that ended it.
         was_own_last = evidence.last_owner("memory") in ("agent", "sandbox")
         if evidence.own("memory") and ("memory" in evidence.kill_on or was_own_last):
@@ -111,6 +112,12 @@ def _outcome_of_own_ending(evidence: Evidence) -> str:
     if evidence.crowded_by("pids") and failed:
         return "crowded_out"
     return "signaled" if evidence.returncode < 0 else "exited"
+
+
+def _went_on_after_oom_kill(evidence: Evidence) -> bool:
+    """An agent whose command was killed in the morning can fail in the evening, for a reason of its own."""
+    killed_at_s = dict(evidence.hits.last_at_s).get("memory", evidence.duration_s)
+    return evidence.duration_s - killed_at_s > _AFTERMATH_S
 
 
 def _filled_pool_alone(evidence: Evidence, limit: str) -> bool:

@@ -17,6 +17,13 @@ _SURVIVED = {
     "disk": "a private temporary folder filled up",
     "output": "the middle of its output was cut",
 }
+# No limit sends these, so they call for no search for one.
+_EVERYDAY_SIGNALS = {
+    "SIGINT": "as by Ctrl-C",
+    "SIGQUIT": "as by Ctrl-\\",
+    "SIGHUP": "as when a terminal closes",
+    "SIGPIPE": "as when the reader of its output has gone",
+}
 _OWN_PID_NAMESPACE = ("bubblewrap",)
 _MUCH = 0.2  # This share of a sandbox's ceiling is worth mentioning in a message.
 _MOST_COMMAND_CHARACTERS = 80
@@ -58,18 +65,23 @@ def exited(evidence: Evidence) -> str:
             f"{message} Its memory peaked at {format_size(peak_bytes)}{_size_limit(limit_bytes)}, "
             "between two samples or in mapped files, so another run may be killed."
         )
-    if not evidence.hits.touches:
-        return message
-    survived = dict.fromkeys(_SURVIVED[touch.limit] for touch in evidence.hits.touches if touch.limit in _SURVIVED)
-    return f"{message} On the way, {' and '.join(survived)}."
+    return message + _survived(evidence)
 
 
 def signaled(evidence: Evidence) -> str:
     number = -evidence.returncode
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    start = f"Ended by {name} after {format_time(evidence.duration_s)}"
+    if name in _EVERYDAY_SIGNALS:
+        return f"{start}, {_EVERYDAY_SIGNALS[name]}.{_survived(evidence)}"
     crashed = name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP")
     advice = "The program crashed: look at its error output" if crashed else "Governor did not send it"
-    return f"Ended by {name} after {format_time(evidence.duration_s)}, and no limit explains it. {advice}."
+    return f"{start}, and no limit explains it. {advice}.{_survived(evidence)}"
+
+
+def _survived(evidence: Evidence) -> str:
+    survived = dict.fromkeys(_SURVIVED[touch.limit] for touch in evidence.hits.touches if touch.limit in _SURVIVED)
+    return f" On the way, {' and '.join(survived)}." if survived else ""
 
 
 def memory(evidence: Evidence) -> str:

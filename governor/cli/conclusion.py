@@ -69,9 +69,14 @@ def _is_worth_telling(result: SandboxResult) -> bool:
         return True
     if result.message.endswith(f"lists them as {result.run_id}."):  # Its changes are not yet a snapshot.
         return True
-    # A sandbox gives its news, as of a server that a limit killed, only once. Shells are silent on these two signals.
+    if any(hit.limit == "memory" for hit in result.hits):  # The program may not say why its child was killed.
+        return True
+    # Shells are silent on these two signals, so only a further sentence is worth printing.
+    if -result.exit_code in (_SIGINT, _SIGPIPE) and ". " not in result.message:
+        return False
+    # A sandbox gives its news, as of a server that a limit killed, only once.
     may_have_news = result.sandbox is not None or result.isolation != "none"
-    return may_have_news and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)
+    return may_have_news and result._has_news()
 
 
 def _exit_status(result: SandboxResult, stop_signal: int | None) -> int:

@@ -104,6 +104,9 @@ def attend(
     if terminal and session.started:
         terminal.begin(session.started.pid)
     while not session.is_over:
+        if session.is_suspended:
+            session.is_suspended = False
+            _suspend(session, terminal)
         readable, writable = wait_for(relays, session.channel.fd, signals_fd)
         for relay in relays:
             relay.step(readable, writable)
@@ -138,7 +141,8 @@ def _suspend(session: Session, terminal: TerminalRelay | None) -> None:
         if terminal:
             terminal.give_back()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGTSTP)
+        # A relayed terminal is raw, so it sent no signal to a script that started us. The shell is waiting for that.
+        os.kill(0 if terminal else os.getpid(), signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, handler)
         if terminal:
             terminal.take()

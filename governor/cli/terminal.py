@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import termios
 import tty
 from collections.abc import Callable
@@ -31,6 +32,7 @@ class TerminalRelay:
     def streams(self, pass_fds: list[int], redirected_stderr: Stream) -> Streams:
         streams = Streams(self._slave, self._slave, self._slave if os.isatty(2) else redirected_stderr, pass_fds)
         streams.terminal_fd = 0
+        streams.has_job_control = sys.platform == "linux"
         return streams
 
     def begin(self, main_pid: int) -> None:
@@ -43,6 +45,8 @@ class TerminalRelay:
         self.resize()
 
     def give_back(self) -> None:
+        """Show what the agent has printed so far, and put our terminal back as it was."""
+        self._show(waiting_in(self._master))
         try:
             if self._is_raw:
                 termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
@@ -78,7 +82,6 @@ class TerminalRelay:
     def close(self, hand_over: Callable[[list[int]], None] | None = None) -> None:
         """Show what was printed until now. Background processes may print on, so `hand_over` finds it a reader."""
         os.close(self._slave)
-        self._show(waiting_in(self._master))
         self.give_back()
         if hand_over:
             hand_over([self._master])
@@ -95,10 +98,15 @@ class TerminalRelay:
                 self._has_output = False
 
     def _catch_suspend(self) -> None:
-        """No shell stands over the agent to take its Ctrl-Z, so we do, unless it is a shell itself or wants the key."""
+        """The kernel won't stop an agent that leads its own session, as one does that could not be given job control.
+
+        Then we take its Ctrl-Z, unless it is a shell itself or wants the key.
+        """
         modes = termios.tcgetattr(self._master)
         key = modes[tty.CC][termios.VSUSP]
         if key == b"\0" or key not in self._typed or not modes[tty.LFLAG] & termios.ISIG:
+            return
+        if os.getsid(self._main_pid) != self._main_pid:
             return
         status = files.read(f"/proc/{self._main_pid}/status") or b""
         ignored = int(status.partition(b"\nSigIgn:")[2][:17] or b"0", 16)

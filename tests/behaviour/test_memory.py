@@ -131,6 +131,22 @@ def test_survivors_go_on_when_memory_is_not_in_kill_on(run):
     assert hit_names(result) == {("memory", "agent")}
 
 
+@pytest.mark.verdict
+@pytest.mark.parametrize("command", ["hog 200", "children 12 sleep 0.5 hog 12 sleep 1"], ids=["one", "many"])
+def test_an_agent_outlives_its_command_even_if_it_is_the_largest_process(run, roomy_layer, command):
+    """The agent holds 24 MiB, and starts its command in a process group of its own, as the coding agents do."""
+    agent = sh(
+        "f=$(mktemp -u); mkfifo $f; exec 3<>$f; rm $f; "
+        "{agent} <&3 | (read _; setsid {command}; echo $?; echo >&3; cat)",
+        agent="hog 24 say ready read say alive",
+        command=command,
+    )
+    result = run(agent, roomy_layer, memory_bytes=96 * MIB, kill_on=())
+    status, last_words = result.stdout.split()
+    assert result.ok and status != b"0" and last_words == b"alive"
+    assert hit_names(result) == {("memory", "agent")} and "a process was killed for lack of memory" in result.message
+
+
 def test_the_peak_is_reported_for_a_run_that_passes(run):
     peak_bytes = run(misbehave("hog 17 sleep 1.5"), memory_bytes=LIMIT).usage.memory_peak_bytes
     assert 16 * MIB <= peak_bytes < LIMIT

@@ -1,12 +1,17 @@
 """`governor run` on a terminal, which it relays to a pty of the agent's own."""
 
+import json
+import shlex
 import signal
 import subprocess
 import termios
 
 import pytest
 from support.callers import GOVERNOR
-from support.programs import misbehave, sh
+from support.command import live_runs
+from support.programs import FIXTURES, misbehave, sh
+
+from governor import SANDBOX_WORKSPACE, Sandbox
 
 pytestmark = [pytest.mark.backends("portable", "systemd"), pytest.mark.slow_in_guest]
 
@@ -46,6 +51,70 @@ def test_ctrl_z_gives_the_shell_back_and_fg_goes_on(terminal, backend):
     terminal.type("more\n")
     terminal.expect("got more")
     terminal.expect("prompt> ")
+
+
+# Like an agent's CLI, it reads keys in raw mode and answers Ctrl-Z itself. Its child is stopped with it.
+SELF_STOPPING = """
+    sleep 200 & stty raw -echo; echo "up $((6 * 7))"
+    head -c1 >/dev/null; stty sane; kill -$0 0
+    echo "back $(cut -d" " -f3 /proc/$!/stat | tr RD S)"; read a; echo "got $a"; kill $!
+"""
+
+
+def suspend_and_resume(terminal, before_command, stop="TSTP"):
+    """Type at a shell, and return the state of each live run while the program is suspended."""
+    program = " ".join(shlex.join(["sh", "-c", SELF_STOPPING.strip().replace("\n", ";"), stop]).split())
+    terminal.type(f"{before_command} {program}\r")
+    terminal.expect("up 42")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.expect("prompt> ")
+    states = [run["state"] for box in live_runs() for run in box.get("commands", [box])]
+    terminal.type("fg\r")
+    terminal.expect("back S")
+    terminal.type("more\n")
+    terminal.expect("got more")
+    terminal.expect("prompt> ")
+    return states
+
+
+@pytest.fixture
+def shell(terminal, backend):
+    terminal.start(["bash", "--norc", "-i"], backend)
+    terminal.expect("prompt> ")
+    return terminal
+
+
+@pytest.mark.backends("portable", "cgroup", "systemd")
+def test_an_agent_that_stops_itself_gives_the_shell_back_as_it_does_without_governor(shell):
+    assert suspend_and_resume(shell, "") == []
+    assert suspend_and_resume(shell, f"{shlex.join(GOVERNOR)} run --isolate --") == ["paused"]
+
+
+@pytest.mark.backends("portable")
+@pytest.mark.parametrize(
+    ("start", "stop"), [("{} --", "TSTP"), ("{} --landlock --", "STOP"), ("""sh -c '"$@"; exit' - {} --""", "TSTP")]
+)
+def test_other_ways_to_start_an_agent_or_to_stop_it_give_the_shell_back(shell, start, stop):
+    assert suspend_and_resume(shell, start.format(f"{shlex.join(GOVERNOR)} run"), stop) == ["paused"]
+
+
+@pytest.mark.backends("portable")
+def test_each_agent_that_exec_starts_in_turn_can_stop_itself(shell, backend):
+    with Sandbox(SANDBOX_WORKSPACE, backend=backend) as box:
+        for _ in range(2):
+            assert suspend_and_resume(shell, f"{shlex.join(GOVERNOR)} exec {box.id} --") == ["paused"]
+
+
+@pytest.mark.backends("portable")
+def test_ctrl_c_needs_no_explanation(terminal, backend, tmp_path):
+    flags = ["--quiet", "--ro", FIXTURES, "--result", tmp_path / "result"]
+    terminal.start([*GOVERNOR, "run", *flags, "--", *misbehave("say ready sleep 200")], backend, stderr=subprocess.PIPE)
+    terminal.expect("ready")
+    terminal.type("\x03")
+    assert terminal.process.wait(60) == 128 + signal.SIGINT and terminal.process.stderr.read() == b""
+    message = json.loads((tmp_path / "result").read_text())["message"]
+    assert message.endswith("as by Ctrl-C.") and "limit" not in message
 
 
 @pytest.mark.backends("portable")

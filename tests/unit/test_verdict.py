@@ -47,6 +47,13 @@ def in_pool(returncode, hits, **usage):
 
 # name: (evidence, outcome, exit code, words of the message). Those in RETRYABLE are, and no others.
 CASES = {
+    "fails just after an OOM kill": (evidence(1, "memory", kill_on=()), "memory", 1, "out of memory"),
+    "fails long after an OOM kill": (
+        evidence(1, "memory", kill_on=(), duration_s=600),
+        "exited",
+        1,
+        "On the way, a process was killed for lack of memory.",
+    ),
     "success": (evidence(0), "exited", 0, "Exited with code 0 after 1.4 s."),
     "exit 137": (evidence(137), "exited", 137, "code 137"),
     "SIGKILL alone proves nothing": (evidence(-9), "signaled", -9, "SIGKILL"),
@@ -182,4 +189,5 @@ def test_any_verdict_is_consistent_and_has_evidence_behind_it(found):
     if outcome == "cancelled":
         assert found.stopped_for or -found.returncode in found.signals_sent
     if outcome in ("exited", "signaled") and found.returncode:
-        assert {hit.limit for hit in found.hits.touches} <= {"output"}, "a limit explains this failure"
+        outlived = {"memory"} if found.duration_s > 10.5 and "memory" not in found.kill_on else set()
+        assert {hit.limit for hit in found.hits.touches} <= {"output"} | outlived, "a limit explains this failure"

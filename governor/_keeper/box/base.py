@@ -176,12 +176,13 @@ class Box:
             numbers=spec.streams.numbers,
             terminal_number=spec.streams.terminal_number,
             rlimits={**command.plan.rlimits, **box.backstops(), **command.enclosure.backstops()},
-            oom_score=FIRST_VICTIM if spec.is_waited_for else LATER_VICTIM,
+            oom_score=FIRST_VICTIM if spec.is_waited_for and not command.outlives_its_commands else LATER_VICTIM,
             has_cgroup_fd=has_cgroup_fd,
             is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
             joins_callers_group=not (command.is_part or self.spec.policy.new_session or has_terminal),
             ignores_hangup=command.is_part and spec.is_waited_for and has_terminal,
             user=spec.user,
+            has_job_control=spec.streams.has_job_control,
         )
 
     def _weigh_session(self, command: Command) -> None:

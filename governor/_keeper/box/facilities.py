@@ -81,7 +81,7 @@ class Facilities:
         """The fields of the policy that the view and the proxy enforce, and how."""
         return self.view.enforced | self._enforced_by_proxy
 
-    def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
+    def lay_out(self, backend: Backend | Exception, limits: CommandPlan, has_job_control: bool = False) -> None:
         """Choose the enclosure and plan the view. Only then make the box's folders and join its pool."""
         if isinstance(backend, Exception):
             raise backend
@@ -94,7 +94,7 @@ class Facilities:
 
         planned = with_stand_ins(spec, view.stand_ins)
         host = read_host(planned)
-        has_spawner = spec.is_lasting or bool(host.bwrap or host.landlock_abi)
+        has_spawner = spec.is_lasting or has_job_control or bool(host.bwrap or host.landlock_abi)
         order = self._order(limits.limits, has_spawner, has_init=bool(host.bwrap))
         enclosure = backend.enclose(order, self.census.unclaimed)
         self.enclosure = enclosure

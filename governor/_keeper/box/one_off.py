@@ -16,6 +16,7 @@ from governor._keeper.command.command import Command
 from governor._keeper.command.freezing import FreezeReason
 from governor._keeper.command.plan import plan_command
 from governor._keeper.memory.crowding import KILLED
+from governor._keeper.memory.sparing import expose_commands
 from governor._keeper.processes.peers import Peer
 from governor._keeper.processes.site import Site
 from governor._limits.base import Backend
@@ -59,6 +60,8 @@ class OneOffBox(SharedBox):
             raise error from None
         command.peer.tell(self._started(command, facilities.warnings() | warnings, facilities.fallback()))
         self._weigh_session(command)
+        if command.outlives_its_commands and facilities.enclosure.cgroup:
+            self.loop.add(expose_commands(command))
         evidence = self._run(self._follow(command))
         facilities.has_survivors = bool(command.findings.survivors)
         if self._admits_callers:
@@ -81,20 +84,24 @@ class OneOffBox(SharedBox):
         kill_on = self.spec.policy.kill_on
         limits = with_changes(self.spec.policy._asdict(), {})
         plan = plan_command(limits, self.spec.rlimits, facilities.census.unclaimed.mark, spec.streams, kill_on)
-        facilities.lay_out(backend, plan)
+        facilities.lay_out(backend, plan, spec.streams.has_job_control)
         caller = self.site.peers.caller
         command = Command(spec, caller, self.listing.description, plan, facilities.enclosure, kill_on, self._reports)
         self._main = command
         if facilities.view.plan.isolation == "none":
-            self._open_directly(command)
+            self._open_unisolated(command)
         else:
             self._open_with_spawner(command)
         self._equip()
         return command
 
-    def _open_directly(self, command: Command) -> None:
+    def _open_unisolated(self, command: Command) -> None:
         folder_fd = self._fds[-1] if self._request.has_folder_fd else None
         command.folder = "/" if folder_fd is None else f"/proc/self/fd/{folder_fd}"
+        if command.spec.streams.has_job_control:  # That takes a parent which can lead the terminal's session.
+            self.facilities.view.isolation.folder_fd = folder_fd
+            self.facilities.open_with_spawner({}, [], has_tty=True)
+            return
         if self._request.may_keep_rlimits and not command.enclosure.needs_fork:
             spawn.keep_rlimits(command.plan.rlimits, _LEAST_FILE_BYTES)
         self.facilities.open_directly(folder_fd)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from governor import errors
-from governor._keeper.command import filters
+from governor._keeper.command import filters, suspension
 from governor._keeper.command.budgets import Budget, Budgets
 from governor._keeper.command.clock import RunningClock
 from governor._keeper.command.findings import Findings
@@ -29,7 +29,7 @@ from governor._linux.children import kill
 from governor._linux.spawn import FIRST_VICTIM
 from governor._linux.waiting import NEVER, Steps
 from governor._policy.limits import WHOLE_BOX, Limits, check_below, with_changes
-from governor._protocol.messages import Hit, HoldChanged, OutputSeen, Signal, Stop, Warned
+from governor._protocol.messages import Hit, HoldChanged, OutputSeen, Signal, Stop, Suspended, Warned
 from governor._protocol.specs import CommandSpec
 from governor._state.live import Description
 from governor._verdict import messages
@@ -119,6 +119,11 @@ class Command:
         return self.enclosure.box is not None
 
     @property
+    def outlives_its_commands(self) -> bool:
+        """Whether it is a one-off run that is to go on when a process that it started runs out of memory."""
+        return not self.is_part and "memory" not in self.kill_on
+
+    @property
     def main_has_ended(self) -> bool:
         return self.tree.root_status is not None
 
@@ -127,7 +132,10 @@ class Command:
         self.clock.start(released_at)
         self._budgets.begin(released_at)
         self.tree.on_end = self._note_end
+        self.tree.on_stop = lambda: self._reports.run_beside(self._tell_of_suspension())
         self._note_end()
+        if self.spec.streams.has_job_control:  # It may have stopped already.
+            self.tree.on_stop()
 
     def note_judged(self) -> None:
         """Its evidence has been gathered, and none of its processes goes on."""
@@ -400,6 +408,14 @@ class Command:
 
     def resume(self) -> None:
         self.unfreeze(FreezeReason.PAUSE)
+        # Without a cgroup, the thaw sends SIGCONT to every process.
+        if self.spec.streams.has_job_control and self.enclosure.cgroup:
+            suspension.continue_job(self.tree.root)
+
+    def _tell_of_suspension(self) -> Steps[None]:
+        is_suspended = yield from suspension.is_suspended(self.enclosure)
+        if is_suspended and not self.is_ending:
+            self.peer.tell(Suspended())
 
     def follow_box(self, is_paused: bool) -> None:
         """Its whole sandbox has been frozen, or has been let go on."""

@@ -12,6 +12,7 @@ import time
 from governor._keeper.command.command import Command
 from governor._keeper.command.roster import Roster
 from governor._keeper.memory.loads import memory_load, memory_loads, sampled_tasks, task_loads
+from governor._keeper.memory.sparing import spared_pids
 from governor._keeper.memory.tmpfs import TmpfsLedger
 from governor._keeper.processes.loop import Loop
 from governor._limits.base import Enclosure
@@ -128,7 +129,29 @@ class Ceilings:
             elif commands:
                 commands[0].take_hit("pids", owner, is_fatal=True)  # A watchdog can't refuse a fork.
         elif enclosure.memory_bytes > enclosure.limits.get("memory_bytes", NEVER):
-            self._relieve_memory(enclosure, commands, owner, changed)
+            if enclosure is self._enclosure and not self._is_lasting:
+                self._relieve_run(enclosure, commands)
+            else:
+                self._relieve_memory(enclosure, commands, owner, changed)
+
+    def _relieve_run(self, box: Watchdog, commands: list[Command]) -> None:
+        """Do on `portable` what the OOM killer would in a one-off run: kill its largest process, or a guest's."""
+        main = next((command for command in commands if not command.is_part), None)
+        if main is None or main.is_being_killed:
+            return
+        footprints = [command.enclosure.footprint for command in commands if isinstance(command.enclosure, Watchdog)]
+        sizes = {pid: memory.size_bytes for footprint in footprints for pid, memory in footprint.by_pid.items()}
+        if not sizes:
+            return
+        if main.outlives_its_commands:
+            for pid in spared_pids(main) & sizes.keys():
+                sizes[pid] -= box.limits["memory_bytes"] // 2
+        largest = max(sizes, key=lambda pid: sizes[pid])
+        for footprint in footprints:
+            if largest in footprint.by_pid:
+                footprint.dying.add(largest)
+        main.take_hit("memory", "agent")
+        kill(largest)
 
     def _relieve_memory(self, enclosure: Watchdog, commands: list[Command], owner: str, changed: list[Command]) -> None:
         """Do on `portable` what the OOM killer would: kill the largest process of whoever gives way."""

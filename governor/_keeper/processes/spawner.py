@@ -23,7 +23,7 @@ from governor._isolation.base import Isolation
 from governor._isolation.renames import questions
 from governor._keeper.processes import opening
 from governor._keeper.processes.users import acting_as, find_user
-from governor._linux import calls, children, files, mark, program, signals, spawn
+from governor._linux import calls, children, files, job_control, mark, program, signals, spawn
 from governor._linux.command_line import rewrite_command_line
 from governor._linux.constants import O_PATH
 from governor._linux.descendants import all_below
@@ -32,6 +32,7 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Crashed, Error, Value
 from governor._protocol.spawning import (
     Enter,
+    JobStopped,
     ListenToRenames,
     MakeInit,
     OpenInView,
@@ -144,7 +145,10 @@ class _Helper:
     def _reap(self) -> None:
         signals.drain(self._wakeup_fd)
         for ending in children.reap():
-            self._keeper.tell_whole(Reaped(tuple(ending)))
+            self._report(ending)
+
+    def _report(self, ending: children.Ending) -> None:
+        self._keeper.tell_whole(Reaped(tuple(ending)))
 
 
 class _Init(_Helper):
@@ -160,6 +164,7 @@ class _Spawner(_Helper):
         self._spec = spec
         self._inits_connection = inits
         self._renames_fd: int | None = None
+        self._job: job_control.Job | None = None
         spawn.open_oom_score()
 
     def serve(self) -> None:
@@ -190,6 +195,17 @@ class _Spawner(_Helper):
             self._keeper.tell_whole(Value(self._fork_init(self._namespaces_of(request))))
         else:
             super()._answer(request)
+
+    def _reap(self) -> None:
+        super()._reap()
+        if self._job and self._job.has_stopped():
+            self._keeper.tell_whole(JobStopped(self._job.pid))
+
+    def _report(self, ending: children.Ending) -> None:
+        if self._job and self._job.pid == ending.pid:
+            self._job.close()
+            self._job = None
+        super()._report(ending)
 
     def _enter(self, namespaces: dict[str, int], rlimits: spawn.Rlimits) -> str | None:
         spawn.keep_rlimits(rlimits, least_file_bytes=0)
@@ -259,18 +275,35 @@ class _Spawner(_Helper):
             if request.joins_callers_group:
                 os.setpgid(0, self._spec.process_group)
                 child.process_group = spawn.INHERITED
-            if cgroup_fd is None:
-                pid = child.start_in(None)
+            if request.has_job_control and not self._job and job_control.leads_session():
+                pid = self._start_job(child, cgroup_fd)
             else:
-                child.as_real_user = self._is_root_in_disguise()
-                with self._as_cgroups_owner():
-                    pid = child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
+                pid = self._start(child, cgroup_fd)
         except FileNotFoundError as error:
             raise program.explained(error, child.path, folder_fd) from None
         finally:
             if request.joins_callers_group:
                 os.setpgid(0, 0)
         return Spawned(pid=pid, released_at=child.released_at)
+
+    def _start(self, child: spawn.Child, cgroup_fd: int | None) -> int:
+        if cgroup_fd is None:
+            return child.start_in(None)
+        child.as_real_user = self._is_root_in_disguise()
+        with self._as_cgroups_owner():
+            return child.start_in(cgroup_fd, partial(opening.admit, cgroup_fd=cgroup_fd))
+
+    def _start_job(self, child: spawn.Child, cgroup_fd: int | None) -> int:
+        assert child.terminal_fd is not None
+        job = job_control.Job(child.fds[child.terminal_fd])
+        child.is_job = True
+        try:
+            job.pid = self._start(child, cgroup_fd)
+        except BaseException:
+            job.close()
+            raise
+        self._job = job
+        return job.pid
 
     @contextlib.contextmanager
     def _as_user(self, name: str | None) -> Iterator[User | None]:

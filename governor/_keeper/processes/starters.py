@@ -23,6 +23,7 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Crashed, Error, Value
 from governor._protocol.spawning import (
     Enter,
+    JobStopped,
     ListenToRenames,
     MakeInit,
     OpenInView,
@@ -187,7 +188,10 @@ class SpawnerLink:
         children.helpers.add(pid)
         self._name_adopters()
 
-    def _take_report(self, line: _Line, report: Reaped) -> None:
+    def _take_report(self, line: _Line, report: Reaped | JobStopped) -> None:
+        if isinstance(report, JobStopped):
+            self._census.note_stop(report.pid)
+            return
         ending = Ending(*report.ending)
         # The init knows a process by its number in the sandbox, which means nothing out here.
         self._census.note_end(ending if line is self._lines[0] else ending._replace(pid=0))
@@ -211,7 +215,7 @@ class _Line:
         connection: Connection,
         loop: Loop,
         caller: Peer,
-        on_report: Callable[[_Line, Reaped], None],
+        on_report: Callable[[_Line, Reaped | JobStopped], None],
         on_death: Callable[[], None],
     ) -> None:
         self.connection = connection
@@ -256,7 +260,7 @@ class _Line:
             return
         try:
             for message in connection.hear():
-                if isinstance(message, Reaped):
+                if isinstance(message, (Reaped, JobStopped)):
                     self._on_report(self, message)
                 elif isinstance(message, Crashed):
                     self._note_crash(message)
