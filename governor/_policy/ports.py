@@ -19,6 +19,8 @@ def parse_published(text: str) -> tuple[int, int]:
 
 def checked_published(texts: list[str], denies_network: bool) -> tuple[tuple[int, int], ...]:
     pairs = tuple(dict.fromkeys(map(parse_published, texts)))
+    if len(dict(pairs)) < len(pairs):
+        raise SandboxPolicyError("--publish names a port inside twice. Give it one port of the host's.")
     if pairs:
         check_can_publish(denies_network)
     return pairs

@@ -9,7 +9,7 @@ from governor._verdict.evidence import Evidence
 
 _SIGKILL = 9
 _LONG_HOLD_S = 1
-_AFTERMATH_S = 10  # A run that fails this soon after one of its processes was killed for memory has failed of that.
+_AFTERMATH_S = 2  # A run that fails this soon after one of its processes was killed for memory has failed of that.
 _RLIMIT_NAMES = {"cpu_time": "cpu", "memory": "memory", "file_size": "fsize"}
 _NEARLY_ALL = 0.9  # This is below 1 because a pool's counters also include helpers, and the caches of finished runs.
 

@@ -174,6 +174,8 @@ def test_a_runs_server_is_reached_through_published_ports(folder):
         flags = ["--rw", ".", "--publish", f"{chosen}:8000"]
         assert "is in use" in folder.governor("run", *flags, "--", "touch", "ran", status=125).stderr
         assert "is in use" in folder.governor("open", *flags, status=1).stderr
+    assert "twice" in folder.governor("run", *flags, "--publish", 8000, "--", "touch", "ran", status=125).stderr
+    assert "--no-network" in folder.governor("run", "--publish", 80, "--", "touch", "ran", status=125).stderr
     assert not (folder.path / "ran").exists() and not live_runs()
 
     agent = folder.start(*flags, script=f"{serve(8000)}; {serve(8001)}")

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import signal
 import subprocess
@@ -131,19 +132,20 @@ def test_survivors_go_on_when_memory_is_not_in_kill_on(run):
     assert hit_names(result) == {("memory", "agent")}
 
 
-@pytest.mark.verdict
-@pytest.mark.parametrize("command", ["hog 200", "children 12 sleep 0.5 hog 12 sleep 1"], ids=["one", "many"])
-def test_an_agent_outlives_its_command_even_if_it_is_the_largest_process(run, roomy_layer, command):
-    """The agent holds 24 MiB, and starts its command in a process group of its own, as the coding agents do."""
+@pytest.mark.slow_in_guest
+def test_an_agent_outlives_its_command_even_if_it_is_the_largest_process(run, backend):
+    """The agent holds 24 MiB. Its command is a dozen processes of half that, of which it waits for one to be killed."""
+    # With a cgroup, Governor has to see the command before the kernel chooses.
+    is_seen = "true" if backend == "portable" else "grep -q 1000 /proc/self/oom_score_adj"
+    build = "for i in $(seq 12); do ({hog} || echo killed) & done"
+    command = shlex.join(sh(f"until {is_seen}; do sleep 0.05; done; {build}", hog="hog 12 sleep 200"))
     agent = sh(
         "f=$(mktemp -u); mkfifo $f; exec 3<>$f; rm $f; "
-        "{agent} <&3 | (read _; setsid {command}; echo $?; echo >&3; cat)",
+        f"{{agent}} <&3 | (read _; (setsid {command} &) | head -n1; echo >&3; cat)",
         agent="hog 24 say ready read say alive",
-        command=command,
     )
-    result = run(agent, roomy_layer, memory_bytes=96 * MIB, kill_on=())
-    status, last_words = result.stdout.split()
-    assert result.ok and status != b"0" and last_words == b"alive"
+    result = run(agent, memory_bytes=96 * MIB, kill_on=())
+    assert result.ok and result.stdout == b"killed\nalive\n"
     assert hit_names(result) == {("memory", "agent")} and "a process was killed for lack of memory" in result.message
 
 

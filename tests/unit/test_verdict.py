@@ -189,5 +189,5 @@ def test_any_verdict_is_consistent_and_has_evidence_behind_it(found):
     if outcome == "cancelled":
         assert found.stopped_for or -found.returncode in found.signals_sent
     if outcome in ("exited", "signaled") and found.returncode:
-        outlived = {"memory"} if found.duration_s > 10.5 and "memory" not in found.kill_on else set()
+        outlived = {"memory"} if found.duration_s > 2.5 and "memory" not in found.kill_on else set()
         assert {hit.limit for hit in found.hits.touches} <= {"output"} | outlived, "a limit explains this failure"
