@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import os
 import signal
+import sys
 import termios
 
 
@@ -24,6 +25,8 @@ class Job:
 
     def has_stopped(self) -> bool:
         """Whether its main process has stopped since the last call."""
+        if sys.platform != "linux":  # Only Linux has a spawner.
+            return False
         try:
             return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG) is not None
         except ChildProcessError:  # It has just ended.

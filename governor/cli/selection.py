@@ -65,7 +65,7 @@ def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
 def check_attachable(run: Status) -> None:
     """Raise unless this is a sandbox or an isolated run, into which a command can reach."""
     if run.get("sandbox") not in (None, run["run_id"]):
-        raise SandboxPolicyError(f"{run['run_id']} is one command in {run['sandbox']}. Give that id instead.")
+        raise SandboxPolicyError(f"{run['run_id']} is a command, not a sandbox. Give {run['sandbox']}, where it runs.")
     if not live.attachable_id(run):
         raise SandboxPolicyError(
             f"The run {run['run_id']} is not isolated, so its files and ports are the host's own. "

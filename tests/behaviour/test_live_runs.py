@@ -17,6 +17,8 @@ from support.waiting import until
 from governor import Sandbox, SandboxGone, SandboxPolicyError, Snapshot
 from governor.cli import main
 
+pytestmark = pytest.mark.slow_in_guest
+
 
 class Folder:
     """A folder in which a user starts agents, and types further commands."""
