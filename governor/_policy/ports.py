@@ -21,17 +21,12 @@ def checked_published(texts: list[str], denies_network: bool) -> tuple[tuple[int
     pairs = tuple(dict.fromkeys(map(parse_published, texts)))
     if len(dict(pairs)) < len(pairs):
         raise SandboxPolicyError("--publish names a port inside twice. Give it one port of the host's.")
-    if pairs:
-        check_can_publish(denies_network)
-    return pairs
-
-
-def check_can_publish(denies_network: bool) -> None:
-    if not denies_network:
+    if pairs and not denies_network:
         raise SandboxPolicyError(
-            "publish is an opening in a closed network. Without deny_network, its ports are the host's already. "
-            "Use them directly, or close the network with deny_network (--no-network)."
+            "--publish is an opening in a closed network, and this one is open, so its ports are the host's already. "
+            "Use them directly, or close the network with --no-network."
         )
+    return pairs
 
 
 def published(port: int, host_port: int) -> str:

@@ -11,6 +11,7 @@ import pytest
 from support import checkouts
 from support.callers import GOVERNOR, call, environment
 from support.command import keeper_pid, live_runs, output_of, status_of, written_records
+from support.policies import strict
 from support.programs import FIXTURES, MIB, misbehave, survivors
 from support.waiting import until
 
@@ -106,6 +107,13 @@ def test_a_guest_that_passes_the_runs_memory_limit_is_told_so(folder):
         assert run.run(misbehave("hog 200 sleep 60")).outcome == "memory"
         assert run.run(misbehave("raise 9")).outcome == "signaled"
     assert tell(agent, "echo alive") == "alive"
+
+
+@pytest.mark.backends("portable", "cgroup")
+def test_by_default_a_guest_that_fills_the_memory_ends_the_run_and_both_results_say_why(start):
+    agent = start(misbehave("sleep 200"), strict(), memory_bytes=64 * MIB)
+    guest = Sandbox.attach(agent.run_id).run(misbehave("hog 200 sleep 60"))
+    assert guest.outcome == agent.communicate().outcome == "memory"
 
 
 def test_a_paused_run_stays_paused_through_a_snapshot_and_its_guest_waits(folder):

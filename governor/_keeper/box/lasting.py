@@ -15,14 +15,12 @@ from governor._keeper.processes.site import Site
 from governor._keeper.processes.starters import LOST
 from governor._limits.base import Backend
 from governor._linux.waiting import NEVER, Steps
-from governor._policy.limits import checked_changes, with_changes
+from governor._policy.limits import Limits, with_changes
 from governor._policy.quantities import format_time
-from governor._protocol.messages import (
-    Control,
-    Gone,
-)
+from governor._protocol.messages import Control, Gone
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
+from governor._verdict.evidence import listed_denials
 
 
 class LastingBox(SharedBox):
@@ -155,6 +153,8 @@ class LastingBox(SharedBox):
             **self.listing.description,
             **(borrower.status() if borrower else {}),
             **self._figures.read(statuses, held_s=borrower.held_s if borrower else 0.0),
+            **self.facilities.network.status(),
+            "denied": listed_denials(self.roster.refusals.counts),
             "state": self._shown_state(is_held=held_for_s is not None),
             "held_for_s": held_for_s,
             "duration_s": time.monotonic() - self._opened_at,
@@ -178,19 +178,22 @@ class LastingBox(SharedBox):
         if request.run_id != self.spec.id:
             return (yield from super()._steer(request))
         self._check_open()
-        enclosure = self.facilities.enclosure
         if request.action == "set_secret":
-            yield from self.facilities.opened_network().set_secret(*request.argument)
+            yield from self.facilities.network.set_secret(*request.argument)
         elif request.action == "pause":
             yield from self._pause.begin()
         elif request.action == "resume":
-            check_thawable(enclosure)
+            check_thawable(self.facilities.enclosure)
             self._pause.end()
-        else:  # New ceilings hold at once. New budgets are for the commands that start from now on.
-            self._follow_limits(refresh=True)
-            yield from self.facilities.change_limits(with_changes(enclosure.limits, checked_changes(request.argument)))
-            self._follow_limits(refresh=False)
+        else:
+            yield from self._update(request.argument, self._change_limits)
         return None
+
+    def _change_limits(self, changes: Limits) -> Steps[None]:
+        """New ceilings hold at once. New budgets are for the commands that start from now on."""
+        self._follow_limits(refresh=True)
+        yield from self.facilities.change_limits(with_changes(self.facilities.enclosure.limits, changes))
+        self._follow_limits(refresh=False)
 
     def _follow_limits(self, refresh: bool) -> None:
         """Pass a change to the ceilings on to the commands. `refresh` first looks for one made from outside."""

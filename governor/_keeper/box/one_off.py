@@ -123,9 +123,9 @@ class OneOffBox(SharedBox):
         if not command.peer.is_there:
             command.stop(CALLER_GAVE_UP, has_grace=False)
         yield from until(lambda: command.main_has_ended or command.is_ending)
-        self._why_gone = f"The run {self.spec.id} has ended."
-        self._cancel_parts("the end of the run that it had joined", has_grace=False, outcome="cancelled")
+        self._end_guests()
         evidence, _ = yield from self._inquest.wind_up(command, lambda: self._steered)
+        yield from self.facilities.network.catch_up()
         command.note_judged()
         if self._admits_callers:
             yield from self._until_callers_are_served()
@@ -138,6 +138,15 @@ class OneOffBox(SharedBox):
         super()._note_leaving(peer)
 
     # Its guests. The run's own command has the box's whole enclosure, so freezing that one freezes them too.
+
+    def _end_guests(self) -> None:
+        """The run is over. If it ran out of memory or was lost, then so are its guests."""
+        self._why_gone = f"The run {self.spec.id} has ended."
+        for guest in self._parts():
+            if "memory" in guest.kill_on and self._saw_oom_kill(guest):
+                guest.take_hit("memory", self._owner_of_last_kill(), count=1)
+        outcome = "lost" if self._main.findings.stopped_for == "lost" else "cancelled"
+        self._cancel_parts("the end of the run that it had joined", has_grace=False, outcome=outcome)
 
     def _is_paused(self) -> bool:
         return not self._ending and (self._main.frozen_for.needs_own_freeze() or self._main.enclosure.is_frozen())
@@ -158,21 +167,27 @@ class OneOffBox(SharedBox):
 
     def _new_command(self, peer: Peer, spec: CommandSpec, description: Description) -> Command:
         guest = super()._new_command(peer, spec, description)
-        self._main.look()
         self._kills_before[guest] = self._kills()
         return guest
 
     def _give_result(self, command: Command) -> Steps[None]:
         """OOM kills are counted for the whole run. A guest that died of SIGKILL while that count rose was a victim."""
-        self._main.look()
         status = command.tree.root_status
         was_killed = status is not None and os.waitstatus_to_exitcode(status) in KILLED
-        if was_killed and self._kills() > self._kills_before[command]:
-            owner = dict(self._main.findings.hits.last_owners)["memory"]
-            command.note_hit("memory", "sandbox" if owner == "agent" else owner)
+        if was_killed and not command.findings.stopped_for and self._saw_oom_kill(command):
+            command.note_hit("memory", self._owner_of_last_kill())
         return super()._give_result(command)
 
+    def _saw_oom_kill(self, guest: Command) -> bool:
+        return self._kills() > self._kills_before[guest]
+
+    def _owner_of_last_kill(self) -> str:
+        """To a guest, the run's own limit is that of its sandbox."""
+        owner = dict(self._main.findings.hits.last_owners)["memory"]
+        return "sandbox" if owner == "agent" else owner
+
     def _kills(self) -> int:
+        self._main.look()
         return sum(touch.times for touch in self._main.findings.hits.touches if touch.limit == "memory")
 
     def _note_removal(self, command: Command) -> None:

@@ -130,7 +130,7 @@ class SharedBox(Box):
             id=self.spec.id,
             agent=self.spec.agent,
             backend=facilities.backend.name,
-            policy=self.spec.policy,
+            policy=facilities.network.policy,
             workdir=facilities.view.plan.workdir,
             shell=self._shell,
             unit=facilities.enclosure.unit,
@@ -163,7 +163,7 @@ class SharedBox(Box):
             return bool(roster.asked_for) or any(command.is_part for command in roster.commands.values())
 
         yield from until(lambda: not (has_commands() or self._finishing or self._steered))
-        yield from until(lambda: not self._files.is_busy)
+        yield from until(lambda: not self._files.is_busy and not self.facilities.network.is_busy)
 
     def _tell_callers(self, gone: Gone) -> None:
         self._answer_those_awaiting(self.spec.id)
@@ -173,8 +173,8 @@ class SharedBox(Box):
     # One command's life.
 
     def _accept(self, peer: Peer, request: Start) -> None:
-        if self.facilities.network:
-            self.facilities.network.catch_up()
+        if self.facilities.network.link:  # What was refused before it came is not charged to the command.
+            self.facilities.network.link.read_reports()
         spec = request.command
         fds = peer.connection.take_fds(len(spec.streams.numbers))
         description = self.listing.description | {
@@ -305,6 +305,7 @@ class SharedBox(Box):
             return run_id in self._steered or self.spec.id in self._steered
 
         evidence, goes_on = yield from self._inquest.wind_up(command, is_steered)
+        yield from self.facilities.network.catch_up()
         notes: tuple[str, ...] = ()
         if command.spec.is_waited_for and command.peer.is_there:  # A handle's result may go unread.
             notes = self._notes.take()
@@ -371,7 +372,7 @@ class SharedBox(Box):
             for fd in peer.connection.take_fds(message.pipes):
                 self._discarder.add(fd)
         elif isinstance(message, FindSecrets):
-            peer.tell(Value(self.facilities.opened_network().find_secrets(message.text, message.values)))
+            peer.tell(Value(self.facilities.network.link_for("secrets").find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
@@ -400,7 +401,8 @@ class SharedBox(Box):
     def _publish_port(self, peer: Peer, port: int, host_port: int) -> Steps[None]:
         try:
             self._check_open()
-            peer.tell(Value((yield from self.facilities.publish(port, host_port))))
+            actual = yield from self.facilities.network.link_for("publish").publish(port, host_port)
+            peer.tell(Value(actual))
         except errors.EXPECTED as error:
             peer.tell(Error.of(error))
 
