@@ -100,6 +100,16 @@ def test_other_ways_to_start_an_agent_or_to_stop_it_give_the_shell_back(shell, s
 
 
 @pytest.mark.backends("portable")
+def test_a_command_can_stop_as_it_starts_and_again_later(shell):
+    shell.type(f"{shlex.join(GOVERNOR)} run -- sh -c 'kill -TSTP 0; kill -TSTP 0; exit 7'\r")
+    for line in ("fg", "fg; echo status $?"):
+        shell.expect("Stopped")
+        shell.expect("prompt> ")
+        shell.type(line + "\r")
+    shell.expect("status 7")
+
+
+@pytest.mark.backends("portable")
 def test_each_agent_that_exec_starts_in_turn_can_stop_itself(shell, backend):
     with Sandbox(SANDBOX_WORKSPACE, backend=backend) as box:
         for _ in range(2):

@@ -14,6 +14,7 @@ from governor import (
     SANDBOX_DEFAULT,
     AsyncSandbox,
     Sandbox,
+    SandboxedProcess,
     SandboxNotAvailable,
     SandboxPolicyError,
     Snapshot,
@@ -386,3 +387,13 @@ def test_a_sandbox_inside_gets_a_proc_of_its_own_unless_the_hosts_entries_are_th
     for _ in range(2):
         assert box.run("busybox unshare -Urpf --mount-proc true").ok == (os.geteuid() != 0)
         box.restore(box.snapshot())
+
+
+def test_a_command_joins_a_live_run_on_an_image_and_its_snapshot_has_the_images_changes(make_image):
+    policy = on_image(make_image())
+    with SandboxedProcess(["sleep", "100"], policy) as run, Sandbox.attach(run.run_id) as joined:
+        assert joined.run("echo kept >/etc/note").ok
+        snapshot = joined.snapshot()
+        run.kill()
+    with Sandbox(policy, snapshot=snapshot) as box:
+        assert box.read("/etc/note") == b"kept\n"

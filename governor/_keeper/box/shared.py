@@ -223,6 +223,7 @@ class SharedBox(Box):
         if self._is_paused():
             command.follow_box(is_paused=True)
         self._weigh_session(command)
+        command.look_for_suspension()
         if warnings or not spec.streams.captures:
             peer.tell(self._started(command, warnings, None))
         if self._ending:

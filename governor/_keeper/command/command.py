@@ -87,6 +87,7 @@ class Command:
         self._kill_at = NEVER  # This is when its grace ends.
         self._told_of_pids_at = -NEVER
         self._passed_when_blocked: int | None = None
+        self._has_told_of_suspension = False
 
     # Its state.
 
@@ -132,10 +133,8 @@ class Command:
         self.clock.start(released_at)
         self._budgets.begin(released_at)
         self.tree.on_end = self._note_end
-        self.tree.on_stop = lambda: self._reports.run_beside(self._tell_of_suspension())
+        self.tree.on_stop = self.look_for_suspension
         self._note_end()
-        if self.spec.streams.has_job_control:  # It may have stopped already.
-            self.tree.on_stop()
 
     def note_judged(self) -> None:
         """Its evidence has been gathered, and none of its processes goes on."""
@@ -409,13 +408,20 @@ class Command:
 
     def resume(self) -> None:
         self.unfreeze(FreezeReason.PAUSE)
+        self._has_told_of_suspension = False
         # Without a cgroup, the thaw sends SIGCONT to every process.
         if self.spec.streams.has_job_control and self.enclosure.cgroup:
             suspension.continue_job(self.tree.root)
 
+    def look_for_suspension(self) -> None:
+        """Call this when its main process has stopped, and once after its start, since it may have stopped at once."""
+        if self.spec.streams.has_job_control:
+            self._reports.run_beside(self._tell_of_suspension())
+
     def _tell_of_suspension(self) -> Steps[None]:
         is_suspended = yield from suspension.is_suspended(self.enclosure)
-        if is_suspended and not self.is_ending:
+        if is_suspended and not self.is_ending and not self._has_told_of_suspension:
+            self._has_told_of_suspension = True
             self.peer.tell(Suspended())
 
     def follow_box(self, is_paused: bool) -> None:
