@@ -193,8 +193,9 @@ class SandboxCore:
         openings = {name: changes[name] for name in OPENINGS if name in changes}
         self._lease.opened = self._opened._replace(policy=self._opened.policy._replace(**openings))
 
-    def _publishing(self, port: int) -> Steps[int]:
-        return self._asking("publish", checked_port("port", port))
+    def _publishing(self, port: int, host_port: int | None) -> Steps[int]:
+        chosen = 0 if host_port is None else checked_port("host_port", host_port)
+        return self._asking("publish", (checked_port("port", port), chosen))
 
     def _setting_secret(self, name: str, value: str) -> Steps[None]:
         names = [known for known, _ in self._opened.policy.secrets]

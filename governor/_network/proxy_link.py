@@ -143,14 +143,17 @@ class ProxyLink:
             self._tell(ListenInside(port, len(listeners)), listeners)
         yield from self._ask(rules)
 
-    def publish(self, port: int) -> Steps[int]:
+    def publish(self, port: int, host_port: int = 0) -> Steps[int]:
         yield from self.connect()
         if port not in self._published:
             if len(self._published) >= _MOST_PUBLISHED:
                 raise errors.SandboxPolicyError(f"A sandbox can publish at most {_MOST_PUBLISHED} ports.")
-            self._published[port] = sockets.listener(0)
+            self._published[port] = sockets.listener_on_host(host_port)
             self._tell(ListenOutside(port), [self._published[port]])
-        return int(self._published[port].getsockname()[1])
+        actual = int(self._published[port].getsockname()[1])
+        if host_port not in (0, actual):
+            raise errors.SandboxPolicyError(f"Port {port} is published already, as the host's port {actual}. Use that.")
+        return actual
 
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
         self._values = with_value(self._values, name, value)

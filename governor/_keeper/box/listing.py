@@ -39,6 +39,7 @@ class BoxListing:
             "isolation": "none",
             "waited_s": spec.waited_s,
             "store": None,
+            "folder": spec.folder or spec.callers_folder,
         }
         self._is_lasting = spec.is_lasting
         self._entry = entry
@@ -46,7 +47,7 @@ class BoxListing:
 
     def publish(self) -> None:
         description = dict(self.description)
-        if self._is_lasting:
+        if self._is_lasting or self._roster.asked_for:
             description["commands"] = list(self._roster.asked_for.values())
         self._entry.publish(description)
 
