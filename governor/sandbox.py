@@ -176,7 +176,7 @@ class Sandbox(SandboxCore):
 
     def fork(self, **arguments: Any) -> Self:
         """A new sandbox with a copy of the files. It takes `Sandbox`'s arguments, which default to this one's."""
-        arguments = self._fork_arguments(arguments)
+        arguments = drive(self._fork_arguments(arguments))
         arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
         with draft_in(drive(self._asking("draft", "fork"))) as draft, handed_on(self._lease.secrets):
             return type(self)(snapshot=draft, **arguments)

@@ -170,7 +170,7 @@ class AsyncSandbox(SandboxCore):
 
     async def fork(self, **arguments: Any) -> Self:
         """The fork is open already. An `async with` around it closes it on leaving."""
-        arguments = self._fork_arguments(arguments)
+        arguments = await drive_async(self._fork_arguments(arguments))
         arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
         with draft_in(await drive_async(self._asking("draft", "fork"))) as draft:
             with handed_on(self._lease.secrets):

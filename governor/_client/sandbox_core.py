@@ -30,7 +30,7 @@ from governor._client.stored_snapshot import StoredSnapshot
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams
 from governor._client.updates import checked_update
 from governor._policy.binds import ProfilePattern, holds
-from governor._policy.hosts import OPENINGS, checked_port
+from governor._policy.hosts import checked_port
 from governor._policy.limits import Limits, checked
 from governor._policy.secrets import checked_value, with_value
 from governor._protocol import messages
@@ -190,8 +190,6 @@ class SandboxCore:
             yield from self._lease.request.updated(changes, update)
         else:
             yield from update
-        openings = {name: changes[name] for name in OPENINGS if name in changes}
-        self._lease.opened = self._opened._replace(policy=self._opened.policy._replace(**openings))
 
     def _publishing(self, port: int, host_port: int | None) -> Steps[int]:
         chosen = 0 if host_port is None else checked_port("host_port", host_port)
@@ -227,12 +225,13 @@ class SandboxCore:
             )
         return self._asking("restore", snapshot.folder)
 
-    def _fork_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _fork_arguments(self, arguments: dict[str, Any]) -> Steps[dict[str, Any]]:
         if "snapshot" in arguments:
             raise SandboxPolicyError("A fork starts from its sandbox's files, so it takes no snapshot.")
         self._check_workdir_is_its_own()
         inherited = {"agent": self._opened.agent, "backend": self._opened.backend} | self._options
-        return inherited | {"policy": self._policy, "keep_changes": False} | arguments
+        openings = yield from self._asking("openings")  # Another process may have changed them.
+        return inherited | {"policy": self._policy.replace(**openings), "keep_changes": False} | arguments
 
     def _check_workdir_is_its_own(self) -> None:
         policy = self._opened.policy

@@ -22,7 +22,8 @@ from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 FileAction = Literal["discard", "snapshot", "draft", "restore"]
 # What a draft is for. One to `fork` has every volume, and the others only `bind_cow`. One to `read` may go on changing.
 Purpose = Literal["fork", "land", "read"]
-Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish", "set_secret"] | FileAction
+NetworkAction = Literal["openings", "publish", "set_secret"]
+Action = Literal["status", "pause", "resume", "update", "terminate", "kill"] | NetworkAction | FileAction
 
 VERSION = 6  # Raise it in each release that changes a message, or the file that describes a live run.
 

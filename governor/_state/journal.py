@@ -55,6 +55,8 @@ def run_record(description: dict[str, Any], report: dict[str, Any]) -> dict[str,
     kept = {key: description[key] for key in ("started_at", "pool", "command", "limits")}
     if description.get("waited_s") is not None:
         kept["waited_s"] = description["waited_s"]
+    if description.get("is_in_runs_usage"):
+        kept["is_in_runs_usage"] = True
     return {"v": VERSION, "kind": "run", **report, **kept}
 
 

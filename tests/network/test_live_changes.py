@@ -108,6 +108,13 @@ def test_asyncio_changes_it_and_a_fork_inherits_the_change(policy):
     asyncio.run(main())
 
 
+def test_a_fork_does_not_get_back_a_host_that_an_operator_took_away(sandbox):
+    box = sandbox("allowed.test", "other.test")
+    callers.words([*callers.GOVERNOR, "set", box.id, "--deny-host", "other.test"])
+    with box.fork() as fork:
+        assert fates(fork, ALLOWED, OTHER) == ["200", "403"]
+
+
 def test_the_command_shows_a_live_runs_refusals_and_allows_and_denies_hosts(policy):
     def command(*words):
         return callers.call([*callers.GOVERNOR, words[0], process.run_id, *words[1:]])

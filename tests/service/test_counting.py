@@ -177,6 +177,14 @@ def test_a_sandboxs_commands_are_runs_and_its_background_adds_only_what_they_did
     assert [shown(totals)(name) for name in ("starts_total", "runs_total")] == [3, 3]
 
 
+def test_a_command_that_joined_a_run_in_a_cgroup_is_counted_once():
+    for is_in_runs_usage, expected_s in ((True, 5), (False, 7)):
+        totals = Totals()
+        totals.count_record(record({"cpu_s": 2}, run_id="guest", sandbox="run", is_in_runs_usage=is_in_runs_usage))
+        totals.count_record(record({"cpu_s": 5}, run_id="run"))
+        assert settled(totals)("cpu_seconds_total") == expected_s
+
+
 def test_a_sandbox_counts_once_in_the_gauges_and_its_age_is_no_share_of_a_budget():
     limits = {"memory_bytes": 100, "wall_seconds": 10}
     command = record(state="running", sandbox="box", memory_bytes=30, tasks=1, duration_s=2, limits=limits)

@@ -180,6 +180,8 @@ class SharedBox(Box):
         description = self.listing.description | {
             "run_id": spec.run_id,
             "sandbox": self.spec.id,
+            # A one-off run's own figures come from its cgroup, if it has one, and that holds this command too.
+            "is_in_runs_usage": not self.spec.is_lasting and bool(self.facilities.enclosure.cgroup),
             "started_at": time.time(),
             "waited_s": None,  # It was the sandbox that waited.
             "command": _shown(spec) if RECORDS_COMMANDS else None,
@@ -380,6 +382,8 @@ class SharedBox(Box):
             self.loop.add(self._serve_files(peer, message))
         elif isinstance(message, Control) and message.action == "publish":
             self.loop.add(self._publish_port(peer, *message.argument))
+        elif isinstance(message, Control) and message.action == "openings":
+            peer.tell(Value(self.facilities.network.status()))
         elif isinstance(message, FileDone):
             self._note_file_done(peer)
         elif isinstance(message, Attach) and message.sandbox == self.spec.id:

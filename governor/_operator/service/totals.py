@@ -212,6 +212,8 @@ class Totals:
         sandbox = self._credits.get(run.get("sandbox") or "")
         counters = self._agents[credit.agent, credit.pool]
         amounts = [(key, run["usage"].get(name)) for name, key in _USAGE_KEYS.items()]
+        if run.get("is_in_runs_usage"):  # It joined a run, whose cgroup counts all of its use but what it wrote.
+            amounts = [(key, amount) for key, amount in amounts if key == "written"]
         for hit in run["hits"]:
             amounts.append((_HIT_KEYS.get((hit["limit"], hit["owner"]), f"hits {OTHER} {OTHER}"), hit["count"]))
         for key, amount in amounts:
