@@ -12,6 +12,7 @@ from governor import errors
 from governor._limits.choice import remove_pool
 from governor._linux import procfs
 from governor._linux.children import kill
+from governor._linux.descendants import all_below
 from governor._linux.mark import marked_pids
 from governor._linux.process_tree import KILL_WAIT_S
 from governor._linux.waiting import wait_until
@@ -21,6 +22,8 @@ from governor._state.live import Description
 from governor._state.shelves import shelves
 from governor._verdict.evidence import Evidence
 from governor._verdict.judge import judge
+
+_REAP_WAIT_S = 2
 
 
 def sweep() -> int:
@@ -49,6 +52,8 @@ def sweep_after(keeper_name: str, box_id: str | None = None) -> None:
         wait_until(lambda: all(map(is_done, stems)), 2 * KILL_WAIT_S)
     except OSError:
         pass
+    if box_id:  # Another process may have done the sweep, but only a parent can reap.
+        _reap_adopted(marked_pids(box_id, True, keeper_name))
 
 
 def note_seen(keeper_name: str) -> None:
@@ -105,6 +110,7 @@ def end_run(description: Description, keeper_name: str | None = None) -> None:
         lambda: not sum(kill(pid, 9) for pid in marked_pids(run_id, is_lasting, keeper_name) if _is_alive(pid)),
         KILL_WAIT_S,
     )
+    _reap_adopted(marked_pids(run_id, is_lasting, keeper_name))
     scratch.remove(run_id)
     if description.get("store"):
         from governor._changes import ending
@@ -124,8 +130,34 @@ def _has_snapshot(description: Description) -> bool:
 
 
 def _is_alive(pid: int) -> bool:
+    """An init that is only waiting for zombies to be reaped counts as dead.
+
+    The kernel doesn't let an init finish its exit while its PID namespace has a zombie. A main process is the spawner's
+    child, so once the helpers are dead its zombie belongs to whoever adopts orphans, who may never reap it. By then the
+    init has given up its memory, files and mounts, and has killed every process in the namespace.
+    """
     found = procfs.process(pid)
-    return found is not None and found.is_alive
+    if found is None or not found.is_alive:
+        return False
+    return not found.is_asleep_in_exit or any(child.is_alive for child in all_below(pid))
+
+
+def _reap_adopted(pids: list[int]) -> None:
+    """Reap those of a dead box's processes that have fallen to us, as they do to the first process of a container."""
+
+    def has_gone(pid: int) -> bool:
+        try:
+            return os.waitpid(pid, os.WNOHANG)[0] == pid
+        except ChildProcessError:
+            return True
+
+    def have_all_gone() -> bool:
+        dead[:] = [pid for pid in dead if not has_gone(pid)]
+        return not dead
+
+    dead = [pid for pid in pids if not _is_alive(pid)]
+    # An init can be reaped only a moment after the last zombie of its namespace.
+    wait_until(have_all_gone, _REAP_WAIT_S)
 
 
 def _sweep_file(stem: str) -> bool:

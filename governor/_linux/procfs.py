@@ -8,6 +8,7 @@ import time
 from governor._linux.files import field, read, write
 
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_EXITING = 0x4
 _FORKED_WITHOUT_EXEC = 0x40
 _SIGCHLD_BIT = 1 << 16
 IS_THERE = os.path.exists("/proc/self/stat")
@@ -23,6 +24,7 @@ class Process:
     parent = group = session = 0
     threads = 1
     is_alive = True
+    is_asleep_in_exit = False  # It has begun to exit, and is waiting for something other than a disk.
     is_thread = False
     cpu_s = 0.0  # This includes the time of the children that the process has reaped.
     discards_children = False  # A process that ignores SIGCHLD never inherits its dead children's figures.
@@ -46,6 +48,7 @@ def process(pid: int) -> Process | None:
     found.is_alive = fields[0] not in b"ZX" or found.threads > 1
     if found.is_alive and fields[0] == b"Z":
         found.live_task = next((int(thread) for thread in threads_of(pid) if int(thread) != pid), pid)
+    found.is_asleep_in_exit = fields[0] in b"SI" and bool(int(fields[6]) & _EXITING)
     found.is_thread = fields[35] == b"-1"
     found.cpu_s = sum(map(int, fields[11:15])) * _TICK_S
     found.discards_children = bool(int(fields[30]) & _SIGCHLD_BIT)

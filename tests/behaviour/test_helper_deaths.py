@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,59 @@ def test_a_live_run_outlasts_the_template_and_a_new_run_replaces_it(backend, spa
     template.kill()
     until(lambda: is_dead(template))
     assert caller.communicate("\n")[0] == "exited memory\n"
+
+
+# As the first process of a container does, this one adopts orphans and never waits for them.
+ADOPTING = "import ctypes; assert ctypes.CDLL(None).prctl(36, 1, 0, 0, 0) == 0"
+LOSING_A_BOX = """
+    import contextlib
+    from governor import SANDBOX_WORKSPACE, Sandbox
+
+    with contextlib.ExitStack() as stack:
+        if sys.argv[1] == "sandbox":
+            agent = stack.enter_context(Sandbox(SANDBOX_WORKSPACE)).start(["sleep", "200"])
+        else:
+            agent = SandboxedProcess(["sleep", "200"], SANDBOX_WORKSPACE)
+        input("started\\n")
+        outcome = agent.wait().outcome.value
+    input(outcome + "\\n")
+"""
+
+
+def _kill_every_helper(adopter):
+    """They are all stopped first, so that none can clean up after another."""
+    doomed = [one for one in psutil.Process(adopter.pid).children(recursive=True) if one.name().startswith("governor-")]
+    assert "governor-init" in [one.name() for one in doomed]
+    for helper in doomed:
+        helper.suspend()
+        until(lambda helper=helper: helper.status() == psutil.STATUS_STOPPED)
+    for helper in doomed:
+        helper.kill()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("box", ["sandbox", "one-off"])
+def test_a_caller_that_adopts_a_lost_box_is_left_with_none_of_its_processes(spawn, box):
+    caller = spawn([*script(f"\n    {ADOPTING}{LOSING_A_BOX}"), box], "portable")
+    assert caller.stdout.readline() == "started\n"
+    _kill_every_helper(caller)
+    began = time.monotonic()
+    print(file=caller.stdin, flush=True)
+    assert caller.stdout.readline() == "lost\n"
+    assert time.monotonic() - began < 30
+    assert {child.name() for child in psutil.Process(caller.pid).children()} <= {"governor-tmpl"}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("box", ["sandbox", "one-off"])
+def test_a_lost_box_is_reported_at_once_though_nothing_reaps_its_processes(spawn, box):
+    adopter = script(f"{ADOPTING}; import subprocess; subprocess.run(sys.argv[1:])")
+    caller = spawn([*adopter, *script(LOSING_A_BOX), box], "portable")
+    assert caller.stdout.readline() == "started\n"
+    _kill_every_helper(caller)
+    began = time.monotonic()
+    assert caller.communicate("\n\n")[0] == "lost\n"
+    assert time.monotonic() - began < 30
 
 
 @pytest.mark.backends("systemd")
