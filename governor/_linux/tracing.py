@@ -12,7 +12,7 @@ import errno
 import mmap
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from governor._linux import calls, files
@@ -20,6 +20,8 @@ from governor._linux.waiting import wait_until
 
 IS_SUPPORTED = os.uname().machine == "x86_64"
 _PTRACE, _MMAP, _MUNMAP, _CHDIR = 101, 9, 11, 80
+_FORKS = (b"56", b"58", b"435")  # clone, vfork and clone3, each of which can wait for its child's exec.
+_ASKING_CALLS = (b"82", b"86", b"264", b"265", b"316")  # The renames and links, which wait for a seccomp listener.
 _CONTINUE, _GET_REGISTERS, _SET_REGISTERS, _DETACH, _UNTIL_CALL = 7, 12, 13, 17, 24
 _SET_OPTIONS, _SEIZE, _INTERRUPT, _GET_SIGNAL_MASK, _SET_SIGNAL_MASK = 0x4200, 0x4206, 0x4207, 0x420A, 0x420B
 _MARK_CALL_STOPS, _KILL_AT_OUR_EXIT = 1, 1 << 20  # PTRACE_O_TRACESYSGOOD and PTRACE_O_EXITKILL.
@@ -60,6 +62,22 @@ class Tracee:
         while self._next_stop(timeout_s).kind != "event":
             self._request(_INTERRUPT)
             self._resume(_CONTINUE)
+
+    def is_still(self, others: Iterable[Tracee]) -> bool:
+        """Whether it has stopped, or is in a wait that won't end while we hold it and those others. It never blocks.
+
+        Until then it may yet finish the call that it is in, such as a fork or the lookup of a path.
+        """
+        with contextlib.suppress(TimeoutError):
+            self.await_stop(0)
+            return True
+        if self._status(b"State") == b"S":  # Our interruption ends every such sleep but that of a frozen cgroup.
+            return True
+        call = (files.read(f"{self._pid}/syscall") or b"").partition(b" ")[0]
+        if call in _FORKS:
+            process = self._status(b"Tgid")
+            return any(other._status(b"PPid") == process for other in others)
+        return call in _ASKING_CALLS
 
     def change_folder(self, path: bytes) -> None:
         self.await_stop()
@@ -158,6 +176,12 @@ class Tracee:
         else:
             self._stop = _Stop("call" if number == _CALL_STOP else "signal", number)
         return self._stop
+
+    def _status(self, name: bytes) -> bytes:
+        """Return the first word of a line of its status file, or nothing if it has gone."""
+        status = files.read(f"{self._pid}/status") or b""
+        words = status.partition(b"\n" + name + b":")[2].split(maxsplit=1)
+        return words[0] if words else b""
 
     def _registers(self) -> ctypes.Array[ctypes.c_int64]:
         registers = _Registers()

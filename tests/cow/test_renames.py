@@ -125,6 +125,70 @@ def test_processes_go_along_with_their_working_folder(repo, open_cow):
         assert (writer.stdout.read(), writer.wait().returncode) == (b"lib\n", 0)
 
 
+# Each looks at its working folder without a break until its input ends, and prints whatever it finds wrong.
+WATCHING = """
+import os, select, subprocess, sys, threading, time
+
+def look():
+    if len(os.listdir()) != 301 or not os.path.exists("d"):
+        os.write(1, b"files were missing\\n")
+        os._exit(1)
+
+def is_wanted():
+    return not select.select([0], [], [], 0)[0] and time.monotonic() < deadline
+
+def keep_looking():
+    while is_wanted():
+        look()
+
+def threads():
+    thread = threading.Thread(target=keep_looking)
+    thread.start()
+    thread.join()
+
+def forks():  # Each process hands over to a child, so a list of processes is soon out of date.
+    while is_wanted():
+        look()
+        if os.fork():
+            os._exit(0)
+
+def vforks():
+    while is_wanted():
+        subprocess.run(["sh", "-c", "cat d >/dev/null || echo d was missing"])
+
+deadline = time.monotonic() + 60
+print("up", flush=True)
+globals()[sys.argv[1]]()
+look()
+print("done")
+"""
+
+
+@ON_X86_64
+@pytest.mark.parametrize("way", ["threads", "forks", "vforks"])
+def test_no_thread_or_new_child_sees_its_working_folder_being_replaced(work, open_cow, way):
+    make_files(work / "src/deep", dict.fromkeys(map(str, range(300)), ""))
+    box = open_cow()
+    box.write("/tmp/watching.py", WATCHING)
+    line = f"cd src/deep; python3 -S /tmp/watching.py {way} | cat"
+    with box.start(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+        assert watcher.stdout.readline() == b"up\n"
+        said(box, f"{RENAME} src lib")
+        watcher.stdin.close()
+        assert watcher.stdout.read() == b"done\n"
+
+
+@ON_X86_64
+def test_processes_go_along_though_their_folder_is_renamed_again_at_once(open_cow):
+    renames = "import os; os.rename('src', '0'); [os.rename(str(n), str(n + 1)) for n in range(300)]"
+    line = f"""
+        cd src; for _ in $(seq 20); do sleep 200 & sleepers="$sleepers $!"; done; cd ..
+        python3 -Sc "{renames}"
+        for pid in $sleepers; do until cat /proc/$pid/cwd/c 2>/dev/null; do sleep 0.01; done; kill $pid; done
+    """
+    assert said(open_cow(), line, timeout=30).split() == ["three"] * 20
+
+
 @ON_X86_64
 def test_a_process_that_goes_along_keeps_its_sleep_its_signal_mask_and_its_pause(open_cow):
     line = """

@@ -13,6 +13,7 @@ from governor._isolation.syscalls import MACHINES
 from governor._linux import calls
 from governor._linux.constants import O_PATH
 
+SPARE_PREFIX = ".governor-rename-"
 _NUMBERS = MACHINES[os.uname().machine][0].numbers if os.uname().machine in MACHINES else {}
 _NO_FOLLOW, _NO_AUTOMOUNT = 0x100, 0x800
 _STATX_MOUNT_ID, _MOUNT_ID_AT = 0x1000, 18
@@ -93,4 +94,4 @@ def entries_in(folder_fd: int) -> list[HeldEntry]:
 
 
 def spare_name() -> bytes:
-    return b".governor-rename-" + os.urandom(6).hex().encode()
+    return SPARE_PREFIX.encode() + os.urandom(6).hex().encode()

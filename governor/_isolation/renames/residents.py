@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 
+from governor._isolation.renames.entries import SPARE_PREFIX
 from governor._linux import tracing
 from governor._linux.constants import O_PATH
+from governor._linux.waiting import wait_until
 from governor._policy.binds import holds
 
 _DELETED = " (deleted)"
+_STILL_WAIT_S = 10  # Only a thread that is stuck in the kernel takes this long to stop.
+_FOLLOW_WAIT_S = 10
+_MOST_LISTINGS = 20
 
 
 class Residents:
-    """They are stopped from `stop_in` until `move_and_release`. It is for a process whose working folder is /proc."""
+    """Each of their threads is stopped from `stop_in` until `move_and_release`.
+
+    It is for a process whose working folder is /proc.
+    """
 
     def __init__(self, caller_pid: int) -> None:
         self._caller_pid = caller_pid
@@ -26,19 +35,14 @@ class Residents:
         if not folder or not tracing.IS_SUPPORTED:
             return
         self._folders.append(folder)
-        for pid in _neighbours():
-            if pid != self._caller_pid:
-                self._stop_if_inside(pid)
-        for tracee in self._stopped.values():
-            with contextlib.suppress(OSError):
-                tracee.await_stop()
+        wait_until(self._stop_others, _STILL_WAIT_S)
 
     def find_new_folders(self) -> None:
         """Call it before the caller gets its answer, while each new folder is at the path of the old one."""
         if not self._folders:
             return
-        for pid in (self._caller_pid, *_neighbours()):
-            self._stop_if_inside(pid)
+        wait_until(self._stop_others, _STILL_WAIT_S)  # A process may have entered meanwhile.
+        self._stop_if_inside(self._caller_pid)
         for pid in self._stopped:
             with contextlib.suppress(OSError):
                 path = os.readlink(f"{pid}/cwd")
@@ -61,14 +65,44 @@ class Residents:
                 self._stopped[pid].release()
 
     def _move(self, pid: int) -> None:
-        tracee = self._stopped[pid]
-        tracee.await_stop()  # The caller stops once its rename is done, and that changes the path.
-        if pid not in self._new_folder_fds:
-            return
-        path = os.readlink(f"self/fd/{self._new_folder_fds[pid]}")
+        self._stopped[pid].await_stop()  # The caller stops once its rename is done, and that changes the path.
+        # Threads share a working folder, so it may have gone along with another already.
+        if pid in self._new_folder_fds and os.readlink(f"{pid}/cwd").endswith(_DELETED):
+            wait_until(lambda: self._try_to_move(pid), _FOLLOW_WAIT_S)
+
+    def _try_to_move(self, pid: int) -> bool:
+        """Return False if it needs another try, because a further rename has changed the new folder's path."""
+        fd = self._new_folder_fds[pid]
+        path = os.readlink(f"self/fd/{fd}")
         root = os.readlink(f"{pid}/root")
-        if holds(root, path):
-            tracee.change_folder(os.fsencode("/" + os.path.relpath(path, root)))
+        if not holds(root, path):
+            return True
+        try:
+            self._stopped[pid].change_folder(os.fsencode("/" + os.path.relpath(path, root)))
+        except (FileNotFoundError, NotADirectoryError):
+            return path.endswith(_DELETED)
+        except PermissionError:
+            return SPARE_PREFIX not in path  # Another mover's workshop is closed to it.
+        return os.path.samestat(os.stat(f"{pid}/cwd"), os.fstat(fd))
+
+    def _stop_others(self) -> bool:
+        """Stop every resident but the caller, and return whether it is certain that none is left running.
+
+        A thread can fork until it is still. So only a search that begins after that, and finds no more, is the last.
+        """
+        count = len(self._stopped)
+        # Each is asked, because a thread that is calling exec waits until we have heard of its siblings' ends.
+        are_still = [self._is_still(tracee) for tracee in self._stopped.values()]
+        for pid in _neighbours():
+            if pid != self._caller_pid:
+                self._stop_if_inside(pid)
+        return all(are_still) and len(self._stopped) == count
+
+    def _is_still(self, tracee: tracing.Tracee) -> bool:
+        try:
+            return tracee.is_still(self._stopped.values())
+        except OSError:  # It has gone.
+            return True
 
     def _stop_if_inside(self, pid: int) -> None:
         with contextlib.suppress(OSError):  # It has gone, or a debugger has it.
@@ -77,12 +111,32 @@ class Residents:
                 self._stopped[pid] = tracing.Tracee(pid)
 
 
-def _neighbours() -> list[int]:
-    """The other processes in our mount namespace."""
+def _neighbours() -> Iterator[int]:
+    """The threads of the other processes in our mount namespace."""
     own = os.readlink("self/ns/mnt")
-    pids = []
-    for name in filter(str.isdigit, os.listdir(".")):
-        with contextlib.suppress(OSError):
-            if int(name) != os.getpid() and os.readlink(f"{name}/ns/mnt") == own:
-                pids.append(int(name))
-    return pids
+    seen = {str(os.getpid())}
+    # A process that forks and exits before we look at it leaves a child that only a later listing has.
+    for _ in range(_MOST_LISTINGS):
+        names = [name for name in os.listdir(".") if name.isdigit() and name not in seen]
+        if not names:
+            return
+        seen.update(names)
+        for name in names:
+            if _mount_namespace_of(name) in (own, None):  # A main thread that has exited is in none.
+                yield from (int(thread) for thread in _threads_of(name) if _mount_namespace_of(thread) == own)
+
+
+def _mount_namespace_of(thread: str) -> str | None:
+    try:
+        return os.readlink(f"{thread}/ns/mnt")
+    except PermissionError:
+        return "another user's"
+    except OSError:
+        return None
+
+
+def _threads_of(process: str) -> list[str]:
+    try:
+        return os.listdir(f"{process}/task")
+    except OSError:
+        return []
