@@ -21,7 +21,6 @@ from governor._linux.waiting import wait_until
 IS_SUPPORTED = os.uname().machine == "x86_64"
 _PTRACE, _MMAP, _MUNMAP, _CHDIR = 101, 9, 11, 80
 _FORKS = (b"56", b"58", b"435")  # clone, vfork and clone3, each of which can wait for its child's exec.
-_ASKING_CALLS = (b"82", b"86", b"264", b"265", b"316")  # The renames and links, which wait for a seccomp listener.
 _CONTINUE, _GET_REGISTERS, _SET_REGISTERS, _DETACH, _UNTIL_CALL = 7, 12, 13, 17, 24
 _SET_OPTIONS, _SEIZE, _INTERRUPT, _GET_SIGNAL_MASK, _SET_SIGNAL_MASK = 0x4200, 0x4206, 0x4207, 0x420A, 0x420B
 _MARK_CALL_STOPS, _KILL_AT_OUR_EXIT = 1, 1 << 20  # PTRACE_O_TRACESYSGOOD and PTRACE_O_EXITKILL.
@@ -74,10 +73,8 @@ class Tracee:
         if self._status(b"State") == b"S":  # Our interruption ends every such sleep but that of a frozen cgroup.
             return True
         call = (files.read(f"{self._pid}/syscall") or b"").partition(b" ")[0]
-        if call in _FORKS:
-            process = self._status(b"Tgid")
-            return any(other._status(b"PPid") == process for other in others)
-        return call in _ASKING_CALLS
+        process = self._status(b"Tgid")
+        return call in _FORKS and any(other._status(b"PPid") == process for other in others)
 
     def change_folder(self, path: bytes) -> None:
         self.await_stop()

@@ -179,6 +179,18 @@ def test_no_thread_or_new_child_sees_its_working_folder_being_replaced(work, ope
 
 
 @ON_X86_64
+def test_a_rename_inside_a_folder_succeeds_while_that_folder_is_being_renamed(work, open_cow):
+    make_files(work / "src", {f"{number}/file": "" for number in range(60)})
+    inside = "import os; [os.rename(str(n), f'new{n}') for n in range(60)]"
+    line = f"""
+        (cd src; exec python3 -Sc "{inside}") & inside=$!
+        until test -e src/new0; do sleep 0.01; done
+        {RENAME} src lib && wait $inside && ls lib | grep -c new
+    """
+    assert said(open_cow(), line, timeout=80) == "60"
+
+
+@ON_X86_64
 def test_processes_go_along_though_their_folder_is_renamed_again_at_once(open_cow):
     renames = "import os; os.rename('src', '0'); [os.rename(str(n), str(n + 1)) for n in range(300)]"
     line = f"""

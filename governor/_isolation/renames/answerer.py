@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import select
 import signal
@@ -20,6 +19,7 @@ from governor._isolation.renames.entries import entry_at
 from governor._isolation.renames.links import answer_to_link
 from governor._isolation.renames.moves import Move, may_need_work
 from governor._isolation.renames.questions import AskedCall
+from governor._isolation.renames.turn import RESTART, Turn
 from governor._linux import calls, files, signals
 from governor._text.names import ANSWERER_NAME
 
@@ -110,15 +110,18 @@ class Answerer:
             if not self._listener.is_awaited(call.question):
                 raise InterruptedError
 
-        fcntl.lockf(self._lock_fd, fcntl.LOCK_EX)
+        turn = Turn(self._lock_fd)
+        if not turn.take(call.question.pid):
+            self._listener.answer(call.question, RESTART)
+            return
         with entry_at(call.source()) as source, entry_at(call.target()) as target:
-            move = Move(call, source, target)
+            move = Move(call, source, target, turn)
             check_wanted()  # This also shows that the pid has been the caller's all along.
             try:
                 move.carry_out(partial(self._listener.answer, call.question), check_wanted)
             finally:
                 self._listener.answer(call.question)
-                fcntl.lockf(self._lock_fd, fcntl.LOCK_UN)
+                turn.end()
                 move.residents.move_and_release()
 
     def _reap(self, options: int) -> None:

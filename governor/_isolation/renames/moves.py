@@ -14,6 +14,7 @@ from governor._isolation.renames.copy_up import make_renamable
 from governor._isolation.renames.entries import HeldEntry, entries_in, entry_at
 from governor._isolation.renames.questions import EXCHANGE, NO_REPLACE, AskedCall
 from governor._isolation.renames.residents import Residents
+from governor._isolation.renames.turn import Turn
 from governor._linux import calls, files, mountinfo
 from governor._linux.mounting import OVERLAY_SOURCE
 from governor._linux.waiting import wait_until
@@ -40,9 +41,9 @@ def may_need_work(call: AskedCall) -> bool:
 class Move:
     """One rename. Making a `Move` takes this process into the caller's mount namespace for good."""
 
-    def __init__(self, call: AskedCall, source: HeldEntry, target: HeldEntry) -> None:
+    def __init__(self, call: AskedCall, source: HeldEntry, target: HeldEntry, turn: Turn) -> None:
         self._call, self._source, self._target = call, source, target
-        self.residents = Residents(call.question.pid)
+        self.residents = Residents(call.question.pid, turn)
         proc_fd = os.open(".", os.O_RDONLY)
         calls.setns(os.open(call.process + b"/ns/mnt", os.O_RDONLY))
         os.fchdir(proc_fd)

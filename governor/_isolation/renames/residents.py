@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 
 from governor._isolation.renames.entries import SPARE_PREFIX
+from governor._isolation.renames.turn import Turn
 from governor._linux import tracing
 from governor._linux.constants import O_PATH
 from governor._linux.waiting import wait_until
@@ -24,8 +25,9 @@ class Residents:
     It is for a process whose working folder is /proc.
     """
 
-    def __init__(self, caller_pid: int) -> None:
+    def __init__(self, caller_pid: int, turn: Turn) -> None:
         self._caller_pid = caller_pid
+        self._turn = turn
         self._folders: list[str] = []
         self._stopped: dict[int, tracing.Tracee] = {}
         self._new_folder_fds: dict[int, int] = {}
@@ -109,6 +111,7 @@ class Residents:
             path = os.readlink(f"{pid}/cwd").removesuffix(_DELETED)
             if pid not in self._stopped and any(holds(folder, path) for folder in self._folders):
                 self._stopped[pid] = tracing.Tracee(pid)
+                self._turn.note_held(pid)
 
 
 def _neighbours() -> Iterator[int]:
