@@ -4,8 +4,10 @@ import os
 import select
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
+from support.command import status_of
 from support.policies import hit_names, strict
 from support.programs import MIB, misbehave, sh, survivors
 from support.sandboxes import SERVER, answers, holding, is_alive, line
@@ -256,6 +258,29 @@ def test_a_command_that_waits_for_a_task_does_not_start_during_a_pause(open_box)
         assert not wait([third], timeout=0.5).done
         box.resume()
         assert third.result().ok
+
+
+@pytest.mark.backends("systemd")
+@pytest.mark.ordinary_user  # Root can write to the freezer's file whatever its mode.
+def test_a_command_that_starts_during_a_pause_that_fails_still_runs_out_of_time(open_box):
+    box = open_box()
+    helpers_freezer = Path(box.cgroup, "anchor/cgroup.freeze")
+    agents_freezer = Path(box.cgroup, "agent/cgroup.freeze")
+    with ThreadPoolExecutor() as threads, box:
+        # With the spawner frozen, the command is still being started when the pause begins.
+        helpers_freezer.write_text("1")
+        agents_freezer.chmod(0o444)
+        try:
+            command = threads.submit(box.run, ["sleep", "200"], timeout=1)
+            until(lambda: any(path.is_dir() for path in agents_freezer.parent.iterdir()))
+            pause = threads.submit(box.pause)
+            until(lambda: status_of(box.id)["state"] == "paused")
+            helpers_freezer.write_text("0")
+            assert isinstance(pause.exception(60), PermissionError)
+        finally:
+            helpers_freezer.write_text("0")
+            agents_freezer.chmod(0o644)
+        assert command.result(30).outcome is Outcome.WALL_TIME
 
 
 def test_what_is_written_to_a_tmpfs_is_the_sandboxs_memory(open_box):
