@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
 
 from governor._isolation.renames.entries import SPARE_PREFIX
 from governor._isolation.renames.turn import Turn
-from governor._linux import tracing
+from governor._linux import files, tracing
 from governor._linux.constants import O_PATH
 from governor._linux.waiting import wait_until
 from governor._policy.binds import holds
 
 _DELETED = " (deleted)"
+_EXITING = 0x4  # PF_EXITING
 _STILL_WAIT_S = 10  # Only a thread that is stuck in the kernel takes this long to stop.
 _FOLLOW_WAIT_S = 10
-_MOST_LISTINGS = 20
+_MOST_LISTINGS = 100
 
 
 class Residents:
@@ -95,10 +95,44 @@ class Residents:
         count = len(self._stopped)
         # Each is asked, because a thread that is calling exec waits until we have heard of its siblings' ends.
         are_still = [self._is_still(tracee) for tracee in self._stopped.values()]
-        for pid in _neighbours():
-            if pid != self._caller_pid:
-                self._stop_if_inside(pid)
-        return all(are_still) and len(self._stopped) == count
+        is_search_whole = self._search()
+        return all(are_still) and is_search_whole and len(self._stopped) == count
+
+    def _search(self) -> bool:
+        """Tell each resident but the caller to stop. Return False if one may have been missed.
+
+        A process that forks and exits before we reach it leaves a child that only a later listing has.
+        """
+        namespace = os.readlink("self/ns/mnt")
+        seen = {str(os.getpid())}
+        for _ in range(_MOST_LISTINGS):
+            names = [name for name in os.listdir(".") if name.isdigit() and name not in seen]
+            seen.update(names)
+            # The newest come first, since they are the likeliest to be short-lived.
+            were_reached = [self._search_process(name, namespace) for name in reversed(names)]
+            if all(were_reached):
+                return True
+        return False
+
+    def _search_process(self, process: str, namespace: str) -> bool:
+        """Return False if one of its threads has exited."""
+        try:
+            # A main thread that has exited is in no namespace, though the other threads may be.
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(f"{process}/ns/mnt") != namespace:
+                    return True
+            threads = os.listdir(f"{process}/task")
+        except OSError:
+            return _is_there(process)  # It is another user's.
+        were_reached = [self._search_thread(thread, namespace) for thread in threads]
+        return bool(threads) and all(were_reached)
+
+    def _search_thread(self, thread: str, namespace: str) -> bool:
+        """Return False if it has exited."""
+        with contextlib.suppress(OSError):
+            if int(thread) != self._caller_pid and os.readlink(f"{thread}/ns/mnt") == namespace:
+                self._stop_if_inside(int(thread))
+        return int(thread) in self._stopped or _is_there(thread)
 
     def _is_still(self, tracee: tracing.Tracee) -> bool:
         try:
@@ -114,32 +148,10 @@ class Residents:
                 self._turn.note_held(pid)
 
 
-def _neighbours() -> Iterator[int]:
-    """The threads of the other processes in our mount namespace."""
-    own = os.readlink("self/ns/mnt")
-    seen = {str(os.getpid())}
-    # A process that forks and exits before we look at it leaves a child that only a later listing has.
-    for _ in range(_MOST_LISTINGS):
-        names = [name for name in os.listdir(".") if name.isdigit() and name not in seen]
-        if not names:
-            return
-        seen.update(names)
-        for name in names:
-            if _mount_namespace_of(name) in (own, None):  # A main thread that has exited is in none.
-                yield from (int(thread) for thread in _threads_of(name) if _mount_namespace_of(thread) == own)
-
-
-def _mount_namespace_of(thread: str) -> str | None:
-    try:
-        return os.readlink(f"{thread}/ns/mnt")
-    except PermissionError:
-        return "another user's"
-    except OSError:
-        return None
-
-
-def _threads_of(process: str) -> list[str]:
-    try:
-        return os.listdir(f"{process}/task")
-    except OSError:
-        return []
+def _is_there(thread: str) -> bool:
+    """Whether it has yet to begin its exit. Unlike its links, its flags can be read whoever owns it."""
+    stat = files.read(f"{thread}/stat")
+    if not stat:
+        return False
+    flags = int(stat.rpartition(b")")[2].split()[6])
+    return not flags & _EXITING
