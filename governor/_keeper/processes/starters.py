@@ -175,10 +175,13 @@ class SpawnerLink:
     def close(self) -> None:
         """Kill the helpers. Any process that is left falls to the keeper, which also reaps the two in due course."""
         self.listen()
+        # The spawner is first in the list, and must be killed before the init has any reason to exit. Otherwise it
+        # could reap the init when nobody listens any more, and the keeper would go on waiting for that process.
+        for pid in self._own_pids:
+            if pid in children.helpers:
+                children.kill(pid)
         for line in self._lines:
             line.close()
-        for pid in children.helpers.intersection(self._own_pids):
-            children.kill(pid)
 
     def have_gone(self) -> bool:
         return children.helpers.isdisjoint(self._own_pids)
