@@ -11,6 +11,7 @@ from typing import Any
 
 from governor._policy import limits
 from governor._policy.binds import SYSTEM_BINDS, ImportPath, ProfilePattern, refuse_home
+from governor._policy.homes import checked_home
 from governor._policy.hosts import checked_hosts, checked_ports
 from governor._policy.images import checked_image
 from governor._policy.secrets import Secrets, checked_secrets, checked_variables
@@ -23,7 +24,7 @@ _FLAGS = (
     *("use_bubblewrap", "deny_network", "new_session", "require_cgroup"),
     *("protect_git", "readonly_root", "as_owner", "use_landlock"),
 )
-_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root", "image")
+_NEED_ISOLATION = ("hide", "bind_at", "protect_git", "readonly_root", "image", "home")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class SandboxPolicy:
     write_bytes_per_s: int | None = None
     bind_cow: tuple[str, ...] = ()
     image: str | None = None
+    home: str | None = None
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Frameworks log a policy's repr.
     secrets: Secrets = ()
 
@@ -93,6 +95,8 @@ class SandboxPolicy:
             stored["workdir"] = _absolute_path("workdir", self.workdir)
         if self.image is not None:
             stored["image"] = checked_image(self.image)
+        if self.home is not None:
+            stored["home"] = checked_home(self.home)
         if self.keep_env is not None:
             stored["keep_env"] = _words("keep_env", self.keep_env)
         for name, choices in (("kill_on", _KILL_ON), ("deny_syscalls", limits.SYSCALL_GROUPS)):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from governor._client.arguments import Command, Env, Path, User
+from governor._client.entering import also_for_async_with
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore, review_of
@@ -60,6 +61,7 @@ class AsyncSandbox(SandboxCore):
         )
 
     @classmethod
+    @also_for_async_with
     async def attach(cls, id: str) -> Self:
         box = cls.__new__(cls)
         await drive_async(box._attaching(id))
@@ -112,6 +114,7 @@ class AsyncSandbox(SandboxCore):
         finally:
             dispatcher.cancel()
 
+    @also_for_async_with
     async def start(
         self,
         command: Command,
@@ -125,7 +128,7 @@ class AsyncSandbox(SandboxCore):
         user: User = None,
         **limits: float | str | None,
     ) -> AsyncSandboxedProcess:
-        """The handle is live already. An `async with` around it ends the command on leaving."""
+        """Await it for a live handle, or use it in `async with`, which ends the command on leaving."""
         process = AsyncSandboxedProcess.__new__(AsyncSandboxedProcess)
         process._adopt(
             self._session_to_start(command, stdin, cwd, extra_env, stdout, stderr, pty, limits, user), self._on_event
@@ -168,8 +171,9 @@ class AsyncSandbox(SandboxCore):
     async def restore(self, snapshot: Snapshot | str) -> None:
         await drive_async(self._restoring(stored_snapshot(snapshot)))
 
+    @also_for_async_with
     async def fork(self, **arguments: Any) -> Self:
-        """The fork is open already. An `async with` around it closes it on leaving."""
+        """Await it for an open fork, or use it in `async with`, which closes the fork on leaving."""
         arguments = self._fork_arguments(arguments)
         arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
         with draft_in(await drive_async(self._asking("draft", "fork"))) as draft:

@@ -65,7 +65,7 @@ def wrap_with_bubblewrap(argv: Argv, policy: SandboxPolicy) -> list[str]:
             "secrets, allow_hosts and host_ports need Governor's proxy, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."
         )
-    if name := next((name for name in ("bind_cow", "image") if getattr(policy, name)), None):
+    if name := next((name for name in ("bind_cow", "image", "home") if getattr(policy, name)), None):
         raise SandboxPolicyError(
             f"{name} needs a keeper to mount it, which a command line can't bring. "
             "Use run_sandboxed, SandboxedProcess or Sandbox."

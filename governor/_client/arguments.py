@@ -69,6 +69,10 @@ class BoxArguments:
         of_policy = checked_env("env", dict(policy.env))
         given = of_policy | instead_of_inherited | extra
         self.home_is_given = b"HOME" in given
+        if self.home_is_given and policy.home:
+            raise SandboxPolicyError(
+                f"The variable HOME is given, and so is the lasting home {policy.home}. Drop one (--home none)."
+            )
         self.env = given if env is not None else inherited_env(policy) | given
         is_proxied = bool(reachable_hosts(policy))
         self.callers_proxies = callers_proxies(environment()) if is_proxied else None

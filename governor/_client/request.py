@@ -54,7 +54,8 @@ class BoxRequest:
             if image.user:
                 from governor._images.own_user import with_user_as_owner
 
-                image = yield Call(partial(with_user_as_owner, image, bool(writable_binds(self.policy))))
+                writes_to_host = bool(writable_binds(self.policy) or self.policy.home)
+                image = yield Call(partial(with_user_as_owner, image, writes_to_host))
             self.arguments.image = image._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)

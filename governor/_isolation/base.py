@@ -28,6 +28,7 @@ class Plan:
     env: Mapping[bytes, bytes]
     workdir: str  # As a command sees it.
     files: Mapping[str, bytes] = field(default_factory=dict)  # Made for the sandbox, by their paths in it.
+    home_links: Mapping[str, str] = field(default_factory=dict)  # Symlinks for a lasting HOME, by their paths below it.
     enforced: Mapping[str, str] = field(default_factory=dict)
     warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
@@ -35,6 +36,12 @@ class Plan:
     ids: IdMap | None = None  # With an image: those that its users have on the host.
     user: str = ""  # With an image: who its commands are, unless they name another user.
     user_ids: tuple[int, int] | None = None  # That user's, if it and not the image's root stands for the caller.
+
+    def owner_on_host(self) -> tuple[int, int]:
+        """The uid and the gid that the host sees on the files that commands make."""
+        if self.ids and os.geteuid() == 0:
+            return self.ids.uid, self.ids.gid
+        return self.owner or (os.geteuid(), os.getegid())
 
     def owner_as_shown(self) -> tuple[int, int] | None:
         """The uid and the gid that commands see on the first writable bind, if those are not the host's."""

@@ -74,13 +74,13 @@ def plan_for(spec: BoxSpec, host: Host, paths: BoxPaths) -> Plan:
 
 
 def check_before_copying(
-    spec: BoxSpec, host: Host, scratch: str, copies: Collection[str], owner: tuple[int, int] | None
+    spec: BoxSpec, host: Host, paths: BoxPaths, copies: Collection[str], owner: tuple[int, int] | None
 ) -> None:
     """For Landlock: raise what `plan_for` would, for a policy that binds copies which have yet to be made."""
     from governor._isolation.landlock.plan import checked_view
 
     try:
-        checked_view(spec, scratch, owner, unmade=copies)
+        checked_view(spec, paths, owner, unmade=copies)
     except SandboxNotAvailable as error:
         raise _as_fallback(error, host.obstacle) from None
 

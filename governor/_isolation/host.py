@@ -23,3 +23,4 @@ class BoxPaths(NamedTuple):
     scratch: str | None = None  # A folder that holds `home`, `var-tmp` and `work`.
     cgroup: str | None = None  # It carries the limits.
     own_cgroup: str | None = None  # The deepest cgroup that is the same for all of the box's commands.
+    home: str | None = None  # The lasting folder that the policy's `home` names.

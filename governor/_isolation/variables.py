@@ -7,6 +7,8 @@ import pwd
 from collections.abc import Iterable
 from typing import Protocol
 
+from governor._protocol.specs import BoxSpec
+
 
 class AnyView(Protocol):
     def hidden_part(self, path: str, /) -> str | None: ...
@@ -67,6 +69,11 @@ def settings_below(callers_home: str, binds: Iterable[str]) -> list[tuple[str, s
         if is_setting and not any("/".join(parts[:end]) in found for end in range(1, len(parts))):
             found["/".join(parts)] = path
     return list(found.items())
+
+
+def callers_home(spec: BoxSpec) -> str:
+    home = os.fsdecode(spec.env.get(b"HOME", b""))
+    return home if home.startswith("/") and not spec.home_is_given else home_of_user()
 
 
 def home_of_user() -> str:

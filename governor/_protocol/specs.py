@@ -49,6 +49,7 @@ class Policy(NamedTuple):
     write_bytes_per_s: int | None
     bind_cow: tuple[str, ...]
     image: str | None
+    home: str | None
     env: tuple[tuple[str, str], ...]
     secrets: tuple[tuple[str, tuple[str, ...]], ...]
     hide_if_bound: tuple[str, ...] = ()  # The patterns in `hide` that may lie outside every bind.

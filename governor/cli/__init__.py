@@ -27,6 +27,7 @@ COMMANDS = {
     "restore": ("snapshots", "put an open sandbox's files back as a snapshot has them"),
     "snapshots": ("snapshots", "list the snapshots, and the changes that were kept"),
     "image": ("image", "pull, build, list and remove images"),
+    "home": ("home", "list and remove the lasting homes of agents"),
     "prune": ("snapshots", "free the room that the store of snapshots and images doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
@@ -53,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image"):
+    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image", "home"):
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

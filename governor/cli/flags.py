@@ -104,6 +104,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
     add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
     add("--cow", **many, metavar="HOST[:INSIDE]", help="bind a folder copy-on-write, so that yours stays as it is")
+    add("--home", metavar="NAME", help="give it a HOME that lasts, shared by all that name it; or none")
     add("--with-home", action="store_true", help="allow a bind that is or holds your home folder")
     add("--python", **many, nargs="?", metavar="EXE", help="bind a Python and its packages (default: your python3)")
     add("--hide", **many, metavar="PATH", help="hide a path or a glob inside a bind")
@@ -125,6 +126,8 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     changes |= {field: getattr(args, field) for field in ("priority", "image") if getattr(args, field) is not None}
+    if args.home is not None:
+        changes["home"] = _home(args)
     if args.workdir is not None:
         changes["workdir"] = paths.whole_path("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):
@@ -174,10 +177,15 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
+    shapes_view = shapes_view or _home(args) is not None
     closes_network = args.network is False or args.allow_host or args.host_port or args.secret
     return bool(
         args.isolate or args.landlock or args.image is not None or args.deny_syscalls or shapes_view or closes_network
     )
+
+
+def _home(args: argparse.Namespace) -> str | None:
+    return None if args.home is None or args.home.strip().lower() in NO_LIMIT else str(args.home)
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:

@@ -32,6 +32,8 @@ from governor.errors import SandboxPolicyError
 MOST_MOUNTS = 500
 _DEFAULT_TMPFS_BYTES = 1 << 30  # For a policy that gives neither tmp_bytes nor memory_bytes.
 _CGROUPS = "/sys/fs/cgroup"
+# An image may have programs in the homes of its own users, so a lasting HOME covers none of those.
+_LASTING_HOMES = ("/home/governor", "/tmp/governor-home", "/dev/shm/governor-home")
 
 
 class ViewDraft(View):
@@ -120,6 +122,15 @@ class ViewDraft(View):
             self.folders.append(folder)
             self.mounts.parents.update((folder, *parents_of(folder)))
         return True
+
+    def add_lasting_home(self, source: str) -> str:
+        """Returns its place. Nothing is mounted below that, since bwrap would follow the agent's symlinks there."""
+        for place in _LASTING_HOMES:
+            if self.is_private(place) and place not in self.mounts.parents and place not in self.mounts.links:
+                self.mounts.add(place, WRITABLE, source)
+                self.writable[source] = place
+                return place
+        raise SandboxPolicyError(f"The binds leave no place for the lasting home. Keep them off {_LASTING_HOMES[0]}.")
 
     def seal_beside_binds(self) -> None:
         """What is written beside a bind is lost, and in /tmp or /var/tmp a read-only root doesn't prevent that."""

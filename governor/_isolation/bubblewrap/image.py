@@ -65,6 +65,8 @@ def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
         view.show_cgroup(paths.cgroup, paths.own_cgroup)
     own = {name: value for name, _, value in (os.fsencode(pair).partition(b"=") for pair in image.env)}
     env = {b"PATH": _USUAL_PATH} | own | spec.env
+    if paths.home:
+        env[b"HOME"] = os.fsencode(view.add_lasting_home(paths.home))
     if (java := b"JAVA_TOOL_OPTIONS") in own and java in spec.env:  # Ours name the proxy.
         env[java] = own[java] + b" " + spec.env[java]
     added = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)

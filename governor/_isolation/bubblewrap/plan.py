@@ -71,7 +71,12 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, paths: BoxPaths, can_make_files: 
     """A bare command line can't make files, so for one the host's own passwd, group and hosts are bound."""
     policy, scratch, env = spec.policy, paths.scratch, dict(spec.env)
     view = ViewDraft(policy)
-    home = _make_home(view, spec, scratch and f"{scratch}/home")
+    home_links = {}
+    if paths.home:
+        home = view.add_lasting_home(paths.home)
+        home_links = dict(variables.settings_below(variables.callers_home(spec), view.unmoved_binds))
+    else:
+        home = _make_home(view, spec, scratch and f"{scratch}/home")
     env[b"HOME"] = os.fsencode(home)
     view.provide("/var/tmp", scratch and f"{scratch}/var-tmp")
     fresh_folder = None
@@ -100,7 +105,8 @@ def plan_bubblewrap(spec: BoxSpec, host: Host, paths: BoxPaths, can_make_files: 
         files |= client_files(spec, folder := clients_folder(view), env)
         if policy.reachable and view.has_system and view.is_private("/etc/ssh"):
             files["/etc/ssh/ssh_config"] = ssh_config(folder)
-    return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, env=env, workdir=workdir, files=files)
+    fields = {"env": env, "workdir": workdir, "files": files, "home_links": home_links}
+    return finished_plan(BubblewrapPlan, spec, host, view, identity, warnings, **fields)
 
 
 def finished_plan(
@@ -146,13 +152,12 @@ def clients_folder(view: View) -> str:
 def _make_home(view: ViewDraft, spec: BoxSpec, on_disk: str | None) -> str:
     home = os.fsdecode(spec.env.get(b"HOME", b""))
     check_path("HOME", home, spec.policy.writable)
-    callers_home = home if home.startswith("/") and not spec.home_is_given else variables.home_of_user()
     # A HOME that the caller gave or bound is kept. An inherited one is not, as binds below it would fill it.
     if not home.startswith("/") or not (spec.home_is_given or _is_bound(view, home)):
         place = place_of(view, home) if home.startswith("/") else None
         home = place or next(filter(view.is_private, _HOMES), "/dev/shm/agent")
     if view.provide(home, on_disk):
-        for below, path in variables.settings_below(callers_home, view.unmoved_binds):
+        for below, path in variables.settings_below(variables.callers_home(spec), view.unmoved_binds):
             link = f"{view.real(home).rstrip('/')}/{below}"
             if link != path and view.is_private(link) and link not in view.mounts.parents:
                 view.mounts.add_links({link: path})

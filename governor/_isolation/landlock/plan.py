@@ -19,7 +19,7 @@ from governor._isolation.landlock.view import LandlockView
 from governor._isolation.links import check_path
 from governor._isolation.owner import name_of, owner_of
 from governor._isolation.python import may_start_python, venv_warning
-from governor._isolation.variables import home_of_user, mend_paths, settings_below
+from governor._isolation.variables import callers_home, mend_paths, settings_below
 from governor._protocol.specs import BoxSpec
 from governor.errors import OutsideViewError, SandboxPolicyError
 
@@ -58,11 +58,12 @@ class LandlockPlan(Plan):
 
 
 def checked_view(
-    spec: BoxSpec, scratch: str, owner: tuple[int, int] | None, unmade: Collection[str] = ()
+    spec: BoxSpec, paths: BoxPaths, owner: tuple[int, int] | None, unmade: Collection[str] = ()
 ) -> LandlockView:
     """Make every check of the policy. `unmade` is as for `LandlockView`."""
     policy = spec.policy
-    view = LandlockView(policy, scratch, unmade)
+    assert paths.scratch
+    view = LandlockView(policy, paths.scratch, unmade, paths.home)
     check_path("The working folder", spec.folder, policy.bind_rw)
     check_path("HOME", os.fsdecode(spec.env.get(b"HOME", b"")), policy.bind_rw)
     if owner:
@@ -82,15 +83,16 @@ def plan_landlock(spec: BoxSpec, host: Host, paths: BoxPaths) -> LandlockPlan:
     owner = owner_of(policy.bind_rw) if policy.as_owner else None
     if owner and owner[0] == 0:
         owner = None
-    view = checked_view(spec, scratch, owner)
+    view = checked_view(spec, paths, owner)
 
     home = os.fsdecode(spec.env.get(b"HOME", b""))
     env = dict(spec.env)
     links = {}
-    if not (home.startswith("/") and view.is_bound(home)):
+    settings = settings_below(callers_home(spec), [*policy.bind_ro, *policy.bind_rw])
+    if paths.home:
+        env[b"HOME"] = os.fsencode(paths.home)
+    elif not (home.startswith("/") and view.is_bound(home)):
         env[b"HOME"] = os.fsencode(f"{scratch}/home")
-        callers_home = home if home.startswith("/") and not spec.home_is_given else home_of_user()
-        settings = settings_below(callers_home, [*policy.bind_ro, *policy.bind_rw])
         links = {f"{scratch}/home/{below}": path for below, path in settings}
     warnings = mend_paths(env, view, temporary := os.fsencode(f"{scratch}/var-tmp"))
     env[b"TMPDIR"] = env.get(b"TMPDIR") or temporary
@@ -127,6 +129,7 @@ def plan_landlock(spec: BoxSpec, host: Host, paths: BoxPaths) -> LandlockPlan:
         callers_path=spec.env.get(b"PATH", b""),
         files=files,
         links=links,
+        home_links=dict(settings) if paths.home else {},
     )
 
 

@@ -30,7 +30,7 @@ _MOST_ENTRIES = 200
 class LandlockView:
     """Raises for a policy that Landlock can't hold. `unmade` has the writable binds that don't exist yet."""
 
-    def __init__(self, policy: Policy, scratch: str, unmade: Collection[str] = ()) -> None:
+    def __init__(self, policy: Policy, scratch: str, unmade: Collection[str] = (), home: str | None = None) -> None:
         def real_bind(path: str) -> str:
             return os.path.realpath(path) if unmade and _holder(path, unmade) else _real_bind(path)
 
@@ -53,6 +53,9 @@ class LandlockView:
         if policy.protect_git:
             worktrees = filter(None, map(linked_worktree, list(writable)))
             writable |= dict.fromkeys(git_folder for git_folder, _ in worktrees)
+        if home:
+            writable[home] = None
+        self._home = home
         self.writable = (*writable, scratch)
         self._bound = frozenset((*writable, *self._read_only))
         self._system = tuple(system_files()[0]) if _holder("/usr", self._bound) else ()
@@ -115,10 +118,12 @@ class LandlockView:
     def check_reachable_by(self, owner: tuple[int, int]) -> None:
         """Commands use the host's paths, so their user must be able to enter every folder above a writable bind."""
         for path in self._bound.intersection(self.writable):
-            if not os.path.lexists(path):  # Whoever makes this bind lets its owner reach it.
+            if not os.path.lexists(path) and path != self._home:  # Whoever makes this bind lets its owner reach it.
                 continue
             folder = path
             while (folder := os.path.dirname(folder)) != "/":
+                if not os.path.exists(folder):
+                    continue
                 status = os.stat(folder)
                 shift = 6 if status.st_uid == owner[0] else 3 if status.st_gid == owner[1] else 0
                 if not status.st_mode >> shift & 1:

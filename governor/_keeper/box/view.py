@@ -49,6 +49,7 @@ class BoxView:
         self._undo = undo
         self._warnings: dict[str, str] = {}
         self._scratch: str | None = None
+        self._home: str | None = None
         self._spawner: SpawnerLink | None = None
         self._renames: Renames | None = None  # This is set once the view has an overlay.
 
@@ -75,14 +76,30 @@ class BoxView:
         spec = self._spec
         if needs_scratch(spec, host):
             paths = paths._replace(scratch=scratch.first_choice(spec.id))
+        if spec.policy.home:
+            from governor._store.homes import files_of
+
+            self._home = files_of(spec.policy.home)
+            paths = paths._replace(home=self._home)
         if spec.policy.bind_cow and host.landlock_abi:
             self._lay_out_on_copies(host, paths)
+            self._take_home()
             return
         self.plan = plan_for(planned, host, paths)
         if paths.scratch and self.scratch() != paths.scratch:  # It had to be made in another place.
             self.plan = plan_for(planned, host, paths._replace(scratch=self.scratch()))
+        self._take_home()
         if spec.policy.bind_cow or spec.snapshot or spec.image:
             self.new_volumes()
+
+    def _take_home(self) -> None:
+        if not self._spec.policy.home:
+            return
+        from governor._store.homes import HomeInUse
+
+        home = HomeInUse(self._spec.policy.home, self.plan.owner_on_host())
+        self._undo.append(home.release)
+        home.prepare(self.plan.home_links)
 
     def _lay_out_on_copies(self, host: Host, paths: BoxPaths) -> None:
         """The working folder and git's settings depend on what the copies hold, so only the checks can come first."""
@@ -91,7 +108,7 @@ class BoxView:
         assert paths.scratch
         copies = plan_copies(self._spec, self.stand_ins)
         planned = with_copies(self._spec, copies.paths)
-        check_before_copying(planned, host, paths.scratch, copies.paths.values(), copies.owner)
+        check_before_copying(planned, host, paths, copies.paths.values(), copies.owner)
         paths = paths._replace(scratch=self.scratch())
         self._site.loop.run(self.new_volumes().make_copies(copies))
         self.plan = dataclasses.replace(plan_for(planned, host, paths), copies=copies.paths)
@@ -163,7 +180,7 @@ class BoxView:
         """Return the disks that the commands can write to and read from. Without isolation, they can read them all."""
         spec = self._spec
         policy = spec.policy
-        own = [self._scratch] if self._scratch else []
+        own = [folder for folder in (self._scratch, self._home) if folder]
         if self.plan.isolation == "none":
             return disks_behind(own or [spec.folder or spec.callers_folder or "/"], ["/"])
         if spec.store and (policy.bind_cow or policy.image):

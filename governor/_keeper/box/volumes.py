@@ -24,6 +24,7 @@ from governor._linux.waiting import Steps
 from governor._policy.binds import holds
 from governor._protocol.messages import Progress
 from governor._protocol.specs import BoxSpec, Image
+from governor._store import homes
 from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
 from governor._store.box_files import BoxFiles
@@ -172,6 +173,8 @@ class Volumes:
         manifest.image = self._spec.image
         manifest.root_ids = [ids.uid, ids.gid]
         manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        if self._spec.policy.home:
+            manifest.bind_rw.append(homes.files_of(self._spec.policy.home))
         layers = self._spec.image["layers"]
         manifest.volumes[IMAGE_KEY].base = layers
         if not all(map(self._holder.take, layers)):
