@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import os
@@ -16,6 +17,8 @@ from itertools import islice
 from typing import Any
 
 import governor  # Its names load on first use, so a file with no pools does not import what runs them.
+from governor._agents import keys as agent_keys
+from governor._agents.keys import AgentKeys
 from governor._policy.binds import ProfilePattern, home_within, refuse_home
 from governor._policy.limits import NO_LIMIT, RANGES, SIZES, TIMES
 from governor._policy.paths import whole_path, whole_pattern
@@ -63,6 +66,8 @@ _MEANT = {
 }
 _BINDS = ("bind_ro", "bind_rw", "bind_cow")
 
+_NOT_ADJUSTABLE = ("default", "strict", "off", "coding-agent")
+
 _RelativeBinds = dict[str, list[tuple[str, str]]]  # For each profile, the field and the whole path of each.
 
 
@@ -75,16 +80,29 @@ class Config:
     files: tuple[str, ...] = ()
     # `profiles` lacks each one whose relative bind is or holds the home folder. Here it is, with that field and path.
     _at_home: dict[str, tuple[SandboxPolicy, str, str]] = field(default_factory=dict, repr=False)
+    # It also lacks each one for a coding agent, which is finished only when it is asked for. Here are its two halves.
+    _unfitted: dict[str, SandboxPolicy] = field(default_factory=dict, repr=False)
+    _agent_keys: dict[str, AgentKeys] = field(default_factory=dict, repr=False)
 
     def profile(self, name: str, *, with_home: bool = False) -> SandboxPolicy:
         if name in self._at_home:
             policy, key, path = self._at_home[name]
             if not with_home:
                 refuse_home(f"profile {quoted(name)}: {key}", path, "--with-home (with_home=True)")
+        elif name in self._unfitted:
+            policy = self._unfitted[name]
+        elif name in self.profiles:
+            policy = self.profiles[name]
+        elif name in _agent_tables():
+            return _config_of({}, with_agents=True).profile(name, with_home=with_home)
+        else:
+            raise self._missing("profile", name, {**self.profiles, **self._unfitted, **_agent_tables()})
+        if name not in self._agent_keys:
             return policy
-        if name not in self.profiles:
-            raise self._missing("profile", name, self.profiles)
-        return self.profiles[name]
+        from governor._agents.fitting import fitted
+
+        with _within(f"profile {quoted(name)}"):
+            return fitted(policy, self._agent_keys[name], name)
 
     def pool(self, name: str) -> governor.Pool:
         if name not in self.pools:
@@ -105,16 +123,44 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     if path is None:
         path = os.environ.get("GOVERNOR_CONFIG") or None
     files = [os.fsdecode(path)] if path is not None else [found for found in _usual_paths() if os.path.lexists(found)]
-    config = Config(dict(PROFILES), {}, tuple(files))
-    relative: _RelativeBinds = {}
-    for file in reversed(files):
+    documents = {}
+    for file in files:
         with _within(printable(file)):
-            _add(config, _read(file), relative)
+            documents[file] = _read(file)
+    return _config_of(documents, with_agents=any(map(_names_an_agent, documents.values())))
+
+
+def _config_of(documents: dict[str, dict[str, Any]], with_agents: bool) -> Config:
+    """The first document wins. The agents' profiles take time and need a current folder, so most configs go without."""
+    config = Config(dict(PROFILES), {}, tuple(documents))
+    relative: _RelativeBinds = {}
+    if with_agents:
+        _add_profiles(config, _agent_tables(), relative)
+    for file, document in reversed(documents.items()):
+        with _within(printable(file)):
+            _add(config, document, relative)
     at_home = set(filter(home_within, {path for binds in relative.values() for _, path in binds}))
     for name, binds in relative.items():
         if found := next((bind for bind in binds if bind[1] in at_home), None):
             config._at_home[name] = (config.profiles.pop(name), *found)
+    for name in config._agent_keys.keys() & config.profiles.keys():
+        config._unfitted[name] = config.profiles.pop(name)
     return config
+
+
+@functools.cache
+def _agent_tables() -> dict[str, dict[str, Any]]:
+    """The built-in profiles for coding agents, which lie below every config file."""
+    return _tables(_read(os.path.join(os.path.dirname(agent_keys.__file__), "profiles.toml")), "profiles")
+
+
+def _names_an_agent(document: dict[str, Any]) -> bool:
+    """It is asked before the document has been checked."""
+    tables = document.get("profiles")
+    if not isinstance(tables, dict):
+        return False
+    bases = [str(table.get("extends")) for table in tables.values() if isinstance(table, dict)]
+    return not _agent_tables().keys().isdisjoint([*tables, *bases])
 
 
 def policy_with(policy: SandboxPolicy, fields: Mapping[str, Any]) -> SandboxPolicy:
@@ -185,7 +231,7 @@ def _add(config: Config, document: dict[str, Any], relative: _RelativeBinds) -> 
         if key in _POLICY_KEYS:
             raise SandboxPolicyError(f"{key} belongs in a table. Put a line such as [profiles.NAME] above it.")
     _check_keys(document, ("profiles", "pools", "version"))
-    _add_profiles(config.profiles, _tables(document, "profiles"), relative)
+    _add_profiles(config, _tables(document, "profiles"), relative)
     for name, table in _tables(document, "pools").items():
         from governor.pool import Pool
 
@@ -202,19 +248,19 @@ def _tables(document: dict[str, Any], section: str) -> dict[str, dict[str, Any]]
     return tables
 
 
-def _add_profiles(
-    profiles: dict[str, SandboxPolicy], tables: dict[str, dict[str, Any]], relative: _RelativeBinds
-) -> None:
+def _add_profiles(config: Config, tables: dict[str, dict[str, Any]], relative: _RelativeBinds) -> None:
     """Each is built after the one that it extends, wherever in the file that stands."""
+    profiles = config.profiles
     waiting = dict(tables)
     chain: dict[str, None] = {}  # It is a stack that can be searched quickly.
     while waiting:
         chain = chain or {next(iter(waiting)): None}
         name = next(reversed(chain))
         with _within(f"profile {quoted(name)}"):
-            if name in PROFILES and name != "workspace":
+            if name in _NOT_ADJUSTABLE and name in profiles:
                 raise SandboxPolicyError(f'That one is built in. Choose another name, and write extends = "{name}".')
-            base = waiting[name].get("extends", "workspace" if name == "workspace" else "default")
+            is_built_in = name in PROFILES or name in _agent_tables()
+            base = waiting[name].get("extends", name if is_built_in else "default")
             if not isinstance(base, str):
                 raise SandboxPolicyError(f"extends takes the name of one profile, not {quoted(base)}.")
             if base in waiting and not (base == name and name in profiles):  # its own name: the system's profile
@@ -224,11 +270,11 @@ def _add_profiles(
                 chain[base] = None
                 continue
             if base not in profiles:
-                raise SandboxPolicyError(
-                    f"There is no profile {quoted(base)} to extend. {_hint(base, [*profiles, *tables])}"
-                )
-            fields = _values(waiting.pop(chain.popitem()[0]), (*_POLICY_KEYS, "extends"))
-            fields.pop("extends", None)
+                hint = _hint(base, {**profiles, **tables, **_agent_tables()})
+                raise SandboxPolicyError(f"There is no profile {quoted(base)} to extend. {hint}")
+            fields = _values(waiting.pop(chain.popitem()[0]), (*_POLICY_KEYS, "extends", *agent_keys.NAMES))
+            _add_agent_keys(config, name, base, fields)
+            fields = {key: value for key, value in fields.items() if key in _POLICY_KEYS}
             relative[name] = [bind for bind in relative.get(base, ()) if bind[0] not in fields] + [
                 (key, whole_path(key, path))
                 for key in _BINDS
@@ -239,6 +285,14 @@ def _add_profiles(
                 fields[key] = _with_whole_paths(key, fields[key])
             policy = _laid_over(profiles[base], fields)
             profiles[name] = policy.replace(hide=tuple(map(ProfilePattern, policy.hide))) if policy.hide else policy
+
+
+def _add_agent_keys(config: Config, name: str, base: str, table: dict[str, Any]) -> None:
+    keys = config._agent_keys.get(base, AgentKeys()).with_table(table)
+    if keys == AgentKeys():
+        config._agent_keys.pop(name, None)
+    else:
+        config._agent_keys[name] = keys
 
 
 def _with_whole_paths(key: str, value: object) -> object:

@@ -21,6 +21,7 @@ from governor._changes.bound_folder import BoundFolder
 from governor._changes.branching import WorkCommit
 from governor._changes.checkouts import locked
 from governor._changes.comparing import worth_listing
+from governor._changes.drift import drift_of
 from governor._changes.migration import migrated
 from governor._changes.patches import Patch, unusual_folders
 from governor._changes.report import Report
@@ -31,7 +32,7 @@ from governor._files.trees import Tree
 from governor._policy.binds import holds
 from governor._store.disk import new_id
 from governor._store.holder import Holder
-from governor._text.names import printable, quoted
+from governor._text.names import listed_briefly, printable, quoted
 from governor.errors import ApplyConflict, SandboxPolicyError
 
 _MOST_COMMITS_SHOWN = 20
@@ -46,6 +47,27 @@ def list_changes(source: Holder, work_id: str, counts_commits: bool = False) -> 
             for repository in bound.with_news if counts_commits else ():
                 if not repository.is_new and not repository.has_unreadable_refs:
                     report.commit_count += len(bound.arrivals_of(repository, work_id).commits)
+    return report
+
+
+def describe_drift(source: Holder, work_id: str) -> Report:
+    """It has a note for each of the user's folders that is no longer as the base has it."""
+    report = Report()
+    with _bound_folders(source) as folders:
+        for bound in folders:
+            folder = printable(bound.path)
+            if not bound.host:
+                report.notes.append(f"The folder that this work began from is no longer at {folder}.")
+                continue
+            drift = drift_of(bound, bound.host)
+            what = [listed_briefly(drift.paths)] if drift.paths else []
+            if drift.has_other_commit:
+                what.insert(0, "it is at another commit")
+            if what:
+                report.notes.append(
+                    f"{folder} has changed since this work began ({'; '.join(what)}). "
+                    "The sandbox doesn't see those changes, and `governor apply` merges the two."
+                )
     return report
 
 

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from governor._client import certificates, secrets
 from governor._client.secrets import Masker
@@ -25,6 +25,9 @@ from governor._protocol.specs import Image
 from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates, kept_variables, reachable_hosts
+
+if TYPE_CHECKING:
+    from governor._client.stored_snapshot import StoredSnapshot
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv: TypeAlias = Sequence[Path]
@@ -54,15 +57,17 @@ class BoxArguments:
         agent: str,
         backend: str | None,
         keep_changes: bool = True,
-        has_bases: bool = False,
+        snapshot: StoredSnapshot | None = None,
     ) -> None:
         check_policy(policy)
         if not isinstance(keep_changes, bool):
             raise SandboxPolicyError(f"keep_changes must be True or False, not {quoted(keep_changes)}.")
         self.policy = policy
         self.keeps_changes = keep_changes
-        self.snapshot: str | None = None  # This is the folder of the snapshot to start from.
-        self.image: dict[str, Any] | None = None  # This is set once the policy's image is known to be in the store.
+        self.snapshot = snapshot.folder if snapshot else None
+        # A snapshot has its own image, whose name may have come to mean another since. Otherwise this is set once the
+        # policy's image is known to be in the store.
+        self.image: dict[str, Any] | None = snapshot.manifest().image if snapshot else None
 
         extra = checked_env("extra_env", extra_env)
         instead_of_inherited = checked_env("env", env)
@@ -96,7 +101,7 @@ class BoxArguments:
         self.cwd = None if cwd is None else os.fsdecode(_as_bytes("cwd", cwd))
         self.agent = _checked_agent(agent)
         self.backend = backend_name(backend)
-        self._check_folders(has_bases)
+        self._check_folders(has_bases=snapshot is not None)
 
     def _mask_env(self) -> None:
         """Every variable is searched, since people often keep one key under two names, or in a URL."""
@@ -160,11 +165,12 @@ class Arguments(BoxArguments):
         backend: str | None,
         timeout: float | str | None = None,
         keep_changes: bool = True,
+        snapshot: StoredSnapshot | None = None,
     ) -> None:
         self.argv = checked_argv(argv)
         if agent is None:
             agent = os.path.basename(self.argv[0]).decode(errors="replace")[:MOST_AGENT_CHARACTERS] or "agent"
-        super().__init__(policy, env, cwd, extra_env, agent, backend, keep_changes)
+        super().__init__(policy, env, cwd, extra_env, agent, backend, keep_changes, snapshot)
         if self.masker:
             self.argv = drive(self.masker.words(self.argv))
         if timeout is not None:

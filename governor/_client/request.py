@@ -70,7 +70,7 @@ class BoxRequest:
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments = self.arguments
         folder = arguments.folder
-        needs_store = is_lasting or self.policy.bind_cow or self.policy.image
+        needs_store = is_lasting or self.policy.bind_cow or self.policy.image or arguments.snapshot
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,

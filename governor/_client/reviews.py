@@ -39,6 +39,9 @@ class Review:
     def overview(self, counts_commits: bool = True) -> Steps[Report]:
         return self._ask("changes", lambda review: review.list_changes, counts_commits, is_lasting=False)
 
+    def drift(self) -> Steps[Report]:
+        return self._ask("changes", lambda review: review.describe_drift, is_lasting=False)
+
     def diff(self, bind: Path | None, ignored: bool) -> Steps[bytes]:
         with patch_file() as patch:
             yield from self.write_patch(patch, bind, ignored, "bare")

@@ -62,12 +62,9 @@ class SandboxCore:
         if snapshot:
             policy = snapshot.fitted(policy)
         given = (options["env"], options["cwd"], options["extra_env"], agent, options["backend"])
-        arguments = BoxArguments(policy, *given, keep_changes, has_bases=snapshot is not None)
-        if snapshot:
-            arguments.snapshot = snapshot.folder
-            arguments.image = snapshot.manifest().image  # The image's name may have come to mean another since.
-            if not isolates(policy):
-                raise SandboxPolicyError("A snapshot needs isolation. Start from SANDBOX_WORKSPACE.")
+        arguments = BoxArguments(policy, *given, keep_changes, snapshot)
+        if snapshot and not isolates(policy):
+            raise SandboxPolicyError("A snapshot needs isolation. Start from SANDBOX_WORKSPACE.")
         if sys.platform != "linux":
             raise SandboxNotAvailable("A lasting sandbox needs Linux. Here, use run_sandboxed.")
         check_callable("on_event", on_event, "one event")

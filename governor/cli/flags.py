@@ -83,8 +83,9 @@ def limits_from(args: argparse.Namespace) -> dict[str, Any]:
 def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "default") -> None:
     parser.set_defaults(default_profile=default_profile)
     many: dict[str, Any] = {"action": "append", "default": []}
+    profiles = f"{', '.join(PROFILES)}, a coding agent's such as claude"
     add = parser.add_argument
-    add("--profile", metavar="NAME", help=f"{', '.join(PROFILES)}, or one of yours (default: {default_profile})")
+    add("--profile", metavar="NAME", help=f"{profiles}, or one of yours (default: {default_profile})")
     add("--config", metavar="FILE", help="a TOML file of profiles and pools")
     add("--env", **many, metavar="NAME[=VALUE]", help="set a variable, or pass yours on")
     add("--keep-env", **many, metavar="NAME,...", help="pass on only these names or globs, and the profile's; or none")

@@ -20,12 +20,10 @@ from governor._client.sandbox_core import lease_of
 from governor._policy.limits import checked
 from governor._state.location import state_dir
 from governor._text.names import quoted
-from governor.cli import complain, descriptors, flags
+from governor.cli import complain, descriptors, flags, starting_point
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
 from governor.pool import with_shared_queue
 from governor.sandbox import Sandbox
-from governor.snapshot import Snapshot, stored_snapshot
 
 _COMPLAINED = 3  # The maker's exit status when it has said what went wrong.
 
@@ -36,17 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument(
         "--idle", default="1h", metavar="TIME", help="end it this long after its last command, or none (default: 1h)"
     )
-    parser.add_argument(
-        "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files, and by default its image and --cow"
-    )
+    starting_point.add_flag(parser)
     flags.add_policy_flags(parser, default_profile="workspace")
 
 
 def run(args: argparse.Namespace) -> int:
     policy, pool = flags.policy_from(args), flags.pool_from(args)
-    snapshot = None if args.snapshot is None else Snapshot.get(args.snapshot)
-    if snapshot:
-        policy = _with_defaults_of(snapshot, policy)
+    policy, snapshot = starting_point.chosen(args.snapshot, policy)
     make = partial(
         Sandbox,
         policy,
@@ -55,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         pool=with_shared_queue(pool) if pool else None,
         backend=args.backend,
         idle_seconds=_idle_seconds(args.idle),
-        snapshot=snapshot,
+        snapshot=snapshot.id if snapshot else None,
     )
     if sys.stdout is None:
         raise SandboxPolicyError("stdout is closed, so nobody would learn the sandbox's id.")
@@ -73,18 +67,6 @@ def run(args: argparse.Namespace) -> int:
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _COMPLAINED:
         return 1
     raise SandboxNotAvailable("The process that was to hold the sandbox died while it opened. Try it again.")
-
-
-def _with_defaults_of(snapshot: Snapshot, policy: SandboxPolicy) -> SandboxPolicy:
-    """Give the policy the snapshot's `bind_cow` folders and its image, where it names none itself."""
-    manifest = stored_snapshot(snapshot).manifest()
-    if not policy.bind_cow:
-        policy = policy.with_binds(cow=snapshot.bind_cow, with_home=True)
-        moved = {path: manifest.bind_at[path] for path in snapshot.bind_cow if path in manifest.bind_at}
-        policy = policy.replace(bind_at=dict(policy.bind_at) | moved)
-    if manifest.image and not policy.image:
-        policy = policy.replace(image=manifest.image["name"])
-    return policy
 
 
 def _idle_seconds(text: str) -> Any:

@@ -6,9 +6,8 @@ import argparse
 import sys
 
 from governor._client.arguments import Arguments
-from governor._client.request import image_named
 from governor._named_pool import pool_request
-from governor.cli import flags
+from governor.cli import flags, starting_point
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
 from governor.result import SandboxResult
@@ -18,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.usage = "governor run [OPTIONS] -- COMMAND..."
     parser.epilog = EXIT_STATUSES
     flags.add_policy_flags(parser)
+    starting_point.add_flag(parser)
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
     parser.add_argument(
         "argv", nargs="...", metavar="COMMAND", help="the program and its arguments (default: the image's)"
@@ -26,9 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
+    if args.snapshot is not None:
+        args.default_profile = "workspace"
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    policy, snapshot = starting_point.chosen(args.snapshot, policy)
     # It is pulled before our signal handlers are set, so that Ctrl-C ends the wait.
-    image = image_named(policy.image) if policy.image else None
+    image = starting_point.image_for(policy, snapshot)
     if not (argv := argv or (image and image.entrypoint + image.command)):
         raise SandboxPolicyError("Name a command to run, as in: governor run --memory 256M -- python3 train.py")
     if pool:
@@ -36,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
 
         pool = with_shared_queue(pool)  # A queue of our own would hold nothing back.
     request = pool_request(pool)
-    arguments = Arguments(argv, policy, None, None, flags.extra_env_from(args), args.agent, args.backend)
+    extra_env = flags.extra_env_from(args)
+    arguments = Arguments(argv, policy, None, None, extra_env, args.agent, args.backend, snapshot=snapshot)
 
     def attend() -> tuple[SandboxResult, int | None]:
         if sys.platform == "win32":

@@ -20,19 +20,25 @@ def refuse_tracked(mounts: Mounts, hidden_paths: Iterable[str]) -> None:
     """The paths are the host's. A repository whose `.git` is out of view can't be committed to, and is passed over."""
     by_checkout: dict[str, list[str]] = {}
     for path in hidden_paths:
-        checkout = next((folder for folder in parents_of(path) if os.path.exists(f"{folder}/.git")), None)
+        checkout = checkout_above(path)
         if checkout and mounts.places_of(os.path.realpath(f"{checkout}/.git")):
             by_checkout.setdefault(checkout, []).append(os.path.relpath(path, checkout))
     for checkout, names in by_checkout.items():
-        if name := _first_tracked(checkout, names):
+        tracked = tracked_among(checkout, names)
+        if tracked:
             raise SandboxPolicyError(
-                f"hide: git tracks {os.path.join(checkout, name)}, so its history would still show the file, and a "
-                "commit in the sandbox would record it as empty or deleted. Stop tracking it with `git rm --cached`, "
+                f"hide: git tracks {os.path.join(checkout, tracked[0])}, so its history would still show the file, and "
+                "a commit in the sandbox would record it as empty or deleted. Stop tracking it with `git rm --cached`, "
                 f"hide {checkout}/.git too, or take it out of hide (--hide)."
             )
 
 
-def _first_tracked(checkout: str, names: list[str]) -> str | None:
+def checkout_above(path: str) -> str | None:
+    return next((folder for folder in parents_of(path) if os.path.exists(f"{folder}/.git")), None)
+
+
+def tracked_among(checkout: str, names: list[str]) -> list[str]:
+    """The tracked files at or below these paths, which are relative to the checkout."""
     import subprocess  # Few keepers need it.
 
     # A git folder that is named outright is read whoever owns it, as it must be for a root caller.
@@ -42,10 +48,10 @@ def _first_tracked(checkout: str, names: list[str]) -> str | None:
             argv, cwd=checkout, env=_ENV, stdin=subprocess.DEVNULL, capture_output=True, timeout=_WAIT_S, check=False
         )
     except FileNotFoundError:
-        return None  # The system has no git to make a commit with.
+        return []  # The system has no git to make a commit with.
     except subprocess.TimeoutExpired:
         raise SandboxPolicyError(
             f"hide: git did not list the files of {checkout} in {_WAIT_S} s. Check that `git status` works there."
         ) from None
     entries = (entry for entry in done.stdout.split(b"\0") if entry and not entry.startswith(_SUBMODULE))
-    return next((os.fsdecode(entry.partition(b"\t")[2]) for entry in entries), None)
+    return [os.fsdecode(entry.partition(b"\t")[2]) for entry in entries]
