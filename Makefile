@@ -50,6 +50,12 @@ toolchains-quick: dev fixtures
 old-bubblewrap: dev fixtures
 	tests/old-bubblewrap
 
+AGENTS ?= claude codex gemini opencode
+
+.PHONY: agents
+agents: dev fixtures
+	tests/agents/run $(AGENTS)
+
 .PHONY: hosts
 hosts: dev fixtures
 	tests/hosts/run $(PARTS)

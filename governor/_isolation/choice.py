@@ -43,6 +43,8 @@ def needs_scratch(spec: BoxSpec, host: Host) -> bool:
     """Whether the box has private folders on disk. Under bubblewrap, a one-off run's are in memory."""
     if spec.image:
         return False
+    if spec.snapshot:  # It may be a sandbox's, and hold files for those folders.
+        return True
     return bool(host.landlock_abi) or (spec.is_lasting and (host.bwrap is not None or spec.folder is None))
 
 

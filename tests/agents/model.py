@@ -97,7 +97,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             tool = "bash" if '"bash"' in body and '"Bash"' not in body else "Bash"
             self._stream(_anthropic_events(tool, *model.reply_to(body, tool)))
         elif path.endswith("/responses"):
-            self._stream(_openai_events(*model.reply_to(body, "exec_command")))
+            self._stream(_openai_events(*model.reply_to(body, "exec")))
         elif path.endswith(":streamGenerateContent"):
             self._stream([_google_reply(*model.reply_to(body, "run_shell_command"))])
         else:
@@ -155,8 +155,10 @@ def _anthropic_events(tool, command, text):
 
 def _openai_events(command, text):
     if command:
+        # Codex gives its model one tool, which runs JavaScript that calls the others.
         arguments = json.dumps({"cmd": command, "yield_time_ms": 30_000})
-        item = {"type": "function_call", "call_id": _new_id("call"), "name": "exec_command", "arguments": arguments}
+        script = f"text(await tools.exec_command({arguments}))"
+        item = {"type": "custom_tool_call", "call_id": _new_id("call"), "name": "exec", "input": script}
     else:
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
     response = {"id": _new_id("resp")}

@@ -102,7 +102,10 @@ class Volumes:
                 spots[originals.get(source, source)] = Spot(VolumeKind.COW, plain, point, below)
         if scratch and not isolation.namespaces:
             spots = {name: Spot(VolumeKind.PRIVATE, f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
-        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or spot.kind.has_base})
+        if not self._spec.is_lasting:
+            stored = self._snapshot.volumes if self._snapshot else {}
+            spots = {key: spot for key, spot in spots.items() if spot.kind.has_base or key in stored}
+        yield from self._add(spots)
 
     def do(self, work: Callable[[BoxFiles], Any]) -> Steps[Any]:
         def work_on_files() -> Any:
