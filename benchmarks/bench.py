@@ -11,6 +11,7 @@ import builds
 import crowd
 import enforcement
 import evals
+import first_prompt
 import git_guard
 import keys
 import landlock
@@ -48,6 +49,7 @@ ONCE = {
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {
     "batch": (batch_speed.measure, BACKENDS[:1]),
+    "prompt": (first_prompt.measure, BACKENDS),
     "idle": (sandboxes.idle, BACKENDS),
     "sleepers": (sandboxes.sleepers, BACKENDS),
     "crowd": (crowd.measure, BACKENDS),

@@ -13,7 +13,7 @@ import governor
 
 def measure():
     with tempfile.TemporaryDirectory(dir="/var/tmp") as checkout, contextlib.ExitStack() as stack:
-        _make_repository(checkout, scaled(50_000, 2_000))
+        make_repository(checkout, scaled(50_000, 2_000))
         policy = governor.SANDBOX_WORKSPACE.with_binds(rw=[checkout])
         openers = {
             is_on: functools.partial(governor.Sandbox, policy.replace(protect_git=is_on), backend=BACKENDS[0])
@@ -26,7 +26,7 @@ def measure():
         ratio_row("a command, with protect_git / without", times[True], times[False], at_most=1.3).report()
 
 
-def _make_repository(checkout, file_count):
+def make_repository(checkout, file_count):
     files = (f"M 644 inline {number % 250}/{number}\ndata <<END\n{number}\nEND\n" for number in range(file_count))
     stream = "commit refs/heads/main\ncommitter A <a@example.org> 0 +0000\ndata 0\n" + "".join(files)
     subprocess.run(["git", "init", "-q", "-b", "main", checkout], check=True)
