@@ -23,6 +23,8 @@ def fitted(policy: SandboxPolicy, keys: AgentKeys, profile_name: str) -> Sandbox
     policy = _with_provider(policy, keys)
     if keys.program and not policy.image:
         policy = installation.bound_in(policy, keys.program, keys.program_folders, keys.program_files)
+    if keys.program_settings:
+        policy = _with_settings(policy, keys.program_settings)
     if keys.hide_untracked:
         policy = _hiding_untracked(policy, keys.hide_untracked)
     if keys.home_per_folder:
@@ -32,15 +34,14 @@ def fitted(policy: SandboxPolicy, keys: AgentKeys, profile_name: str) -> Sandbox
 
 def _with_provider(policy: SandboxPolicy, keys: AgentKeys) -> SandboxPolicy:
     """A key's hosts are allowed even if it isn't set, since the agent's own login leads to the same ones."""
-    if not policy.deny_network and not keys.provider_keys:
-        return policy
     hosts = [*policy.allow_hosts, *keys.provider_hosts]
-    given = dict(policy.env) | dict(policy.secrets)
+    given = {*dict(policy.env), *dict(policy.secrets)}
     secrets = list(policy.secrets)
     for name, its_hosts in keys.provider_keys:
         hosts += its_hosts
         if os.environ.get(name) and name not in given:
             secrets.append((name, its_hosts))
+        given.add(name)  # A profile's own hosts for a key replace those of its base.
     if policy.deny_network:
         return policy.replace(allow_hosts=tuple(dict.fromkeys(hosts)), secrets=secrets)
     if secrets:
@@ -49,6 +50,16 @@ def _with_provider(policy: SandboxPolicy, keys: AgentKeys) -> SandboxPolicy:
             'Write allow_hosts = ["*"] instead.'
         )
     return policy
+
+
+def _with_settings(policy: SandboxPolicy, settings: tuple[tuple[str, str], ...]) -> SandboxPolicy:
+    """The first file for a place wins. A relative name is that of a file beside the built-in profiles."""
+    places = dict(policy.bind_at)
+    for place, name in settings:
+        if place not in places.values():
+            places[os.path.join(os.path.dirname(__file__), os.path.expanduser(name))] = place
+    added = [file for file in places if file not in dict(policy.bind_at)]
+    return policy.replace(bind_ro=(*policy.bind_ro, *added), bind_at=places)
 
 
 def _hiding_untracked(policy: SandboxPolicy, names: tuple[str, ...]) -> SandboxPolicy:

@@ -19,13 +19,14 @@ class AgentKeys:
     program: str | None = None
     program_folders: tuple[str, ...] = ()
     program_files: tuple[str, ...] = ()
+    program_settings: tuple[tuple[str, str], ...] = ()  # Each is a path in the sandbox, and the file to show there.
     provider_hosts: tuple[str, ...] = ()
     provider_keys: Secrets = ()
     hide_untracked: tuple[str, ...] = ()
     home_per_folder: bool = False
 
     def with_table(self, table: Mapping[str, Any]) -> AgentKeys:
-        """Lay a profile's own keys over those of its base. A list or a table adds, unless it is empty."""
+        """Lay a profile's own keys over its base's. A list or a table goes before the base's, unless it is empty."""
         changes: dict[str, Any] = {}
         if "home" in table:
             changes["home_per_folder"] = False
@@ -50,6 +51,10 @@ def _checked(key: str, value: object) -> object:
             return checked_hosts(_texts(key, value))
     except SandboxPolicyError as error:
         raise SandboxPolicyError(str(error).replace("allow_hosts", key).replace("secrets ", f"{key} ")) from None
+    if key == "program_settings":
+        if not isinstance(value, dict) or not all(place.startswith("/") for place in value):
+            raise SandboxPolicyError(f'{key} must map paths inside to files, as {{"/etc/x.toml" = "~/x.toml"}} does.')
+        return tuple(zip(value, _texts(key, list(value.values())), strict=True))
     if key == "home_per_folder":
         if not isinstance(value, bool):
             raise SandboxPolicyError(f"{key} must be true or false, not {quoted(value)}.")

@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-_PATIENCE_S = 120  # Only a failing test waits this long.
+_PATIENCE_S = 30  # Only a failing test waits this long.
 _RETRY_S = 3
 SHELL_PROMPT = "user-shell$"
 

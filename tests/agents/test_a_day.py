@@ -65,21 +65,24 @@ class User:
         answered = []
 
         def screen_to_answer():
-            screen = self.terminal.screen()
+            # Gemini CLI starts again once the folder is trusted, and leaves that question on the screen.
+            screen = self.terminal.screen().rpartition("is restarting")[2]
             return next((text for text in self.agent.set_up if text in screen), None)
 
         def is_ready():
             return self.agent.prompt in self.terminal.screen() and not screen_to_answer()
 
+        def answer(text):
+            keys = self.agent.set_up[text]
+            self.terminal.wait(lambda: screen_to_answer() != text, "the next screen", lambda: self.terminal.press(*keys))
+
         while True:
-            self.terminal.wait(lambda: screen_to_answer() or is_ready(), "the agent's first screen")
+            self.terminal.wait(lambda: screen_to_answer() or is_ready(), "the agent's prompt")
             time.sleep(0.5)  # Some show their prompt for a moment before a question, or ignore a quick answer.
             text = screen_to_answer()
             if text:
                 answered.append(text)
-                assert len(answered) < 50, self.terminal.screen()
-                self.terminal.press(*self.agent.set_up[text])
-                time.sleep(0.2)
+                answer(text)
             elif is_ready():
                 return answered
 

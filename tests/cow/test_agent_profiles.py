@@ -201,6 +201,13 @@ def test_a_users_profile_can_replace_one_or_share_a_home(me):
     assert config.profile("mine") == config.profile("codex").replace(home="shared")
 
 
+def test_a_users_settings_for_a_program_replace_the_built_in_ones(me):
+    assert "daemon_auto_start" in run("codex", "cat /etc/codex/config.toml")
+    make_files(me, {"codex.toml": "mine"})
+    configure(me, '[profiles.codex]\nprogram_settings = { "/etc/codex/config.toml" = "~/codex.toml" }')
+    assert run("codex", "cat /etc/codex/config.toml") == "mine"
+
+
 def test_a_fifth_agent_takes_only_a_table(me, work):
     program(me / "tools/fifth", "#!/bin/sh\necho $FIFTH_KEY; cat .env\n")
     make_files(work, {".env": "secret"})
