@@ -27,7 +27,7 @@ class Exchange:
         """Only a keeper that has taken on no hard limits, or these very ones, will do."""
         self._backend = backend
         self._rlimits = rlimits
-        self._modules = _modules_for(policy)
+        self._modules = modules_for(policy)
         self._needs_our_session = not policy.new_session
         self.keeper: KeeperLink | None = None
 
@@ -93,7 +93,7 @@ class Exchange:
             keepers.release(keeper, reusable and keeper.backend is not None)
 
 
-def _modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
+def modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
     """The parts of Governor that a keeper imports only for such a policy."""
     needs = {
         "governor._isolation.bubblewrap.sandbox": policy.use_bubblewrap,

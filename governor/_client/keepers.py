@@ -75,13 +75,13 @@ class TemplateLink:
         self._runs_with_those += 1
         return self._runs_with_those >= _SETTLED_AFTER_RUNS
 
-    def new_keeper(self, modules: tuple[str, ...]) -> KeeperLink:
+    def new_keeper(self, modules: tuple[str, ...], starts_proxy: bool = False) -> KeeperLink:
         from governor._protocol.messages import NewKeeper  # A new template boots during this slow import.
 
         channel, their_fd = Connection.pair()
         keeper = KeeperLink(self, channel, os.urandom(6).hex())
         try:
-            self.channel.tell_whole(NewKeeper(keeper.name, modules), [their_fd])
+            self.channel.tell_whole(NewKeeper(keeper.name, modules, starts_proxy), [their_fd])
         except BaseException:
             channel.close()
             raise
@@ -157,6 +157,16 @@ def warm_up(backend: str | None) -> None:
     """Start a keeper ahead of its first run. What goes wrong here, that run will meet again and report."""
     try:
         release(acquire(backend_name(backend), None), reusable=True)
+    except (OSError, SandboxNotAvailable, SandboxPolicyError):
+        pass
+
+
+def warm_up_with_proxy(backend: str | None, modules: tuple[str, ...]) -> None:
+    """Start the proxy, and swap the keeper of `warm_up` for one with these modules. Both load while we go on."""
+    try:
+        plain = acquire(backend_name(backend), None)
+        release(plain, reusable=False)
+        plain.template.idle.append(plain.template.new_keeper(modules, starts_proxy=True))
     except (OSError, SandboxNotAvailable, SandboxPolicyError):
         pass
 

@@ -33,6 +33,7 @@ class NewKeeper(NamedTuple):
 
     name: str
     modules: tuple[str, ...]  # For the template to import first, so that its keepers share them.
+    starts_proxy: bool = False  # The proxy is to start now, and not when the keeper first knocks.
 
 
 @message

@@ -10,6 +10,7 @@ from governor._named_pool import pool_request
 from governor.cli import flags, starting_point
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
+from governor.policy import reachable_hosts
 from governor.result import SandboxResult
 
 
@@ -29,6 +30,11 @@ def run(args: argparse.Namespace) -> int:
     if args.snapshot is not None:
         args.default_profile = "workspace"
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    if sys.platform == "linux" and reachable_hosts(policy):
+        from governor._client.exchange import modules_for
+        from governor._client.keepers import warm_up_with_proxy
+
+        warm_up_with_proxy(args.backend, modules_for(policy))
     policy, snapshot = starting_point.chosen(args.snapshot, policy)
     # It is pulled before our signal handlers are set, so that Ctrl-C ends the wait.
     image = starting_point.image_for(policy, snapshot)

@@ -89,6 +89,8 @@ class Template:
                 if fd == self._channel.fd:
                     for request in self._channel.hear():
                         if isinstance(request, NewKeeper):
+                            if request.starts_proxy and not self._door.proxy_pid:
+                                self._door.start_proxy()
                             for module in request.modules:
                                 importlib.import_module(module)
                             self._fork_keeper(request.name, self._channel.take_fds(1)[0])
