@@ -43,6 +43,7 @@ CHANGES = {
     "--deny-syscalls none": ISOLATED | {"deny_syscalls": ()},
     "--image debian:12": ISOLATED | {"image": "debian:12"},
     "--hostname db": ISOLATED | {"hostname": "db"},
+    "--home work": ISOLATED | {"home": "work"},
     "--secret A@a.test,b.test --secret B@b.test": CLOSED | {"secrets": {"A": ["a.test", "b.test"], "B": ["b.test"]}},
     "--landlock --isolate": ISOLATED | {"use_landlock": True},
 }

@@ -63,6 +63,7 @@ KEYWORD_ONLY = {
     "write_bytes_per_s": None,
     "bind_cow": (),
     "image": None,
+    "home": None,
     "env": (),
     "secrets": (),
     "hostname": None,
