@@ -68,6 +68,7 @@ class BoxArguments:
         # A snapshot has its own image, whose name may have come to mean another since. Otherwise this is set once the
         # policy's image is known to be in the store.
         self.image: dict[str, Any] | None = snapshot.manifest().image if snapshot else None
+        self.published: tuple[tuple[int, int], ...] = ()  # See `BoxSpec`.
 
         extra = checked_env("extra_env", extra_env)
         instead_of_inherited = checked_env("env", env)

@@ -32,6 +32,19 @@ def listener(port: int, family: int = socket.AF_INET) -> socket.socket:
     return sock
 
 
+def listener_on_host(port: int) -> socket.socket:
+    """Listen on a port that the user has chosen, or with 0 on a free one."""
+    obstacles = {errno.EADDRINUSE: "is in use", errno.EACCES: "is one that only root may listen on"}
+    try:
+        return listener(port)
+    except OSError as error:
+        if not port or error.errno not in obstacles:
+            raise
+        raise SandboxPolicyError(
+            f"The host's port {port} {obstacles[error.errno]}. Choose another, or leave it out to get a free one."
+        ) from None
+
+
 def listeners_inside(view: Namespaces, ports: Collection[int]) -> Steps[dict[int, list[socket.socket]]]:
     """Make listeners in the box's network for each port: on IPv4 loopback, and on IPv6 if the box has it."""
 

@@ -18,8 +18,10 @@ from typing import Any, NoReturn
 
 from governor._client.sandbox_core import lease_of
 from governor._policy.limits import checked
+from governor._policy.ports import checked_published, published
 from governor._state.location import state_dir
 from governor._text.names import quoted
+from governor._text.warnings import say
 from governor.cli import complain, descriptors, flags, starting_point
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.pool import with_shared_queue
@@ -36,11 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     )
     starting_point.add_flag(parser)
     flags.add_policy_flags(parser, default_profile="workspace")
+    flags.add_publish_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     policy, pool = flags.policy_from(args), flags.pool_from(args)
     policy, snapshot = starting_point.chosen(args.snapshot, policy)
+    ports = checked_published(args.publish, policy.deny_network)
     make = partial(
         Sandbox,
         policy,
@@ -57,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     ours, theirs = socket.socketpair()
     if (pid := os.fork()) == 0:
         ours.close()
-        _be_maker(make, theirs)
+        _be_maker(lambda: _publishing(make(), ports), theirs)
     theirs.close()
     with ours:
         if sandbox_id := ours.recv(100):
@@ -67,6 +71,16 @@ def run(args: argparse.Namespace) -> int:
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _COMPLAINED:
         return 1
     raise SandboxNotAvailable("The process that was to hold the sandbox died while it opened. Try it again.")
+
+
+def _publishing(box: Sandbox, ports: tuple[tuple[int, int], ...]) -> Sandbox:
+    try:
+        for port, host_port in ports:
+            say(published(port, box.publish(port, host_port=host_port or None)))
+    except EXPECTED:
+        box.close()
+        raise
+    return box
 
 
 def _idle_seconds(text: str) -> Any:

@@ -7,6 +7,7 @@ import sys
 
 from governor._client.arguments import Arguments
 from governor._named_pool import pool_request
+from governor._policy.ports import checked_published
 from governor.cli import flags, starting_point
 from governor.cli.conclusion import EXIT_STATUSES, conclude
 from governor.errors import SandboxPolicyError
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.epilog = EXIT_STATUSES
     flags.add_policy_flags(parser)
     starting_point.add_flag(parser)
+    flags.add_publish_flag(parser)
     parser.add_argument("--result", metavar="FILE", help="write the result there, as JSON")
     parser.add_argument(
         "argv", nargs="...", metavar="COMMAND", help="the program and its arguments (default: the image's)"
@@ -30,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.snapshot is not None:
         args.default_profile = "workspace"
     policy, pool = flags.policy_from(args), flags.pool_from(args)
+    published = checked_published(args.publish, policy.deny_network)
     if sys.platform == "linux" and reachable_hosts(policy):
         from governor._client.exchange import modules_for
         from governor._client.keepers import warm_up_with_proxy
@@ -47,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
     request = pool_request(pool)
     extra_env = flags.extra_env_from(args)
     arguments = Arguments(argv, policy, None, None, extra_env, args.agent, args.backend, snapshot=snapshot)
+    arguments.published = published
 
     def attend() -> tuple[SandboxResult, int | None]:
         if sys.platform == "win32":

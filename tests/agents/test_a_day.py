@@ -74,7 +74,9 @@ class User:
 
         def answer(text):
             keys = self.agent.set_up[text]
-            self.terminal.wait(lambda: screen_to_answer() != text, "the next screen", lambda: self.terminal.press(*keys))
+            self.terminal.wait(
+                lambda: screen_to_answer() != text, "the next screen", lambda: self.terminal.press(*keys)
+            )
 
         while True:
             self.terminal.wait(lambda: screen_to_answer() or is_ready(), "the agent's prompt")

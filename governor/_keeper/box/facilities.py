@@ -36,7 +36,9 @@ from governor._linux.process_tree import KILL_WAIT_S
 from governor._linux.spawn import Rlimits
 from governor._linux.waiting import Steps, until
 from governor._policy.limits import CGROUP_LIMITS, RATES, Limits
+from governor._policy.ports import published
 from governor._pool.membership import Membership
+from governor._protocol.messages import Progress
 from governor._protocol.specs import BoxSpec
 from governor._state import journal
 from governor._text.names import printable
@@ -75,7 +77,7 @@ class Facilities:
         """The fields of the policy that the view and the proxy enforce, and how."""
         return self.view.enforced | self.network.enforced
 
-    def lay_out(self, backend: Backend | Exception, limits: CommandPlan) -> None:
+    def lay_out(self, backend: Backend | Exception, limits: CommandPlan, has_job_control: bool = False) -> None:
         """Choose the enclosure and plan the view. Only then make the box's folders and join its pool."""
         if isinstance(backend, Exception):
             raise backend
@@ -87,7 +89,7 @@ class Facilities:
 
         planned = with_stand_ins(spec, view.stand_ins)
         host = read_host(planned)
-        has_spawner = spec.is_lasting or bool(host.bwrap or host.landlock_abi)
+        has_spawner = spec.is_lasting or has_job_control or bool(host.bwrap or host.landlock_abi)
         order = self._order(limits.limits, has_spawner, has_init=bool(host.bwrap))
         enclosure = backend.enclose(order, self.census.unclaimed)
         self.enclosure = enclosure
@@ -126,6 +128,9 @@ class Facilities:
         self.enclosure.open(spawner.pid)
         shell = self.view.open(spawner, rlimits)
         self._loop.run(self.network.open(self.view.isolation.namespaces))
+        for port, host_port in self._spec.published:
+            actual = self._loop.run(self.network.link_for("publish").publish(port, host_port))
+            caller.tell(Progress(published(port, actual)))
         return spawner, shell
 
     def warnings(self) -> dict[str, str]:
