@@ -15,7 +15,10 @@ import trustme
 
 ADDRESS = "203.0.113.7"
 OTHER_HOST = "packages.example.com"
-HOSTS = ("api.anthropic.com", "platform.claude.com", "api.openai.com", "generativelanguage.googleapis.com", OTHER_HOST)
+HOSTS = (
+    *("api.anthropic.com", "platform.claude.com", "api.openai.com", "chatgpt.com"),
+    *("generativelanguage.googleapis.com", "models.opencode.ai", OTHER_HOST),
+)
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ class Agent:
     prompt: str  # This is on the screen while it waits for the user.
     set_up: dict[str, tuple[str, ...]]  # Each screen of a first start, by a text on it, with the keys that answer it.
     quit: str
+    suspend: tuple[str, ...] = ("C-z",)
 
 
 AGENTS = {
@@ -32,7 +33,7 @@ AGENTS = {
         command="codex --dangerously-bypass-approvals-and-sandbox",
         resume_flags="resume --last",
         key_variable="OPENAI_API_KEY",
-        prompt="? for shortcuts",
+        prompt="default · ",
         set_up={
             "1. Sign in with ChatGPT": ("3",),
             "1. Use an OpenAI API key": ("Enter",),
@@ -52,6 +53,7 @@ AGENTS = {
             "Enter Gemini API Key": ("Enter",),
         },
         quit="/quit",
+        suspend=("C-z", "C-z"),
     ),
     "opencode": Agent(
         command="opencode --model anthropic/claude-sonnet-4-5",

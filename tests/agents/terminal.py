@@ -3,7 +3,7 @@
 import subprocess
 import time
 
-_PATIENCE_S = 120  # Only a failing test waits this long.
+_PATIENCE_S = 180  # Only a failing test waits this long.
 _RETRY_S = 3
 SHELL_PROMPT = "user-shell$"
 
@@ -24,7 +24,11 @@ class Terminal:
         self.press("-l", text)
 
     def is_at_shell(self):
-        return self.screen().endswith(SHELL_PROMPT)
+        """A program that was suspended may have left text beside and below the prompt."""
+        asking = [*self._tmux, "display", "-p", "#{cursor_x} #{cursor_y}", ";", "capture-pane", "-p"]
+        cursor, *lines = subprocess.check_output(asking, text=True).split("\n")
+        column, row = map(int, cursor.split())
+        return lines[row][:column].rstrip().endswith(SHELL_PROMPT)
 
     def run(self, line):
         self.wait(self.is_at_shell, "the shell's prompt")

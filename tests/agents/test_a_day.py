@@ -136,6 +136,12 @@ def test_a_day_and_the_next_morning(user, model):
     terminal = user.terminal
     assert bool(user.start("--memory 1500M")) == bool(user.agent.set_up)
 
+    # This comes first, since in Gemini CLI Ctrl-Z undoes typing for as long as there is any.
+    terminal.wait(terminal.is_at_shell, "the shell after Ctrl-Z", retry=lambda: terminal.press(*user.agent.suspend))
+    assert [run["state"] for run in json.loads(user.governor("ps", "--json"))] == ["paused"]
+    terminal.run("fg")
+    terminal.expect(user.agent.prompt)
+
     # It edits and commits, and starts a server. A second terminal sees both, and the checkout is as it was.
     look = f"env | grep API_KEY; cat .env {user.home}/.gitconfig"
     told = user.ask("Mend the notes", f"{look}; echo mended >notes.txt; git commit -qam Mend; {SERVER}")
@@ -146,11 +152,6 @@ def test_a_day_and_the_next_morning(user, model):
     terminal.wait(lambda: served(port) == b"mended\n", "the agent's server")
 
     assert "hog-status-137" in user.ask("Use too much memory", f"{HOG}; echo hog-status-$?")
-
-    terminal.wait(terminal.is_at_shell, "the shell after Ctrl-Z", retry=lambda: terminal.press("C-z"))
-    assert [run["state"] for run in json.loads(user.governor("ps", "--json"))] == ["paused"]
-    terminal.run("fg")
-    terminal.expect(user.agent.prompt)
 
     told = user.ask("Fetch a package", f"{FETCH}; echo fetch-failed-$(($? > 0))")
     assert "fetch-failed-1" in told and "a-package-arrived" not in told

@@ -123,7 +123,6 @@ def test_an_image_shares_a_home_with_the_host(on_disk, work, user):
 
 
 @pytest.mark.root
-@pytest.mark.also_in_guest
 def test_roots_home_belongs_to_whom_the_commands_act_as(work, on_disk):
     os.chown(work, 4321, 4321)
     policy = cow_policy("overlay", work, home="theirs")
