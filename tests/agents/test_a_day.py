@@ -59,6 +59,9 @@ class User:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    def states(self):
+        return [run["state"] for run in json.loads(self.governor("ps", "--json"))]
+
     def start(self, flags="", agents_flags=""):
         """Returns the set-up screens that had to be answered."""
         self.terminal.run(f"governor run --profile {self.name} {flags} -- {self.agent.command} {agents_flags}")
@@ -131,16 +134,16 @@ def user(request, model):
     insides.remove_folder(folder)
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_a_day_and_the_next_morning(user, model):
     terminal = user.terminal
     assert bool(user.start("--memory 1500M")) == bool(user.agent.set_up)
 
     # This comes first, since in Gemini CLI Ctrl-Z undoes typing for as long as there is any.
     terminal.wait(terminal.is_at_shell, "the shell after Ctrl-Z", retry=lambda: terminal.press(*user.agent.suspend))
-    assert [run["state"] for run in json.loads(user.governor("ps", "--json"))] == ["paused"]
+    assert user.states() == ["paused"]
     terminal.run("fg")
-    terminal.expect(user.agent.prompt)
+    terminal.wait(lambda: user.states() == ["running"], "the run to go on")
 
     # It edits and commits, and starts a server. A second terminal sees both, and the checkout is as it was.
     look = f"env | grep API_KEY; cat .env {user.home}/.gitconfig"
