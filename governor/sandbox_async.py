@@ -174,7 +174,7 @@ class AsyncSandbox(SandboxCore):
     @also_for_async_with
     async def fork(self, **arguments: Any) -> Self:
         """Await it for an open fork, or use it in `async with`, which closes the fork on leaving."""
-        arguments = self._fork_arguments(arguments)
+        arguments = await drive_async(self._fork_arguments(arguments))
         arguments["pool"] = pool_request(arguments.get("pool"), parent=self.id)
         with draft_in(await drive_async(self._asking("draft", "fork"))) as draft:
             with handed_on(self._lease.secrets):

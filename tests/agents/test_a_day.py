@@ -73,6 +73,7 @@ class User:
             return next((text for text in self.agent.set_up if text in screen), None)
 
         def is_ready():
+            assert not self.terminal.is_at_shell(), self.terminal.screen()
             return self.agent.prompt in self.terminal.screen() and not screen_to_answer()
 
         def answer(text):
