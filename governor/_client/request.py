@@ -54,7 +54,8 @@ class BoxRequest:
             if image.user:
                 from governor._images.own_user import with_user_as_owner
 
-                image = yield Call(partial(with_user_as_owner, image, bool(writable_binds(self.policy))))
+                writes_to_host = bool(writable_binds(self.policy) or self.policy.home)
+                image = yield Call(partial(with_user_as_owner, image, writes_to_host))
             self.arguments.image = image._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
@@ -69,7 +70,7 @@ class BoxRequest:
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments = self.arguments
         folder = arguments.folder
-        needs_store = is_lasting or self.policy.bind_cow or self.policy.image
+        needs_store = is_lasting or self.policy.bind_cow or self.policy.image or arguments.snapshot
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,

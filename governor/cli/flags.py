@@ -83,8 +83,9 @@ def limits_from(args: argparse.Namespace) -> dict[str, Any]:
 def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "default") -> None:
     parser.set_defaults(default_profile=default_profile)
     many: dict[str, Any] = {"action": "append", "default": []}
+    profiles = f"{', '.join(PROFILES)}, a coding agent's such as claude"
     add = parser.add_argument
-    add("--profile", metavar="NAME", help=f"{', '.join(PROFILES)}, or one of yours (default: {default_profile})")
+    add("--profile", metavar="NAME", help=f"{profiles}, or one of yours (default: {default_profile})")
     add("--config", metavar="FILE", help="a TOML file of profiles and pools")
     add("--env", **many, metavar="NAME[=VALUE]", help="set a variable, or pass yours on")
     add("--keep-env", **many, metavar="NAME,...", help="pass on only these names or globs, and the profile's; or none")
@@ -104,6 +105,7 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
     add("--ro", **many, metavar="HOST[:INSIDE]", help="bind a path read-only")
     add("--rw", **many, metavar="HOST[:INSIDE]", help="bind a path writable")
     add("--cow", **many, metavar="HOST[:INSIDE]", help="bind a folder copy-on-write, so that yours stays as it is")
+    add("--home", metavar="NAME", help="give it a HOME that lasts, shared by all that name it; or none")
     add("--with-home", action="store_true", help="allow a bind that is or holds your home folder")
     add("--python", **many, nargs="?", metavar="EXE", help="bind a Python and its packages (default: your python3)")
     add("--hide", **many, metavar="PATH", help="hide a path or a glob inside a bind")
@@ -133,6 +135,8 @@ def policy_from(args: argparse.Namespace) -> SandboxPolicy:
     changes |= {
         field: getattr(args, field) for field in ("priority", "image", "hostname") if getattr(args, field) is not None
     }
+    if args.home is not None:
+        changes["home"] = _home(args)
     if args.workdir is not None:
         changes["workdir"] = paths.whole_path("--workdir", args.workdir)
     for field in ("kill_on", "deny_syscalls"):
@@ -182,9 +186,14 @@ def _profile(args: argparse.Namespace) -> SandboxPolicy:
 
 def _needs_isolation(args: argparse.Namespace) -> bool:
     shapes_view = args.ro or args.rw or args.cow or args.python or args.hide or args.protect_git or args.readonly_root
+    shapes_view = shapes_view or _home(args) is not None
     is_named = args.image is not None or args.hostname is not None
     closes_network = args.network is False or args.allow_host or args.host_port or args.secret
     return bool(args.isolate or args.landlock or is_named or args.deny_syscalls or shapes_view or closes_network)
+
+
+def _home(args: argparse.Namespace) -> str | None:
+    return None if args.home is None or args.home.strip().lower() in NO_LIMIT else str(args.home)
 
 
 def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]:

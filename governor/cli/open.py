@@ -22,12 +22,10 @@ from governor._policy.ports import checked_published, published
 from governor._state.location import state_dir
 from governor._text.names import quoted
 from governor._text.warnings import say
-from governor.cli import complain, descriptors, flags
+from governor.cli import complain, descriptors, flags, starting_point
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
 from governor.pool import with_shared_queue
 from governor.sandbox import Sandbox
-from governor.snapshot import Snapshot, stored_snapshot
 
 _COMPLAINED = 3  # The maker's exit status when it has said what went wrong.
 
@@ -38,18 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument(
         "--idle", default="1h", metavar="TIME", help="end it this long after its last command, or none (default: 1h)"
     )
-    parser.add_argument(
-        "--from", dest="snapshot", metavar="SNAPSHOT", help="start with its files, and by default its image and --cow"
-    )
+    starting_point.add_flag(parser)
     flags.add_policy_flags(parser, default_profile="workspace")
     flags.add_publish_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     policy, pool = flags.policy_from(args), flags.pool_from(args)
-    snapshot = None if args.snapshot is None else Snapshot.get(args.snapshot)
-    if snapshot:
-        policy = _with_defaults_of(snapshot, policy)
+    policy, snapshot = starting_point.chosen(args.snapshot, policy)
     ports = checked_published(args.publish, policy.deny_network)
     make = partial(
         Sandbox,
@@ -59,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         pool=with_shared_queue(pool) if pool else None,
         backend=args.backend,
         idle_seconds=_idle_seconds(args.idle),
-        snapshot=snapshot,
+        snapshot=snapshot.id if snapshot else None,
     )
     if sys.stdout is None:
         raise SandboxPolicyError("stdout is closed, so nobody would learn the sandbox's id.")
@@ -87,18 +81,6 @@ def _publishing(box: Sandbox, ports: tuple[tuple[int, int], ...]) -> Sandbox:
         box.close()
         raise
     return box
-
-
-def _with_defaults_of(snapshot: Snapshot, policy: SandboxPolicy) -> SandboxPolicy:
-    """Give the policy the snapshot's `bind_cow` folders and its image, where it names none itself."""
-    manifest = stored_snapshot(snapshot).manifest()
-    if not policy.bind_cow:
-        policy = policy.with_binds(cow=snapshot.bind_cow, with_home=True)
-        moved = {path: manifest.bind_at[path] for path in snapshot.bind_cow if path in manifest.bind_at}
-        policy = policy.replace(bind_at=dict(policy.bind_at) | moved)
-    if manifest.image and not policy.image:
-        policy = policy.replace(image=manifest.image["name"])
-    return policy
 
 
 def _idle_seconds(text: str) -> Any:

@@ -24,6 +24,7 @@ from governor._linux.waiting import Steps
 from governor._policy.binds import holds
 from governor._protocol.messages import Progress
 from governor._protocol.specs import BoxSpec, Image
+from governor._store import homes
 from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
 from governor._store.box_files import BoxFiles
@@ -101,7 +102,10 @@ class Volumes:
                 spots[originals.get(source, source)] = Spot(VolumeKind.COW, plain, point, below)
         if scratch and not isolation.namespaces:
             spots = {name: Spot(VolumeKind.PRIVATE, f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
-        yield from self._add({key: spot for key, spot in spots.items() if self._spec.is_lasting or spot.kind.has_base})
+        if not self._spec.is_lasting:
+            stored = self._snapshot.volumes if self._snapshot else {}
+            spots = {key: spot for key, spot in spots.items() if spot.kind.has_base or key in stored}
+        yield from self._add(spots)
 
     def do(self, work: Callable[[BoxFiles], Any]) -> Steps[Any]:
         def work_on_files() -> Any:
@@ -172,6 +176,8 @@ class Volumes:
         manifest.image = self._spec.image
         manifest.root_ids = [ids.uid, ids.gid]
         manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        if self._spec.policy.home:
+            manifest.bind_rw.append(homes.files_of(self._spec.policy.home))
         layers = self._spec.image["layers"]
         manifest.volumes[IMAGE_KEY].base = layers
         if not all(map(self._holder.take, layers)):
