@@ -167,8 +167,9 @@ def test_a_day_and_the_next_morning(user, model):
 
     # The next morning it asks nothing, and has the files and the conversation.
     assert user.start("--from last", user.agent.resume_flags) == []
-    told = user.ask("Go on", "echo $(cat notes.txt)-by-$(git log -1 --format=%an)")
-    assert "mended-by-Owner" in told and "Mend the notes" in told
+    terminal.expect(model.turn.answer)
+    told = user.ask("Carry on from there", "echo $(cat notes.txt)-in-$(git log -1 --format=%s)")
+    assert "mended-in-Mend" in told and "Mend the notes" in told
     user.quit()
     user.governor("apply", "last")
     assert (
