@@ -19,6 +19,15 @@ HOSTS = (
     *("api.anthropic.com", "platform.claude.com", "api.openai.com", "chatgpt.com"),
     *("generativelanguage.googleapis.com", "models.opencode.ai", OTHER_HOST),
 )
+LOGIN_TOKEN = "sk-ant-oat01-made-up-login"
+_LOGIN = {
+    "access_token": LOGIN_TOKEN,
+    "refresh_token": "made-up",
+    "expires_in": 86_400,
+    "scope": "user:inference user:profile",
+    "account": {"uuid": "account", "email_address": "owner@example.com"},
+    "organization": {"uuid": "organization"},
+}
 
 
 @dataclasses.dataclass
@@ -99,6 +108,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if path.endswith("/messages"):
             tool = "bash" if '"bash"' in body and '"Bash"' not in body else "Bash"
             self._stream(_anthropic_events(tool, *model.reply_to(body, tool)))
+        elif path.endswith("/oauth/token"):
+            self._send(200, "application/json", json.dumps(_LOGIN))
         elif path.endswith("/responses"):
             self._stream(_openai_events(*model.reply_to(body, "exec")))
         elif path.endswith(":streamGenerateContent"):

@@ -18,7 +18,7 @@ from support.checkouts import sh
 from support.host import CHECKOUT
 from support.views import make_files
 
-from agents.model import OTHER_HOST, Turn
+from agents.model import LOGIN_TOKEN, OTHER_HOST, Turn
 from agents.programs import AGENTS
 from agents.terminal import Terminal
 
@@ -179,6 +179,22 @@ def test_a_day_and_the_next_morning(user, model):
     assert {re.sub("^Bearer ", "", key) for key in model.keys} == {user.key}
     assert not any(word in body for word in (user.key, "hidden-word") for body in model.bodies)
     assert subprocess.run(["grep", "-rqs", "-D", "skip", user.key, user.env["GOVERNOR_STATE_DIR"]]).returncode != 0
+
+
+@pytest.mark.parametrize("user", ["claude"], indirect=True)
+def test_a_login_inside_lasts_for_that_home(user, model):
+    terminal = user.terminal
+    terminal.run("unset ANTHROPIC_API_KEY; governor run --profile claude -- claude auth login")
+    terminal.expect("Paste code")
+    terminal.type("made-up-code#made-up-state")
+    terminal.wait(terminal.is_at_shell, "the end of the login", retry=lambda: terminal.press("Enter"))
+
+    terminal.run("governor run --profile claude --home none -- claude -p Hello; echo status-$?")
+    terminal.expect("status-1")
+    terminal.run("governor run --profile claude -- claude -p Hello; echo status-$?")
+    terminal.expect("status-0")
+    assert model.keys == {f"Bearer {LOGIN_TOKEN}"}
+    assert not (user.home / ".claude").exists()
 
 
 def served(port):
