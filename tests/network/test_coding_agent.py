@@ -23,7 +23,7 @@ def test_an_agent_edits_installs_and_commits_and_the_user_applies_it(internet, f
     home, project = tmp_path / "home", tmp_path / "home/project"
     for folder in (project, home / "agent", home / ".config/governor"):
         folder.mkdir(parents=True)
-    (home / ".config/governor/config.toml").write_text(blocks(CHECKOUT / "docs/guide-checkout.md", "toml")[0])
+    (home / ".config/governor/config.toml").write_text(blocks(CHECKOUT / "docs/config.md", "toml")[2])
     (home / ".gitconfig").write_text("[user]\nname = Owner\nemail = owner@example.com\n")
     env = {"HOME": str(home), "XDG_CONFIG_HOME": "", "GOVERNOR_STORE_DIR": str(tmp_path / "store")}
     env |= {"OPENAI_API_KEY": KEY} | dict.fromkeys((*trust, "PIP_CERT"), str(internet.ca_file))
