@@ -168,6 +168,10 @@ def fleet() -> dashboard.Dashboard:
     def top(expression: str) -> dict[str, str]:
         return {"{{agent}}": f"topk(10, {expression})"}
 
+    def top_groups(expression: str) -> dict[str, str]:
+        labelled = f'label_replace({expression}, "group", "$1", "agent", "([^/]*).*")'
+        return {"{{group}}": f"topk(10, {summed(labelled, 'group')})"}
+
     def pool_share(use: str, limit: str) -> dict[str, str]:
         return {"{{pool}}": f"governor_pool_{use}{{{FLEET}}} / governor_pool_{limit}{{{FLEET}}}"}
 
@@ -185,6 +189,7 @@ def fleet() -> dashboard.Dashboard:
     sizes = {"reserved": "memory_reserved_bytes", "lent": "memory_lent_bytes", "used": "memory_bytes"}
     promises = {"{{pool}}: " + name: gauge(f"pool_{metric}", FLEET, "pool") for name, metric in sizes.items()}
     open_sandboxes = gauge("sandboxes_active", FLEET, "agent")
+    by_group = "The ten largest. Agents that are named GROUP/NAME, as a compose project's containers are, are summed."
     rows = {
         "Overview": [
             number("Exporters down", "The row Hosts names them.", f"sum(1 - {EXPORTERS})", alarming=True),
@@ -239,6 +244,10 @@ def fleet() -> dashboard.Dashboard:
                 count("network_denials_total", FLEET, "agent, pool") + " > 0",
                 "Refused",
             ),
+        ],
+        "Compose projects and other groups": [
+            graph("Memory by group", by_group, top_groups(gauge("memory_bytes", FLEET, "agent")), "bytes"),
+            graph("CPU by group", by_group, top_groups(rate("cpu_seconds_total", FLEET, "agent")), "short"),
         ],
         "Hosts": [
             listing(

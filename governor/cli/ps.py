@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         tables.print_json(runs)
     elif runs:
-        tables.print_rows([row for status in runs for row in rows(status)], TITLES, SPARE)
+        tables.print_rows([row for status in selection.grouped(runs) for row in rows(status)], TITLES, SPARE)
     else:
         print("No live runs.", reach.where())
     return 0

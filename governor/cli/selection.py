@@ -21,7 +21,7 @@ RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no oth
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--agent", metavar="NAME", help="only this agent's runs")
+    parser.add_argument("--agent", metavar="NAME", help="only this agent's runs; GROUP/ means every GROUP/NAME")
     parser.add_argument("--pool", metavar="NAME", help="only the runs in this pool")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_all_users(parser)
@@ -33,11 +33,30 @@ def add_targets(parser: argparse.ArgumentParser) -> None:
 
 
 def passes_filters(run: Status, args: argparse.Namespace) -> bool:
-    """Whether a run matches --agent and --pool. A name matches as it is, or escaped as the tables print it."""
-    return all(
-        wanted is None or (name is not None and wanted in (name, printable(name)))
-        for wanted, name in ((args.agent, run["agent"]), (args.pool, run["pool"]))
-    )
+    """Whether a run matches --agent and --pool."""
+    agent = run["agent"]
+    if agent is not None and (args.agent or "").endswith("/") and _is_named(_group_of(agent), args.agent):
+        return _is_named(run["pool"], args.pool)
+    return _is_named(agent, args.agent) and _is_named(run["pool"], args.pool)
+
+
+def _is_named(name: str | None, wanted: str | None) -> bool:
+    """A name matches as it is, or escaped as the tables print it."""
+    return wanted is None or (name is not None and wanted in (name, printable(name)))
+
+
+def _group_of(agent: str) -> str | None:
+    """Return an agent's name up to and with its first slash. A compose project's containers have that in common."""
+    group, slash, _ = agent.partition("/")
+    return group + slash if slash else None
+
+
+def grouped(runs: list[Status]) -> list[Status]:
+    """Keep the order, but move the later runs of each group up to its first."""
+    groups: dict[str | int, list[Status]] = {}
+    for index, run in enumerate(runs):
+        groups.setdefault(_group_of(run["agent"] or "") or index, []).append(run)
+    return [run for group in groups.values() for run in group]
 
 
 def start_of_id(word: str) -> str:

@@ -46,6 +46,15 @@ def test_an_operator_sees_a_run_and_stops_it_with_its_grace(start, cli):
         assert "\x1b" not in text
 
 
+def test_agents_of_one_group_are_listed_together_and_selected_by_its_name_with_a_slash(start, cli):
+    agents = ["shop/web", "shopping", "shop/db"]
+    for agent in agents:
+        waiting(start, agent=agent)
+    assert re.findall(r" (shop\S*) ", cli("ps").out) == ["shop/web", "shop/db", "shopping"]
+    assert [run["agent"] for run in cli("ps", "--agent", "shop/", "--json").json] == ["shop/web", "shop/db"]
+    assert cli("ps", "--agent", "shop", "--json").json == []
+
+
 def test_pause_freezes_a_run_and_resume_lets_it_go_on(start, cli):
     process = waiting(start, then="exit 3", agent="a")
     assert cli("pause", "--agent", "a").status == 0

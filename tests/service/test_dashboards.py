@@ -54,7 +54,7 @@ class Prometheus:
 
 
 def filled(expression):
-    return re.sub(r"\$\w+", lambda variable: VARIABLES[variable[0]], expression)
+    return re.sub(r"\$[a-z_]+", lambda variable: VARIABLES[variable[0]], expression)
 
 
 @contextlib.contextmanager
@@ -185,6 +185,7 @@ def right_answers(ended, sleeper, live_usage):
     shares = {"memory": Between(0.5, 0.55), "pids": 0.1, "wall_time": Between(0.001, 0.9)}
     stalls = {"cpu": rate("cpu_stall_s"), "memory": rate("memory_stall_s")}
     odd = AWKWARD_SPELT
+    odd_group = odd.partition("/")[0]
 
     def of_sleeper(name, key=odd):
         return {} if sleeper["usage"][name] is None else {key: rate(name, [sleeper["usage"]])}
@@ -202,6 +203,8 @@ def right_answers(ended, sleeper, live_usage):
         "Limits hit": [{"worker memory agent evals": 1, f"{odd} wall_time agent": 1}],
         "Runs ending": [{"exited": a_minute(4), "memory": a_minute(1), "wall_time": a_minute(1)}],
         "CPU": [{"worker": rate("cpu_s")} | of_sleeper("cpu_s")],
+        "Memory by group": [{"worker": memory, odd_group: 0}],
+        "CPU by group": [{"worker": rate("cpu_s")} | of_sleeper("cpu_s", odd_group)],
         "Throttled": [{"worker": rate("throttled_s")}],
         "Stalled": [
             {f"worker {kind}": stall for kind, stall in stalls.items()} | of_sleeper("cpu_stall_s", f"{odd} cpu")

@@ -12,6 +12,7 @@ from governor._client.exchange import Exchange
 from governor._client.settings import backend_name
 from governor._client.steps import drive
 from governor._limits.bus import load_pystemd
+from governor._operator.doctor.compose import compose_finding
 from governor._operator.doctor.container import container_findings
 from governor._operator.doctor.finding import DELEGATE, Finding, failed, try_out
 from governor._operator.doctor.isolation import isolation_findings
@@ -75,6 +76,7 @@ def findings() -> Iterator[Finding]:
     yield _write_finding()
     yield from isolation_findings()
     yield network_finding()
+    yield compose_finding()
     yield _state_finding()
 
 
