@@ -10,6 +10,7 @@ import batch_speed
 import builds
 import crowd
 import enforcement
+import engines
 import evals
 import git_guard
 import keys
@@ -44,6 +45,7 @@ ONCE = {
     "all-users": scrape.all_users,
     "inspect": evals.inspect_task,
     "shell": shells.measure,
+    "docker": engines.measure,
 }
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {

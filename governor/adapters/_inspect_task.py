@@ -14,14 +14,14 @@ from inspect_ai.dataset import Sample
 from inspect_ai.util import SandboxEnvironmentSpec
 
 from governor._text.names import quoted
-from governor.adapters._containers import Container
+from governor.adapters._containers import ImageSource
 from governor.errors import SandboxPolicyError
 
 _DEFAULT_IMAGE = "python:3.12-bookworm"  # That of Inspect's Docker sandbox, which gives it no network.
 _ON_THE_HOST = ("governor", "local")
 
 
-def expected_container(metadata: dict[str, str], has_config: bool) -> Container | None:
+def expected_image(metadata: dict[str, str], has_config: bool) -> ImageSource | None:
     """For a sample whose policy has no image. None if its task expects none. `has_config` is about Governor's."""
     declared = _declared_sandbox(metadata)
     if declared is None or declared.type in _ON_THE_HOST:
@@ -37,7 +37,7 @@ def expected_container(metadata: dict[str, str], has_config: bool) -> Container 
             f"{asks} with {quoted(config)}, which Governor can't read. "
             "Pass `--sandbox governor:FILE` with a Dockerfile or a compose file, or a profile that has an image."
         )
-    return Container(image=_DEFAULT_IMAGE)
+    return ImageSource(name=_DEFAULT_IMAGE)
 
 
 def _declared_sandbox(metadata: dict[str, str]) -> SandboxEnvironmentSpec | None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import functools
 import io
-import os
 import posixpath
 import tarfile
 import tempfile
@@ -17,9 +15,9 @@ from governor._client.sandbox_core import allow_only, lease_of
 from governor._client.secrets import Masker
 from governor._client.steps import drive, drive_async
 from governor._policy.hosts import EVERYWHERE
-from governor._text.names import printable
+from governor._text.names import printable, quoted
 from governor.adapters import _replies
-from governor.adapters._containers import Container, read_compose
+from governor.adapters._containers import ImageSource, LoneService, Service
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent
 from governor.errors import SandboxGone, SandboxPolicyError
@@ -29,6 +27,7 @@ from governor.run import run_sandboxed
 from governor.sandbox_async import AsyncSandbox
 
 with needs_extra("harbor"):
+    from harbor.constants import MAIN_SERVICE_NAME
     from harbor.environments import definition
     from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
     from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
@@ -37,6 +36,9 @@ with needs_extra("harbor"):
     from harbor.models.trial.config import ResourceMode
     from harbor.models.trial.paths import EnvironmentPaths
     from pydantic import Field
+
+    from governor.adapters._compose import ComposeProject
+    from governor.adapters._harbor_compose import ComposeTask
 
 __all__ = ["GovernorEnvironment"]
 
@@ -50,10 +52,11 @@ class GovernorOptions(EnvironmentOptions):
 
 
 class GovernorEnvironment(BaseEnvironment):
-    """One sandbox on the task's image, for each trial. `sandbox` is the open `AsyncSandbox`."""
+    """One sandbox for each trial, or for each service of its compose file. `sandbox` is the agent's."""
 
     options_model = GovernorOptions
-    _sandbox: AsyncSandbox | None = None
+    _lone: LoneService | None = None
+    _project: ComposeProject | None = None
 
     @staticmethod
     def type() -> str:
@@ -64,7 +67,7 @@ class GovernorEnvironment(BaseEnvironment):
         entries = ("hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv6_addresses")
         kinds = {f"network_allowlist_{kind}": True for kind in entries}
         return EnvironmentCapabilities(
-            disable_internet=True, network_allowlist=True, dynamic_network_policy=True, **kinds
+            disable_internet=True, network_allowlist=True, dynamic_network_policy=True, docker_compose=True, **kinds
         )
 
     @classmethod
@@ -76,36 +79,76 @@ class GovernorEnvironment(BaseEnvironment):
 
     @property
     def sandbox(self) -> AsyncSandbox:
-        if not self._sandbox:
-            raise SandboxGone("This trial's sandbox has not been started, or has been stopped.")
-        return self._sandbox
+        return self._service(None).sandbox
+
+    @property
+    def _uses_compose(self) -> bool:
+        return bool(self._compose_files())
 
     async def start(self, force_build: bool) -> None:
         profile = policy_named(self.options.policy)
-        try:
-            container = await self._container(force_build).built(profile)
-        except SandboxPolicyError as error:
-            raise SandboxBuildFailedError(str(error)) from error
+        self._public_hosts = (*reachable_hosts(profile), EVERYWHERE)
         options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
-        env = container.env | self._startup_env()
-        policy = self._policy(container, profile)
-        self._public_hosts = (
-            (*reachable_hosts(profile), EVERYWHERE) if container.has_network else reachable_hosts(profile)
+        is_prebuilt = definition.should_use_prebuilt_docker_image(
+            self.environment_dir, docker_image=self.task_env_config.docker_image, force_build=force_build
         )
-        self._sandbox = AsyncSandbox(policy, extra_env=env, keep_changes=False, **options)
-        await self._sandbox.open()
-        if policy.deny_network:
-            await self._apply_network_policy(self.network_policy)
-        self._user, self._program = container.user, await container.start_in(self._sandbox)
+        if self._uses_compose:
+            await self._start_project(profile, options, is_prebuilt)
+        else:
+            await self._start_alone(profile, options, is_prebuilt)
         paths = EnvironmentPaths()
         await self._upload({}, self.task_env_config.workdir or ".")
         await self.ensure_dirs([paths.agent_dir, paths.verifier_dir, paths.artifacts_dir])
         await self._upload_environment_dir_after_start()
 
+    async def _start_alone(self, profile: SandboxPolicy, options: dict[str, Any], is_prebuilt: bool) -> None:
+        source = ImageSource(self.task_env_config.docker_image, None if is_prebuilt else str(self.environment_dir))
+        try:
+            image = await source.stored(profile)
+        except SandboxPolicyError as error:
+            raise SandboxBuildFailedError(str(error)) from error
+        policy = self._with_mounts(self._policy(profile)).replace(image=image, **self._limits())
+        self._lone = LoneService(policy, extra_env=self._startup_env(), **options)
+        await self._lone.sandbox.open()
+        if policy.deny_network:
+            await self._apply_network_policy(self.network_policy)
+        await self._lone.start_entrypoint(image)
+
+    async def _start_project(self, profile: SandboxPolicy, options: dict[str, Any], is_prebuilt: bool) -> None:
+        task = ComposeTask(
+            folder=self.environment_dir.resolve(),
+            files=self._compose_files(),
+            prebuilt_image=self.task_env_config.docker_image if is_prebuilt else None,
+            env=self._startup_env(),
+            mounts=list(self._host_mounts),
+            limits=self._limits(),
+            cpus=self._effective_cpus,
+            memory_mb=self._effective_memory_mb,
+        )
+        policy = self._policy(profile)
+        self._project = ComposeProject(task.folder, policy, **options)
+        await self._project.open()
+        await task.describe_to(self._project)
+        try:
+            await self._project.build()
+        except SandboxPolicyError as error:
+            raise SandboxBuildFailedError(str(error)) from error
+        if policy.deny_network:
+            await self._apply_network_policy(self.network_policy)
+        await self._project.up()
+
     async def stop(self, delete: bool) -> None:
-        sandbox, self._sandbox = self._sandbox, None
-        if sandbox:
-            await asyncio.shield(sandbox.close())
+        task = self._project or self._lone
+        self._project = None
+        self._lone = None
+        if task:
+            await asyncio.shield(task.close())
+
+    async def stop_service(self, service: str) -> None:
+        if self._project:
+            await self._project.stop(service)
+        else:
+            await super().stop_service(service)
 
     async def exec(
         self,
@@ -115,31 +158,64 @@ class GovernorEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        user, callback = self._resolve_user(user), self._output_callback()
+        cwd = cwd or self.task_env_config.workdir
+        return await self._run(None, command, cwd, self._merge_env(env), timeout_sec, self._resolve_user(user))
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        """The task's user, working folder and variables are the agent's, and don't apply to a sidecar."""
+        if self.is_main_service(service):
+            return await self.exec(command, cwd, env, timeout_sec, user)
+        return await self._run(service, command, cwd, env, timeout_sec, user)
+
+    async def _run(
+        self,
+        service_name: str | None,
+        command: str,
+        cwd: str | None,
+        env: dict[str, str] | None,
+        timeout_sec: int | None,
+        user: str | int | None,
+    ) -> ExecResult:
+        service = self._service(service_name)
+        callback = self._output_callback()
+        await service.check()
         try:
-            result = await self.sandbox.run(
+            result = await service.sandbox.run(
                 command,
-                cwd=cwd or self.task_env_config.workdir,
-                extra_env=self._merge_env(env),
+                cwd=cwd,
+                extra_env=env,
                 timeout=timeout_sec or None,
-                user=self._user if user is None else user,
+                user=service.user if user is None else user,
                 on_output=callback and (lambda stream, chunk: callback(_replies.text(chunk), stream)),
             )
         except OSError as error:
             status, complaint = _replies.failed_start(error)
             return ExecResult(stdout="", stderr=complaint, return_code=status)
+        await service.check()
         _replies.raise_unless_agents_doing(result)
-        await self._program.raise_if_ended()
-        if result.killed:  # An agent may drop a command's output, and the trial's log must still say why it ended.
+        news = service.take_news()
+        # An agent may drop a command's output, and the trial's log must still say what was ended and why.
+        if result.killed:
             self.logger.debug(result.message)
+        if news:
+            self.logger.debug(news)
         if result.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As its other environments do.
-        # Some of Harbor's agents show the model stderr only when stdout is empty.
-        stdout, stderr, verdict = _replies.text(result.stdout), _replies.text(result.stderr), _replies.verdict(result)
-        stdout = _replies.followed_by(stdout, verdict) if stdout and not result.ok else stdout
-        return ExecResult(
-            stdout=stdout, stderr=_replies.followed_by(stderr, verdict), return_code=_replies.exit_status(result)
-        )
+        verdict = _replies.verdict(result) + news
+        stdout = _replies.text(result.stdout)
+        if stdout and not result.ok:  # Some of Harbor's agents show the model stderr only when stdout is empty.
+            stdout = _replies.followed_by(stdout, verdict)
+        stderr = _replies.followed_by(_replies.text(result.stderr), verdict)
+        return ExecResult(stdout=stdout, stderr=stderr, return_code=_replies.exit_status(result))
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         target = _from_root(target_path)
@@ -152,17 +228,27 @@ class GovernorEnvironment(BaseEnvironment):
         await self._upload({path.name: path for path in Path(source_dir).iterdir()}, _from_root(target_dir))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        data = await self.sandbox.read(_from_root(source_path), max_bytes=None, user="root")
+        await self.service_download_file(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_dir(source_dir, target_dir)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        data = await self._service(service).sandbox.read(_from_root(source_path), max_bytes=None, user="root")
         target = Path(target_path)
         if target.is_dir():
             target /= posixpath.basename(source_path)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(data)
 
-    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
         with tempfile.TemporaryFile() as file:
             argv = ["tar", "-cf", "-", "-C", _from_root(source_dir), "."]
-            result = await self.sandbox.run(argv, stdout=file, user="root")
+            result = await self._service(service).sandbox.run(argv, stdout=file, user="root")
             if b"changed as we read it" not in result.stderr or result.exit_code != 1:
                 _check(result, f"Downloading {source_dir}")
             file.seek(0)
@@ -176,47 +262,42 @@ class GovernorEnvironment(BaseEnvironment):
             hosts = list(self._public_hosts)
         else:
             hosts = [f"[{host}]" if ":" in host else host for host in network_policy.allowed_hosts]
-        await drive_async(allow_only(self.sandbox, hosts))
+        if self._project:
+            await self._project.allow_only(hosts)
+        else:
+            await drive_async(allow_only(self.sandbox, hosts))
 
     def _validate_definition(self) -> None:
         """What Governor can't run is refused by `start`, since an error from here would end the other trials too."""
-        image = self.task_env_config.docker_image
-        definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
+        definition.require_agent_environment_definition(
+            self.environment_dir,
+            docker_image=self.task_env_config.docker_image,
+            extra_docker_compose_paths=self.extra_docker_compose_paths,
+        )
 
-    def _container(self, force_build: bool) -> Container:
-        """As in Harbor, a compose file only adds to the task's own image or Dockerfile."""
-        folder, image = self.environment_dir, self.task_env_config.docker_image
-        container = self._compose() or Container(has_network=True)
-        is_prebuilt = definition.should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build)
-        if not (container.image or container.context):
-            container = dataclasses.replace(container, image=image, context=None if is_prebuilt else str(folder))
-        mounts = [(one["source"], one["target"], bool(one.get("read_only"))) for one in self._host_mounts]
-        command = container.command or Container().command
-        return dataclasses.replace(container, binds=container.binds + mounts, command=command)
+    def _service(self, name: str | None) -> Service:
+        if self._project:
+            return self._project.service(name or MAIN_SERVICE_NAME)
+        if not self._lone:
+            raise SandboxGone("This trial's sandbox has not been started, or has been stopped.")
+        if not self.is_main_service(name):
+            raise SandboxPolicyError(f"The task has no compose file, so it has no service {quoted(name)}.")
+        return self._lone
 
-    def _compose(self) -> Container | None:
-        """Harbor's own variables are filled in too. Logs are copied out of a sandbox, so their volumes are dropped."""
-        if not (path := self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
-            return None
-        paths, memory_mb = EnvironmentPaths(), self._effective_memory_mb
-        logs = {"AGENT_LOGS": paths.agent_dir, "VERIFIER_LOGS": paths.verifier_dir, "ARTIFACTS": paths.artifacts_dir}
-        own = {f"{side}_{name}_PATH": str(folder) for name, folder in logs.items() for side in ("HOST", "ENV")} | {
-            "CONTEXT_DIR": str(self.environment_dir.resolve()),
-            "MAIN_IMAGE_NAME": "",  # That is the task's own image.
-            "PREBUILT_IMAGE_NAME": self.task_env_config.docker_image or "",
-            "CPUS": str(self._effective_cpus or ""),
-            "MEMORY": f"{memory_mb}M" if memory_mb else "",
-        }
-        container = read_compose(str(path), {**os.environ, **self._startup_env(), **own})
-        binds = [bind for bind in container.binds if bind[0] not in map(str, logs.values())]
-        return dataclasses.replace(container, binds=binds)
+    def _compose_files(self) -> list[Path]:
+        own = self.environment_dir / definition.COMPOSE_FILE_NAME
+        return [path.resolve() for path in (own, *self.extra_docker_compose_paths) if path.exists()]
 
-    def _policy(self, container: Container, profile: SandboxPolicy) -> SandboxPolicy:
+    def _policy(self, profile: SandboxPolicy) -> SandboxPolicy:
         """Harbor has its own timeouts, and an agent's whole work may be one command."""
         policy = profile.replace(wall_seconds=None)
         phases = (self.network_policy, *self._phase_network_policies)
         if any(phase.network_mode != NetworkMode.PUBLIC for phase in phases):
             policy = policy.replace(deny_network=True)
+        return policy
+
+    def _limits(self) -> dict[str, Any]:
+        """Return the task's own resources, as fields of a policy."""
         limit_mb = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         request_mb = self._resource_request_value("memory", auto_mode=ResourceMode.LIMIT)
         limits = {
@@ -224,11 +305,16 @@ class GovernorEnvironment(BaseEnvironment):
             "memory_bytes": limit_mb and limit_mb << 20,
             "memory_reserved_bytes": request_mb and request_mb << 20,
         }
-        return dataclasses.replace(
-            container,
-            has_network=False,  # `_apply_network_policy` opens it.
-            limits=container.limits | {name: value for name, value in limits.items() if value},
-        ).policy_over(policy)
+        return {name: value for name, value in limits.items() if value}
+
+    def _with_mounts(self, policy: SandboxPolicy) -> SandboxPolicy:
+        places: dict[str, str] = {}
+        for mount in self._host_mounts:
+            source = mount["source"]
+            if places.setdefault(source, mount["target"]) != mount["target"]:
+                raise SandboxPolicyError(f"The task binds {printable(source)} at two places. Use a compose file.")
+            policy = policy.with_binds(ro=[source]) if mount.get("read_only") else policy.with_binds(rw=[source])
+        return policy.replace(bind_at=dict(policy.bind_at) | places)
 
     async def _upload(self, paths: dict[str, Path], folder: str) -> None:
         def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -10,9 +10,8 @@ from typing import Any, Literal, overload
 
 from governor._client.sandbox_core import lease_of
 from governor._policy.quantities import format_size
-from governor._text.names import printable
 from governor.adapters import _replies
-from governor.adapters._containers import Container, Program, from_compose, load_compose
+from governor.adapters._containers import ImageSource, LoneService, Service
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent, within_wall_limit
 from governor.errors import NoSuchUser, SandboxPolicyError
@@ -36,13 +35,13 @@ with needs_extra("inspect"):
     )
     from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator
 
-    from governor.adapters._inspect_task import expected_container
+    from governor.adapters import _inspect_compose
+    from governor.adapters._inspect_task import expected_image
 
 __all__ = ["GovernorConfig"]
 
 
 _NOT_LOGGED = "(not logged)"
-_DOCKER_SETTINGS, _ALLOWS_WRITES = "x-inspect_docker_sandbox", "unsafe_allow_writable_host_mounts"
 
 
 class GovernorConfig(BaseModel):
@@ -105,45 +104,26 @@ def _config(config: BaseModel | str | None) -> GovernorConfig:
     return config
 
 
-def _container(config: BaseModel | str | None, metadata: dict[str, str]) -> Container | None:
-    """From a Dockerfile, which as in Inspect's own sandbox gets no network, or from a compose file."""
-    variables = {**os.environ, **{f"SAMPLE_METADATA_{key.upper()}": str(value) for key, value in metadata.items()}}
-    if isinstance(config, ComposeConfig):
-        return _composed(config.model_dump(exclude_none=True, by_alias=True), "compose.yaml", variables)
+def _dockerfile(config: BaseModel | str | None) -> ImageSource | None:
+    """As in Inspect's own sandbox, a container that comes from a Dockerfile gets no network."""
     if isinstance(config, str) and is_dockerfile(config):
-        return Container(context=os.path.dirname(os.path.abspath(config)), dockerfile=os.path.abspath(config))
-    if isinstance(config, str) and config.endswith((".yaml", ".yml")):
-        return _composed(load_compose(config), config, variables)
+        return ImageSource(context=os.path.dirname(os.path.abspath(config)), dockerfile=os.path.abspath(config))
     return None
-
-
-def _composed(document: Any, path: str, variables: dict[str, str]) -> Container:
-    """As in Inspect's Docker sandbox, a sample may write to the host only if the file opts in, with a literal true."""
-    container = from_compose(document, path, variables)
-    settings = document.get(_DOCKER_SETTINGS)
-    if isinstance(settings, dict) and settings.get(_ALLOWS_WRITES) is True:
-        return container
-    for host, _, is_read_only in container.binds:
-        if not is_read_only:
-            raise SandboxPolicyError(
-                printable(
-                    f"{path} lets every sample write to the host's {host}. Add :ro to that volume, or copy the files "
-                    f"with Sample.files. Or opt in: add `{_DOCKER_SETTINGS}: {{{_ALLOWS_WRITES}: true}}` to the file."
-                )
-            )
-    return container
 
 
 @sandboxenv(name="governor")
 class GovernorSandboxEnvironment(SandboxEnvironment):
-    """One sandbox for each sample. `sandbox` is the open `AsyncSandbox`."""
+    """One sandbox for each sample, or for each service of its compose file."""
 
-    def __init__(self, sandbox: AsyncSandbox, policy: SandboxPolicy, user: str | None = None) -> None:
+    def __init__(self, service: Service, policy: SandboxPolicy, has_image: bool) -> None:
         super().__init__()
-        self._user = user
-        self._program = Program()
-        self.sandbox = sandbox
+        self._service = service
         self._policy = policy
+        self._has_image = has_image
+
+    @property
+    def sandbox(self) -> AsyncSandbox:
+        return self._service.sandbox
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -155,29 +135,37 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
-        if not _container(config, {}):  # A wrong file or name fails the task once, and not each of its samples.
+        """A wrong name, or a lack of Compose, fails the task once, and not each of its samples."""
+        if _inspect_compose.is_compose(config):
+            await _inspect_compose.check_task(config)
+        elif not _dockerfile(config):
             _config(config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        container = _container(config, metadata)
-        options = with_agent(dict(_config(None if container else config)), task_name)
-        if not container and not options["policy"].image:
-            container = expected_container(metadata, has_config=config is not None)
-        if container:
-            container = await container.built(options["policy"])
-            options |= {"policy": container.policy_over(options["policy"]), "extra_env": container.env}
-        sandbox = await AsyncSandbox(keep_changes=False, **options).open()
-        environment = cls(sandbox, options["policy"], container.user if container else None)
+        if _inspect_compose.is_compose(config):
+            policy = GovernorConfig().policy
+            services = await _inspect_compose.bring_up(config, metadata, policy, task_name)
+            return {name: cls(service, policy, has_image=True) for name, service in services.items()}
+        source = _dockerfile(config)
+        options = with_agent(dict(_config(None if source else config)), task_name)
+        policy = options.pop("policy")
+        if not source and not policy.image:
+            source = expected_image(metadata, has_config=config is not None)
+        if source:
+            policy = policy.replace(image=await source.stored(policy))
+        service = LoneService(policy, **options)
+        await service.sandbox.open()
         try:
-            if container:
-                environment._program = await container.start_in(sandbox)
+            if source:
+                await service.start_entrypoint(policy.image)
         except BaseException:
-            await cls.sample_cleanup(task_name, config, {"default": environment}, True)
+            with anyio.CancelScope(shield=True):
+                await service.close()
             raise
-        return {"default": environment}
+        return {"default": cls(service, policy, has_image=bool(policy.image))}
 
     @classmethod
     async def sample_cleanup(
@@ -189,7 +177,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     ) -> None:
         with anyio.CancelScope(shield=True):
             for environment in environments.values():
-                await environment.as_type(cls).sandbox.close()
+                await environment.as_type(cls)._service.close()
 
     async def exec(
         self,
@@ -208,6 +196,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         output_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         if self._policy.output_bytes not in (None, SANDBOX_OFF.output_bytes):  # Only one that was chosen lowers it.
             output_bytes = min(output_bytes, self._policy.output_bytes)
+        await self._service.check()
         try:
             result = await self.sandbox.run(
                 cmd,
@@ -226,10 +215,11 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
             status, complaint = _replies.failed_start(error)
             return ExecResult(success=False, returncode=status, stdout="", stderr=complaint)
         # Inspect would show its own SandboxUnavailableError to the model, and go on to score the sample.
+        await self._service.check()
         _replies.raise_unless_agents_doing(result)
-        await self._program.raise_if_ended()
         # The verdict comes first, as stderr does in Inspect's tools, since they cut a long reply in the middle.
-        stdout, stderr = _replies.text(result.stdout), _replies.verdict(result) + _replies.text(result.stderr)
+        stdout = _replies.text(result.stdout)
+        stderr = _replies.verdict(result) + self._service.take_news() + _replies.text(result.stderr)
         if result.timed_out:
             raise SandboxTimeoutError(result.message, _replies.followed_by(stderr, stdout), reason="command")
         if result.stdout_dropped or result.stderr_dropped:
@@ -251,7 +241,7 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        await self._program.raise_if_ended()
+        await self._service.check()
         most_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
             data = await self.sandbox.read(file, max_bytes=most_bytes, user=self._acting(user))
@@ -275,11 +265,11 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         return SandboxConnection(type="governor", command=shlex.join(argv))
 
     def _acting(self, user: str | None) -> str | None:
-        if user is not None and not self._policy.image:
+        if user is not None and not self._has_image:
             raise SandboxUserUnsupportedError(
                 f"With no image, a Governor sandbox has one user, and can't act as {user!r}."
             )
-        return user or self._user
+        return user or self._service.user
 
     def default_polling_interval(self) -> float:
         return 0.2

@@ -25,7 +25,7 @@ from support.waiting import until
 from frameworks import inspect_task
 from frameworks.scripted import for_inspect
 from frameworks.troubles import FLOOD, HANG, ROOMY, SMALL, keeper_dies_during_hang, limits, recorded
-from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxPolicyError
+from governor import SANDBOX_WORKSPACE, Sandbox, SandboxGone, SandboxNotAvailable, SandboxPolicyError
 from governor.adapters.inspect_ai import GovernorConfig, GovernorSandboxEnvironment
 
 
@@ -193,9 +193,55 @@ def test_a_task_brings_a_dockerfile_or_a_compose_file(evaluate, image, tmp_path,
     assert first.text == said and ("out of memory" in hog.text) == (name == "compose.yaml")
 
 
-def test_a_compose_file_with_two_services_is_refused(evaluate, tmp_path):
-    (tmp_path / "compose.yaml").write_text(COMPOSE + "  db:\n    image: db\n")
-    assert "2 services" in evaluate("true", sandbox=("governor", str(tmp_path / "compose.yaml"))).error.message
+SEVERAL = """include: [db.yaml]
+services:
+  agent:
+    image: ground:1
+    x-default: true
+    command: [sleep, "600"]
+    user: 1000:0
+    environment:
+      SAID: yes
+      AT: 12:30
+      FROM_FILE: ${WORD}
+      TASK: ${SAMPLE_METADATA_TASK_ID}
+"""
+DB = """services:
+  db:
+    build: {dockerfile_inline: "FROM ground:1\\nRUN echo beside >/srv/word"}
+    command: httpd -f -p 80 -h /srv
+    healthcheck: {test: "wget -qO- http://localhost/word", interval: 0.2s, retries: 500}
+"""
+
+
+def test_each_service_is_a_sandbox_and_the_file_is_read_as_compose_reads_it(image, tmp_path):
+    (task := tmp_path / "task").mkdir()
+    for name, text in {"compose.yaml": SEVERAL, "db.yaml": DB, ".env": "WORD=filed"}.items():
+        (task / name).write_text(text)
+
+    @solver
+    def look_around():
+        async def solve(state, generate):
+            script = "echo $(id -u):$(id -g) $SAID $AT $FROM_FILE $TASK $(wget -qO- http://db/word)"
+            state.output.completion = (await sandbox().exec(["sh", "-c", script])).stdout
+            state.output.completion += await sandbox("db").read_file("/srv/word")
+            return state
+
+        return solve
+
+    samples = [Sample("Go.", metadata={"task id": "seven"})]
+    given = inspect_ai.Task(samples, solver=look_around(), sandbox=("governor", str(task / "compose.yaml")))
+    [log] = inspect_ai.eval(given, model=for_inspect(), log_dir=str(tmp_path / "logs"))
+    assert log.error is None
+    assert log.samples[0].output.completion == "1000:0 yes 12:30 filed seven beside\nbeside\n"
+
+
+def test_without_compose_a_compose_file_fails_its_task_with_the_way_to_get_it(tmp_path, monkeypatch):
+    (tmp_path / "compose.yaml").write_text(COMPOSE)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SandboxNotAvailable, match="conda-forge docker-compose"):
+        anyio.run(GovernorSandboxEnvironment.task_init, "task", str(tmp_path / "compose.yaml"))
+    anyio.run(GovernorSandboxEnvironment.task_init, "task", str(tmp_path / "Dockerfile"))
 
 
 def test_the_log_has_no_value_of_the_policys_variables(evaluate):

@@ -19,7 +19,7 @@ from support.leftovers import helpers, keeper_of
 from support.manual import blocks
 from support.waiting import until
 
-from governor import SANDBOX_WORKSPACE
+from governor import SANDBOX_WORKSPACE, SandboxKilled
 
 ENVIRONMENT = "governor.adapters.harbor:GovernorEnvironment"
 BASH = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
@@ -106,13 +106,13 @@ def test_five_tasks_eight_trials_at_once(tasks, server):
 def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot_run(tasks):
     add_task(tasks / "lost", "sleep 77", "none")
     add_task(tasks / "broken", "true", "", "", Dockerfile="FROM ground:1\nRUN echo the-reason; false\n")
-    add_task(tasks / "two", "true", "", **{"docker-compose.yaml": "services:\n  main: {}\n  db: {image: db}\n"})
+    add_task(tasks / "privileged", "true", "", **{"docker-compose.yaml": "services: {main: {privileged: true}}"})
     with harbor_run(tasks):
         keeper_of(until(lambda: helpers("sleep"))[0]).kill()
     found, _ = trials(tasks)
     assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
     assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]
-    assert found["two"][0][0] is None and "2 services" in found["two"][0][1]
+    assert found["privileged"][0][0] is None and "privileged" in found["privileged"][0][1].lower()
 
 
 COMPOSE = """services:
@@ -127,7 +127,7 @@ COMPOSE = """services:
 
 def test_a_compose_file_gets_harbors_variables_and_no_task_gets_a_secret(tasks, monkeypatch):
     files = {"docker-compose.yaml": COMPOSE, "Dockerfile": "FROM ground:1\n"}
-    add_task(tasks / "composed", "echo $WORD >answer", "hi", 'env = { GIVEN = "hi" }', **files)
+    add_task(tasks / "composed", "echo $WORD >answer", "hi", 'env = { GIVEN = "hi" }\ncpus = 1\nmemory_mb = 256', **files)
     (config := tasks.with_name("config.toml")).write_text(
         '[profiles.keyed]\nextends = "workspace"\nsecrets = { KEY = ["api.example.test"] }\n'
     )
@@ -296,3 +296,83 @@ def test_the_profiles_hosts_add_to_a_public_network_and_to_no_other(tasks, monke
         assert in_environment(tasks / "mirrored", reached) == [False, False]
         phases = in_environment(tasks / "mirrored", in_each_phase, policy=mirrored)
     assert phases == [[True, True], [False, False], [False, True]]
+
+
+def with_sidecar(folder, settings="", **sidecar):
+    """Its compose file names only the sidecar, which serves the word `beside`."""
+    serve = ["sh", "-c", "echo beside >word; exec httpd -f -p 80"]
+    is_up = {"test": ["CMD", "wget", "-qO-", "http://localhost/word"], "interval": "0.2s", "retries": 500}
+    services = {"db": {"image": "ground:1", "command": serve, "healthcheck": is_up} | sidecar}
+    compose = {"docker-compose.yaml": json.dumps({"services": services})}
+    add_task(folder, "true", "", f'docker_image = "ground:1"\n{settings}', **compose)
+
+
+def test_the_agent_reaches_a_sidecar_by_name_and_harbor_collects_from_it_after_the_agent_has_stopped(tasks, tmp_path):
+    with_sidecar(tasks / "two")
+
+    async def work(environment):
+        assert (await environment.exec("test ! -e word && wget -qO- http://db/word")).stdout == "beside\n"
+        await environment.stop_service("main")
+        result = await environment.service_exec("cat word", service="db")
+        assert (result.stdout, result.stderr) == ("beside\n", "")
+        await environment.service_download_file("/srv/word", tmp_path / "word", service="db")
+        await environment.service_download_dir("/srv", tmp_path / "srv", service="db")
+
+    in_environment(tasks / "two", work)
+    assert (tmp_path / "word").read_text() == (tmp_path / "srv/word").read_text() == "beside\n"
+
+
+def test_the_network_policy_holds_for_every_service_and_an_internal_network_stays_closed(tasks, server):
+    from harbor.models.task.config import NetworkPolicy
+
+    with_sidecar(tasks / "phases", 'network_mode = "no-network"')
+    internal = "services: {main: {}}\nnetworks: {default: {internal: true}}"
+    add_task(tasks / "internal", "true", "", **{"docker-compose.yaml": internal})
+
+    async def reaches_out(environment, service="main"):
+        return (await environment.service_exec("wget -qO- http://203.0.113.7/", service=service)).stdout == "fetched"
+
+    async def in_each_phase(environment):
+        assert [await reaches_out(environment, service) for service in ("main", "db")] == [False, False]
+        assert (await environment.exec("wget -qO- http://db/word")).stdout == "beside\n"
+        await environment.set_network_policy(NetworkPolicy(network_mode="public"))
+        assert [await reaches_out(environment, service) for service in ("main", "db")] == [True, True]
+
+    async def even_when_public(environment):
+        await environment.set_network_policy(NetworkPolicy(network_mode="public"))
+        return await reaches_out(environment)
+
+    in_environment(tasks / "phases", in_each_phase)
+    assert not in_environment(tasks / "internal", even_when_public)
+
+
+async def until_told(environment):
+    async with asyncio.timeout(120):
+        while True:
+            if told := (await environment.exec("true")).stderr:
+                return told
+
+
+def test_the_model_is_told_once_when_a_sidecar_is_killed_at_its_own_limit(tasks):
+    grows = ["sh", "-c", "until test -e grow; do sleep 0.1; done; exec misbehave hog 256 sleep 60"]
+    with_sidecar(tasks / "hog", command=grows, mem_limit="64m", healthcheck={"disable": True})
+
+    async def work(environment):
+        assert (await environment.exec("true")).stderr == ""
+        await environment.service_exec("(sleep 1; touch grow) >/dev/null 2>&1 &", service="db")
+        told = await until_told(environment)
+        assert "'db'" in told and "out of memory" in told
+        assert (await environment.exec("true")).stderr == ""
+
+    in_environment(tasks / "hog", work)
+
+
+def test_a_sidecar_that_the_host_loses_makes_the_trial_an_error(tasks):
+    with_sidecar(tasks / "lost")
+
+    async def work(environment):
+        keeper_of(helpers("httpd")[0]).kill()
+        with pytest.raises(SandboxKilled, match="'db'"):
+            await until_told(environment)
+
+    in_environment(tasks / "lost", work)
