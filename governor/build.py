@@ -6,8 +6,9 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from governor._client.arguments import Path, check_policy, checked_env, checked_path
 from governor._client.settings import environment
@@ -34,6 +35,27 @@ _KEPT_FIELDS = (*(name for name in RANGES if name != "tmp_bytes"), "priority", "
 _MOST_TEXT_BYTES = 1 << 20
 
 
+class BuildExtras(NamedTuple):
+    """What Docker's clients can ask of a build, beyond the arguments of `build_image`."""
+
+    allow_hosts: tuple[str, ...]  # With none, its steps have no way out.
+    target: str | None = None
+    labels: tuple[tuple[str, str], ...] = ()
+    hosts: tuple[str, ...] = ()  # Each is NAME:ADDRESS, for its steps' /etc/hosts.
+    uses_cache: bool = True
+    context_digest: str | None = None  # As `Inputs.digest`.
+    on_output: Callable[[bytes], object] | None = None
+
+    def options(self) -> tuple[str, ...]:
+        options = [f"--label={name}={value}" for name, value in self.labels]
+        options += [f"--add-host={host}" for host in self.hosts]
+        if self.target:
+            options.append(f"--target={self.target}")
+        if not self.uses_cache:
+            options.append("--no-cache")
+        return tuple(options)
+
+
 def build_image(
     context: Path,
     *,
@@ -50,6 +72,19 @@ def build_image(
     skipped if its context, its arguments and its base images are as they were the last time.
     """
     check_policy(policy)
+    return run_build(
+        context, dockerfile, tag, build_args, policy, BuildExtras(policy.allow_hosts or (EVERYWHERE,))
+    ).name
+
+
+def run_build(
+    context: Path,
+    dockerfile: Path | None,
+    tag: str | None,
+    build_args: Mapping[str, str] | None,
+    policy: SandboxPolicy,
+    extras: BuildExtras,
+) -> Image:
     folder = os.path.abspath(os.fsdecode(checked_path("context", context)))
     if not os.path.isdir(folder):
         raise SandboxPolicyError(f"The build's context {printable(folder)} is not a folder.")
@@ -68,10 +103,11 @@ def build_image(
     store.create()
     folder = os.path.realpath(folder)
     # Of several callers that build one folder at once, the first builds for the others.
-    with store.turn_for("builds", is_shared=True), store.turn_for(folder):
+    with store.turn_for("builds", is_shared=True), store.turn_for(extras.context_digest or folder):
         hidden = build_inputs.hidden_in(folder, policy.hide, store)
         inputs = build_inputs.Inputs(folder, text, ignored, dict(sorted(arguments.items())), hidden)
-        return _build_unless_built(program, store, inputs, name, policy).name
+        inputs = inputs._replace(options=extras.options(), digest=extras.context_digest)
+        return _build_unless_built(program, store, inputs, name, policy, extras)
 
 
 def _find_dockerfile(folder: str, given: Path | None) -> str:
@@ -107,20 +143,22 @@ def _read_text(path: str) -> str:
         raise SandboxPolicyError(f"{printable(path)} can't be read: {printable(str(error))}.") from None
 
 
-def _build_unless_built(program: str, store: Store, inputs: Inputs, name: str | None, policy: SandboxPolicy) -> Image:
+def _build_unless_built(
+    program: str, store: Store, inputs: Inputs, name: str | None, policy: SandboxPolicy, extras: BuildExtras
+) -> Image:
     from governor._images import build_inputs, buildah, catalog, pulling
     from governor._images.export import key_of
 
     stamp = build_inputs.stamp_of(inputs, program)
     note = build_inputs.read_note(store, inputs)
     bases = note.stored_bases()
-    if note.image_id and note.holds_for(stamp, bases):
+    if extras.uses_cache and note.image_id and note.holds_for(stamp, bases):
         with store.turn_for(catalog.SHARING, is_shared=True):
             image = _stored_as(store, note.image_id, name)
         if image:
             return image
     with pulling.workshop(store) as (holder, _):
-        report = _run_builder(buildah.with_version(program), holder, inputs, bases, policy)
+        report = _run_builder(buildah.with_version(program), holder, inputs, bases, policy, extras)
         with pulling.explaining(f"The image built from {printable(inputs.context)}", store):
             image = _stored_as(store, report.image_id, name) or _store_result(holder, report, name)
     keys = {base_name: key_of(base) for base_name, base in report.bases.items()}
@@ -129,25 +167,39 @@ def _build_unless_built(program: str, store: Store, inputs: Inputs, name: str | 
 
 
 def _run_builder(
-    program: BuildahProgram, holder: Holder, inputs: Inputs, bases: dict[str, Image], policy: SandboxPolicy
+    program: BuildahProgram,
+    holder: Holder,
+    inputs: Inputs,
+    bases: dict[str, Image],
+    policy: SandboxPolicy,
+    extras: BuildExtras,
 ) -> BuildReport:
     """It runs once more for each image that has to be pulled. The runs share the policy's time."""
     from governor._client.connected_run import ConnectedRun
     from governor._images import build_log, builder, pulling, skopeo
+    from governor._store import cancelling
     from governor._store.all_ids import python_running
     from governor._store.disk import remove_folder
 
     limits = SandboxPolicy(**{name: getattr(policy, name) for name in _KEPT_FIELDS})
-    network = OwnNetwork(policy.allow_hosts or (EVERYWHERE,), policy.host_ports, callers_proxies(environment()))
+    network = OwnNetwork(extras.allow_hosts, policy.host_ports, callers_proxies(environment()))
     env = {os.fsdecode(name): os.fsdecode(value) for name, value in without_proxies(environment()).items()}
-    show = (lambda _, chunk: os.write(2, chunk)) if os.isatty(2) else None
+
+    def show(_: str, chunk: bytes) -> None:
+        cancelling.check()
+        if extras.on_output:
+            extras.on_output(chunk)
+        elif os.isatty(2):
+            os.write(2, chunk)
+
     while True:
         stored = pulling.stored_images(holder.store)
         remove_folder(f"{holder.path}/layout")
         skopeo.prepare_layout(holder.path, (digest for image in stored for digest in image.blobs))
         with ConnectedRun(python_running(builder.__name__), limits, env, "governor image build") as run:
             order = builder.BuildOrder(program, holder.store.path, holder.path, inputs, stored, bases, network, run.fd)
-            result = drive(run.run_to_end(memoryview(pickle.dumps(order)), show))
+            with cancelling.stopped_by(partial(run.stop, has_grace=False)):
+                result = drive(run.run_to_end(memoryview(pickle.dumps(order)), show))
         if not result.ok:
             is_hosts = result.retryable or result.outcome == "cancelled" or result.exit_code == builder.OWN_FAILURE
             message = build_log.failure(inputs.context, result, program.version_text if program.is_old else None)
@@ -161,15 +213,11 @@ def _run_builder(
             limits = limits.replace(wall_seconds=max(limits.wall_seconds - result.duration_s, 0.001))
 
 
-def _name_for(image_id: str, name: str | None) -> str:
-    return name or f"build:{image_id.removeprefix('sha256:')[:16]}"
-
-
 def _stored_as(store: Store, image_id: str, name: str | None) -> Image | None:
     """If the store has the image that buildah gave this id, see that it has it under this name too."""
     from governor._images import catalog, pulling
 
-    name = _name_for(image_id, name)
+    name = name or catalog.name_for_untagged(image_id)
     with pulling.turn_of(store, name):
         image = catalog.find(name)
         if image and image.stamp == image_id:
@@ -181,14 +229,14 @@ def _stored_as(store: Store, image_id: str, name: str | None) -> Image | None:
 
 
 def _store_result(holder: Holder, report: BuildReport, name: str | None) -> Image:
-    from governor._images import pulling
-    from governor._images.oci import read_layout
+    from governor._images import catalog, pulling
+    from governor._images.oci import read_layout, with_dockers_settings
 
-    name = _name_for(report.image_id, name)
+    name = name or catalog.name_for_untagged(report.image_id)
     with pulling.turn_of(holder.store, name):
         image, blobs = read_layout(f"{holder.path}/layout", "", name)
         own = [blob.digest for blob in blobs if blob.content_digest not in report.known_layers]
-        image = image._replace(stamp=report.image_id, blobs=own, shell=report.shell, on_build=report.on_build)
+        image = with_dockers_settings(image, report.settings)._replace(stamp=report.image_id, blobs=own)
         # buildah isn't told of a base's volumes, since an old one would drop what the steps write to them.
         layers = [report.known_layers.get(blob.content_digest or "") for blob in blobs]
         for base in report.bases.values():

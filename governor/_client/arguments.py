@@ -21,7 +21,7 @@ from governor._policy.binds import holds
 from governor._policy.limits import Limits
 from governor._policy.secrets import stand_in
 from governor._protocol.messages import Opened
-from governor._protocol.specs import Image
+from governor._protocol.specs import Furnishing, Image
 from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates, kept_variables
@@ -63,6 +63,7 @@ class BoxArguments:
         self.keeps_changes = keep_changes
         self.snapshot: str | None = None  # This is the folder of the snapshot to start from.
         self.image: dict[str, Any] | None = None  # This is set once the policy's image is known to be in the store.
+        self.furnishing: Furnishing | None = None
 
         extra = checked_env("extra_env", extra_env)
         instead_of_inherited = checked_env("env", env)

@@ -14,7 +14,8 @@ from governor._client.pump import checked_input
 from governor._client.steps import Call, Steps, T
 from governor._policy.limits import checked_number
 from governor._policy.quantities import format_size, parse_size
-from governor._protocol.messages import FileDone, OpenFile
+from governor._protocol.connection import Connection
+from governor._protocol.messages import FileDone, OpenFile, OpenNamespaces
 from governor._text.names import printable
 from governor.errors import SandboxPolicyError
 
@@ -58,6 +59,33 @@ def write(lease: Lease, path: Path, data: bytes | str, user: User) -> Steps[None
 
     request = OpenFile(name, len(content), checked_user(user, lease.opened))
     yield from _with_file(lease, request, lambda fd: _replace_content(fd, content))
+
+
+class HeldNamespaces:
+    """Descriptors of a sandbox's namespaces, by kind. Until they are closed, no snapshot swaps the sandbox's mounts."""
+
+    def __init__(self, lease: Lease, connection: Connection, fds: dict[str, int]) -> None:
+        self.fds = fds
+        self._lease = lease
+        self._connection = connection
+
+    def close(self) -> None:
+        for fd in self.fds.values():
+            os.close(fd)
+        is_sound = False
+        with contextlib.suppress(ConnectionError):
+            is_sound = self._connection.tell(FileDone())
+        self._lease.release(self._connection, is_sound)
+
+
+def hold_namespaces(lease: Lease) -> Steps[HeldNamespaces]:
+    connection = yield from lease.connect()
+    try:
+        kinds = (yield from lease.ask_on(connection, OpenNamespaces())).value
+    except BaseException:
+        lease.release(connection, False)
+        raise
+    return HeldNamespaces(lease, connection, dict(zip(kinds, connection.take_fds(len(kinds)), strict=True)))
 
 
 def _replace_content(fd: int, content: memoryview) -> None:

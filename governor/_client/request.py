@@ -54,8 +54,10 @@ class BoxRequest:
             if image.user:
                 from governor._images.own_user import with_user_as_owner
 
-                image = yield Call(partial(with_user_as_owner, image, bool(writable_binds(self.policy))))
-            self.arguments.image = image._asdict()
+                furnishing = self.arguments.furnishing
+                has_writable_binds = bool(writable_binds(self.policy) or (furnishing and furnishing.bind_rw))
+                image = yield Call(partial(with_user_as_owner, image, has_writable_binds))
+            self.arguments.image = image._replace(details={})._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
         turn = Ticket(_LAUNCHES, (1,))
@@ -101,6 +103,7 @@ class BoxRequest:
             secrets=arguments.secrets,
             authority=arguments.authority,
             trusted=arguments.trusted,
+            furnishing=arguments.furnishing.as_fields() if arguments.furnishing else None,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:

@@ -34,6 +34,7 @@ from governor._policy.hosts import OPENINGS, checked_port
 from governor._policy.limits import Limits, checked
 from governor._policy.secrets import checked_value, with_value
 from governor._protocol import messages
+from governor._protocol.specs import Furnishing
 from governor._text.names import printable, quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, isolates
@@ -273,6 +274,12 @@ def lease_of(sandbox: SandboxCore) -> Lease:
     if not sandbox._lease.was_opened:
         raise SandboxPolicyError("The sandbox is not open. Use it in `async with`, or `await box.open()`.")
     return sandbox._lease
+
+
+def furnish(sandbox: SandboxCore, furnishing: Furnishing) -> None:
+    """Call it before the sandbox opens. Its policy must have an image."""
+    assert sandbox._request and sandbox._request.policy.image
+    sandbox._request.arguments.furnishing = furnishing
 
 
 def allow_only(sandbox: SandboxCore, hosts: Iterable[str]) -> Steps[None]:

@@ -31,6 +31,13 @@ class Inputs(NamedTuple):
     ignored: str  # The text of the ignore file that applies.
     arguments: dict[str, str]
     hidden: list[str]  # The paths in the context that the build must not see, relative to it.
+    options: tuple[str, ...] = ()  # These are buildah's, such as `--target`.
+    digest: str | None = None  # For a context that came as a tar file and is unpacked anew each time: that file's.
+
+    @property
+    def identity(self) -> str:
+        """It is the same for two builds of one context."""
+        return self.digest or self.context
 
 
 class Note(NamedTuple):
@@ -64,7 +71,10 @@ def hidden_in(context: str, patterns: Sequence[str], store: Store) -> list[str]:
 def stamp_of(inputs: Inputs, program: str) -> str | None:
     """It differs once the inputs or the program have changed. None if a change could still go unnoticed."""
     status = os.stat(program)
-    digest = hashlib.sha256(ascii((inputs, status.st_ino, status.st_ctime_ns)).encode())
+    named = inputs._replace(context=inputs.identity)
+    digest = hashlib.sha256(ascii((named, status.st_ino, status.st_ctime_ns)).encode())
+    if inputs.digest:
+        return digest.hexdigest()
     now_ns = time.time_ns()
     with Tree(inputs.context, may_unlock=False) as tree:
         for path, entry in tree.walk(skipped=set(inputs.hidden)):
@@ -89,5 +99,5 @@ def write_note(store: Store, inputs: Inputs, note: Note) -> None:
 
 
 def _note_path(store: Store, inputs: Inputs) -> str:
-    key = ascii((inputs.context, inputs.dockerfile, sorted(inputs.arguments.items())))
+    key = ascii((inputs.identity, inputs.dockerfile, sorted(inputs.arguments.items()), *inputs.options))
     return f"{store.path}/builds/notes/{hashlib.sha256(key.encode()).hexdigest()}.json"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from governor._linux import calls, cards, mounting, netlink
-from governor._linux.network_options import open_to_every_user
+from governor._linux import calls, mounting
+from governor._linux.network_options import bring_up_loopback, open_to_every_user
 from governor._policy.hosts import RESOLVER_SETTINGS
 from governor._protocol.connection import Connection
 from governor._protocol.messages import Error, OwnNetwork
@@ -20,8 +20,7 @@ _NAME_FILES = {"resolv.conf": RESOLVER_SETTINGS, "hosts": b"127.0.0.1 localhost\
 def enter_own_network(request: OwnNetwork, keeper_fd: int, work: str) -> None:
     """Leave the host's network, and have the keeper give the new one a gateway. This closes `keeper_fd`."""
     calls.unshare(calls.NEW_NETWORK)
-    with netlink.open_socket(netlink.ROUTING) as to_kernel:
-        netlink.send(to_kernel, [cards.bring_up(cards.LOOPBACK)])
+    bring_up_loopback()
     open_to_every_user()
     for name, content in _NAME_FILES.items():
         if os.path.exists(f"/etc/{name}"):

@@ -21,7 +21,7 @@ import re
 import resource
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from governor._files.trees import Tree
 from governor._images import build_log
@@ -72,8 +72,7 @@ class BuildReport(NamedTuple):
     to_pull: str | None = None  # The rest is only there if this is None.
     image_id: str = ""
     known_layers: dict[str, str] = {}  # The bases', by the digests of their tars.  # noqa: RUF012 - it is never changed
-    shell: list[str] = []  # The OCI layout has no place for these two.  # noqa: RUF012
-    on_build: list[str] = []  # noqa: RUF012
+    settings: dict[str, Any] = {}  # In Docker's format, since the OCI layout has no place for some.  # noqa: RUF012
 
 
 class _Failed(Exception):
@@ -225,7 +224,7 @@ class _Build:
 
     def _options(self) -> list[str]:
         inputs = self._order.inputs
-        options = []
+        options = list(inputs.options)
         arguments = inputs.arguments
         if self._order.program.is_old:  # Its FROM sees the platform's arguments only if they are declared.
             declarations = "".join(f"ARG {name}\n" for name in _PLATFORM)
@@ -294,4 +293,4 @@ class _Build:
         options = ["--quiet", "--disable-compression", self._buildah.open_policy]
         self._buildah.ask(*buildah, "push", *options, name, "oci:layout:image")
         settings = json.loads(self._buildah.ask(*buildah, "inspect", "--type=image", name))["Docker"]["config"]
-        return report._replace(shell=settings.get("Shell") or [], on_build=settings.get("OnBuild") or [])
+        return report._replace(settings=settings)

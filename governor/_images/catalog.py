@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import time
 
 from governor._files.trees import Tree, sync
@@ -64,12 +65,28 @@ def save(store: Store, image: Image) -> Image:
 
 
 def remove(store: Store, name: str) -> None:
-    """Sandboxes and snapshots that use the image keep its layers."""
+    """Sandboxes and snapshots that use the image keep its layers.
+
+    So does a pull or a build that is under way. The next removal, or a prune, then frees them.
+    """
     holder = holder_of(store, name)
     if not os.path.exists(f"{holder.path}/image.json"):
         raise SandboxPolicyError(f"No stored image has the name {quoted(name)}. `governor image list` lists them.")
-    with store.turn_for(SHARING):
-        holder.remove()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{holder.path}/image.json")
+    with contextlib.suppress(BlockingIOError), store.turn_for(SHARING, waits=False):
+        for each in store.holders("images"):
+            if not os.path.exists(f"{each.path}/image.json"):
+                each.remove()
+
+
+def name_for_untagged(image_id: str) -> str:
+    """An image that was given no name is stored under this one."""
+    return f"build:{image_id.removeprefix('sha256:')[:16]}"
+
+
+def is_untagged(name: str) -> bool:
+    return bool(re.fullmatch("build:[0-9a-f]{16}", name))
 
 
 def stamp_of(source: str) -> str | None:

@@ -20,7 +20,8 @@ _MOST_DOCUMENT_BYTES = 4 << 20
 _MOST_INDEXES = 4
 _MOST_CHOICES = 64
 _TAG = "org.opencontainers.image.ref.name"
-_WHOLE_NAME = "io.containerd.image.name"  # `docker save` writes it, and only the part after the colon as the tag.
+WHOLE_NAME = "io.containerd.image.name"  # `docker save` writes it, and only the part after the colon as the tag.
+_OTHER_SETTINGS = {"Labels": dict, "ExposedPorts": dict, "Healthcheck": dict, "StopSignal": str}
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.oci.image.index.v1+json",
@@ -42,21 +43,15 @@ class Blob(NamedTuple):
 def read_layout(folder: str, tag: str, name: str) -> tuple[Image, list[Blob]]:
     """The image, which has no layers yet, and the blobs that they are to be made from."""
     try:
-        entries = _chosen(folder, _document(f"{folder}/index.json", None)["manifests"], tag)
+        entries = _chosen(folder, read_document(f"{folder}/index.json", None)["manifests"], tag)
         for _ in range(_MOST_INDEXES):
-            document = _document(*_blob(folder, _for_this_host(entries)))
+            document = read_document(*_blob(folder, _for_this_host(entries)))
             if "manifests" not in document:
                 break
             entries = _images_among(folder, document["manifests"])
-        config = _document(*_blob(folder, document["config"]))
-        if (kind := f"{config['os']}/{config['architecture']}") != f"linux/{ARCHITECTURE}":
-            raise _other_architecture([kind])
-        digests = map(_checked_digest, config["rootfs"].get("diff_ids") or [])
-        layers = document.get("layers") or []
-        blobs = [Blob(*_blob(folder, entry), digest) for entry, digest in zip(layers, digests, strict=True)]
-        if len(blobs) > MOST_LAYERS:
-            raise SandboxPolicyError(f"It has {len(blobs)} layers, and an image may have {MOST_LAYERS}.")
-        return _image(name, document["config"]["digest"], config.get("config") or {}, blobs), blobs
+        config = read_document(*_blob(folder, document["config"]))
+        files = [_blob(folder, entry) for entry in document.get("layers") or []]
+        return read_config(name, document["config"]["digest"], config, files)
     except SandboxPolicyError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, FileNotFoundError) as error:
@@ -64,22 +59,47 @@ def read_layout(folder: str, tag: str, name: str) -> tuple[Image, list[Blob]]:
         raise SandboxPolicyError(f"It is not a whole OCI image ({printable(what):.200}).") from None
 
 
+def read_config(name: str, digest: str, config: Any, files: list[tuple[str, str]]) -> tuple[Image, list[Blob]]:
+    """As `read_layout`, from an image's config and the path and the digest of each layer's file."""
+    kind = f"{config['os']}/{config['architecture']}"
+    if kind != f"linux/{ARCHITECTURE}":
+        raise _other_architecture([kind])
+    digests = map(_checked_digest, config["rootfs"].get("diff_ids") or [])
+    blobs = [Blob(*file, content_digest) for file, content_digest in zip(files, digests, strict=True)]
+    if len(blobs) > MOST_LAYERS:
+        raise SandboxPolicyError(f"It has {len(blobs)} layers, and an image may have {MOST_LAYERS}.")
+    return image_of(name, digest, config)._replace(blobs=[blob.digest for blob in blobs]), blobs
+
+
 def mentions_build_settings(folder: str, image: Image) -> bool:
-    """Whether the image's history speaks of SHELL or ONBUILD, which the OCI format has no place for."""
+    """Whether the image's history speaks of SHELL, ONBUILD or HEALTHCHECK, which the OCI format has no place for."""
     with open(f"{folder}/blobs/sha256/{image.id}", "rb") as file:
-        return bool(re.search(rb"SHELL|ONBUILD", file.read()))
+        return bool(re.search(rb"SHELL|ONBUILD|HEALTHCHECK", file.read()))
 
 
 def with_build_settings(image: Image, blobs: list[Blob], original_config: str) -> Image:
-    """Take those two from the file that has the image's config in Docker's format."""
+    """Take those three from the file that has the image's config in Docker's format."""
     try:
-        config = _document(original_config, None)
+        config = read_document(original_config, None)
         if (config["rootfs"].get("diff_ids") or []) != [blob.content_digest for blob in blobs]:
             raise SandboxNotAvailable("It was replaced while it was being pulled. Try it again.")
-        settings = config.get("config") or {}
-        return image._replace(shell=_texts(settings.get("Shell")), on_build=_texts(settings.get("OnBuild")))
+        return with_dockers_settings(image, config.get("config") or {})
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise SandboxPolicyError(f"Its config can't be read ({printable(repr(error)):.200}).") from None
+
+
+def with_dockers_settings(image: Image, settings: dict[str, Any]) -> Image:
+    """Add what only a config in Docker's format says."""
+    details = image.details | {"config": _other_settings(settings)}
+    return image._replace(
+        shell=_texts(settings.get("Shell")), on_build=_texts(settings.get("OnBuild")), details=details
+    )
+
+
+def _other_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: settings[key] for key, kind in _OTHER_SETTINGS.items() if settings.get(key) and type(settings[key]) is kind
+    }
 
 
 def _texts(value: Any) -> list[str]:
@@ -88,7 +108,10 @@ def _texts(value: Any) -> list[str]:
     return list(value or ())
 
 
-def _image(name: str, digest: str, settings: dict[str, Any], blobs: list[Blob]) -> Image:
+def image_of(name: str, digest: str, config: dict[str, Any]) -> Image:
+    """The image that a config describes, with no layers yet."""
+    settings = config.get("config") or {}
+    details = {key: str(config.get(key) or "") for key in ("created", "author", "comment")}
     workdir, user = _texts([settings.get("WorkingDir") or "/", settings.get("User") or ""])
     return Image(
         name=name,
@@ -100,15 +123,22 @@ def _image(name: str, digest: str, settings: dict[str, Any], blobs: list[Blob]) 
         user=user,
         entrypoint=_texts(settings.get("Entrypoint")),
         command=_texts(settings.get("Cmd")),
-        blobs=[blob.digest for blob in blobs],
         volumes=list(map(_from_root, _texts(settings.get("Volumes")))),
         shell=_texts(settings.get("Shell")),
         on_build=_texts(settings.get("OnBuild")),
+        details=details
+        | {"config": _other_settings(settings), "history": list(map(dict, config.get("history") or []))},
     )
 
 
 def _from_root(path: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
+
+
+def names_in(folder: str) -> list[str]:
+    """The name of each entry of a layout's index, which is empty if it has no whole one."""
+    entries = read_document(f"{folder}/index.json", None)["manifests"]
+    return [name if ":" in name else "" for name in map(_name_of, entries)]
 
 
 def _chosen(folder: str, listed: list[Any], tag: str) -> list[Any]:
@@ -136,13 +166,13 @@ def _asking_which(problem: str, entries: list[Any], listed: list[Any]) -> Sandbo
 
 def _name_of(entry: Any) -> str:
     notes = entry.get("annotations") or {}
-    return str(notes.get(_WHOLE_NAME) or notes.get(_TAG) or "")
+    return str(notes.get(WHOLE_NAME) or notes.get(_TAG) or "")
 
 
 def _is_named(entry: Any, tag: str) -> bool:
     notes = entry.get("annotations") or {}
     spellings = spellings_of(tag if ":" in tag else f"{tag}:latest")
-    return notes.get(_TAG) == tag or notes.get(_WHOLE_NAME) in spellings
+    return notes.get(_TAG) == tag or notes.get(WHOLE_NAME) in spellings
 
 
 def _images_among(folder: str, entries: list[Any]) -> list[Any]:
@@ -156,7 +186,7 @@ def _images_among(folder: str, entries: list[Any]) -> list[Any]:
         path, digest = _blob(folder, entry)
         if len(entries) > _MOST_CHOICES or not os.path.exists(path):
             return True
-        config = _document(path, digest).get("config") or {}
+        config = read_document(path, digest).get("config") or {}
         return config.get("mediaType") in (None, *_CONFIG_TYPES)
 
     images = list(filter(is_image, entries))
@@ -195,7 +225,7 @@ def _checked_digest(digest: str) -> str:
     return digest
 
 
-def _document(path: str, digest: str | None) -> Any:
+def read_document(path: str, digest: str | None) -> Any:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{os.path.basename(path)} is not a file")
     with open(path, "rb") as file:

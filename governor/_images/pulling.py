@@ -44,7 +44,7 @@ def obtain(source: str, tag: str | None = None, should_refresh: bool = False) ->
 
 def add(holder: Holder, image: Image, blobs: list[Blob], known: dict[str, str]) -> Image:
     ids = list(callers_ids())
-    layers = with_all_ids(unpack_all, holder, blobs, ids, known, Allowance(_most_bytes(), MOST_FILES))
+    layers = with_all_ids(unpack_all, holder, blobs, ids, known, new_allowance())
     return catalog.save(holder.store, image._replace(layers=layers, ids=ids))
 
 
@@ -60,12 +60,19 @@ def turn_of(store: Store, name: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def workshop(store: Store) -> Iterator[tuple[Holder, int]]:
+    """A work folder, in which the layers of the stored images can be counted on."""
+    with work_folder(store) as made, store.turn_for(catalog.SHARING, is_shared=True):
+        yield made
+
+
+@contextlib.contextmanager
+def work_folder(store: Store) -> Iterator[tuple[Holder, int]]:
+    """Gives its holder, and the descriptor of the lock that keeps a sweep away from it."""
     store.check_room(store_bytes())
     holder = store.holder("boxes", new_id())
     lock_fd = holder.make_locked()
     try:
-        with store.turn_for(catalog.SHARING, is_shared=True):
-            yield holder, lock_fd
+        yield holder, lock_fd
     finally:
         try:
             holder.remove()
@@ -98,7 +105,7 @@ def _fetch(source: str, name: str, holder: Holder, lock_fd: int) -> tuple[Image,
     if kind == "oci-archive":
         if not os.path.isfile(path):
             raise SandboxPolicyError("It is not a file. For a folder, write oci: before its path.")
-        extract_layout(path, f"{holder.path}/layout", Allowance(_most_bytes(), MOST_FILES))
+        extract_layout(path, f"{holder.path}/layout", new_allowance())
         return read_layout(f"{holder.path}/layout", tag, name)
     if not source.startswith("/"):
         return _copy(source, name, holder, lock_fd)
@@ -132,6 +139,10 @@ def _pack(folder: str, path: str) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if done.returncode:
         raise SandboxPolicyError(f"Not all of it can be read: {printable(done.stderr.partition(chr(10))[0])}.")
+
+
+def new_allowance() -> Allowance:
+    return Allowance(_most_bytes(), MOST_FILES)
 
 
 def _most_bytes() -> int:

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 
 from governor._images.unpacking import Allowance
 from governor._policy.images import path_in, split_registry, without_spare_tag
+from governor._store import cancelling
 from governor._text.names import printable
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 
@@ -88,6 +89,7 @@ def _run(argv: list[str], work: str, most_bytes: int, lock_fd: int, stdout: int)
             while process.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_LOOK_S)
+                cancelling.check()
                 Allowance(most_bytes, 0).spend(_size_of(f"{work}/layout"), 0)
         finally:
             process.kill()

@@ -16,6 +16,7 @@ from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
 from governor._linux.user_ids import callers_ids
 from governor._policy.quantities import format_size
+from governor._store import cancelling
 from governor._store.holder import About, Holder
 from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -66,6 +67,18 @@ def unpack_all(
     return layers
 
 
+def unpack_context(path: str, folder: str, allowance: Allowance) -> None:
+    """Unpack a build's context. It is no layer, so all of its files are the caller's, and none is a whiteout."""
+    with tar_stream.opened(path) as stream, Tree(folder) as tree:
+        writer = _LayerWriter(tree, (0, 0), allowance, has_whiteouts=False)
+        for member, chunks in stream.members():
+            member.uid = 0
+            member.gid = 0
+            writer.add(member, chunks)
+        stream.finish()
+        writer.finish()
+
+
 def digest_of(path: str) -> str:
     with open(path, "rb") as file:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
@@ -97,8 +110,9 @@ def _check_is_a_root(tree: Tree, is_ended: bool) -> None:
 
 
 class _LayerWriter:
-    def __init__(self, tree: Tree, root_ids: tuple[int, int], allowance: Allowance) -> None:
+    def __init__(self, tree: Tree, root_ids: tuple[int, int], allowance: Allowance, has_whiteouts: bool = True) -> None:
         self._tree = tree
+        self._has_whiteouts = has_whiteouts
         self._root_ids = root_ids
         self._allowance = allowance
         self._ids = callers_ids()
@@ -107,15 +121,16 @@ class _LayerWriter:
         self._opaque: list[str] = []
 
     def add(self, member: tarfile.TarInfo, chunks: Iterator[bytes]) -> None:
+        cancelling.check()
         self._allowance.spend(max(member.size, 0), 1)
         folder, name = split(path := _inside(member.name))
         if member.ischr() or member.isblk() or (not path and not member.isdir()):
             return
         if folder not in self._folders:
             self._make_parents(path)
-        if name == _OPAQUE:
+        if self._has_whiteouts and name == _OPAQUE:
             self._opaque.append(folder)
-        elif name.startswith(_WHITEOUT):
+        elif self._has_whiteouts and name.startswith(_WHITEOUT):
             self._deleted += [joined(folder, _inside(name.removeprefix(_WHITEOUT)) or name)] * (name[4:8] != _WHITEOUT)
         elif member.isdir() and path in self._folders:
             self._folders[path] = member

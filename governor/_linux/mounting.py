@@ -73,6 +73,11 @@ def bind(source: str, point: str, is_read_only: bool = False) -> None:
         _mount(encoded, _REMOUNT | _BIND | _RDONLY | os.statvfs(point).f_flag & _NOSUID_NODEV_NOEXEC)
 
 
+def make_root_read_only() -> None:
+    """The mounts on it stay as writable as they were."""
+    _mount(b"/", _REMOUNT | _BIND | _RDONLY | os.statvfs("/").f_flag & _NOSUID_NODEV_NOEXEC)
+
+
 def make_own_dev() -> None:
     """Cover /dev with one that has only the harmless devices."""
     devices = {path: copy_of(path) for path in (f"/dev/{name}" for name in _DEVICES) if os.path.exists(path)}

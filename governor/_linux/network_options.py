@@ -15,6 +15,13 @@ def set_option(name: str, value: str) -> None:
         files.write(f"/proc/sys/net/{name}", value.encode())
 
 
+def bring_up_loopback() -> None:
+    from governor._linux import cards, netlink  # Few of this module's users need these two.
+
+    with netlink.open_socket(netlink.ROUTING) as to_kernel:
+        netlink.send(to_kernel, [cards.bring_up(cards.LOOPBACK)])
+
+
 def open_to_every_user() -> None:
     """Let every user listen on low ports and use `ping`, as in a container."""
     set_option("ipv4/ip_unprivileged_port_start", "0")

@@ -93,6 +93,18 @@ def nested_namespace(outer_fd: int, others: int, user_ids: tuple[int, int]) -> i
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
 
 
+def network_owned_by(user_namespace_fd: int, set_up: Callable[[], None]) -> int:
+    """Make a network namespace that belongs to this user namespace, call `set_up` in it, and return its descriptor."""
+
+    def enter() -> None:
+        calls.setns(user_namespace_fd)
+        calls.unshare(calls.NEW_NETWORK)
+        set_up()
+
+    with _child_after(enter) as pid:
+        return os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+
+
 def _ranges(own: int, first: int, others: int, traded: int) -> list[tuple[int, int, int]]:
     """Each range has its first id inside, its first id outside, and its size, which may be 0."""
     if not traded or not others:

@@ -124,7 +124,8 @@ class ProxyLink:
         yield from self.connect()
         if rules.reachable or rules.host_ports:
             yield from self.opened_gateway()
-        added = yield from sockets.listeners_inside(self._view, set(rules.host_ports) - self._inside.keys())
+        on_loopback = set() if self._spec.furnishing else set(rules.host_ports)
+        added = yield from sockets.listeners_inside(self._view, on_loopback - self._inside.keys())
         try:
             if alongside:
                 yield from alongside
@@ -133,7 +134,7 @@ class ProxyLink:
                 _close_all(listeners)
             raise
         self.rules = rules
-        for port in self._inside.keys() - set(rules.host_ports):
+        for port in self._inside.keys() - on_loopback:
             _close_all(self._inside.pop(port))
         for port, listeners in added.items():
             self._inside[port] = listeners

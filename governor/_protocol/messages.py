@@ -159,6 +159,14 @@ class OpenFile(NamedTuple):
 
 
 @message
+class OpenNamespaces(NamedTuple):
+    """Answered by a Value that lists the kinds of the sandbox's namespaces, with a descriptor for each.
+
+    The caller counts as having a file open, until it sends `FileDone`.
+    """
+
+
+@message
 class FileDone(NamedTuple):
     """The caller has finished with that descriptor, so the sandbox's idle time may start."""
 

@@ -1,6 +1,6 @@
 """What a caller asks for: a box, and the commands to run in it."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from governor._policy.limits import Limits
 from governor._protocol.connection import message
@@ -88,6 +88,45 @@ class Image(NamedTuple):
     user_ids: list[int] | None = None  # For one box: those of `user`, if that user and not root stands for the caller.
     shell: list[str] = []  # Its SHELL, for a build on it.  # noqa: RUF012
     on_build: list[str] = []  # Its ONBUILD instructions.  # noqa: RUF012
+    details: dict[str, Any] = {}  # What its config says that no sandbox needs, such as its labels.  # noqa: RUF012
+
+
+class Mount(NamedTuple):
+    """`ro` and `rw` bind a path of the host's. A `volume` is like `rw`, but its files keep their owners at the end."""
+
+    kind: Literal["ro", "rw", "volume", "tmpfs"]
+    source: str
+    point: str
+    size_bytes: int | None = None  # This and the mode are for a tmpfs.
+    mode: int = 0o1777
+
+
+class Furnishing(NamedTuple):
+    """What a sandbox on an image may have beyond its policy. It travels as a dict.
+
+    Such a sandbox keeps its loopback and its host name to itself. It finds `host_ports` at its gateway's address, and
+    its /etc/hosts has no name but `localhost` and those in `hosts`.
+    """
+
+    mounts: tuple[Mount, ...] = ()
+    hosts: tuple[tuple[str, str], ...] = ()  # Each is a name and its address.
+    capabilities: int | None = None  # This mask takes the place of the usual one.
+    is_root_read_only: bool = False
+    # The paths at which to open another sandbox's `net` namespace, and its `owner` if it has one, to share its network.
+    network_of: dict[str, str] | None = None
+
+    @property
+    def bind_rw(self) -> tuple[str, ...]:
+        return tuple(mount.source for mount in self.mounts if mount.kind == "rw")
+
+    def as_fields(self) -> dict[str, Any]:
+        return self._replace(mounts=())._asdict() | {"mounts": [tuple(mount) for mount in self.mounts]}
+
+    @classmethod
+    def of(cls, fields: dict[str, Any] | None) -> "Furnishing":
+        if fields is None:
+            return cls()
+        return cls(**fields)._replace(mounts=tuple(Mount(*mount) for mount in fields["mounts"]))
 
 
 @message
@@ -124,6 +163,7 @@ class BoxSpec(NamedTuple):
     secrets: list[tuple[str, bytes]] | None = None  # Their values, which are for the proxy alone.
     authority: tuple[bytes, bytes] | None = None  # With secrets: the proxy's certificate and key.
     trusted: bytes = b""  # With secrets: the certificates that the proxy checks servers against.
+    furnishing: dict[str, Any] | None = None  # The fields of a `Furnishing`.
 
 
 @message

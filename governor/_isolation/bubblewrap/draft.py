@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Sequence
 
 from governor._isolation.bubblewrap import hiding, repositories
 from governor._isolation.bubblewrap.mounts import (
@@ -25,7 +26,7 @@ from governor._isolation.links import check_binds
 from governor._isolation.system_files import HARDWARE, system_files
 from governor._policy.binds import SYSTEM_BINDS, holds
 from governor._policy.links import trace
-from governor._protocol.specs import Policy
+from governor._protocol.specs import Mount, Policy
 from governor.errors import SandboxPolicyError
 
 # bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.
@@ -38,12 +39,15 @@ class ViewDraft(View):
     mounts: MountsDraft
     settings: set[str]
     writable: dict[str, str]
+    own_tmpfs_bytes: dict[str, int]
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, more_mounts: Sequence[Mount] = ()) -> None:
         check_binds(policy)
         memory_bytes = policy.memory_bytes
         size_bytes = policy.tmp_bytes or (max(1, memory_bytes // 2) if memory_bytes else _DEFAULT_TMPFS_BYTES)
         self.tmpfs_bytes = size_bytes
+        self.own_tmpfs_bytes = {}
+        self.tmpfs_modes = {"/dev/shm": 0o1777}
         self.has_image = policy.image is not None
         self.is_root_read_only = policy.readonly_root and not self.has_image
         mounts = self.mounts = MountsDraft()
@@ -71,6 +75,8 @@ class ViewDraft(View):
         if moved:
             kinds = {os.path.normpath(path): kind for path, kind in sorted(binds.items(), key=_is_writable)}
             self._move([(path, kinds[path], place) for path, place in moved.items()])
+        for mount in sorted(more_mounts, key=lambda mount: mount.point.count("/")):
+            self._add_mount(mount)
 
         checkouts = [os.path.realpath(path) for path in policy.bind_rw] if policy.protect_git else []
         repositories.bring_git_folders(mounts, checkouts)
@@ -161,13 +167,7 @@ class ViewDraft(View):
         taken: dict[str, str] = {}
         for path, kind, place in sorted(moves, key=lambda move: os.path.normpath(move[2]).count("/")):
             source = os.path.realpath(path)
-            links, point = trace(place, self._read_link_in_view)
-            for link in links:
-                if self.mounts.kind_at(link) in (WRITABLE, COW) and not holds(self.mounts.point_over(link), point):
-                    raise SandboxPolicyError(
-                        f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
-                        f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
-                    )
+            point = self._point_for(place, source)
             if taken.setdefault(point, source) != source:
                 raise SandboxPolicyError(f"bind_at puts both {taken[point]} and {source} at {point}. Move one of them.")
             self._check_mount_point(point, source)
@@ -175,6 +175,29 @@ class ViewDraft(View):
                 self.settings.remove(setting)
                 self.mounts.table.pop(setting, None)
             self.mounts.add(point, _for_source(kind, source), source)
+
+    def _add_mount(self, mount: Mount) -> None:
+        """Unlike `bind_at`, it has bwrap make a missing mount point in a writable bind."""
+        point = self._point_for(mount.point, mount.source or "a tmpfs")
+        if self.mounts.kind_at(point) == PROC or point == "/":
+            raise SandboxPolicyError(f"Nothing can be mounted at {point}. Choose a path such as /workspace.")
+        if mount.kind != "tmpfs":
+            self.mounts.add(point, READ_ONLY if mount.kind == "ro" else WRITABLE, os.path.realpath(mount.source))
+            return
+        self.mounts.add(point, TMPFS)
+        self.tmpfs_modes[point] = mount.mode
+        if mount.size_bytes:
+            self.own_tmpfs_bytes[point] = mount.size_bytes
+
+    def _point_for(self, place: str, source: str) -> str:
+        links, point = trace(place, self._read_link_in_view)
+        for link in links:
+            if self.mounts.kind_at(link) in (WRITABLE, COW) and not holds(self.mounts.point_over(link), point):
+                raise SandboxPolicyError(
+                    f"bind_at: {link} is a symlink that leads out of a writable bind, so an agent may have made "
+                    f"it. If you do mean to put {source} at {point}, give that path. Otherwise remove the link."
+                )
+        return point
 
     def _read_link_in_view(self, path: str) -> str:
         return self.mounts.links.get(path) or os.readlink(self.mounts.host_path(path) or "")

@@ -6,6 +6,9 @@ caller who isn't root starts bwrap in that namespace. Root builds the view as it
 reach what it binds, and then only the spawner goes in.  Where the image's own user stands for the caller
 (`_images/own_user.py`), the spawner's namespace has that user's ids and root's the other way round. With only one id to
 map, just that user's commands go into such a namespace.
+
+Commands with added capabilities always get a user namespace below the one that owns the view, so that those give them
+no right over its mounts. With NET_ADMIN, that namespace owns their network.
 """
 
 from __future__ import annotations
@@ -26,18 +29,15 @@ from governor._isolation.host import BoxPaths, Host
 from governor._isolation.owner import owner_of
 from governor._isolation.syscalls import MACHINES
 from governor._linux import calls, files
-from governor._linux.mounting import link_inits_streams, mount_own_proc, protect_hosts_nodes
+from governor._linux.mounting import link_inits_streams, make_root_read_only, mount_own_proc, protect_hosts_nodes
 from governor._linux.namespaces import Namespaces, join
-from governor._linux.network_options import open_to_every_user
-from governor._linux.user_ids import IdMap, nested_namespace, new_namespace
+from governor._linux.network_options import bring_up_loopback, open_to_every_user
+from governor._linux.user_ids import IdMap, nested_namespace, network_owned_by, new_namespace
+from governor._policy import capabilities
 from governor._policy.hosts import RESOLVER_SETTINGS
-from governor._protocol.specs import BoxSpec, Image
+from governor._protocol.specs import BoxSpec, Furnishing, Image
 
 _USUAL_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Those that Docker gives: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
-# NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP. They count only for the image's own users and files.
-_ROOTS_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31))
-_SYS_RESOURCE = 1 << 24  # With it, a helper can read the mark of another user's process.
 _FIXED_POINTS = ("/proc", "/dev", "/sys")
 # git would refuse root a repository that belongs to the image's own user.
 _GIT_TRUSTS_ANY_OWNER = {b"GIT_CONFIG_COUNT": b"1", b"GIT_CONFIG_KEY_0": b"safe.directory", b"GIT_CONFIG_VALUE_0": b"*"}
@@ -50,6 +50,9 @@ APT_WITH_ONE_ID = b'APT::Sandbox::User "root";\n'  # apt checks that it has beco
 class ImagePlan(BubblewrapPlan):
     added: Mapping[str, bytes]
     is_lasting: bool
+    furnishing: Furnishing
+    capabilities: int
+    tmpfs_modes: Mapping[str, int]
 
     def check_program(self, name: bytes, env: Mapping[bytes, bytes], folder: str) -> None:
         """Only the spawner can see the image."""
@@ -60,8 +63,12 @@ class ImagePlan(BubblewrapPlan):
 
 def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
     policy, image = spec.policy, Image(**spec.image or {})
-    view, ids, identity = ViewDraft(policy), IdMap(*image.ids), Identity(host.uid, host.gid)
-    if owner := owner_of(policy.writable):
+    furnishing = Furnishing.of(spec.furnishing)
+    view = ViewDraft(policy, furnishing.mounts)
+    ids = IdMap(*image.ids)
+    identity = Identity(host.uid, host.gid)
+    owner = owner_of((*policy.writable, *furnishing.bind_rw))
+    if owner:
         ids = ids._replace(uid=owner[0], gid=owner[1])
     if paths.cgroup and paths.own_cgroup:
         view.show_cgroup(paths.cgroup, paths.own_cgroup)
@@ -70,6 +77,8 @@ def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
     added = git_files(policy, spec.env, spec.home_is_given, "/etc", view.to_keep_hidden)
     hostname = policy.hostname or host.name
     added["/etc/hosts"] = name_files(identity, "/", hostname, with_hosts=not policy.deny_network)["/etc/hosts"]
+    if spec.furnishing:
+        added["/etc/hosts"] = _hosts_file(furnishing, with_hosts=not policy.deny_network)
     added["/etc/hostname"] = os.fsencode(hostname + "\n")
     added["/etc/resolv.conf"] = RESOLVER_SETTINGS if policy.deny_network else files.read("/etc/resolv.conf") or b""
     if not ids.others:
@@ -86,13 +95,24 @@ def plan_image(spec: BoxSpec, host: Host, paths: BoxPaths) -> BubblewrapPlan:
         "added": added,
         "user_ids": image.user_ids and tuple(image.user_ids),
         "is_lasting": spec.is_lasting,
+        "furnishing": furnishing,
+        "capabilities": capabilities.USUAL if furnishing.capabilities is None else furnishing.capabilities,
+        "tmpfs_modes": view.tmpfs_modes,
     }
     warnings = {warning: warning for warning in view.warnings}
     return finished_plan(ImagePlan, spec, host, view, identity, warnings, ids=ids, user=image.user, **fields)
 
 
+def _hosts_file(furnishing: Furnishing, with_hosts: bool) -> bytes:
+    names = (("localhost", "127.0.0.1"), ("localhost", "::1"), *furnishing.hosts)
+    text = os.fsencode("".join(f"{address}\t{name}\n" for name, address in names))
+    return text + (files.read("/etc/hosts") or b"") if with_hosts else text
+
+
 def _workdir(view: ViewDraft, spec: BoxSpec, image: Image) -> str:
     """One that was chosen is a path in the image, unless it is a folder of the host's that is bound."""
+    if spec.furnishing:
+        return spec.folder or image.workdir or "/"
     if spec.folder:
         return place_of(view, spec.folder) or spec.folder
     bound = (place_of(view, path) for path in (spec.callers_folder, *spec.policy.writable) if path)
@@ -105,22 +125,37 @@ class InImage(Bubblewrap):
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
         ids, user_ids = self.plan.ids, self.plan.user_ids
         assert ids
+        shared = self.plan.furnishing.network_of or {}
         if os.geteuid() == 0:
             self.namespaces["user"] = new_namespace(ids, user_ids=user_ids if user_ids and ids.others else (0, 0))
             super().open(make_init)
         else:
-            self.namespaces["user"] = self._user_namespace_fd = new_namespace(ids)
+            # Only from inside the user namespace that owns a network can an ordinary user join it.
+            self._user_namespace_fd = os.open(shared["owner"], os.O_RDONLY) if shared else new_namespace(ids)
+            self.namespaces["user"] = self._user_namespace_fd
             super().open(make_init)
             os.close(self.namespaces.pop("user"))  # It is the `owner` of bwrap's namespaces.
             if user_ids and ids.others:
                 self.namespaces["user"] = nested_namespace(self.namespaces["owner"], ids.others, user_ids)
+            elif self.plan.capabilities & ~capabilities.USUAL:
+                self.namespaces["user"] = nested_namespace(self.namespaces["owner"], ids.others, (0, 0))
+        if shared:
+            self._replace_network(os.open(shared["net"], os.O_RDONLY))
+        elif self.plan.capabilities & capabilities.NET_ADMIN and "net" in self.namespaces:
+            self._replace_network(network_owned_by(self.namespaces["user"], bring_up_loopback))
         if user_ids and not ids.others:
             outer_fd = self.namespaces.get("user") or self.namespaces["owner"]
             self.namespaces["own_user"] = nested_namespace(outer_fd, 0, user_ids)
-        os.fchmod(self.tmpfs_fds["/dev/shm"], 0o1777)
+        for point, mode in self.plan.tmpfs_modes.items():
+            os.fchmod(self.tmpfs_fds[point], mode)
+
+    def _replace_network(self, fd: int) -> None:
+        os.close(self.namespaces["net"])
+        self.namespaces["net"] = fd
 
     def writable_mounts(self) -> dict[str, tuple[str | None, tuple[str, ...]]]:
-        return super().writable_mounts() | {"/": (None, self.plan.view.mounts.mounts_on("/"))}
+        mounts = {point: one for point, one in super().writable_mounts().items() if point not in self.plan.tmpfs_modes}
+        return mounts | {"/": (None, self.plan.view.mounts.mounts_on("/"))}
 
     def points_to_follow(self) -> list[str]:
         return ["/", *(point for point in self.plan.view.mounts.mounts_on("/") if point not in _FIXED_POINTS)]
@@ -136,7 +171,10 @@ class InImage(Bubblewrap):
             if "net" in namespaces:
                 open_to_every_user()
             protect_hosts_nodes()
-        calls.keep_capabilities(for_programs=0, for_us=_SYS_RESOURCE * ("owner" in namespaces))
+        if self.plan.furnishing.is_root_read_only:
+            make_root_read_only()
+        # With SYS_RESOURCE, a helper can read the mark of another user's process.
+        calls.keep_capabilities(for_programs=0, for_us=capabilities.SYS_RESOURCE * ("owner" in namespaces))
 
     def enter(self, namespaces: Namespaces) -> None:
         assert self.plan.ids
@@ -153,4 +191,4 @@ class InImage(Bubblewrap):
             seccomp.install(self.plan.filter)
         if not self.plan.ids.others and (machine := os.uname().machine) in MACHINES:
             seccomp.install(seccomp.filter_for_one_id(machine))
-        calls.keep_capabilities(for_programs=_ROOTS_CAPABILITIES, for_us=_ROOTS_CAPABILITIES | _SYS_RESOURCE)
+        calls.keep_capabilities(self.plan.capabilities, for_us=capabilities.USUAL | capabilities.SYS_RESOURCE)

@@ -65,6 +65,7 @@ def _mount_options(view: View, abilities: Abilities, pass_fd: PassFd | None) -> 
         can_pass = pass_fd if passed < _MOST_PASSED_FILES else None
         if kind == TMPFS:
             size_bytes = max(view.tmpfs_bytes, _LEAST_ROOT_BYTES) if point == "/" else view.tmpfs_bytes
+            size_bytes = view.own_tmpfs_bytes.get(point, size_bytes)
             options += ["--size", str(size_bytes)] * abilities.can_bound_tmpfs + ["--tmpfs", point]
         elif kind == SEALED:
             options += ["--ro-bind", source, point] * bool(source) + ["--tmpfs", point]

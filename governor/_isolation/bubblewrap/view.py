@@ -28,6 +28,7 @@ class View:
     protected: Collection[str]  # By `protect_git`.
     writable: Mapping[str, str]  # Each writable place, by its path on the host.
     tmpfs_bytes: int
+    own_tmpfs_bytes: Mapping[str, int]  # The size of each tmpfs that has one of its own, by its point.
     is_root_read_only: bool
     has_system: bool
     has_image: bool  # The table then has a tmpfs at the root, whose place the image takes.

@@ -37,6 +37,7 @@ from governor._protocol.messages import (
     Gone,
     Opened,
     OpenFile,
+    OpenNamespaces,
     Start,
     Value,
     Waiting,
@@ -403,6 +404,8 @@ class LastingBox(Box):
             peer.tell(Value(self.facilities.network.link_for("secrets").find_secrets(message.text, message.values)))
         elif isinstance(message, OpenFile):
             self.loop.add(self._open_file(peer, message))
+        elif isinstance(message, OpenNamespaces):
+            self.loop.add(self._open_namespaces(peer))
         elif isinstance(message, Control) and message.action in file_requests.ACTIONS:
             self.loop.add(self._serve_files(peer, message))
         elif isinstance(message, FileDone):
@@ -439,6 +442,16 @@ class LastingBox(Box):
         else:
             peer.tell(Value(), [fd])
             os.close(fd)
+
+    def _open_namespaces(self, peer: Peer) -> Steps[None]:
+        yield from until(lambda: not self._files.is_busy)
+        if self._ending:
+            peer.tell(Error.of(errors.SandboxGone(self._why_gone)))
+        elif peer.is_there:
+            self._with_a_file.add(peer)
+            namespaces = self.facilities.view.isolation.namespaces
+            kinds = [kind for kind in ("owner", "user", "mnt", "net") if kind in namespaces]
+            peer.tell(Value(kinds), [namespaces[kind] for kind in kinds])
 
     def _stop(self, run_id: str, who: str, has_grace: bool) -> None:
         if run_id != self.spec.id:

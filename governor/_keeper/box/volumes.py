@@ -23,7 +23,7 @@ from governor._linux.user_ids import become_root_of, callers_ids
 from governor._linux.waiting import Steps
 from governor._policy.binds import holds
 from governor._protocol.messages import Progress
-from governor._protocol.specs import BoxSpec, Image
+from governor._protocol.specs import BoxSpec, Furnishing, Image
 from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
 from governor._store.box_files import BoxFiles
@@ -171,7 +171,8 @@ class Volumes:
         assert self._spec.image and ids
         manifest.image = self._spec.image
         manifest.root_ids = [ids.uid, ids.gid]
-        manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        bind_rw = (*self._spec.policy.bind_rw, *Furnishing.of(self._spec.furnishing).bind_rw)
+        manifest.bind_rw = list(map(os.path.realpath, bind_rw))
         layers = self._spec.image["layers"]
         manifest.volumes[IMAGE_KEY].base = layers
         if not all(map(self._holder.take, layers)):

@@ -244,6 +244,8 @@ class ProxiedBox:
             address = address.removeprefix("::ffff:")
         if (address, port) == (GATEWAY_ADDRESS, DNS_PORT):
             return _Service(self._resolver.serve_tcp)
+        if address == GATEWAY_ADDRESS and port in self._host_ports:
+            return self._for_host_port(port, near)
         target = Endpoint(self._addresses.name_at(address) or address, port)
         outward = Outward(target, self._routes, self._secrets, self._tell, self._has_no_backlog)
         return _Service(outward.serve, outward.is_allowed)
