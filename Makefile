@@ -123,6 +123,15 @@ build/buildah/installed: | micromamba
 	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge buildah=1.43
 	touch $@
 
+# Docker's own clients, for the engine's tests. conda-forge's Compose 5 reports no version, which Inspect refuses.
+.PHONY: docker-clients
+docker-clients: build/docker/installed
+
+build/docker/installed: | micromamba
+	rm -rf $(@D)
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge docker-cli docker-compose=2
+	touch $@
+
 .PHONY: micromamba
 micromamba:
 	@command -v micromamba >/dev/null || { echo "The tests with conda-forge's programs need micromamba on PATH." \

@@ -30,6 +30,7 @@ MARKERS = {
     "many_ids": "needs root, or a user with subordinate ids",
     "one_id": "needs a user with no subordinate ids",
     "swap": "needs a host with swap",
+    "governor_only": "a promise of Governor's engine that Docker doesn't make, so `make conformance` leaves it out",
     "new_buildah": "needs conda-forge's buildah, which `make buildah` installs",
 }
 

@@ -282,6 +282,14 @@ def furnish(sandbox: SandboxCore, furnishing: Furnishing) -> None:
     sandbox._request.arguments.furnishing = furnishing
 
 
+async def wait_for_turn(sandbox: SandboxCore) -> None:
+    """Wait until the pool admits a sandbox that is yet to open. So a caller can put a time limit on that wait alone."""
+    request = sandbox._request
+    if request and request.ticket:
+        await request.ticket.wait_async()
+        request.is_admitted = True
+
+
 def allow_only(sandbox: SandboxCore, hosts: Iterable[str]) -> Steps[None]:
     """Replace the sandbox's `allow_hosts`. From now on a secret's host is reached only if it is among those."""
     lease = lease_of(sandbox)

@@ -30,6 +30,7 @@ COMMANDS = {
     "prune": ("snapshots", "free the room that the store of snapshots and images doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
+    "docker": ("docker", "serve Docker's API to a command, with sandboxes as its containers"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
     "ps": ("ps", "list the live runs"),
     "top": ("top", "watch the live runs"),
@@ -53,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image"):
+    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image", "docker"):
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

@@ -118,11 +118,14 @@ def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "de
         add("--" + field.replace("_", "-"), action=argparse.BooleanOptionalAction, help=summary)
 
 
-def policy_from(args: argparse.Namespace) -> SandboxPolicy:
-    """The profile with the flags laid over it. From here on, warnings go to stderr, or with --quiet nowhere."""
+def policy_from(args: argparse.Namespace, base: SandboxPolicy | None = None) -> SandboxPolicy:
+    """`base`, or else the profile, with the flags laid over it.
+
+    From here on, warnings go to stderr, or with --quiet nowhere.
+    """
     warn: Callable[[str], None] = (lambda text: None) if args.quiet else complain
     warnings.redirect(warn)
-    profile = _isolated(args, _profile(args))
+    profile = _isolated(args, base or _profile(args))
     changes = limits_from(args) | _network(args, profile)
     changes |= {field: getattr(args, field) for field in _SWITCHES if getattr(args, field) is not None}
     changes |= {

@@ -1,0 +1,113 @@
+"""A connection that has left HTTP, to carry a program's streams both ways."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import struct
+import termios
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+_FRAME_HEAD = struct.Struct(">BxxxI")
+_MOST_UNSENT_BYTES = 1 << 20
+_MOST_HEAD_WAIT_S = 10
+
+
+def framed(stream: int, data: bytes, has_terminal: bool) -> bytes:
+    """A terminal's output goes as it is. Otherwise each piece says which stream it is from."""
+    return data if has_terminal else _FRAME_HEAD.pack(stream, len(data)) + data
+
+
+def stream_type(has_terminal: bool) -> str:
+    return "application/vnd.docker.raw-stream" if has_terminal else "application/vnd.docker.multiplexed-stream"
+
+
+class Hijacked(asyncio.Protocol):
+    """Output for a client that has left is dropped, so the program goes on as it would under Docker."""
+
+    def __init__(self, transport: asyncio.Transport, has_terminal: bool, streams: set[int]) -> None:
+        self.input = asyncio.StreamReader()
+        self.input.set_transport(transport)
+        self.closed = asyncio.Event()
+        self._transport = transport
+        self._http = transport.get_protocol()
+        self._has_terminal = has_terminal
+        self._streams = streams
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._holds_back = True
+        self._has_read_head = False
+
+    async def send(self, stream: int, data: bytes) -> None:
+        if stream not in self._streams:
+            return
+        await self._await_head_read()
+        if not self._transport.is_closing():
+            self._transport.write(framed(stream, data, self._has_terminal))
+            await self._has_room.wait()
+
+    def stop_holding_back(self) -> None:
+        """Call this when the program has ended. What is left of its output is bounded, and need not wait."""
+        self._holds_back = False
+        self._has_room.set()
+
+    def close(self) -> None:
+        """What has been sent still reaches the client."""
+        self._transport.close()
+
+    async def _await_head_read(self) -> None:
+        """docker-py reads the headers through a buffer and the rest from the socket, and loses what came with them."""
+        began = time.monotonic()
+        while not self._has_read_head and not self._transport.is_closing():
+            fd = self._transport.get_extra_info("socket").fileno()
+            unread_count = fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))
+            waited_s = time.monotonic() - began
+            if not any(unread_count) or waited_s > _MOST_HEAD_WAIT_S:
+                self._has_read_head = True
+            else:
+                await asyncio.sleep(waited_s / 4)
+
+    def data_received(self, data: bytes) -> None:
+        self.input.feed_data(data)
+
+    def eof_received(self) -> bool:
+        self.input.feed_eof()
+        return True  # The client has no more input, and still reads.
+
+    def pause_writing(self) -> None:
+        if self._holds_back:
+            self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.input.feed_eof()
+        self._has_room.set()
+        self.closed.set()
+        self._http.connection_lost(exc)
+
+
+@contextlib.asynccontextmanager
+async def hijacked(request: web.Request, has_terminal: bool, streams: set[int]) -> AsyncIterator[Hijacked]:
+    """Take the connection from the HTTP server, once the request's body has been read."""
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        raise ConnectionResetError("The client has left.")
+    connection = Hijacked(transport, has_terminal, streams)
+    transport.set_protocol(connection)
+    transport.set_write_buffer_limits(_MOST_UNSENT_BYTES)
+    transport.resume_reading()
+    status = "101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp" if "Upgrade" in request.headers else "200 OK"
+    transport.write(f"HTTP/1.1 {status}\r\nContent-Type: {stream_type(has_terminal)}\r\n\r\n".encode())
+    try:
+        yield connection
+        connection.close()
+        await connection.closed.wait()
+    finally:
+        if not connection.closed.is_set():
+            transport.abort()

@@ -1,0 +1,150 @@
+"""A container's main program or an exec, while it runs: one command in the container's sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import termios
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from governor._client.streams import DEVNULL, PIPE
+from governor._engine.errors import BadRequest
+from governor._linux import files
+from governor._text.names import quoted
+from governor.errors import NoSuchUser
+from governor.policy import SandboxPolicy
+from governor.process_async import AsyncSandboxedProcess
+from governor.result import SandboxResult
+from governor.sandbox_async import AsyncSandbox
+
+STDOUT = 1
+STDERR = 2
+KILLED = 137
+_CHUNK_BYTES = 1 << 18
+_MOST_ROWS_OR_COLUMNS = 65535
+
+
+class CannotRun(BadRequest):
+    """The program never started. Docker's command line finds its own exit status in the words of the message."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Program:
+    def __init__(self, process: AsyncSandboxedProcess, has_terminal: bool) -> None:
+        self.process = process
+        self._has_terminal = has_terminal
+
+    @classmethod
+    async def start(
+        cls,
+        sandbox: AsyncSandbox,
+        argv: list[str],
+        *,
+        user: str,
+        has_terminal: bool,
+        has_input: bool,
+        variables: dict[str, str],
+        workdir: str | None = None,
+        policy: SandboxPolicy,
+    ) -> Program:
+        try:
+            process = await sandbox.start(
+                argv,
+                stdin=PIPE if has_input or has_terminal else DEVNULL,
+                cwd=workdir,
+                extra_env={"TERM": "xterm"} | variables if has_terminal else variables,
+                pty=has_terminal,
+                user=user or None,
+                wall_seconds=policy.wall_seconds,
+                cpu_seconds=policy.cpu_seconds,
+            )
+        except NoSuchUser as error:
+            raise CannotRun(f"unable to find user {user}: {error}", 126) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.ENOTDIR, errno.EISDIR):
+                raise
+            raise _why_not_run(error, argv[0], workdir) from None
+        return cls(process, has_terminal)
+
+    @property
+    def pid_inside(self) -> int:
+        """Its number in the sandbox, which `kill` takes there. It is 0 once the program has ended."""
+        status = files.read(f"/proc/{self.process.pid}/status") or b""
+        numbers = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+        return int(numbers[-1]) if numbers and self.process.poll() is None else 0
+
+    async def relay(self, send: Callable[[int, bytes], Awaitable[None]], at_end: Callable[[], None]) -> SandboxResult:
+        """Hand on all its output. `at_end` is called when it has ended, and must make `send` stop waiting."""
+
+        async def carry(stream: int, source: asyncio.StreamReader | None) -> None:
+            while source:
+                chunk = await source.read(_CHUNK_BYTES)
+                if not chunk:
+                    return
+                await send(stream, chunk)
+
+        async with self.process, asyncio.TaskGroup() as carriers:
+            carriers.create_task(carry(STDOUT, self.process.stdout))
+            carriers.create_task(carry(STDERR, self.process.stderr))
+            result = await self.process.wait()
+            at_end()
+        return result
+
+    async def feed(self, source: asyncio.StreamReader, closes_input: bool) -> None:
+        """Pass a client's input on until it ends. A terminal stays open after that."""
+        sink = self.process.stdin
+        assert sink
+        try:
+            with contextlib.suppress(OSError):  # The program has stopped reading.
+                while not sink.is_closing():
+                    chunk = await source.read(_CHUNK_BYTES)
+                    if not chunk:
+                        break
+                    sink.write(chunk)
+                    await sink.drain()
+        finally:
+            if closes_input and not self._has_terminal:
+                sink.close()
+        await drop_input(source)
+
+    def resize(self, size: tuple[int, int] | None) -> None:
+        terminal = self.process.stdin
+        if size and self._has_terminal and terminal and not terminal.is_closing():
+            termios.tcsetwinsize(terminal.get_extra_info("pipe"), size)
+
+
+def checked_size(size: list[Any]) -> tuple[int, int] | None:
+    """A terminal's rows and columns, or None if the client gave neither."""
+    if not any(size):
+        return None
+    if len(size) != 2 or not all(isinstance(count, int) and 0 <= count <= _MOST_ROWS_OR_COLUMNS for count in size):
+        raise BadRequest(f"A terminal's size must be a number of rows and a number of columns, not {quoted(size)}.")
+    return size[0], size[1]
+
+
+async def drop_input(source: asyncio.StreamReader) -> None:
+    """Read what no program takes. A client that still writes would otherwise never get to read."""
+    while await source.read(_CHUNK_BYTES):
+        pass
+
+
+def exit_code_of(result: SandboxResult) -> int:
+    """Docker gives 128 and the signal's number for a program that a signal ended."""
+    if result.retryable:
+        return KILLED
+    return result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
+
+
+def _why_not_run(error: OSError, program: str, workdir: str | None) -> CannotRun:
+    reason = errno.errorcode[error.errno or 0] if error.strerror is None else error.strerror.lower()
+    if workdir and error.filename == workdir:
+        return CannotRun(f"unable to start container process: chdir to {quoted(workdir)} failed: {reason}", 126)
+    if error.errno == errno.ENOENT and "/" not in program:
+        reason = "executable file not found in $PATH"
+    exit_code = 127 if error.errno == errno.ENOENT else 126
+    return CannotRun(f"unable to start container process: exec: {quoted(program)}: {reason}", exit_code)
