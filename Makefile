@@ -132,6 +132,26 @@ build/docker/installed: | micromamba
 	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge docker-cli docker-compose=2
 	touch $@
 
+.PHONY: conformance harnesses
+conformance: dev fixtures
+	tests/conformance/run
+
+harnesses: fixtures docker-clients build/harnesses/installed build/harness-image/made
+	tests/harnesses/run
+
+build/harnesses/installed: pyproject.toml tests/harnesses/requirements.txt | build/harbor/installed
+	$(BIN)/uv venv -q --allow-existing --python build/harbor/bin/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python -r tests/harnesses/requirements.txt -e '.[docker]'
+	touch $@
+
+build/harness-image/made: tests/harnesses/make-image tests/harnesses/requirements.txt | .venv/installed-dev
+	tests/harnesses/make-image
+
+build/docker-py/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python docker paramiko pytest pytest-timeout -e '.[docker]'
+	touch $@
+
 .PHONY: micromamba
 micromamba:
 	@command -v micromamba >/dev/null || { echo "The tests with conda-forge's programs need micromamba on PATH." \

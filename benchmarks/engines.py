@@ -1,4 +1,4 @@
-"""`governor docker` through Docker's own clients: natively by itself, and in Docker's guest beside Docker and Podman."""
+"""`governor docker` through Docker's own clients: natively by itself, and in a guest beside Docker and Podman."""
 
 import contextlib
 import json

@@ -161,6 +161,8 @@ class Container:
                 sandbox = await self._open_sandbox(undo)
                 bindings = ports.bindings_in(record.config, record.host_config)
                 self.ports = await ports.publish(sandbox, bindings, undo)
+                if self.engine.on_open:
+                    await self.engine.on_open(self, sandbox)
                 program = await self._start_main_program(sandbox)
                 self._while_running = undo.pop_all()
         except (ApiError, *EXPECTED) as error:

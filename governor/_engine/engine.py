@@ -8,7 +8,7 @@ import logging
 import os
 import socket
 import stat
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 from aiohttp import web
@@ -26,6 +26,7 @@ from governor.config import load_config
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool
+from governor.sandbox_async import AsyncSandbox
 
 _Value = TypeVar("_Value")
 _MOST_SOCKET_PATH_BYTES = 107
@@ -57,11 +58,13 @@ class Engine:
         backend: str | None = None,
         agent_of: Callable[[Container], str] = agent_by_name,
         listen: str | None = None,
+        on_open: Callable[[Container, AsyncSandbox], Awaitable[None]] | None = None,
     ) -> None:
         self.policy = policy
         self.pool = load_config().pool(pool) if isinstance(pool, str) else pool
         self.backend = backend
         self.agent_of = agent_of
+        self.on_open = on_open  # It is awaited each time that a container's program is about to start.
         self.events = Events()
         self.report = Report()
         self.containers = Containers(self)

@@ -26,9 +26,14 @@ def followed_by(output: str, lines: str) -> str:
     return f"{output}\n{lines}" if lines and output and not output.endswith("\n") else output + lines
 
 
+def is_agents_doing(result: SandboxResult) -> bool:
+    """False for a run that the host spoiled, or that an operator killed."""
+    return not result.retryable and result.outcome is not Outcome.CANCELLED
+
+
 def raise_unless_agents_doing(result: SandboxResult) -> None:
     """A reply would be scored as the agent's work. An exception is how a framework learns that its sandbox failed."""
-    if result.retryable or result.outcome is Outcome.CANCELLED:
+    if not is_agents_doing(result):
         raise SandboxKilled(result)
 
 

@@ -127,7 +127,9 @@ COMPOSE = """services:
 
 def test_a_compose_file_gets_harbors_variables_and_no_task_gets_a_secret(tasks, monkeypatch):
     files = {"docker-compose.yaml": COMPOSE, "Dockerfile": "FROM ground:1\n"}
-    add_task(tasks / "composed", "echo $WORD >answer", "hi", 'env = { GIVEN = "hi" }\ncpus = 1\nmemory_mb = 256', **files)
+    add_task(
+        tasks / "composed", "echo $WORD >answer", "hi", 'env = { GIVEN = "hi" }\ncpus = 1\nmemory_mb = 256', **files
+    )
     (config := tasks.with_name("config.toml")).write_text(
         '[profiles.keyed]\nextends = "workspace"\nsecrets = { KEY = ["api.example.test"] }\n'
     )
