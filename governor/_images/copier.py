@@ -116,7 +116,7 @@ def _pack(top: str, is_export: bool) -> None:
 def _unpack(order: CopyOrder) -> None:
     user = None if order.owner is None else user_named(order.owner, _read_table)
     folders = []
-    if not sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    if not sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         return
     with tarfile.open(fileobj=sys.stdin.buffer, mode="r|*") as tar:
         for member in iter(tar.next, None):
