@@ -17,6 +17,7 @@ from governor._store.bases import trim_cache
 from governor._store.disk import remove_folder
 from governor._store.holder import Holder
 from governor._store.manifest import Manifest
+from governor._store.named_volumes import remove_temporary
 from governor._store.store import Store
 
 
@@ -53,6 +54,7 @@ def prune(store: Store, older_than_s: float | None) -> tuple[list[Manifest], int
                     holder.remove()
                 else:
                     _keep_named_layers(holder, set(image.get("layers", ())))
+        remove_temporary(store)
         store.drop_if_unused(*store.listed("layers"))
         rescue_all(store)
     return removed, max(0, size_bytes - store.size_of(store.listed("layers")))

@@ -8,7 +8,7 @@ import json
 from typing import Any, NamedTuple
 
 from governor._images import catalog, pulling
-from governor._images.export import pack
+from governor._images.export import history_for, pack
 from governor._images.oci import MOST_LAYERS, Blob, image_of
 from governor._images.unpacking import digest_of
 from governor._linux.user_ids import IdMap
@@ -40,7 +40,7 @@ def commit(workshop: Holder, base: Image, snapshot: Manifest, recipe: Recipe) ->
         with_all_ids(pack, workshop.store.files_of(layer), path, traded_ids)
         digest = digest_of(path)
         blobs.append(Blob(path, digest, digest))
-    image = _described(recipe, blobs, base.details.get("history", []), len(own_layers))
+    image = _described(recipe, blobs, history_for(base.details, len(base.layers)), len(own_layers))
     with pulling.turn_of(workshop.store, image.name):
         return pulling.add(workshop, image._replace(blobs=base.blobs), blobs, known)
 

@@ -4,9 +4,8 @@ It enters the sandbox's view and takes the rights of the image's root before it 
 each link as it would for a command, and none can lead out. From then on it imports nothing and looks up no user's name,
 since either would load code from the sandbox's files.
 
-Its one argument is a `CopyOrder` as JSON. It first prints a line of JSON, which describes the path or has an `error`.
-For `pack` and `export` the archive follows that line. For `unpack` it reads the archive from its standard input, and
-then prints a second line.
+Its one argument is a `CopyOrder` as JSON. It prints a line of JSON, which describes the path or has an `error`.
+For `pack` and `export` the archive follows that line. For `unpack` it has read the archive from its standard input by then.
 """
 
 from __future__ import annotations
@@ -45,10 +44,8 @@ def main() -> None:
     try:
         if order.action == "unpack":
             os.chdir(order.path)
-        _say(_description(order.path))
-        if order.action == "unpack":
             _unpack(order)
-            _say({})
+        _say(_description(order.path))
     except OSError as error:
         _say({"error": error.strerror or str(error), "errno": error.errno, "path": error.filename})
         return

@@ -57,17 +57,21 @@ def settings_of(image: Image) -> dict[str, Any]:
     return _settings(image) | {"WorkingDir": workdir, "Volumes": {path: {} for path in image.volumes} or None}
 
 
-def config_with(settings: dict[str, Any], digests: list[str], details: dict[str, Any]) -> dict[str, Any]:
+def history_for(details: dict[str, Any], layers: int) -> list[dict[str, Any]]:
     """A history that doesn't tell of each layer once is replaced, since other programs would refuse it."""
     history = details.get("history") or []
-    if sum(not step.get("empty_layer") for step in history) != len(digests):
-        history = [{"created": _NO_TIME, "created_by": "governor"} for _ in digests]
+    if sum(not step.get("empty_layer") for step in history) != layers:
+        return [{"created": _NO_TIME, "created_by": "governor"} for _ in range(layers)]
+    return list(history)
+
+
+def config_with(settings: dict[str, Any], digests: list[str], details: dict[str, Any]) -> dict[str, Any]:
     return {
         "os": "linux",
         "architecture": ARCHITECTURE,
         "config": settings,
         "rootfs": {"type": "layers", "diff_ids": digests},
-        "history": history,
+        "history": history_for(details, len(digests)),
         **{key: details[key] for key in ("created", "author", "comment") if details.get(key)},
     }
 
