@@ -18,8 +18,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from governor._client.sandbox_core import wait_for_turn
-from governor._engine import ports
+from governor._client.sandbox_core import furnish, wait_for_turn
+from governor._engine import fittings, ports
 from governor._engine.config import signal_number, variables_in
 from governor._engine.errors import ApiError, Conflict, NotFound
 from governor._engine.fields import Json, field
@@ -158,7 +158,8 @@ class Container:
         record.was_oom_killed = False
         try:
             async with contextlib.AsyncExitStack() as undo:
-                sandbox = await self._open_sandbox(undo)
+                sandbox = await self._open_sandbox(undo, is_to_run=True)
+                await fittings.join_networks(self, sandbox, undo)
                 bindings = ports.bindings_in(record.config, record.host_config)
                 self.ports = await ports.publish(sandbox, bindings, undo)
                 program = await self._start_main_program(sandbox)
@@ -178,15 +179,20 @@ class Container:
         self._has_started.set()
         self._become(State.RUNNING, "start")
 
-    async def _open_sandbox(self, undo: contextlib.AsyncExitStack) -> AsyncSandbox:
+    async def _open_sandbox(self, undo: contextlib.AsyncExitStack, is_to_run: bool) -> AsyncSandbox:
         engine = self.engine
         record = self.record
         self._translation = engine.containers.translate(record.config, record.host_config)
         snapshot = Snapshot.get(record.snapshot_id) if record.snapshot_id else None
         image = engine.images.name_to_open(record.image_id, snapshot)
+        until_open = undo.enter_context(contextlib.ExitStack())
+        if is_to_run:
+            policy, furnishing = await fittings.for_running(self, self._translation.policy, until_open)
+        else:
+            policy, furnishing = await fittings.for_files(self, self._translation.policy)
         sandbox = AsyncSandbox(
             # When a container's program has ended, its other processes are killed at once.
-            self._translation.policy.replace(image=image, grace_seconds=0),
+            policy.replace(image=image, grace_seconds=0),
             extra_env=self._variables(),
             agent=engine.agent_of(self),
             pool=engine.pool,
@@ -194,6 +200,7 @@ class Container:
             on_event=self._note_event,
             snapshot=snapshot,
         )
+        furnish(sandbox, furnishing)
         try:
             async with asyncio.timeout(ROOM_WAIT_S):
                 await wait_for_turn(sandbox)
@@ -201,7 +208,8 @@ class Container:
             message = f"The pool had no room for this container within {ROOM_WAIT_S} s. Run fewer at a time."
             engine.report.spoiled.add(self._report_entry(outcome="no_room", message=message))
             raise ApiError(message) from None
-        return await undo.enter_async_context(sandbox)
+        with until_open:
+            return await undo.enter_async_context(sandbox)
 
     def _variables(self) -> dict[str, str]:
         config = self.record.config
@@ -292,6 +300,13 @@ class Container:
             return translation.warnings
 
     @contextlib.asynccontextmanager
+    async def unchanging(self) -> AsyncIterator[None]:
+        """It neither starts nor stops during this block."""
+        async with self._lock:
+            self._check_there()
+            yield
+
+    @contextlib.asynccontextmanager
     async def files(self, writes: bool = True) -> AsyncIterator[AsyncSandbox]:
         """Give a sandbox with the container's files. One that doesn't run gets a sandbox for this while."""
         async with self._lock:
@@ -299,7 +314,7 @@ class Container:
             sandbox = self.sandbox
             if sandbox is None:
                 async with contextlib.AsyncExitStack() as undo:
-                    sandbox = await self._open_sandbox(undo)
+                    sandbox = await self._open_sandbox(undo, is_to_run=False)
                     yield sandbox
                     if writes:
                         await self._keep_files(sandbox)
@@ -517,6 +532,7 @@ class Container:
     async def _discard(self, with_volumes: bool) -> None:
         self.record.state = State.REMOVING
         await _remove_snapshot(self.record.snapshot_id)
+        await fittings.release_volumes(self, removes_anonymous=with_volumes)
         self.engine.containers.forget(self)
         self._tell_of_exit()
         self.removed.set()

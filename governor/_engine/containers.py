@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from governor._engine import images
+from governor._engine import fittings, images
 from governor._engine.config import config_from
 from governor._engine.container import Container
 from governor._engine.errors import BadRequest, Conflict, NotFound
@@ -66,6 +66,7 @@ class Containers:
         checked_size(field(host_config, "ConsoleSize", list))
         name = self._checked_name(name or f"container-{container_id[:12]}")
         record = Record(container_id, name, image.id, config, host_config, created_ns=time.time_ns())
+        warnings += fittings.fit_out(engine, record, body)
         engine.folder.save(record)
         container = self._add(record)
         engine.report.containers_made += 1
@@ -130,6 +131,7 @@ class Containers:
         container = Container(self._engine, record)
         self._by_id[record.id] = container
         self._by_name[record.name] = container
+        fittings.take_volumes(container)
         return container
 
     def _checked_name(self, name: str) -> str:

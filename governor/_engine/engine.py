@@ -18,9 +18,11 @@ from governor._engine.containers import Containers
 from governor._engine.events import Events
 from governor._engine.folder import EngineFolder
 from governor._engine.images import Images
+from governor._engine.networks import Networks
 from governor._engine.report import Report
 from governor._engine.server import application
 from governor._engine.sweeping import sweep_engines
+from governor._engine.volumes import Volumes
 from governor._text.names import MOST_AGENT_CHARACTERS, printable
 from governor.config import load_config
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -59,6 +61,7 @@ class Engine:
         listen: str | None = None,
     ) -> None:
         self.policy = policy
+        self.build_hosts: tuple[str, ...] | None = None  # If it is set, builds reach these instead of the policy's.
         self.pool = load_config().pool(pool) if isinstance(pool, str) else pool
         self.backend = backend
         self.agent_of = agent_of
@@ -66,6 +69,8 @@ class Engine:
         self.report = Report()
         self.containers = Containers(self)
         self.images = Images(self)
+        self.networks = Networks(self)
+        self.volumes = Volumes(self.events, is_lasting=listen is not None)
         self._listen = listen
         self._tasks: set[asyncio.Task[Any]] = set()
         self._undo = contextlib.AsyncExitStack()
@@ -86,6 +91,9 @@ class Engine:
             self._take_folder(undo)
             listener = undo.enter_context(_listener_at(self.socket_path))
             undo.callback(_remove_socket, self.socket_path)
+            undo.push_async_callback(asyncio.to_thread, self.volumes.close)
+            undo.push_async_callback(self.networks.close)
+            self.networks.load()
             self.containers.load()
             undo.push_async_callback(self._end_tasks)
             undo.push_async_callback(self.containers.close)

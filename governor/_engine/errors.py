@@ -29,6 +29,10 @@ class NotServed(ApiError):
     status = 501
 
 
+def refusal(what: str) -> BadRequest:
+    return BadRequest(f"{what} is not something that Governor can give. Leave that option out.")
+
+
 def status_of(error: Exception) -> int:
     if isinstance(error, ApiError):
         return error.status

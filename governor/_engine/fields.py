@@ -34,6 +34,10 @@ def words(body: Mapping[str, Any], name: str) -> list[str]:
     return items
 
 
+def objects(body: Mapping[str, Any], name: str) -> list[Json]:
+    return [field({name: item}, name, dict) for item in field(body, name, list)]
+
+
 def labels(body: Mapping[str, Any], name: str = "Labels") -> dict[str, str]:
     given = field(body, name, dict)
     return {key: field(given, key, str) for key in given}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 
 from governor._engine.errors import BadRequest
+from governor._engine.times import moment_ns
 from governor._text.names import quoted
 
 
@@ -37,6 +38,16 @@ class Filters:
 
     def is_among(self, name: str, *candidates: str) -> bool:
         return self.passes(name, candidates.__contains__)
+
+    def agrees(self, name: str, fact: bool) -> bool:
+        """The filter's value is true or false."""
+        if not set(self.values(name)) <= {"true", "1", "false", "0"}:
+            raise BadRequest(f"invalid filter {quoted(name)}. It takes true or false.")
+        return self.passes(name, lambda text: (text in ("true", "1")) == fact)
+
+    def is_before(self, created_ns: int) -> bool:
+        """Apply `until`."""
+        return self.passes("until", lambda text: created_ns < moment_ns(text))
 
     def is_found_in(self, name: str, *candidates: str) -> bool:
         """The filter's values are regular expressions."""

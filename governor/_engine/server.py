@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from governor._engine import container_routes, exec_routes, stream_routes, system_routes
+from governor._engine import (
+    archive_routes,
+    build_routes,
+    container_routes,
+    exec_routes,
+    image_routes,
+    network_routes,
+    stream_routes,
+    system_routes,
+    transfer_routes,
+    volume_routes,
+)
 from governor._engine.calls import API_VERSION, ENGINE, OLDEST_API_VERSION, version_in, version_of
 from governor._engine.errors import ApiError, BadRequest, NotServed, status_of
 from governor._text.names import printable
@@ -22,6 +33,12 @@ _ROUTE_TABLES = (
     container_routes.routes,
     stream_routes.routes,
     exec_routes.routes,
+    archive_routes.routes,
+    transfer_routes.routes,
+    image_routes.routes,
+    build_routes.routes,
+    network_routes.routes,
+    volume_routes.routes,
 )
 _MOST_JSON_BYTES = 4 << 20
 _VERSION_PREFIX = r"/v{version:\d{1,4}\.\d{1,4}}"

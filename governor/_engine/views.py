@@ -7,6 +7,7 @@ import time
 
 from governor._engine.container import Container
 from governor._engine.fields import Json
+from governor._engine.fittings import shown_mounts
 from governor._engine.record import State
 from governor._engine.times import NS_PER_S, rfc3339, rough_duration
 
@@ -45,8 +46,8 @@ def inspected(container: Container) -> Json:
         "ExecIDs": [command.id for command in execs if command.exit_code is None] or None,
         "Config": record.config,
         "HostConfig": host_config,
-        "Mounts": _mounts(container),
-        "NetworkSettings": _network_settings(container) | {"Ports": _ports(container)},
+        "Mounts": shown_mounts(container),
+        "NetworkSettings": container.engine.networks.settings_of(container) | {"Ports": _ports(container)},
     }
 
 
@@ -64,17 +65,9 @@ def listed(container: Container) -> Json:
         "Status": _status(container),
         "Ports": _listed_ports(container),
         "HostConfig": {"NetworkMode": record.host_config.get("NetworkMode") or "bridge"},
-        "Mounts": _mounts(container),
-        "NetworkSettings": {"Networks": _network_settings(container)["Networks"]},
+        "Mounts": shown_mounts(container),
+        "NetworkSettings": {"Networks": container.engine.networks.settings_of(container)["Networks"]},
     }
-
-
-def _mounts(container: Container) -> list[Json]:
-    return container.record.mounts
-
-
-def _network_settings(container: Container) -> Json:
-    return {"Networks": container.record.networks}
 
 
 def _state(container: Container) -> Json:

@@ -5,7 +5,7 @@ each link as it would for a command, and none can lead out. From then on it impo
 since either would load code from the sandbox's files.
 
 Its one argument is a `CopyOrder` as JSON. It prints a line of JSON, which describes the path or has an `error`.
-For `pack` and `export` the archive follows that line. For `unpack` it has read the archive from its standard input by then.
+For `pack` and `export` the archive follows that line. For `unpack` the archive is its standard input.
 """
 
 from __future__ import annotations

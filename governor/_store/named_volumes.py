@@ -38,7 +38,7 @@ class NamedVolume:
             return None
 
     def make(self, fields: dict[str, Any]) -> int:
-        """It appears whole and held, or not at all. One that is there already stays as it is. Returns as `hold` does."""
+        """It appears whole, or not at all, and is held as by `hold`. One that is there already stays as it is."""
         self.store.create()
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         draft = f"{self.store.path}/trash/{new_id()}"

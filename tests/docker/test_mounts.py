@@ -1,0 +1,98 @@
+import contextlib
+import os
+
+import docker
+import pytest
+from docker.types import Mount
+from support.engines import IMAGE
+
+
+@pytest.fixture
+def volume_name(client):
+    name = f"test-{os.urandom(4).hex()}"
+    yield name
+    with contextlib.suppress(docker.errors.NotFound):
+        client.volumes.get(name).remove()
+
+
+def test_one_folder_can_be_bound_twice_and_a_missing_one_is_made(started, tmp_path):
+    shared = tmp_path / "new"
+    container = started(volumes=[f"{shared}:/one", f"{shared}:/two:ro"], tmpfs={"/one/scratch": ""})
+    assert container.exec_run(["sh", "-c", "echo hello >/one/a; touch /one/scratch/b; cat /two/a"]).output == b"hello\n"
+    assert container.exec_run("touch /two/c").exit_code == 1
+    assert sorted(path.name for path in shared.rglob("*")) == ["a", "scratch"]
+    assert {mount["Destination"]: mount["RW"] for mount in container.attrs["Mounts"]} == {"/one": True, "/two": False}
+    assert container.exec_run("pwd").output == b"/\n"
+
+
+def test_a_tmpfs_has_its_size_and_is_empty_after_a_restart(started):
+    container = started(tmpfs={"/scratch": "size=1m"}, read_only=True)
+    assert container.exec_run("dd if=/dev/zero of=/scratch/small bs=512k count=1").exit_code == 0
+    assert b"No space left" in container.exec_run("dd if=/dev/zero of=/scratch/big bs=512k count=2").output
+    assert b"Read-only" in container.exec_run("touch /srv/a").output
+    container.restart(timeout=0)
+    assert container.exec_run("ls /scratch").output == b""
+
+
+def test_a_named_volume_is_filled_from_the_image_and_outlasts_its_containers(volume_name, client, started):
+    first = started(volumes=[f"{volume_name}:/home"])
+    assert first.exec_run("touch /home/app/note", user="app").exit_code == 0
+    with pytest.raises(docker.errors.APIError, match="volume is in use"):
+        client.volumes.get(volume_name).remove()
+    first.remove(force=True, v=True)
+    second = started(mounts=[Mount("/data", volume_name)])
+    assert second.exec_run("stat -c '%u %a' /data/app /data/app/note").output == b"1000 700\n1000 644\n"
+    assert [volume.name for volume in client.volumes.list(filters={"name": volume_name})] == [volume_name]
+
+
+def test_an_anonymous_volume_is_shared_by_volumes_from_and_goes_with_its_container(client, started):
+    owner = started(volumes=["/data"])
+    name = owner.attrs["Mounts"][0]["Name"]
+    owner.exec_run("touch /data/a")
+    reader = started(volumes_from=[f"{owner.id}:ro"])
+    assert reader.exec_run("ls /data").output == b"a\n"
+    assert reader.exec_run("touch /data/b").exit_code == 1
+    reader.remove(force=True, v=True)
+    assert client.volumes.get(name)
+    owner.remove(force=True, v=True)
+    with pytest.raises(docker.errors.NotFound):
+        client.volumes.get(name)
+
+
+def test_a_prune_takes_only_the_unused_volumes(volume_name, client, create):
+    used = client.volumes.create(labels={"of": volume_name})
+    unused = client.volumes.create(labels={"of": volume_name})
+    container = create(volumes=[f"{used.name}:/data"])
+    assert client.volumes.prune({"label": f"of={volume_name}"})["VolumesDeleted"] == [unused.name]
+    container.remove()
+    used.remove()
+
+
+def test_capabilities_can_be_added_and_dropped(started):
+    container = started(cap_add=["SYS_ADMIN"], cap_drop=["CHOWN"])
+    mask = int(container.exec_run("grep CapEff /proc/self/status").output.split()[1], 16)
+    assert mask == 0xA80425FB & ~1 | 1 << 21
+    assert container.exec_run("chown app /srv").exit_code == 1
+
+
+@pytest.mark.governor_only
+def test_an_added_capability_gives_no_right_over_a_bind(started, tmp_path):
+    container = started(cap_add=["ALL"], volumes=[f"{tmp_path}:/given:ro"])
+    assert container.exec_run("busybox mount -o remount,bind,rw /given").exit_code != 0
+    assert b"Read-only" in container.exec_run("touch /given/a").output
+
+
+@pytest.mark.governor_only
+def test_a_refused_mount_says_why_and_leaves_no_volume(volume_name, client, docker_host):
+    refused = {
+        f"{os.path.expanduser('~')}:/a:ro": "the home folder.*--ro",
+        f"{os.environ['GOVERNOR_STATE_DIR']}:/a": "the state folder.*--rw",
+        f"{docker_host.removeprefix('unix://')}:/a": "the engine's socket",
+        "../up:/a": "absolute path",
+        "/srv:/a:rshared": "rshared",
+        "/srv:/data": "Duplicate mount point",
+    }
+    for bind, reason in refused.items():
+        with pytest.raises(docker.errors.APIError, match=reason):
+            client.api.create_container(IMAGE, host_config={"Binds": [f"{volume_name}:/data", bind]})
+    assert not client.volumes.list(filters={"name": volume_name})
