@@ -21,6 +21,7 @@ from governor._client.sandbox_core import allow_only
 from governor._client.steps import drive_async
 from governor._engine.container import Container
 from governor._engine.engine import Engine
+from governor._policy.hosts import EVERYWHERE
 from governor._text.names import MOST_AGENT_CHARACTERS, printable, quoted
 from governor.adapters import _replies
 from governor.adapters._containers import last_words, program_ended
@@ -54,6 +55,7 @@ class ComposeProject:
             agent_of=self._agent_of,
             on_open=self._set_way_out,
         )
+        self._engine.build_hosts = (*policy.allow_hosts, EVERYWHERE)  # As under Docker, a closed task still builds.
         self._program: list[str] = []
         self._files: list[Path] = []
         self._hosts: list[str] | None = None  # These replace the policy's way out, unless this is None.
@@ -209,7 +211,7 @@ class ComposeService:
     @property
     def sandbox(self) -> AsyncSandbox:
         if not self._container.sandbox:
-            raise SandboxGone(_ending(self._container))
+            raise SandboxGone(_obituary(self._container))
         return self._container.sandbox
 
     @property

@@ -357,7 +357,7 @@ async def until_told(environment):
 
 def test_the_model_is_told_once_when_a_sidecar_is_killed_at_its_own_limit(tasks):
     grows = ["sh", "-c", "until test -e grow; do sleep 0.1; done; exec misbehave hog 256 sleep 60"]
-    with_sidecar(tasks / "hog", command=grows, mem_limit="64m", healthcheck={"disable": True})
+    with_sidecar(tasks / "hog", command=grows, mem_limit="64m", healthcheck={"test": "true", "interval": "0.2s"})
 
     async def work(environment):
         assert (await environment.exec("true")).stderr == ""
