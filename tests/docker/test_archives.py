@@ -5,7 +5,7 @@ import tarfile
 import docker
 import pytest
 from support.images import entry, folder, link, tar_of
-from support.waiting import wait_until
+from support.waiting import until
 
 
 def members_of(chunks):
@@ -74,7 +74,7 @@ def test_a_client_that_vanishes_in_an_archive_harms_nothing(started, docker_host
         sock.connect(docker_host.removeprefix("unix://"))
         head = f"PUT /containers/{container.id}/archive?path=/srv HTTP/1.1\r\nHost: x\r\n"
         sock.sendall(f"{head}Content-Length: {len(archive)}\r\n\r\n".encode() + archive[: 4 << 20])
-        wait_until(lambda: container.exec_run("test -e /srv/big").exit_code == 0)
+        until(lambda: container.exec_run("test -e /srv/big").exit_code == 0)
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(docker_host.removeprefix("unix://"))
         sock.sendall(f"GET /containers/{container.id}/archive?path=/ HTTP/1.1\r\nHost: x\r\n\r\n".encode())

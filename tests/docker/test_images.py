@@ -3,13 +3,14 @@ import io
 import json
 import os
 import socket
+import subprocess
 
 import docker
 import pytest
 from support.command import json_of
 from support.engines import IMAGE
 from support.images import busybox_root, entry, tar_of
-from support.waiting import wait_until
+from support.waiting import until
 
 
 @pytest.fixture
@@ -118,5 +119,38 @@ def test_a_build_ends_when_its_client_vanishes(name, client, docker_host):
         assert any(marker.encode() in line for line in lines)
         assert "governor image build" in json.dumps(json_of("ps"))
         imported(client, name, b"").remove()  # A removal doesn't wait for the build.
-    wait_until(lambda: "governor image build" not in json.dumps(json_of("ps")))
+    until(lambda: "governor image build" not in json.dumps(json_of("ps")))
     assert not client.images.list(name)
+
+
+@pytest.fixture
+def registry(tmp_path):
+    """The address of a registry on the loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+    (tmp_path / "registry.yml").write_text(
+        json.dumps({"version": "0.1", "storage": storage, "http": {"addr": address}})
+    )
+    log = tmp_path / "registry.log"
+    argv = ["docker-registry", "serve", tmp_path / "registry.yml"]
+    with open(log, "wb") as file, subprocess.Popen(argv, stdout=file, stderr=file) as process:
+        try:
+            until(lambda: "listening on" in log.read_text())
+            yield address
+        finally:
+            process.kill()
+
+
+@pytest.mark.native
+def test_a_saved_image_can_be_pushed_by_skopeo_and_is_pulled_when_it_is_run(name, client, cli, registry, tmp_path):
+    imported(client, name, b"pulled")
+    cli("save", "-o", tmp_path / "saved.tar", name)
+    remote = f"{registry}/{name}:1"
+    copy = ["skopeo", "copy", "-q", "--dest-tls-verify=false", "docker-archive:saved.tar", f"docker://{remote}"]
+    subprocess.run(copy, cwd=tmp_path, check=True)
+    assert cli("run", "--rm", remote, "cat", "/srv/text").stdout == "pulled"
+    assert "up to date" in cli("pull", remote).stdout
+    cli("rmi", remote)
+    with pytest.raises(docker.errors.NotFound):
+        client.images.pull(f"{registry}/{name}:missing")

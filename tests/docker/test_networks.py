@@ -7,7 +7,7 @@ import docker
 import pytest
 from docker.types import IPAMConfig, IPAMPool
 from support.engines import IMAGE, client_of, serving
-from support.waiting import wait_until
+from support.waiting import until
 
 # It listens only at the address that its own name has.
 SERVER = 'echo served >/srv/index.html; exec httpd -f -h /srv -p "$(hostname -i):8000"'
@@ -54,7 +54,7 @@ def test_containers_find_each_other_by_name_and_alias_only_while_they_share_a_ne
     network.connect(server, aliases=["web"], ipv4_address="172.29.7.9")
     server.start()
     visitor = started(network=network.name)
-    wait_until(lambda: fetch(visitor, "web:8000") == b"served\n")
+    until(lambda: fetch(visitor, "web:8000") == b"served\n")
     assert fetch(visitor, f"{server.name}:8000") == fetch(visitor, "172.29.7.9:8000") == b"served\n"
     network.reload()
     assert network.attrs["Containers"][server.id]["IPv4Address"] == "172.29.7.9/24"
@@ -65,14 +65,14 @@ def test_containers_find_each_other_by_name_and_alias_only_while_they_share_a_ne
     assert b"bad address" in fetch(visitor, "web:8000")
     network.connect(visitor)
     server.restart(timeout=0)
-    wait_until(lambda: fetch(visitor, "web:8000") == b"served\n")
+    until(lambda: fetch(visitor, "web:8000") == b"served\n")
 
 
 def test_a_container_can_have_the_network_of_another_that_has_changed_it(started):
     holder = started(cap_add=["NET_ADMIN"], extra_hosts={"made.up": "10.9.8.7"})
     assert holder.exec_run("busybox ip address add 10.9.8.7/32 dev lo").exit_code == 0
     guest = started("echo served >/srv/index.html; httpd -f -h /srv -p 8000", network_mode=f"container:{holder.name}")
-    wait_until(lambda: fetch(holder, "made.up:8000") == b"served\n")
+    until(lambda: fetch(holder, "made.up:8000") == b"served\n")
     assert fetch(guest, "made.up:8000") == b"served\n"
 
 
