@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from governor._client.sandbox_core import furnish, wait_for_turn
 from governor._engine import fittings, ports
-from governor._engine.config import signal_number, variables_in
+from governor._engine.config import signal_number
 from governor._engine.errors import ApiError, Conflict, NotFound
 from governor._engine.fields import Json, field
 from governor._engine.health import Health, has_health_check
@@ -212,8 +212,8 @@ class Container:
             return await undo.enter_async_context(sandbox)
 
     def _variables(self) -> dict[str, str]:
-        config = self.record.config
-        return {"HOSTNAME": config["Hostname"]} | variables_in(config["Env"])
+        """The sandbox adds its image's variables itself, beneath those of the engine's policy."""
+        return {"HOSTNAME": self.record.config["Hostname"]} | self.record.variables
 
     async def _start_main_program(self, sandbox: AsyncSandbox) -> Program:
         assert self._translation

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from governor._engine import fittings, images
-from governor._engine.config import config_from
+from governor._engine.config import config_from, variables_in
 from governor._engine.container import Container
 from governor._engine.errors import BadRequest, Conflict, NotFound
 from governor._engine.execs import Exec
-from governor._engine.fields import Json, field
+from governor._engine.fields import Json, field, words
 from governor._engine.ports import bindings_in
 from governor._engine.program import checked_size
 from governor._engine.record import Record, State
@@ -67,6 +67,7 @@ class Containers:
         name = self._checked_name(name or f"container-{container_id[:12]}")
         record = Record(container_id, name, image.id, config, host_config, created_ns=time.time_ns())
         warnings += fittings.fit_out(engine, record, body)
+        record.variables = variables_in(words(body, "Env"))
         engine.folder.save(record)
         container = self._add(record)
         engine.report.containers_made += 1

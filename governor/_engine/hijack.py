@@ -15,6 +15,7 @@ from aiohttp import web
 _FRAME_HEAD = struct.Struct(">BxxxI")
 _MOST_UNSENT_BYTES = 1 << 20
 _MOST_HEAD_WAIT_S = 10
+_LINGER_S = 2
 
 
 def framed(stream: int, data: bytes, has_terminal: bool) -> bytes:
@@ -41,12 +42,14 @@ class Hijacked(asyncio.Protocol):
         self._has_room.set()
         self._holds_back = True
         self._has_read_head = False
+        self._has_all_input = False
+        self._is_ending = False
 
     async def send(self, stream: int, data: bytes) -> None:
         if stream not in self._streams:
             return
         await self._await_head_read()
-        if not self._transport.is_closing():
+        if not self._is_ending and not self._transport.is_closing():
             self._transport.write(framed(stream, data, self._has_terminal))
             await self._has_room.wait()
 
@@ -56,8 +59,21 @@ class Hijacked(asyncio.Protocol):
         self._has_room.set()
 
     def close(self) -> None:
-        """What has been sent still reaches the client."""
-        self._transport.close()
+        """What has been sent still reaches the client.
+
+        A socket that is closed with input unread gives its client a reset, so one that may still write gets a while.
+        """
+        if self._is_ending or self._transport.is_closing():
+            return
+        self._is_ending = True
+        self._has_room.set()
+        if self._has_all_input:
+            self._transport.close()
+            return
+        self.input.feed_eof()
+        self._transport.resume_reading()
+        self._transport.write_eof()
+        asyncio.get_running_loop().call_later(_LINGER_S, self._transport.close)
 
     async def _await_head_read(self) -> None:
         """docker-py reads the headers through a buffer and the rest from the socket, and loses what came with them."""
@@ -72,11 +88,13 @@ class Hijacked(asyncio.Protocol):
                 await asyncio.sleep(waited_s / 4)
 
     def data_received(self, data: bytes) -> None:
-        self.input.feed_data(data)
+        if not self._is_ending:
+            self.input.feed_data(data)
 
     def eof_received(self) -> bool:
         self.input.feed_eof()
-        return True  # The client has no more input, and still reads.
+        self._has_all_input = True
+        return not self._is_ending  # The client has no more input, and may still read.
 
     def pause_writing(self) -> None:
         if self._holds_back:

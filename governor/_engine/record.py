@@ -25,6 +25,7 @@ class Record:
     config: Json  # This is Docker's Config, with the image's settings filled in.
     host_config: Json
     created_ns: int
+    variables: dict[str, str] = field(default_factory=dict)  # These are the client's own, without the image's.
     state: State = State.CREATED
     started_ns: int = 0
     finished_ns: int = 0

@@ -18,6 +18,7 @@ from governor._engine import (
     stream_routes,
     system_routes,
     transfer_routes,
+    usage_routes,
     volume_routes,
 )
 from governor._engine.calls import API_VERSION, ENGINE, OLDEST_API_VERSION, version_in, version_of
@@ -33,6 +34,7 @@ _ROUTE_TABLES = (
     container_routes.routes,
     stream_routes.routes,
     exec_routes.routes,
+    usage_routes.routes,
     archive_routes.routes,
     transfer_routes.routes,
     image_routes.routes,
