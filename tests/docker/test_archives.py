@@ -19,7 +19,7 @@ def test_an_archive_goes_in_and_comes_out_with_its_owners_modes_and_links(starte
         folder("pack", 0o750, owner=1000),
         entry("pack/deep/run", b"echo hello", mode=0o755, owner=1001, mtime=1234),
         link("pack/soft", "deep/run"),
-        link("pack/zhard", "pack/deep/run", tarfile.LNKTYPE),
+        entry("pack/zhard", kind=tarfile.LNKTYPE, linkname="pack/deep/run", mode=0o755, owner=1001, mtime=1234),
     )
     assert container.put_archive("/srv", archive)
     assert container.exec_run("stat -c '%u %a %h %Y' /srv/pack/deep/run").output == b"1001 755 2 1234\n"
