@@ -5,7 +5,7 @@ import tarfile
 import docker
 import pytest
 from support.images import entry, folder, link, tar_of
-from support.waiting import wait_until
+from support.waiting import until
 
 
 def members_of(chunks):
@@ -19,7 +19,7 @@ def test_an_archive_goes_in_and_comes_out_with_its_owners_modes_and_links(starte
         folder("pack", 0o750, owner=1000),
         entry("pack/deep/run", b"echo hello", mode=0o755, owner=1001, mtime=1234),
         link("pack/soft", "deep/run"),
-        link("pack/zhard", "pack/deep/run", tarfile.LNKTYPE),
+        entry("pack/zhard", kind=tarfile.LNKTYPE, linkname="pack/deep/run", mode=0o755, owner=1001, mtime=1234),
     )
     assert container.put_archive("/srv", archive)
     assert container.exec_run("stat -c '%u %a %h %Y' /srv/pack/deep/run").output == b"1001 755 2 1234\n"
@@ -74,7 +74,7 @@ def test_a_client_that_vanishes_in_an_archive_harms_nothing(started, docker_host
         sock.connect(docker_host.removeprefix("unix://"))
         head = f"PUT /containers/{container.id}/archive?path=/srv HTTP/1.1\r\nHost: x\r\n"
         sock.sendall(f"{head}Content-Length: {len(archive)}\r\n\r\n".encode() + archive[: 4 << 20])
-        wait_until(lambda: container.exec_run("test -e /srv/big").exit_code == 0)
+        until(lambda: container.exec_run("test -e /srv/big").exit_code == 0)
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect(docker_host.removeprefix("unix://"))
         sock.sendall(f"GET /containers/{container.id}/archive?path=/ HTTP/1.1\r\nHost: x\r\n\r\n".encode())
