@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 
 from governor._engine import fields
-from governor._engine.errors import BadRequest
+from governor._engine.errors import BadRequest, refusal
 from governor._engine.fields import Json, field
 from governor._text.names import quoted
 
@@ -15,10 +15,13 @@ _LEAST_HEALTH_TIME_NS = 10**6
 
 
 def config_from(body: Json, image_config: Json, container_id: str) -> Json:
+    for name in ("Domainname", "MacAddress"):
+        if body.get(name):
+            raise refusal(name)
     config: Json = {name: field(body, name, bool) for name in _SWITCHES}
     config["Image"] = field(body, "Image", str)
     config["Hostname"] = field(body, "Hostname", str) or container_id[:12]
-    config["Domainname"] = field(body, "Domainname", str)
+    config["Domainname"] = ""
     for name in ("User", "WorkingDir", "StopSignal"):
         config[name] = field(body, name, str) or field(image_config, name, str)
     for name in ("ExposedPorts", "Volumes"):

@@ -19,34 +19,29 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from governor._client.sandbox_core import furnish, wait_for_turn
-from governor._engine import fittings, ports
+from governor._engine import fittings, ports, restarts
 from governor._engine.config import signal_number
+from governor._engine.console import Console
 from governor._engine.errors import ApiError, Conflict, NotFound
 from governor._engine.fields import Json, field
 from governor._engine.health import Health, has_health_check
-from governor._engine.hijack import Hijacked
 from governor._engine.logs import Log
-from governor._engine.program import CannotRun, Program, checked_size, drop_input, exit_code_of
+from governor._engine.program import CannotRun, Program, checked_size, exit_code_of
 from governor._engine.record import Record, State, snapshot_prefix
 from governor._engine.settings import Translation
-from governor._engine.times import NS_PER_S
+from governor._engine.verdicts import Verdicts, is_lack_of_the_hosts
 from governor._policy.limits import CGROUP_LIMITS
-from governor.errors import EXPECTED, SandboxGone, SandboxPolicyError
-from governor.result import LimitHit, Outcome, SandboxResult
+from governor.errors import EXPECTED, SandboxGone, SandboxNotAvailable, SandboxPolicyError
+from governor.result import Outcome, SandboxResult
 from governor.sandbox_async import AsyncSandbox
 from governor.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from governor._engine.engine import Engine
 
-ROOM_WAIT_S = 30
+_ROOM_WAIT_S = 30
 _USUAL_STOP_WAIT_S = 10
 _LAST_COPIES_WAIT_S = 30
-_REPORTED_HOLD_S = 1
-_FIRST_RESTART_DELAY_S = 0.1
-_LONGEST_RESTART_DELAY_S = 60
-_STEADY_RUN_S = 10
-_NOT_AT_A_LIMIT = (Outcome.EXITED, Outcome.SIGNALED, Outcome.CANCELLED)
 
 
 class Container:
@@ -54,6 +49,7 @@ class Container:
         self.engine = engine
         self.record = record
         self.log = Log(engine.folder.of_container(record.id))
+        self.console = Console(self)
         self.sandbox: AsyncSandbox | None = None
         self.program: Program | None = None
         self.result: SandboxResult | None = None  # This is how its program last ended.
@@ -63,8 +59,7 @@ class Container:
         self._lock = asyncio.Lock()
         self._while_running = contextlib.AsyncExitStack()  # This undoes all that a start has set up.
         self._exit: asyncio.Future[int] = asyncio.Future()  # Each exit gets a new one.
-        self._has_started = asyncio.Event()
-        self._clients: set[Hijacked] = set()
+        self._verdicts = Verdicts(self)
         self._copies: set[asyncio.Future[None]] = set()  # Each is done when its user of `files` is.
         self._translation: Translation | None = None
         self._is_stopped_on_purpose = False
@@ -104,10 +99,6 @@ class Container:
     @property
     def has_terminal(self) -> bool:
         return bool(self.record.config["Tty"])
-
-    @property
-    def keeps_log(self) -> bool:
-        return bool(field(self.record.host_config, "LogConfig", dict).get("Type") != "none")
 
     def save(self) -> None:
         self.engine.folder.save(self.record)
@@ -150,7 +141,12 @@ class Container:
 
     async def start_program(self, argv: list[str], **options: Any) -> Program:
         assert self._translation
-        return await Program.start(self.live_sandbox(), argv, policy=self._translation.policy, **options)
+        try:
+            return await Program.start(self.live_sandbox(), argv, policy=self._translation.policy, **options)
+        except (SandboxNotAvailable, OSError) as error:
+            if is_lack_of_the_hosts(error):
+                self._spoil("not_started", f"A command could not be started: {error}")
+            raise
 
     async def _launch(self) -> None:
         record = self.record
@@ -164,7 +160,7 @@ class Container:
                 self.ports = await ports.publish(sandbox, bindings, undo)
                 if self.engine.on_open:
                     await self.engine.on_open(self, sandbox)
-                program = await self._start_main_program(sandbox)
+                program = await self._start_main_program(sandbox, record.argv)
                 self._while_running = undo.pop_all()
         except (ApiError, *EXPECTED) as error:
             await self._note_failed_start(error)
@@ -178,7 +174,7 @@ class Container:
         if has_health_check(record.config):
             self.health = Health(self)
             self._while_running.callback(self.engine.spawn(self.health.watch(sandbox)).cancel)
-        self._has_started.set()
+        self.console.has_program.set()
         self._become(State.RUNNING, "start")
 
     async def _open_sandbox(self, undo: contextlib.AsyncExitStack, is_to_run: bool) -> AsyncSandbox:
@@ -199,16 +195,16 @@ class Container:
             agent=engine.agent_of(self),
             pool=engine.pool,
             backend=engine.backend,
-            on_event=self._note_event,
+            on_event=self._verdicts.note_event,
             snapshot=snapshot,
         )
         furnish(sandbox, furnishing)
         try:
-            async with asyncio.timeout(ROOM_WAIT_S):
+            async with asyncio.timeout(_ROOM_WAIT_S):
                 await wait_for_turn(sandbox)
         except TimeoutError:
-            message = f"The pool had no room for this container within {ROOM_WAIT_S} s. Run fewer at a time."
-            engine.report.spoiled.add(self._report_entry(outcome="no_room", message=message))
+            message = f"The pool had no room for this container within {_ROOM_WAIT_S} s. Run fewer at a time."
+            self._verdicts.note_spoiled("no_room", message)
             raise ApiError(message) from None
         with until_open:
             return await undo.enter_async_context(sandbox)
@@ -217,11 +213,11 @@ class Container:
         """The sandbox adds its image's variables itself, beneath those of the engine's policy."""
         return {"HOSTNAME": self.record.config["Hostname"]} | self.record.variables
 
-    async def _start_main_program(self, sandbox: AsyncSandbox) -> Program:
+    async def _start_main_program(self, sandbox: AsyncSandbox, argv: list[str]) -> Program:
         assert self._translation
         program = await Program.start(
             sandbox,
-            self.record.argv,
+            argv,
             user=self.user or "",
             has_terminal=self.has_terminal,
             has_input=self.record.config["OpenStdin"],
@@ -233,6 +229,8 @@ class Container:
 
     async def _note_failed_start(self, error: Exception) -> None:
         self.ports = {}
+        if isinstance(error, (SandboxNotAvailable, OSError)):
+            self._verdicts.note_spoiled("not_started", str(error))
         self.record.error = str(error)
         self.record.exit_code = error.exit_code if isinstance(error, CannotRun) else 128
         self._become(State.EXITED if self.record.started_ns else State.CREATED)
@@ -241,28 +239,6 @@ class Container:
             await self._discard(with_volumes=True)
 
     # Running.
-
-    async def attach(self, client: Hijacked, has_input: bool) -> None:
-        """Carry the program's streams until it ends. A container that doesn't run yet is waited for."""
-        self._clients.add(client)
-        feeder = self.engine.spawn(self._feed(client, has_input))
-        try:
-            await client.closed.wait()
-        finally:
-            self._clients.discard(client)
-            if not self.is_live:  # Otherwise it ends by itself, when it has passed on the last of the input.
-                feeder.cancel()
-
-    async def _feed(self, client: Hijacked, has_input: bool) -> None:
-        config = self.record.config
-        if not has_input or not config["OpenStdin"]:
-            await drop_input(client.input)
-            return
-        await self._has_started.wait()
-        if self.program:
-            await self.program.feed(client.input, closes_input=config["StdinOnce"])
-        if not config["StdinOnce"]:
-            client.close()
 
     async def pause(self) -> None:
         async with self._lock:
@@ -329,49 +305,19 @@ class Container:
             self._copies.remove(copy)
             copy.set_result(None)
 
-    # Verdicts.
-
     def note_result(self, result: SandboxResult) -> None:
         """Take in the verdict on any of its commands. One that the host has spoiled stops the container."""
         assert self._translation
-        report = self.engine.report
-        entry = self._report_entry(run_id=result.run_id, outcome=result.outcome.value, message=result.message)
         if result.retryable:
-            if not self.record.error:
-                self.record.error = result.message
-                report.spoiled.add(entry)
-            self._is_stopped_on_purpose = True
-            if self.program:
-                self.program.process.kill()
-            return
-        limits = {hit.limit for hit in result.hits if hit.limit in ("memory", "pids")}
-        if result.outcome not in _NOT_AT_A_LIMIT:
-            limits.add(result.outcome.value)
-        if "memory" in limits:
-            self._note_oom_kill()
-        unasked = limits - self._translation.asked_for
-        if unasked:
-            report.killed.add(entry | {"limits": sorted(unasked)})
+            self._spoil(result.outcome.value, result.message, result.run_id)
+        else:
+            self._verdicts.note_limits(result, self._translation.asked_for)
 
-    def _note_event(self, event: object) -> None:
-        if isinstance(event, LimitHit) and event.limit == "memory":
-            self._note_oom_kill()
-
-    def _note_oom_kill(self) -> None:
-        if not self.record.was_oom_killed:
-            self.record.was_oom_killed = True
-            self.announce("oom")
-
-    def _note_whole_run(self, result: SandboxResult) -> None:
-        """The main program runs for as long as the sandbox does, so its result has every hold and refusal."""
-        report = self.engine.report
-        if (result.usage.held_s or 0) > _REPORTED_HOLD_S:
-            report.held.add(self._report_entry(held_s=result.usage.held_s))
-        for denial in result.denied:
-            report.add_denial(denial)
-
-    def _report_entry(self, **facts: object) -> Json:
-        return {"container": self.name, "id": self.id, "image": self.record.config["Image"]} | facts
+    def _spoil(self, outcome: str, message: str, run_id: str | None = None) -> None:
+        self._verdicts.note_spoiled(outcome, message, run_id)
+        self._is_stopped_on_purpose = True
+        if self.program:
+            self.program.process.kill()
 
     # Stopping.
 
@@ -445,28 +391,32 @@ class Container:
             return self.next_exit()
 
     async def _follow(self, program: Program) -> None:
-        result = await program.relay(self._take_output, self._stop_holding_back)
+        result = await program.relay(self.console.take_output, self.console.stop_holding_back)
+        self.note_result(result)
+        self._verdicts.note_main_result(result)
         async with self._lock:
+            if await self._replace_idle_program(result):
+                return
             await self._wind_up(result)
         if self.state is State.RESTARTING:
             await self._restart_after_a_while()
 
-    async def _take_output(self, stream: int, data: bytes) -> None:
-        if self.keeps_log:
-            self.log.add(stream, data)
-        for client in list(self._clients):
-            await client.send(stream, data)
-
-    def _stop_holding_back(self) -> None:
-        for client in self._clients:
-            client.stop_holding_back()
+    async def _replace_idle_program(self, result: SandboxResult) -> bool:
+        """`restarts.idle_program` says why. Return False if the container is to stop."""
+        is_stray_signal = result.outcome is Outcome.SIGNALED and not self._is_stopped_on_purpose
+        argv = restarts.idle_program(self.record)
+        if not is_stray_signal or not argv or self.state is not State.RUNNING or self.console.clients:
+            return False
+        try:
+            self.program = await self._start_main_program(self.live_sandbox(), argv)
+        except (ApiError, *EXPECTED):
+            return False
+        self.engine.spawn(self._follow(self.program))
+        return True
 
     async def _wind_up(self, result: SandboxResult) -> None:
         record = self.record
         self.program = None
-        self._has_started.clear()
-        self.note_result(result)
-        self._note_whole_run(result)
         removes_itself = bool(record.host_config.get("AutoRemove")) and not self._restarts_under_way
         await self._close_sandbox(keeps_files=not (removes_itself or self._is_to_be_removed))
         self.result = result
@@ -474,7 +424,8 @@ class Container:
         record.finished_ns = time.time_ns()
         if self.health:
             self.health.status = "unhealthy"
-        self._become(State.RESTARTING if self._is_to_restart() else State.EXITED)
+        is_to_restart = not self._is_stopped_on_purpose and restarts.is_to_restart(record)
+        self._become(State.RESTARTING if is_to_restart else State.EXITED)
         self.announce("die", exitCode=str(record.exit_code))
         self._tell_of_exit()
         if removes_itself:
@@ -489,10 +440,11 @@ class Container:
                 if keeps_files:
                     await self._keep_files(self.sandbox)
         except EXPECTED as error:
-            lost = f"What it wrote since it started could not be kept: {error}"
-            if not self.record.error and not isinstance(error, SandboxGone):
-                self.engine.report.spoiled.add(self._report_entry(outcome="files_lost", message=lost))
-            self.record.error = f"{self.record.error} {lost}".lstrip()
+            lost = f"What the container wrote since it started could not be kept: {error}"
+            if isinstance(error, SandboxGone):  # Its program's verdict has said whose fault that was.
+                self.record.error = self.record.error or lost
+            else:
+                self._verdicts.note_spoiled("files_lost", lost)
         self.sandbox = None
         self.ports = {}
 
@@ -506,24 +458,10 @@ class Container:
     def _tell_of_exit(self) -> None:
         self._exit.set_result(self.record.exit_code)
         self._exit = asyncio.Future()
-        self.log.wake_readers()
-        for client in self._clients:
-            client.close()
-
-    def _is_to_restart(self) -> bool:
-        policy = field(self.record.host_config, "RestartPolicy", dict)
-        if self._is_stopped_on_purpose:
-            return False
-        if policy.get("Name") == "on-failure":
-            most = policy.get("MaximumRetryCount")
-            return self.record.exit_code != 0 and (not most or self.record.restart_count < most)
-        return policy.get("Name") in ("always", "unless-stopped")
+        self.console.end_streams()
 
     async def _restart_after_a_while(self) -> None:
-        """The delay doubles for as long as the program keeps ending soon after its start."""
-        if self.record.finished_ns - self.record.started_ns > _STEADY_RUN_S * NS_PER_S:
-            self._restart_delay_s = 0
-        self._restart_delay_s = min(2 * self._restart_delay_s or _FIRST_RESTART_DELAY_S, _LONGEST_RESTART_DELAY_S)
+        self._restart_delay_s = restarts.next_delay_s(self.record, self._restart_delay_s)
         await asyncio.sleep(self._restart_delay_s)
         async with self._lock:
             if self.state is State.RESTARTING:

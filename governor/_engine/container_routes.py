@@ -24,7 +24,6 @@ from governor._engine.errors import BadRequest, NotFound, NotServed
 from governor._engine.fields import field
 from governor._engine.filters import Filters
 from governor._engine.record import State
-from governor._engine.times import moment_ns
 from governor._text.names import quoted
 
 routes = web.RouteTableDef()
@@ -203,7 +202,7 @@ async def prune(request: web.Request) -> web.Response:
     removed = []
     freed_bytes = 0
     for container in engine.containers:
-        is_old = all(container.record.created_ns < moment_ns(text) for text in filters.values("until"))
+        is_old = filters.is_before(container.record.created_ns)
         if container.state in (State.CREATED, State.EXITED) and is_old and filters.accepts_labels(container.labels):
             freed_bytes += container.stored_bytes()
             await engine.finish(container.remove(force=False, with_volumes=False))

@@ -55,7 +55,7 @@ class Containers:
     async def create(self, name: str, body: Json) -> tuple[Container, list[str]]:
         """Return the container, and the warnings about its settings."""
         engine = self._engine
-        container_id = os.urandom(32).hex()
+        container_id = _new_id()
         if not field(body, "Image", str):
             raise BadRequest("A container needs an Image.")
         image = engine.images.get(body["Image"])
@@ -145,3 +145,11 @@ class Containers:
                 "Remove or rename that one, or choose another name."
             )
         return name
+
+
+def _new_id() -> str:
+    """An id's first twelve characters are the usual host name, which would be read as an address if all were digits."""
+    while True:
+        container_id = os.urandom(32).hex()
+        if not container_id[:12].isdigit():
+            return container_id

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from governor._engine import fields
 from governor._engine.config import check_workdir, variables_in
-from governor._engine.errors import ApiError, BadRequest
+from governor._engine.errors import ApiError, BadRequest, refusal
 from governor._engine.fields import Json, field
 from governor._engine.hijack import Hijacked
 from governor._engine.program import STDERR, STDOUT, CannotRun, Program, checked_size, drop_input, exit_code_of
@@ -29,7 +29,7 @@ class Exec:
         if not self.argv:
             raise BadRequest("No exec command specified.")
         if field(body, "Privileged", bool):
-            raise BadRequest("Governor can't make an exec privileged (Privileged). Leave that option out.")
+            raise refusal("Privileged (a privileged exec)")
         self.user = field(body, "User", str) or container.user or ""
         self.has_terminal = field(body, "Tty", bool)
         self.has_input = field(body, "AttachStdin", bool)

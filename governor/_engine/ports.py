@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from governor._engine.errors import ApiError, BadRequest
-from governor._engine.fields import Json, field
+from governor._engine.fields import Json, field, objects
 from governor._text.names import quoted
 from governor.sandbox_async import AsyncSandbox
 
@@ -37,7 +37,7 @@ def bindings_in(config: Json, host_config: Json) -> list[Binding]:
             raise BadRequest(f"invalid port specification: {quoted(name)}. Write one such as 8000/tcp.")
         if match[2] not in (None, "tcp"):
             raise BadRequest(f"Governor publishes only TCP ports, not {name} (PortBindings). Leave that one out.")
-        bindings += [_binding(int(match[1]), place) for place in field(given, name, list) or [{}]]
+        bindings += [_binding(int(match[1]), place) for place in objects(given, name) or [{}]]
     if field(host_config, "PublishAllPorts", bool):
         bound = {binding.port for binding in bindings}
         bindings += [_binding(port, {}) for port in _exposed_tcp_ports(config) if port not in bound]
@@ -63,9 +63,7 @@ def _exposed_tcp_ports(config: Json) -> list[int]:
     return [int(match[1]) for match in matches if match and match[2] in (None, "tcp")]
 
 
-def _binding(port: int, place: object) -> Binding:
-    if not isinstance(place, dict):
-        raise BadRequest(f"PortBindings must hold objects with HostIp and HostPort, not {quoted(place)}.")
+def _binding(port: int, place: Json) -> Binding:
     address = field(place, "HostIp", str) or _LOOPBACK
     try:
         ipaddress.ip_address(address)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import os
 import termios
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from governor._client.streams import DEVNULL, PIPE
 from governor._engine.errors import BadRequest
-from governor._linux import files
+from governor._linux import procfs
 from governor._text.names import quoted
 from governor.errors import NoSuchUser
 from governor.policy import SandboxPolicy
@@ -66,7 +67,7 @@ class Program:
         except NoSuchUser as error:
             raise CannotRun(f"unable to find user {user}: {error}", 126) from None
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.ENOTDIR, errno.EISDIR):
+            if error.errno in (None, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC):
                 raise
             raise _why_not_run(error, argv[0], workdir) from None
         return cls(process, has_terminal)
@@ -74,9 +75,7 @@ class Program:
     @property
     def pid_inside(self) -> int:
         """Its number in the sandbox, which `kill` takes there. It is 0 once the program has ended."""
-        status = files.read(f"/proc/{self.process.pid}/status") or b""
-        numbers = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
-        return int(numbers[-1]) if numbers and self.process.poll() is None else 0
+        return 0 if self.process.poll() else procfs.pid_inside(self.process.pid) or 0
 
     async def relay(self, send: Callable[[int, bytes], Awaitable[None]], at_end: Callable[[], None]) -> SandboxResult:
         """Hand on all its output. `at_end` is called when it has ended, and must make `send` stop waiting."""
@@ -141,7 +140,7 @@ def exit_code_of(result: SandboxResult) -> int:
 
 
 def _why_not_run(error: OSError, program: str, workdir: str | None) -> CannotRun:
-    reason = errno.errorcode[error.errno or 0] if error.strerror is None else error.strerror.lower()
+    reason = os.strerror(error.errno or 0).lower()
     if workdir and error.filename == workdir:
         return CannotRun(f"unable to start container process: chdir to {quoted(workdir)} failed: {reason}", 126)
     if error.errno == errno.ENOENT and "/" not in program:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from governor._engine import fields
-from governor._engine.errors import BadRequest
+from governor._engine.errors import BadRequest, refusal
 from governor._engine.fields import Json, field
 from governor._policy.limits import PLENTY_OF_FILES
 from governor._policy.quantities import format_size
@@ -30,8 +30,8 @@ CONTAINER_DEFAULTS = SANDBOX_WORKSPACE.replace(
 
 # Each of these would change what a task can do, and a sandbox can't give it.
 _REFUSED = {
-    "Privileged": "privileged",
-    "Devices": "devices",
+    "Privileged": "a privileged container",
+    "Devices": "the host's devices",
     "DeviceRequests": "GPUs and other devices",
     "DeviceCgroupRules": "rules for devices",
     "CgroupParent": "a parent cgroup",
@@ -40,6 +40,8 @@ _REFUSED = {
     "Dns": "its own name servers",
     "DnsSearch": "search domains",
     "Sysctls": "sysctls",
+    "MaskedPaths": "its own masked paths",
+    "ReadonlyPaths": "its own read-only paths",
     "StorageOpt": "storage options",
     "OomKillDisable": "a memory limit that kills nothing",
     "CpuRealtimePeriod": "real-time scheduling",
@@ -123,11 +125,11 @@ def translate(config: Json, host_config: Json, defaults: SandboxPolicy, pool_byt
 def _refuse_what_cannot_be_given(host_config: Json) -> None:
     for name, meaning in _REFUSED.items():
         if host_config.get(name):
-            raise BadRequest(f"Governor can't give a container {meaning} ({name}). Leave that option out.")
+            raise refusal(f"{name} ({meaning})")
     for name, choices in _CHOICES.items():
         value = field(host_config, name, str)
         if value and value not in choices:
-            raise BadRequest(f"Governor can't give a container the {name} {quoted(value)}. Leave that option out.")
+            raise refusal(f"The {name} {quoted(value)}")
     driver = field(field(host_config, "LogConfig", dict), "Type", str)
     if driver not in _LOG_DRIVERS:
         raise BadRequest(f"Governor has no log driver {quoted(driver)} (LogConfig). Use json-file, local or none.")
@@ -181,15 +183,13 @@ def _cpus_in(cpuset: str) -> int:
 
 def _ulimits(host_config: Json, warnings: list[str]) -> dict[str, Any]:
     limits = {}
-    for ulimit in field(host_config, "Ulimits", list):
-        if not isinstance(ulimit, dict):
-            raise BadRequest(f"Ulimits must hold objects with Name, Soft and Hard, not {quoted(ulimit)}.")
+    for ulimit in fields.objects(host_config, "Ulimits"):
         name = field(ulimit, "Name", str)
         soft = field(ulimit, "Soft", int)
         if name in ("memlock", "nproc"):
             warnings.append(f"The ulimit {name} is passed over. Memory and PidsLimit bound the whole container.")
         elif name not in _ULIMITS:
-            raise BadRequest(f"Governor can't give a container the ulimit {quoted(name)}. Leave that option out.")
+            raise refusal(f"The ulimit {quoted(name)}")
         elif soft >= 0:
             limits[_ULIMITS[name]] = soft
     return limits
@@ -201,4 +201,4 @@ def _check_security_options(host_config: Json, warnings: list[str]) -> None:
         if setting == "seccomp=unconfined":
             warnings.append("seccomp=unconfined is passed over. The engine's --deny-syscalls says what is denied.")
         elif setting not in _TRUE_OF_EVERY_SANDBOX:
-            raise BadRequest(f"Governor can't give a container the SecurityOpt {quoted(option)}. Leave it out.")
+            raise refusal(f"The SecurityOpt {quoted(option)}")

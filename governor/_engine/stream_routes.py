@@ -37,7 +37,7 @@ async def attach(request: web.Request) -> web.Response:
                     await client.send(piece.stream, piece.data)
         has_ended = flag(request, "logs") and container.state in (State.EXITED, State.REMOVING)
         if flag(request, "stream") and not has_ended:
-            await container.attach(client, has_input=flag(request, "stdin"))
+            await container.console.attach(client, has_input=flag(request, "stdin"))
     return web.Response()
 
 
@@ -56,7 +56,7 @@ async def logs(request: web.Request) -> web.StreamResponse:
     streams = _streams_of(request)
     if not streams:
         raise BadRequest("Bad parameters: you must choose at least one stream")
-    if not container.keeps_log:
+    if not container.console.keeps_log:
         raise NotServed("configured logging driver does not support reading")
     since_ns = timestamp_ns("since", request.query.get("since", ""))
     until_ns = timestamp_ns("until", request.query.get("until", ""))

@@ -77,6 +77,7 @@ async def info(request: web.Request) -> web.Response:
             "ContainersRunning": states[State.RUNNING],
             "ContainersPaused": states[State.PAUSED],
             "ContainersStopped": states.total() - states[State.RUNNING] - states[State.PAUSED],
+            "Images": len(engine.images.all()),
             "Driver": "governor",
             "DockerRootDir": store_dir(),
             "LoggingDriver": "json-file",

@@ -17,6 +17,7 @@ from governor._engine.container import Container
 from governor._engine.errors import Conflict
 from governor._engine.fields import Json
 from governor._engine.times import NS_PER_S, rfc3339
+from governor._linux import procfs
 from governor._protocol.messages import Control
 from governor.errors import SandboxGone
 
@@ -91,16 +92,20 @@ async def top(request: web.Request) -> web.Response:
 
 
 def _processes_beside(main_pid: int) -> list[list[str]]:
-    """Those in the main program's PID namespace, apart from Governor's own, which are its ancestors."""
+    """Those in the main program's PID namespace, apart from Governor's own, which are init and its ancestors."""
     try:
         namespace = os.readlink(f"/proc/{main_pid}/ns/pid")
         ancestors = psutil.Process(main_pid).parents()
     except (FileNotFoundError, psutil.NoSuchProcess):
         return []
+
+    def is_governors(process: psutil.Process) -> bool:
+        return process in ancestors or procfs.pid_inside(process.pid) == 1
+
     rows = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):  # It has ended, or it is another user's.
-            if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace and process not in ancestors:
+            if os.readlink(f"/proc/{process.pid}/ns/pid") == namespace and not is_governors(process):
                 rows.append(_row(process))
     return rows
 

@@ -68,6 +68,13 @@ def name(pid: int) -> bytes:
     return (read(f"/proc/{pid}/comm") or b"").strip()
 
 
+def pid_inside(pid: int) -> int | None:
+    """The number that a process has in its own PID namespace."""
+    status = read(f"/proc/{pid}/status") or b""
+    numbers = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+    return int(numbers[-1]) if numbers else None
+
+
 def set_oom_score(pid: int, score: int) -> None:
     try:
         write(f"/proc/{pid}/oom_score_adj", b"%d" % score)

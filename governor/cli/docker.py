@@ -16,6 +16,7 @@ import psutil
 
 from governor._engine.report import Listing, Report
 from governor._engine.settings import CONTAINER_DEFAULTS
+from governor._linux.calls import die_with_parent
 from governor._linux.container import limits_over
 from governor._text.names import printable
 from governor.cli import complain, flags
@@ -109,7 +110,10 @@ async def _serve(engine: Engine, argv: list[str], is_quiet: bool) -> int:
 async def _run_command(argv: list[str], environment: dict[str, str], signals: asyncio.Queue[int]) -> int:
     """The engine outlives a signal, since the command needs it to clean up."""
     try:
-        process = await asyncio.create_subprocess_exec(*argv, env=environment, close_fds=False)
+        # A harness that outlived a killed engine would go on, and score every task that it has left as failed.
+        process = await asyncio.create_subprocess_exec(
+            *argv, env=environment, close_fds=False, preexec_fn=die_with_parent
+        )
     except OSError as error:
         complain(error)
         return 127 if isinstance(error, FileNotFoundError) else 126

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from governor._changes.pruning import prune
+from governor._engine.sweeping import sweep_engines
 from governor._policy.quantities import format_size, parse_time
 from governor._state.location import store_dir
 from governor._store.store import Store
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.command == "prune":
         age_s = None if args.older_than is None else parse_time(args.older_than)
         sweep()
+        sweep_engines()
         removed, size_bytes = prune(Store(store_dir()), age_s)
         print(f"Removed {tables.counted(len(removed), 'snapshot')}, and {format_size(size_bytes)} of files.")
         _name_damage()

@@ -134,8 +134,8 @@ def test_under_listen_containers_last_stopped_and_only_their_user_can_connect():
 def test_a_container_has_half_of_the_pool_a_task_limit_and_no_budget(started):
     started(name="plain")
     limits = sandbox_of("plain")["limits"]
-    pool = next(pool for pool in json_of("pool") if pool["name"] == "docker")
-    assert limits["memory_bytes"] == pool["memory_bytes"] // 2
+    pool = next(pool for pool in json_of("pool") if pool["pool"] == "docker")
+    assert limits["memory_bytes"] == pool["limits"]["memory_bytes"] // 2
     assert (limits["memory_reserved_bytes"], limits["nproc"]) == (32 << 20, 4096)
     assert not limits.keys() & {"wall_seconds", "cpu_seconds", "write_bytes", "fsize_bytes", "cpu_cores"}
 

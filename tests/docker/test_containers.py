@@ -42,7 +42,9 @@ def test_a_container_runs_with_its_settings_and_keeps_its_exit_code_and_streams(
 
 
 def test_docker_run_carries_all_three_streams_and_removes_the_container(cli, client):
-    done = cli("run", "--rm", "-i", "--name", "brief", IMAGE, "sh", "-c", "cat; echo e >&2; exit 4", input="in", check=False)
+    done = cli(
+        "run", "--rm", "-i", "--name", "brief", IMAGE, "sh", "-c", "cat; echo e >&2; exit 4", input="in", check=False
+    )
     assert (done.returncode, done.stdout, done.stderr) == (4, "in", "e\n")
     assert client.containers.list(all=True, filters={"name": "brief"}) == []
 
@@ -81,6 +83,20 @@ def test_kill_sends_the_signal_that_is_named(started):
     container.kill(signal.SIGUSR1)
     assert container.wait()["StatusCode"] == 9
     assert refusal_of(container.kill)[0] == 409
+
+
+@pytest.mark.parametrize("program", [["sleep", "600"], ["sh", "-c", "echo once >>/log; exec tail -f /dev/null"]])
+def test_a_command_that_kills_everything_leaves_an_idle_container_running(started, program):
+    container = started(program)
+
+    def is_idle():
+        return any(row[-1] in ("sleep 600", "tail -f /dev/null") for row in container.top()["Processes"])
+
+    until(is_idle)
+    container.exec_run(["sh", "-c", "kill -9 -1"])
+    until(is_idle)
+    assert container.exec_run(["sh", "-c", "touch /log; wc -l </log"]).output == (b"1\n" if "sh" in program else b"0\n")
+    assert state_of(container)["Running"]
 
 
 def test_a_paused_container_takes_no_command_and_can_be_removed_only_by_force(started, client):
