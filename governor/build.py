@@ -43,6 +43,7 @@ class BuildExtras(NamedTuple):
     labels: tuple[tuple[str, str], ...] = ()
     hosts: tuple[str, ...] = ()  # Each is NAME:ADDRESS, for its steps' /etc/hosts.
     uses_cache: bool = True
+    pulls_bases: bool = False  # Whether its bases are pulled again, even if they are stored.
     context_digest: str | None = None  # As `Inputs.digest`.
     on_output: Callable[[bytes], object] | None = None
 
@@ -151,7 +152,7 @@ def _build_unless_built(
 
     stamp = build_inputs.stamp_of(inputs, program)
     note = build_inputs.read_note(store, inputs)
-    bases = note.stored_bases()
+    bases = {} if extras.pulls_bases else note.stored_bases()
     if extras.uses_cache and note.image_id and note.holds_for(stamp, bases):
         with store.turn_for(catalog.SHARING, is_shared=True):
             image = _stored_as(store, note.image_id, name)
@@ -196,6 +197,8 @@ def _run_builder(
         stored = pulling.stored_images(holder.store)
         remove_folder(f"{holder.path}/layout")
         skopeo.prepare_layout(holder.path, (digest for image in stored for digest in image.blobs))
+        if extras.pulls_bases:
+            stored = []
         with ConnectedRun(python_running(builder.__name__), limits, env, "governor image build") as run:
             order = builder.BuildOrder(program, holder.store.path, holder.path, inputs, stored, bases, network, run.fd)
             with cancelling.stopped_by(partial(run.stop, has_grace=False)):
@@ -208,7 +211,8 @@ def _run_builder(
             report: BuildReport = pickle.load(file)
         if not report.to_pull:
             return report
-        bases = report.bases | {report.to_pull: pulling.obtain(checked_name(report.to_pull, "FROM"))}
+        base = pulling.obtain(checked_name(report.to_pull, "FROM"), should_refresh=extras.pulls_bases)
+        bases = report.bases | {report.to_pull: base}
         if limits.wall_seconds:
             limits = limits.replace(wall_seconds=max(limits.wall_seconds - result.duration_s, 0.001))
 

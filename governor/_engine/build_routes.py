@@ -133,6 +133,7 @@ def _extras_of(request: web.Request) -> BuildExtras:
         labels=tuple(sorted(_texts_in(request, "labels").items())),
         hosts=tuple(host.replace(":host-gateway", f":{GATEWAY_ADDRESS}") for host in query.getall("extrahosts", [])),
         uses_cache=not flag(request, "nocache"),
+        pulls_bases=flag(request, "pull"),
     )
 
 

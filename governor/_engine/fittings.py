@@ -94,7 +94,7 @@ async def for_files(container: Container, policy: SandboxPolicy) -> tuple[Sandbo
     )
     for mount in _mounts_of(container, "volume"):
         volume = container.engine.volumes.named(mount.source)
-        if mount.is_filled and volume.may_need_filling():
+        if mount.is_filled and not container.record.snapshot_id and volume.may_need_filling():
             image = container.engine.images.get(f"sha256:{container.image_id}")
             await in_own_thread(_fill, volume, image, mount.point, (*writable_binds(policy), *furnishing.bind_rw))
     return policy.replace(**_NO_OPENINGS), furnishing

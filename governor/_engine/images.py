@@ -31,6 +31,7 @@ class Images:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._last_names: dict[str, str] = {}  # The name that each id was last found under, which saves a search.
 
     @property
     def store(self) -> Store:
@@ -54,8 +55,12 @@ class Images:
         """It takes a name, an id, or the start of an id."""
         image = self._named(reference)
         if image:
+            self._last_names[image.id] = image.name
             return image
         start = reference.removeprefix("sha256:")
+        image = self._named(self._last_names.get(start, ""))
+        if image and image.id == start:
+            return image
         if re.fullmatch("[0-9a-f]{4,64}", start):
             found = [images[0] for image_id, images in self.all().items() if image_id.startswith(start)]
             if len(found) == 1:

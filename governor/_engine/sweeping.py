@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from governor._engine.folder import EngineFolder
 from governor._engine.record import snapshot_prefix
+from governor._state.location import store_dir
+from governor._store.named_volumes import remove_temporary
+from governor._store.store import Store
 from governor.snapshot import Snapshot
 
 
@@ -14,4 +17,5 @@ def sweep_engines() -> None:
         for snapshot in Snapshot.list() if prefixes else ():
             if snapshot.name and snapshot.name.startswith(prefixes):
                 snapshot.remove()
+        remove_temporary(Store(store_dir()))
         folder.remove()

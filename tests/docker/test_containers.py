@@ -42,7 +42,9 @@ def test_a_container_runs_with_its_settings_and_keeps_its_exit_code_and_streams(
 
 
 def test_docker_run_carries_all_three_streams_and_removes_the_container(cli, client):
-    done = cli("run", "--rm", "-i", "--name", "brief", IMAGE, "sh", "-c", "cat; echo e >&2; exit 4", input="in", check=False)
+    done = cli(
+        "run", "--rm", "-i", "--name", "brief", IMAGE, "sh", "-c", "cat; echo e >&2; exit 4", input="in", check=False
+    )
     assert (done.returncode, done.stdout, done.stderr) == (4, "in", "e\n")
     assert client.containers.list(all=True, filters={"name": "brief"}) == []
 

@@ -152,5 +152,8 @@ def test_a_saved_image_can_be_pushed_by_skopeo_and_is_pulled_when_it_is_run(name
     assert cli("run", "--rm", remote, "cat", "/srv/text").stdout == "pulled"
     assert "up to date" in cli("pull", remote).stdout
     cli("rmi", remote)
+    cli("tag", IMAGE, remote)
+    cli("build", "--pull", "-t", f"{name}:built", "-", input=f"FROM {remote}\nRUN grep pulled /srv/text\n")
+    cli("rmi", f"{name}:built", remote)
     with pytest.raises(docker.errors.NotFound):
         client.images.pull(f"{registry}/{name}:missing")
