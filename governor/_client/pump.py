@@ -13,7 +13,7 @@ from governor._linux.green import READABLE, WRITABLE
 from governor.errors import SandboxPolicyError
 
 _CHUNK_BYTES = 64 << 10
-_FLOOD_BYTES = 1 << 20
+FLOOD_BYTES = 1 << 20
 _WIDE_PIPE_BYTES = 256 << 10
 _END_OF_INPUT = b"\x04"
 
@@ -74,9 +74,9 @@ class Pump:
     def _read(self, fd: int, number: int) -> int | None:
         """How many bytes it took: 0 at the end of the stream, and None if there are none yet."""
         kept = self._output.streams[number]
-        if fd not in self._widened and kept.seen_bytes > _FLOOD_BYTES:
+        if fd not in self._widened and kept.seen_bytes > FLOOD_BYTES:
             self._widened.add(fd)
-            _widen(fd)
+            widen(fd)
         try:
             space = None if self._output.on_output else kept.ring_space()
             if space:
@@ -94,7 +94,7 @@ class Pump:
 
     def _write(self, fd: int) -> int | None:
         try:
-            count = write_without_sigpipe(fd, self.unsent[:_FLOOD_BYTES]) if self.unsent else 0
+            count = write_without_sigpipe(fd, self.unsent[:FLOOD_BYTES]) if self.unsent else 0
         except BlockingIOError:
             return None
         except OSError:  # Nobody reads the pipe any more.
@@ -119,7 +119,7 @@ def _capacity_bytes(fd: int) -> int:
             return fcntl.fcntl(fd, F_GETPIPE_SZ)
         except OSError:
             pass
-    return _FLOOD_BYTES
+    return FLOOD_BYTES
 
 
 def _read_into(fd: int, space: memoryview) -> int:
@@ -128,7 +128,7 @@ def _read_into(fd: int, space: memoryview) -> int:
         relay: tuple[int, ...] = ()
         try:
             relay = os.pipe()
-            _widen(relay[1])
+            widen(relay[1])
             count = os.splice(fd, relay[1], len(space), flags=os.SPLICE_F_NONBLOCK)
             taken = 0
             while taken < count:  # A pipe in packet mode gives only one write's data to each read.
@@ -157,7 +157,7 @@ def write_without_sigpipe(fd: int, data: memoryview) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _widen(fd: int) -> None:
+def widen(fd: int) -> None:
     """Widen the pipe of a stream that floods, to save wake-ups. A user has too few pages to widen every pipe."""
     if sys.platform == "linux":
         import fcntl

@@ -23,6 +23,7 @@ from governor._engine.container import Container
 from governor._engine.errors import BadRequest, NotFound, NotServed
 from governor._engine.fields import field
 from governor._engine.filters import Filters
+from governor._engine.images import check_platform
 from governor._engine.record import State
 from governor._text.names import quoted
 
@@ -49,6 +50,7 @@ _NOT_MODIFIED = 304
 async def create(request: web.Request) -> web.Response:
     engine = engine_of(request)
     body = await body_of(request)
+    check_platform(request.query.get("platform", ""))
     container, warnings = await engine.finish(engine.containers.create(request.query.get("name", ""), body))
     return web.json_response({"Id": container.id, "Warnings": warnings}, status=201)
 

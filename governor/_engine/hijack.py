@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import socket
 import struct
 import termios
 import time
@@ -31,7 +32,7 @@ class Hijacked(asyncio.Protocol):
     """Output for a client that has left is dropped, so the program goes on as it would under Docker."""
 
     def __init__(self, transport: asyncio.Transport, has_terminal: bool, streams: set[int]) -> None:
-        self.input = asyncio.StreamReader()
+        self.input = asyncio.StreamReader(_MOST_UNSENT_BYTES // 2)
         self.input.set_transport(transport)
         self.closed = asyncio.Event()
         self._transport = transport
@@ -119,6 +120,7 @@ async def hijacked(request: web.Request, has_terminal: bool, streams: set[int]) 
     connection = Hijacked(transport, has_terminal, streams)
     transport.set_protocol(connection)
     transport.set_write_buffer_limits(_MOST_UNSENT_BYTES)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MOST_UNSENT_BYTES)
     transport.resume_reading()
     status = "101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp" if "Upgrade" in request.headers else "200 OK"
     transport.write(f"HTTP/1.1 {status}\r\nContent-Type: {stream_type(has_terminal)}\r\n\r\n".encode())

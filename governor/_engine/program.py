@@ -10,6 +10,7 @@ import termios
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from governor._client.pump import FLOOD_BYTES, widen
 from governor._client.streams import DEVNULL, PIPE
 from governor._engine.errors import BadRequest
 from governor._linux import procfs
@@ -98,12 +99,16 @@ class Program:
         """Pass a client's input on until it ends. A terminal stays open after that."""
         sink = self.process.stdin
         assert sink
+        fed_bytes = 0
         try:
             with contextlib.suppress(OSError):  # The program has stopped reading.
                 while not sink.is_closing():
                     chunk = await source.read(_CHUNK_BYTES)
                     if not chunk:
                         break
+                    if fed_bytes <= FLOOD_BYTES < fed_bytes + len(chunk) and not sink.is_closing():
+                        widen(sink.get_extra_info("pipe").fileno())
+                    fed_bytes += len(chunk)
                     sink.write(chunk)
                     await sink.drain()
         finally:

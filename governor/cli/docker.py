@@ -80,7 +80,8 @@ def _policy(args: argparse.Namespace) -> SandboxPolicy:
         )
     args.isolate = True
     policy = flags.policy_from(args, base=CONTAINER_DEFAULTS if args.profile is None else None)
-    if not policy.allow_hosts and args.network is None:
+    has_closed_profile = args.profile is not None and policy.deny_network
+    if not policy.allow_hosts and args.network is None and not has_closed_profile:
         policy = policy.replace(deny_network=True, allow_hosts=["*:*"])
     return policy.replace(env=dict(policy.env) | flags.extra_env_from(args))
 
