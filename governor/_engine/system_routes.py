@@ -124,3 +124,9 @@ def _is_wanted(event: Json, filters: Filters) -> bool:
         and filters.accepts_labels(attributes)
         and all(filters.passes(kind, is_actor) for kind in _EVENT_KINDS)
     )
+
+
+@routes.post("/swarm/leave")
+async def leave_swarm(request: web.Request) -> web.Response:
+    """Clients call this to be sure that they are in no swarm, and take this status to mean that they are not."""
+    return web.json_response({"message": "This node is not part of a swarm"}, status=503)
