@@ -181,8 +181,6 @@ def _capabilities(host_config: Json) -> int:
 
 def _choose_networks(engine: Engine, record: Record, body: Json) -> list[str]:
     host_config = record.host_config
-    if host_config.get("Links"):
-        raise BadRequest("Links need a network of your own, unlike bridge. Create one, and put both containers on it.")
     has_ports = host_config.get("PortBindings") or host_config.get("PublishAllPorts")
     shared = shares_network(host_config)
     if shared:
@@ -194,14 +192,15 @@ def _choose_networks(engine: Engine, record: Record, body: Json) -> list[str]:
         return []
     mode = "none" if record.config.get("NetworkDisabled") else field(host_config, "NetworkMode", str) or "default"
     given = field(field(body, "NetworkingConfig", dict), "EndpointsConfig", dict)
-    for name in (mode, *given):
-        network = engine.networks.get(name)
-        if name in given or network.name not in record.networks:
-            record.networks[network.name] = engine.networks.checked_endpoint(network, field(given, name, dict))
-    if mode == "default" and given and "bridge" not in (engine.networks.get(name).name for name in given):
-        del record.networks["bridge"]
     if record.config.get("NetworkDisabled"):
-        record.networks = {"none": record.networks["none"]}
+        given = {}
+    names = list(given) if given and mode == "default" else [mode, *given]
+    for name in names:
+        network = engine.networks.get(name)
+        endpoint = field(given, name, dict)
+        if not endpoint.get("Links"):
+            endpoint = endpoint | {"Links": host_config.get("Links")}
+        record.networks[network.name] = engine.networks.checked_endpoint(network, endpoint)
     if len(record.networks) > 1 and record.networks.keys() & {"host", "none"}:
         raise BadRequest("A container can't be on `host` or `none` and on another network. Keep one.")
     if "host" not in record.networks:
@@ -245,6 +244,8 @@ def _hosts_of(container: Container) -> tuple[tuple[str, str], ...]:
         for link in record.networks[network.name]["Links"] or ():
             name, _, alias = link.partition(":")
             target = container.engine.containers.get(name)
+            if network.name not in target.record.networks:  # Compose gives each of a service's networks every link.
+                continue
             if target.id not in network.addresses:
                 raise Conflict(f"Cannot link to a non running container: {target.name}. Start that one first.")
             if alias and alias not in names_of(target, target.record.networks[network.name]):

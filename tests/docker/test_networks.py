@@ -56,6 +56,8 @@ def test_containers_find_each_other_by_name_and_alias_only_while_they_share_a_ne
     visitor = started(network=network.name)
     until(lambda: fetch(visitor, "web:8000") == b"served\n")
     assert fetch(visitor, f"{server.name}:8000") == fetch(visitor, "172.29.7.9:8000") == b"served\n"
+    linked = server.client.api.create_endpoint_config(links={server.name: "linked"})
+    assert fetch(started(network=network.name, networking_config={network.name: linked}), "linked:8000") == b"served\n"
     network.reload()
     assert network.attrs["Containers"][server.id]["IPv4Address"] == "172.29.7.9/24"
     with pytest.raises(docker.errors.APIError, match="active endpoints"):
