@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
+import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, SupportsIndex
 
 from governor._client.arguments import Arguments, Argv, Env, Path
 from governor._client.handle import Handle, dispatch_async, seconds_to_wait
 from governor._client.one_off import OneOffSession
 from governor._client.output import Kept
-from governor._client.pump import FLOOD_BYTES, typed_in, waiting_in, widen
+from governor._client.pump import typed_in, waiting_in
 from governor._client.session import Event, OnEvent, Session
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream, Streams
@@ -227,7 +229,7 @@ class AsyncSandboxedProcess(Handle):
     async def _connect_source(self, fd: int) -> asyncio.StreamReader:
         reader = _Reader(self._session.output.limit_bytes)
         loop = asyncio.get_running_loop()
-        source, _ = await loop.connect_read_pipe(lambda: _OutputProtocol(reader, fd), open(fd, "rb", 0))  # noqa: SIM115
+        source, _ = await loop.connect_read_pipe(lambda: _Protocol(reader), open(fd, "rb", 0))  # noqa: SIM115
         self._sources[fd] = (source, reader)
         return reader
 
@@ -237,6 +239,25 @@ class AsyncSandboxedProcess(Handle):
             self.stdin.transport.abort()
         for source, _ in self._sources.values():
             source.close()
+
+
+@contextlib.contextmanager
+def pipe_behind(process: AsyncSandboxedProcess, stream: asyncio.StreamReader) -> Iterator[int | None]:
+    """Take over the pipe of one of a handle's streams, or give None if it has ended.
+
+    The stream ends after what it holds already. Leave the block only once the command has ended.
+    """
+    source = next(source for source, reader in process._sources.values() if reader is stream)
+    if source.is_closing():
+        yield None
+        return
+    fd = os.dup(source.get_extra_info("pipe").fileno())
+    source.close()
+    try:
+        yield fd
+    finally:
+        process._session.let_go_of_output([fd])
+        os.close(fd)
 
 
 class _Reader(asyncio.StreamReader):
@@ -300,16 +321,3 @@ class _Protocol(asyncio.StreamReaderProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         """A terminal with no one left on it fails with EIO, where a pipe just ends."""
         super().connection_lost(None if isinstance(exc, OSError) and exc.errno == errno.EIO else exc)
-
-
-class _OutputProtocol(_Protocol):
-    def __init__(self, reader: asyncio.StreamReader, fd: int) -> None:
-        super().__init__(reader)
-        self._fd = fd
-        self._seen_bytes = 0
-
-    def data_received(self, data: bytes) -> None:
-        if self._seen_bytes <= FLOOD_BYTES < self._seen_bytes + len(data):
-            widen(self._fd)
-        self._seen_bytes += len(data)
-        super().data_received(data)

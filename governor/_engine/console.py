@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from governor._engine.fields import field
 from governor._engine.hijack import Hijacked
-from governor._engine.program import drop_input
+from governor._engine.program import Outlet, drop_input
 
 if TYPE_CHECKING:
     from governor._engine.container import Container
 
 
-class Console:
+class Console(Outlet):
     def __init__(self, container: Container) -> None:
         self.clients: set[Hijacked] = set()
         self.has_program = asyncio.Event()
@@ -31,7 +31,7 @@ class Console:
             if not self.has_program.is_set():  # Otherwise it ends by itself, once it has passed on all the input.
                 feeder.cancel()
 
-    async def take_output(self, stream: int, data: bytes) -> None:
+    async def send(self, stream: int, data: bytes) -> None:
         """As under Docker, an attached client that doesn't read holds the program up."""
         if self.keeps_log:
             self._container.log.add(stream, data)

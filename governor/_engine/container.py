@@ -391,7 +391,7 @@ class Container:
             return self.next_exit()
 
     async def _follow(self, program: Program) -> None:
-        result = await program.relay(self.console.take_output, self.console.stop_holding_back)
+        result = await program.relay(self.console)
         self.note_result(result)
         self._verdicts.note_main_result(result)
         async with self._lock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from governor._engine import fields
@@ -11,7 +10,7 @@ from governor._engine.config import check_workdir, variables_in
 from governor._engine.errors import ApiError, BadRequest, refusal
 from governor._engine.fields import Json, field
 from governor._engine.hijack import Hijacked
-from governor._engine.program import STDERR, STDOUT, CannotRun, Program, checked_size, drop_input, exit_code_of
+from governor._engine.program import STDERR, STDOUT, CannotRun, Outlet, Program, checked_size, drop_input, exit_code_of
 from governor.errors import EXPECTED
 
 if TYPE_CHECKING:
@@ -96,23 +95,20 @@ class Exec:
         taking = self.program.feed(client.input, closes_input=True) if self.has_input else drop_input(client.input)
         feeder = self.container.engine.spawn(taking)
         try:
-            await self._follow(client.send, client.stop_holding_back)
+            await self._follow(client)
         finally:
             feeder.cancel()
 
     async def start_detached(self) -> None:
-        async def drop(stream: int, data: bytes) -> None:
-            pass
-
         await self._launch(is_attached=False)
-        self.container.engine.spawn(self._follow(drop, lambda: None))
+        self.container.engine.spawn(self._follow(Outlet()))
 
     def announce(self, action: str) -> None:
         self.container.announce(f"{action}: {' '.join(self.argv)[:_MOST_ANNOUNCED_CHARACTERS]}", execID=self.id)
 
-    async def _follow(self, send: Callable[[int, bytes], Awaitable[None]], at_end: Callable[[], None]) -> None:
+    async def _follow(self, outlet: Outlet) -> None:
         assert self.program
-        result = await self.program.relay(send, at_end)
+        result = await self.program.relay(outlet)
         self.container.note_result(result)
         self._end(exit_code_of(result))
 

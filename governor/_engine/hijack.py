@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
+import os
 import socket
 import struct
 import termios
@@ -13,8 +13,10 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from governor._engine.program import Outlet, bytes_in
+
 _FRAME_HEAD = struct.Struct(">BxxxI")
-_MOST_UNSENT_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
 _MOST_HEAD_WAIT_S = 10
 _LINGER_S = 2
 
@@ -28,14 +30,15 @@ def stream_type(has_terminal: bool) -> str:
     return "application/vnd.docker.raw-stream" if has_terminal else "application/vnd.docker.multiplexed-stream"
 
 
-class Hijacked(asyncio.Protocol):
+class Hijacked(asyncio.Protocol, Outlet):
     """Output for a client that has left is dropped, so the program goes on as it would under Docker."""
 
     def __init__(self, transport: asyncio.Transport, has_terminal: bool, streams: set[int]) -> None:
-        self.input = asyncio.StreamReader(_MOST_UNSENT_BYTES // 2)
+        self.input = asyncio.StreamReader(_BUFFER_BYTES // 2)
         self.input.set_transport(transport)
         self.closed = asyncio.Event()
         self._transport = transport
+        self._socket = transport.get_extra_info("socket")
         self._http = transport.get_protocol()
         self._has_terminal = has_terminal
         self._streams = streams
@@ -54,8 +57,26 @@ class Hijacked(asyncio.Protocol):
             self._transport.write(framed(stream, data, self._has_terminal))
             await self._has_room.wait()
 
+    async def send_from(self, stream: int, fd: int, count: int) -> None:
+        """The kernel moves what the socket has room for. Only the rest passes through the engine's memory."""
+        if stream not in self._streams or self._has_terminal or not self._is_clear():
+            await super().send_from(stream, fd, count)
+            return
+        self._transport.write(_FRAME_HEAD.pack(stream, count))
+        if self._is_clear():
+            with contextlib.suppress(OSError, AttributeError):  # The socket is full, or this Python has no splice.
+                count -= os.splice(fd, self._socket.fileno(), count, flags=os.SPLICE_F_NONBLOCK)
+        rest = os.read(fd, count) if count else b""
+        if not self._transport.is_closing():
+            self._transport.write(rest)
+            await self._has_room.wait()
+
+    def _is_clear(self) -> bool:
+        """Whether something can be written to the socket itself, ahead of nothing that the transport holds."""
+        is_open = self._has_read_head and not self._is_ending and not self._transport.is_closing()
+        return is_open and not self._transport.get_write_buffer_size()
+
     def stop_holding_back(self) -> None:
-        """Call this when the program has ended. What is left of its output is bounded, and need not wait."""
         self._holds_back = False
         self._has_room.set()
 
@@ -80,10 +101,8 @@ class Hijacked(asyncio.Protocol):
         """docker-py reads the headers through a buffer and the rest from the socket, and loses what came with them."""
         began = time.monotonic()
         while not self._has_read_head and not self._transport.is_closing():
-            fd = self._transport.get_extra_info("socket").fileno()
-            unread_count = fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4))
             waited_s = time.monotonic() - began
-            if not any(unread_count) or waited_s > _MOST_HEAD_WAIT_S:
+            if not bytes_in(self._socket.fileno(), termios.TIOCOUTQ) or waited_s > _MOST_HEAD_WAIT_S:
                 self._has_read_head = True
             else:
                 await asyncio.sleep(waited_s / 4)
@@ -119,8 +138,8 @@ async def hijacked(request: web.Request, has_terminal: bool, streams: set[int]) 
         raise ConnectionResetError("The client has left.")
     connection = Hijacked(transport, has_terminal, streams)
     transport.set_protocol(connection)
-    transport.set_write_buffer_limits(_MOST_UNSENT_BYTES)
-    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MOST_UNSENT_BYTES)
+    transport.set_write_buffer_limits(0)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     transport.resume_reading()
     status = "101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp" if "Upgrade" in request.headers else "200 OK"
     transport.write(f"HTTP/1.1 {status}\r\nContent-Type: {stream_type(has_terminal)}\r\n\r\n".encode())

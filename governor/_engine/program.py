@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import fcntl
+import math
 import os
+import sys
 import termios
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from governor._client.pump import FLOOD_BYTES, widen
@@ -17,7 +19,7 @@ from governor._linux import procfs
 from governor._text.names import quoted
 from governor.errors import NoSuchUser
 from governor.policy import SandboxPolicy
-from governor.process_async import AsyncSandboxedProcess
+from governor.process_async import AsyncSandboxedProcess, pipe_behind
 from governor.result import SandboxResult
 from governor.sandbox_async import AsyncSandbox
 
@@ -26,6 +28,7 @@ STDERR = 2
 KILLED = 137
 _CHUNK_BYTES = 1 << 18
 _MOST_ROWS_OR_COLUMNS = 65535
+_End = asyncio.Task[SandboxResult]
 
 
 class CannotRun(BadRequest):
@@ -34,6 +37,20 @@ class CannotRun(BadRequest):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class Outlet:
+    """Where a program's output goes. This one drops it."""
+
+    async def send(self, stream: int, data: bytes) -> None:
+        """This may wait for a slow reader, and so hold the program up."""
+
+    async def send_from(self, stream: int, fd: int, count: int) -> None:
+        """Send that many bytes, which are waiting in this pipe."""
+        await self.send(stream, os.read(fd, count))
+
+    def stop_holding_back(self) -> None:
+        """The program has ended. What is left of its output is bounded, so `send` must no longer wait."""
 
 
 class Program:
@@ -78,22 +95,26 @@ class Program:
         """Its number in the sandbox, which `kill` takes there. It is 0 once the program has ended."""
         return 0 if self.process.poll() else procfs.pid_inside(self.process.pid) or 0
 
-    async def relay(self, send: Callable[[int, bytes], Awaitable[None]], at_end: Callable[[], None]) -> SandboxResult:
-        """Hand on all its output. `at_end` is called when it has ended, and must make `send` stop waiting."""
-
-        async def carry(stream: int, source: asyncio.StreamReader | None) -> None:
-            while source:
-                chunk = await source.read(_CHUNK_BYTES)
-                if not chunk:
-                    return
-                await send(stream, chunk)
-
-        async with self.process, asyncio.TaskGroup() as carriers:
-            carriers.create_task(carry(STDOUT, self.process.stdout))
-            carriers.create_task(carry(STDERR, self.process.stderr))
-            result = await self.process.wait()
-            at_end()
+    async def relay(self, outlet: Outlet) -> SandboxResult:
+        """Hand on all its output, and return its result."""
+        async with self.process, asyncio.TaskGroup() as tasks:
+            end = tasks.create_task(self.process.wait())
+            for stream, source in ((STDOUT, self.process.stdout), (STDERR, self.process.stderr)):
+                if source:
+                    tasks.create_task(self._carry(stream, source, outlet, end))
+            result = await end
+            outlet.stop_holding_back()
         return result
+
+    async def _carry(self, stream: int, source: asyncio.StreamReader, outlet: Outlet, end: _End) -> None:
+        """A stream that floods is taken straight from its pipe, so that the outlet needn't copy it."""
+        await _copy(stream, source, outlet, most_bytes=math.inf if self._has_terminal else FLOOD_BYTES)
+        if source.at_eof():
+            return
+        with pipe_behind(self.process, source) as fd:
+            await _copy(stream, source, outlet, most_bytes=math.inf)
+            if fd is not None:
+                await _carry_from_pipe(stream, fd, outlet, end)
 
     async def feed(self, source: asyncio.StreamReader, closes_input: bool) -> None:
         """Pass a client's input on until it ends. A terminal stays open after that."""
@@ -129,6 +150,43 @@ def checked_size(size: list[Any]) -> tuple[int, int] | None:
     if len(size) != 2 or not all(isinstance(count, int) and 0 <= count <= _MOST_ROWS_OR_COLUMNS for count in size):
         raise BadRequest(f"A terminal's size must be a number of rows and a number of columns, not {quoted(size)}.")
     return size[0], size[1]
+
+
+async def _copy(stream: int, source: asyncio.StreamReader, outlet: Outlet, most_bytes: float) -> None:
+    while most_bytes > 0:
+        chunk = await source.read(_CHUNK_BYTES)
+        if not chunk:
+            return
+        await outlet.send(stream, chunk)
+        most_bytes -= len(chunk)
+
+
+async def _carry_from_pipe(stream: int, fd: int, outlet: Outlet, end: _End) -> None:
+    """Background processes may hold the pipe, so the output ends with what is in it when the program has ended."""
+    loop = asyncio.get_running_loop()
+    widen(fd)
+    has_news = asyncio.Event()
+    end.add_done_callback(lambda _: has_news.set())
+    is_last_turn = False
+    while not is_last_turn:
+        if not end.done():
+            loop.add_reader(fd, has_news.set)
+            try:
+                await has_news.wait()
+            finally:
+                loop.remove_reader(fd)
+                has_news.clear()
+        is_last_turn = end.done()
+        count = bytes_in(fd, termios.FIONREAD)
+        if count:
+            await outlet.send_from(stream, fd, count)
+        else:
+            is_last_turn = True  # A pipe that is readable and empty has no writer left.
+
+
+def bytes_in(fd: int, queue: int) -> int:
+    """How much is waiting in a pipe or a socket. `queue` is FIONREAD or TIOCOUTQ."""
+    return int.from_bytes(fcntl.ioctl(fd, queue, bytes(4)), sys.byteorder)
 
 
 async def drop_input(source: asyncio.StreamReader) -> None:

@@ -29,6 +29,15 @@ def test_large_input_and_output_pass_whole(container, cli):
     assert cli("exec", "-i", container.id, "md5sum", input=text).stdout.split()[0] == digest
 
 
+@pytest.mark.governor_only
+def test_two_floods_stay_apart_and_a_background_process_can_still_write_afterwards(container):
+    later = "(until test -e /go; do sleep 0.05; done; seq 100000 && touch /wrote) &"
+    floods = container.exec_run(["sh", "-c", f"{later} seq 400000 >&2 & seq 500000; wait $!"], demux=True).output
+    assert [text.split() for text in floods] == [[b"%d" % n for n in range(1, last + 1)] for last in (500000, 400000)]
+    container.exec_run("touch /go")
+    until(lambda: container.exec_run("test -e /wrote").exit_code == 0)
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [({"cmd": "missing"}, b"missing"), ({"workdir": "/nowhere"}, b"/nowhere"), ({"user": "ghost"}, b"ghost")],
