@@ -1,10 +1,12 @@
 import contextlib
 import os
+import subprocess
+import sys
 
 import docker
 import pytest
 from docker.types import Mount
-from support.engines import IMAGE
+from support.engines import GOVERNOR_DOCKER, IMAGE
 
 
 @pytest.fixture
@@ -79,7 +81,11 @@ def test_capabilities_can_be_added_and_dropped(started):
 def test_an_added_capability_gives_no_right_over_a_bind(started, tmp_path):
     container = started(cap_add=["ALL"], volumes=[f"{tmp_path}:/given:ro"])
     assert container.exec_run("busybox mount -o remount,bind,rw /given").exit_code != 0
-    assert b"Read-only" in container.exec_run("touch /given/a").output
+    script = "busybox mount -t tmpfs none /srv && echo mounted; busybox mount -o remount,bind,rw /given; touch /given/a"
+    output = container.exec_run(["busybox", "unshare", "-m", "sh", "-c", script]).output
+    assert b"mounted" in output
+    assert b"Read-only" in output
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.governor_only
@@ -96,3 +102,13 @@ def test_a_refused_mount_says_why_and_leaves_no_volume(volume_name, client, dock
         with pytest.raises(docker.errors.APIError, match=reason):
             client.api.create_container(IMAGE, host_config={"Binds": [f"{volume_name}:/data", bind]})
     assert not client.volumes.list(filters={"name": volume_name})
+
+
+@pytest.mark.governor_only
+def test_a_commands_named_volumes_last_and_its_anonymous_ones_do_not(volume_name, client):
+    script = (
+        "import docker; volumes = docker.from_env().volumes; "
+        f"[volumes.create(name, labels={{'of': '{volume_name}'}}) for name in ('{volume_name}', None)]"
+    )
+    subprocess.run([*GOVERNOR_DOCKER, "--", sys.executable, "-c", script], check=True)
+    assert [one.name for one in client.volumes.list(filters={"label": f"of={volume_name}"})] == [volume_name]

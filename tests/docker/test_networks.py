@@ -70,12 +70,12 @@ def test_containers_find_each_other_by_name_and_alias_only_while_they_share_a_ne
     until(lambda: fetch(visitor, "web:8000") == b"served\n")
 
 
-def test_a_container_can_have_the_network_of_another_that_has_changed_it(started):
-    holder = started(cap_add=["NET_ADMIN"], extra_hosts={"made.up": "10.9.8.7"})
+def test_a_container_can_have_the_network_of_another_that_has_changed_it(new_network, started):
+    holder = started(network=new_network().name, cap_add=["NET_ADMIN"], extra_hosts={"made.up": "10.9.8.7"})
     assert holder.exec_run("busybox ip address add 10.9.8.7/32 dev lo").exit_code == 0
     guest = started("echo served >/srv/index.html; httpd -f -h /srv -p 8000", network_mode=f"container:{holder.name}")
     until(lambda: fetch(holder, "made.up:8000") == b"served\n")
-    assert fetch(guest, "made.up:8000") == b"served\n"
+    assert fetch(guest, "made.up:8000") == fetch(guest, f"{holder.name}:8000") == b"served\n"
 
 
 def test_the_network_none_has_only_a_loopback(started):
