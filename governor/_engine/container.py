@@ -393,7 +393,7 @@ class Container:
     async def _follow(self, program: Program) -> None:
         result = await program.relay(self.console)
         self.note_result(result)
-        self._verdicts.note_main_result(result)
+        self._verdicts.note_denials(result)
         async with self._lock:
             if await self._replace_idle_program(result):
                 return
@@ -437,6 +437,8 @@ class Container:
             async with self._while_running:
                 if self._copies and not self._is_to_be_removed:
                     await asyncio.wait(self._copies, timeout=_LAST_COPIES_WAIT_S)
+                with contextlib.suppress(SandboxGone):
+                    await self._verdicts.note_holds(self.sandbox)
                 if keeps_files:
                     await self._keep_files(self.sandbox)
         except EXPECTED as error:

@@ -1,4 +1,4 @@
-"""Published ports. A sandbox publishes on a port of its own choice, so one that the client chose is relayed to that."""
+"""Published ports. A sandbox publishes each port once, on the loopback. Any other binding is relayed to that."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from governor._engine.errors import ApiError, BadRequest
 from governor._engine.fields import Json, field, objects
 from governor._text.names import quoted
+from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.sandbox_async import AsyncSandbox
 
 _LOOPBACK = "127.0.0.1"
@@ -48,14 +49,22 @@ async def publish(sandbox: AsyncSandbox, bindings: list[Binding], undo: contextl
     """Return the ports as `docker inspect` shows them."""
     shown: Json = {}
     for binding in bindings:
-        host_port = await sandbox.publish(binding.port)
-        if binding.host_address != _LOOPBACK or binding.host_ports[0]:
-            server = await _listen(binding, host_port)
+        places = shown.setdefault(f"{binding.port}/tcp", [])
+        if binding.host_address == _LOOPBACK and len(binding.host_ports) == 1 and not places:
+            host_port = await _publish_directly(sandbox, binding)
+        else:
+            server = await _listen(binding, await sandbox.publish(binding.port))
             undo.callback(server.close)
             host_port = server.sockets[0].getsockname()[1]
-        place = {"HostIp": binding.host_address, "HostPort": str(host_port)}
-        shown.setdefault(f"{binding.port}/tcp", []).append(place)
+        places.append({"HostIp": binding.host_address, "HostPort": str(host_port)})
     return shown
+
+
+async def _publish_directly(sandbox: AsyncSandbox, binding: Binding) -> int:
+    try:
+        return await sandbox.publish(binding.port, host_port=binding.host_ports[0] or None)
+    except (SandboxPolicyError, SandboxNotAvailable) as error:
+        raise ApiError(f"Bind for {_LOOPBACK}:{binding.host_ports[0]} failed: {error}") from None
 
 
 def _exposed_tcp_ports(config: Json) -> list[int]:

@@ -113,6 +113,7 @@ def translate(config: Json, host_config: Json, defaults: SandboxPolicy, pool_byt
         "memory_reserved_bytes": reserved_bytes,
         "use_bubblewrap": True,
         "use_landlock": False,
+        "home": None,
         "kill_on": (),  # At the memory limit one process is killed, and the others go on.
         "hostname": config["Hostname"],
         "workdir": config["WorkingDir"] or "/",

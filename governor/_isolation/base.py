@@ -28,6 +28,7 @@ class Plan:
     env: Mapping[bytes, bytes]
     workdir: str  # As a command sees it.
     files: Mapping[str, bytes] = field(default_factory=dict)  # Made for the sandbox, by their paths in it.
+    home_links: Mapping[str, str] = field(default_factory=dict)  # Symlinks for a lasting HOME, by their paths below it.
     enforced: Mapping[str, str] = field(default_factory=dict)
     warnings: Mapping[str, str] = field(default_factory=dict)  # By field, or by their own text.
     owner: tuple[int, int] | None = None  # The uid and gid that a root caller's commands act as, if not root's.
@@ -35,6 +36,12 @@ class Plan:
     ids: IdMap | None = None  # With an image: those that its users have on the host.
     user: str = ""  # With an image: who its commands are, unless they name another user.
     user_ids: tuple[int, int] | None = None  # That user's, if it and not the image's root stands for the caller.
+
+    def owner_on_host(self) -> tuple[int, int]:
+        """The uid and the gid that the host sees on the files that commands make."""
+        if self.ids and os.geteuid() == 0:
+            return self.ids.uid, self.ids.gid
+        return self.owner or (os.geteuid(), os.getegid())
 
     def owner_as_shown(self) -> tuple[int, int] | None:
         """The uid and the gid that commands see on the first writable bind, if those are not the host's."""
@@ -81,6 +88,7 @@ class Isolation:
         self.plan = plan
         self.namespaces: dict[str, int] = {}
         self.console_fd: int | None = None  # A one-off run's terminal, to be given a name in the view.
+        self.folder_fd: int | None = None  # Without isolation: the folder in which a one-off run starts.
         # In the spawner, with an image that has one id: the user namespace in which that id is `plan.user_ids`.
         self.own_users_fd: int | None = None
         self.tmpfs_fds: dict[str, int] = {}  # Each private tmpfs, by its path in the view.
@@ -89,7 +97,7 @@ class Isolation:
 
     def prepare(self, streams: list[int]) -> list[int]:
         """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
-        return []
+        return [] if self.folder_fd is None else [self.folder_fd]
 
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
         """Build the view. The box's cgroup exists by now.

@@ -43,6 +43,8 @@ def needs_scratch(spec: BoxSpec, host: Host) -> bool:
     """Whether the box has private folders on disk. Under bubblewrap, a one-off run's are in memory."""
     if spec.image:
         return False
+    if spec.snapshot:  # It may be a sandbox's, and hold files for those folders.
+        return True
     return bool(host.landlock_abi) or (spec.is_lasting and (host.bwrap is not None or spec.folder is None))
 
 
@@ -74,13 +76,13 @@ def plan_for(spec: BoxSpec, host: Host, paths: BoxPaths) -> Plan:
 
 
 def check_before_copying(
-    spec: BoxSpec, host: Host, scratch: str, copies: Collection[str], owner: tuple[int, int] | None
+    spec: BoxSpec, host: Host, paths: BoxPaths, copies: Collection[str], owner: tuple[int, int] | None
 ) -> None:
     """For Landlock: raise what `plan_for` would, for a policy that binds copies which have yet to be made."""
     from governor._isolation.landlock.plan import checked_view
 
     try:
-        checked_view(spec, scratch, owner, unmade=copies)
+        checked_view(spec, paths, owner, unmade=copies)
     except SandboxNotAvailable as error:
         raise _as_fallback(error, host.obstacle) from None
 

@@ -119,7 +119,10 @@ class ProxyLink:
         return self._gateway
 
     def change(self, rules: Rules, alongside: Steps[None] | None = None) -> Steps[None]:
-        """Put new rules in force. If they can't be, or if the steps `alongside` raise, the old ones stay."""
+        """Put new rules in force. If they can't be, or if the steps `alongside` raise, the old ones stay.
+
+        A proxy that is too slow to confirm them raises too. They are then in `rules`, and it will follow them.
+        """
         Upstreams(rules.callers_proxies)  # This raises for a proxy that can't be used.
         yield from self.connect()
         if rules.reachable or rules.host_ports:
@@ -141,14 +144,17 @@ class ProxyLink:
             self._tell(ListenInside(port, len(listeners)), listeners)
         yield from self._ask(rules)
 
-    def publish(self, port: int) -> Steps[int]:
+    def publish(self, port: int, host_port: int = 0) -> Steps[int]:
         yield from self.connect()
         if port not in self._published:
             if len(self._published) >= _MOST_PUBLISHED:
                 raise errors.SandboxPolicyError(f"A sandbox can publish at most {_MOST_PUBLISHED} ports.")
-            self._published[port] = sockets.listener(0)
+            self._published[port] = sockets.listener_on_host(host_port)
             self._tell(ListenOutside(port), [self._published[port]])
-        return int(self._published[port].getsockname()[1])
+        actual = int(self._published[port].getsockname()[1])
+        if host_port not in (0, actual):
+            raise errors.SandboxPolicyError(f"Port {port} is published already, as the host's port {actual}. Use that.")
+        return actual
 
     def set_secret(self, name: str, value: bytes) -> Steps[None]:
         self._values = with_value(self._values, name, value)
@@ -183,7 +189,9 @@ class ProxyLink:
         self._answer = None
         self._tell(request)
         if not (yield from until(lambda: self._answer, _START_S)):
-            raise errors.SandboxNotAvailable("Governor's proxy did not answer. Try it again.")
+            raise errors.SandboxNotAvailable(
+                "Governor's proxy has been sent the change, and has not confirmed it. See whether it has been stopped."
+            )
         if isinstance(self._answer, Error):
             raise self._answer.exception()
 
@@ -264,7 +272,8 @@ class ProxyLink:
     def _reconnect(self) -> Steps[None]:
         try:
             yield from self.connect()
-        except errors.EXPECTED:
+        except errors.EXPECTED as error:
+            self._answer = Error.of(error)
             self._close_sockets()  # Otherwise clients would wait on them for ever.
 
     def _hang_up(self) -> None:

@@ -8,9 +8,9 @@ A keeper begins with `Ready`. Then, on the socket that its caller holds:
 
 While a box opens, Progress may come before any of those.
 
-Each command of a lasting sandbox has a connection to itself, where `Start` is answered as `Run` is. Such connections
-come from `Connect`, or from the keeper's socket in the state folder, where they begin with `Attach`. A `Control` may
-be sent on any of them, and gets one Value or Error.
+Each command of a lasting sandbox, or that joins an isolated run, has a connection to itself, where `Start` is answered
+as `Run` is. Such connections come from `Connect`, or from the keeper's socket in the state folder, where they begin
+with `Attach`. A `Control` may be sent on any of them, and gets one Value or Error.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -22,9 +22,10 @@ from governor._protocol.specs import BoxSpec, CommandSpec, Policy
 FileAction = Literal["discard", "snapshot", "draft", "restore"]
 # What a draft is for. One to `fork` has every volume, and the others only `bind_cow`. One to `read` may go on changing.
 Purpose = Literal["fork", "land", "read"]
-Action = Literal["status", "pause", "resume", "update", "terminate", "kill", "publish", "set_secret"] | FileAction
+NetworkAction = Literal["openings", "publish", "set_secret"]
+Action = Literal["status", "pause", "resume", "update", "terminate", "kill"] | NetworkAction | FileAction
 
-VERSION = 5  # Raise it in each release that changes a message, or the file that describes a live run.
+VERSION = 6  # Raise it in each release that changes a message, or the file that describes a live run.
 
 
 @message
@@ -33,6 +34,7 @@ class NewKeeper(NamedTuple):
 
     name: str
     modules: tuple[str, ...]  # For the template to import first, so that its keepers share them.
+    starts_proxy: bool = False  # The proxy is to start now, and not when the keeper first knocks.
 
 
 @message
@@ -255,6 +257,11 @@ class FirstRefusal(NamedTuple):
 
 
 @message
+class Suspended(NamedTuple):
+    """A command with job control has stopped, as for Ctrl-Z. A `resume` lets it go on."""
+
+
+@message
 class Ended(NamedTuple):
     """The command is over, and background processes hold its pipes. Its verdict awaits a final OutputSeen."""
 
@@ -299,7 +306,7 @@ class Control(NamedTuple):
 
     The argument of `update` is the fields to change. `secrets` among those changes only which hosts they open.
     That of `terminate` and `kill` says who asks, and those two are answered when the run is gone.
-    That of `publish` is a port in the sandbox, and the answer is the host's port for it.
+    That of `publish` is a port in the sandbox and the host's port for it, or 0 for any. It gives the host's port.
     A `draft` is a snapshot that is listed nowhere, and its argument is a `Purpose`.
     Snapshots are named by their folders.
     """

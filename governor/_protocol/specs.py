@@ -49,6 +49,7 @@ class Policy(NamedTuple):
     write_bytes_per_s: int | None
     bind_cow: tuple[str, ...]
     image: str | None
+    home: str | None
     env: tuple[tuple[str, str], ...]
     secrets: tuple[tuple[str, tuple[str, ...]], ...]
     hostname: str | None
@@ -158,6 +159,7 @@ class BoxSpec(NamedTuple):
     base_bytes: int = 0  # The most that one folder in `bind_cow` may hold.
     snapshot: str | None = None  # The folder in the store of the one to start from.
     keeps_changes: bool = True
+    published: tuple[tuple[int, int], ...] = ()  # Each is a port inside and the host's port for it, or 0 for any.
     image: dict[str, Any] | None = None  # The fields of an `Image`.
     certificates: dict[bytes, bytes] | None = None  # For each variable, the content of the file that it is to name.
     secrets: list[tuple[str, bytes]] | None = None  # Their values, which are for the proxy alone.
@@ -176,6 +178,7 @@ class StreamSpec(NamedTuple):
     has_output_pipe: bool
     captures: bool  # The caller reads the output from the first byte to the last.
     is_near_limit: bool  # output_bytes is so low that a full pipe could pass it, so the verdict awaits the count.
+    has_job_control: bool = False  # The command can stop itself on its terminal, and its caller then gets `Suspended`.
 
 
 @message

@@ -17,16 +17,18 @@ from governor.errors import EXPECTED
 COMMANDS = {
     "run": ("run", "run a command inside limits"),
     "open": ("open", "open a sandbox that lasts for many commands, and print its id"),
-    "exec": ("exec", "run a command in an open sandbox"),
+    "exec": ("exec", "run a command in an open sandbox or in a live, isolated run"),
+    "publish": ("publish", "open a way from the host to a port of a sandbox or a live, isolated run"),
     "diff": ("changes", "show what a sandbox, a run or a snapshot has changed in its --cow folders"),
     "apply": ("changes", "merge those changes into your files"),
     "branch": ("changes", "make those changes a new branch of your repository"),
     "undo": ("changes", "reverse the last apply in a folder"),
     "discard": ("changes", "drop those changes"),
-    "snapshot": ("snapshots", "keep an open sandbox's files as they are now"),
+    "snapshot": ("snapshots", "keep the files of an open sandbox or a live run as they are now"),
     "restore": ("snapshots", "put an open sandbox's files back as a snapshot has them"),
     "snapshots": ("snapshots", "list the snapshots, and the changes that were kept"),
     "image": ("image", "pull, build, list and remove images"),
+    "home": ("home", "list and remove the lasting homes of agents"),
     "prune": ("snapshots", "free the room that the store of snapshots and images doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
@@ -44,6 +46,7 @@ COMMANDS = {
     "serve": ("serve", "serve metrics for Prometheus"),
     "install": ("install", "put the systemd units in place"),
 }
+_NEED_LINUX = ("open", "exec", "publish", "changes", "snapshots", "image", "home", "docker")
 OWN_FAILURE = 125  # of `run` and `exec`, whose other statuses belong to the agent
 
 
@@ -54,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "changes", "snapshots", "image", "docker"):
+    if sys.platform != "linux" and module_name in _NEED_LINUX:
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

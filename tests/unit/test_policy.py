@@ -63,8 +63,10 @@ KEYWORD_ONLY = {
     "write_bytes_per_s": None,
     "bind_cow": (),
     "image": None,
+    "home": None,
     "env": (),
     "secrets": (),
+    "hostname": None,
 }
 DEFAULTS = POSITIONAL | KEYWORD_ONLY
 WHOLE = [name for name in DEFAULTS if name.endswith("_bytes")] + ["nproc", "nofile", "core_size"]

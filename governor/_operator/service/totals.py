@@ -212,13 +212,15 @@ class Totals:
         sandbox = self._credits.get(run.get("sandbox") or "")
         counters = self._agents[credit.agent, credit.pool]
         amounts = [(key, run["usage"].get(name)) for name, key in _USAGE_KEYS.items()]
+        if run.get("is_in_runs_usage"):  # It joined a run, whose cgroup counts all of its use but what it wrote.
+            amounts = [(key, amount) for key, amount in amounts if key == "written"]
         for hit in run["hits"]:
             amounts.append((_HIT_KEYS.get((hit["limit"], hit["owner"]), f"hits {OTHER} {OTHER}"), hit["count"]))
         for key, amount in amounts:
             if amount is not None and amount >= (before := credit.amounts.get(key, 0)):
                 credit.amounts[key] = amount
                 rise = amount - before
-                if sandbox and key in sandbox.amounts:
+                if sandbox and key in sandbox.by_commands:
                     rise = _raise(sandbox.by_commands, key, sandbox.by_commands[key] + rise, sandbox.amounts[key])
                 self._add(counters, key, rise)
         return counters
