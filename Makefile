@@ -149,7 +149,7 @@ build/harness-image/made: tests/harnesses/make-image tests/harnesses/requirement
 
 build/docker-py/installed: pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install -q --python $(@D)/bin/python docker paramiko pytest pytest-timeout -e '.[docker]'
+	$(BIN)/uv pip install -q --python $(@D)/bin/python 'docker[ssh,websockets]' pytest pytest-timeout -e '.[docker]'
 	touch $@
 
 .PHONY: micromamba

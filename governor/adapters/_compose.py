@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -33,6 +34,7 @@ _PROJECT_NAME_BYTES = 8
 _SERVICE_LABEL = "com.docker.compose.service"
 _AGENTS_SERVICES = ("main", "default")
 _MOST_SAID_BYTES = 4000
+_SETTLING_S = 0.01
 
 
 class ComposeProject:
@@ -42,7 +44,7 @@ class ComposeProject:
         self, folder: Path, policy: SandboxPolicy, *, agent: str, pool: Any = None, backend: str | None = None
     ) -> None:
         """Relative paths start at `folder`. The policy has each container's defaults and its way out."""
-        # Volumes and images are named after the project, and other trials share the store.
+        # Volumes are named after the project, and other trials share the store.
         self.name = f"task-{secrets.token_hex(_PROJECT_NAME_BYTES)}"
         self.variables: dict[str, str] = {}
         self._folder = folder
@@ -88,24 +90,48 @@ class ComposeProject:
         return document
 
     async def build(self) -> None:
-        self._has_made_things = True
-        await self._compose("build")
+        """Build the image of each service that has a `build`."""
+        services = (await self.config())["services"]
+        builds = {name: service["build"] for name, service in services.items() if "build" in service}
+        for name, build in builds.items():
+            if "image" not in services[name]:
+                self.add_document({"services": {name: {"image": lasting_image_name(build)}}})
+            if build.get("dockerfile_inline"):
+                self._write_out_dockerfile(name, build["dockerfile_inline"])
+        if builds:
+            self._has_made_things = True
+            await self._compose("build")
+
+    def _write_out_dockerfile(self, service: str, text: str) -> None:
+        """Without BuildKit, Compose passes over `dockerfile_inline`, and builds any Dockerfile that the context has."""
+        path = self._scratch / f"{len(self._files)}.Dockerfile"
+        path.write_text(text.replace("$$", "$"), encoding="utf-8")  # `config` has doubled each dollar.
+        self.add_document({"services": {service: {"build": {"dockerfile": str(path), "dockerfile_inline": ""}}}})
 
     async def up(self) -> None:
         """Return when each service is running and healthy, or has done its work and exited with 0."""
         self._has_made_things = True
+        await self._wait_for([])
+        self.take_news()
+
+    async def _wait_for(self, services: list[str]) -> None:
+        """With no names, this starts every service."""
+        only = ["--no-deps", *services] if services else []
+        ended_before = len(self._ended())
         try:
-            await self._compose("up", "--detach", "--wait", "--no-build")
+            await self._compose("up", "--detach", "--wait", "--no-build", *only)
         except SandboxPolicyError as error:
             await self._raise_if_spoiled()
-            ended = [container for container in self._engine.containers if container.result]
-            failed = [container for container in ended if container.record.exit_code]
-            if failed or not ended or len(ended) + len(self.running()) < len(list(self._engine.containers)):
+            failed = [container for container in self._ended() if container.record.exit_code]
+            have_all_started = all(container.record.started_ns for container in self._engine.containers)
+            if failed or not have_all_started or len(self._ended()) <= ended_before:
                 raise SandboxPolicyError(" ".join([str(error), *map(_obituary, failed)])) from None
             # Compose gives up at a service that has exited with 0, unless another one was waiting for just that.
             if self.running():
-                await self._compose("up", "--detach", "--wait", "--no-build", "--no-deps", *self.running())
-        self.take_news()
+                await self._wait_for(self.running())
+
+    def _ended(self) -> list[Container]:
+        return [container for container in self._engine.containers if container.result]
 
     async def stop(self, service: str) -> None:
         self._stopped.add(service)
@@ -145,8 +171,9 @@ class ComposeProject:
 
     async def _raise_if_spoiled(self) -> None:
         for container in self._watched():
-            if container.is_live and (container.program is None or container.program.process.poll()):
-                await container.next_exit()  # The engine is still taking its verdict in.
+            # When a program has just ended, the engine either stops the container or starts the program again.
+            while container.is_live and (container.program is None or container.program.process.poll()):
+                await asyncio.sleep(_SETTLING_S)
             result = container.result
             if result and not _replies.is_agents_doing(result):
                 raise SandboxKilled(dataclasses.replace(result, message=_ending(container)))
@@ -164,15 +191,15 @@ class ComposeProject:
             await drive_async(allow_only(sandbox, self._hosts))
 
     async def _down(self) -> None:
-        """The engine would remove the containers and networks by itself, but it keeps named volumes and images."""
+        """The engine would remove the containers and networks by itself, but it keeps named volumes."""
         if not self._has_made_things:
             return
         removals = (container.remove(force=True, with_volumes=True) for container in self._engine.containers)
         await asyncio.gather(*removals)
         try:
-            await self._compose("down", "--volumes", "--rmi", "local")
+            await self._compose("down", "--volumes")
         except SandboxPolicyError as error:
-            logging.getLogger("governor").warning("A task's volumes or images may be left in the store. %s", error)
+            logging.getLogger("governor").warning("A task's volumes may be left in the store. %s", error)
 
     async def _compose(self, *words: str) -> bytes:
         argv = [*self._program, "--ansi", "never", "--project-name", self.name]
@@ -226,6 +253,12 @@ class ComposeService:
 
     async def close(self) -> None:
         await self._project.close()
+
+
+def lasting_image_name(source: object) -> str:
+    """Return a name that is the same in every trial, so that an unchanged image is built once and stored once."""
+    digest = hashlib.sha256(json.dumps(source, sort_keys=True).encode()).hexdigest()
+    return f"task-image-{digest[:16]}"
 
 
 def _service_of(container: Container) -> str:

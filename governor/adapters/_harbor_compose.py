@@ -11,7 +11,7 @@ from harbor.environments.docker import COMPOSE_BUILD_PATH, COMPOSE_PREBUILT_PATH
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars
 from harbor.models.trial.paths import EnvironmentPaths
 
-from governor.adapters._compose import ComposeProject
+from governor.adapters._compose import ComposeProject, lasting_image_name
 
 _COMPOSE_KEYS = {"cpu_cores": "cpus", "memory_bytes": "mem_limit", "memory_reserved_bytes": "mem_reservation"}
 _PATHS = EnvironmentPaths()
@@ -32,7 +32,7 @@ class ComposeTask:
     memory_mb: int | None
 
     async def describe_to(self, project: ComposeProject) -> None:
-        project.variables |= self.env | self._harbors_variables(project.name)
+        project.variables |= self.env | self._harbors_variables()
         project.add_document(_for_main({_COMPOSE_KEYS[name]: value for name, value in self.limits.items()}))
         project.add_file(COMPOSE_PREBUILT_PATH if self.prebuilt_image else COMPOSE_BUILD_PATH)
         for path in self.files:
@@ -45,9 +45,9 @@ class ComposeTask:
         project.add_document(_for_main({"environment": environment, "volumes": self.mounts}))
         project.add_document(_logs_as_volumes(await project.config()))
 
-    def _harbors_variables(self, project_name: str) -> dict[str, str]:
+    def _harbors_variables(self) -> dict[str, str]:
         variables = ComposeInfraEnvVars(
-            main_image_name=f"{project_name}-{MAIN_SERVICE_NAME}",
+            main_image_name=lasting_image_name(str(self.folder)),
             context_dir=str(self.folder),
             prebuilt_image_name=self.prebuilt_image,
             cpus=self.cpus,

@@ -52,8 +52,7 @@ async def bring_up(config: Any, metadata: dict[str, str], policy: SandboxPolicy,
         document = await project.config()
         _refuse_writes_to_host(document)
         default = _default_service(document)
-        if any("build" in service for service in document["services"].values()):
-            await project.build()
+        await project.build()
         await project.up()
         services = {name: project.service(name) for name in (default, *project.running())}
         await services[default].check()

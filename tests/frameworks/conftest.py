@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 from support.command import pull
-from support.images import busybox_root, entry, folder, tar_of, write_layout
+from support.images import busybox_root, entry, folder, link, tar_of, write_layout
 from support.insides import remove_folder
 
 
@@ -42,7 +42,8 @@ def config(tmp_path, monkeypatch):
 def image(tmp_path, monkeypatch):
     """The name of a stored image with busybox, the user `app` and the folder /testbed."""
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(store := tmp_path / "store"))
-    extras = tar_of(entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755), folder("testbed"))
+    bash = entry("bin/bash", b'#!/bin/sh\nexec sh "$@"\n', mode=0o755)
+    extras = tar_of(bash, link("bin/tail", "busybox"), folder("testbed"))
     pull(write_layout(tmp_path / "image", [busybox_root(), extras]), "ground:1")
     yield "ground:1"
     remove_folder(str(store))

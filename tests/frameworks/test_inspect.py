@@ -205,10 +205,15 @@ services:
       AT: 12:30
       FROM_FILE: ${WORD}
       TASK: ${SAMPLE_METADATA_TASK_ID}
+  setup: {image: "ground:1", command: "true"}
 """
 DB = """services:
   db:
-    build: {dockerfile_inline: "FROM ground:1\\nRUN echo beside >/srv/word"}
+    build:
+      dockerfile_inline: |
+        FROM ground:1
+        ARG WORD=beside
+        RUN echo $$WORD >/srv/word; cat /proc/sys/kernel/random/uuid >/build-id
     command: httpd -f -p 80 -h /srv
     healthcheck: {test: "wget -qO- http://localhost/word", interval: 0.2s, retries: 500}
 """
@@ -219,21 +224,24 @@ def test_each_service_is_a_sandbox_and_the_file_is_read_as_compose_reads_it(imag
     for name, text in {"compose.yaml": SEVERAL, "db.yaml": DB, ".env": "WORD=filed"}.items():
         (task / name).write_text(text)
 
+    build_ids = []
+
     @solver
     def look_around():
         async def solve(state, generate):
             script = "echo $(id -u):$(id -g) $SAID $AT $FROM_FILE $TASK $(wget -qO- http://db/word)"
             state.output.completion = (await sandbox().exec(["sh", "-c", script])).stdout
-            state.output.completion += await sandbox("db").read_file("/srv/word")
+            build_ids.append(await sandbox("db").read_file("/build-id"))
             return state
 
         return solve
 
     samples = [Sample("Go.", metadata={"task id": "seven"})]
     given = inspect_ai.Task(samples, solver=look_around(), sandbox=("governor", str(task / "compose.yaml")))
-    [log] = inspect_ai.eval(given, model=for_inspect(), log_dir=str(tmp_path / "logs"))
+    [log] = inspect_ai.eval(given, model=for_inspect(), log_dir=str(tmp_path / "logs"), epochs=2, max_samples=1)
     assert log.error is None
-    assert log.samples[0].output.completion == "1000:0 yes 12:30 filed seven beside\nbeside\n"
+    assert log.samples[0].output.completion == "1000:0 yes 12:30 filed seven beside\n"
+    assert len(build_ids) == 2 and len(set(build_ids)) == 1
 
 
 def test_without_compose_a_compose_file_fails_its_task_with_the_way_to_get_it(tmp_path, monkeypatch):
