@@ -98,9 +98,9 @@ def test_a_burst_is_held_and_not_killed_and_the_hold_is_reported(harness, tmp_pa
     (tmp_path / "config.toml").write_text("[pools.tight]\nmemory_bytes = '320M'\n")
     script = """
 first, second = (start(name, mem_limit='280m') for name in ('first', 'second'))
-assert next(first.exec_run(['sh', '-c', 'misbehave hog 180 say full sleep 600'], stream=True).output)
+assert next(first.exec_run(['sh', '-c', 'misbehave hog 180 say full sleep 200'], stream=True).output)
 print('full')
-assert second.exec_run('misbehave hog 180 sleep 1').exit_code == 0
+assert next(second.exec_run('misbehave' + ' hog 10 sleep 0.05' * 18 + ' say grown sleep 200', stream=True).output)
 """
     engine = harness(script, "--config", tmp_path / "config.toml", "--pool", "tight")
     assert engine.stdout.readline() == "full\n"
