@@ -55,8 +55,10 @@ class BoxRequest:
                 from governor._images.own_user import with_user_as_owner
 
                 furnishing = self.arguments.furnishing
-                has_writable_binds = bool(writable_binds(self.policy) or (furnishing and furnishing.bind_rw))
-                image = yield Call(partial(with_user_as_owner, image, has_writable_binds))
+                writes_to_host = bool(
+                    writable_binds(self.policy) or self.policy.home or (furnishing and furnishing.bind_rw)
+                )
+                image = yield Call(partial(with_user_as_owner, image, writes_to_host))
             self.arguments.image = image._replace(details={})._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
@@ -71,7 +73,7 @@ class BoxRequest:
     def spec(self, is_lasting: bool = False, idle_seconds: float | None = None) -> BoxSpec:
         arguments = self.arguments
         folder = arguments.folder
-        needs_store = is_lasting or self.policy.bind_cow or self.policy.image
+        needs_store = is_lasting or self.policy.bind_cow or self.policy.image or arguments.snapshot
         return BoxSpec(
             policy=_as_record(self.policy),
             env=arguments.env,
@@ -98,6 +100,7 @@ class BoxRequest:
             base_bytes=base_bytes() if needs_store else 0,
             snapshot=arguments.snapshot,
             keeps_changes=arguments.keeps_changes,
+            published=arguments.published,
             image=arguments.image,
             certificates=arguments.bundles(),
             secrets=arguments.secrets,

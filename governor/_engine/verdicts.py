@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from governor._engine.fields import Json
 from governor.errors import SandboxGone, SandboxNotAvailable
 from governor.result import LimitHit, Outcome, SandboxResult
+from governor.sandbox_async import AsyncSandbox
 
 if TYPE_CHECKING:
     from governor._engine.container import Container
@@ -49,10 +50,14 @@ class Verdicts:
         if isinstance(event, LimitHit) and event.limit == "memory":
             self._note_oom_kill()
 
-    def note_main_result(self, result: SandboxResult) -> None:
-        """The main program runs for as long as the sandbox does, so its result has every hold and refusal."""
-        if (result.usage.held_s or 0) > _REPORTED_HOLD_S:
-            self._report.held.add(self._entry(held_s=result.usage.held_s))
+    async def note_holds(self, sandbox: AsyncSandbox) -> None:
+        """Call this just before the sandbox closes."""
+        usage = await sandbox.usage()
+        if (usage.held_s or 0) > _REPORTED_HOLD_S:
+            self._report.held.add(self._entry(held_s=usage.held_s))
+
+    def note_denials(self, result: SandboxResult) -> None:
+        """Give it the main program's result. That runs for as long as the sandbox does, so it has every refusal."""
         for denial in result.denied:
             self._report.add_denial(denial)
 

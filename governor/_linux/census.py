@@ -35,7 +35,8 @@ class Census:
     def new_tree(self) -> ProcessTree:
         while True:
             self._slot = self._slot % mark.MOST_SLOTS + 1
-            if (number := mark.mark_in(self._box_id, self._slot)) not in self._by_mark:
+            number = mark.mark_in(self._box_id, self._slot)
+            if number not in self._by_mark and number != self.unclaimed.mark:
                 return self._by_mark.setdefault(number, ProcessTree(number, self._read_one))
 
     def plant(self, tree: ProcessTree, pid: int) -> None:
@@ -64,6 +65,10 @@ class Census:
         else:
             tree = self._claimant(ending.pid, ending.mark) or self._by_pid.get(ending.pid)
             (tree or self.unclaimed).note_end(ending)
+
+    def note_stop(self, root: int) -> None:
+        if root in self._by_root:
+            self._by_root[root].on_stop()
 
     def sample(self) -> bool:
         """Bring every tree up to date in one reading. False if none of them has run."""

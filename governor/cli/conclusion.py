@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from governor._policy.hosts import entry_for
+from governor._policy.hosts import entry_for, forbidden_kind
 from governor._state.named_files import Grants, destination_of, open_destination
 from governor._text.warnings import say
 from governor.cli import OWN_FAILURE, complain
@@ -73,11 +73,12 @@ def conclude(
 def _how_to_allow(denied: tuple[Denial, ...]) -> str:
     entries = list(dict.fromkeys(entry_for(denial.host, denial.port) for denial in denied))
     more = f", and {len(entries) - _MOST_NAMED} more" if len(entries) > _MOST_NAMED else ""
-    named = entries[:_MOST_NAMED]
-    return (
-        f"It was refused {', '.join(named)}{more}. To allow a host, pass --allow-host {shlex.quote(named[0])}, "
-        "or add it to a profile's allow_hosts."
-    )
+    text = f"It was refused {', '.join(entries[:_MOST_NAMED])}{more}."
+    for denial in denied:
+        if not forbidden_kind(denial.host):
+            entry = shlex.quote(entry_for(denial.host, denial.port))
+            return f"{text} To allow a host, pass --allow-host {entry}, or add it to a profile's allow_hosts."
+    return text
 
 
 def _is_worth_telling(result: SandboxResult) -> bool:
@@ -85,9 +86,14 @@ def _is_worth_telling(result: SandboxResult) -> bool:
         return True
     if result.message.endswith(f"lists them as {result.run_id}."):  # Its changes are not yet a snapshot.
         return True
-    # A sandbox gives its news, as of a server that a limit killed, only once. Shells are silent on these two signals.
+    if any(hit.limit == "memory" for hit in result.hits):  # The program may not say why its child was killed.
+        return True
+    # Shells are silent on these two signals, so only a further sentence is worth printing.
+    if -result.exit_code in (_SIGINT, _SIGPIPE) and ". " not in result.message:
+        return False
+    # A sandbox gives its news, as of a server that a limit killed, only once.
     may_have_news = result.sandbox is not None or result.isolation != "none"
-    return may_have_news and result._has_news() and -result.exit_code not in (_SIGINT, _SIGPIPE)
+    return may_have_news and result._has_news()
 
 
 def _exit_status(result: SandboxResult, stop_signal: int | None) -> int:

@@ -32,7 +32,7 @@ _POOL_SHARE = 0.8
 _MOST_SHOWN = 20
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # Each container has these of its own, or they make no sense for one.
-_REFUSED_FLAGS = ("image", "hostname", "workdir", "cow", "landlock", "python", "kill_on", "grace_seconds")
+_REFUSED_FLAGS = ("image", "hostname", "workdir", "home", "cow", "landlock", "python", "kill_on", "grace_seconds")
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:

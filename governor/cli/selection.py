@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from governor._operator.state_folders.readings import Status, with_commands
+from governor._state import live
 from governor._text.names import printable, quoted
 from governor.cli import complain
+from governor.cli.last import live_id
 from governor.cli.reach import Reach, Target, add_all_users
 from governor.errors import EXPECTED, SandboxPolicyError
 
 _Answer = TypeVar("_Answer")
 _AT_ONCE = 200  # Each request takes a thread and a descriptor.
 _IDS = ("run_id", "sandbox")
-RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, or a unit's name"
+RUN_HELP = "the id of a run, a sandbox or a command in one, a prefix that no other has, a unit's name, or last"
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +81,17 @@ def with_prefix(prefix: str, runs: Iterable[Status]) -> Status | None:
     return next(iter(found.values()), None)
 
 
+def check_attachable(run: Status) -> None:
+    """Raise unless this is a sandbox or an isolated run, into which a command can reach."""
+    if run.get("sandbox") not in (None, run["run_id"]):
+        raise SandboxPolicyError(f"{run['run_id']} is a command, not a sandbox. Give {run['sandbox']}, where it runs.")
+    if not live.attachable_id(run):
+        raise SandboxPolicyError(
+            f"The run {run['run_id']} is not isolated, so its files and ports are the host's own. "
+            "Start it with --isolate or --cow to give it its own."
+        )
+
+
 def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
     """Return the runs that the arguments select, or raise an error that says why there is none.
 
@@ -86,6 +99,8 @@ def targets(reach: Reach, args: argparse.Namespace) -> list[Target]:
     """
     if args.run is None and args.agent is None and args.pool is None:
         raise SandboxPolicyError(f"Say which runs to {args.command}: RUN, --agent NAME or --pool NAME.")
+    if args.run is not None:
+        args.run = live_id(args.run)
     found = [target for target in reach.present()[0] if passes_filters(target.status, args)]
     entries = [target.status for target in found]
     if args.run is not None:

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import signal
 import subprocess
@@ -129,6 +130,23 @@ def test_survivors_go_on_when_memory_is_not_in_kill_on(run):
     result = run(sh("{hog}; echo survived", hog=HOG), memory_bytes=LIMIT, kill_on=())
     assert result.ok and result.stdout == b"survived\n"
     assert hit_names(result) == {("memory", "agent")}
+
+
+@pytest.mark.slow_in_guest
+def test_an_agent_outlives_its_command_even_if_it_is_the_largest_process(run, backend):
+    """The agent holds 24 MiB. Its command is a dozen processes of half that, of which it waits for one to be killed."""
+    # With a cgroup, Governor has to see the command before the kernel chooses.
+    is_seen = "true" if backend == "portable" else "grep -q 1000 /proc/self/oom_score_adj"
+    build = "for i in $(seq 12); do ({hog} || echo killed) & done"
+    command = shlex.join(sh(f"until {is_seen}; do sleep 0.05; done; {build}", hog="hog 12 sleep 200"))
+    agent = sh(
+        "f=$(mktemp -u); mkfifo $f; exec 3<>$f; rm $f; "
+        f"{{agent}} <&3 | (read _; (setsid {command} &) | head -n1; echo >&3; cat)",
+        agent="hog 24 say ready read say alive",
+    )
+    result = run(agent, memory_bytes=96 * MIB, kill_on=())
+    assert result.ok and result.stdout == b"killed\nalive\n"
+    assert hit_names(result) == {("memory", "agent")} and "a process was killed for lack of memory" in result.message
 
 
 def test_the_peak_is_reported_for_a_run_that_passes(run):

@@ -13,7 +13,7 @@ from pathlib import Path
 import docker
 import psutil
 import pytest
-from support.command import json_of, keeper_pid, live_runs
+from support.command import json_of, keeper_pid, live_runs, output_of
 from support.engines import GOVERNOR_DOCKER, IMAGE, client_of, serving
 from support.leftovers import is_dead
 from support.waiting import until
@@ -92,6 +92,22 @@ assert container.exec_run('wget -q refused.example.test').exit_code
     report = report_in(tmp_path)
     assert [(kill["container"], kill["limits"]) for kill in report["killed"]] == [("default", ["memory"])]
     assert report["denied"] == [{"host": "refused.example.test", "port": 80, "count": 1}]
+
+
+def test_a_burst_is_held_and_not_killed_and_the_hold_is_reported(harness, tmp_path):
+    (tmp_path / "config.toml").write_text("[pools.tight]\nmemory_bytes = '320M'\n")
+    script = """
+first, second = (start(name, mem_limit='280m') for name in ('first', 'second'))
+assert next(first.exec_run(['sh', '-c', 'misbehave hog 180 say full sleep 600'], stream=True).output)
+print('full')
+assert second.exec_run('misbehave hog 180 sleep 1').exit_code == 0
+"""
+    engine = harness(script, "--config", tmp_path / "config.toml", "--pool", "tight")
+    assert engine.stdout.readline() == "full\n"
+    until(lambda: (sandbox_of("second")["held_for_s"] or 0) > 1.2, 90)
+    output_of("kill", sandbox_of("first")["run_id"])
+    assert engine.wait() == 0
+    assert "second" in [hold["container"] for hold in report_in(tmp_path)["held"]]
 
 
 def test_a_killed_engine_leaves_no_process_and_the_next_one_sweeps_its_containers(harness):

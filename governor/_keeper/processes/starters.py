@@ -23,6 +23,7 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Crashed, Error, Value
 from governor._protocol.spawning import (
     Enter,
+    JobStopped,
     ListenToRenames,
     MakeInit,
     OpenInView,
@@ -174,10 +175,13 @@ class SpawnerLink:
     def close(self) -> None:
         """Kill the helpers. Any process that is left falls to the keeper, which also reaps the two in due course."""
         self.listen()
+        # The spawner is first in the list, and must be killed before the init has any reason to exit. Otherwise it
+        # could reap the init when nobody listens any more, and the keeper would go on waiting for that process.
+        for pid in self._own_pids:
+            if pid in children.helpers:
+                children.kill(pid)
         for line in self._lines:
             line.close()
-        for pid in children.helpers.intersection(self._own_pids):
-            children.kill(pid)
 
     def have_gone(self) -> bool:
         return children.helpers.isdisjoint(self._own_pids)
@@ -187,7 +191,10 @@ class SpawnerLink:
         children.helpers.add(pid)
         self._name_adopters()
 
-    def _take_report(self, line: _Line, report: Reaped) -> None:
+    def _take_report(self, line: _Line, report: Reaped | JobStopped) -> None:
+        if isinstance(report, JobStopped):
+            self._census.note_stop(report.pid)
+            return
         ending = Ending(*report.ending)
         # The init knows a process by its number in the sandbox, which means nothing out here.
         self._census.note_end(ending if line is self._lines[0] else ending._replace(pid=0))
@@ -211,7 +218,7 @@ class _Line:
         connection: Connection,
         loop: Loop,
         caller: Peer,
-        on_report: Callable[[_Line, Reaped], None],
+        on_report: Callable[[_Line, Reaped | JobStopped], None],
         on_death: Callable[[], None],
     ) -> None:
         self.connection = connection
@@ -256,7 +263,7 @@ class _Line:
             return
         try:
             for message in connection.hear():
-                if isinstance(message, Reaped):
+                if isinstance(message, (Reaped, JobStopped)):
                     self._on_report(self, message)
                 elif isinstance(message, Crashed):
                     self._note_crash(message)
