@@ -104,9 +104,10 @@ class Container:
         self.engine.folder.save(self.record)
 
     def stored_bytes(self) -> int:
-        """The size of the files that it had written when it last stopped."""
-        with contextlib.suppress(SandboxPolicyError):  # It has no snapshot.
-            return Snapshot.get(self.record.snapshot_id or "").size_bytes
+        """How much its files had grown beyond its image's when it last stopped."""
+        with contextlib.suppress(SandboxPolicyError, NotFound):  # It has no snapshot, or its image has gone.
+            snapshot = Snapshot.get(self.record.snapshot_id or "")
+            return max(0, snapshot.size_bytes - self.engine.images.get(self.image_id).size_bytes)
         return 0
 
     def announce(self, action: str, **attributes: str) -> None:
@@ -379,6 +380,7 @@ class Container:
                 self._is_stopped_on_purpose = True
                 if self.state is State.RESTARTING:
                     self._become(State.EXITED)
+                    self._tell_of_exit()
             if self.program is None:
                 return None
             if number == signal.SIGKILL:

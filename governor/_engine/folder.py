@@ -45,7 +45,8 @@ class EngineFolder:
     @classmethod
     def abandoned(cls) -> Iterator[EngineFolder]:
         """Lock and give each temporary folder whose engine has died."""
-        for name in os.listdir(subfolder("engines", create=True)):
+        parent = subfolder("engines")
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():
             folder = cls(name)
             if not folder.lasts and folder._lock():
                 try:

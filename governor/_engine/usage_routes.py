@@ -17,13 +17,14 @@ from governor._engine.container import Container
 from governor._engine.errors import Conflict
 from governor._engine.fields import Json
 from governor._engine.times import NS_PER_S, rfc3339
-from governor._linux import procfs
+from governor._linux import files, procfs
 from governor._protocol.messages import Control
 from governor.errors import SandboxGone
 
 routes = web.RouteTableDef()
 
 _SAMPLE_INTERVAL_S = 1
+_TRAFFIC_KINDS = ("bytes", "packets", "errors", "dropped")
 _TITLES = ["UID", "PID", "PPID", "C", "STIME", "TTY", "TIME", "CMD"]
 
 
@@ -75,7 +76,22 @@ async def _sample(container: Container, before: Json) -> Json:
         }
     if usage["write_bytes"] is not None:
         sample["blkio_stats"] = {"io_service_bytes_recursive": [{"op": "write", "value": usage["write_bytes"]}]}
+    if container.program:
+        sample["networks"] = _traffic(container.program.process.pid)
     return sample
+
+
+def _traffic(pid: int) -> Json:
+    """The counters of each network card that this process sees, apart from the loopback."""
+    cards = {}
+    for line in (files.read(f"/proc/{pid}/net/dev") or b"").decode(errors="replace").splitlines()[2:]:
+        name, _, text = line.strip().partition(":")
+        counts = list(map(int, text.split()))
+        if name != "lo":
+            received = {f"rx_{kind}": count for kind, count in zip(_TRAFFIC_KINDS, counts[:4], strict=True)}
+            sent = {f"tx_{kind}": count for kind, count in zip(_TRAFFIC_KINDS, counts[8:12], strict=True)}
+            cards[name] = received | sent
+    return cards
 
 
 def _known(**figures: int | None) -> Json:

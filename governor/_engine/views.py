@@ -17,6 +17,7 @@ _USUAL_HOST_CONFIG = {
     "LogConfig": {"Type": "json-file", "Config": {}},
     "RestartPolicy": {"Name": "no", "MaximumRetryCount": 0},
     "PortBindings": {},
+    "Runtime": "runc",
     "Binds": None,
     "AutoRemove": False,
     "Privileged": False,

@@ -195,6 +195,7 @@ def test_stats_and_top_show_what_runs(started):
     stats = container.stats(stream=False, one_shot=True)
     assert stats["memory_stats"]["limit"] == 64 << 20
     assert stats["pids_stats"]["current"] >= 1
+    assert any("rx_bytes" in card for card in stats["networks"].values())
     assert [row[-1] for row in container.top()["Processes"]] == ["sleep 601"]
 
 
