@@ -87,8 +87,8 @@ class Pool:
         if self._holds:
             await drive_async(self._let_go())
 
-    def _hold(self) -> Steps[None]:
-        exchange = Exchange(backend_name(None))
+    def _hold(self, backend: str | None = None) -> Steps[None]:
+        exchange = Exchange(backend_name(backend))
         yield from exchange.hold(ceiling_of(self.name, settings_of(self)))
         self._holds.append(exchange)
 
@@ -102,6 +102,11 @@ def _rebuilt(name: str, settings: Settings) -> Pool:
 
 def settings_of(pool: Pool) -> Settings:
     return {name: getattr(pool, name) for name in _SETTINGS}
+
+
+async def enter_on(pool: Pool, backend: str | None) -> None:
+    """Begin the pool's `async with` block, on this backend and not on the default one."""
+    await drive_async(pool._hold(backend))
 
 
 def with_shared_queue(pool: Pool) -> Pool:

@@ -7,6 +7,7 @@ import contextlib
 import os
 import socket
 import struct
+import sys
 import termios
 import time
 from collections.abc import AsyncIterator
@@ -63,7 +64,7 @@ class Hijacked(asyncio.Protocol, Outlet):
             await super().send_from(stream, fd, count)
             return
         self._transport.write(_FRAME_HEAD.pack(stream, count))
-        if self._is_clear():
+        if sys.platform == "linux" and self._is_clear():
             with contextlib.suppress(OSError, AttributeError):  # The socket is full, or this Python has no splice.
                 count -= os.splice(fd, self._socket.fileno(), count, flags=os.SPLICE_F_NONBLOCK)
         rest = os.read(fd, count) if count else b""

@@ -22,7 +22,7 @@ from governor._text.names import printable
 from governor.cli import complain, flags
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
-from governor.pool import Pool
+from governor.pool import Pool, enter_on
 
 if TYPE_CHECKING:
     from governor._engine.engine import Engine
@@ -98,7 +98,13 @@ async def _serve(engine: Engine, argv: list[str], is_quiet: bool) -> int:
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with engine:
+    assert engine.pool
+    async with contextlib.AsyncExitStack() as stack:
+        # This shows at once whether the backend works. And the cgroup backend moves this process to a cgroup of its own
+        # when it is first used, which it can't do once the command shares ours.
+        await enter_on(engine.pool, engine.backend)
+        stack.push_async_exit(engine.pool)
+        await stack.enter_async_context(engine)
         if argv:
             return await _run_command(argv, engine.client_environment(), signals)
         _allow_many_files()
