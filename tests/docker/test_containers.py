@@ -12,6 +12,7 @@ from support.waiting import until
 # Under Docker the main program is PID 1, which gets only the signals that it has a handler for.
 ENDS_ON_TERM = "trap 'exit 7' TERM; echo ready; while true; do sleep 0.05; done"
 MS = 10**6
+SLOW_S = 240  # In an emulated guest on a busy host, Docker can take most of a minute for one start or one check.
 
 
 def state_of(container):
@@ -144,15 +145,15 @@ def test_logs_are_followed_cut_and_stamped(started):
 
 def test_health_follows_the_check(started):
     container = started(healthcheck={"test": "cat /well", "interval": 50 * MS, "retries": 2})
-    until(lambda: state_of(container)["Health"]["Status"] == "unhealthy")
+    until(lambda: state_of(container)["Health"]["Status"] == "unhealthy", SLOW_S)
     container.exec_run(["sh", "-c", "echo fine >/new; mv /new /well"])
-    until(lambda: state_of(container)["Health"]["Status"] == "healthy")
+    until(lambda: state_of(container)["Health"]["Status"] == "healthy", SLOW_S)
     assert state_of(container)["Health"]["Log"][-1]["Output"] == "fine\n"
 
 
 def test_a_restart_policy_tries_as_often_as_it_says(started):
     container = started("echo try; exit 1", restart_policy={"Name": "on-failure", "MaximumRetryCount": 2})
-    until(lambda: state_of(container)["Status"] == "exited" and container.attrs["RestartCount"] == 2, 90)
+    until(lambda: state_of(container)["Status"] == "exited" and container.attrs["RestartCount"] == 2, SLOW_S)
     assert container.logs() == b"try\n" * 3
 
 
