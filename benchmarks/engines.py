@@ -143,10 +143,11 @@ def _alone(client):
     _throughput(client, container)
     command = each(lambda: _command(container))
     with_one = [command(20) for _ in range(9)]
-    for _ in range(CROWD - 1):
-        client.containers.run(IMAGE, IDLE, detach=True)
+    others = [client.containers.run(IMAGE, IDLE, detach=True) for _ in range(CROWD - 1)]
     crowded = [command(20) for _ in range(9)]
     ratio_row(f"a command with {CROWD} containers live / with one", crowded, with_one, at_most=1.5).report()
+    for other in others:
+        other.remove(force=True)
 
 
 def _throughput(client, container):

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from subprocess import DEVNULL
 from typing import Any, Protocol
 
+from governor._client.arguments import Command
 from governor._client.request import image_named
 from governor._policy.images import checked_image
 from governor._text.names import printable, quoted
 from governor.adapters import _replies
 from governor.build import build_image
-from governor.errors import SandboxGone
+from governor.errors import SandboxGone, SandboxNotAvailable
 from governor.policy import SandboxPolicy
 from governor.process_async import AsyncSandboxedProcess
 from governor.result import Outcome, SandboxResult
@@ -94,6 +95,19 @@ class LoneService:
 
     async def close(self) -> None:
         await self.sandbox.close()
+
+
+async def run_in(service: Service, command: Command, **options: Any) -> SandboxResult:
+    """Return only a result that may be scored. If the container stopped meanwhile, the error says why it did."""
+    await service.check()
+    try:
+        result = await service.sandbox.run(command, **options)
+    except (SandboxGone, SandboxNotAvailable):
+        await service.check()
+        raise
+    await service.check()
+    _replies.raise_unless_agents_doing(result)
+    return result
 
 
 def program_ended(argv: list[str], result: SandboxResult, output: bytes) -> SandboxGone:

@@ -17,7 +17,7 @@ from governor._client.steps import drive, drive_async
 from governor._policy.hosts import EVERYWHERE
 from governor._text.names import printable, quoted
 from governor.adapters import _replies
-from governor.adapters._containers import ImageSource, LoneService, Service
+from governor.adapters._containers import ImageSource, LoneService, Service, run_in
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent
 from governor.errors import SandboxGone, SandboxPolicyError
@@ -187,9 +187,9 @@ class GovernorEnvironment(BaseEnvironment):
     ) -> ExecResult:
         service = self._service(service_name)
         callback = self._output_callback()
-        await service.check()
         try:
-            result = await service.sandbox.run(
+            result = await run_in(
+                service,
                 command,
                 cwd=cwd,
                 extra_env=env,
@@ -200,8 +200,6 @@ class GovernorEnvironment(BaseEnvironment):
         except OSError as error:
             status, complaint = _replies.failed_start(error)
             return ExecResult(stdout="", stderr=complaint, return_code=status)
-        await service.check()
-        _replies.raise_unless_agents_doing(result)
         news = service.take_news()
         # An agent may drop a command's output, and the trial's log must still say what was ended and why.
         if result.killed:
@@ -219,8 +217,7 @@ class GovernorEnvironment(BaseEnvironment):
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         target = _from_root(target_path)
-        is_folder = await self.sandbox.run(["sh", "-c", 'test -d "$0"', target], user="root")
-        _replies.raise_unless_agents_doing(is_folder)
+        is_folder = await run_in(self._service(None), ["sh", "-c", 'test -d "$0"', target], user="root")
         folder, name = (target, "") if is_folder.ok else posixpath.split(target)
         await self._upload({name or Path(source_path).name: Path(source_path).resolve()}, folder)
 
@@ -317,17 +314,22 @@ class GovernorEnvironment(BaseEnvironment):
         return policy.replace(bind_at=dict(policy.bind_at) | places)
 
     async def _upload(self, paths: dict[str, Path], folder: str) -> None:
+        service = self._service(None)
+        await service.check()
+        masker = lease_of(service.sandbox).masker
+
         def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
             member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
             return member
 
         def pack() -> bytes:
-            with _MaskingTar(lease_of(self.sandbox).masker, data := io.BytesIO()) as tar:
+            with _MaskingTar(masker, data := io.BytesIO()) as tar:
                 for name, path in paths.items():
                     tar.add(path, name, filter=as_roots)
             return data.getvalue()
 
-        result = await self.sandbox.run(["sh", "-c", _UNPACK, folder], stdin=await asyncio.to_thread(pack), user="root")
+        archive = await asyncio.to_thread(pack)
+        result = await run_in(service, ["sh", "-c", _UNPACK, folder], stdin=archive, user="root")
         _check(result, f"Uploading to {folder}")
 
 

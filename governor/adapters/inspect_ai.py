@@ -11,7 +11,7 @@ from typing import Any, Literal, overload
 from governor._client.sandbox_core import lease_of
 from governor._policy.quantities import format_size
 from governor.adapters import _replies
-from governor.adapters._containers import ImageSource, LoneService, Service
+from governor.adapters._containers import ImageSource, LoneService, Service, run_in
 from governor.adapters._extras import needs_extra
 from governor.adapters._settings import policy_named, with_agent, within_wall_limit
 from governor.errors import NoSuchUser, SandboxPolicyError
@@ -196,9 +196,10 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         output_bytes = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         if self._policy.output_bytes not in (None, SANDBOX_OFF.output_bytes):  # Only one that was chosen lowers it.
             output_bytes = min(output_bytes, self._policy.output_bytes)
-        await self._service.check()
+        # Inspect would show its own SandboxUnavailableError to the model and score the sample, so ours pass through.
         try:
-            result = await self.sandbox.run(
+            result = await run_in(
+                self._service,
                 cmd,
                 stdin=input,
                 cwd=cwd,
@@ -214,9 +215,6 @@ class GovernorSandboxEnvironment(SandboxEnvironment):
         except OSError as error:
             status, complaint = _replies.failed_start(error)
             return ExecResult(success=False, returncode=status, stdout="", stderr=complaint)
-        # Inspect would show its own SandboxUnavailableError to the model, and go on to score the sample.
-        await self._service.check()
-        _replies.raise_unless_agents_doing(result)
         # The verdict comes first, as stderr does in Inspect's tools, since they cut a long reply in the middle.
         stdout = _replies.text(result.stdout)
         stderr = _replies.verdict(result) + self._service.take_news() + _replies.text(result.stderr)

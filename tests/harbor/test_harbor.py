@@ -348,21 +348,21 @@ def test_the_network_policy_holds_for_every_service_and_an_internal_network_stay
     assert not in_environment(tasks / "internal", even_when_public)
 
 
-async def until_told(environment):
-    async with asyncio.timeout(120):
-        while True:
-            if told := (await environment.exec("true")).stderr:
-                return told
+async def until_told(environment, first_command="true"):
+    async with asyncio.timeout(200):
+        told = (await environment.exec(first_command)).stderr
+        while not told:
+            told = (await environment.exec("sleep 0.1")).stderr
+    return told
 
 
 def test_the_model_is_told_once_when_a_sidecar_is_killed_at_its_own_limit(tasks):
-    grows = ["sh", "-c", "until test -e grow; do sleep 0.1; done; exec misbehave hog 256 sleep 60"]
+    grows = ["sh", "-c", "until wget -qO- http://main/grow; do sleep 0.1; done; exec misbehave hog 256 sleep 60"]
     with_sidecar(tasks / "hog", command=grows, mem_limit="64m", healthcheck={"test": "true", "interval": "0.2s"})
 
     async def work(environment):
         assert (await environment.exec("true")).stderr == ""
-        await environment.service_exec("(sleep 1; touch grow) >/dev/null 2>&1 &", service="db")
-        told = await until_told(environment)
+        told = await until_told(environment, "touch grow; httpd -p 80")
         assert "'db'" in told and "out of memory" in told
         assert (await environment.exec("true")).stderr == ""
 
