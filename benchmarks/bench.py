@@ -10,6 +10,7 @@ import batch_speed
 import builds
 import crowd
 import enforcement
+import engines
 import evals
 import first_prompt
 import git_guard
@@ -45,6 +46,7 @@ ONCE = {
     "all-users": scrape.all_users,
     "inspect": evals.inspect_task,
     "shell": shells.measure,
+    "docker": engines.measure,
 }
 # part: (what to call, on which backends)
 FOR_EACH_BACKEND = {

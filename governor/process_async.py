@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
+import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, SupportsIndex
 
 from governor._client.arguments import Arguments, Argv, Env, Path
@@ -237,6 +239,25 @@ class AsyncSandboxedProcess(Handle):
             self.stdin.transport.abort()
         for source, _ in self._sources.values():
             source.close()
+
+
+@contextlib.contextmanager
+def pipe_behind(process: AsyncSandboxedProcess, stream: asyncio.StreamReader) -> Iterator[int | None]:
+    """Take over the pipe of one of a handle's streams, or give None if it has ended.
+
+    The stream ends after what it holds already. Leave the block only once the command has ended.
+    """
+    source = next(source for source, reader in process._sources.values() if reader is stream)
+    if source.is_closing():
+        yield None
+        return
+    fd = os.dup(source.get_extra_info("pipe").fileno())
+    source.close()
+    try:
+        yield fd
+    finally:
+        process._session.let_go_of_output([fd])
+        os.close(fd)
 
 
 class _Reader(asyncio.StreamReader):

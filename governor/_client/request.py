@@ -54,9 +54,12 @@ class BoxRequest:
             if image.user:
                 from governor._images.own_user import with_user_as_owner
 
-                writes_to_host = bool(writable_binds(self.policy) or self.policy.home)
+                furnishing = self.arguments.furnishing
+                writes_to_host = bool(
+                    writable_binds(self.policy) or self.policy.home or (furnishing and furnishing.bind_rw)
+                )
                 image = yield Call(partial(with_user_as_owner, image, writes_to_host))
-            self.arguments.image = image._asdict()
+            self.arguments.image = image._replace(details={})._asdict()
         if self.ticket and not self.is_admitted:
             yield Call(self.ticket.wait, self.ticket.wait_async)
         turn = Ticket(_LAUNCHES, (1,))
@@ -103,6 +106,7 @@ class BoxRequest:
             secrets=arguments.secrets,
             authority=arguments.authority,
             trusted=arguments.trusted,
+            furnishing=arguments.furnishing.as_fields() if arguments.furnishing else None,
         )
 
     def updated(self, changes: Limits, update: Steps[Any]) -> Steps[None]:

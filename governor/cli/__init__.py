@@ -32,6 +32,7 @@ COMMANDS = {
     "prune": ("snapshots", "free the room that the store of snapshots and images doesn't need"),
     "batch": ("batch", "run a file of jobs, here or on a Ray cluster"),
     "mcp": ("mcp", "serve a sandbox to an MCP client, on stdio"),
+    "docker": ("docker", "serve Docker's API to a command, with sandboxes as its containers"),
     "doctor": ("doctor", "try each feature on this host, and say how to fix what is missing"),
     "ps": ("ps", "list the live runs"),
     "top": ("top", "watch the live runs"),
@@ -45,6 +46,7 @@ COMMANDS = {
     "serve": ("serve", "serve metrics for Prometheus"),
     "install": ("install", "put the systemd units in place"),
 }
+_NEED_LINUX = ("open", "exec", "publish", "changes", "snapshots", "image", "home", "docker")
 OWN_FAILURE = 125  # of `run` and `exec`, whose other statuses belong to the agent
 
 
@@ -55,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
     command = words[0]
     module_name, summary = COMMANDS[command]
     failure = OWN_FAILURE if command in ("run", "exec") else 1
-    if sys.platform != "linux" and module_name in ("open", "exec", "publish", "changes", "snapshots", "image", "home"):
+    if sys.platform != "linux" and module_name in _NEED_LINUX:
         complain(f"{command} needs Linux, as a lasting sandbox does. Here, use `governor run`.")
         return failure
     if sys.platform == "win32" and command not in ("run", "batch", "doctor"):

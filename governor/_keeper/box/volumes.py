@@ -23,7 +23,7 @@ from governor._linux.user_ids import become_root_of, callers_ids
 from governor._linux.waiting import Steps
 from governor._policy.binds import holds
 from governor._protocol.messages import Progress
-from governor._protocol.specs import BoxSpec, Image
+from governor._protocol.specs import BoxSpec, Furnishing, Image
 from governor._store import homes
 from governor._store.all_ids import lacks_some_ids
 from governor._store.bases import BaseOrder, check_room, take_base
@@ -175,7 +175,8 @@ class Volumes:
         assert self._spec.image and ids
         manifest.image = self._spec.image
         manifest.root_ids = [ids.uid, ids.gid]
-        manifest.bind_rw = list(map(os.path.realpath, self._spec.policy.bind_rw))
+        bind_rw = (*self._spec.policy.bind_rw, *Furnishing.of(self._spec.furnishing).bind_rw)
+        manifest.bind_rw = list(map(os.path.realpath, bind_rw))
         if self._spec.policy.home:
             manifest.bind_rw.append(homes.files_of(self._spec.policy.home))
         layers = self._spec.image["layers"]
