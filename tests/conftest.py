@@ -31,6 +31,7 @@ MARKERS = {
     "one_id": "needs a user with no subordinate ids",
     "swap": "needs a host with swap",
     "governor_only": "a promise of Governor's engine that Docker doesn't make, so `make conformance` leaves it out",
+    "engine": "needs aiohttp and docker-py, which of the guests only Debian 13 has",
     "new_buildah": "needs conda-forge's buildah, which `make buildah` installs",
 }
 

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if not argv and args.listen is None:
         raise SandboxPolicyError("Give a command after `--`, or a socket's path to --listen.")
     if importlib.util.find_spec("aiohttp") is None:
-        raise SandboxNotAvailable("The engine needs aiohttp: pip install 'agent-sandbox-governor[docker]'")
+        raise SandboxNotAvailable("The engine needs aiohttp. In a clone of Governor, run: pip install '.[docker]'")
     from governor._engine.engine import Engine, agent_by_name
 
     engine = Engine(
