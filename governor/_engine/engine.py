@@ -74,6 +74,8 @@ class Engine:
         self.images = Images(self)
         self.networks = Networks(self)
         self.volumes = Volumes(self.events, is_lasting=listen is not None)
+        # Its containers could write to these paths of the host's, so a link below one may be an agent's work.
+        self.writable_paths = set(map(os.path.realpath, policy.bind_rw))
         self._listen = listen
         self._tasks: set[asyncio.Task[Any]] = set()
         self._undo = contextlib.AsyncExitStack()

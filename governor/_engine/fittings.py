@@ -13,7 +13,7 @@ from governor._engine import fields, volumes
 from governor._engine.errors import BadRequest, Conflict, Forbidden, NotFound, refusal
 from governor._engine.fields import Json, field
 from governor._engine.jobs import in_own_thread
-from governor._engine.mounts import MountPoint, check_bind, mounts_in
+from governor._engine.mounts import MountPoint, check_bind, check_links, mounts_in
 from governor._engine.networks import names_of, shares_network
 from governor._engine.record import Record
 from governor._images.own_user import with_user_as_owner
@@ -22,7 +22,7 @@ from governor._policy import capabilities
 from governor._policy.hosts import EVERYWHERE, GATEWAY_ADDRESS, address_of, canonical_host
 from governor._protocol.specs import Furnishing, Image, Mount
 from governor._store.all_ids import with_all_ids
-from governor._store.named_volumes import NamedVolume, fill_if_empty
+from governor._store.named_volumes import NamedVolume, clear_if_half_filled, fill_if_empty
 from governor._text.names import quoted
 from governor.policy import SandboxPolicy, writable_binds
 from governor.sandbox_async import AsyncSandbox
@@ -85,6 +85,8 @@ def shown_mounts(container: Container) -> list[Json]:
 async def for_files(container: Container, policy: SandboxPolicy) -> tuple[SandboxPolicy, Furnishing]:
     """The policy and the furnishing of a sandbox that has the container's files, and no network."""
     host_config = container.record.host_config
+    binds = _mounts_of(container, "bind")
+    container.engine.writable_paths.update(os.path.realpath(bind.source) for bind in binds if bind.is_writable)
     furnishing = Furnishing(
         mounts=tuple(
             _ready_mount(container.engine, mount) for mount in _mounts_of(container, "bind", "volume", "tmpfs")
@@ -94,6 +96,8 @@ async def for_files(container: Container, policy: SandboxPolicy) -> tuple[Sandbo
     )
     for mount in _mounts_of(container, "volume"):
         volume = container.engine.volumes.named(mount.source)
+        if os.path.exists(volume.marker):
+            await in_own_thread(with_all_ids, clear_if_half_filled, volume)
         if mount.is_filled and not container.record.snapshot_id and volume.may_need_filling():
             image = container.engine.images.get(f"sha256:{container.image_id}")
             await in_own_thread(_fill, volume, image, mount.point, (*writable_binds(policy), *furnishing.bind_rw))
@@ -159,6 +163,7 @@ def _ready_mount(engine: Engine, mount: MountPoint) -> Mount:
         files = engine.volumes.get(mount.source)["Mountpoint"]
         return Mount("volume" if mount.is_writable else "ro", files, mount.point)
     check_bind(mount, engine.policy, engine.socket_path)  # A link in its path may have changed since it was created.
+    check_links(mount, engine.writable_paths)
     if not os.path.exists(mount.source):
         os.makedirs(mount.source, exist_ok=True)
     return Mount("rw" if mount.is_writable else "ro", mount.source, mount.point)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from governor._engine import fields
 from governor._engine.errors import BadRequest, refusal
 from governor._engine.fields import Json, field, objects
+from governor._isolation.links import check_path
 from governor._policy.binds import holds, home_within
+from governor._policy.links import trace
 from governor._policy.quantities import parse_size
 from governor._state.location import state_dir, store_dir
 from governor._text.names import printable, quoted
+from governor.errors import SandboxPolicyError
 from governor.policy import SandboxPolicy
 
 _USUAL_SHM_BYTES = 64 << 20
+_DAEMONS_SOCKETS = ("docker.sock", "podman.sock")
 # These are about SELinux, about other systems' caches and about mounts that the host makes later.
 _IDLE_BIND_OPTIONS = ("z", "Z", "consistent", "cached", "delegated", "private", "rprivate")
 # A tmpfs always lets programs run, and never holds a device or a setuid program.
@@ -70,18 +75,40 @@ def check_bind(mount: MountPoint, policy: SandboxPolicy, socket_path: str) -> No
     source = os.path.realpath(mount.source)
     named = policy.bind_rw if mount.is_writable else (*policy.bind_ro, *policy.bind_rw)
     if source not in map(os.path.realpath, named):
-        guarded = {"the state folder": state_dir(), "the store": store_dir(), "the engine's socket": socket_path}
-        held = [what for what, path in guarded.items() if holds(source, os.path.realpath(path))]
-        if home_within(source):
-            held.insert(0, "the home folder")
+        held = _guarded_part(source, socket_path)
         if held:
             flag = "--rw" if mount.is_writable else "--ro"
             raise BadRequest(
-                f"The bind of {printable(mount.source)} is refused, since it is or holds {held[0]}. "
+                f"The bind of {printable(mount.source)} is refused, since it would show {held}. "
                 f"Bind a project's folder instead, or start `governor docker` with {flag} {printable(source)}."
             )
     if not os.path.exists(source) and not mount.makes_source:
         raise BadRequest(f"The bind source path does not exist: {printable(mount.source)}. Create it first.")
+
+
+def check_links(mount: MountPoint, writable: Container[str]) -> None:
+    """Refuse a bind whose path an agent may have redirected. `writable` has the real paths that agents can write to."""
+    links, _ = trace(mount.source)
+    holders = [str(folder) for link in links for folder in PurePath(link).parents if str(folder) in writable]
+    try:
+        check_path("A bind", mount.source, holders)
+    except SandboxPolicyError as error:
+        raise BadRequest(str(error)) from None
+
+
+def _guarded_part(source: str, socket_path: str) -> str | None:
+    if home_within(source):
+        return "the home folder"
+    if holds(source, os.path.realpath(socket_path)) and not holds(source, os.path.realpath(state_dir())):
+        return "the engine's socket"
+    for what, path in (("the state folder", state_dir()), ("the store", store_dir())):
+        if holds(source, os.path.realpath(path)) or holds(os.path.realpath(path), source):
+            return what
+    if os.path.basename(source) in _DAEMONS_SOCKETS or any(
+        os.path.exists(f"{source}/{name}") for name in _DAEMONS_SOCKETS
+    ):
+        return "the socket of another engine, whose containers have none of this one's limits"
+    return None
 
 
 def _asked_for(host_config: Json) -> Iterator[MountPoint]:

@@ -96,6 +96,20 @@ def remove_temporary(store: Store) -> None:
             volume.remove()
 
 
+def clear_if_half_filled(volume: NamedVolume) -> None:
+    """Call this before any use, so that nothing is written among files that are due to be removed."""
+    with volume.store.turn_for(volume.folder):
+        _clear_if_marked(volume)
+
+
+def _clear_if_marked(volume: NamedVolume) -> None:
+    """Only in the volume's turn does the marker show that a copy was cut short."""
+    if os.path.exists(volume.marker):
+        with Tree(volume.files) as target:
+            target.remove("")
+        os.unlink(volume.marker)
+
+
 def fill_if_empty(volume: NamedVolume, layers: list[str], point: str, root_owner: tuple[int, int] | None) -> None:
     """Give it what the image of these layers has at its mount point. It needs all of the image's ids.
 
@@ -110,9 +124,8 @@ def fill_if_empty(volume: NamedVolume, layers: list[str], point: str, root_owner
         )
 
     with volume.store.turn_for(volume.folder), contextlib.ExitStack() as closer:
+        _clear_if_marked(volume)
         target = closer.enter_context(Tree(volume.files))
-        if os.path.exists(volume.marker):  # An earlier copy was cut short.
-            target.remove("")
         if target.names(""):
             return
         image = OpenLayers(volume.store, closer).stack(layers)

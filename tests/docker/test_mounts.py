@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import docker
 import pytest
@@ -89,11 +90,13 @@ def test_an_added_capability_gives_no_right_over_a_bind(started, tmp_path):
 
 
 @pytest.mark.governor_only
-def test_a_refused_mount_says_why_and_leaves_no_volume(volume_name, client, docker_host):
+def test_a_refused_mount_says_why_and_leaves_no_volume(volume_name, client, docker_host, tmp_path):
     refused = {
         f"{os.path.expanduser('~')}:/a:ro": "the home folder.*--ro",
         f"{os.environ['GOVERNOR_STATE_DIR']}:/a": "the state folder.*--rw",
         f"{docker_host.removeprefix('unix://')}:/a": "the engine's socket",
+        f"{os.environ['GOVERNOR_STATE_DIR']}/history:/a": "the state folder",
+        f"{tmp_path}/docker.sock:/a": "another engine",
         "../up:/a": "absolute path",
         "/srv:/a:rshared": "rshared",
         "/srv:/data": "Duplicate mount point",
@@ -102,6 +105,28 @@ def test_a_refused_mount_says_why_and_leaves_no_volume(volume_name, client, dock
         with pytest.raises(docker.errors.APIError, match=reason):
             client.api.create_container(IMAGE, host_config={"Binds": [f"{volume_name}:/data", bind]})
     assert not client.volumes.list(filters={"name": volume_name})
+
+
+@pytest.mark.governor_only
+def test_a_bind_follows_no_link_that_a_container_has_made(started, tmp_path):
+    project, outside = tmp_path / "project", tmp_path / "outside"
+    for folder in (project / "conf", outside):
+        folder.mkdir(parents=True)
+    container = started(volumes=[f"{project}:/project", f"{project}/conf:/conf"])
+    container.restart(timeout=0)
+    assert container.exec_run(["sh", "-c", f"cd /project; mv conf old && ln -s {outside} conf"]).exit_code == 0
+    for attempt in (lambda: container.restart(timeout=0), lambda: started(volumes=[f"{project}/conf:/conf:ro"])):
+        with pytest.raises(docker.errors.APIError, match="an agent may have made it"):
+            attempt()
+
+
+@pytest.mark.governor_only
+def test_a_volume_whose_filling_was_cut_short_is_cleared_once_and_then_keeps_its_files(volume_name, client, started):
+    files = Path(client.volumes.create(volume_name).attrs["Mountpoint"])
+    (files / "half").touch()
+    files.with_name("being-filled").touch()
+    started(volumes=[f"{volume_name}:/data:nocopy"]).exec_run("touch /data/kept")
+    assert started(volumes=[f"{volume_name}:/data"]).exec_run("ls /data").output == b"kept\n"
 
 
 @pytest.mark.governor_only
