@@ -17,6 +17,7 @@ from governor._store.disk import remove_folder
 from governor._store.holder import Holder
 from governor._store.manifest import Manifest, cow_layers
 from governor._store.owners import Owners
+from governor._store.sharers import Sharers
 from governor._store.stack import OpenLayers
 from governor._store.store import Store
 
@@ -35,8 +36,10 @@ def finish(holder: Holder) -> bool:
     if manifest and manifest.root_ids:
         if lacks_some_ids():
             return with_all_ids(finish, holder)
-        for path in manifest.bind_rw:
-            Owners(manifest.root_ids).give_back(path, manifest.created_at)
+        if manifest.bind_rw:
+            sharers = Sharers(holder, manifest.created_at)
+            for path in manifest.bind_rw:
+                Owners(manifest.root_ids).give_back(path, sharers)
     return _keep_or_remove(holder, box_id, manifest)
 
 

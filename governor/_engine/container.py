@@ -395,6 +395,8 @@ class Container:
     async def _follow(self, program: Program) -> None:
         result = await program.relay(self.console)
         self.note_result(result)
+        if result.outcome is Outcome.CANCELLED and not self._is_stopped_on_purpose:  # An operator has ended it.
+            self._spoil(result.outcome.value, result.message, result.run_id)
         self._verdicts.note_denials(result)
         async with self._lock:
             if await self._replace_idle_program(result):
@@ -426,7 +428,7 @@ class Container:
         record.finished_ns = time.time_ns()
         if self.health:
             self.health.status = "unhealthy"
-        is_to_restart = not self._is_stopped_on_purpose and restarts.is_to_restart(record)
+        is_to_restart = not self._is_stopped_on_purpose and not record.error and restarts.is_to_restart(record)
         self._become(State.RESTARTING if is_to_restart else State.EXITED)
         self.announce("die", exitCode=str(record.exit_code))
         self._tell_of_exit()
@@ -474,7 +476,7 @@ class Container:
                     await self._launch()
 
     async def _discard(self, with_volumes: bool) -> None:
-        self.record.state = State.REMOVING
+        self._become(State.REMOVING)
         await _remove_snapshot(self.record.snapshot_id)
         await fittings.release_volumes(self, removes_anonymous=with_volumes)
         self.engine.containers.forget(self)

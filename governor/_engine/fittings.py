@@ -23,7 +23,7 @@ from governor._policy.hosts import EVERYWHERE, GATEWAY_ADDRESS, address_of, cano
 from governor._protocol.specs import Furnishing, Image, Mount
 from governor._store.all_ids import with_all_ids
 from governor._store.named_volumes import NamedVolume, clear_if_half_filled, fill_if_empty
-from governor._text.names import quoted
+from governor._text.names import printable, quoted
 from governor.policy import SandboxPolicy, writable_binds
 from governor.sandbox_async import AsyncSandbox
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from governor._engine.container import Container
     from governor._engine.engine import Engine
 
-_NO_OPENINGS = {"allow_hosts": (), "host_ports": (), "secrets": ()}
+_NO_OPENINGS = {"deny_network": True, "allow_hosts": (), "host_ports": (), "secrets": ()}
 
 
 def fit_out(engine: Engine, record: Record, body: Json) -> list[str]:
@@ -53,7 +53,7 @@ def fit_out(engine: Engine, record: Record, body: Json) -> list[str]:
         if mount.kind == "volume":
             mount = mount._replace(source=engine.volumes.create(mount.source, mount.labels))
         record.mounts.append(mount._asdict())
-    return warnings
+    return warnings + _owners_warnings(mounts)
 
 
 def take_volumes(container: Container) -> None:
@@ -165,8 +165,30 @@ def _ready_mount(engine: Engine, mount: MountPoint) -> Mount:
     check_bind(mount, engine.policy, engine.socket_path)  # A link in its path may have changed since it was created.
     check_links(mount, engine.writable_paths)
     if not os.path.exists(mount.source):
-        os.makedirs(mount.source, exist_ok=True)
+        _make_source(mount.source)
     return Mount("rw" if mount.is_writable else "ro", mount.source, mount.point)
+
+
+def _make_source(path: str) -> None:
+    """A container acts as the owner of its first writable bind, so a folder of root's could shut it out of the rest."""
+    parent = os.path.dirname(os.path.normpath(path))
+    if not os.path.exists(parent):
+        _make_source(parent)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path)
+        if os.geteuid() == 0:
+            status = os.stat(parent)
+            os.chown(path, status.st_uid, status.st_gid)
+
+
+def _owners_warnings(mounts: list[MountPoint]) -> list[str]:
+    sources = [one.source for one in mounts if one.kind == "bind" and one.is_writable and os.path.exists(one.source)]
+    if len({owner_of([source]) for source in sources}) < 2:
+        return []
+    return [
+        f"The writable binds have different owners. The container acts as that of {printable(sources[0])}, "
+        "and can write to the others only where that user can. Give them one owner."
+    ]
 
 
 def _fill(volume: NamedVolume, image: Image, point: str, writable: tuple[str, ...]) -> None:

@@ -54,6 +54,14 @@ class EngineFolder:
                 finally:
                     folder.unlock()
 
+    @classmethod
+    def kept_records(cls) -> Iterator[Record]:
+        """The containers that engines keep under `--listen`, whether or not those are serving."""
+        parent = subfolder("engines")
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():
+            if name.startswith(_LASTING):
+                yield from cls(name).records()
+
     def of_container(self, container_id: str) -> str:
         return f"{self.path}/containers/{container_id}"
 

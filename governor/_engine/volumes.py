@@ -9,7 +9,9 @@ from typing import Any
 
 from governor._engine.errors import BadRequest, Conflict, NotFound
 from governor._engine.events import Events
+from governor._engine.folder import EngineFolder
 from governor._engine.jobs import in_own_thread
+from governor._engine.record import State
 from governor._engine.times import rfc3339
 from governor._state.location import store_dir
 from governor._store.named_volumes import NamedVolume, named_volumes, remove_temporary
@@ -79,6 +81,12 @@ class Volumes:
         if self.is_used(name):
             users = ", ".join(sorted(self._users[name]))
             raise Conflict(f"remove {name}: volume is in use - [{users}]. Remove those containers first.")
+        keeper = await in_own_thread(_kept_container_with, name)
+        if keeper:
+            raise Conflict(
+                f"remove {name}: volume is in use by the container {keeper}, which an engine keeps under --listen. "
+                "Remove that container first."
+            )
         self._let_go(name)
         if not await in_own_thread(self.named(name).remove):
             raise Conflict(f"remove {name}: volume is in use by another `governor docker`. Let that one end first.")
@@ -102,6 +110,15 @@ class Volumes:
         self._temporary.discard(name)
         if name in self._held_fds:
             os.close(self._held_fds.pop(name))
+
+
+def _kept_container_with(name: str) -> str | None:
+    """An engine that isn't serving holds no lock on its containers' volumes."""
+    for record in EngineFolder.kept_records():
+        has_it = any((mount["kind"], mount["source"]) == ("volume", name) for mount in record.mounts)
+        if has_it and record.state is not State.REMOVING:
+            return record.name
+    return None
 
 
 def check_name(name: str) -> None:

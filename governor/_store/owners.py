@@ -7,6 +7,7 @@ import os
 
 from governor._files.trees import Entry, Tree
 from governor._linux.user_ids import callers_ids
+from governor._store.sharers import Sharers
 
 
 class Owners:
@@ -21,7 +22,7 @@ class Owners:
         uid, gid = self._ids.inside(entry.uid, entry.gid)
         return entry._replace(uid=self._uid if uid else entry.uid, gid=self._gid if gid else entry.gid)
 
-    def give_back(self, top: str, since: float) -> None:
+    def give_back(self, top: str, sharers: Sharers) -> None:
         """Give root what the others have made or changed at or below `top`. Older files may be a container's."""
         if not self._ids.others:
             return
@@ -29,13 +30,14 @@ class Owners:
         with contextlib.suppress(OSError), Tree(folder) as tree:
             entry = tree.entry(name)
             if entry:
-                self._give(tree, name, entry, since)
+                self._give(tree, name, entry, sharers)
             for path, each in tree.walk(name):
-                self._give(tree, path, each, since)
+                self._give(tree, path, each, sharers)
 
-    def _give(self, tree: Tree, path: str, entry: Entry, since: float) -> None:
+    def _give(self, tree: Tree, path: str, entry: Entry, sharers: Sharers) -> None:
         wanted = self.as_roots(entry)
-        if wanted != entry and entry.ctime_ns >= (since - 1) * 1e9:
+        is_new = entry.ctime_ns >= (sharers.since - 1) * 1e9
+        if wanted != entry and is_new and not sharers.take_over(os.path.join(tree.root, path)):
             with contextlib.suppress(OSError):
                 fd, name = tree.locate(path)
                 os.chown(name, wanted.uid, wanted.gid, dir_fd=fd, follow_symlinks=False)

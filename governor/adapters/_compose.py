@@ -49,6 +49,8 @@ class ComposeProject:
         self.variables: dict[str, str] = {}
         self._folder = folder
         self._agent = agent
+        if not policy.deny_network:  # Each container has a network of its own, in which the others can find it.
+            policy = policy.replace(use_bubblewrap=True, deny_network=True, allow_hosts=[EVERYWHERE])
         self._engine = Engine(
             # The frameworks give each command its own timeout, and a service's program has none.
             policy.replace(wall_seconds=None),
@@ -177,6 +179,9 @@ class ComposeProject:
             result = container.result
             if result and not _replies.is_agents_doing(result):
                 raise SandboxKilled(dataclasses.replace(result, message=_ending(container)))
+        if self._engine.report.spoiled.count:  # One may have found no room to start again, and so have no such result.
+            spoiled = self._engine.report.spoiled.entries[0]
+            raise SandboxGone(f"The host spoiled the container {quoted(spoiled['container'])}. {spoiled['message']}")
 
     def _watched(self) -> list[Container]:
         return [container for container in self._engine.containers if _service_of(container) not in self._stopped]

@@ -82,6 +82,20 @@ print(container.status, container.attrs['State']['Error'])
     assert "resumes may keep their scores" in (tmp_path / "said").read_text()
 
 
+def test_a_container_that_an_operator_kills_is_reported_and_not_started_again(harness, tmp_path):
+    engine = harness("""
+container = start('killed', restart_policy={'Name': 'always'})
+print('started')
+container.wait()
+container.reload()
+print(container.status)
+""")
+    assert engine.stdout.readline() == "started\n"
+    output_of("kill", sandbox_of("killed")["run_id"])
+    assert (engine.stdout.readline(), engine.wait()) == ("exited\n", 75)
+    assert [spoiled["outcome"] for spoiled in report_in(tmp_path)["spoiled"]] == ["cancelled"]
+
+
 def test_only_kills_at_a_limit_that_was_not_asked_for_are_reported_with_the_refused_hosts(harness, tmp_path):
     script = """
 for container in (start('default'), start('chosen', mem_limit='40m')):
@@ -106,7 +120,8 @@ assert next(second.exec_run('misbehave' + ' hog 10 sleep 0.05' * 18 + ' say grow
     assert engine.stdout.readline() == "full\n"
     until(lambda: (sandbox_of("second")["held_for_s"] or 0) > 1.2, 90)
     output_of("kill", sandbox_of("first")["run_id"])
-    assert engine.wait() == 0
+    assert engine.wait() == 75
+    assert [spoiled["container"] for spoiled in report_in(tmp_path)["spoiled"]] == ["first"]
     assert "second" in [hold["container"] for hold in report_in(tmp_path)["held"]]
 
 

@@ -2,12 +2,13 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import docker
 import pytest
 from docker.types import Mount
-from support.engines import GOVERNOR_DOCKER, IMAGE
+from support.engines import GOVERNOR_DOCKER, IMAGE, client_of, serving
 
 
 @pytest.fixture
@@ -137,3 +138,38 @@ def test_a_commands_named_volumes_last_and_its_anonymous_ones_do_not(volume_name
     )
     subprocess.run([*GOVERNOR_DOCKER, "--", sys.executable, "-c", script], check=True)
     assert [one.name for one in client.volumes.list(filters={"label": f"of={volume_name}"})] == [volume_name]
+
+
+@pytest.mark.many_ids
+@pytest.mark.governor_only
+def test_files_in_a_shared_bind_keep_their_owner_until_its_last_container_has_gone(started, tmp_path):
+    first = started(volumes=[f"{tmp_path}:/data"])
+    assert first.exec_run(["sh", "-c", "mkdir /data/db && chown app /data/db"]).exit_code == 0
+    second = started(volumes=[f"{tmp_path}:/data"])
+    started(volumes=[f"{tmp_path}:/data"]).remove(force=True)
+    first.remove(force=True)
+    assert second.exec_run("stat -c %U /data/db").output == b"app\n"
+    second.remove(force=True)
+    assert (tmp_path / "db").stat().st_uid == os.getuid()
+
+
+@pytest.mark.governor_only
+def test_the_volume_of_a_container_that_a_stopped_engine_keeps_is_not_removed(volume_name, client):
+    with tempfile.TemporaryDirectory() as folder:
+        with serving(socket_path=f"{folder}/socket") as engine:
+            client_of(engine.docker_host).containers.create(IMAGE, name="kept", volumes=[f"{volume_name}:/data"])
+        with pytest.raises(docker.errors.APIError, match="in use by the container kept"):
+            client.volumes.get(volume_name).remove()
+        with serving(socket_path=f"{folder}/socket") as engine:
+            client_of(engine.docker_host).containers.get("kept").remove()
+    client.volumes.get(volume_name).remove()
+
+
+@pytest.mark.governor_only
+def test_protect_git_covers_a_containers_bind(client, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    for flag, has_hook in (("--protect-git", False), ("--no-protect-git", True)):
+        with serving(flag) as engine:
+            plant = ["sh", "-c", "touch /work/.git/hooks/pre-commit; true"]
+            client_of(engine.docker_host).containers.run(IMAGE, plant, volumes=[f"{tmp_path}:/work"], remove=True)
+        assert (tmp_path / ".git/hooks/pre-commit").exists() is has_hook

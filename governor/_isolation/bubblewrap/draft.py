@@ -80,7 +80,8 @@ class ViewDraft(View):
         for mount in sorted(more_mounts, key=lambda mount: mount.point.count("/")):
             self._add_mount(mount)
 
-        checkouts = [os.path.realpath(path) for path in policy.bind_rw] if policy.protect_git else []
+        writable = (*policy.bind_rw, *(mount.source for mount in more_mounts if mount.kind == "rw"))
+        checkouts = [os.path.realpath(path) for path in writable] if policy.protect_git else []
         repositories.bring_git_folders(mounts, checkouts)
         for common, _ in filter(None, map(linked_worktree, map(os.path.realpath, policy.bind_cow))):
             if common not in mounts.table:

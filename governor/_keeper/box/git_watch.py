@@ -10,7 +10,7 @@ from governor import errors
 from governor._git.leases import Leases, replace_with_copies
 from governor._linux.aside import aside
 from governor._linux.waiting import Steps, until
-from governor._protocol.specs import BoxSpec
+from governor._protocol.specs import BoxSpec, Furnishing
 
 
 class GitWatch:
@@ -25,10 +25,11 @@ class GitWatch:
         self._unsaid: tuple[str, ...] = ()
         self._guard = None
         try:
-            if spec.policy.protect_git and spec.policy.bind_rw:
+            writable = (*spec.policy.bind_rw, *Furnishing.of(spec.furnishing).bind_rw)
+            if spec.policy.protect_git and writable:
                 from governor._git import guard  # It is slow to import, and many keepers never need it.
 
-                self._guard = guard.open_guard(spec.id, spec.policy.bind_rw, self._leases)
+                self._guard = guard.open_guard(spec.id, writable, self._leases)
         except BaseException:
             self.close()
             raise
