@@ -10,7 +10,7 @@ import sys
 
 from governor._agents import installation
 from governor._agents.keys import AgentKeys
-from governor._policy.binds import ProfilePattern
+from governor._policy.binds import ProfilePattern, holds
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy, writable_binds
 
@@ -74,10 +74,19 @@ def _home_name(policy: SandboxPolicy, agent: str) -> str:
     """The folder's identity counts too, so that another project at the same path gets another home."""
     from governor._changes.checkouts import identity_of
 
-    binds = writable_binds(policy)
+    binds = [os.path.realpath(bind) for bind in writable_binds(policy)]
     if not binds:
         raise SandboxPolicyError("home_per_folder needs a folder in bind_cow or bind_rw. Add one, or name a home.")
-    folder = os.path.realpath(binds[0])
+    folder = _checkout_among(binds)
     digest = hashlib.sha256(os.fsencode(f"{agent}\0{folder}\0{identity_of(folder)}")).hexdigest()
     words = re.findall(r"[A-Za-z0-9][A-Za-z0-9_.-]*", f"{agent} {os.path.basename(folder)}")
     return "-".join([*(word[:_MOST_CHARACTERS_OF_A_PART] for word in words[:2]), digest[:10]])
+
+
+def _checkout_among(binds: list[str]) -> str:
+    """The nearest that holds the current folder, or else the first. Another may be a cache that all checkouts share."""
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        return binds[0]
+    return max((bind for bind in binds if holds(bind, here)), key=len, default=binds[0])

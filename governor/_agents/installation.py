@@ -53,14 +53,18 @@ def _is_the_systems(path: str) -> bool:
 
 
 def _on_path(program: str, search_path: str, policy: SandboxPolicy) -> str | None:
-    """An agent may have written to the writable binds, so nothing in them gets to say what else is bound."""
-    writable = [os.path.realpath(bind) for bind in writable_binds(policy)]
     for folder in filter(os.path.isabs, search_path.split(os.pathsep)):
-        if not any(holds(bind, path) for bind in writable for path in (folder, os.path.realpath(folder))):
+        if not _is_writable(folder, policy):
             found = shutil.which(program, path=folder)
             if found:
                 return os.path.normpath(found)
     return None
+
+
+def _is_writable(path: str, policy: SandboxPolicy) -> bool:
+    """An agent may have written to the writable binds, so nothing in them gets to say what else is bound."""
+    writable = [os.path.realpath(bind) for bind in writable_binds(policy)]
+    return any(holds(bind, place) for bind in writable for place in (path, os.path.realpath(path)))
 
 
 def _expanded(patterns: Sequence[str]) -> list[str]:
@@ -99,7 +103,7 @@ def _npm_folder_of(file: str) -> str:
 
 def _interpreter_for(program: str, search_path: str, policy: SandboxPolicy) -> str | None:
     words = interpreter_of(program)
-    if not words:
+    if not words or _is_writable(program, policy):
         return None
     if os.path.basename(words[0]) != "env":
         return words[0] if os.path.isabs(words[0]) and os.path.exists(words[0]) else None

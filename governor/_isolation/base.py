@@ -113,6 +113,10 @@ class Isolation:
         """Those that a snapshot holds, by point: the host's folder, or None for a tmpfs, and the mounts on it."""
         return {}
 
+    def hidden_points(self) -> frozenset[str]:
+        """The points of the mounts that cover what the policy hides."""
+        return frozenset()
+
     def added_files(self) -> Mapping[str, bytes]:
         """With an image: those that Governor lays over it, by their paths."""
         return {}

@@ -8,7 +8,7 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from governor._linux import calls, mounting
 from governor._linux.namespaces import Namespaces
@@ -96,11 +96,15 @@ class Swapper:
             for point, inner in carried.items():
                 mounting.attach(inner, point)
 
-    def swap(self, mounts: Mapping[str, tuple[int, Mapping[str, str]]]) -> None:
-        """Put each mount in place of the one at its point. The mounts inside the old one go to their new paths."""
+    def swap(self, mounts: Mapping[str, tuple[int, Mapping[str, str]]], hidden: Collection[str]) -> None:
+        """Put each mount in place of the one at its point. The mounts inside the old one go to their new paths.
+
+        Those at the `hidden` paths are made anew. If the host has replaced such a file, its cover is gone, and what is
+        at that path now is the very file that was to be hidden.
+        """
         with self._in_view():
             for point, (fd, below) in sorted(mounts.items(), reverse=True):
-                carried = {new: self._carried(old) for old, new in below.items() if os.path.lexists(old)}
+                carried = {new: self._carried(old, old in hidden) for old, new in below.items() if os.path.lexists(old)}
                 mounting.detach(point)
                 mounting.attach(fd, point)
                 for path, inner in carried.items():
@@ -116,15 +120,16 @@ class Swapper:
         finally:
             calls.setns(self._own_fd)
 
-    def _carried(self, path: str) -> int:
+    def _carried(self, path: str, as_empty: bool = False) -> int:
         """Return a detached copy of the mount at this path of the view.
 
         The kernel won't attach a mount of a deleted file again. bwrap hides files with such mounts, and the host may
         have replaced a file that was bound. A read-only copy of the file then takes its place.
         """
-        if (status := os.lstat(path)).st_nlink:
+        status = os.lstat(path)
+        if status.st_nlink and not as_empty:
             return mounting.copy_of(path)
-        has_content = stat.S_ISREG(status.st_mode) and status.st_size
+        has_content = stat.S_ISREG(status.st_mode) and status.st_size and not as_empty
         with open(path, "rb") if has_content else io.BytesIO() as original:
             calls.setns(self._own_fd)
             try:

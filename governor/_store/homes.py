@@ -86,6 +86,11 @@ class HomeInUse:
             fd = _locked(self._folder, fcntl.LOCK_SH)
             if fd is not None:
                 return fd
+            if os.path.islink(self._folder):
+                raise SandboxNotAvailable(
+                    f"The home {self._name} is a symlink that leads nowhere. "
+                    f"Bring back its target, or remove {printable(self._folder)}."
+                )
 
     def _make_files(self) -> None:
         uid, gid = self._files.owner

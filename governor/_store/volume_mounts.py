@@ -39,6 +39,7 @@ class Spot(NamedTuple):
     mounts_below: tuple[str, ...] = ()  # The points of those that lie directly on it.
     rewritten: Mapping[str, str] = {}  # As for `fill`.
     needed_folders: tuple[str, ...] = ()  # For an image: those that are made if it lacks them.
+    hidden: frozenset[str] = frozenset()  # For a `bind_cow`: those of `mounts_below` that hide something.
 
     @property
     def can_be_mounted_over(self) -> bool:
@@ -168,7 +169,9 @@ class VolumeMounts:
             for key, fd in new_mounts.items()
             if key != IMAGE_KEY
         }
-        swapper.swap(others)
+        # Until the first swap, the covers sit on the host's own files.
+        hidden = {point for key in new_mounts for point in spots[key].hidden} if is_first else set()
+        swapper.swap(others, hidden)
         if IMAGE_KEY in new_mounts and is_first:
             swapper.put_first_root(
                 new_mounts[IMAGE_KEY], spots[IMAGE_KEY].mounts_below, spots[IMAGE_KEY].needed_folders

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 from support.callers import GOVERNOR, call
@@ -144,6 +145,42 @@ def test_secrets_are_hidden_in_a_folder_without_git_and_on_the_next_day(work):
     (work / "src/.env.local").unlink()
     assert call([*GOVERNOR, "apply", "last"]).returncode == 0
     assert sh(work, "cat a .env; ls -A src") == "monday\nsecretc\ndeep\n"
+
+
+def test_a_secret_that_is_saved_anew_while_the_checkout_is_copied_stays_hidden(work, on_disk):
+    make_files(work, {".env": "secret"})
+    is_over = threading.Event()
+
+    def save_as_an_editor_does():
+        while not is_over.wait(0.01):
+            (on_disk / "draft").write_text("secret")
+            (on_disk / "draft").rename(work / ".env")
+
+    editor = threading.Thread(target=save_as_an_editor_does)
+    editor.start()
+    try:
+        # bwrap gives up if a save falls within its own mount of that file, and then nothing is run.
+        runs = [call([*GOVERNOR, "run", "--profile", "claude", "--", "sh", "-c", "cat .env; echo ran"]) for _ in "123"]
+    finally:
+        is_over.set()
+        editor.join()
+    assert {done.stdout for done in runs} - {""} == {"ran\n"}
+
+
+@pytest.mark.parametrize("binds", ['bind_cow = ["~/cache", "."]', 'bind_cow = ["~/cache"]\nbind_rw = ["."]'])
+def test_checkouts_that_share_another_folder_do_not_share_a_home(me, on_disk, monkeypatch, binds):
+    (me / "cache").mkdir()
+    (on_disk / "other").mkdir()
+    configure(me, f"[profiles.claude]\n{binds}")
+    first_home = load_config().profile("claude").home
+    monkeypatch.chdir(on_disk / "other")
+    assert load_config().profile("claude").home != first_home
+
+
+def test_a_launcher_that_leads_into_the_checkout_brings_no_bind(me, work):
+    program(work / "cli.js", f"#!{me}/.claude/.credentials.json\n")
+    link(me / ".local/bin/claude", work / "cli.js")
+    assert f"{me}/.claude/.credentials.json" not in load_config().profile("claude").bind_ro
 
 
 def test_each_agent_and_each_checkout_has_its_own_home(work, on_disk):

@@ -165,3 +165,14 @@ def test_it_is_a_config_key_and_a_flag(on_disk):
     for flags, expected in ((["--home", "work"], "note\n"), (profile, "note\n"), ([*profile, "--home", "none"], "")):
         done = call([*GOVERNOR, "run", *flags, "--", "sh", "-c", "ls ~"])
         assert (done.returncode, done.stdout) == (0, expected), done.stderr
+
+
+def test_a_home_that_is_a_symlink_to_nothing_is_refused(on_disk):
+    link = Path(os.environ["GOVERNOR_STATE_DIR"], "homes", "moved")
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(on_disk / "unplugged")
+    try:
+        done = call([*GOVERNOR, "run", "--home", "moved", "--", "true"])
+    finally:
+        link.unlink()
+    assert done.returncode == 125 and "symlink" in done.stderr

@@ -92,6 +92,9 @@ class Bubblewrap(Isolation):
             if kind in (COW, ON_DISK, TMPFS) and point != "/dev/shm" and view.is_writable(point)
         }
 
+    def hidden_points(self) -> frozenset[str]:
+        return frozenset(self.plan.view.hidden)
+
     def points_in_cow_folders(self) -> list[str]:
         mounts = self.plan.view.mounts
         folders = [point for point, (kind, _) in mounts.table.items() if kind == COW]

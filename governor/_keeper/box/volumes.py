@@ -99,7 +99,8 @@ class Volumes:
                 spots[os.path.basename(source)] = Spot(VolumeKind.PRIVATE, source, point, below)
             else:
                 plain = f"{self._holder.path}/copy-{len(spots)}"
-                spots[originals.get(source, source)] = Spot(VolumeKind.COW, plain, point, below)
+                hidden = isolation.hidden_points().intersection(below)
+                spots[originals.get(source, source)] = Spot(VolumeKind.COW, plain, point, below, hidden=hidden)
         if scratch and not isolation.namespaces:
             spots = {name: Spot(VolumeKind.PRIVATE, f"{scratch}/{name}") for name in ("home", "var-tmp", "work")}
         if not self._spec.is_lasting:
