@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,7 +29,7 @@ def measure():
         stack.callback(remove_folder, top)
         if not host.IN_GUEST:
             _alone(stack.enter_context(_governor(top)))
-        elif shutil.which("dockerd"):
+        elif os.path.exists("/usr/sbin/dockerd"):
             _beside_peers(stack, top)
 
 
@@ -80,7 +79,7 @@ def _beside_peers(stack, top):
     podman_socket = f"{top}/podman"
     podman = ["podman", "system", "service", "--time=0", f"unix://{podman_socket}"]
     clients = {"Governor": stack.enter_context(_governor(top)), "Docker": _client("/run/docker.sock")}
-    podmans = stack.enter_context(_serving(podman, podman_socket))
+    podmans = stack.enter_context(_serving(podman, podman_socket, PATH="/usr/sbin:/usr/bin"))
 
     live = {name: client.containers.run(IMAGE, IDLE, detach=True) for name, client in clients.items()}
     live["Podman"] = podmans.containers.run(IMAGE, IDLE, detach=True, network_mode="none")
