@@ -13,7 +13,15 @@ from support.images import busybox_root, on_image, write_layout
 from support.views import make_files
 from support.waiting import until
 
-from governor import SANDBOX_DEFAULT, Sandbox, SandboxPolicyError, load_config, run_sandboxed, wrap_with_bubblewrap
+from governor import (
+    SANDBOX_DEFAULT,
+    SANDBOX_WORKSPACE,
+    Sandbox,
+    SandboxPolicyError,
+    load_config,
+    run_sandboxed,
+    wrap_with_bubblewrap,
+)
 from governor.cli import main
 
 
@@ -176,3 +184,11 @@ def test_a_home_that_is_a_symlink_to_nothing_is_refused(on_disk):
     finally:
         link.unlink()
     assert done.returncode == 125 and "symlink" in done.stderr
+
+
+def test_a_bind_that_holds_the_state_folder_shows_no_home():
+    state = os.environ["GOVERNOR_STATE_DIR"]
+    printed("echo token >~/login", SANDBOX_WORKSPACE.replace(home="other"))
+    assert Path(state, "homes/other/files/login").exists()
+    policy = SANDBOX_WORKSPACE.replace(home="own").with_binds(ro=[state])
+    assert printed(f"ls -d {state}/history; ls -A {state}/homes; touch ~/mine", policy) == f"{state}/history\n"

@@ -27,6 +27,7 @@ from governor._isolation.system_files import HARDWARE, system_files
 from governor._policy.binds import SYSTEM_BINDS, holds
 from governor._policy.links import trace
 from governor._protocol.specs import Mount, Policy
+from governor._state.location import subfolder
 from governor.errors import SandboxPolicyError
 
 # bwrap reads the whole mount table again for each bind, so 500 take half a second and 1,000 four times as long.
@@ -91,6 +92,7 @@ class ViewDraft(View):
         self.writable = {source: point for point, (kind, source) in mounts.table.items() if kind == WRITABLE}
         self._warn_of_devices(policy.bind_ro)
         self.protected = repositories.protect(mounts, checkouts)
+        self._cover_lasting_homes()
         self.before_hiding = mounts.finished()
         self.hidden, self.to_keep_hidden = hiding.hide(mounts, policy) if policy.hide else (set(), set())
         self._check_size()
@@ -231,6 +233,14 @@ class ViewDraft(View):
                 self.warnings.append(
                     f"A device can't be opened through a read-only bind, even to read. Move {path} to bind_rw (--rw)."
                 )
+
+    def _cover_lasting_homes(self) -> None:
+        """They hold other checkouts' logins, and a bind such as ~/.local has them by accident."""
+        folder = subfolder("homes")
+        if os.path.isdir(folder):
+            for place in self.mounts.places_of(os.path.realpath(folder)):
+                if place not in self.mounts.table and self.mounts.kind_at(place) in (READ_ONLY, WRITABLE):
+                    self.mounts.cover(place, SEALED)
 
     def _check_cow_folders(self) -> None:
         folders = [source for kind, source in self.mounts.table.values() if kind == COW]
