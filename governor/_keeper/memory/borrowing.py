@@ -216,7 +216,7 @@ class Borrower:
         self._give_way_if_named(now)
         if has_commands:  # A box with no process can't grow, so its page cache may stay until the pool needs the room.
             interval_s = _LOOK_WHEN_WANTED_S if is_growing else self._interval_s()
-            rest_s = self._rest_s(time.process_time() - cpu_before_s, now)
+            rest_s = self._rest_s(time.process_time() - cpu_before_s, interval_s, now)
             self._due = min(self._due, now + max(interval_s, rest_s))
             grant = self._grant_with_allowance(used, commands, is_for_start) if is_over else self._grant_in_force()
             yield from self._put_in_force(enough or grant)
@@ -356,9 +356,11 @@ class Borrower:
             return _LOOK_WHEN_WANTED_S if is_next else 2 * _LOOK_WHEN_BORROWING_S
         return _LOOK_OTHERWISE_S if account.used > account.reserved or not self._enclosure.cgroup else NEVER
 
-    def _rest_s(self, look_cpu_s: float, now: float) -> float:
+    def _rest_s(self, look_cpu_s: float, interval_s: float, now: float) -> float:
         """The more boxes look by the clock, the less often each does, or their keepers would starve the agents."""
         lookers = 1 + sum(bool(other.wanted or other.grant > other.reserved) for other in self._others)
+        if interval_s == _LOOK_OTHERWISE_S and not self._enclosure.cgroup:  # There even an idle box looks, so all do.
+            lookers = 1 + len(self._others)
         patience_s = self._account.overdue_at - now if self._account.wanted else NEVER
         return min(look_cpu_s * lookers / _SHARE_FOR_TIMED_LOOKS, _LONGEST_REST_S, patience_s)
 
