@@ -31,6 +31,7 @@ print(main.exec_run("ls /kept").output.decode())
 
 @pytest.mark.verdict
 @pytest.mark.engine
+@pytest.mark.slow_in_guest
 @pytest.mark.backends("cgroup", "systemd")
 def test_containers_reach_each_other_and_the_kernel_holds_their_memory(backend, on_disk):
     (on_disk / "root.tar").write_bytes(busybox_root())

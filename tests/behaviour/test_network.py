@@ -32,6 +32,7 @@ CALLER = """
 """
 
 
+@pytest.mark.slow_in_guest
 @pytest.mark.verdict
 def test_a_run_and_a_sandbox_get_their_openings_and_a_network(backend):
     words = callers.words([CHECKOUT / "tests/network/enter", *callers.script(CALLER)], backend)

@@ -180,6 +180,8 @@ class Box:
         shared_bytes = box.limits.get("memory_bytes", NEVER) - 1.25 * self.facilities.tmpfs.used_bytes
         room_bytes = min(shared_bytes, command.enclosure.limits.get("memory_bytes", NEVER))
         has_terminal = spec.streams.terminal_number is not None
+        # The score counts at a pool's ceiling too, where a smaller neighbour would be killed in this run's place.
+        is_spared = command.outlives_its_commands and not self.spec.pool
         return Spawn(
             argv=spec.argv,
             extra_env=spec.extra_env,
@@ -187,7 +189,7 @@ class Box:
             numbers=spec.streams.numbers,
             terminal_number=spec.streams.terminal_number,
             rlimits={**command.plan.rlimits, **box.backstops(), **command.enclosure.backstops()},
-            oom_score=FIRST_VICTIM if spec.is_waited_for and not command.outlives_its_commands else LATER_VICTIM,
+            oom_score=FIRST_VICTIM if spec.is_waited_for and not is_spared else LATER_VICTIM,
             has_cgroup_fd=has_cgroup_fd,
             is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
             joins_callers_group=not (command.is_part or self.spec.policy.new_session or has_terminal),
