@@ -320,7 +320,7 @@ def _values(fields: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
 def _from_text(key: str, text: str) -> object:
     if key in ("keep_env", "deny_syscalls") and text.strip().lower() == "none":
         return ()
-    if text.strip().lower() in NO_LIMIT and (key in _NUMBER_KEYS or key in ("workdir", "keep_env", "image", "home")):
+    if text.strip().lower() in NO_LIMIT and key in (*_NUMBER_KEYS, "workdir", "keep_env", "image", "home", "hostname"):
         return ("*",) if key == "keep_env" else None
     if key not in _NUMBER_KEYS or key in (*SIZES, *TIMES, "max_hold_seconds"):
         return text
