@@ -3,6 +3,7 @@
 import pytest
 from inspect_ai.util import SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+from support.command import pull
 from support.images import DEBIAN
 
 from governor.adapters.inspect_ai import GovernorSandboxEnvironment
@@ -16,10 +17,16 @@ EXPECTED_FAILURES = {
 }
 
 
+@pytest.fixture(scope="module")
+def debian():
+    pull(DEBIAN, "debian:12")
+    return "debian:12"
+
+
 @pytest.fixture(params=["host", pytest.param("image", marks=pytest.mark.many_ids)])
-async def sandbox_env(request, tmp_path):
+async def sandbox_env(request, tmp_path, debian):
     # Three checks expect a file's mode to stop the default user. It doesn't stop root, here as in Docker.
-    (compose := tmp_path / "compose.yaml").write_text(f"services: {{default: {{image: '{DEBIAN}', {AS_NOBODY}}}}}")
+    (compose := tmp_path / "compose.yaml").write_text(f"services: {{default: {{image: '{debian}', {AS_NOBODY}}}}}")
     config = str(compose) if request.param == "image" else None
     if not config and (reason := EXPECTED_FAILURES.get(request.node.originalname)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
