@@ -128,6 +128,12 @@ def _cgroup_root_in_environment(request, monkeypatch):
         monkeypatch.setenv("GOVERNOR_CGROUP_ROOT", str(host.enter_delegated_scope()))
 
 
+@pytest.fixture(autouse=True)
+def _warnings_in_the_log(monkeypatch):
+    """A test that calls the command's `main` redirects warnings, which must not outlast it."""
+    insides.send_warnings_to_the_log(monkeypatch)
+
+
 @pytest.fixture
 def backend():
     """The name of each backend in turn: `pytest_generate_tests` supplies the values."""

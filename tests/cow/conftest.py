@@ -23,7 +23,6 @@ def on_disk():
 def store(on_disk, monkeypatch):
     """Each test has one of its own. Once its snapshots are removed and it is pruned, nothing may be left in it."""
     monkeypatch.setenv("GOVERNOR_STORE_DIR", str(path := on_disk / "store"))
-    insides.send_warnings_to_the_log(monkeypatch)
     yield path
     if (path / "version").exists() and (path / "version").read_text() == "2\n":
         for snapshot in Snapshot.list():
