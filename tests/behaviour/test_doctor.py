@@ -31,7 +31,8 @@ def test_doctor_names_the_backend_that_a_run_gets():
 def test_doctor_tries_every_limit_of_both_kernel_backends(cgroup_root, tmp_path):
     answer = report(**without_pystemd(tmp_path))
     assert answer["backend"] == "cgroup" and str(cgroup_root) in answer["reason"]
-    assert passed(answer) == set(answer["checks"]) >= {"systemd: cpu_cores", "cgroup: memory_bytes", "cgroup: nproc"}
+    assert set(answer["checks"]) - passed(answer) <= {"compose"}, "a guest lacks nothing but Docker Compose"
+    assert passed(answer) >= {"systemd: cpu_cores", "cgroup: memory_bytes", "cgroup: nproc"}
     assert "busctl" in answer["checks"]["systemd"]["detail"]
 
 
