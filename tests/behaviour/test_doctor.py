@@ -41,6 +41,13 @@ def test_doctor_tries_bwrap_rather_than_trusting_that_it_is_there(tmp_path):
     assert not {"bubblewrap", "network"} & passed(report(PATH=f"{tmp_path}:/usr/bin:/bin"))
 
 
+def test_doctor_says_how_to_get_compose_when_none_works(tmp_path):
+    for name in ("docker", "docker-compose"):
+        (tmp_path / name).symlink_to("/bin/false")
+    compose = report(PATH=f"{tmp_path}:/usr/bin:/bin")["checks"]["compose"]
+    assert not compose["ok"] and "docker-compose" in compose["fix"]
+
+
 def test_doctor_names_what_keeps_the_proxy_from_working():
     network = report(https_proxy="socks5://127.0.0.1:1", HTTPS_PROXY="")["checks"]["network"]
     assert not network["ok"] and "https_proxy" in network["detail"] + network["fix"]
