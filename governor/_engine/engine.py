@@ -187,7 +187,8 @@ def _listener_at(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(path)
-        os.chmod(path, 0o600)  # Nobody can connect before `listen`, which comes later.
+        os.chmod(path, 0o600)  # Nobody can connect before `listen`, which comes next.
+        listener.listen(socket.SOMAXCONN)  # A client that has seen the file waits for the engine, and is not refused.
     except OSError as error:
         listener.close()
         raise SandboxNotAvailable(f"No socket can be made at {printable(path)}: {error.strerror}.") from None
