@@ -112,18 +112,9 @@ def cancellable(work: Callable[[], T]) -> Steps[T]:
     """Under asyncio it runs on a thread. Cancelling the task stops it, and waits until it has cleaned up."""
 
     async def on_a_thread() -> T:
-        import asyncio
+        from governor._store.cancelling import run_on_thread
 
-        from governor._store.cancelling import CancellableJob
-
-        job = CancellableJob()
-        future = asyncio.get_running_loop().run_in_executor(None, job.run, work)
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            job.cancel()
-            await asyncio.gather(future, return_exceptions=True)
-            raise
+        return await run_on_thread(work)
 
     result: T = yield Call(work, on_a_thread)
     return result

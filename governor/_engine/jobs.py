@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from governor._images import pulling
-from governor._store.cancelling import CancellableJob
+from governor._store.cancelling import run_on_thread
 from governor._store.holder import Holder
 from governor._store.store import Store
 
@@ -22,16 +22,11 @@ _CHUNK_BYTES = 1 << 20
 
 async def in_own_thread(function: Callable[..., T], *arguments: Any) -> T:
     """Cancelling it stops the work, and waits for that. The loop's own few threads stay free for short calls."""
-    job = CancellableJob()
     executor = ThreadPoolExecutor(1, "governor-store")
-    outcome = asyncio.get_running_loop().run_in_executor(executor, job.run, partial(function, *arguments))
-    executor.shutdown(wait=False)
     try:
-        return await asyncio.shield(outcome)
-    except asyncio.CancelledError:
-        job.cancel()
-        await asyncio.gather(outcome, return_exceptions=True)
-        raise
+        return await run_on_thread(partial(function, *arguments), executor)
+    finally:
+        executor.shutdown(wait=False)
 
 
 @contextlib.asynccontextmanager

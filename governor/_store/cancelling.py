@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 T = TypeVar("T")
 
@@ -32,6 +35,20 @@ class CancellableJob:
         self.is_cancelled = True
         for stop in list(self.on_cancel):
             stop()
+
+
+async def run_on_thread(work: Callable[[], T], executor: Executor | None = None) -> T:
+    """Cancelling the task stops the work, and waits until it has cleaned up."""
+    import asyncio
+
+    job = CancellableJob()
+    future = asyncio.get_running_loop().run_in_executor(executor, job.run, work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        job.cancel()
+        await asyncio.gather(future, return_exceptions=True)
+        raise
 
 
 def check() -> None:

@@ -9,7 +9,6 @@ import pytest
 from support.programs import GIB, KIB, MIB
 
 from governor import SANDBOX_DEFAULT, SANDBOX_OFF, SANDBOX_STRICT, SANDBOX_WORKSPACE, SandboxPolicyError
-from governor._text import warnings
 from governor.cli import flags
 
 SYSTEM = SANDBOX_STRICT.bind_ro
@@ -51,8 +50,7 @@ CHANGES = {
 
 @pytest.fixture(autouse=True)
 def config(tmp_path, monkeypatch):
-    """An empty config file. Reading flags redirects warnings, which must not outlast the test."""
-    monkeypatch.setattr(warnings, "redirect", lambda sink: None)
+    """An empty config file."""
     monkeypatch.setenv("GOVERNOR_CONFIG", str(tmp_path / "config.toml"))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.toml").touch()
