@@ -1,4 +1,4 @@
-"""The layers of copy-on-write folders, snapshots and images. docs/snapshots.md has the format.
+"""The layers of copy-on-write folders, snapshots and images. docs/architecture.md has the format.
 
 A **layer** is a tree in the overlay's format, and never changes once it is sealed. A **holder** is the folder of a
 snapshot or of a live box. It has a manifest, and a hard link to the token of each layer that it uses. So the kernel

@@ -152,7 +152,7 @@ def test_every_dashboard_query_gives_the_right_values_for_a_known_load(run, star
 
         exposed = service.get("/metrics")
         assert promtool("check", "metrics", text=exposed) == ""
-        documented = re.findall(r"`(governor_\w+)`", (CHECKOUT / "docs/metrics.md").read_text())
+        documented = re.findall(r"`(governor_\w+)`", (CHECKOUT / "docs/operating.md").read_text())
         assert set(re.findall(r"# TYPE (\w+)", exposed)) == set(documented)
 
 

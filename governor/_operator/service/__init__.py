@@ -1,1 +1,1 @@
-"""`governor serve`: the history and the live runs as Prometheus metrics. docs/metrics.md lists them."""
+"""`governor serve`: the history and the live runs as Prometheus metrics. docs/operating.md lists them."""
