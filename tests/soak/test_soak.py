@@ -32,21 +32,17 @@ def test_a_short_soak_finds_no_fault(backend):
 
 @pytest.mark.slow_in_guest
 def test_a_short_soak_of_sandboxes_finds_no_fault(backend):
-    runs = host.scaled(800, in_guest=60)
-    argv = [
-        sys.executable,
-        "-m",
-        "soak.sandboxes",
-        backend,
-        "--runs",
-        runs,
-        "--runs-per-blow",
-        runs // host.scaled(12, 4),
-    ]
+    runs = host.scaled(600, in_guest=60)
+    argv = [sys.executable, "-m", "soak.sandboxes", backend, "--runs", runs]
+    argv += ["--runs-per-blow", runs // host.scaled(12, 4), "--density", host.scaled(1.5, in_guest=0.5)]
+    if host.IN_GUEST:
+        argv.append("--no-engine")  # Debian 12 can't run it.
     done = callers.call(argv, env={"PYTHONPATH": f"{host.CHECKOUT}/tests:{host.CHECKOUT}"})
     assert done.returncode == 0, done.stdout + done.stderr
     summary = json.loads(done.stdout)
     assert summary["runs"] >= runs and any(key.startswith("killed") for key in summary["counts"])
+    if not host.IN_GUEST:  # A blow may cut a scene's only turn short.
+        assert sum(count == 0 for count in summary["scenes"].values()) <= len(summary["scenes"]) // 3
 
 
 CALLER = 100

@@ -78,7 +78,6 @@ def play(args, tally, progress, agent, folder, image):
             tally=tally,
             blows=blows,
             schedule=Schedule(scenes, tally, random.Random(args.seed), args.density),
-            density=args.density,
         )
         lanes = [Lane(stage, number, args.seed) for number in range(LANES)]
         has_ended = threading.Event()

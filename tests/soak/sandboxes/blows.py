@@ -72,7 +72,9 @@ def reap_orphans():
     """Governor reaps its template, and `subprocess` its children. Any other child has fallen to us."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
-            if child.status() == psutil.STATUS_ZOMBIE and not child.name().startswith(("governor-tmpl", "python", "git")):
+            if child.status() == psutil.STATUS_ZOMBIE and not child.name().startswith(
+                ("governor-tmpl", "python", "git")
+            ):
                 os.waitpid(child.pid, os.WNOHANG)
 
 

@@ -34,12 +34,15 @@ class Task:
         self._plain = plain
         trees.write_tree(plain, IMAGES_TREE)
 
+    def create(self):
+        argv = misbehave(f"tag {self.name} say started {FOREVER}")
+        self._api.create_container(IMAGE, argv, name=self.name, working_dir=TREES_PATH)
+        self.is_created = True
+
     def live(self):
         api = self._api
         chance = self._visit.chance
-        argv = misbehave(f"tag {self.name} say started {FOREVER}")
-        api.create_container(IMAGE, argv, name=self.name, working_dir=TREES_PATH)
-        self.is_created = True
+        self.create()
         api.start(self.name)
         self._work()
         if chance.random() < 0.3:
@@ -106,11 +109,11 @@ class Task:
 class Harness:
     """It has one engine at a time. One lane at a time may use it."""
 
-    def __init__(self, folder, agent, blows, patience_s=60):
+    def __init__(self, folder, agent, blows):
         self._folder = folder
         self._agent = agent
         self._blows = blows
-        self._patience_s = patience_s
+        self.patience_s = 60
         self._lock = threading.Lock()
         self._task_s = 0.5  # This is how long the last whole task took.
         self.engine = self._new_engine(lasts=True)
@@ -148,7 +151,7 @@ class Harness:
                 self.engine = self._new_engine(lasts=dying.lasts or visit.chance.random() < 0.7)
             visit.tally.count("killed the engine")
             dying.wait()
-            self._require_no_process(task)
+            self.require_no_process(task)
             if dying.lasts:
                 with self._unless_spoiled(visit, task):
                     task.check_with_next_engine(self.engine.api)
@@ -183,14 +186,14 @@ class Harness:
         finally:
             with contextlib.suppress(docker.errors.NotFound):
                 self.engine.api.remove_container(task.name, force=True)
-        self._require_no_process(task)
+        self.require_no_process(task)
 
-    def _require_no_process(self, task):
+    def require_no_process(self, task):
         if not self._wait_for(lambda: not processes.marked(task.name)):
             raise Fault(f"the program of {task.name} has outlived its container or its engine")
 
     def _wait_for(self, condition):
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self.patience_s
         while not condition():
             if time.monotonic() > deadline:
                 return False

@@ -38,7 +38,6 @@ class Stage:
     tally: Tally
     blows: Blows
     schedule: Schedule
-    density: float
 
 
 class Lane:
@@ -124,7 +123,8 @@ class Lane:
             visit.folder = Twin(visit, "tree", self._plain, {AGENTS: trees.FOLDER})
 
     def _take_steps(self, visit):
-        for _ in range(self._chance.randrange(int(_LONGEST_VISIT / self._stage.density))):
+        longest = min(_LONGEST_VISIT, self._tally.commands_wanted // 6 + 1)  # A short soak has every kind too.
+        for _ in range(self._chance.randrange(longest)):
             if self._tally.is_done():
                 return
             visit.begin_step()

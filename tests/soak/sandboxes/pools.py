@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import threading
+import time
 
 from support.programs import MIB, misbehave
 
@@ -20,13 +21,14 @@ LIMITS = {
 }
 
 
-def burst(visit, pool_bytes=POOL_BYTES, patience_s=60, **pool_options):
+def burst(visit, pool_bytes=POOL_BYTES, patience_s=60, hold_s=0.05, **pool_options):
     """Three commands want more than their pool has, all at once. So one must be held, and all must finish."""
     pool = Pool(f"{visit.agent}-{visit.new_word()}", memory_bytes=pool_bytes, **pool_options)
     was_held = threading.Event()
 
     def hear(event):
-        if isinstance(event, Held):
+        if isinstance(event, Held) and event.is_held:
+            visit.tally.count("holds")
             was_held.set()
 
     with contextlib.ExitStack() as stack:
@@ -38,6 +40,7 @@ def burst(visit, pool_bytes=POOL_BYTES, patience_s=60, **pool_options):
         for _ in range(int(patience_s / 0.05)):
             if was_held.wait(0.05) or any(hog.poll() is not None for hog in hogs):
                 break
+        time.sleep(hold_s)
         for hog in hogs:
             hog.stdin.close()
         for hog in hogs:

@@ -13,7 +13,7 @@ from soak.sandboxes.twins import Twin
 
 MOST_UNDONE = 10
 _EVERYTHING = "."
-_RESCUE_S = 30
+RESCUE_S = 30
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Work(Twin):
         super().end()
         self._compare_host()
         changed_files, _ = self._expected_changes()
-        snapshot = self._last_snapshot(_RESCUE_S if changed_files else 0)
+        snapshot = self._last_snapshot(RESCUE_S if changed_files else 0)
         if snapshot is None:
             if changed_files:
                 raise Fault(f"the changes {changed_files} of {self.visit.box.id} are neither applied nor in a snapshot")
