@@ -8,7 +8,7 @@ import threading
 import time
 from typing import IO
 
-from governor._client.arguments import Arguments
+from governor._client.box_arguments import Arguments
 from governor._client.output import OnOutput, Output
 from governor._client.streams import Stream
 from governor._isolation.tools import is_isolated

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from governor._client.arguments import Path, check_policy, checked_env, checked_path
+from governor._client.arguments import Path, checked_env, checked_path
+from governor._client.box_arguments import check_policy
 from governor._client.settings import environment
 from governor._client.steps import drive
 from governor._network.variables import callers_proxies, without_proxies

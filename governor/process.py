@@ -13,13 +13,15 @@ import time
 from collections.abc import Iterable
 from typing import IO, Any, Self
 
-from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.arguments import Argv, Env, Path
+from governor._client.box_arguments import Arguments
+from governor._client.events import Event, OnEvent
 from governor._client.handle import Handle, guarded, seconds_to_wait
 from governor._client.handle_streams import Sink, Source, take_buffered
 from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession
 from governor._client.pump import Pump, typed_in
-from governor._client.session import Event, OnEvent, Session
+from governor._client.session import Session
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream, Streams
 from governor._linux import green

@@ -10,12 +10,14 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, SupportsIndex
 
-from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.arguments import Argv, Env, Path
+from governor._client.box_arguments import Arguments
+from governor._client.events import Event, OnEvent
 from governor._client.handle import Handle, dispatch_async, seconds_to_wait
 from governor._client.one_off import OneOffSession
 from governor._client.output import Kept
 from governor._client.pump import typed_in, waiting_in
-from governor._client.session import Event, OnEvent, Session
+from governor._client.session import Session
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream, Streams
 from governor._named_pool import pool_request

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from governor._policy.limits import checked_number
-from governor._policy.quantities import format_time
+from governor._policy.news import has_news
 from governor.errors import SandboxKilled
 
 
@@ -162,8 +162,7 @@ class SandboxResult:
         return tool_reply(self.stdout, self.stderr, "\n".join(notes), max_chars)
 
     def _has_news(self) -> bool:
-        """Whether the message says more than the exit code does."""
-        return self.message not in ("", f"Exited with code {self.exit_code} after {format_time(self.duration_s)}.")
+        return has_news(self.message, self.exit_code, self.duration_s)
 
     def raise_if_killed(self) -> None:
         """Raise SandboxKilled unless the run ended by itself, with whatever code."""

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable
 
 import governor
-from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.arguments import Argv, Env, Path
+from governor._client.box_arguments import Arguments
 from governor._client.handle import check_callable
 from governor._client.interrupts import Deferred, allowing
 from governor._client.one_off import OneOffSession

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterable
 
 import governor
-from governor._client.arguments import Arguments, Argv, Env, Path
+from governor._client.arguments import Argv, Env, Path
+from governor._client.box_arguments import Arguments
 from governor._client.handle import check_callable
 from governor._client.one_off import OneOffSession
 from governor._client.output import OnOutput

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, Self
 
 from governor._client.arguments import Command, Env, Path, User
+from governor._client.events import OnEvent
 from governor._client.handle import guarded
 from governor._client.interrupts import Deferred
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore, review_of
 from governor._client.secrets import handed_on
-from governor._client.session import OnEvent
 from governor._client.steps import drive
 from governor._client.streams import PIPE, Stream
 from governor._named_pool import pool_request

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from governor._client.arguments import Command, Env, Path, User
 from governor._client.entering import also_for_async_with
+from governor._client.events import Event, OnEvent
 from governor._client.handle import dispatch_async
 from governor._client.output import OnOutput
 from governor._client.sandbox_core import RunSteps, SandboxCore, review_of
 from governor._client.secrets import handed_on
-from governor._client.session import Event, OnEvent
 from governor._client.steps import drive_async
 from governor._client.streams import PIPE, Stream
 from governor._named_pool import pool_request

@@ -8,7 +8,8 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from governor._client.arguments import Argv, check_paths, checked_argv, checked_env, inherited_env
+from governor._client.arguments import Argv, checked_argv, checked_env
+from governor._client.box_arguments import check_paths, inherited_env
 from governor._client.settings import environment
 from governor._policy.limits import in_force
 from governor._text.warnings import warn_of

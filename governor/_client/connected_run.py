@@ -5,7 +5,8 @@ from __future__ import annotations
 import socket
 from typing import Self
 
-from governor._client.arguments import Arguments, Argv, Env
+from governor._client.arguments import Argv, Env
+from governor._client.box_arguments import Arguments
 from governor._client.one_off import OneOffSession
 from governor._client.steps import Steps
 from governor._client.streams import PIPE, STDOUT, Streams

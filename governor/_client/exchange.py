@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import sys
 from collections.abc import Callable, Sequence
 
 from governor._client import keepers
 from governor._client.keepers import KeeperLink
 from governor._client.steps import Steps
-from governor._linux.green import READABLE, WRITABLE
+from governor._client.talking import explained, replies_on, told
 from governor._protocol import messages
 from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
@@ -106,23 +105,6 @@ def modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
     return tuple(module for module, is_needed in needs.items() if is_needed)
 
 
-def told(channel: Connection, message: Message, fds: Sequence[int] = ()) -> Steps[None]:
-    is_sent = channel.tell(message, fds)
-    while not is_sent:
-        yield {channel.fd: WRITABLE}
-        is_sent = channel.flush()
-
-
-def replies_on(channel: Connection) -> Steps[list[Message]]:
-    """The next messages; none at the end of the stream."""
-    while channel.is_open:
-        yield {channel.fd: READABLE}
-        replies = channel.hear()
-        if replies:
-            return replies
-    return []
-
-
 def _replies_after_progress(channel: Connection) -> Steps[list[Message]]:
     while True:
         replies = yield from replies_on(channel)
@@ -151,16 +133,3 @@ def _await_greeting(keeper: KeeperLink) -> Steps[None]:
     keeper.backend = reply.backend
     keeper.reason = reply.reason
     keeper.is_ready = True
-
-
-def explained(error: OSError) -> OSError:
-    if error.errno not in (errno.EMFILE, errno.ETOOMANYREFS):
-        return error
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return OSError(
-        errno.EMFILE,
-        f"Too many open files: each live run holds up to 4, and RLIMIT_NOFILE is {limit}. "
-        "Raise it (`ulimit -n`), or queue runs in a Pool with max_running",
-    )

@@ -7,9 +7,10 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 
+from governor._client.events import Event, OnEvent
 from governor._client.interrupts import calling_back
 from governor._client.pump import checked_input
-from governor._client.session import Event, OnEvent, Session
+from governor._client.session import Session
 from governor._client.steps import Steps
 from governor._policy.limits import NO_LIMIT, checked_number
 from governor._policy.quantities import parse_time

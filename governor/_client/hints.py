@@ -10,7 +10,6 @@ import os
 from typing import TYPE_CHECKING
 
 from governor._protocol.messages import Finished
-from governor._verdict import advice
 
 if TYPE_CHECKING:
     from governor._isolation.base import Plan
@@ -22,6 +21,8 @@ def hints_for(finished: Finished, tail: bytes) -> list[str]:
     said = tail.lower().replace(b"too many open files in system", b"")
     hints = []
     if nofile and (b"too many open files" in said or b"emfile" in said):
+        from governor._verdict import advice
+
         hints.append(advice.on_open_files("Its output says that it had", nofile))
     if "protect_git" in finished.report["enforced"] and b"could not " in said:
         from governor._git.hints import unsaved_settings

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from governor._client.exchange import Exchange, explained, replies_on, told
 from governor._client.interrupts import Deferred, allowing
-from governor._client.request import BoxRequest
 from governor._client.secrets import Masker
 from governor._client.session import warn_of_crash
 from governor._client.steps import Call, Steps, drive
+from governor._client.talking import explained, replies_on, told
 from governor._linux import green
 from governor._linux.green import READABLE
 from governor._policy.secrets import Values
@@ -21,6 +20,10 @@ from governor._protocol.messages import Opened
 from governor._text.names import quoted
 from governor._text.warnings import warn_of
 from governor.errors import SandboxGone, SandboxNotAvailable, SandboxPolicyError
+
+if TYPE_CHECKING:  # Only a sandbox's maker needs these, and `governor exec` shouldn't wait for them to load.
+    from governor._client.exchange import Exchange
+    from governor._client.request import BoxRequest
 
 _MOST_SPARE_CONNECTIONS = 8
 
@@ -57,7 +60,7 @@ class Lease:
         return Masker(self.secrets, names, ask_keeper if names else None)
 
     def open(self, request: BoxRequest, idle_seconds: float | None) -> Steps[None]:
-        self._exchange = Exchange(request.arguments.backend, request.policy)
+        self._exchange = request.new_exchange()
         self.request = request
         try:
             yield from request.admitted(self._open(idle_seconds))

@@ -8,12 +8,12 @@ from typing import Any
 
 from governor._client import scripts
 from governor._client.arguments import CommandArguments
-from governor._client.exchange import explained, told
 from governor._client.lease import Lease
-from governor._client.request import own_rlimits
 from governor._client.session import Session
+from governor._client.settings import own_rlimits
 from governor._client.steps import Call, Steps, drive
 from governor._client.streams import Streams
+from governor._client.talking import explained, told
 from governor._protocol.connection import Connection, Message
 from governor._protocol.messages import Discard, Gone, Start
 from governor._protocol.specs import CommandSpec

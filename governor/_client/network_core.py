@@ -18,10 +18,10 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from typing import NamedTuple
 
-from governor._client.exchange import replies_on
 from governor._client.interrupts import Deferred
 from governor._client.lease import Lease
 from governor._client.steps import drive
+from governor._client.talking import replies_on
 from governor._network import addresses, bridge
 from governor._network.gateway import explained
 from governor._policy.hosts import checked_name

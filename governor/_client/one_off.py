@@ -7,8 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from governor._client.arguments import Arguments, has_own_paths
-from governor._client.exchange import Exchange
+from governor._client.box_arguments import Arguments, has_own_paths
 from governor._client.keepers import KeeperLink
 from governor._client.request import BoxRequest
 from governor._client.session import Session
@@ -37,7 +36,7 @@ class OneOffSession(Session):
         # A keeper that has taken on a run's hard limits can start the next such run without a fork.
         may_keep = streams.passed < _FEW_FDS and not isolates(policy)
         self._hard_limits = (policy.fsize_bytes, policy.nofile, policy.core_size) if may_keep else None
-        self._exchange = Exchange(arguments.backend, policy, self._hard_limits)
+        self._exchange = self.box.new_exchange(self._hard_limits)
         self._folder_fd: int | None = None
         self._started_at = 0.0
 

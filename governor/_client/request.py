@@ -7,12 +7,14 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from governor._client.arguments import Arguments, BoxArguments
+from governor._client.box_arguments import Arguments, BoxArguments
+from governor._client.exchange import Exchange
+from governor._client.settings import own_rlimits
 from governor._client.steps import Call, Steps
 from governor._isolation.tools import bwrap_for
 from governor._linux import files
 from governor._policy.binds import ProfilePattern
-from governor._policy.limits import RLIMIT_NAMES, Limits
+from governor._policy.limits import Limits
 from governor._pool.admission import Admission, Ticket
 from governor._protocol.specs import BoxSpec, Image, Policy
 from governor._state.location import base_bytes, store_bytes, store_dir
@@ -21,11 +23,6 @@ from governor.policy import SandboxPolicy, writable_binds
 
 if TYPE_CHECKING:
     from governor._pool.request import PoolRequest
-
-if sys.platform != "win32":
-    import resource
-
-    _RLIMIT_KINDS = [getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name)]
 
 # A crowd of tasks launches a few at a time. That bounds the descriptors in flight, and the connections to systemd.
 _LAUNCHES: Admission[Ticket] = Admission((32,))
@@ -42,6 +39,9 @@ class BoxRequest:
         self.is_admitted = False  # A caller that has waited for the ticket itself sets this.
         argv = arguments.argv if isinstance(arguments, Arguments) else []
         self.ticket = pool.ticket(self.policy, self.id, arguments.agent, argv) if pool else None
+
+    def new_exchange(self, hard_limits: object = None) -> Exchange:
+        return Exchange(self.arguments.backend, self.policy, hard_limits)
 
     def admitted(self, launch: Steps[None]) -> Steps[None]:
         """Pull the box's image, wait for its turn, and then launch it."""
@@ -135,12 +135,6 @@ def image_named(name: str) -> Image:
     from governor._images.pulling import obtain
 
     return obtain(name)
-
-
-def own_rlimits() -> tuple[tuple[int, int], ...]:
-    if sys.platform == "win32":
-        return ()
-    return tuple(map(resource.getrlimit, _RLIMIT_KINDS))
 
 
 def policy_record(policy: SandboxPolicy) -> Policy:

@@ -8,15 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from governor._client import files
-from governor._client.arguments import (
-    BoxArguments,
-    Command,
-    CommandArguments,
-    Env,
-    Path,
-    User,
-    check_policy,
-)
+from governor._client.arguments import Command, CommandArguments, Env, Path, User
+from governor._client.box_arguments import BoxArguments, check_policy
+from governor._client.events import OnEvent
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
 from governor._client.member import MemberSession
@@ -24,7 +18,6 @@ from governor._client.output import OnOutput
 from governor._client.pump import checked_input
 from governor._client.request import BoxRequest
 from governor._client.reviews import Review, require_cow
-from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.stored_snapshot import StoredSnapshot
 from governor._client.streams import DEVNULL, PIPE, Stream, Streams

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from governor._client.steps import Steps
 from governor._policy.secrets import LEAST_VALUE_BYTES, MOST_VALUE_BYTES, Values, checked_value
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
-from governor.policy import SandboxPolicy
 
 if TYPE_CHECKING:
     from governor._policy.masking import Span
+    from governor.policy import SandboxPolicy
 
 _PIECE_BYTES = 512 << 10  # A keeper's loop stands still while it searches one piece.
 

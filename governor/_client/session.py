@@ -6,9 +6,8 @@ import _thread
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from types import CoroutineType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from governor._client.exchange import replies_on
 from governor._client.hints import hints_for
 from governor._client.interrupts import calling_back
 from governor._client.output import OnOutput, Output
@@ -16,6 +15,7 @@ from governor._client.pump import Pump
 from governor._client.secrets import Masker
 from governor._client.steps import Call, Steps
 from governor._client.streams import Streams
+from governor._client.talking import replies_on
 from governor._client.updates import checked_update
 from governor._linux.green import READABLE
 from governor._protocol import messages
@@ -23,10 +23,10 @@ from governor._protocol.connection import Connection, Message
 from governor._protocol.specs import StreamSpec
 from governor._text.warnings import warn_of
 from governor.errors import SandboxPolicyError
-from governor.result import BudgetWarning, Denied, Held, LimitHit, SandboxResult, Usage, result_from
 
-Event: TypeAlias = LimitHit | BudgetWarning | Held | Denied
-OnEvent: TypeAlias = Callable[[Event], object]
+if TYPE_CHECKING:  # Dataclasses are slow to import, and the `governor` command needs only a session's `report`.
+    from governor._client.events import OnEvent
+    from governor.result import SandboxResult, Usage
 
 
 class Session:
@@ -159,6 +159,8 @@ class Session:
 
     def live_usage(self) -> Steps[Usage | None]:
         """None if the run has ended."""
+        from governor.result import Usage
+
         try:
             status = yield from self.ask("status")
         except ProcessLookupError:
@@ -179,7 +181,12 @@ class Session:
         """Call it before closing our ends of the output."""
 
     def result(self, relayed: bytes = b"") -> SandboxResult:
-        """`relayed` is the end of the output, for a caller that has carried the streams itself."""
+        from governor.result import result_from
+
+        return result_from(self.report(relayed), self.output.streams[1].value(), self.output.streams[2].value())
+
+    def report(self, relayed: bytes = b"") -> dict[str, Any]:
+        """The result as plain data. `relayed` is the end of the output, for a caller that has carried the streams."""
         if self._error:
             raise self._error
         assert self._report is not None
@@ -191,7 +198,7 @@ class Session:
         if self._finished and (out.seen_bytes or err.seen_bytes or relayed):
             hints = hints_for(self._finished, relayed or self.output.tail())
             report = report | {"message": " ".join((report["message"], *hints))}
-        return result_from(report, out.value(), err.value())
+        return report
 
     def _request(self) -> Steps[None]:
         """Send the request, and set `_channel`."""
@@ -267,6 +274,13 @@ class Session:
     def _tell_of_output(self, dropped: tuple[int, int], is_final: bool) -> None:
         self._tell(messages.OutputSeen(self.run_id, dropped, is_final))
 
+    def _tell_of_event(self, reply: Message, on_event: OnEvent) -> None:
+        from governor._client.events import event_in
+
+        event = event_in(reply, self.run_id)
+        if event:
+            on_event(event)
+
     def _take(self, replies: list[Message]) -> None:
         self._unread += replies
         while self._unread:
@@ -298,14 +312,8 @@ class Session:
                 self.on_waiting()
             elif isinstance(reply, messages.Crashed):
                 warn_of_crash(reply)
-            elif self.on_event and isinstance(reply, messages.Hit):
-                self.on_event(LimitHit(reply.limit, reply.owner, reply.times, reply.at_s, run_id=self.run_id))
-            elif self.on_event and isinstance(reply, messages.Warned):
-                self.on_event(BudgetWarning(reply.limit, reply.used, reply.budget, run_id=self.run_id))
-            elif self.on_event and isinstance(reply, messages.HoldChanged):
-                self.on_event(Held("memory", reply.is_held, run_id=self.run_id))
-            elif self.on_event and isinstance(reply, messages.FirstRefusal):
-                self.on_event(Denied(reply.host, reply.port, run_id=self.run_id))
+            elif self.on_event:
+                self._tell_of_event(reply, self.on_event)
         if not self.channel.is_open:
             self.is_over = True
 

@@ -1,11 +1,17 @@
-"""What the caller's environment says."""
+"""What the caller's environment and rlimits say."""
 
 from __future__ import annotations
 
 import os
 import sys
 
+from governor._policy.limits import RLIMIT_NAMES
 from governor.errors import SandboxPolicyError
+
+if sys.platform != "win32":
+    import resource
+
+    _RLIMIT_KINDS = [getattr(resource, name) for name in RLIMIT_NAMES if hasattr(resource, name)]
 
 BACKENDS = ("auto", "systemd", "cgroup", "portable")
 
@@ -24,3 +30,9 @@ def backend_name(backend: object) -> str:
         source = "GOVERNOR_BACKEND" if backend is None else "backend"
         raise SandboxPolicyError(f"{source} must be one of {', '.join(BACKENDS)}, not {name!r}.")
     return BACKENDS[BACKENDS.index(name)]
+
+
+def own_rlimits() -> tuple[tuple[int, int], ...]:
+    if sys.platform == "win32":
+        return ()
+    return tuple(map(resource.getrlimit, _RLIMIT_KINDS))

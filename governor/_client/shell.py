@@ -22,13 +22,13 @@ import sys
 from contextlib import closing, suppress
 
 from governor._client.arguments import CommandArguments
+from governor._client.events import OnEvent
 from governor._client.handle import check_callable
 from governor._client.lease import Lease
 from governor._client.member import MemberSession
 from governor._client.output import OnOutput
 from governor._client.pump import checked_input
 from governor._client.scripts import SH_READER, file_with, is_bash, quoted, quoted_on_one_line
-from governor._client.session import OnEvent
 from governor._client.steps import Steps
 from governor._client.streams import DEVNULL, PIPE, Streams
 from governor._linux.constants import F_SETPIPE_SZ

@@ -8,10 +8,11 @@ from typing import Any
 from governor._policy.hosts import OPENINGS
 from governor._policy.limits import CHANGEABLE, checked
 from governor.errors import SandboxPolicyError
-from governor.policy import SANDBOX_STRICT
 
 
 def checked_update(changes: Mapping[str, Any]) -> dict[str, Any]:
+    from governor.policy import SANDBOX_STRICT  # It is slow to import, and `governor exec` has no other use for it.
+
     for name in changes:
         if name not in (*CHANGEABLE, *OPENINGS):
             known = ", ".join((*CHANGEABLE, *OPENINGS))

@@ -18,7 +18,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from governor._linux.children import kill
 from governor._linux.constants import O_PATH
 from governor._protocol import wire
 from governor._protocol.connection import Connection, other_version
@@ -218,6 +217,8 @@ def _let_go_on(channel: Connection) -> None:
 
     The pid comes from the socket, because the one in the keeper's file may be from another PID namespace.
     """
+    from governor._linux.children import kill  # It is slow to import, and `governor exec` has no use for it.
+
     if sys.platform == "linux":
         credentials = channel.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         if pid := int.from_bytes(credentials[:4], sys.byteorder):

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from governor._client.arguments import has_own_paths
+from governor._client.box_arguments import has_own_paths
 from governor._client.secrets import Masker, values_for
 from governor._client.steps import drive
 from governor._text.names import printable

@@ -18,7 +18,7 @@ from governor.batch.jobfile import open_jobs
 from governor.batch.record import Record
 from governor.batch.resultsfile import open_results
 from governor.batch.summary import Summary
-from governor.cli import complain, flags
+from governor.cli import command_flags, complain, flags
 from governor.errors import EXPECTED, SandboxPolicyError
 
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.quiet:
         logging.getLogger("governor").setLevel(logging.ERROR)
-    defaults = Defaults(flags.policy_from(args), flags.extra_env_from(args), args.agent)
+    defaults = Defaults(flags.policy_from(args), command_flags.extra_env_from(args), args.agent)
     runner = choose_runner(
         defaults.policy,
         parallel=args.jobs,

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import errno
 import os
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 from governor._policy.hosts import entry_for, forbidden_kind
+from governor._policy.news import has_news
 from governor._state.named_files import Grants, destination_of, open_destination
 from governor._text.warnings import say
 from governor.cli import OWN_FAILURE, complain
 from governor.errors import EXPECTED, OutsideViewError, SandboxPolicyError
-from governor.policy import SANDBOX_OFF
 
-if TYPE_CHECKING:
-    from governor.result import Denial, SandboxResult
+# A result as `SandboxResult.to_dict` gives it. Importing that class would take a fifth of a short command's time.
+Report: TypeAlias = dict[str, Any]
 
 EXIT_STATUSES = (
     "It exits with the command's code, 128+N for signal N, 124 for a timeout, 125 for a failure of its own, "
@@ -29,12 +28,12 @@ _MOST_NAMED = 10
 
 
 def conclude(
-    attend: Callable[[], tuple[SandboxResult, int | None]],
+    attend: Callable[[], tuple[Report, int | None]],
     program: str,
     result_path: str | None,
-    find_policy: Callable[[], Grants] = lambda: SANDBOX_OFF,
+    find_policy: Callable[[], Grants],
 ) -> int:
-    """`attend` runs the program, and gives its result and the signal that told us to stop, if one did."""
+    """`attend` runs the program, and gives its report and the signal that told us to stop, if one did."""
     if result_path is not None:
         _check_writable(result_path)
     try:
@@ -50,60 +49,63 @@ def conclude(
         destination = destination_of(result_path, policy)
         _empty(result_path, destination)
     try:
-        result, stop_signal = attend()
+        report, stop_signal = attend()
     except OSError as error:
         if error.filename != program and not isinstance(error, OutsideViewError):
             raise
         complain(error)
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
-    if _is_worth_telling(result):
-        complain(result.message)
-    if result.denied:
-        say(_how_to_allow(result.denied))
-    if result.snapshot:
+    if _is_worth_telling(report):
+        complain(report["message"])
+    if report["denied"]:
+        say(_how_to_allow(report["denied"]))
+    if report["snapshot"]:
         from governor.cli.changes import tell_of_changes
 
         with suppress(*EXPECTED):  # The status must stay the command's.
-            tell_of_changes(result.snapshot, policy.bind_rw)
+            tell_of_changes(report["snapshot"], policy.bind_rw)
     if result_path is not None:
-        _write_result(result_path, destination, result)
-    return _exit_status(result, stop_signal)
+        _write_result(result_path, destination, report)
+    return _exit_status(report, stop_signal)
 
 
-def _how_to_allow(denied: tuple[Denial, ...]) -> str:
-    entries = list(dict.fromkeys(entry_for(denial.host, denial.port) for denial in denied))
+def _how_to_allow(denied: list[dict[str, Any]]) -> str:
+    import shlex
+
+    entries = list(dict.fromkeys(entry_for(denial["host"], denial["port"]) for denial in denied))
     more = f", and {len(entries) - _MOST_NAMED} more" if len(entries) > _MOST_NAMED else ""
     text = f"It was refused {', '.join(entries[:_MOST_NAMED])}{more}."
     for denial in denied:
-        if not forbidden_kind(denial.host):
-            entry = shlex.quote(entry_for(denial.host, denial.port))
+        if not forbidden_kind(denial["host"]):
+            entry = shlex.quote(entry_for(denial["host"], denial["port"]))
             return f"{text} To allow a host, pass --allow-host {entry}, or add it to a profile's allow_hosts."
     return text
 
 
-def _is_worth_telling(result: SandboxResult) -> bool:
-    if result.outcome not in ("exited", "signaled") or (result.denied and not result.ok):
+def _is_worth_telling(report: Report) -> bool:
+    if report["outcome"] not in ("exited", "signaled") or (report["denied"] and not report["ok"]):
         return True
-    if result.message.endswith(f"lists them as {result.run_id}."):  # Its changes are not yet a snapshot.
+    if report["message"].endswith(f"lists them as {report['run_id']}."):  # Its changes are not yet a snapshot.
         return True
-    if any(hit.limit == "memory" for hit in result.hits):  # The program may not say why its child was killed.
+    if any(hit["limit"] == "memory" for hit in report["hits"]):  # The program may not say why its child was killed.
         return True
     # Shells are silent on these two signals, so only a further sentence is worth printing.
-    if -result.exit_code in (_SIGINT, _SIGPIPE) and ". " not in result.message:
+    if -report["exit_code"] in (_SIGINT, _SIGPIPE) and ". " not in report["message"]:
         return False
     # A sandbox gives its news, as of a server that a limit killed, only once.
-    may_have_news = result.sandbox is not None or result.isolation != "none"
-    return may_have_news and result._has_news()
+    may_have_news = report["sandbox"] is not None or report["isolation"] != "none"
+    return may_have_news and has_news(report["message"], report["exit_code"], report["duration_s"])
 
 
-def _exit_status(result: SandboxResult, stop_signal: int | None) -> int:
-    if result.outcome == "wall_time":
+def _exit_status(report: Report, stop_signal: int | None) -> int:
+    if report["outcome"] == "wall_time":
         return _TIMED_OUT
-    if result.outcome == "lost":
+    if report["outcome"] == "lost":
         return OWN_FAILURE
-    if result.outcome == "cancelled" and stop_signal:
+    if report["outcome"] == "cancelled" and stop_signal:
         return 128 + stop_signal
-    return result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
+    exit_code: int = report["exit_code"]
+    return exit_code if exit_code >= 0 else 128 - exit_code
 
 
 def _check_writable(path: str) -> None:
@@ -125,8 +127,10 @@ def _empty(path: str, destination: str | None) -> None:
         os.close(os.open(path, flags) if destination is None else open_destination(destination, flags))
 
 
-def _write_result(path: str, destination: str | None, result: SandboxResult) -> None:
+def _write_result(path: str, destination: str | None, report: Report) -> None:
     import json
+
+    from governor.result import result_from
 
     def opener(path: str, flags: int) -> int:
         return (
@@ -135,7 +139,7 @@ def _write_result(path: str, destination: str | None, result: SandboxResult) -> 
 
     try:
         with open(path, "w", opener=opener) as file:
-            file.write(json.dumps(result.to_dict()) + "\n")
+            file.write(json.dumps(result_from(report, b"", b"").to_dict()) + "\n")
     except OSError as error:
         error.filename = path
         raise

@@ -19,7 +19,7 @@ from governor._engine.settings import CONTAINER_DEFAULTS
 from governor._linux.calls import die_with_parent
 from governor._linux.container import limits_over
 from governor._text.names import printable
-from governor.cli import complain, flags
+from governor.cli import command_flags, complain, flags
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
 from governor.policy import SandboxPolicy
 from governor.pool import Pool, enter_on
@@ -83,7 +83,7 @@ def _policy(args: argparse.Namespace) -> SandboxPolicy:
     has_closed_profile = args.profile is not None and policy.deny_network
     if not policy.allow_hosts and args.network is None and not has_closed_profile:
         policy = policy.replace(deny_network=True, allow_hosts=["*:*"])
-    return policy.replace(env=dict(policy.env) | flags.extra_env_from(args))
+    return policy.replace(env=dict(policy.env) | command_flags.extra_env_from(args))
 
 
 def _usual_pool() -> Pool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 
 from governor._client.arguments import CommandArguments
@@ -14,12 +15,11 @@ from governor._state import live
 from governor._state.named_files import Grants
 from governor._text.names import quoted
 from governor._text.warnings import redirect
-from governor.cli import complain, descriptors, flags, foreground
-from governor.cli.conclusion import EXIT_STATUSES, conclude
+from governor.cli import command_flags, complain, descriptors, foreground
+from governor.cli.conclusion import EXIT_STATUSES, Report, conclude
 from governor.cli.last import live_id
 from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxGone
-from governor.result import SandboxResult
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -44,16 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[0] == "--" else args.argv
-    limits, extra_env = flags.limits_from(args), flags.extra_env_from(args)
+    limits, extra_env = command_flags.limits_from(args), command_flags.extra_env_from(args)
     descriptors.fill_closed_streams()
     redirect((lambda text: None) if args.quiet else complain)
     lease = Lease()
 
     def attach() -> Grants:
-        drive(lease.attach(_id_of(live_id(args.sandbox))))
+        _attach(lease, live_id(args.sandbox))
         return lease.opened.policy
 
-    def attend() -> tuple[SandboxResult, int | None]:
+    def attend() -> tuple[Report, int | None]:
         return _run_inside(
             lease, CommandArguments(argv, lease.opened, args.workdir, extra_env, None, limits, args.user)
         )
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     return conclude(attend, argv[0], args.result, attach)
 
 
-def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResult, int | None]:
+def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[Report, int | None]:
     terminal, fds = foreground.own_terminal(), descriptors.named_in(arguments.argv)
     # After `2>&1` one pipe carries both streams, which keeps their lines in order.
     stderr = STDOUT if os.path.sameopenfile(1, 2) else PIPE
@@ -80,15 +80,22 @@ def _run_inside(lease: Lease, arguments: CommandArguments) -> tuple[SandboxResul
         if terminal:
             terminal.close(session.let_go_of_output)
     foreground.flush(pipes, signals_fd, is_hurried=stop_signal is not None)
-    return session.result(foreground.tail_of(terminal, pipes)), stop_signal
+    return session.report(foreground.tail_of(terminal, pipes)), stop_signal
+
+
+def _attach(lease: Lease, word: str) -> None:
+    """A whole id is usual, and is tried first, since any other word takes a look at every live box."""
+    if word:
+        with contextlib.suppress(SandboxGone):
+            drive(lease.attach(word))
+            return
+    drive(lease.attach(_id_of(word)))
 
 
 def _id_of(word: str) -> str:
-    boxes = [box for stem in live.stems() if (box := live.read_description(stem))]
-    if word in map(live.attachable_id, boxes):
-        return word
-    from governor.cli.selection import check_attachable, with_prefix  # It is slow to import, and a whole id is usual.
+    from governor.cli.selection import check_attachable, with_prefix  # It is slow to import.
 
+    boxes = [box for stem in live.stems() if (box := live.read_description(stem))]
     found = with_prefix(word, (run for box in boxes for run in (box, *box.get("commands", ()))))
     if not found:
         raise SandboxGone(

@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from governor._policy import paths
 from governor._policy.binds import refuse_home
-from governor._policy.limits import NO_LIMIT, PRIORITIES, SYSCALL_GROUPS, checked
-from governor._policy.quantities import parse_rate, parse_size, parse_time
+from governor._policy.limits import NO_LIMIT, PRIORITIES, SYSCALL_GROUPS
 from governor._text import warnings
-from governor._text.names import printable, quoted
-from governor.cli import command_line, complain
+from governor.cli import complain
+from governor.cli.command_flags import add_limit_flags, limits_from, parse_number
 from governor.errors import SandboxPolicyError
 from governor.policy import PROFILES, SandboxPolicy, isolates, kept_variables
 
@@ -22,34 +21,6 @@ if TYPE_CHECKING:
     from governor.pool import Pool
 
 
-def _number(text: str) -> float:
-    try:
-        return int(text) if text.isdigit() else float(text)
-    except ValueError:
-        raise SandboxPolicyError(f"{quoted(text)} is not a number.") from None
-
-
-# field: (flags, placeholder, reader, help)
-_LIMIT_FLAGS: dict[str, tuple[str, str, Callable[[str], float], str]] = {
-    "memory_bytes": ("--memory", "SIZE", parse_size, "memory in use, such as 256M"),
-    "memory_reserved_bytes": ("--memory-reserved", "SIZE", parse_size, "memory that a pool promises; the rest is lent"),
-    "swap_bytes": ("--swap", "SIZE", parse_size, "swap in use, on top of --memory"),
-    "nproc": ("--tasks", "N", _number, "processes and threads"),
-    "cpu_cores": ("--cpus", "N", _number, "CPU rate in cores, such as 1.5"),
-    "cpu_seconds": ("--cpu-time", "TIME", parse_time, "CPU time, such as 5m"),
-    "wall_seconds": ("--timeout", "TIME", parse_time, "running time, such as 30s"),
-    "grace_seconds": ("--grace", "TIME", parse_time, "time between SIGTERM and SIGKILL"),
-    "write_bytes": ("--write", "SIZE", parse_size, "bytes written to storage, over all files"),
-    "read_bytes_per_s": ("--read-rate", "SIZE", parse_rate, "bytes read from each disk in a second"),
-    "write_bytes_per_s": ("--write-rate", "SIZE", parse_rate, "bytes written to each disk in a second"),
-    "tmp_bytes": ("--tmp", "SIZE", parse_size, "size of the private /tmp"),
-    "output_bytes": ("--output", "SIZE", parse_size, "bytes kept of each stream that is captured"),
-    "fsize_bytes": ("--file-size", "SIZE", parse_size, "size of any one file"),
-    "nofile": ("--open-files", "N", _number, "open files in each process"),
-    "address_space_bytes": ("--address-space", "SIZE", parse_size, "address space of each process"),
-    "stack_bytes": ("--stack", "SIZE", parse_size, "stack of each process"),
-    "core_size": ("--core --core-size", "SIZE", parse_size, "size of a core dump"),
-}
 _SWITCHES = {
     "protect_git": "keep the hooks and config of a bound repository from being changed",
     "readonly_root": "allow writing only to --rw paths, HOME and temporary folders",
@@ -57,27 +28,6 @@ _SWITCHES = {
     "new_session": "start the command in a session of its own",
     "require_cgroup": "fail where no cgroup can hold the limits",
 }
-
-
-def add_limit_flags(parser: argparse.ArgumentParser, fields: Container[str] = _LIMIT_FLAGS) -> None:
-    group = parser.add_argument_group(
-        "limits", "Each covers the whole process tree unless it says so; `none` lifts it."
-    )
-    for field, (names, placeholder, _, summary) in _LIMIT_FLAGS.items():
-        if field in fields:
-            group.add_argument(*names.split(), dest=field, metavar=placeholder, help=summary)
-
-
-def limits_from(args: argparse.Namespace) -> dict[str, Any]:
-    """The limits given as flags, by field name."""
-    given = {}
-    for field, (names, _, read, _) in _LIMIT_FLAGS.items():
-        if (text := getattr(args, field, None)) is not None:
-            try:
-                given[field] = checked(field, None if text.strip().lower() in NO_LIMIT else read(text))
-            except SandboxPolicyError as error:
-                raise SandboxPolicyError(f"{names.split()[0]}: {error}".replace("None means", "`none` means")) from None
-    return given
 
 
 def add_policy_flags(parser: argparse.ArgumentParser, default_profile: str = "default") -> None:
@@ -163,18 +113,6 @@ def pool_from(args: argparse.Namespace) -> Pool | None:
     return load_config(args.config).pool(args.pool)
 
 
-def extra_env_from(args: argparse.Namespace) -> dict[str, str]:
-    command_line.erase_values(args.env)
-    extra_env = {}
-    for setting in args.env:
-        name, has_value, value = setting.partition("=")
-        if not has_value and name not in os.environ:
-            name = printable(name)
-            raise SandboxPolicyError(f"--env {name}: that variable is not set here. Set it, or write {name}=VALUE.")
-        extra_env[name] = value if has_value else os.environ[name]
-    return extra_env
-
-
 def _profile(args: argparse.Namespace) -> SandboxPolicy:
     name: str = args.profile
     if args.profile is None:
@@ -214,7 +152,7 @@ def _network(args: argparse.Namespace, profile: SandboxPolicy) -> dict[str, Any]
     if args.network is None and not has_openings:
         return {}
     try:
-        ports = [_number(word) for word in words_in(args.host_port)]
+        ports = [parse_number(word) for word in words_in(args.host_port)]
     except SandboxPolicyError as error:
         raise SandboxPolicyError(f"--host-port: {error} Give a port alone, such as 11434.") from None
     return {

@@ -5,27 +5,17 @@ from __future__ import annotations
 import os
 import select
 import signal
-import stat
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from governor._client.one_off import OneOffSession
-from governor._client.output import TAIL_BYTES
 from governor._client.session import Session
 from governor._client.steps import drive
-from governor._client.streams import PIPE, STDOUT, Streams
-from governor._isolation.tools import is_isolated
 from governor._linux.signals import wakeup_fd
-from governor.cli import descriptors
 from governor.cli.pipes import PipeRelay
 from governor.errors import SandboxNotAvailable
 
 if TYPE_CHECKING:
-    from governor._client.arguments import Arguments
-    from governor._pool.request import PoolRequest
     from governor.cli.terminal import TerminalRelay
-    from governor.result import SandboxResult
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _STALLED_AFTER_S = 1
@@ -39,39 +29,6 @@ class Relay(Protocol):
         """What to wait for: to read, and to write."""
 
     def step(self, readable: list[int], writable: list[int]) -> None: ...
-
-
-def run_in_foreground(arguments: Arguments, pool: PoolRequest | None) -> tuple[SandboxResult, int | None]:
-    """The result, and the signal that told us to stop, if one did."""
-    terminal = own_terminal()
-    fds = descriptors.named_in(arguments.argv) if is_isolated(arguments.policy) else descriptors.inherited()
-    # A hint about the view needs the command's errors. A pipe is relayed for that, and a file is read afterwards.
-    errors = os.fstat(2) if is_isolated(arguments.policy) and sys.stderr else None
-    stderr = PIPE if errors and (stat.S_ISFIFO(errors.st_mode) or stat.S_ISSOCK(errors.st_mode)) else None
-    if terminal:
-        streams = terminal.streams(fds, stderr)
-    elif stderr and sys.stdout and os.path.sameopenfile(1, 2):  # One pipe keeps their lines in order.
-        streams = Streams(None, PIPE, STDOUT, fds)
-    else:
-        streams = Streams(None, None, stderr, fds)
-    session = OneOffSession(arguments, streams, pool)
-    if ticket := session.box.ticket:  # Before our handlers are set, so that Ctrl-C ends the wait.
-        ticket.wait()
-        session.box.is_admitted = True
-    signals_fd, pipes = catch_signals(), []
-    try:
-        drive(session.launch())
-        pipes = [PipeRelay(streams.ours.pop(number), number) for number in list(streams.ours)]
-        stop_signal = attend(session, "governor run", signals_fd, terminal, *pipes)
-    finally:
-        for pipe in pipes:
-            pipe.close(session.let_go_of_output)
-        if terminal:
-            terminal.close()
-        session.close()
-    flush(pipes, signals_fd, is_hurried=stop_signal is not None)
-    logged = _tail_of_log(errors.st_size) if errors and stat.S_ISREG(errors.st_mode) else b""
-    return session.result(logged or tail_of(terminal, pipes)), stop_signal
 
 
 def own_terminal() -> TerminalRelay | None:
@@ -168,13 +125,3 @@ def flush(pipes: list[PipeRelay], signals_fd: int, is_hurried: bool) -> None:
 
 def tail_of(terminal: TerminalRelay | None, pipes: list[PipeRelay]) -> bytes:
     return b"\n".join(relay.tail for relay in (*pipes, terminal) if relay and relay.tail)
-
-
-def _tail_of_log(start: int) -> bytes:
-    """What was written since `start` to the file that is our stderr."""
-    try:
-        with open("/proc/self/fd/2", "rb") as file:
-            file.seek(max(start, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return file.read(TAIL_BYTES)
-    except OSError:
-        return b""

@@ -14,7 +14,7 @@ from governor._store.store import Store
 from governor._text.names import quoted
 from governor._text.warnings import redirect
 from governor.build import build_image
-from governor.cli import complain, flags, tables
+from governor.cli import command_flags, complain, flags, tables
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     build.add_argument("--config", metavar="FILE", help="a TOML file of profiles")
     summary = "let its steps reach only these hosts and the profile's (default: every public one)"
     build.add_argument("--allow-host", action="append", default=[], metavar="NAME[:PORT],...", help=summary)
-    flags.add_limit_flags(build)
+    command_flags.add_limit_flags(build)
     for action in (pull, build):
         action.add_argument("--tag", "-t", metavar="NAME", help="store it under this name")
     actions.add_parser("list", help="list the stored images").add_argument("--json", action="store_true")
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         tag = None if args.tag is None else checked_name(args.tag, "--tag")
         print(obtain(checked_image(args.source), tag, should_refresh=True).name)
     elif args.action == "build":
-        policy = load_config(args.config).profile(args.profile).replace(**flags.limits_from(args))
+        policy = load_config(args.config).profile(args.profile).replace(**command_flags.limits_from(args))
         if args.allow_host:
             hosts = (*policy.allow_hosts, *flags.words_in(args.allow_host))
             policy = policy.replace(use_bubblewrap=True, deny_network=True, allow_hosts=hosts)

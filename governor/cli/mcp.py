@@ -6,7 +6,7 @@ import argparse
 import asyncio
 import signal
 
-from governor.cli import flags
+from governor.cli import command_flags, flags
 from governor.errors import SandboxNotAvailable
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    policy, pool, extra_env = flags.policy_from(args), flags.pool_from(args), flags.extra_env_from(args)
+    policy, pool, extra_env = flags.policy_from(args), flags.pool_from(args), command_flags.extra_env_from(args)
     try:
         from governor.adapters._mcp import serve
     except ImportError as error:

@@ -22,7 +22,7 @@ from governor._policy.ports import checked_published, published
 from governor._state.location import state_dir
 from governor._text.names import quoted
 from governor._text.warnings import say
-from governor.cli import complain, descriptors, flags, starting_point
+from governor.cli import command_flags, complain, descriptors, flags, starting_point
 from governor.errors import EXPECTED, SandboxNotAvailable, SandboxPolicyError
 from governor.pool import with_shared_queue
 from governor.sandbox import Sandbox
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     make = partial(
         Sandbox,
         policy,
-        extra_env=flags.extra_env_from(args),
+        extra_env=command_flags.extra_env_from(args),
         agent=args.agent,
         pool=with_shared_queue(pool) if pool else None,
         backend=args.backend,

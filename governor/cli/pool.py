@@ -13,7 +13,7 @@ from governor._policy.limits import CGROUP_LIMITS, checked_number
 from governor._policy.quantities import format_time
 from governor._pool import accounts, membership, queue_files, steering
 from governor._state import live
-from governor.cli import flags, tables
+from governor.cli import command_flags, tables
 from governor.config import load_config
 from governor.errors import SandboxPolicyError
 from governor.pool import settings_of
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         each.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help="a TOML file of pools")
     for name in ("set", "drain", "open"):
         parsers[name].add_argument("name", metavar="NAME")
-    flags.add_limit_flags(parsers["set"], _CEILING)
+    command_flags.add_limit_flags(parsers["set"], _CEILING)
     parsers["set"].add_argument("--max-running", metavar="N", help="runs at once, over all processes; or `none`")
 
 
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _set(row: Row, args: argparse.Namespace) -> list[str]:
-    changes = flags.limits_from(args)
+    changes = command_flags.limits_from(args)
     if args.max_running is not None:
         changes["max_running"] = _max_running(args.max_running)
     if not changes:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from governor._client.arguments import Arguments
+from governor._client.box_arguments import Arguments
 from governor._named_pool import pool_request
 from governor._policy.ports import checked_published
-from governor.cli import flags, starting_point
-from governor.cli.conclusion import EXIT_STATUSES, conclude
+from governor.cli import command_flags, flags, starting_point
+from governor.cli.conclusion import EXIT_STATUSES, Report, conclude
 from governor.errors import SandboxPolicyError
 from governor.policy import reachable_hosts
-from governor.result import SandboxResult
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -48,16 +47,16 @@ def run(args: argparse.Namespace) -> int:
 
         pool = with_shared_queue(pool)  # A queue of our own would hold nothing back.
     request = pool_request(pool)
-    extra_env = flags.extra_env_from(args)
+    extra_env = command_flags.extra_env_from(args)
     arguments = Arguments(argv, policy, None, None, extra_env, args.agent, args.backend, snapshot=snapshot)
     arguments.published = published
 
-    def attend() -> tuple[SandboxResult, int | None]:
+    def attend() -> tuple[Report, int | None]:
         if sys.platform == "win32":
             from governor._windows import run_on_windows
 
-            return run_on_windows(arguments, None, None, None, request), None
-        from governor.cli.foreground import run_in_foreground
+            return run_on_windows(arguments, None, None, None, request).to_dict(), None
+        from governor.cli.run_session import run_in_foreground
 
         return run_in_foreground(arguments, request)
 

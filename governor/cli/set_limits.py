@@ -8,21 +8,21 @@ from governor._operator.state_folders.readings import Status
 from governor._policy.hosts import are_same_entry, checked_hosts
 from governor._policy.limits import CHANGEABLE
 from governor._text.names import quoted
-from governor.cli import flags, selection, tables
+from governor.cli import command_flags, flags, selection, tables
 from governor.cli.reach import Reach, Target
 from governor.errors import SandboxPolicyError
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     selection.add_targets(parser)
-    flags.add_limit_flags(parser, CHANGEABLE)
+    command_flags.add_limit_flags(parser, CHANGEABLE)
     add = parser.add_argument_group("network", "Each takes entries as `governor run --allow-host` does.").add_argument
     add("--allow-host", action="append", default=[], metavar="NAME[:PORT],...", help="add these to allow_hosts")
     add("--deny-host", action="append", default=[], metavar="NAME[:PORT],...", help="take these out of allow_hosts")
 
 
 def run(args: argparse.Namespace) -> int:
-    changes = flags.limits_from(args)
+    changes = command_flags.limits_from(args)
     added = checked_hosts(tuple(flags.words_in(args.allow_host)))
     removed = checked_hosts(tuple(flags.words_in(args.deny_host)))
     if not (changes or added or removed):

@@ -8,7 +8,7 @@ from support.host import CHECKOUT
 from support.policies import strict
 from support.programs import misbehave
 
-from governor import SANDBOX_DEFAULT, Pool, run_sandboxed
+from governor import SANDBOX_DEFAULT, Pool, Sandbox, run_sandboxed
 
 HEAVY = {"asyncio", "rich", "psutil"}
 
@@ -53,3 +53,11 @@ def test_the_cgroup_backends_import_nothing_heavy():
     log = callers.call([sys.executable, "-S", "-X", "importtime", "-c", f"import {modules}"], cwd=CHECKOUT).stderr
     assert "governor._limits.cgroup" in imported(log)
     assert not imported(log) & HEAVY
+
+
+def test_exec_imports_neither_a_policy_nor_dataclasses():
+    with Sandbox(backend="portable") as box:
+        done = callers.call([sys.executable, "-X", "importtime", "-m", "governor", "exec", box.id, "--", "echo", "hi"])
+    assert done.stdout == "hi\n"
+    assert "governor._client.member" in imported(done.stderr)
+    assert not imported(done.stderr) & {"governor.policy", "dataclasses", *HEAVY}

@@ -11,7 +11,7 @@ from support.programs import misbehave, sh, survivors
 from support.waiting import until
 
 from governor import SandboxNotAvailable, SandboxPolicy
-from governor._client.arguments import Arguments
+from governor._client.box_arguments import Arguments
 from governor._windows import run_on_windows
 
 # The standard library and the dependencies load first, as Linux's: their Windows halves need Windows.
