@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from governor._files.trees import Tree, sync
+from governor._files.trees import ABSENT, Tree, sync
 from governor._policy.quantities import format_size
 from governor._store import samples
 from governor._store.disk import new_id, remove_folder, write_whole
@@ -176,7 +176,14 @@ class Store:
         return About()
 
     def size_of(self, layers: Iterable[str]) -> int:
-        return sum(self.about(layer).size_bytes for layer in layers)
+        """Each live box has a layer that is not sealed yet. Those have no size, and their tokens are not opened."""
+        return sum(self.about(layer).size_bytes for layer in layers if self._is_sealed(layer))
+
+    def _is_sealed(self, layer: str) -> bool:
+        try:
+            return os.stat(self.token_of(layer)).st_size > 0
+        except FileNotFoundError:
+            return False
 
     def seal(self, layer: str, deleted: Iterable[str] = ()) -> None:
         """Measure it, and see that it is on disk."""
@@ -205,8 +212,8 @@ class Store:
         # Boxes come first, since one may become a snapshot meanwhile. Only a box can use a layer that isn't sealed.
         is_any_sealed = any(tokens[layer].st_size for layer in unlinked)
         for part in _HOLDER_PARTS if is_any_sealed else ("boxes",):
-            for holder in self.holders(part):
-                unlinked.difference_update(holder.used_layers())
+            folders = [f"{self.path}/{part}/{name}/uses" for name in self.listed(part)]
+            unlinked = {layer for layer in unlinked if not any(_has(folder, layer) for folder in folders)}
         for layer in unlinked:
             self._drop_if_unlinked(layer)
 
@@ -250,3 +257,12 @@ class Store:
             raise SandboxPolicyError(
                 f"The snapshot {taken.id} has the name {quoted(name)} already. Remove that one, or choose another name."
             )
+
+
+def _has(folder: str, name: str) -> bool:
+    """Unlike `os.path.exists`, it raises if it can't tell."""
+    try:
+        os.lstat(f"{folder}/{name}")
+    except ABSENT:
+        return False
+    return True
