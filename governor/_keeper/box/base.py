@@ -180,8 +180,6 @@ class Box:
         shared_bytes = box.limits.get("memory_bytes", NEVER) - 1.25 * self.facilities.tmpfs.used_bytes
         room_bytes = min(shared_bytes, command.enclosure.limits.get("memory_bytes", NEVER))
         has_terminal = spec.streams.terminal_number is not None
-        # The score counts at a pool's ceiling too, where a smaller neighbour would be killed in this run's place.
-        is_spared = command.outlives_its_commands and not self.spec.pool
         return Spawn(
             argv=spec.argv,
             extra_env=spec.extra_env,
@@ -189,7 +187,7 @@ class Box:
             numbers=spec.streams.numbers,
             terminal_number=spec.streams.terminal_number,
             rlimits={**command.plan.rlimits, **box.backstops(), **command.enclosure.backstops()},
-            oom_score=FIRST_VICTIM if spec.is_waited_for and not is_spared else LATER_VICTIM,
+            oom_score=FIRST_VICTIM if spec.is_waited_for and not self._is_spared(command) else LATER_VICTIM,
             has_cgroup_fd=has_cgroup_fd,
             is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
             joins_callers_group=not (command.is_part or self.spec.policy.new_session or has_terminal),
@@ -197,6 +195,11 @@ class Box:
             user=spec.user,
             has_job_control=spec.streams.has_job_control,
         )
+
+    def _is_spared(self, command: Command) -> bool:
+        """Whether the OOM killer is to prefer the processes that this command starts to the command itself."""
+        # The score counts at a pool's ceiling too, where a smaller neighbour would be killed in this run's place.
+        return command.outlives_its_commands and not self.spec.pool
 
     def _weigh_session(self, command: Command) -> None:
         """Without a session of its own, the command shares its caller's, which must stay as it is."""

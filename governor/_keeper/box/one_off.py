@@ -61,7 +61,7 @@ class OneOffBox(SharedBox):
         command.peer.tell(self._started(command, facilities.warnings() | warnings, facilities.fallback()))
         self._weigh_session(command)
         command.look_for_suspension()
-        if command.outlives_its_commands and facilities.enclosure.cgroup:
+        if self._is_spared(command) and facilities.enclosure.cgroup:
             self.loop.add(expose_commands(command))
         evidence = self._run(self._follow(command))
         facilities.has_survivors = bool(command.findings.survivors)
