@@ -14,7 +14,7 @@ from governor._protocol.connection import Connection, Message, other_version
 from governor._protocol.messages import Crashed, Error, Hold, Ready, Unborn
 from governor._text.warnings import say
 from governor.errors import SandboxNotAvailable
-from governor.policy import SANDBOX_OFF, SandboxPolicy
+from governor.policy import SANDBOX_OFF, SandboxPolicy, writable_binds
 
 _TRIES = 4
 
@@ -94,12 +94,14 @@ class Exchange:
 
 def modules_for(policy: SandboxPolicy) -> tuple[str, ...]:
     """The parts of Governor that a keeper imports only for such a policy."""
+    guards_git = policy.protect_git and writable_binds(policy)
     needs = {
         "governor._isolation.bubblewrap.sandbox": policy.use_bubblewrap,
         "governor._isolation.landlock.sandbox": policy.use_landlock,
-        **dict.fromkeys(("governor._git.guard", "governor._git.carried"), policy.protect_git),
+        **dict.fromkeys(("governor._git.guard", "governor._git.carried"), guards_git),
         **dict.fromkeys(("governor._network.proxy_link", "governor._network.bridge"), policy.deny_network),
         "governor._keeper.box.volumes": policy.bind_cow or policy.image,
+        "governor._keeper.processes.renames": policy.bind_cow or policy.image,
         "governor._isolation.bubblewrap.image": policy.image,
     }
     return tuple(module for module, is_needed in needs.items() if is_needed)
