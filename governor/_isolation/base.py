@@ -1,7 +1,7 @@
 """What a keeper needs from a kind of isolation. The two classes here are also the kind that isolates nothing.
 
 A plan says what a box's commands will see. Making one checks the policy against the host, and changes nothing. An
-`Isolation` then carries the plan out: `open` runs in the keeper, and `enter` in the spawner that starts the commands.
+`Isolation` then carries the plan out: `start` and `open` run in the keeper, and `enter` in the spawner.
 """
 
 from __future__ import annotations
@@ -99,8 +99,11 @@ class Isolation:
         """Before the spawner is forked. `streams` are a one-off run's. Returns descriptors for the spawner to keep."""
         return [] if self.folder_fd is None else [self.folder_fd]
 
+    def start(self) -> None:
+        """Have the view built, and don't wait for it. The box's cgroup exists by now, but its spawner may not."""
+
     def open(self, make_init: Callable[[Namespaces], None]) -> None:
-        """Build the view. The box's cgroup exists by now.
+        """Wait until the view is built.
 
         A kind with an init calls `make_init` as soon as it can, with the user namespace that is to own the new one.
         """

@@ -95,9 +95,15 @@ class Enclosure:
         """Start the child inside the limits, and fill in `enforced`."""
         raise NotImplementedError
 
-    def open(self, spawner_pid: int) -> None:
-        """Put the ceilings in force, and fill in `enforced`."""
+    def open(self) -> None:
+        """Before the box's spawner is forked. Put the ceilings in force, and fill in `enforced`.
+
+        An enclosure with a `unit` does that only in `take_spawner`, since systemd makes a scope with its processes.
+        """
         raise NotImplementedError
+
+    def take_spawner(self, pid: int) -> None:
+        """Once the spawner has been forked, and before it starts any command."""
 
     def part(self, order: Order, tree: ProcessTree) -> Enclosure:
         """Make an enclosure for one command. The order's limits are the command's own, without the box's ceilings."""

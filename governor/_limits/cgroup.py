@@ -73,7 +73,7 @@ class RawCgroup(InCgroup):
         child.is_short_of_memory = self.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
         return child.start_in(self.leaf.fd, self._admit)
 
-    def open(self, spawner_pid: int) -> None:
+    def open(self) -> None:
         """The helpers stay outside, where no limit of the box's can reach them."""
         self._make()
 

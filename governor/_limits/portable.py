@@ -66,10 +66,12 @@ class Watchdog(Enclosure):
         self._prepare()
         return child.start_in(None) if self.order.priority == "normal" else child.start_after(self._renice)
 
-    def open(self, spawner_pid: int) -> None:
+    def open(self) -> None:
         self._prepare()
+
+    def take_spawner(self, pid: int) -> None:
         if self.order.priority != "normal":
-            self._renice(spawner_pid)
+            self._renice(pid)
 
     def weigh_session(self, pid: int) -> Steps[None]:
         while self._is_reniced and not niceness.renice_session(pid, self.order.priority):

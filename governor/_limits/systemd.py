@@ -189,10 +189,12 @@ class Scope(InCgroup):
         # child is forked first, and systemd moves it.
         return child.start_after(lambda pid: self._admit(pid, is_helper=False))
 
-    def open(self, spawner_pid: int) -> None:
-        """Move the spawner into the scope, because the kernel wouldn't let it start commands there from outside."""
+    def open(self) -> None:
         self._start_anchor()
-        self._admit(spawner_pid, is_helper=True)
+
+    def take_spawner(self, pid: int) -> None:
+        """Move the spawner into the scope, because the kernel wouldn't let it start commands there from outside."""
+        self._admit(pid, is_helper=True)
 
     def refresh_limits(self) -> None:
         before = self.limits.get("memory_bytes")

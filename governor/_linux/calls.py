@@ -171,7 +171,7 @@ def birth_time(path: str) -> float | None:
 
 
 def prctl(option: int, value: int) -> int:
-    return int(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    return int(_libc.prctl(option, ctypes.c_ulong(value), None, None, None))
 
 
 def checked(result: int) -> int:

@@ -52,10 +52,12 @@ def protect_hosts_nodes() -> None:
     """
     uid = os.getuid()
     if os.stat("/proc/sys").st_uid == uid:
+        # A bind has the flags of the mount that it is made from, which saves a remount for each of some 60 entries.
+        _mount(b"/proc", _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
         for entry in os.scandir(b"/proc"):
             if not entry.name.isdigit() and not entry.is_symlink():
                 calls.checked(_libc.mount(entry.path, entry.path, None, ctypes.c_ulong(_BIND | _REC), None))
-                _mount(entry.path, _REMOUNT | _BIND | _RDONLY | _NOSUID_NODEV_NOEXEC)
+        _mount(b"/proc", _REMOUNT | _BIND | _NOSUID_NODEV_NOEXEC)
     for entry in os.scandir(b"/dev"):
         if stat.S_ISCHR((status := entry.stat(follow_symlinks=False)).st_mode) and status.st_uid == uid:
             _mount(entry.path, _REMOUNT | _BIND | _RDONLY | os.statvfs(entry.path).f_flag & _NOSUID_NODEV_NOEXEC)

@@ -124,18 +124,26 @@ def _workdir(view: ViewDraft, spec: BoxSpec, image: Image) -> str:
 class InImage(Bubblewrap):
     plan: ImagePlan
 
-    def open(self, make_init: Callable[[Namespaces], None]) -> None:
-        ids, user_ids = self.plan.ids, self.plan.user_ids
+    def start(self) -> None:
+        ids = self.plan.ids
+        user_ids = self.plan.user_ids
         assert ids
-        shared = self.plan.furnishing.network_of or {}
+        shared = self.plan.furnishing.network_of
         if os.geteuid() == 0:
             self.namespaces["user"] = new_namespace(ids, user_ids=user_ids if user_ids and ids.others else (0, 0))
-            super().open(make_init)
         else:
             # Only from inside the user namespace that owns a network can an ordinary user join it.
             self._user_namespace_fd = os.open(shared["owner"], os.O_RDONLY) if shared else new_namespace(ids)
             self.namespaces["user"] = self._user_namespace_fd
-            super().open(make_init)
+        super().start()
+
+    def open(self, make_init: Callable[[Namespaces], None]) -> None:
+        ids = self.plan.ids
+        user_ids = self.plan.user_ids
+        assert ids
+        shared = self.plan.furnishing.network_of
+        super().open(make_init)
+        if os.geteuid() != 0:
             os.close(self.namespaces.pop("user"))  # It is the `owner` of bwrap's namespaces.
             if user_ids and ids.others:
                 self.namespaces["user"] = nested_namespace(self.namespaces["owner"], ids.others, user_ids)

@@ -15,6 +15,7 @@ import json
 import os
 import select
 import socket
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -33,10 +34,11 @@ from governor._linux import calls, children, files
 from governor._linux.mounting import mount_own_proc, protect_hosts_nodes
 from governor._linux.namespaces import Namespaces, join, open_namespaces, open_nested_user_namespace
 from governor._linux.network_options import open_to_every_user
-from governor._linux.waiting import Steps, wait_until
+from governor._linux.waiting import Steps
 
 _SET_UP_WAIT_S = 120
 _USUAL_SET_UP_S = 0.05
+_FIRST_PAUSE_S = 0.00005  # bwrap's last steps take less time than the first pause of `wait_until`.
 
 
 class Bubblewrap(Isolation):
@@ -47,38 +49,52 @@ class Bubblewrap(Isolation):
         super().__init__(plan)
         self._bwrap = bwrap
         self._user_namespace_fd: int | None = None  # One for bwrap to start in.
+        self._channels: dict[str, socket.socket] = {}  # Our ends of bwrap's streams, from `start` until `open` ends.
         self._mender = Mender(self.plan.view.before_hiding, self.plan.view.to_keep_hidden, plan.policy.writable)
 
-    def open(self, make_init: Callable[[Namespaces], None]) -> None:
+    def start(self) -> None:
         make_hooks_folders(self.plan.view)
-        with ExitStack() as ours:
-            with ExitStack() as theirs:
+        with ExitStack() as theirs:
 
-                def pass_fd(fd: int) -> str:
-                    theirs.callback(os.close, fd)
-                    os.set_inheritable(fd, True)
-                    return str(fd)
+            def pass_fd(fd: int) -> str:
+                theirs.callback(os.close, fd)
+                os.set_inheritable(fd, True)
+                return str(fd)
 
-                def channel() -> tuple[socket.socket, str]:
-                    near, far = socket.socketpair()
-                    return ours.enter_context(near), pass_fd(far.detach())
+            def channel(name: str) -> str:
+                self._channels[name], far = socket.socketpair()
+                return pass_fd(far.detach())
 
-                (status, status_fd), (_, block_fd), (gate, gate_fd), (errors, errors_fd) = (channel() for _ in range(4))
-                gate.shutdown(socket.SHUT_WR)  # bwrap's last step is to copy this empty stream, and to close it.
-                options = [*options_for(self.plan, pass_fd), "--file", gate_fd, "/dev/null", "--chdir", "/"]
-                options += ["--json-status-fd", status_fd, "--block-fd", block_fd]
-                bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd), self.console_fd, self._user_namespace_fd)
-            children.helpers.add(bwrap_pid)
-            try:
-                pid = _pid_in(status)
-                open_namespaces(pid, self.namespaces)
-                make_init({kind: fd for kind, fd in self.namespaces.items() if kind == "owner"})
-                _await_view(pid, gate)
-            except (FileNotFoundError, ProcessLookupError, PermissionError):
-                raise diagnose(
-                    errors.recv(500) if _is_readable(errors, 1) else b"", abilities_of(self._bwrap)
-                ) from None
+            status_fd, block_fd, gate_fd, errors_fd = map(channel, ("status", "block", "gate", "errors"))
+            # bwrap's last step is to copy this empty stream, and to close it.
+            self._channels["gate"].shutdown(socket.SHUT_WR)
+            options = [*options_for(self.plan, pass_fd), "--file", gate_fd, "/dev/null", "--chdir", "/"]
+            options += ["--json-status-fd", status_fd, "--block-fd", block_fd]
+            bwrap_pid = start_bwrap(self._bwrap, options, int(errors_fd), self.console_fd, self._user_namespace_fd)
+        children.helpers.add(bwrap_pid)
+
+    def open(self, make_init: Callable[[Namespaces], None]) -> None:
+        try:
+            pid = _pid_in(self._channels["status"])
+            open_namespaces(pid, self.namespaces)
+            make_init({kind: fd for kind, fd in self.namespaces.items() if kind == "owner"})
+            _await_view(pid, self._channels["gate"])
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            errors = self._channels["errors"]
+            complaint = errors.recv(500) if _is_readable(errors, 1) else b""
+            raise diagnose(complaint, abilities_of(self._bwrap)) from None
+        else:
             self._take_over(pid)
+        finally:
+            self._let_bwrap_exit()
+
+    def close(self) -> None:
+        self._let_bwrap_exit()
+        super().close()
+
+    def _let_bwrap_exit(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].close()
 
     def mend_view(self) -> Steps[None]:
         root_fd = self._followed_fds.get("/", self.namespaces["root"])
@@ -144,8 +160,14 @@ def _await_view(pid: int, gate: socket.socket) -> None:
         return b"" if b"\nState:\tZ" in text else text.partition(b"\nCapPrm:\t")[2][:16]
 
     _is_readable(gate, _USUAL_SET_UP_S)  # This saves polling through the mounts, which take most of the time.
-    wait_until(lambda: not capabilities().strip(b"0"), _SET_UP_WAIT_S)
-    if capabilities() != b"0" * 16:
+    deadline = time.monotonic() + _SET_UP_WAIT_S
+    pause_s = _FIRST_PAUSE_S
+    held = capabilities()
+    while held.strip(b"0") and time.monotonic() < deadline:
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.3, _USUAL_SET_UP_S)
+        held = capabilities()
+    if held != b"0" * 16:
         raise ProcessLookupError
 
 

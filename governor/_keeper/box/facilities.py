@@ -119,13 +119,20 @@ class Facilities:
     def open_with_spawner(self, rlimits: Rlimits, streams: list[int], has_tty: bool) -> tuple[SpawnerLink, str | None]:
         """Return the spawner, which takes on `rlimits`, and the path of a shell in the view."""
         self._commit()
+        self.enclosure.open()
+        # The view is built while we fork the spawner. But it shows the box's cgroup, and a scope has none until then.
+        starts_view_first = not self.enclosure.unit
+        if starts_view_first:
+            self.view.isolation.start()
         caller = self._site.peers.caller
         spawner = SpawnerLink(self._spec, self.view.isolation, self._loop, caller, self.census, streams, has_tty)
         self.starter = spawner
         self._undo.append(lambda: self._end_helpers(spawner))
         # Without isolation a command can stop its parent, and then nothing would start or be reaped.
         self._loop.on_signal[signal.SIGCHLD] = lambda: self._reap(stopped=spawner.pid)
-        self.enclosure.open(spawner.pid)
+        self.enclosure.take_spawner(spawner.pid)
+        if not starts_view_first:
+            self.view.isolation.start()
         shell = self.view.open(spawner, rlimits)
         self._loop.run(self.network.open(self.view.isolation.namespaces))
         for port, host_port in self._spec.published:
