@@ -41,9 +41,19 @@ class ComposeProject:
     """Give it `variables` and files after `open`, and then call `build` and `up`. `close` undoes any part of that."""
 
     def __init__(
-        self, folder: Path, policy: SandboxPolicy, *, agent: str, pool: Any = None, backend: str | None = None
+        self,
+        folder: Path,
+        policy: SandboxPolicy,
+        *,
+        agent: str,
+        pool: Any = None,
+        backend: str | None = None,
+        public_hosts: tuple[str, ...] = (EVERYWHERE,),
     ) -> None:
-        """Relative paths start at `folder`. The policy has each container's defaults and its way out."""
+        """Relative paths start at `folder`. The policy has each container's defaults and its way out.
+
+        As under Docker, a task whose network is closed still builds, so a build also reaches `public_hosts`.
+        """
         # Volumes are named after the project, and other trials share the store.
         self.name = f"task-{secrets.token_hex(_PROJECT_NAME_BYTES)}"
         self.variables: dict[str, str] = {}
@@ -59,7 +69,7 @@ class ComposeProject:
             agent_of=self._agent_of,
             on_open=self._set_way_out,
         )
-        self._engine.build_hosts = (*policy.allow_hosts, EVERYWHERE)  # As under Docker, a closed task still builds.
+        self._engine.build_hosts = (*policy.allow_hosts, *public_hosts)
         self._program: list[str] = []
         self._files: list[Path] = []
         self._hosts: list[str] | None = None  # These replace the policy's way out, unless this is None.

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 from governor._client.arguments import Command
 from governor._client.request import image_named
+from governor._policy.hosts import EVERYWHERE
 from governor._policy.images import checked_image
 from governor._text.names import printable, quoted
 from governor.adapters import _replies
-from governor.build import build_image
+from governor.build import BuildExtras, run_build
 from governor.errors import SandboxGone, SandboxNotAvailable
 from governor.policy import SandboxPolicy
 from governor.process_async import AsyncSandboxedProcess
@@ -55,10 +56,14 @@ class ImageSource:
     context: str | None = None
     dockerfile: str | None = None
 
-    async def stored(self, policy: SandboxPolicy) -> str:
-        """Return the name of the image, which is now in the store. A build runs under the policy's limits."""
+    async def stored(self, policy: SandboxPolicy, public_hosts: tuple[str, ...] = (EVERYWHERE,)) -> str:
+        """Return the name of the image, which is now in the store.
+
+        A build runs under the policy's limits. It reaches the policy's hosts and `public_hosts`, as under Compose.
+        """
         if self.context:
-            name = await asyncio.to_thread(build_image, self.context, dockerfile=self.dockerfile, policy=policy)
+            extras = BuildExtras((*policy.allow_hosts, *public_hosts))
+            name = (await asyncio.to_thread(run_build, self.context, self.dockerfile, None, None, policy, extras)).name
         else:
             name = checked_image(self.name)
         await asyncio.to_thread(image_named, name)

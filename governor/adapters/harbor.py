@@ -14,7 +14,7 @@ from typing import Any
 from governor._client.sandbox_core import allow_only, lease_of
 from governor._client.secrets import Masker
 from governor._client.steps import drive, drive_async
-from governor._policy.hosts import EVERYWHERE
+from governor._policy.hosts import EVERYWHERE, checked_hosts
 from governor._text.names import printable, quoted
 from governor.adapters import _replies
 from governor.adapters._containers import ImageSource, LoneService, Service, run_in
@@ -49,6 +49,9 @@ class GovernorOptions(EnvironmentOptions):
     policy: Any = Field(default="workspace", description="A profile's name. A task's own resources win over it.")
     pool: Any = Field(default=None, description="The name of a pool in Governor's config file.")
     backend: str | None = Field(default=None, description="auto, systemd, cgroup or portable.")
+    public_hosts: list[str] = Field(
+        default=[EVERYWHERE], description="What a public network and a build reach, besides the profile's allow_hosts."
+    )
 
 
 class GovernorEnvironment(BaseEnvironment):
@@ -87,7 +90,8 @@ class GovernorEnvironment(BaseEnvironment):
 
     async def start(self, force_build: bool) -> None:
         profile = policy_named(self.options.policy)
-        self._public_hosts = (*reachable_hosts(profile), EVERYWHERE)
+        self._public_hosts = checked_hosts(tuple(self.options.public_hosts))
+        self._profiles_hosts = reachable_hosts(profile)
         options = with_agent({"pool": self.options.pool, "backend": self.options.backend}, self.environment_name)
         is_prebuilt = definition.should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=self.task_env_config.docker_image, force_build=force_build
@@ -104,7 +108,7 @@ class GovernorEnvironment(BaseEnvironment):
     async def _start_alone(self, profile: SandboxPolicy, options: dict[str, Any], is_prebuilt: bool) -> None:
         source = ImageSource(self.task_env_config.docker_image, None if is_prebuilt else str(self.environment_dir))
         try:
-            image = await source.stored(profile)
+            image = await source.stored(profile, self._public_hosts)
         except SandboxPolicyError as error:
             raise SandboxBuildFailedError(str(error)) from error
         policy = self._with_mounts(self._policy(profile)).replace(image=image, **self._limits())
@@ -126,7 +130,7 @@ class GovernorEnvironment(BaseEnvironment):
             memory_mb=self._effective_memory_mb,
         )
         policy = self._policy(profile)
-        self._project = ComposeProject(task.folder, policy, **options)
+        self._project = ComposeProject(task.folder, policy, public_hosts=self._public_hosts, **options)
         await self._project.open()
         await task.describe_to(self._project)
         try:
@@ -256,7 +260,7 @@ class GovernorEnvironment(BaseEnvironment):
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         """Neither the profile nor one of its secrets opens a host that the task has closed."""
         if network_policy.network_mode == NetworkMode.PUBLIC:
-            hosts = list(self._public_hosts)
+            hosts = [*self._profiles_hosts, *self._public_hosts]
         else:
             hosts = [f"[{host}]" if ":" in host else host for host in network_policy.allowed_hosts]
         if self._project:
@@ -289,7 +293,7 @@ class GovernorEnvironment(BaseEnvironment):
         """Harbor has its own timeouts, and an agent's whole work may be one command."""
         policy = profile.replace(wall_seconds=None)
         phases = (self.network_policy, *self._phase_network_policies)
-        if any(phase.network_mode != NetworkMode.PUBLIC for phase in phases):
+        if EVERYWHERE not in self._public_hosts or any(phase.network_mode != NetworkMode.PUBLIC for phase in phases):
             policy = policy.replace(deny_network=True)
         return policy
 

@@ -300,6 +300,19 @@ def test_the_profiles_hosts_add_to_a_public_network_and_to_no_other(tasks, monke
     assert phases == [[True, True], [False, False], [False, True]]
 
 
+@pytest.mark.parametrize("compose", [{}, {"docker-compose.yaml": "services: {main: {}}"}], ids=["alone", "compose"])
+@pytest.mark.parametrize(("options", "public"), [({}, "fetched"), ({"public_hosts": []}, "refused")])
+def test_public_hosts_narrows_a_public_network_and_a_build(tasks, server, compose, options, public):
+    fetch = "for host in 10.1.2.3 203.0.113.7; do wget -qO- http://$host/ || printf refused; echo; done"
+    add_task(tasks / "narrow", "true", "", "", Dockerfile=f"FROM ground:1\nRUN ({fetch}) >/built\n", **compose)
+    mirrored = SANDBOX_WORKSPACE.replace(allow_hosts=["10.1.2.3"])
+    with serving(("10.1.2.3", 80)):
+        result = in_environment(
+            tasks / "narrow", lambda inside: inside.exec(f"cat /built; {fetch}"), policy=mirrored, **options
+        )
+    assert result.stdout.split() == ["fetched", public, "fetched", public]
+
+
 def with_sidecar(folder, settings="", **sidecar):
     """Its compose file names only the sidecar, which serves the word `beside`."""
     serve = ["sh", "-c", "echo beside >word; exec httpd -f -p 80"]
