@@ -39,7 +39,6 @@ from governor.snapshot import Snapshot
 if TYPE_CHECKING:
     from governor._engine.engine import Engine
 
-_ROOM_WAIT_S = 30
 _USUAL_STOP_WAIT_S = 10
 _LAST_COPIES_WAIT_S = 30
 
@@ -201,10 +200,9 @@ class Container:
         )
         furnish(sandbox, furnishing)
         try:
-            async with asyncio.timeout(_ROOM_WAIT_S):
-                await wait_for_turn(sandbox)
+            await engine.waiting_room.wait(self.id, wait_for_turn(sandbox))
         except TimeoutError:
-            message = f"The pool had no room for this container within {_ROOM_WAIT_S} s. Run fewer at a time."
+            message = "The pool had no room for this container in time. Run fewer at once, or give the pool more."
             self._verdicts.note_spoiled("no_room", message)
             raise ApiError(message) from None
         with until_open:

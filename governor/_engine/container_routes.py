@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import signal
 
 from aiohttp import web
@@ -110,7 +111,14 @@ async def inspect(request: web.Request) -> web.Response:
 
 @routes.post("/containers/{name}/start")
 async def start(request: web.Request) -> web.Response:
-    has_started = await engine_of(request).finish(container_of(request).start())
+    engine = engine_of(request)
+    container = container_of(request)
+    try:
+        has_started = await engine.finish(container.start())
+    except asyncio.CancelledError:
+        # The client has stopped waiting, and takes the start for failed. So it must fail, and be in the report.
+        engine.waiting_room.give_up(container.id)
+        raise
     return no_content() if has_started else web.Response(status=_NOT_MODIFIED)
 
 

@@ -23,6 +23,7 @@ from governor._engine.report import Report
 from governor._engine.server import application
 from governor._engine.sweeping import sweep_engines
 from governor._engine.volumes import Volumes
+from governor._engine.waiting_room import WaitingRoom
 from governor._text.names import MOST_AGENT_CHARACTERS, printable
 from governor.config import load_config
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -71,6 +72,7 @@ class Engine:
         self.events = Events()
         self.report = Report()
         self.containers = Containers(self)
+        self.waiting_room = WaitingRoom()
         self.images = Images(self)
         self.networks = Networks(self)
         self.volumes = Volumes(self.events, is_lasting=listen is not None)

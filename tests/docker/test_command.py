@@ -82,6 +82,27 @@ print(container.status, container.attrs['State']['Error'])
     assert "resumes may keep their scores" in (tmp_path / "said").read_text()
 
 
+def test_a_start_whose_client_stops_waiting_for_room_fails_and_is_reported(harness, tmp_path, monkeypatch):
+    (config := tmp_path / "config.toml").write_text("[pools.single]\nmax_running = 1\n")
+    monkeypatch.setenv("GOVERNOR_CONFIG", str(config))
+    script = f"""
+import requests
+first = start('first')
+late = client.containers.create({IMAGE!r}, ['sleep', '600'], name='late')
+try:
+    docker.from_env(timeout=1).api.start(late.id)
+except requests.Timeout:
+    first.remove(force=True)
+start('next')
+late.reload()
+print(late.status)
+"""
+    engine = harness(script, "--pool", "single")
+    assert engine.stdout.readline() == "created\n"
+    assert engine.wait() == 75
+    assert [(one["container"], one["outcome"]) for one in report_in(tmp_path)["spoiled"]] == [("late", "no_room")]
+
+
 def test_a_container_that_an_operator_kills_is_reported_and_not_started_again(harness, tmp_path):
     engine = harness("""
 container = start('killed', restart_policy={'Name': 'always'})
