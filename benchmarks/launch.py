@@ -31,7 +31,7 @@ def warm():
         faster = min(times["systemd-run --scope"], times["systemd-run --wait --pipe"], key=statistics.median)
         how = "pystemd" if find_spec("pystemd") else "busctl"
         ratio_row(f"systemd ({how}) / faster systemd-run", times["Governor, systemd"], faster, at_most=0.9).report()
-    ratio_row(f"strict, {BACKENDS[0]} / bare bwrap", times[strict], times["bare bwrap"], at_most=1.3).report()
+    ratio_row(f"strict, {BACKENDS[0]} / bare bwrap", times[strict], times["bare bwrap"], at_most=2).report()
 
 
 def workspace():

@@ -1,11 +1,13 @@
-"""A sandbox on an image, beside a stock one and, where it is installed, beside Podman."""
+"""A sandbox on an image, beside a stock one, beside Podman where that is installed, and among a crowd of others."""
 
 import contextlib
 import os
+import resource
 import shutil
 import subprocess
 import tempfile
 
+import psutil
 from harness import BACKENDS, HERE, MIB, Row, alternate, ratio_row, scaled
 from layers import STOCK, timed
 
@@ -17,6 +19,8 @@ from governor._store.store import Store
 
 DEBIAN = os.environ.get("BENCH_IMAGE") or str(HERE.parent / "build/images/debian.tar")
 ON_IMAGE = STOCK.replace(image="bench:1")
+CROWD = scaled(1000, 30)
+ROOM_FOR_EACH_BYTES = 16 * MIB
 
 
 def each(call):
@@ -36,6 +40,7 @@ def measure():
         os.environ["GOVERNOR_STORE_DIR"] = f"{top}/store"
         _imports(top)
         obtain(DEBIAN, "bench:1")
+        _among_a_crowd()
         boxes = {policy: stack.enter_context(Sandbox(policy, backend=BACKENDS[-1])) for policy in (STOCK, ON_IMAGE)}
         _second_sandbox(top)
         opening = {policy: each(lambda policy=policy: _open_and_run(policy)) for policy in boxes}
@@ -59,6 +64,35 @@ def _open_and_run(policy):
         box.run(["true"]).check_returncode()
 
 
+def _among_a_crowd():
+    """A crowd can't take turns with its absence. So the figures with none open are taken before it and after it."""
+    if psutil.virtual_memory().available < CROWD * ROOM_FOR_EACH_BYTES:
+        print(f"This host has too little free memory for {CROWD:,} sandboxes.")
+        return
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    before = _opening_and_command()
+    with contextlib.ExitStack() as crowd:
+        for _ in range(CROWD):
+            crowd.enter_context(Sandbox(ON_IMAGE, backend=BACKENDS[-1]))
+        among = _opening_and_command()
+    after = _opening_and_command()
+    for name, times in among.items():
+        alone = [(first + last) / 2 for first, last in zip(before[name], after[name], strict=True)]
+        figure = f"{name} with {CROWD:,} open on one image, {BACKENDS[-1]} / with none"
+        ratio_row(figure, times, alone, at_most=1.5).report()
+
+
+def _opening_and_command():
+    """An opening is timed with its closing, so that the number of open sandboxes stays as it is."""
+    with Sandbox(ON_IMAGE, backend=BACKENDS[-1]) as box:
+        contenders = {
+            "an opening": each(lambda: Sandbox(ON_IMAGE, backend=BACKENDS[-1]).close()),
+            "a command": each(lambda: box.run(["true"]).check_returncode()),
+        }
+        return alternate(contenders, scaled(15, 4), scaled(0.25, 1.5))
+
+
 def _imports(top):
     """Governor puts a layer on the disk before it counts as stored, so tar's files are synced too."""
     ours, plain, synced = [], [], []
@@ -70,8 +104,8 @@ def _imports(top):
         ours.append(timed(lambda: obtain(DEBIAN, "bench:1")))
         catalog.remove(Store(f"{top}/store"), "bench:1")
         remove_folder(root)
-    ratio_row("importing Debian's root / tar -x", ours, plain, at_most=1.5).report()
-    ratio_row("importing Debian's root / tar -x and sync", ours, synced).report()
+    ratio_row("importing Debian's root / tar -x", ours, plain).report()
+    ratio_row("importing Debian's root / tar -x and sync", ours, synced, at_most=1.1).report()
 
 
 def _second_sandbox(top):
