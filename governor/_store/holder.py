@@ -148,7 +148,7 @@ class Holder:
         for layer in others:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.path}/uses/{layer}")
-        self.store.drop_if_unused(*others)
+        self.store.release(*others)
 
     def publish(self, manifest: Manifest) -> None:
         """Make it a snapshot, by one rename. Its layers must be sealed."""
@@ -167,4 +167,4 @@ class Holder:
             trashed = Holder(self.store, self.store.to_trash(self.path))
             layers = trashed.used_layers()
             remove_folder(trashed.path)
-            self.store.drop_if_unused(*layers)
+            self.store.release(*layers)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from governor._files.trees import ABSENT, Tree, sync
+from governor._files.trees import Tree, sync
 from governor._policy.quantities import format_size
 from governor._store import samples
 from governor._store.disk import new_id, remove_folder, write_whole
@@ -201,6 +201,13 @@ class Store:
             sync(f"/proc/self/fd/{tree.folder('')}")
         sync(self.token_of(layer))
 
+    def release(self, *layers: str) -> None:
+        """A holder has let go of these. One that is not sealed was its alone, so no other holder is asked about it."""
+        sealed = set(filter(self._is_sealed, layers))
+        for layer in set(layers) - sealed:
+            self._drop_if_unlinked(layer)
+        self.drop_if_unused(*sealed)
+
     def drop_if_unused(self, *layers: str) -> None:
         tokens = {}
         for layer in layers:
@@ -212,8 +219,8 @@ class Store:
         # Boxes come first, since one may become a snapshot meanwhile. Only a box can use a layer that isn't sealed.
         is_any_sealed = any(tokens[layer].st_size for layer in unlinked)
         for part in _HOLDER_PARTS if is_any_sealed else ("boxes",):
-            folders = [f"{self.path}/{part}/{name}/uses" for name in self.listed(part)]
-            unlinked = {layer for layer in unlinked if not any(_has(folder, layer) for folder in folders)}
+            for holder in self.holders(part):
+                unlinked.difference_update(holder.used_layers())
         for layer in unlinked:
             self._drop_if_unlinked(layer)
 
@@ -257,12 +264,3 @@ class Store:
             raise SandboxPolicyError(
                 f"The snapshot {taken.id} has the name {quoted(name)} already. Remove that one, or choose another name."
             )
-
-
-def _has(folder: str, name: str) -> bool:
-    """Unlike `os.path.exists`, it raises if it can't tell."""
-    try:
-        os.lstat(f"{folder}/{name}")
-    except ABSENT:
-        return False
-    return True
