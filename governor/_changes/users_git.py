@@ -90,7 +90,13 @@ class UsersGit:
 
     def move_index(self, old: str | None, new: str | None) -> None:
         """It keeps what else is staged, and raises if that is in the way."""
+        index = f"{self.git_folder}/index"
+        written_at_ns = os.stat(index).st_mtime_ns if os.path.exists(index) else None
         self.git("read-tree", "-m", "-i", old or self._empty_tree(), new or self._empty_tree())
+        # git trusts the status of a file only if that is older than the index. It reads any other before it writes a
+        # newer index, but here it can't see them. So the index keeps its time, or git might never notice such an edit.
+        if written_at_ns is not None:
+            os.utime(index, ns=(written_at_ns, written_at_ns))
 
     def fetch(self, source: ScratchGit, tips: Iterable[str], checks_objects: bool = True) -> None:
         """Bring the objects, and change no ref. git works out each object's id anew, so none can be forged."""
