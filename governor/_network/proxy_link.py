@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -13,6 +14,7 @@ from governor._linux.namespaces import Namespaces
 from governor._linux.waiting import Steps, polled, until
 from governor._network import sockets
 from governor._network.addresses import MadeUpAddresses
+from governor._network.door import door_of_own_proxy
 from governor._network.gateway import Gateway, make_gateway
 from governor._network.upstream import Upstreams
 from governor._policy.masking import Span, Swaps
@@ -197,7 +199,6 @@ class ProxyLink:
 
     def _knock(self) -> Steps[bool]:
         """False if it is worth another try."""
-        door = self._door
         spec = self._spec
         control, their_fd = Connection.pair()
         self._control = control
@@ -206,10 +207,11 @@ class ProxyLink:
             addresses = self._addresses.entries()
             self._tell(Greeting(spec.policy.secrets, self._values, spec.authority, spec.trusted, addresses))
             self._tell(self.rules)
-            door.tell(Knock(), [their_fd])
-            yield from polled(door.flush, _START_S)
-        except ConnectionError:
-            return True
+            try:
+                yield from _knock_on(self._door, their_fd)
+            except ConnectionError:  # The template has died, and no proxy of its is left.
+                with contextlib.closing(door_of_own_proxy()) as door:
+                    yield from _knock_on(door, their_fd)
         finally:
             os.close(their_fd)
         is_in_time = yield from until(lambda: self._answer or not self._control, _START_S)
@@ -293,6 +295,11 @@ class ProxyLink:
         if self._gateway:
             _close_all(self._gateway)
             self._gateway = None
+
+
+def _knock_on(door: Connection, control_fd: int) -> Steps[None]:
+    door.tell(Knock(), [control_fd])
+    yield from polled(door.flush, _START_S)
 
 
 def _close_all(socks: Sequence[socket.socket]) -> None:

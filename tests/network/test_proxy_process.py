@@ -194,6 +194,28 @@ def test_after_the_templates_death_a_new_run_gets_a_new_proxy(internet):
     assert callers.words(callers.script(CALLER + code)) == ["hello"]
 
 
+def test_after_the_templates_death_a_live_sandbox_still_gets_a_proxy(internet):
+    code = """
+    from governor import SANDBOX_WORKSPACE
+    with Sandbox(SANDBOX_WORKSPACE) as box:
+        [template] = psutil.Process().children()
+        [keeper] = template.children()
+        template.kill()
+        box.update(allow_hosts=["allowed.test"])
+        for _ in range(2):
+            print(box.run("curl -s http://allowed.test/hello").stdout.decode())
+            [proxy] = [child for child in keeper.children() if child.name() == "governor-proxy"]
+            proxy.kill()
+            psutil.wait_procs([proxy])
+        print(box.run("curl -s http://allowed.test/hello").stdout.decode())
+        [proxy] = [child for child in keeper.children() if child.name() == "governor-proxy"]
+    print(proxy.pid)
+    """
+    *answers, pid = callers.words(callers.script(CALLER + code))
+    assert answers == ["hello"] * 3
+    until(lambda: not psutil.pid_exists(int(pid)) or is_dead(psutil.Process(int(pid))))
+
+
 def test_if_the_listeners_cant_be_made_the_program_never_runs(tmp_path):
     """A keeper that is short of descriptors fails at the last moment, when bubblewrap is all set."""
     code = f"""
