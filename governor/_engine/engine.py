@@ -21,7 +21,7 @@ from governor._engine.images import Images
 from governor._engine.networks import Networks
 from governor._engine.report import Report
 from governor._engine.server import application
-from governor._engine.sweeping import sweep_engines
+from governor._engine.sweeping import remove_stray_snapshots, sweep_engines
 from governor._engine.volumes import Volumes
 from governor._engine.waiting_room import WaitingRoom
 from governor._text.names import MOST_AGENT_CHARACTERS, printable
@@ -96,6 +96,7 @@ class Engine:
         await asyncio.to_thread(sweep_engines)
         async with contextlib.AsyncExitStack() as undo:
             self._take_folder(undo)
+            await asyncio.to_thread(remove_stray_snapshots, self.folder)
             listener = undo.enter_context(_listener_at(self.socket_path))
             undo.callback(_remove_socket, self.socket_path)
             undo.push_async_callback(asyncio.to_thread, self.volumes.close)

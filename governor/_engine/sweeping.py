@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from governor._engine.folder import EngineFolder
-from governor._engine.record import snapshot_prefix
+from governor._engine.record import Record, snapshot_prefix
 from governor._state.location import store_dir
 from governor._store.named_volumes import remove_temporary
 from governor._store.store import Store
@@ -13,9 +13,19 @@ from governor.snapshot import Snapshot
 def sweep_engines() -> None:
     """Their sandboxes ended with them, so only files are left. The containers of `--listen` stay."""
     for folder in EngineFolder.abandoned():
-        prefixes = tuple(snapshot_prefix(record.id) for record in folder.records())
-        for snapshot in Snapshot.list() if prefixes else ():
-            if snapshot.name and snapshot.name.startswith(prefixes):
-                snapshot.remove()
+        _remove_snapshots(folder.records(), kept_ids=set())
         remove_temporary(Store(store_dir()))
         folder.remove()
+
+
+def remove_stray_snapshots(folder: EngineFolder) -> None:
+    """An engine can die after it has taken a snapshot and before it has recorded it, or has removed the one before."""
+    records = folder.records()
+    _remove_snapshots(records, kept_ids={record.snapshot_id for record in records})
+
+
+def _remove_snapshots(records: list[Record], kept_ids: set[str | None]) -> None:
+    prefixes = tuple(snapshot_prefix(record.id) for record in records)
+    for snapshot in Snapshot.list() if prefixes else ():
+        if snapshot.name and snapshot.name.startswith(prefixes) and snapshot.id not in kept_ids:
+            snapshot.remove()

@@ -18,7 +18,7 @@ from support.engines import GOVERNOR_DOCKER, IMAGE, client_of, serving
 from support.leftovers import is_dead
 from support.waiting import until
 
-from governor import Snapshot
+from governor import Sandbox, Snapshot
 
 pytestmark = [pytest.mark.governor_only, pytest.mark.usefixtures("client")]
 
@@ -180,6 +180,20 @@ def test_under_listen_containers_last_stopped_and_only_their_user_can_connect():
         container.start()
         assert container.exec_run("test -e /mark").exit_code == 0
         container.remove(force=True)
+    assert not snapshots_of(container.id)
+
+
+def test_the_next_engine_removes_a_snapshot_that_the_last_one_had_no_time_to_record():
+    path = Path(os.environ["GOVERNOR_STATE_DIR"], "stray.sock")
+    with serving(socket_path=path) as engine, contextlib.closing(client_of(engine.docker_host)) as client:
+        container = client.containers.run(IMAGE, ["sleep", "600"], name="stray", detach=True)
+        with Sandbox.attach(sandbox_of("stray")["run_id"]) as box:
+            box.snapshot(f"container-{container.id[:12]}-unrecorded")
+    assert len(snapshots_of(container.id)) == 2
+    with serving(socket_path=path) as engine, contextlib.closing(client_of(engine.docker_host)) as client:
+        assert len(snapshots_of(container.id)) == 1
+        client.api.start("stray")
+        client.api.remove_container("stray", force=True)
     assert not snapshots_of(container.id)
 
 
