@@ -445,10 +445,7 @@ class Container:
                     await self._keep_files(self.sandbox)
         except EXPECTED as error:
             lost = f"What the container wrote since it started could not be kept: {error}"
-            if isinstance(error, SandboxGone):  # Its program's verdict has said whose fault that was.
-                self.record.error = self.record.error or lost
-            else:
-                self._verdicts.note_spoiled("files_lost", lost)
+            self._verdicts.note_spoiled("files_lost", lost)
         self.sandbox = None
         self.ports = {}
 

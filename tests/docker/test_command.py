@@ -13,7 +13,7 @@ from pathlib import Path
 import docker
 import psutil
 import pytest
-from support.command import json_of, keeper_pid, live_runs, output_of
+from support.command import json_of, keeper_pid, live_runs, output_of, written_records
 from support.engines import GOVERNOR_DOCKER, IMAGE, client_of, serving
 from support.leftovers import is_dead
 from support.waiting import until
@@ -80,6 +80,29 @@ print(container.status, container.attrs['State']['Error'])
     assert (status, spoiled["container"], spoiled["outcome"]) == ("exited", "unlucky", "lost")
     assert spoiled["message"] in error
     assert "resumes may keep their scores" in (tmp_path / "said").read_text()
+
+
+def test_a_container_whose_files_are_lost_after_its_program_has_ended_is_reported(harness, tmp_path):
+    """A copy that is under way keeps the sandbox open meanwhile."""
+    engine = harness("""
+import contextlib, tarfile
+container = start('late', 'sh', '-c', 'until test -e /large; do sleep 0.05; done')
+def slow_archive():
+    large = tarfile.TarInfo('large')
+    large.size = 8 << 20
+    yield large.tobuf() + bytes(4 << 20)
+    print('copying')
+    sys.stdin.readline()
+with contextlib.suppress(docker.errors.APIError):
+    container.put_archive('/', slow_archive())
+print(container.wait()['StatusCode'])
+""")
+    assert engine.stdout.readline() == "copying\n"
+    until(lambda: any((record["agent"], record["kind"]) == ("late", "run") for record in written_records()))
+    os.kill(keeper_pid(sandbox_of("late")["run_id"]), signal.SIGKILL)
+    print(file=engine.stdin, flush=True)
+    assert (engine.stdout.readline(), engine.wait()) == ("0\n", 75)
+    assert [spoiled["outcome"] for spoiled in report_in(tmp_path)["spoiled"]] == ["files_lost"]
 
 
 def test_a_start_whose_client_stops_waiting_for_room_fails_and_is_reported(harness, tmp_path, monkeypatch):
