@@ -11,7 +11,7 @@ from support.programs import misbehave
 from soak import processes
 from soak.sandboxes import trees
 from soak.sandboxes.commands import FOREVER
-from soak.sandboxes.engine import IMAGE, Engine
+from soak.sandboxes.engine import IMAGE, Engine, NotStarted
 from soak.sandboxes.images import IMAGES_TREE, TREES_PATH
 from soak.sandboxes.tally import Fault, Mishap
 from soak.sandboxes.twins import AGENTS
@@ -139,12 +139,16 @@ class Harness:
         with self._lock:
             dying = self.engine
             task = Task(visit, dying.api, self._folder / "containers-twin")
-            killer = threading.Timer(visit.chance.random() * self._task_s, dying.process.kill)
+            began_at = time.monotonic()
+            killer = threading.Timer(visit.chance.random() * self._task_s, dying.kill)
             killer.start()
             try:
                 task.live()
-            except (*_CLIENTS_ERRORS, ValueError):  # docker-py can raise anything for a reply that is cut short.
-                pass
+            except Fault:
+                raise
+            except Exception as error:  # docker-py can raise anything for a reply that is cut short.
+                if not dying.was_killed and not self._blows.have_hit_engine(dying.process.pid, began_at):
+                    raise Fault(f"nothing had been killed, and yet: {error!r}") from error
             finally:
                 killer.join()
                 dying.process.wait()
@@ -165,7 +169,14 @@ class Harness:
 
     def _new_engine(self, lasts):
         socket_path = self._folder / "docker.sock" if lasts else None
-        return Engine(self._folder / f"engine-{time.monotonic_ns()}.log", self._agent, socket_path)
+        began_at = time.monotonic()
+        while True:
+            try:
+                return Engine(self._folder / f"engine-{time.monotonic_ns()}.log", self._agent, socket_path)
+            except NotStarted as error:
+                pid, said = error.args
+                if "Traceback" in said or not self._blows.have_hit_engine(pid, began_at):
+                    raise
 
     def _stop(self):
         self.engine.stop(self._blows.have_hit_engine(self.engine.process.pid, self.engine.started_at))

@@ -13,6 +13,10 @@ IMAGE = "soak/engine:1"
 _SPOILED = 75
 
 
+class NotStarted(Fault):
+    """The arguments are the engine's pid and what it said."""
+
+
 class Engine:
     """It ends when its command's input does. Without a socket's path, its containers end with it."""
 
@@ -20,6 +24,7 @@ class Engine:
         self.lasts = socket_path is not None
         self.started_at = time.monotonic()
         self.has_spoiled = False
+        self.was_killed = False
         self._log_path = log_path
         argv = [*engines.GOVERNOR_DOCKER, "--no-network", "--agent", agent]
         if socket_path:
@@ -30,7 +35,7 @@ class Engine:
         docker_host = self.process.stdout.readline().strip()
         if not docker_host:
             self.process.communicate()
-            raise Fault(f"the engine did not start: {log_path.read_text()}")
+            raise NotStarted(self.process.pid, log_path.read_text())
         self.client = engines.client_of(docker_host)
         self.api = self.client.api
 
@@ -39,6 +44,10 @@ class Engine:
         links = [link(str(BUSYBOX.with_name(name))[1:], f"/bin/{name}") for name in ("busybox", "misbehave")]
         repository, tag = IMAGE.split(":")
         self.api.import_image_from_data(image_root(*links), repository=repository, tag=tag, changes=["ENV PATH=/bin"])
+
+    def kill(self):
+        self.was_killed = True
+        self.process.kill()
 
     def stop(self, was_hit):
         """Its status must say whether the host spoiled a container."""

@@ -72,7 +72,7 @@ class Work(Twin):
         git = shlex.join(checkouts.GIT)
         lines = [f"{git} add -A . :!{USERS}", f"{git} commit -qm Work", "cat .git/refs/heads/main"]
         self._edit_shared_line()
-        self._head = self.run_lines(lines).decode().strip()
+        self._head = self.run_lines(lines, {".git"}).decode().strip()
 
     def merge(self):
         """Both sides have edited the shared file."""
@@ -124,7 +124,7 @@ class Work(Twin):
         """The user first takes back what has been applied since, so that the next merge has one right result."""
         while self.applies and not any(self.applies[-1] is applied for applied in state.applies):
             self._undo()
-        self._in_doubt = trees.differing(self.tree(), state.tree)
+        self._in_doubt = trees.differing(self.tree(), state.tree) | {".git"}
         super().go_back_to(snapshot, state.tree)
         self._in_doubt = set()
         self._head = state.head
