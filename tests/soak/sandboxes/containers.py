@@ -129,9 +129,9 @@ class Harness:
             with self._unless_spoiled(visit, task):
                 task.live()
                 self._task_s = time.monotonic() - began_at
-            if visit.chance.random() < 0.05:
+            if visit.chance.random() < 0.15:
                 self._stop()
-                self.engine = self._new_engine(lasts=visit.chance.random() < 0.7)
+                self.engine = self._new_engine(lasts=visit.chance.random() < 0.5)
                 visit.tally.count("engines stopped")
 
     def kill_engine(self, visit):
@@ -152,7 +152,7 @@ class Harness:
             finally:
                 killer.join()
                 dying.process.wait()
-                self.engine = self._new_engine(lasts=dying.lasts or visit.chance.random() < 0.7)
+                self.engine = self._new_engine(lasts=dying.lasts or visit.chance.random() < 0.3)
             visit.tally.count("killed the engine")
             dying.wait()
             self.require_no_process(task)
