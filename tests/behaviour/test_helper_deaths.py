@@ -2,13 +2,14 @@
 
 import os
 import signal
+import textwrap
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support.callers import script
-from support.insides import Group, Kills, Refusals, find_mount
+from support.callers import script, words
+from support.insides import REFUSE_EACH_SPAWNERS_FORK, Group, Kills, Refusals, find_mount
 from support.leftovers import helpers, is_dead, keeper_of, remains
 from support.programs import MIB, misbehave, sh, survivors
 from support.waiting import until
@@ -182,3 +183,28 @@ def test_a_refused_fork_is_not_blamed_on_the_host_when_the_scope_goes_between_tw
         assert control > 0
         late.own(events)
         assert late.by_ancestor() is None
+
+
+def test_a_spawner_that_cannot_be_forked_leaves_no_bwrap_waiting():
+    code = """
+        import psutil, time, governor
+        for _ in range(10):
+            try:
+                governor.run_sandboxed(["true"], governor.SANDBOX_STRICT)
+            except governor.SandboxNotAvailable as error:
+                assert "could not fork" in str(error), error
+                print("refused")
+
+        def bwraps():
+            below = {child.pid for child in psutil.Process().children(recursive=True)}
+            return [one for one in psutil.process_iter(["name"]) if one.pid in below and one.info["name"] == "bwrap"]
+
+        deadline = time.monotonic() + 30
+        while bwraps() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for left in bwraps():
+            left.kill()
+            print("left")
+    """
+    caller = script(f"{REFUSE_EACH_SPAWNERS_FORK}\n{textwrap.dedent(code)}")
+    assert words(caller, "portable") == ["refused"] * 10

@@ -47,6 +47,11 @@ DELAY_EACH_KEEPERS_BIRTH = (
     f"'import time, {TEMPLATE_MODULE} as template; site = template.Site; "
     "template.Site = lambda *arguments: time.sleep(1) or site(*arguments); main(')"
 )
+REFUSE_EACH_SPAWNERS_FORK = (  # The error is that of a bad descriptor, which does as well as any.
+    "from governor._client import keepers; keepers._BOOT = keepers._BOOT.replace('main(', "
+    "'import governor._keeper.processes.starters as starters; "
+    'starters.os = type(os)("os"); starters.os.close = os.close; starters.os.fork = lambda: os.close(-1); main(\')'
+)
 
 
 def __getattr__(name):

@@ -17,7 +17,7 @@ import select
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from governor._isolation import seccomp
 from governor._isolation.base import Isolation, Plan
@@ -89,6 +89,10 @@ class Bubblewrap(Isolation):
             self._let_bwrap_exit()
 
     def close(self) -> None:
+        if self._channels:
+            # The box failed before `open`. bwrap would die of a status that nobody reads, and leave its child waiting.
+            with suppress(ProcessLookupError):
+                _pid_in(self._channels["status"])
         self._let_bwrap_exit()
         super().close()
 
