@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from governor._files import attributes, content
 from governor._files.cursor import O_PATH, Cursor
-from governor._linux import calls
+from governor._linux import writeback
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 OPAQUE = "user.overlay.opaque"  # On a folder of a layer, it hides what the lower layers have at that path.
@@ -143,7 +143,7 @@ class Tree:
 
     def locate(self, path: str, to_write: bool = False) -> tuple[int, str]:
         """Its folder's descriptor, and its name in there."""
-        folder, name = split(path)
+        folder, _, name = path.rpartition("/")
         return self.folder(folder, to_write), name or "."
 
     def entry(self, path: str) -> Entry | None:
@@ -225,7 +225,7 @@ class Tree:
         """See that these files and folders are on disk."""
         # The whole file system is synced sooner than many files, unless another program is writing to it.
         if len(entries) > _MOST_SYNCED_ONE_BY_ONE:
-            sync(_by_fd(self.folder("")), calls.sync_file_system)
+            sync(_by_fd(self.folder("")), writeback.sync_file_system)
             return
         for path, entry in entries.items():
             with contextlib.suppress(*ABSENT):
@@ -292,8 +292,8 @@ class Tree:
 
     def rename(self, path: str, new_name: str) -> None:
         """Within its folder. It replaces a file of that name."""
-        prefix = f"{path}/"
-        for folder in sorted((each for each in self._true_modes if f"{each}/".startswith(prefix)), reverse=True):
+        unlocked = [each for each in self._true_modes if f"{each}/".startswith(f"{path}/")]
+        for folder in sorted(unlocked, reverse=True):
             os.chmod(_by_fd(self._cursor.go_to(folder)), self._true_modes.pop(folder))
             self._last_unlocked = None
         fd, name = self.locate(path, to_write=True)

@@ -21,6 +21,7 @@ from governor._images.users import MOST_TABLE_BYTES, user_named
 from governor._linux.user_ids import IdMap, callers_ids
 from governor._protocol.specs import Image
 from governor._state.location import store_dir
+from governor._store import samples
 from governor._store.all_ids import with_all_ids
 from governor._store.holder import Holder
 from governor._store.store import Store
@@ -69,11 +70,11 @@ def copy_layers(holder: Holder, copies: dict[str, str], uid: int, gid: int) -> N
                 folder = f"{holder.path}/{copy}/files"
                 os.makedirs(folder, 0o700)
                 with Tree(store.files_of(layer)) as source, Tree(folder) as target:
-                    _copy_traded(source, target, uid, gid)
+                    _copy_traded(source, target, uid, gid, store.path)
                 holder.add_layer(copy, store.about(layer))
 
 
-def _copy_traded(source: Tree, target: Tree, uid: int, gid: int) -> None:
+def _copy_traded(source: Tree, target: Tree, uid: int, gid: int, store_path: str) -> None:
     ids = callers_ids()
     users_uid, users_gid = ids.on_host(uid, gid)
     new_uids = {ids.uid: users_uid, users_uid: ids.uid}
@@ -91,6 +92,7 @@ def _copy_traded(source: Tree, target: Tree, uid: int, gid: int) -> None:
             copier.folder(path, like, source.is_opaque(path))
         elif entry.is_whiteout:
             copier.whiteout(path)
+            samples.add_device(store_path)
         else:
             copier.copy(source, path, like)
         values = source.attributes(path) if entry.is_folder or entry.is_file else {}

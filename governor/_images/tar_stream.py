@@ -24,11 +24,11 @@ _MOST_TRAILING_BYTES = 16 << 20
 
 
 class TarStream:
-    """As much of a file as `tarfile` needs. It can only go forward, and it works out the digest as it goes."""
+    """As much of a file as `tarfile` needs. It can only go forward. With `hashes`, it works out the digest too."""
 
-    def __init__(self, file: BufferedReader) -> None:
+    def __init__(self, file: BufferedReader, hashes: bool) -> None:
         self._file = file
-        self._hash = hashlib.sha256()
+        self._hash = hashlib.sha256() if hashes else None
         self._position = 0
         self._last_read = b""
         self._ends_with_data = False
@@ -49,7 +49,9 @@ class TarStream:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _MOST_HEADER_BYTES:
             raise SandboxPolicyError("One of its layers has a header of over 1 MiB, so it is no ordinary tar.")
-        self._hash.update(data := self._file.read(size))
+        data = self._file.read(size)
+        if self._hash:
+            self._hash.update(data)
         self._position += len(data)
         self._last_read = data
         return data
@@ -63,13 +65,14 @@ class TarStream:
         while position > self._position and self.read(min(position - self._position, CHUNK_BYTES)):
             pass
 
-    def finish(self) -> tuple[str, bool]:
+    def finish(self) -> tuple[str | None, bool]:
         """Read what follows the last entry. Gives the digest, and whether the tar was ended as it should be."""
         end = self._position + _MOST_TRAILING_BYTES
         is_ended = self._ends_with_data or self._last_read == bytes(512)
         while self._position < end and (data := self.read(CHUNK_BYTES)):
             is_ended &= not data.strip(b"\0")
-        return f"sha256:{self._hash.hexdigest()}", is_ended
+        digest = f"sha256:{self._hash.hexdigest()}" if self._hash else None
+        return digest, is_ended
 
     def _chunks(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
         source = tar.extractfile(member) if member.sparse else self
@@ -83,10 +86,10 @@ class TarStream:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[TarStream]:
+def opened(path: str, hashes: bool = False) -> Iterator[TarStream]:
     try:
         with _decompressed(path) as file:
-            yield TarStream(file)
+            yield TarStream(file, hashes)
     except (tarfile.TarError, OverflowError, RecursionError) as error:
         raise SandboxPolicyError(f"It is damaged, or is no tar file ({error}).") from None
 

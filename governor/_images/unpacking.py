@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import hashlib
 import os
 import tarfile
@@ -14,9 +15,10 @@ from governor._files.attribute_ids import with_new_ids
 from governor._files.trees import Entry, Tree, ancestors, joined, split
 from governor._images import tar_stream
 from governor._images.oci import Blob, wrong_digest
+from governor._linux import writeback
 from governor._linux.user_ids import callers_ids
 from governor._policy.quantities import format_size
-from governor._store import cancelling
+from governor._store import cancelling, samples
 from governor._store.holder import About, Holder
 from governor._text.names import quoted
 from governor.errors import SandboxNotAvailable, SandboxPolicyError
@@ -24,6 +26,7 @@ from governor.errors import SandboxNotAvailable, SandboxPolicyError
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _ATTRIBUTE = "SCHILY.xattr."  # A pax header that starts with this holds an extended attribute.
 _MOST_PATH_CHARACTERS = 4096
+_LARGE_CHUNK_BYTES = 128 << 10
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -60,7 +63,7 @@ def unpack_all(
                 allowance.spend((about := store.about(layer)).size_bytes, about.entries)
             else:
                 os.makedirs(folder := f"{holder.path}/{layer}/files", 0o700)
-                holder.add_layer(layer, _unpack(blob, folder, allowance))
+                holder.add_layer(layer, _unpack(blob, folder, allowance, store.path))
         with Tree(store.files_of(layer), may_unlock=False) as tree:
             # The overlay takes no layer twice, and ignores the mark on a layer's own root.
             layers = [*([] if tree.is_opaque("") else [one for one in layers if one != layer]), layer]
@@ -84,11 +87,11 @@ def digest_of(path: str) -> str:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-def _unpack(blob: Blob, folder: str, allowance: Allowance) -> About:
+def _unpack(blob: Blob, folder: str, allowance: Allowance, store_path: str) -> About:
     if blob.content_digest and not (os.path.isfile(blob.path) and digest_of(blob.path) == blob.digest):
         raise wrong_digest(blob.digest)
     before = (allowance.size_bytes, allowance.files)
-    with tar_stream.opened(blob.path) as stream, Tree(folder) as tree:
+    with tar_stream.opened(blob.path, hashes=bool(blob.content_digest)) as stream, Tree(folder) as tree:
         writer = _LayerWriter(tree, blob.root_ids, allowance)
         for member, chunks in stream.members():
             writer.add(member, chunks)
@@ -98,6 +101,8 @@ def _unpack(blob: Blob, folder: str, allowance: Allowance) -> About:
         if not blob.content_digest:
             _check_is_a_root(tree, is_ended)
         writer.finish()
+    if writer.has_made_whiteout:
+        samples.add_device(store_path)
     return About(allowance.size_bytes - before[0], allowance.files - before[1])
 
 
@@ -111,11 +116,13 @@ def _check_is_a_root(tree: Tree, is_ended: bool) -> None:
 
 class _LayerWriter:
     def __init__(self, tree: Tree, root_ids: tuple[int, int], allowance: Allowance, has_whiteouts: bool = True) -> None:
+        self.has_made_whiteout = False
         self._tree = tree
         self._has_whiteouts = has_whiteouts
         self._root_ids = root_ids
         self._allowance = allowance
         self._ids = callers_ids()
+        self._on_host = functools.lru_cache(self._ids.on_host)
         self._folders: dict[str, tarfile.TarInfo | None] = {"": None}  # None for one that the tar doesn't list.
         self._deleted: list[str] = []
         self._opaque: list[str] = []
@@ -154,6 +161,7 @@ class _LayerWriter:
                     tree.make_opaque(path)
                 elif not tree.entry(path):
                     tree.make_whiteout(path)
+                    self.has_made_whiteout = True
             for path in self._folders.keys() & self._opaque:
                 tree.make_opaque(path)
         except OSError as error:
@@ -194,12 +202,12 @@ class _LayerWriter:
         elif member.isfifo():
             os.mkfifo(name, 0o600, dir_fd=fd)
         else:
-            with open(os.open(name, _CREATE, 0o600, dir_fd=fd), "wb") as file:
-                file.writelines(chunks)
+            _write_new(fd, name, chunks)
         if (owner := self._owner(member)) != (self._ids.uid, self._ids.gid):
             os.chown(name, *owner, dir_fd=fd, follow_symlinks=False)
         if not member.issym():
-            attributes.write(f"/proc/self/fd/{fd}/{name}", self._attributes_of(member))
+            if member.pax_headers:
+                attributes.write(f"/proc/self/fd/{fd}/{name}", self._attributes_of(member))
             os.chmod(name, member.mode & 0o7777, dir_fd=fd)
         os.utime(name, (member.mtime, member.mtime), dir_fd=fd, follow_symlinks=False)
 
@@ -218,7 +226,7 @@ class _LayerWriter:
 
     def _owner(self, member: tarfile.TarInfo) -> tuple[int, int]:
         uid, gid = self._root_ids
-        return self._ids.on_host(member.uid * (member.uid != uid), member.gid * (member.gid != gid))
+        return self._on_host(member.uid * (member.uid != uid), member.gid * (member.gid != gid))
 
     def _attributes_of(self, member: tarfile.TarInfo) -> dict[str, bytes]:
         values = {
@@ -227,6 +235,19 @@ class _LayerWriter:
             if key.startswith(_ATTRIBUTE) and "\0" not in key
         }
         return with_new_ids(values, self._ids.on_host)
+
+
+def _write_new(folder_fd: int, name: str, chunks: Iterator[bytes]) -> None:
+    fd = os.open(name, _CREATE, 0o600, dir_fd=folder_fd)
+    try:
+        for chunk in chunks:
+            written = 0
+            while written < len(chunk):
+                written += os.write(fd, chunk[written:])
+            if written >= _LARGE_CHUNK_BYTES:  # The layer's sync then has little more than the small files to wait for.
+                writeback.start_writing(fd)
+    finally:
+        os.close(fd)
 
 
 def _inside(name: str) -> str:

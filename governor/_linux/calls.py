@@ -106,10 +106,6 @@ def unshare(kinds: int) -> None:
     checked(_libc.unshare(kinds))
 
 
-def sync_file_system(fd: int) -> None:
-    checked(_libc.syncfs(fd))
-
-
 def drop_capabilities() -> None:
     """Drop all capabilities for good, so that no program that we or our children run can gain any, even as root."""
     for capability in range(64):

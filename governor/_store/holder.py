@@ -10,9 +10,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from governor._files.trees import ABSENT, Tree, sync
-from governor._linux import calls
-from governor._store import samples
+from governor._files.trees import ABSENT, sync
+from governor._linux import writeback
 from governor._store.disk import new_id, remove_folder, write_whole
 from governor._store.manifest import Manifest
 from governor._text.names import printable
@@ -104,17 +103,10 @@ class Holder:
         with open(os.open(f"{self.path}/uses/{layer}", os.O_CREAT | os.O_WRONLY, 0o600), "w") as token:
             os.link(f"{self.path}/uses/{layer}", f"{self.path}/{layer}/token")
             if about:
-                self._note_whiteouts(f"{self.path}/{layer}/files")
                 json.dump(asdict(about), token)
                 token.flush()
-                calls.sync_file_system(token.fileno())
+                writeback.sync_file_system(token.fileno())
         os.rename(f"{self.path}/{layer}", f"{self.store.path}/layers/{layer}")
-
-    def _note_whiteouts(self, folder: str) -> None:
-        if not samples.has_device(self.store.path):
-            with Tree(folder) as tree:
-                if any(entry.is_whiteout for _, entry in tree.walk()):
-                    samples.add_device(self.store.path)
 
     def used_layers(self) -> list[str]:
         try:

@@ -9,6 +9,8 @@ from support.command import pull
 from support.images import BUSYBOX, entry, tar_of
 from support.sandboxes import said
 
+from governor import SandboxNotAvailable, Snapshot
+
 CAP_DAC_OVERRIDE = 1
 
 
@@ -22,6 +24,17 @@ def test_a_deletion_is_not_listed_where_there_was_nothing_to_delete(make_image, 
     box = open_image(make_image(lower, tar_of(*(entry(f"srv/{name}") for name in names))))
     assert said(box, "cd /srv; find . 2>&1 | sort") == ". ./new ./new/kept ./opaque ./opaque/below"
     assert box.run("rm -r /srv/opaque /srv/new").ok
+
+
+def test_a_store_needs_its_devices_once_an_image_has_a_deletion(make_image, store):
+    lower = tar_of(entry("srv/gone"))
+    pull(make_image(lower))
+    assert not (store / "has-devices").exists()
+    pull(make_image(lower, tar_of(entry("srv/.wh.gone"))))
+    aside = (store / "device").rename(store.with_name("device"))
+    with pytest.raises(SandboxNotAvailable, match="without its device files"):
+        Snapshot.list()
+    aside.rename(store / "device")
 
 
 def test_a_layer_keeps_its_attributes_but_cannot_bring_the_overlays_own(make_image, open_image, store):
