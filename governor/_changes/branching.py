@@ -88,7 +88,8 @@ class WorkCommit:
         # An agent that has reset its branch has changed no file, and yet has uncommitted changes.
         paths.update(path for path in started.keys() | committed.keys() if started.get(path) != committed.get(path))
         inner = {path for path, blob in committed.items() if blob[0] == _SUBMODULE}
-        inner.update(folder for folder in with_ancestors(paths) if folder and work.files.find(f"{folder}/.git"))
+        folders = sorted(with_ancestors(paths) - {""})
+        inner.update(folder for folder in folders if work.files.find(f"{folder}/.git"))
         touched = inner & with_ancestors(paths)
         if touched:
             heading = "Left out, because each is a repository of its own (apply takes its files and its commits):"

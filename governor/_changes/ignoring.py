@@ -135,7 +135,7 @@ def outer_checkout(folder: str) -> str | None:
 
 def _rules_in(stack: Stack, checkout: str, folders: Iterable[str]) -> dict[str, bytes]:
     rules = {}
-    for folder in folders:
+    for folder in sorted(folders):  # In this order each is a step or two from the last.
         if len(os.fsencode(folder)) < _MOST_PATH_BYTES:
             with contextlib.suppress(PermissionError):
                 content = stack.read(joined(checkout, joined(folder, ".gitignore")))

@@ -14,9 +14,9 @@ from governor._changes.scratch_git import ScratchGit, as_lines, git_output, path
 from governor._files.trees import joined, split
 from governor._git.program import NO_SETTINGS, GitError
 from governor._store import cancelling
-from governor._store.stack import Version, is_file
+from governor._store.stack import Stack, Version, is_file
 
-_OBJECT = re.compile(r"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[\w-]+\.(pack|idx))")
+_OBJECT = re.compile(r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/[\w-]+\.(pack|idx)")
 
 
 class Mirror(ScratchGit):
@@ -31,19 +31,35 @@ class Mirror(ScratchGit):
         # The base is the user's own, so git may read its folders as they are, with any alternates that they name.
         alternates = [quoted_path(f"{tree.root}/{objects}") + b"\n" for tree in base.sources(objects)]
         self.put("objects/info/alternates", b"".join(alternates))
-        for folder in agents.children(objects):
-            if unshared_sources(base, agents, folder.path):
-                for file in agents.children(folder.path):
-                    cancelling.check()
-                    name = file.path.removeprefix(joined(repository.path, ""))
-                    if file.entry.is_file and _OBJECT.fullmatch(name):
-                        os.makedirs(f"{self.path}/{split(name)[0]}", exist_ok=True)
-                        _link(file, f"{self.path}/{name}")
+        self._link_objects(base, agents, objects)
         border = re.findall(
             rb"(?m)^[0-9a-f]{40,64}$", repository.base.read("shallow") + repository.agents.read("shallow")
         )
         if border:
             self.put("shallow", b"\n".join(sorted(set(border))) + b"\n")
+
+    def _link_objects(self, base: Stack, agents: Stack, objects: str) -> None:
+        """Link each of the agent's objects, by way of one link to its layer.
+
+        That keeps the links short enough to be stored in their inodes, so thousands are quick to make and to remove.
+        """
+        layers = agents.sources(objects)
+        for number, tree in enumerate(layers):
+            os.symlink(f"{tree.root}/{objects}", f"{self.path}/layer-{number}")
+        for folder in agents.children(objects):
+            if not unshared_sources(base, agents, folder.path):
+                continue
+            subfolder = split(folder.path)[1]
+            targets = {}
+            for file in agents.children(folder.path):
+                cancelling.check()
+                name = f"{subfolder}/{split(file.path)[1]}"
+                if file.entry.is_file and _OBJECT.fullmatch(name):
+                    targets[name] = f"../../layer-{layers.index(file.tree)}/{name}"
+            if targets:
+                os.makedirs(f"{self.path}/objects/{subfolder}", exist_ok=True)
+            for name, target in targets.items():
+                os.symlink(target, f"{self.path}/objects/{name}")
 
     def commits_at(self, tips: Iterable[str]) -> dict[str, str]:
         """The commit that each of these objects is or tags. Those that lead to none that can be read are left out."""

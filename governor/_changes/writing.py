@@ -49,6 +49,7 @@ class Writer:
         self._content = ContentCopier()
         # Where each result is until it is renamed. What is in a new folder lies in that folder's draft.
         self._drafts: dict[str, str] = {}
+        self._writable: set[str] = set()
 
     def check_room(self) -> None:
         results = [step.result.entry for step in self._steps if step.result]
@@ -111,8 +112,9 @@ class Writer:
 
     def _stage(self, step: Step, draft_name: str) -> None:
         folder, name = split(step.path)
-        if folder not in self._drafts:
+        if folder not in self._drafts and folder not in self._writable:
             self._check_writable(folder)
+            self._writable.add(folder)
         if not step.result or (is_folder(step.result) and is_folder(step.users)):
             return
         draft = joined(self._drafts[folder], name) if folder in self._drafts else joined(folder, draft_name)

@@ -50,25 +50,30 @@ class Cursor:
         """The descriptor of that folder, which stays good until the next move. The root is the empty path."""
         if not path:
             return self._root_fd
-        while not self._leads_to(path):
-            self._go_up()
-        here = self._steps[-1]
-        if here.path != path:
-            for name in path[len(here.path) :].lstrip("/").split("/"):
-                here = self._go_down(name)
-        assert here.fd is not None
-        return here.fd
+        if self._steps[-1].path != path:
+            self._move_to(path)
+        fd = self._steps[-1].fd
+        assert fd is not None
+        return fd
 
     def leave(self, path: str) -> None:
         """Step out of that folder if we are in it, as is needed once it has been removed."""
         while self._steps[-1].path == path or self._steps[-1].path.startswith(f"{path}/"):
             self._go_up()
 
+    def _move_to(self, path: str) -> None:
+        while not self._leads_to(path):
+            self._go_up()
+        rest = path[len(self._steps[-1].path) :].lstrip("/")
+        if rest:
+            for name in rest.split("/"):
+                self._go_down(name)
+
     def _leads_to(self, path: str) -> bool:
         here = self._steps[-1].path
         return here == path or not here or path.startswith(f"{here}/")
 
-    def _go_down(self, name: str) -> _Step:
+    def _go_down(self, name: str) -> None:
         here = self._steps[-1]
         assert here.fd is not None
         if self._before_entering:
@@ -82,7 +87,6 @@ class Cursor:
                 far.status = os.fstat(far.fd)
                 os.close(far.fd)
                 far.fd = None
-        return below
 
     def _go_up(self) -> None:
         """The next folder up is opened one step early, while the mode of this one still lets us look up `..`."""
