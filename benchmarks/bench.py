@@ -12,6 +12,7 @@ import crowd
 import enforcement
 import engines
 import evals
+import features
 import first_prompt
 import git_guard
 import keys
@@ -35,6 +36,7 @@ ONCE = {
     "landlock": landlock.measure,
     "git": git_guard.measure,
     "cow": layers.measure,
+    "features": features.measure,
     "image": on_image.measure,
     "build": builds.measure,
     "secret": keys.measure,

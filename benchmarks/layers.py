@@ -4,6 +4,7 @@ BENCH_FILES=10000 measures only the tenth.
 """
 
 import contextlib
+import glob
 import os
 import shutil
 import subprocess
@@ -89,6 +90,7 @@ def measure():
             _beside_the_release(folder, label)
             _every_file_changed(folder, label)
             if files == min(FILE_COUNTS):
+                _safe_copies(folder, label)
                 _after_much(policy_on(folder))
                 _idle_forks(policy_on(folder))
                 _build(top)
@@ -167,6 +169,24 @@ def _every_file_changed(folder, label):
         undo(folder)
     ratio_row(f"{label}, all changed: diff / git diff", diffs, gits, at_most=1.5).report()
     ratio_row(f"{label}, all changed: apply / cp -a", applies, copies, at_most=2).report()
+
+
+def _safe_copies(folder, label):
+    """What the disk itself asks for safety. A base is synced, and an apply renames a draft over each file."""
+    old = f"{folder}-old"
+    new = f"{folder}-new"
+    names = glob.glob("*/*/*", root_dir=folder)
+    copies, synced, renamed = [], [], []
+    for _ in range(COPYING_ROUNDS):
+        os.sync()
+        copies.append(timed_on_host(folder, "cp", "-a", ".", old))
+        synced.append(copies[-1] + timed(os.sync))
+        copy_s = timed_on_host(folder, "cp", "-a", ".", new)
+        renamed.append(copy_s + timed(lambda: [os.rename(f"{new}/{name}", f"{old}/{name}") for name in names]))
+        shutil.rmtree(old)
+        shutil.rmtree(new)
+    ratio_row(f"{label}: cp -a and a sync / cp -a", synced, copies).report()
+    ratio_row(f"{label}: cp -a and a rename over each file / cp -a", renamed, copies).report()
 
 
 def _memory_of_a_diff(folder, size_mib):
