@@ -24,6 +24,7 @@ _STOP_AGAIN_S = 0.002
 _RENICE_AGAIN_S = 0.1
 _TRIFLING_DOUBT_BYTES = 16 << 20
 _EXACT_EVERY_S = 0.05
+_EXACT_SHARE = 0.02  # Below the ceiling an exact reading only serves the peak, and may take this share of a core.
 # RLIMIT_NPROC counts all of the user's tasks, not only the run's. So it is kept this far above the host's number of
 # tasks plus `nproc`, and is raised as that number grows.
 _SPARE_TASKS = 4096
@@ -112,10 +113,14 @@ class Watchdog(Enclosure):
         # The measurement may be repeated, because each process's share of a page shifts as others start and exit.
         for _ in range(2):
             if doubtful and (wants_exact or self.memory_bytes > ceiling_bytes):
+                cpu_before_s = time.process_time()
                 for one in doubtful:
                     one.measure_exactly()
                 self._add_up(footprints)
-                self._exact_due, self.is_rough, wants_exact = time.monotonic() + _EXACT_EVERY_S, False, False
+                rest_s = (time.process_time() - cpu_before_s) / _EXACT_SHARE
+                self._exact_due = time.monotonic() + max(rest_s, _EXACT_EVERY_S)
+                self.is_rough = False
+                wants_exact = False
         if not self.is_rough and any(one.by_pid for one in footprints):
             self._memory_peak_bytes = max(self._memory_peak_bytes or 0, self.memory_bytes)
 
