@@ -29,6 +29,7 @@ from governor._engine.logs import Log
 from governor._engine.program import CannotRun, Program, checked_size, exit_code_of
 from governor._engine.record import Record, State, snapshot_prefix
 from governor._engine.settings import Translation
+from governor._engine.sweeping import remove_snapshots
 from governor._engine.verdicts import Verdicts, is_lack_of_the_hosts
 from governor._policy.limits import CGROUP_LIMITS
 from governor.errors import EXPECTED, SandboxGone, SandboxNotAvailable, SandboxPolicyError
@@ -63,6 +64,8 @@ class Container:
         self._translation: Translation | None = None
         self._is_stopped_on_purpose = False
         self._is_to_be_removed = False
+        # If the last engine died as this container stopped, its keeper may still be making a snapshot.
+        self._may_have_stray_snapshots = bool(record.error)
         self._restarts_under_way = 0
         self._restart_delay_s = 0.0
 
@@ -449,8 +452,15 @@ class Container:
         self.sandbox = None
         self.ports = {}
 
+    async def take_snapshot(self, sandbox: AsyncSandbox) -> Snapshot:
+        try:
+            return await sandbox.snapshot(snapshot_prefix(self.id) + os.urandom(4).hex())
+        except BaseException:  # Its keeper may have died between making the snapshot and saying so.
+            self._may_have_stray_snapshots = True
+            raise
+
     async def _keep_files(self, sandbox: AsyncSandbox) -> None:
-        snapshot = await sandbox.snapshot(snapshot_prefix(self.id) + os.urandom(4).hex())
+        snapshot = await self.take_snapshot(sandbox)
         older_id = self.record.snapshot_id
         self.record.snapshot_id = snapshot.id
         self.save()
@@ -473,6 +483,8 @@ class Container:
     async def _discard(self, with_volumes: bool) -> None:
         self._become(State.REMOVING)
         await _remove_snapshot(self.record.snapshot_id)
+        if self._may_have_stray_snapshots:
+            await asyncio.to_thread(remove_snapshots, [self.record], kept_ids=set())
         await fittings.release_volumes(self, removes_anonymous=with_volumes)
         self.engine.containers.forget(self)
         self._tell_of_exit()

@@ -13,7 +13,7 @@ from governor.snapshot import Snapshot
 def sweep_engines() -> None:
     """Their sandboxes ended with them, so only files are left. The containers of `--listen` stay."""
     for folder in EngineFolder.abandoned():
-        _remove_snapshots(folder.records(), kept_ids=set())
+        remove_snapshots(folder.records(), kept_ids=set())
         remove_temporary(Store(store_dir()))
         folder.remove()
 
@@ -21,10 +21,10 @@ def sweep_engines() -> None:
 def remove_stray_snapshots(folder: EngineFolder) -> None:
     """An engine can die after it has taken a snapshot and before it has recorded it, or has removed the one before."""
     records = folder.records()
-    _remove_snapshots(records, kept_ids={record.snapshot_id for record in records})
+    remove_snapshots(records, kept_ids={record.snapshot_id for record in records})
 
 
-def _remove_snapshots(records: list[Record], kept_ids: set[str | None]) -> None:
+def remove_snapshots(records: list[Record], kept_ids: set[str | None]) -> None:
     prefixes = tuple(snapshot_prefix(record.id) for record in records)
     for snapshot in Snapshot.list() if prefixes else ():
         if snapshot.name and snapshot.name.startswith(prefixes) and snapshot.id not in kept_ids:

@@ -15,7 +15,6 @@ from governor._engine.errors import ApiError, BadRequest, NotFound, refusal
 from governor._engine.fields import Json
 from governor._engine.images import Images, check_platform, name_from
 from governor._engine.jobs import in_own_thread, receive_body, work_folder
-from governor._engine.record import snapshot_prefix
 from governor._images import catalog, composing, export, pulling
 from governor._images.archives import read_saved
 from governor._images.composing import Recipe
@@ -205,7 +204,7 @@ async def commit(request: web.Request) -> web.Response:
 
     async def make_image() -> Image:
         async with container.files(writes=False) as sandbox:
-            snapshot = await sandbox.snapshot(snapshot_prefix(container.id) + os.urandom(4).hex())
+            snapshot = await container.take_snapshot(sandbox)
         try:
             return await in_own_thread(compose, stored_snapshot(snapshot).manifest())
         finally:

@@ -220,6 +220,23 @@ def test_the_next_engine_removes_a_snapshot_that_the_last_one_had_no_time_to_rec
     assert not snapshots_of(container.id)
 
 
+def test_a_snapshot_whose_answer_was_lost_goes_with_its_container():
+    engine_with_dying_keepers = """
+import sys, governor, governor.cli
+take = governor.AsyncSandbox.snapshot
+async def take_and_die(sandbox, name):
+    await take(sandbox, name)
+    raise governor.SandboxGone('Its keeper has died.')
+governor.AsyncSandbox.snapshot = take_and_die
+sys.exit(governor.cli.main())
+"""
+    script = PRELUDE + "container = start('unanswered', 'true'); container.wait(); print(container.id)"
+    argv = [sys.executable, "-c", engine_with_dying_keepers, "docker", "--", sys.executable, "-c", script]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert done.returncode == 75 and "could not be kept" in done.stderr
+    assert not snapshots_of(done.stdout.strip())
+
+
 def test_a_container_has_half_of_the_pool_a_task_limit_and_no_budget(started):
     started(name="plain")
     limits = sandbox_of("plain")["limits"]
