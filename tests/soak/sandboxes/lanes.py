@@ -123,7 +123,8 @@ class Lane:
             visit.folder = Twin(visit, "tree", self._plain, {AGENTS: trees.FOLDER})
 
     def _take_steps(self, visit):
-        longest = min(_LONGEST_VISIT, self._tally.commands_wanted // 6 + 1)  # A short soak has every kind too.
+        # Shorter visits give a short soak every kind of sandbox too. But an opening takes seconds in a guest.
+        longest = min(_LONGEST_VISIT, max(60, self._tally.commands_wanted // 6))
         for _ in range(self._chance.randrange(longest)):
             if self._tally.is_done():
                 return
