@@ -215,7 +215,7 @@ def come_home(way, timing, folder, scale):
     box = way.open(home=home)
     way.run(box, "sh", "-c", f"cd; seq {HOME_FILES * scale} | xargs touch")
     way.ask(box, "close")
-    with timing("opening with a lasting home"):
+    with timing("opening with a home"):
         box = way.open(home=home)
     way.ask(box, "close")
 
