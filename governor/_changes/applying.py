@@ -242,5 +242,5 @@ def _reasons_for(conflicts: Collection[str], was_forced: bool) -> list[str]:
         return [f"A file would replace a folder that holds files of yours: {listed_briefly(conflicts)}. Move those."]
     return [
         f"Your changes and the sandbox's can't both be kept in {listed_briefly(conflicts)}. Take its work as a branch "
-        "and merge that, apply only the other paths, or overwrite yours with force=True (--force)."
+        "(`governor branch`) and merge that, name only the other paths, or overwrite yours with force=True (--force)."
     ]

@@ -129,4 +129,7 @@ def _explained(source: str, errors: str, status: int) -> Exception:
             f"The registry refused, as it also does for a name that it doesn't have. Check the name, and log in with "
             f"`skopeo login`. skopeo says: {said}."
         )
-    return SandboxNotAvailable(f"It is not in the store, and skopeo could not pull it: {said}.")
+    return SandboxNotAvailable(
+        f"It is not in the store, and skopeo could not pull it: {said}. "
+        "If this host can't reach the registry, store it from a file with `governor image pull FILE --tag NAME`."
+    )

@@ -60,6 +60,7 @@ class GovernorEnvironment(BaseEnvironment):
     options_model = GovernorOptions
     _lone: LoneService | None = None
     _project: ComposeProject | None = None
+    _could_not_start = False
 
     @staticmethod
     def type() -> str:
@@ -96,10 +97,12 @@ class GovernorEnvironment(BaseEnvironment):
         is_prebuilt = definition.should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=self.task_env_config.docker_image, force_build=force_build
         )
+        self._could_not_start = True
         if self._uses_compose:
             await self._start_project(profile, options, is_prebuilt)
         else:
             await self._start_alone(profile, options, is_prebuilt)
+        self._could_not_start = False
         paths = EnvironmentPaths()
         await self._upload({}, self.task_env_config.workdir or ".")
         await self.ensure_dirs([paths.agent_dir, paths.verifier_dir, paths.artifacts_dir])
@@ -247,6 +250,8 @@ class GovernorEnvironment(BaseEnvironment):
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
+        if self._could_not_start:  # Harbor still asks for the logs, and an error here would bury the real one.
+            return
         with tempfile.TemporaryFile() as file:
             argv = ["tar", "-cf", "-", "-C", _from_root(source_dir), "."]
             result = await self._service(service).sandbox.run(argv, stdout=file, user="root")

@@ -54,6 +54,8 @@ def conclude(
         if error.filename != program and not isinstance(error, OutsideViewError):
             raise
         complain(error)
+        if error.errno == errno.ENOENT and "/" not in program and not isinstance(error, OutsideViewError):
+            complain("No such program is on the PATH. Install it, or give its whole path.")
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
     if _is_worth_telling(report):
         complain(report["message"])

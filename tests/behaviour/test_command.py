@@ -75,7 +75,7 @@ def test_each_flag_sets_its_limit(on_disk, flags, words, code, outcome):
 @pytest.mark.parametrize(
     ("flags", "program", "code", "word"),
     [
-        ("", "no-such-program", 127, "no-such-program"),
+        ("", "no-such-program", 127, "no-such-program: No such file or directory\ngovernor: No such program is on"),
         ("--profile strict", "no-such-program", 127, "no-such-program"),
         ("", "/etc/passwd", 126, "/etc/passwd"),
         ("--memory lots", "touch", 125, "lots"),

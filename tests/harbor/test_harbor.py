@@ -109,7 +109,8 @@ def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot
     add_task(tasks / "privileged", "true", "", **{"docker-compose.yaml": "services: {main: {privileged: true}}"})
     with harbor_run(tasks):
         keeper_of(until(lambda: helpers("sleep"))[0]).kill()
-    found, _ = trials(tasks)
+    found, folders = trials(tasks)
+    assert "Failed to download" not in (folders["broken"] / "trial.log").read_text()
     assert found["lost"][0][0] is None and found["lost"][0][1].startswith("SandboxKilled")
     assert found["broken"][0][0] is None and "the-reason" in found["broken"][0][1]
     assert found["privileged"][0][0] is None and "privileged" in found["privileged"][0][1].lower()
