@@ -61,17 +61,22 @@ class Containers:
         image = engine.images.get(body["Image"])
         config = config_from(body, images.config_of(image), container_id)
         host_config = field(body, "HostConfig", dict)
-        warnings = self.translate(config, host_config).warnings
+        translation = self.translate(config, host_config)
         bindings_in(config, host_config)
         checked_size(field(host_config, "ConsoleSize", list))
         name = self._checked_name(name or f"container-{container_id[:12]}")
         record = Record(container_id, name, image.id, config, host_config, created_ns=time.time_ns())
-        warnings += fittings.fit_out(engine, record, body)
+        warnings = translation.warnings + fittings.fit_out(engine, record, body)
         record.variables = variables_in(words(body, "Env"))
         engine.folder.save(record)
         container = self._add(record)
         engine.report.containers_made += 1
         container.announce("create")
+        try:
+            await fittings.fill_volumes(container, translation.policy)
+        except BaseException:
+            await container.remove(force=True, with_volumes=True)
+            raise
         return container, warnings
 
     def translate(self, config: Json, host_config: Json) -> Translation:

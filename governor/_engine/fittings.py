@@ -62,6 +62,22 @@ def take_volumes(container: Container) -> None:
             container.engine.volumes.take(mount.source, container.id)
 
 
+async def fill_volumes(container: Container, policy: SandboxPolicy) -> None:
+    """Give each empty volume the image's files.
+
+    As under Docker, this is done when a container is created, because one that starts earlier may write to the volume.
+    It is done again before a start, in case it was cut short.
+    """
+    binds = [_nearest_existing(bind.source) for bind in _mounts_of(container, "bind") if bind.is_writable]
+    for mount in _mounts_of(container, "volume"):
+        volume = container.engine.volumes.named(mount.source)
+        if os.path.exists(volume.marker):
+            await in_own_thread(with_all_ids, clear_if_half_filled, volume)
+        if mount.is_filled and not container.record.snapshot_id and volume.may_need_filling():
+            image = container.engine.images.get(f"sha256:{container.image_id}")
+            await in_own_thread(_fill, volume, image, mount.point, (*writable_binds(policy), *binds))
+
+
 async def release_volumes(container: Container, removes_anonymous: bool) -> None:
     for mount in _mounts_of(container, "volume"):
         container.engine.volumes.release(mount.source, container.id)
@@ -94,13 +110,7 @@ async def for_files(container: Container, policy: SandboxPolicy) -> tuple[Sandbo
         capabilities=_capabilities(host_config),
         is_root_read_only=field(host_config, "ReadonlyRootfs", bool),
     )
-    for mount in _mounts_of(container, "volume"):
-        volume = container.engine.volumes.named(mount.source)
-        if os.path.exists(volume.marker):
-            await in_own_thread(with_all_ids, clear_if_half_filled, volume)
-        if mount.is_filled and not container.record.snapshot_id and volume.may_need_filling():
-            image = container.engine.images.get(f"sha256:{container.image_id}")
-            await in_own_thread(_fill, volume, image, mount.point, (*writable_binds(policy), *furnishing.bind_rw))
+    await fill_volumes(container, policy)
     return policy.replace(**_NO_OPENINGS), furnishing
 
 
@@ -179,6 +189,11 @@ def _make_source(path: str) -> None:
         if os.geteuid() == 0:
             status = os.stat(parent)
             os.chown(path, status.st_uid, status.st_gid)
+
+
+def _nearest_existing(path: str) -> str:
+    """A source that is yet to be made will get the owner of this folder."""
+    return path if os.path.exists(path) else _nearest_existing(os.path.dirname(os.path.normpath(path)))
 
 
 def _owners_warnings(mounts: list[MountPoint]) -> list[str]:

@@ -49,6 +49,15 @@ def test_a_named_volume_is_filled_from_the_image_and_outlasts_its_containers(vol
     assert [volume.name for volume in client.volumes.list(filters={"name": volume_name})] == [volume_name]
 
 
+def test_a_volume_is_filled_when_a_container_is_created_and_not_when_it_starts(volume_name, create):
+    sidecar = create("touch /data/early", volumes=[f"{volume_name}:/data"])
+    main = create(volumes=[f"{volume_name}:/home"])
+    sidecar.start()
+    assert sidecar.wait()["StatusCode"] == 0
+    main.start()
+    assert main.exec_run("ls /home").output == b"app\nearly\n"
+
+
 def test_an_anonymous_volume_is_shared_by_volumes_from_and_goes_with_its_container(client, started):
     owner = started(volumes=["/data"])
     name = owner.attrs["Mounts"][0]["Name"]
