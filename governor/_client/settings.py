@@ -33,6 +33,7 @@ def backend_name(backend: object) -> str:
 
 
 def own_rlimits() -> tuple[tuple[int, int], ...]:
-    if sys.platform == "win32":
+    if sys.platform != "win32":
+        return tuple(map(resource.getrlimit, _RLIMIT_KINDS))
+    else:  # noqa: RET505 - mypy passes over another platform's code only in a branch
         return ()
-    return tuple(map(resource.getrlimit, _RLIMIT_KINDS))
