@@ -177,11 +177,16 @@ class Work(Twin):
     def _undo(self):
         applied = self.applies.pop()
         undo(self.checkout.path)
+        undone = trees.differing(self._settled, applied.settled)
         self._settled = applied.settled
         self.checkout.tree = checkouts.with_agents_part(self.checkout.tree, applied.hosts_tree)
         if not self._has_user_committed:
             self._hosts_head = applied.hosts_head
         self._compare_host()
+        # If a blow ended the sandbox before the undo, this work still counted as applied, and so was not kept.
+        self._in_doubt = undone
+        self.visit.box.changes()
+        self._in_doubt = set()
 
     def _compare_host(self):
         self.checkout.compare()
