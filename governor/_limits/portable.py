@@ -24,7 +24,7 @@ _STOP_AGAIN_S = 0.002
 _RENICE_AGAIN_S = 0.1
 _TRIFLING_DOUBT_BYTES = 16 << 20
 _EXACT_EVERY_S = 0.05
-_EXACT_SHARE = 0.02  # Below the ceiling an exact reading only serves the peak, and may take this share of a core.
+_EXACT_SHARE = 0.02  # Exact readings that no limit and no pool depends on may take this share of a core.
 # RLIMIT_NPROC counts all of the user's tasks, not only the run's. So it is kept this far above the host's number of
 # tasks plus `nproc`, and is raised as that number grows.
 _SPARE_TASKS = 4096
@@ -55,6 +55,8 @@ class Watchdog(Enclosure):
         self.memory_bytes = self.tasks = 0
         self.file_bytes = 0  # This counts the files in the box's private tmpfs folders.
         self.is_rough = False  # When this is true, `memory_bytes` may be much too high, so another sample is due.
+        self.is_in_pool = False
+        self._sure_bytes = 0  # This is `memory_bytes` without what may have been counted twice.
         self._reason = reason
         self._parts: dict[Watchdog, None] = {}
         self._tasks_peak = self._host_tasks = 0
@@ -108,7 +110,8 @@ class Watchdog(Enclosure):
         ceiling_bytes = self.grant_bytes or self.limits.get("memory_bytes", NEVER)
         doubtful = [one for one in footprints if one.doubt_bytes]
         self._add_up(footprints)
-        self.is_rough = sum(one.doubt_bytes for one in doubtful) > _TRIFLING_DOUBT_BYTES
+        doubt_bytes = sum(one.doubt_bytes for one in doubtful)
+        self.is_rough = doubt_bytes > _TRIFLING_DOUBT_BYTES
         wants_exact = self.is_rough and (must_be_exact or time.monotonic() >= self._exact_due)
         # The measurement may be repeated, because each process's share of a page shifts as others start and exit.
         for _ in range(2):
@@ -117,11 +120,15 @@ class Watchdog(Enclosure):
                 for one in doubtful:
                     one.measure_exactly()
                 self._add_up(footprints)
-                rest_s = (time.process_time() - cpu_before_s) / _EXACT_SHARE
+                rest_s = 0 if self.is_in_pool else (time.process_time() - cpu_before_s) / _EXACT_SHARE
                 self._exact_due = time.monotonic() + max(rest_s, _EXACT_EVERY_S)
                 self.is_rough = False
                 wants_exact = False
-        if not self.is_rough and any(one.by_pid for one in footprints):
+        if self.is_rough:  # The last exact figure stands, as far as this sample allows.
+            self._sure_bytes = min(max(self._sure_bytes, self.memory_bytes - doubt_bytes), self.memory_bytes)
+            return
+        self._sure_bytes = self.memory_bytes
+        if any(one.by_pid for one in footprints):
             self._memory_peak_bytes = max(self._memory_peak_bytes or 0, self.memory_bytes)
 
     def follow_hosts_tasks(self) -> None:
@@ -138,8 +145,8 @@ class Watchdog(Enclosure):
         return self.memory_bytes, self.tasks
 
     def memory_use(self) -> tuple[int, int]:
-        """The figures are those of the last sample."""
-        return self.footprint.memory.size_bytes if self.box else self.memory_bytes, 0
+        """The figures are those of the last sample. A pool ends runs by a box's figure, so that is never rough."""
+        return self.footprint.memory.size_bytes if self.box else self._sure_bytes, 0
 
     def usage(self) -> dict[str, Any]:
         # Samples miss a short peak, which a reaped process's ru_maxrss still shows. But that figure starts at the size

@@ -160,6 +160,13 @@ def test_a_run_that_outlived_its_own_limit_is_not_blamed_for_the_pools(start, na
     assert hit_names(result) == {("memory", "agent"), ("memory", "pool")}
 
 
+def test_pages_shared_after_a_fork_count_once_in_a_pool(run, name):
+    with Pool(name, memory_bytes=64 * MIB) as pool:
+        assert run(misbehave("hog 24 children 8 spin 0.2 sleep 0.5"), pool=pool, memory_bytes=None).ok
+        unshared = run(misbehave("children 8 hog 24 sleep 60"), pool=pool, memory_bytes=None)
+    assert ("memory", "pool") in hit_names(unshared)
+
+
 @KERNEL
 def test_a_pool_too_small_for_any_run_is_refused(run, name):
     with pytest.raises(SandboxPolicyError, match="512 bytes"):

@@ -50,6 +50,8 @@ class Sampler:
         self._borrower = borrower
         self._loop = loop
         self._watchdog = enclosure if isinstance(enclosure, Watchdog) else None
+        if self._watchdog:
+            self._watchdog.is_in_pool = borrower is not None
         self._deadline = NEVER  # This is when the first of the commands' wall clocks is due to be checked.
         self._sample_at = NEVER
         self._interval_s = NEVER
@@ -87,7 +89,7 @@ class Sampler:
             return
         if self._watchdog:
             self._watchdog.measure(self._tmpfs.used_bytes)
-            self._borrower.note_sample(self._watchdog.memory_bytes)
+            self._borrower.note_sample(self._watchdog.memory_use()[0])
         self._borrower.note_change()
         self._loop.stir()
 
@@ -119,7 +121,7 @@ class Sampler:
         if watchdog and (is_busy or watchdog.is_rough):
             self._ceilings.enforce(watchdog, changed)
             if self._borrower:
-                self._borrower.note_sample(watchdog.memory_bytes)
+                self._borrower.note_sample(watchdog.memory_use()[0])
         for command in commands:
             command.check_budgets(now)
         for command in changed:
