@@ -16,7 +16,7 @@ from governor._changes.mirror import Mirror
 from governor._changes.records import Landed
 from governor._changes.repositories import Repository
 from governor._changes.scratch import Scratch
-from governor._changes.scratch_git import as_lines, git_output
+from governor._changes.scratch_git import git_output
 from governor._changes.users_git import UsersGit, git_folder_of
 from governor._files.copying import make_like
 from governor._files.trees import Tree, ancestors, give_owner, joined, split, with_ancestors
@@ -190,7 +190,7 @@ class Arrivals:
         left_out = self.mirror.sparse_paths.intersection(self.mirror.files_that_differ(old, new))
         absent = [path for path in left_out if self._host and not self._host.entry(self._in_checkout(path))]
         if absent:
-            users.git("update-index", "--skip-worktree", "-z", "--stdin", given=as_lines(absent, "\0"))
+            users.leave_out(absent)
         users.update_refs({branch: (old, new)}, "governor apply: fast-forward")
 
     def _in_checkout(self, path: str) -> str:

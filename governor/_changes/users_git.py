@@ -90,9 +90,16 @@ class UsersGit:
 
     def move_index(self, old: str | None, new: str | None) -> None:
         """It keeps what else is staged, and raises if that is in the way."""
+        self._write_index("read-tree", "-m", "-i", old or self._empty_tree(), new or self._empty_tree())
+
+    def leave_out(self, paths: Iterable[str]) -> None:
+        """Mark files as outside the sparse checkout."""
+        self._write_index("update-index", "--skip-worktree", "-z", "--stdin", given=as_lines(paths, "\0"))
+
+    def _write_index(self, *words: str, given: bytes = b"") -> None:
         index = f"{self.git_folder}/index"
         written_at_ns = os.stat(index).st_mtime_ns if os.path.exists(index) else None
-        self.git("read-tree", "-m", "-i", old or self._empty_tree(), new or self._empty_tree())
+        self.git(*words, given=given)
         # git trusts the status of a file only if that is older than the index. It reads any other before it writes a
         # newer index, but here it can't see them. So the index keeps its time, or git might never notice such an edit.
         if written_at_ns is not None:

@@ -176,12 +176,16 @@ def test_a_shallow_or_partial_clone_is_fast_forwarded(open_cow, upstream, on_dis
     assert subjects(on_disk / "clone")[:2] == ["second", "up3"] and git(on_disk / "clone", "status", "-s") == ""
 
 
-def test_a_fast_forward_does_not_hide_an_edit_that_came_in_the_same_second_as_the_index(repo, open_cow):
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_fast_forward_does_not_hide_an_edit_that_came_in_the_same_second_as_the_index(repo, open_cow, is_sparse):
+    sh(repo, "git switch -qc side; echo x >src/x; git add -A; git commit -qm side; git switch -q main")
+    if is_sparse:
+        sh(repo, "git sparse-checkout set none")
     then = "touch -d 2020-01-01"
     sh(repo, f"git config core.trustctime false; {then} b; git add b; echo TWO >b; {then} b .git/index")
-    ran(box := open_cow(), "echo more >>a; git commit -qm second a")
+    ran(box := open_cow(), "git merge -q side; echo more >>a; git commit -qm second a")
     box.apply()
-    assert subjects(repo) == ["second", "first"] and git(repo, "status", "-s") == " M b\n"
+    assert subjects(repo) == ["second", "side", "first"] and git(repo, "status", "-s") == " M b\n"
 
 
 def test_a_sparse_checkout_and_an_intent_to_add_delete_and_stage_nothing(repo, open_cow):
