@@ -54,7 +54,7 @@ def conclude(
         if error.filename != program and not isinstance(error, OutsideViewError):
             raise
         complain(error)
-        if error.errno == errno.ENOENT and "/" not in program and not isinstance(error, OutsideViewError):
+        if error.strerror == os.strerror(errno.ENOENT) and "/" not in program:
             complain("No such program is on the PATH. Install it, or give its whole path.")
         return _NOT_FOUND if error.errno in (None, errno.ENOENT) else _CANNOT_RUN
     if _is_worth_telling(report):

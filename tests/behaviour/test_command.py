@@ -1,6 +1,7 @@
 """`governor run`, away from a terminal."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -94,6 +95,14 @@ def test_a_mistake_is_explained_and_starts_nothing(tmp_path, flags, program, cod
     done = governor_run(flags, [program, tmp_path / "started"], cwd=tmp_path)
     assert done.returncode == code and word in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "started").exists()
+
+
+def test_a_program_that_lacks_its_interpreter_is_not_said_to_be_missing(tmp_path, monkeypatch):
+    (tmp_path / "stale").write_text("#!/gone/python\n")
+    (tmp_path / "stale").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    done = governor_run("", ["stale"], cwd=tmp_path)
+    assert done.returncode == 127 and "'/gone/python' does not exist" in done.stderr and "PATH" not in done.stderr
 
 
 def test_a_run_with_no_verdict_leaves_no_earlier_one_in_its_result_file(tmp_path):
