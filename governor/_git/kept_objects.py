@@ -61,6 +61,8 @@ class KeptObjects:
         if status and stat.S_ISREG(status.st_mode):
             os.makedirs(os.path.dirname(kept), exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(status, os.lstat(kept)):
+                    return  # A new link would change the index's stamp, and so bring another check.
                 os.unlink(kept)
             if not self._link(name, kept):
                 self._copy(name, kept)

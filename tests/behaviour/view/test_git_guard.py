@@ -198,6 +198,19 @@ def test_root_leaves_no_file_of_its_own_and_follows_no_link(shell, policy, repo,
     assert {path.lstat().st_uid for path in repo.rglob("*")} == {4321}
 
 
+def test_the_checks_end_once_the_repository_is_left_alone(repo):
+    with governor.Sandbox(workspace(repo)) as box:
+
+        def brings_a_check(line):
+            state = f"/var/tmp/governor-git-{box.id}/state"  # Each check writes it anew.
+            written_ns = os.stat(state).st_mtime_ns
+            box.run(f"sleep 0.02; {line}", cwd=repo).check_returncode()
+            return os.stat(state).st_mtime_ns != written_ns
+
+        assert brings_a_check("touch new; git add new")
+        assert until(lambda: not brings_a_check("true"), 10)
+
+
 def test_the_sweep_mends_what_a_dead_keeper_could_not(policy, repo):
     with governor.Sandbox(policy(repo), backend="portable") as box:
         box.start("rm -rf .git; touch done; sleep 30")
