@@ -10,8 +10,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from governor._client.interrupts import Deferred, allowing, is_in_force
-from governor._linux.green import READABLE, new_poller
-from governor._pool.admission import SIGNAL_LOOK_S
+from governor._linux.green import READABLE, SIGNAL_LOOK_S, new_poller
 from governor.errors import SandboxNotAvailable
 
 T = TypeVar("T")

@@ -15,10 +15,12 @@ if sys.platform == "win32":
 else:
     from posix import read, write
 
-__all__ = ["READABLE", "WRITABLE", "is_green", "new_poller", "read", "wait_for", "write"]
+__all__ = ["READABLE", "SIGNAL_LOOK_S", "WRITABLE", "is_green", "new_poller", "read", "wait_for", "write"]
 
 READABLE = 1  # POLLIN
 WRITABLE = 4  # POLLOUT
+# A signal that comes just before a wait begins doesn't end it, and Python runs the handler only afterwards.
+SIGNAL_LOOK_S = 1
 
 
 class Poller(Protocol):

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from operator import le
 from typing import Any, Generic, TypeVar
 
+from governor._linux.green import SIGNAL_LOOK_S
+
 T = TypeVar("T", bound="Ticket")
 Amounts = tuple[float, ...]
-# A signal that comes just before a wait begins doesn't end it, and Python runs the handler only afterwards.
-SIGNAL_LOOK_S = 1
 
 
 class Ticket:
