@@ -70,7 +70,7 @@ class RawCgroup(InCgroup):
 
     def start(self, child: Child) -> int:
         self._make()
-        child.is_short_of_memory = self.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
+        child.needs_fork = self.limits.get("memory_bytes", ROOM_TO_SPAWN_BYTES) < ROOM_TO_SPAWN_BYTES
         return child.start_in(self.leaf.fd, self._admit)
 
     def open(self) -> None:

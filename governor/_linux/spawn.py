@@ -61,7 +61,8 @@ class Child:
         self.ignores_hangup = False  # This applies only to a child with a terminal.
         # This is set when our effective uid is root only so that we can put the child in a cgroup.
         self.as_real_user = False
-        self.is_short_of_memory = False  # The child's cgroup may have less than ROOM_TO_SPAWN_BYTES to give.
+        # The child's cgroup may have less than ROOM_TO_SPAWN_BYTES to give, or may share its memory limit with us.
+        self.needs_fork = False
         self.forbids_new_privileges = False  # A setuid program then runs as an ordinary one.
         self.user_namespace_fd: int | None = None
 
@@ -75,7 +76,7 @@ class Child:
             # It is the cgroup's cgroup.procs. clone3 would refuse it only after using up a pid, and in an image a
             # one-off run's command must have the first one after the init's.
             return self.start_after(admit)
-        elif posix_spawn.CAN_ENTER_CGROUP and not self.is_short_of_memory and self._can_inherit():
+        elif posix_spawn.CAN_ENTER_CGROUP and not self.needs_fork and self._can_inherit():
             try:
                 return self._spawn(cgroup_fd)
             except OSError as error:
@@ -123,15 +124,15 @@ class Child:
     def _fork(self, cgroup_fd: int | None, admit: Callable[[int], None] | None) -> int:
         """Fork and exec, and return the pid once the exec has succeeded.
 
-        Without `admit` this uses clone3, and returns 0 if that is refused.
+        Without `admit` this uses clone3, and returns 0 if that is refused. Either way the child waits at a gate until
+        we have our own OOM score back. Before that, a child that used up a limit of ours could have us killed.
         """
         # Everything is prepared before the fork, because each page that the child writes to must be copied.
         self._has_high_fds = max(self.fds, default=0) > 2
         self._arrays = calls.string_array(self._argv), _env_array(self._env)
         failure_read, failure_write = os.pipe()
-        gate_read, gate_write = os.pipe() if admit else (-1, -1)
+        gate_read, gate_write = os.pipe()
         try:
-            self.released_at = time.monotonic()
             set_oom_score(self.oom_score)
             try:
                 pid = os.fork() if admit else calls.clone(cgroup_fd)
@@ -146,8 +147,8 @@ class Child:
             try:
                 if admit:
                     admit(pid)
-                    self.released_at = time.monotonic()
-                    os.write(gate_write, b"!")
+                self.released_at = time.monotonic()
+                os.write(gate_write, b"!")
                 if failure := os.read(failure_read, 500):
                     raise self._error(failure.decode())
             except BaseException:
@@ -176,10 +177,9 @@ class Child:
             if self.cwd_fd is not None:
                 os.fchdir(self.cwd_fd)
             os.umask(self.umask)
-            if gate_read >= 0:
-                os.close(gate_write)
-                if not os.read(gate_read, 1):
-                    os._exit(127)
+            os.close(gate_write)
+            if not os.read(gate_read, 1):
+                os._exit(127)
             if self.forbids_new_privileges:
                 calls.forbid_new_privileges()
             fds = self.fds

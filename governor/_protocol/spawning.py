@@ -32,7 +32,7 @@ class Spawn(NamedTuple):
     rlimits: dict[int, tuple[int, int]]
     oom_score: int
     has_cgroup_fd: bool
-    is_short_of_memory: bool
+    needs_fork: bool
     joins_callers_group: bool
     # As under nohup. When a terminal's first process exits, the kernel sends SIGHUP to what it left in the background.
     ignores_hangup: bool

@@ -4,6 +4,7 @@ import signal
 import subprocess
 
 import pytest
+from support.callers import script, words
 from support.host import scaled
 from support.policies import hit_names, strict
 from support.programs import GIB, MIB, misbehave, sh
@@ -184,3 +185,20 @@ def test_a_tree_that_slept_for_long_is_still_watched_when_it_wakes(run, on_disk,
     limits = {"memory_bytes": 16 * MIB, "write_bytes": MIB, "wall_seconds": 6}
     result = run(misbehave(f"sleep 2.5 {script} sleep 60"), cwd=on_disk, **limits)
     assert (result.outcome, result.killed) == (outcome, True)
+
+
+@KERNEL
+@pytest.mark.root
+@pytest.mark.verdict
+def test_a_small_program_that_fills_memory_before_its_starter_runs_again_is_the_one_killed(backend):
+    code = """
+        from governor import SANDBOX_STRICT
+
+        # On one core and first in, first out, a program runs on until it blocks, as it may on a busy host.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        policy = SANDBOX_STRICT.replace(memory_bytes="24M", tmp_bytes="64M")
+        for count in (1, 48):  # The first run also reads dd from the disk, which would block the second.
+            print(run_sandboxed(["dd", "if=/dev/zero", "of=/tmp/full", "bs=1M", f"count={count}"], policy).outcome)
+    """
+    assert words(script(code), backend) == ["exited", "memory"]

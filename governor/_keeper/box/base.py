@@ -179,6 +179,9 @@ class Box:
         # Files in a tmpfs stay in memory when processes are killed, and their inodes add to that.
         shared_bytes = box.limits.get("memory_bytes", NEVER) - 1.25 * self.facilities.tmpfs.used_bytes
         room_bytes = min(shared_bytes, command.enclosure.limits.get("memory_bytes", NEVER))
+        # During posix_spawn the spawner has the command's OOM score, and the command may run before it gets its own
+        # back. In a scope, only a lasting box keeps the two under different limits.
+        shares_spawners_limit = bool(box.unit) and not box.order.has_parts
         has_terminal = spec.streams.terminal_number is not None
         return Spawn(
             argv=spec.argv,
@@ -189,7 +192,7 @@ class Box:
             rlimits={**command.plan.rlimits, **box.backstops(), **command.enclosure.backstops()},
             oom_score=FIRST_VICTIM if spec.is_waited_for and not self._is_spared(command) else LATER_VICTIM,
             has_cgroup_fd=has_cgroup_fd,
-            is_short_of_memory=room_bytes < ROOM_TO_SPAWN_BYTES,
+            needs_fork=room_bytes < ROOM_TO_SPAWN_BYTES or shares_spawners_limit,
             joins_callers_group=not (command.is_part or self.spec.policy.new_session or has_terminal),
             ignores_hangup=command.is_part and spec.is_waited_for and has_terminal,
             user=spec.user,

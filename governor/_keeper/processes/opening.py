@@ -73,6 +73,7 @@ def _check_regular(status: os.stat_result, name: str) -> None:
 
 def charge(fd: int, size_bytes: int, cgroup_fd: int) -> None:
     """A tmpfs page is charged to whoever first touches it, so a child in the box does that before the caller writes."""
+    gate_read, gate_write = os.pipe()
     spawn.set_oom_score(spawn.FIRST_VICTIM)
     try:
         pid = calls.clone(cgroup_fd)
@@ -84,11 +85,15 @@ def charge(fd: int, size_bytes: int, cgroup_fd: int) -> None:
             try:
                 if needs_moving:
                     admit(0, cgroup_fd)
+                os.close(gate_write)
+                os.read(gate_read, 1)  # Until the spawner has its own score back, it could be killed in our place.
                 number = calls.allocate(fd, size_bytes)
             finally:
                 os._exit(number or 0)
     finally:
         spawn.set_oom_score(None)
+        os.close(gate_read)
+        os.close(gate_write)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code:
         number = code if code > 0 else errno.ENOMEM

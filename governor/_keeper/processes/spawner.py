@@ -58,7 +58,7 @@ def child_for(request: Spawn, fds: list[int], env: Mapping[bytes, bytes], folder
     child.rlimits = request.rlimits
     child.oom_score = request.oom_score
     child.ignores_hangup = request.ignores_hangup
-    child.is_short_of_memory = request.is_short_of_memory
+    child.needs_fork = request.needs_fork
     return child
 
 
