@@ -209,7 +209,7 @@ class GovernorEnvironment(BaseEnvironment):
             return ExecResult(stdout="", stderr=complaint, return_code=status)
         news = service.take_news()
         # An agent may drop a command's output, and the trial's log must still say what was ended and why.
-        if result.killed:
+        if result.killed or result.hits:
             self.logger.debug(result.message)
         if news:
             self.logger.debug(news)
@@ -295,8 +295,11 @@ class GovernorEnvironment(BaseEnvironment):
         return [path.resolve() for path in (own, *self.extra_docker_compose_paths) if path.exists()]
 
     def _policy(self, profile: SandboxPolicy) -> SandboxPolicy:
-        """Harbor has its own timeouts, and an agent's whole work may be one command."""
-        policy = profile.replace(wall_seconds=None)
+        """Harbor has its own timeouts, and an agent's whole work may be one command.
+
+        At the memory limit one process is killed, as under Docker, so that a test script lives to write its reward.
+        """
+        policy = profile.replace(wall_seconds=None, kill_on=[limit for limit in profile.kill_on if limit != "memory"])
         phases = (self.network_policy, *self._phase_network_policies)
         if EVERYWHERE not in self._public_hosts or any(phase.network_mode != NetworkMode.PUBLIC for phase in phases):
             policy = policy.replace(deny_network=True)

@@ -103,6 +103,17 @@ def test_five_tasks_eight_trials_at_once(tasks, server):
     assert "out of memory (limit 128 MiB)" in (folders["hog"] / "trial.log").read_text()
 
 
+def test_an_answer_that_uses_up_the_memory_in_its_check_is_a_score_and_not_an_error(tasks):
+    for name, mib in (("fits", 8), ("hog", 256)):
+        add_task(tasks / name, "true", "", 'docker_image = "ground:1"\nmemory_mb = 128')
+        check = f"misbehave hog {mib} sleep 5 && echo fit >answer\n{CHECK.format('fit')}"
+        (tasks / name / "tests/test.sh").write_text(f"#!/bin/sh\n{check}\n")
+    assert harbor_run(tasks).wait() == 0
+    found, folders = trials(tasks)
+    assert found == {"fits": [1], "hog": [0]}
+    assert "memory" in (folders["hog"] / "trial.log").read_text()
+
+
 def test_a_lost_sandbox_is_an_error_and_not_a_score_and_so_are_tasks_that_cannot_run(tasks):
     add_task(tasks / "lost", "sleep 77", "none")
     add_task(tasks / "broken", "true", "", "", Dockerfile="FROM ground:1\nRUN echo the-reason; false\n")
