@@ -38,7 +38,9 @@ def test_sigpipe_from_the_callers_death_is_not_blamed_on_the_agent(state, caller
     # The keeper is held, so that the agent's death is the first that it hears of.
     script = callers.script(f"""
         import psutil, time
-        with SandboxedProcess(misbehave("flood 8"), SandboxPolicy()) as run:
+        # The handle reads ahead, so an agent that didn't wait could finish before its output is closed.
+        argv = ["sh", "-c", 'read _; exec "$@"', "sh", *misbehave("flood 8")]
+        with SandboxedProcess(argv, SandboxPolicy(), stdin=PIPE) as run:
             agent = psutil.Process(run.pid)
             keeper = agent.parent()
             template = keeper.parent()
@@ -46,6 +48,7 @@ def test_sigpipe_from_the_callers_death_is_not_blamed_on_the_agent(state, caller
             keeper.suspend()
             print(keeper.pid, template.pid, flush=True)
             run.stdout.close()
+            run.stdin.close()
             while agent.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.01)
             if {caller_dies}:
