@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from support.callers import script, words
-from support.host import scaled
+from support.host import has_multi_gen_lru, scaled
 from support.policies import hit_names, strict
 from support.programs import GIB, MIB, misbehave, sh
 
@@ -76,6 +76,8 @@ def test_a_hog_dies_rather_than_swaps(run):
 @pytest.mark.verdict
 def test_page_cache_is_not_a_memory_failure(run, on_disk):
     result = run(sh("{write} && cat * >/dev/null", write="files . 1 61440"), memory_bytes=12 * MIB, cwd=on_disk)
+    if result.outcome is Outcome.MEMORY and result.enforced["memory_bytes"] == "cgroup" and has_multi_gen_lru():
+        pytest.xfail("This kernel killed a writer of dirty pages, as it also does under plain systemd-run.")
     assert result.ok and not result.hits
     assert run(misbehave("hog 60 sleep 60"), memory_bytes=12 * MIB).outcome is Outcome.MEMORY
 

@@ -1,4 +1,4 @@
-"""Fail unless each JUnit report named exists, holds tests, and shows that all of them ran and passed."""
+"""Fail unless each JUnit report named exists, holds tests, and shows that all ran and ended as expected."""
 
 import sys
 from xml.etree import ElementTree
@@ -12,7 +12,12 @@ def faults(path):
     if not cases:
         return ["no test ran"]
     bad = ("skipped", "failure", "error")
-    return [f"{case.get('name')}: {child.tag}" for case in cases for child in case if child.tag in bad]
+    return [
+        f"{case.get('name')}: {child.tag}"
+        for case in cases
+        for child in case
+        if child.tag in bad and child.get("type") != "pytest.xfail"
+    ]
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ def has_swap():
     return len(Path("/proc/swaps").read_text().splitlines()) > 1
 
 
+def has_multi_gen_lru():
+    switch = Path("/sys/kernel/mm/lru_gen/enabled")
+    return switch.exists() and bool(int(switch.read_text(), 16) & 1)
+
+
 def landlock_abi():
     """The kernel's own answer. landlock_create_ruleset has the same number on every machine."""
     create_ruleset, ask_for_version = 444, 1
